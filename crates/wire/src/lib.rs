@@ -1,0 +1,1 @@
+//! How calls, replies and control messages are encoded.

@@ -1,0 +1,44 @@
+//! What a worker is given, and what it asks of the server that started it.
+
+use std::os::fd::OwnedFd;
+
+/// The GPUs of one session, in the order in which its client numbers them.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub devices: Vec<GrantedDevice>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GrantedDevice {
+    /// The device's number in this process's driver.
+    pub ordinal: i32,
+    /// The size that the client sees as the card's.
+    pub memory_bytes: u64,
+}
+
+/// Memory or an event that one session offers to the others of its tenant.
+#[derive(Debug)]
+pub struct Parcel {
+    /// At most 200.
+    pub files: Vec<OwnedFd>,
+    /// At most 4 KiB. The server does not read it.
+    pub note: Vec<u8>,
+}
+
+/// Random, so that only a process that was told it can fetch the parcel.
+pub type ParcelKey = [u8; 16];
+
+/// Each call returns promptly. `device` indexes [`Grant::devices`].
+pub trait Supervisor: Send {
+    /// Grants between `need_bytes` and `want_bytes` more of a device's memory, or 0.
+    fn request_memory(&mut self, device: usize, need_bytes: u64, want_bytes: u64) -> u64;
+    fn return_memory(&mut self, device: usize, bytes: u64);
+    /// The most that `request_memory` could grant now.
+    fn available_memory(&mut self, device: usize) -> u64;
+    /// Reports how much of the granted memory is in use, for listings. Does not wait for an answer.
+    fn report_memory(&mut self, device: usize, used_bytes: u64);
+    /// Keeps a parcel until it is withdrawn or this session ends.
+    fn publish(&mut self, parcel: Parcel) -> Option<ParcelKey>;
+    fn withdraw(&mut self, key: ParcelKey);
+    fn fetch(&mut self, key: ParcelKey) -> Option<Parcel>;
+}
