@@ -1,0 +1,94 @@
+//! Images made by hand, whole and damaged.
+
+use outboard_image::*;
+
+fn put(bytes: &mut [u8], at: usize, len: usize, value: u64) {
+    bytes[at..at + len].copy_from_slice(&value.to_le_bytes()[..len]);
+}
+
+/// A cubin whose program headers come after its section headers, as nvcc's do.
+fn cubin(sm: u8) -> Vec<u8> {
+    let mut elf = vec![0; 64 + 2 * 64 + 56];
+    elf[..9].copy_from_slice(b"\x7fELF\x02\x01\x01\x33\x07");
+    for (at, len, value) in [(18, 2, 190), (32, 8, 192), (40, 8, 64), (54, 2, 56), (56, 2, 1), (58, 2, 64), (60, 2, 2)]
+    {
+        put(&mut elf, at, len, value);
+    }
+    elf[48] = sm;
+    // A large section that takes no room in the file.
+    put(&mut elf, 128 + 4, 4, 8);
+    put(&mut elf, 128 + 32, 8, 1 << 20);
+    elf
+}
+
+fn fatbin(entries: &[(u64, u8)]) -> Vec<u8> {
+    let mut image = b"\x50\xED\x55\xBA\x01\0\x10\0\0\0\0\0\0\0\0\0".to_vec();
+    for &(kind, sm) in entries {
+        let payload = if kind == 2 { cubin(sm) } else { b"// text\0".to_vec() };
+        let mut header = [0; 64];
+        for (at, len, value) in [(0, 2, kind), (4, 4, 64), (8, 8, payload.len() as u64), (24, 2, 7), (26, 2, 8)] {
+            put(&mut header, at, len, value);
+        }
+        header[28] = sm;
+        image.extend(header.into_iter().chain(payload));
+    }
+    let body = image.len() as u64 - 16;
+    put(&mut image, 8, 8, body);
+    image
+}
+
+fn measured(memory: &[u8]) -> Result<usize, ImageError> {
+    measure(|at, buffer| memory.get(at..at + buffer.len()).map(|bytes| buffer.copy_from_slice(bytes)).is_some())
+}
+
+#[test]
+fn length_is_found_without_running_into_the_next_image() {
+    for image in [cubin(90), fatbin(&[(2, 80), (1, 80)])] {
+        assert_eq!(measured(&[image.clone(), image.clone()].concat()), Ok(image.len()));
+    }
+    assert_eq!(measured(b".version 8.0"), Err(ImageError::WrongKind(Kind::Ptx)));
+}
+
+#[test]
+fn every_truncation_is_an_error() {
+    for image in [cubin(90), fatbin(&[(2, 80), (1, 80)]), b".version 8.0\0".to_vec()] {
+        assert_eq!(validate(&image), Ok(()));
+        for len in 0..image.len() {
+            assert!(validate(&image[..len]).is_err(), "{len} of {} bytes", image.len());
+            assert!(measured(&image[..len]).is_err());
+        }
+    }
+}
+
+#[test]
+fn a_damaged_image_is_refused_or_stays_within_its_bytes() {
+    for image in [cubin(90), fatbin(&[(2, 80), (2, 90), (1, 80)])] {
+        for (at, value) in (0..image.len()).flat_map(|at| [0, 1, 0x7F, 0xFF].map(|value| (at, value))) {
+            let mut damaged = image.clone();
+            damaged[at] = value;
+            assert!(measured(&damaged).unwrap_or(0) <= damaged.len());
+            assert!(!describe(&damaged).is_empty());
+            assert!(cubin::contents(&damaged).unwrap_or_default().kernels.is_empty());
+            if let Ok(slim) = for_architecture(&damaged, 90) {
+                assert_eq!(validate(&slim), Ok(()));
+            }
+        }
+    }
+}
+
+#[test]
+fn only_entries_that_a_gpu_can_use_are_kept() {
+    let all = fatbin(&[(2, 75), (2, 80), (2, 86), (2, 89), (2, 90), (1, 80), (1, 90), (8, 120)]);
+    assert_eq!(*for_architecture(&all, 86).unwrap(), fatbin(&[(2, 80), (2, 86), (1, 80), (8, 120)]));
+    let none = fatbin(&[(2, 75), (1, 100)]);
+    assert_eq!(*for_architecture(&none, 90).unwrap(), none);
+    assert_eq!(*for_architecture(&cubin(75), 90).unwrap(), cubin(75));
+}
+
+#[test]
+fn descriptions_name_every_architecture() {
+    assert_eq!(describe(&fatbin(&[(1, 80), (2, 86), (2, 80)])), "sm_80, sm_86 and PTX 8.7 for compute_80");
+    assert_eq!(describe(&cubin(90)), "sm_90");
+    assert_eq!(describe(b"// a\n/* b */ .version 9.0\n.target sm_90a, debug\n\0"), "PTX 9.0 for compute_90");
+    assert_eq!(describe(b"hello\0"), "nothing that can be read as code");
+}
