@@ -1,6 +1,22 @@
 //! Ordered frames between two processes, over shared memory or TLS. Knows nothing of CUDA.
 #![allow(unused)]
 
+mod address;
+mod descriptors;
+mod dial;
+mod guest;
+mod identity;
+mod preamble;
+mod socket;
+
+pub use address::{Address, AddressError, Endpoint, Fingerprint, Token};
+pub use descriptors::{MAX_DESCRIPTORS, receive_with_descriptors, send_with_descriptors};
+pub use dial::{Control, DIAL_TIMEOUT, DialError, DialFailure, dial};
+pub use guest::forget_after_fork;
+pub use identity::{ClientCredentials, Identity, IdentityError, WorkerCredentials, session_credentials};
+pub use preamble::{LINK_VERSION, PREAMBLE_BYTES, Preamble, PreambleError, REFUSAL_BYTES, Refusal, SessionId};
+
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,5 +88,40 @@ impl Bell {
 }
 pub struct Polling<'a>(&'a Bell);
 
-/// Closes the descriptors of every link in a forked child, with no goodbye. Async-signal-safe.
-pub fn forget_after_fork() {}
+/// How long a link over TLS waits for a silent peer, unless told otherwise.
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(60);
+
+impl Link {
+    /// The worker's end on one host. `socket` is a Unix stream socket whose other end goes to [`Link::shared_client`]:
+    /// the server makes a socket pair and passes one end to each. Does not wait for the client.
+    pub fn shared_worker(socket: OwnedFd) -> io::Result<Link> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The client's end on one host. Waits at most `patience` for the worker to make its end.
+    pub fn shared_client(socket: OwnedFd, patience: Duration) -> io::Result<Link> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The worker's end over TLS. Does not wait for the client, which has `grace` to arrive.
+    pub fn tls_worker(credentials: &WorkerCredentials, grace: Duration) -> io::Result<(Link, Acceptor)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The client's end over TLS. Waits for the first handshake, for at most [`DIAL_TIMEOUT`].
+    pub fn tls_client(
+        endpoint: &Endpoint,
+        credentials: &ClientCredentials,
+        grace: Duration,
+    ) -> Result<Link, DialError> {
+        Err(DialFailure::Local(io::ErrorKind::Unsupported.into()).at(endpoint))
+    }
+}
+
+/// Takes a session's call connections for as long as it lasts: the first, further ones for bulk, and redials.
+#[derive(Clone)]
+pub struct Acceptor;
+impl Acceptor {
+    /// Takes a TCP socket, blocking or not, from which exactly the preamble was read. Returns at once.
+    pub fn accept(&self, socket: OwnedFd) {}
+}
