@@ -1,0 +1,57 @@
+"""The behaviour tests: one program for each file in tests/cuda, and the cases that each program lists."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import TARGET_DIR, TESTS_DIR, product
+from .build import Builder, code_for
+from .cases import Case, cases_of
+from .toolkits import Toolkit
+
+SOURCE_DIR = TESTS_DIR / "cuda"
+SUPPORT_DIR = SOURCE_DIR / "support"
+
+# Subjects that are also run with the shared runtime, under the name SUBJECT-shared.
+ALSO_SHARED = {"kernels"}
+
+
+def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Case]:
+    builder = Builder(toolkit, TARGET_DIR / "behaviour")
+    headers = sorted(SUPPORT_DIR.glob("*.h"))
+    sources = [source for source in sorted(SOURCE_DIR.glob("*.cu")) if may_match(source.stem, filters)]
+
+    def compile_source(source: Path) -> Path:
+        return builder.make(f"{source.stem}.o", ["-c", "-std=c++17", *code_for(arch)], [source], headers)
+
+    def build_subject(source: Path) -> list[Case]:
+        objects = [compile_source(source), *(future.result() for future in support)]
+        link = ["--no-device-link", "-ldl", "-lpthread"]
+        program = builder.make(source.stem, [*link, "-cudart", "static"], objects)
+        found = cases_of(program)
+        if source.stem in ALSO_SHARED:
+            shared = [*link, "-cudart", "shared", "-Xlinker", f"-rpath={toolkit.library_dir}"]
+            found += cases_of(builder.make(f"{source.stem}-shared", shared, objects))
+        if source.stem == "product":
+            found += product.cases(program)
+        return found
+
+    with ThreadPoolExecutor(jobs) as pool:
+        support = [pool.submit(compile_source, source) for source in sorted(SUPPORT_DIR.glob("*.c*"))]
+        images = pool.submit(build_images, builder, arch)
+        found = [case for subject in pool.map(build_subject, sources) for case in subject]
+        images.result()
+    return found
+
+
+def may_match(subject: str, filters: list[str]) -> bool:
+    """A filter with a dot in it spells out the end of a subject, so the other subjects need not be built."""
+    prefixes = [text.partition(".")[0].removesuffix("-shared") if "." in text else "" for text in filters]
+    return any(subject.endswith(prefix) for prefix in prefixes or [""])
+
+
+def build_images(builder: Builder, arch: int) -> None:
+    """Builds one source into each kind of code image, beside the programs that load them."""
+    ptx = builder.make("sample.ptx", ["-ptx", "-arch=compute_75"], [SOURCE_DIR / "images/sample.cu"])
+    builder.make("sample.cubin", ["-cubin", f"-arch=sm_{arch}"], [ptx])
+    builder.make("sample.fatbin", ["-fatbin", *code_for(arch)], [ptx])
+    builder.make("foreign.cubin", ["-cubin", "-arch=sm_75" if arch >= 80 else "-arch=sm_90"], [ptx])

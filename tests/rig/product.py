@@ -1,0 +1,129 @@
+"""Cases about Outboard itself, which look at a client and its server from outside.
+
+Their clients are the helpers in tests/cuda/product.cu.
+"""
+
+import json
+import os
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from .cases import Case, Failed, checked_output
+from .processes import Process, eventually
+from .targets import Server, Target, serve
+from .toolkits import run_tool
+
+RELEASE_S = 30
+
+
+def cases(program: Path) -> list[Case]:
+    checks = [
+        step_costs_one_round_trip,
+        polling_and_local_calls_cost_no_round_trip,
+        trace_shows_calls_on_both_sides,
+        killed_client_gives_memory_back,
+        killed_client_gives_memory_back_despite_its_children,
+        limit_holds_in_an_emptied_environment,
+    ]
+    tags = frozenset({"outboard"})
+    return [Case(f"product.{check.__name__}", partial(check, str(program)), tags) for check in checks]
+
+
+def expect(what: str, actual: object, expected: object) -> None:
+    if actual != expected:
+        raise Failed(f"{what}: expected {expected}, got {actual}")
+
+
+@contextmanager
+def own_server(target: Target, env: dict[str, str] | None = None) -> Iterator[tuple[Server, Target]]:
+    """A server like the target's that no other case uses."""
+    assert target.server
+    with serve(target.server.outboard, target.way, env) as server:
+        yield server, replace(target, server=server, address=server.address(target.link))
+
+
+def extra_round_trips(program: str, target: Target, helper: str, few: int, many: int) -> int:
+    """How many more round trips `helper` makes in `many` steps than in `few`."""
+
+    def round_trips(steps: int) -> int:
+        output = checked_output(target, [program, helper, str(steps)], ["--stats"], {})
+        if not (found := re.search(r"([\d,]+) round trips", output)):
+            raise Failed(f"--stats printed no count of round trips:\n{output}")
+        return int(found[1].replace(",", ""))
+
+    # The first run fills the caches of code and of remembered answers, so that the other two start alike.
+    round_trips(few)
+    return round_trips(many) - round_trips(few)
+
+
+def step_costs_one_round_trip(program: str, target: Target) -> str:
+    with own_server(target) as (_, target):
+        expect("round trips of 10 more steps", extra_round_trips(program, target, "steps", 3, 13), 10)
+    return ""
+
+
+def polling_and_local_calls_cost_no_round_trip(program: str, target: Target) -> str:
+    with own_server(target) as (_, target):
+        expect("round trips of 20 more steps", extra_round_trips(program, target, "polled_steps", 3, 23), 0)
+    return ""
+
+
+def trace_shows_calls_on_both_sides(program: str, target: Target) -> str:
+    trace = {"OUTBOARD_LOG": "trace"}
+    with own_server(target, trace) as (server, target):
+        client_log = checked_output(target, [program, "steps", "1"], [], trace)
+        for call in "Launch", "Memset":
+            named = re.compile(call, re.IGNORECASE).search
+            expect(f"the client's trace names {call}", bool(named(client_log)), True)
+            logged = eventually(partial(lambda named: named(server.process.output()), named), 10)
+            expect(f"the server's trace names {call}", logged, True)
+        if token := re.match(r"outboard://([^@]+)@", target.address):
+            expect("a trace holds the token", token[1] in client_log + server.process.output(), False)
+        quiet = checked_output(target, [program, "steps", "1"], [], {"OUTBOARD_LOG": ""})
+        expect("output without OUTBOARD_LOG", quiet, "")
+    return ""
+
+
+def killed_client_gives_memory_back(program: str, target: Target) -> str:
+    return kill_holder(target, [program, "hold"])
+
+
+def killed_client_gives_memory_back_despite_its_children(program: str, target: Target) -> str:
+    """A forked child and an executed program outlive the client, and must not keep its connection open."""
+    return kill_holder(target, [program, "hold", "with-children"])
+
+
+def kill_holder(target: Target, command: list[str]) -> str:
+    held_bytes = 256 << 20
+    with own_server(target) as (server, target), target.start(command, [], {}) as client:
+        pid = wait_until_holding(client, target)
+        if not eventually(lambda: bytes_in_use(server, target) >= held_bytes, RELEASE_S):
+            raise Failed(f"the client holds {held_bytes} bytes, but the server counts {bytes_in_use(server, target)}")
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: bytes_in_use(server, target) == 0, RELEASE_S)
+        expect("bytes in use after the kill", bytes_in_use(server, target), 0)
+        return checked_output(target, [command[0], "steps", "1"], [], {})
+
+
+def wait_until_holding(client: Process, target: Target) -> int:
+    eventually(lambda: "holding" in client.output() or client.wait(0) is not None, target.timeout_s)
+    if not (found := re.search(r"^(\d+) holding", client.output(), re.MULTILINE)):
+        raise Failed(f"the client did not get its memory:\n{client.output()}")
+    return int(found[1])
+
+
+def bytes_in_use(server: Server, target: Target) -> int:
+    listing = run_tool([server.outboard, "ps", "--json", "--server", target.address], server.env)
+    return sum(int(session["memory_bytes"]) for session in json.loads(listing))
+
+
+def limit_holds_in_an_emptied_environment(program: str, target: Target) -> str:
+    """Limits belong to tokens, so this case uses a token's address whichever link the target has."""
+    with own_server(target) as (server, target):
+        target = replace(target, address=server.create_token("limited", "--memory", "1GiB"))
+        return checked_output(target, [program, "limited", str(1 << 30)], [], {})

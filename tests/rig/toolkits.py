@@ -1,0 +1,82 @@
+"""CUDA toolkits: finding one, and fetching each version once into a cache."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import TARGET_DIR, RigError
+
+CACHE_DIR = Path(os.environ.get("OUTBOARD_TOOLKITS", TARGET_DIR / "toolkits")).resolve()
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: Path
+    library_dir: Path
+    flags: list[str] = field(default_factory=list)
+    search_path: list[Path] = field(default_factory=list)
+
+    @staticmethod
+    def around(nvcc: Path) -> "Toolkit":
+        """The toolkit in NVIDIA's usual layout that `nvcc` belongs to."""
+        root = nvcc.resolve().parent.parent
+        return Toolkit(nvcc.resolve(), root / ("lib64" if (root / "lib64/libcudart.so").exists() else "lib"))
+
+    def run(self, arguments: list[str | Path]) -> str:
+        path = os.pathsep.join([os.environ["PATH"], *map(str, self.search_path)])
+        return run_tool([self.nvcc, *self.flags, *arguments], env={**os.environ, "PATH": path})
+
+
+def run_tool(command: list[str | Path], env: dict[str, str] | None = None, cwd: Path | None = None) -> str:
+    """Runs a build or install step, and returns its output."""
+    try:
+        done = subprocess.run(command, env=env, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    except OSError as error:
+        raise RigError(f"cannot run {command[0]}: {error.strerror}; install it and put it on PATH") from None
+    if done.returncode != 0:
+        raise RigError(f"`{' '.join(map(str, command))}` failed:\n{done.stdout[-6000:]}")
+    return done.stdout
+
+
+def default() -> Toolkit:
+    """The behaviour tests' toolkit: the one that OUTBOARD_NVCC names, else CUDA 13 from PATH, else a fetched 13.0."""
+    if named := os.environ.get("OUTBOARD_NVCC"):
+        if not (found := shutil.which(named)):
+            raise RigError(f"OUTBOARD_NVCC is {named}, which is not a program; correct it or unset it")
+        return Toolkit.around(Path(found))
+    if (found := shutil.which("nvcc")) and "release 13." in run_tool([found, "--version"]):
+        return Toolkit.around(Path(found))
+    return from_wheels("13.0.2")
+
+
+def cached(name: str, install: Callable[[Path], None]) -> Path:
+    """The folder `name` of the cache, filled by `install` unless an earlier call ran to its end."""
+    folder = CACHE_DIR / name
+    CACHE_DIR.mkdir(parents=True, exist_ok=True)
+    with open(CACHE_DIR / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / ".complete").exists():
+            print(f"fetching {name} into {CACHE_DIR}", file=sys.stderr, flush=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            install(folder)
+            (folder / ".complete").touch()
+    return folder
+
+
+def from_wheels(version: str) -> Toolkit:
+    """A CUDA 13 compiler and runtime from NVIDIA's Python wheels."""
+
+    def install(folder: Path) -> None:
+        wheels = f"cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]=={version}"
+        run_tool([sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", folder, wheels])
+        # The wheels lack the names under which nvcc and the linker look.
+        for link, target in ("lib64", "lib"), ("lib/libcudart.so", "libcudart.so.13"):
+            if not (path := folder / "nvidia/cu13" / link).exists():
+                path.symlink_to(target)
+
+    return Toolkit.around(cached(f"cuda-{version}", install) / "nvidia/cu13/bin/nvcc")

@@ -1,0 +1,94 @@
+#!/usr/bin/env python3
+"""Builds and runs the behaviour tests and the version matrix. docs/testing.md is the manual.
+
+It needs Python's standard library, nvcc and a built `outboard` program, and neither cargo nor a network.
+"""
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+from rig import TARGET_DIR, RigError, behaviour, toolkits
+from rig.runner import Options, run_cases
+from rig.targets import LINKS, WAYS
+
+
+def add_running_options(parser: argparse.ArgumentParser, default_ways: list[str]) -> None:
+    parser.add_argument("filters", nargs="*", help="run only cases whose name contains one of these")
+    parser.add_argument("--skip", action="append", default=[], help="leave out cases whose name contains this")
+    parser.add_argument("--on", type=choices_of(WAYS), default=default_ways, help="any of native,gpu,sim")
+    parser.add_argument("--link", type=choices_of(LINKS), default=list(LINKS), help="any of unix,tls (default: both)")
+    parser.add_argument("--outboard", type=Path, default=TARGET_DIR / "debug/outboard", help="the program to test")
+    parser.add_argument("--prefix", type=shlex.split, default=[], help="a command to put before Outboard's clients")
+    parser.add_argument("-j", "--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="cases at once")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for each case (default: 120)")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show every case, its time and all its output")
+    parser.add_argument("--logs", type=Path, help="keep the servers' logs in this folder")
+    parser.add_argument("--list", action="store_true", help="print the cases' names and run nothing")
+
+
+class choices_of:
+    """An argument type: a comma-separated selection from `allowed`."""
+
+    def __init__(self, allowed: tuple[str, ...]) -> None:
+        self.allowed = allowed
+
+    def __call__(self, text: str) -> list[str]:
+        chosen = text.split(",")
+        if not set(chosen) <= set(self.allowed):
+            raise argparse.ArgumentTypeError(f"choose from {','.join(self.allowed)}")
+        return chosen
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("nvcc", help="print the path of the tests' nvcc, fetching it if need be")
+    suite = commands.add_parser("behaviour", help="run the behaviour tests")
+    add_running_options(suite, ["sim"])
+    suite.add_argument("--arch", type=int, default=90, help="the GPU's compute capability (default: 90)")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if arguments.command == "nvcc":
+        print(toolkits.default().nvcc)
+        return 0
+    cases = behaviour.cases(toolkits.default(), arguments.arch, arguments.filters, arguments.jobs)
+    cases = [
+        case
+        for case in cases
+        if any(text in case.name for text in arguments.filters or [""])
+        and not any(text in case.name for text in arguments.skip)
+    ]
+    if not cases:
+        raise RigError("no case matches; --list shows their names")
+    if arguments.list:
+        print("\n".join(case.name for case in cases))
+        return 0
+    options = Options(
+        ways=arguments.on,
+        links=arguments.link,
+        outboard=arguments.outboard.resolve(),
+        prefix=arguments.prefix,
+        jobs=arguments.jobs,
+        timeout_s=arguments.timeout,
+        verbose=arguments.verbose,
+        logs=arguments.logs,
+    )
+    return 0 if run_cases(cases, options) else 1
+
+
+if __name__ == "__main__":
+    # Unwind on SIGTERM as on Ctrl-C, so that servers and cases are stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except RigError as error:
+        sys.exit(f"tests/run.py: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
