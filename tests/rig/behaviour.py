@@ -1,5 +1,6 @@
 """The behaviour tests: one program for each file in tests/cuda, and the cases that each program lists."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ ALSO_SHARED = {"kernels"}
 
 def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Case]:
     builder = Builder(toolkit, TARGET_DIR / "behaviour")
+    shutil.copyfile(TESTS_DIR.parent / "crates/abi/exports/libcuda.txt", builder.folder / "exports.txt")
     headers = sorted(SUPPORT_DIR.glob("*.h"))
     sources = [source for source in sorted(SOURCE_DIR.glob("*.cu")) if may_match(source.stem, filters)]
 
