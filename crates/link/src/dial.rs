@@ -290,6 +290,9 @@ pub(crate) fn connect(addresses: &[SocketAddr], deadline: Instant) -> Result<(So
 fn start_connecting(address: SocketAddr) -> Result<Socket, Errno> {
     let socket = new_socket(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
     sockopt::set_tcp_nodelay(&socket, true)?;
+    // Control connections have no heartbeats, and relays drop quiet flows within minutes.
+    let _ =
+        sockopt::set_socket_keepalive(&socket, true).and(sockopt::set_tcp_keepidle(&socket, Duration::from_secs(30)));
     match rustix::net::connect(&socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(Socket::new(socket)),
         Err(error) => Err(error),

@@ -26,6 +26,6 @@ const LONGEST_HEARTBEAT: Duration = Duration::from_secs(5);
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
 /// Stands for "for ever", where adding more to a time would overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(1 << 32);
-/// Each stripe has a thread at either end, which encrypts and sends about 2 GB/s.
+/// One thread cannot encrypt and send as fast as plain TCP sends, so bulk takes several (`examples/speed.rs`).
 const STRIPES: usize = 4;
 const MAX_STRIPES: usize = 16;
