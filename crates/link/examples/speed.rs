@@ -14,6 +14,9 @@ use outboard_link::{DEFAULT_GRACE, Link, PREAMBLE_BYTES, session_credentials};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
+/// One end of a path.
+type End = Box<dyn Path>;
+
 const ROUNDS: usize = 5;
 const SMALL_BYTES: usize = 100;
 /// A burst fits in every ring, so it times the sender alone.
@@ -145,7 +148,7 @@ fn main() -> Result<()> {
 
     let (near, far) = (connect_once_listening(front)?, listener.accept()?.0);
     near.set_nodelay(true).and(far.set_nodelay(true))?;
-    let mut paths: Vec<(&str, Box<dyn Path>, Box<dyn Path>)> = vec![("plain TCP", Box::new(near), Box::new(far))];
+    let mut paths: Vec<(&str, End, End)> = vec![("plain TCP", Box::new(near), Box::new(far))];
 
     let (for_client, for_worker) = session_credentials()?;
     let (worker, acceptor) = Link::tls_worker(&for_worker, DEFAULT_GRACE)?;

@@ -19,10 +19,12 @@ pub use worker::Acceptor;
 
 /// How long a link over TLS waits for a silent peer, unless told otherwise.
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(60);
-/// How long a link waits once there is a sign that the peer's process is gone: the worker after its connection was
-/// closed or reset, the client while the port refuses it.
+/// How long a link waits once there is a sign that the peer's process is gone: the worker after a client that lives
+/// would have noticed the break, the client while the port refuses it.
 const SHORT_GRACE: Duration = Duration::from_secs(3);
-const LONGEST_HEARTBEAT: Duration = Duration::from_secs(5);
+/// A connection counts as silent after this many heartbeats' time.
+const MISSED_HEARTBEATS: u32 = 3;
+const LONGEST_HEARTBEAT: Duration = Duration::from_secs(2);
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
 /// Stands for "for ever", where adding more to a time would overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(1 << 32);

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Instant;
 
+use super::MISSED_HEARTBEATS;
 use super::record::{Opener, Sealer, Wait};
 use super::segment::{HEADER_BYTES, Header, Kind, Lane, MAX_SEGMENT_BYTES, Report};
 use super::session::{OnBulk, Session, State, Stop, wait_while};
@@ -13,8 +14,6 @@ use crate::wake::spin_briefly;
 
 /// Less than this is acknowledged only along with other traffic, or a heartbeat.
 const ACKNOWLEDGE_BYTES: u64 = 512 << 10;
-/// A connection counts as silent after this many heartbeats' time.
-const MISSED_HEARTBEATS: u32 = 3;
 const _: () = assert!(MAX_SEGMENT_BYTES <= SPAN_BYTES as u64);
 
 impl Session {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::record::{Connection, Opener};
 use super::segment::{Lane, Report};
 use super::stream::{Incoming, Outgoing, Violation};
-use super::{LONGEST_HEARTBEAT, LONGEST_WAIT, MAX_STRIPES};
+use super::{LONGEST_HEARTBEAT, LONGEST_WAIT, MAX_STRIPES, MISSED_HEARTBEATS};
 use crate::channel::{Channel, Transport};
 use crate::guest::{lock, spawn};
 use crate::socket::Socket;
@@ -70,7 +70,8 @@ impl Generation {
 pub(super) struct Break {
     pub cause: io::Error,
     /// A lively connection was closed or reset, as the kernel does for a process that has died.
-    pub hung_up: bool,
+    /// If the peer lives, it knows of the break by this time.
+    pub noticed_by: Option<Instant>,
 }
 
 /// Why a thread leaves its connection.
@@ -148,7 +149,7 @@ impl Session {
         state.outgoing.interrupt();
         state.incoming.interrupt();
         let broken_by = state.generation.broken_by.take();
-        broken_by.unwrap_or_else(|| Break { cause: ErrorKind::ConnectionAborted.into(), hung_up: false })
+        broken_by.unwrap_or_else(|| Break { cause: ErrorKind::ConnectionAborted.into(), noticed_by: None })
     }
 
     /// Sends on a stripe until its generation is over, which it may be already.
@@ -195,11 +196,18 @@ impl Session {
 
     pub fn break_generation(&self, state: &mut State, cause: io::Error) {
         if state.generation.is_live() {
-            // After missed heartbeats, a hang-up is somebody giving up on a bad path, which may yet mend.
-            let lively = state.last_heard.elapsed() < 2 * state.generation.heartbeat;
-            let closed =
-                matches!(cause.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
-            state.generation.broken_by = Some(Break { cause, hung_up: lively && closed });
+            let heartbeat = state.generation.heartbeat;
+            let noticed_by = match cause.kind() {
+                // After missed heartbeats, a hang-up is somebody giving up on a bad path, which may yet mend.
+                _ if state.last_heard.elapsed() >= 2 * heartbeat => None,
+                ErrorKind::UnexpectedEof => Some(Instant::now()),
+                // Resets also come from a firewall, or from the peer's old address, while the peer hears only silence.
+                ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                    Some(Instant::now() + MISSED_HEARTBEATS * heartbeat)
+                }
+                _ => None,
+            };
+            state.generation.broken_by = Some(Break { cause, noticed_by });
             state.generation.sockets.drain(..).for_each(|socket| socket.shut_down());
             self.backlog.notify_all();
             self.room.notify_all();

@@ -125,10 +125,10 @@ impl Door {
     }
 
     fn run(&self, grace: Duration) {
-        let mut hung_up_at = None;
-        while let Some(connection) = self.await_client(grace, hung_up_at) {
+        let mut noticed_by = None;
+        while let Some(connection) = self.await_client(grace, noticed_by) {
             let broken = self.session.run_first(connection, None);
-            hung_up_at = broken.hung_up.then(Instant::now);
+            noticed_by = broken.noticed_by;
             if !self.session.channel.has_ended() {
                 log::debug!("lost the connection to the client: {}", broken.cause);
             }
@@ -138,9 +138,9 @@ impl Door {
         self.session.changed.notify_all();
     }
 
-    /// Begins the next generation, or ends the link. A client that lives dials again at once when its connection is
-    /// closed, so a hang-up with no dialling after it gets only a short wait.
-    fn await_client(&self, grace: Duration, hung_up_at: Option<Instant>) -> Option<Connection> {
+    /// Begins the next generation, or ends the link. A client that lives dials again as soon as it notices a
+    /// break, so a hang-up with no dialling after it gets only a short wait.
+    fn await_client(&self, grace: Duration, noticed_by: Option<Instant>) -> Option<Connection> {
         let (session, channel) = (&self.session, &self.session.channel);
         let mut state = session.state();
         while !channel.has_ended() {
@@ -156,7 +156,7 @@ impl Door {
                 return Some(connection);
             }
             let long = state.last_heard + grace;
-            let short = hung_up_at.map(|at| arrivals.last_knock.map_or(at, |knock| knock.max(at)) + SHORT_GRACE);
+            let short = noticed_by.map(|at| arrivals.last_knock.map_or(at, |knock| knock.max(at)) + SHORT_GRACE);
             let deadline = short.map_or(long, |short| short.min(long));
             drop(arrivals);
             if Instant::now() < deadline {

@@ -160,7 +160,7 @@ fn links_take_no_signals_rest_when_idle_and_leave_nothing_behind() {
         };
         until(|| {
             let before = wakes();
-            std::thread::sleep(Duration::from_millis(500));
+            std::thread::sleep(Duration::from_millis(200));
             before.iter().all(|thread| thread.starts_with('S')) && wakes() == before
         });
 

@@ -64,6 +64,13 @@ impl Relay {
         }
     }
 
+    /// Resets the first connection towards the worker, and tells the client nothing.
+    pub fn reset_far_side(&self) {
+        let mut faults = self.faults();
+        faults.silent_below = 1;
+        rustix::net::connect_unspec(&faults.sockets[1]).unwrap();
+    }
+
     /// The port refuses from now on, and stays ours.
     pub fn stop_listening(&self) {
         rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both).unwrap();

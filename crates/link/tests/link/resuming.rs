@@ -69,6 +69,16 @@ fn a_silent_connection_is_replaced() {
 }
 
 #[test]
+fn a_worker_that_is_reset_waits_for_a_client_that_hears_only_silence() {
+    in_time(|| {
+        let (mut client, mut worker, relay) = relayed(LONG_GRACE, LONG_GRACE);
+        relay.reset_far_side();
+        exchange(&mut client, &mut worker);
+        assert_eq!(relay.faults().connections, 2);
+    });
+}
+
+#[test]
 fn heartbeats_keep_an_idle_link_past_its_grace() {
     in_time(|| {
         let grace = Duration::from_secs(6);
