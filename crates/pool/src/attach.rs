@@ -1,6 +1,18 @@
 //! Opens the sessions of one client process.
 
-use outboard_link::Link;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use outboard_link::{Address, Link};
+use outboard_wire::control::{Card, Open, Process};
+
+use crate::choose::{self, Choice, ChooseError, Wanted};
+use crate::job::{self, Job};
+use crate::servers::{self, PoolError};
+use crate::{Connection, ControlError, at_once, units};
+
+/// A server that has said hello is alive, but a driver can take long to start on a large or busy machine.
+const WORKER_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Attached {
     pub sessions: Vec<Session>,
@@ -30,9 +42,143 @@ pub struct Device {
 pub enum AttachError {
     #[error("no server is known; run `outboard join ADDRESS`, or set OUTBOARD_SERVER")]
     NoPool,
+    #[error(transparent)]
+    Pool(#[from] PoolError),
+    #[error(transparent)]
+    Choose(#[from] ChooseError),
+    #[error(transparent)]
+    Control(#[from] ControlError),
+    #[error("{name} is wrong: {cause}")]
+    Variable { name: &'static str, cause: String },
+    #[error("cannot connect to the worker on {server}: {cause}; see the server's log")]
+    Link { server: String, cause: String },
+}
+
+/// The GPUs of this process: those that `run` chose, or else a choice made now as `run` would.
+pub fn chosen() -> Result<Vec<Choice>, AttachError> {
+    Ok(choose_for(&Job::new_id())?.0)
+}
+
+/// Also gives the connections that choosing took, which are worth using again.
+fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> {
+    let servers = servers::find()?;
+    if servers.is_empty() {
+        return Err(AttachError::NoPool);
+    }
+    if let Some(text) = job::variable(job::DEVICES_VARIABLE) {
+        let cause = "it names a GPU that is not in OUTBOARD_SERVER; unset it to choose again".into();
+        let choices = job::parse_choices(&text, &servers);
+        return Ok((choices.ok_or(AttachError::Variable { name: job::DEVICES_VARIABLE, cause })?, Vec::new()));
+    }
+    let count = setting(job::COUNT_VARIABLE, str::parse)?.unwrap_or_default();
+    let mut offers = choose::survey(&servers)?;
+    let choices = choose::choose(&mut offers, &Wanted { count, ..Wanted::default() }, job)?;
+    Ok((choices, offers.into_iter().map(|offer| offer.connection).collect()))
+}
+
+fn setting<T, E: ToString>(name: &'static str, parse: fn(&str) -> Result<T, E>) -> Result<Option<T>, AttachError> {
+    let parsed = job::variable(name).map(|text| parse(&text)).transpose();
+    parsed.map_err(|cause| AttachError::Variable { name, cause: cause.to_string() })
 }
 
 /// Opens one session on each server that holds one of this process's GPUs.
 pub fn attach() -> Result<Attached, AttachError> {
-    Err(AttachError::NoPool)
+    let process = job::this_process(job::variable(job::ID_VARIABLE).unwrap_or_else(Job::new_id));
+    let keep = setting(job::KEEP_VARIABLE, units::parse_duration)?;
+    let (choices, connections) = choose_for(&process.job)?;
+
+    let mut grants: Vec<(Address, Vec<u32>)> = Vec::new();
+    let mut places = Vec::new();
+    for Choice { server, gpu } in choices {
+        let session = grants.iter().position(|(known, _)| *known == server).unwrap_or(grants.len());
+        if session == grants.len() {
+            grants.push((server, Vec::new()));
+        }
+        places.push((session, grants[session].1.len()));
+        grants[session].1.push(gpu);
+    }
+
+    let connections = Mutex::new(connections);
+    let opened = at_once(&grants, |(server, gpus)| {
+        let mut idle = connections.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = idle.iter().position(|connection| connection.address() == server).map(|at| idle.swap_remove(at));
+        drop(idle);
+        open(known.map_or_else(|| Connection::open(server), Ok)?, gpus, &process, keep)
+    });
+    if opened.iter().any(Result::is_err) {
+        opened.iter().flatten().for_each(|(session, _)| session.link.bell.close(Duration::from_millis(200)));
+    }
+    let (sessions, cards): (Vec<Session>, Vec<Vec<Card>>) = opened.into_iter().collect::<Result<_, _>>()?;
+
+    let ids = distinct_ids(places.iter().map(|&(session, index)| &cards[session][index]));
+    let devices = places.iter().zip(ids).map(|(&(session, index), (uuid, pci))| Device { session, index, uuid, pci });
+    Ok(Attached { sessions, devices: devices.collect() })
+}
+
+fn open(
+    mut connection: Connection,
+    gpus: &[u32],
+    process: &Process,
+    keep: Option<Duration>,
+) -> Result<(Session, Vec<Card>), AttachError> {
+    let server = connection.address().to_string();
+    let failed = |cause: &dyn ToString| AttachError::Link { server: server.clone(), cause: cause.to_string() };
+    let request = Open { gpus: gpus.into(), process: process.clone(), keep_seconds: keep.map(|keep| keep.as_secs()) };
+    let mut descriptors = Vec::new();
+    let opened = connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors)?;
+    if opened.cards.len() != gpus.len() {
+        return Err(failed(&"it has other GPUs than were asked for"));
+    }
+    if request.keep_seconds.is_some_and(|asked| asked > opened.keep_seconds) {
+        let allowed = units::show_seconds(opened.keep_seconds);
+        log::warn!("{server} keeps a session for at most {allowed} after its connection breaks (serve --max-keep)");
+    }
+    let link = match connection.address() {
+        Address::Tls { endpoint, .. } => {
+            let ticket = serde_json::from_value(opened.ticket.0).map_err(|_| failed(&"its ticket is malformed"))?;
+            let grace = Duration::from_secs(opened.keep_seconds.min(u32::MAX.into()));
+            Link::tls_client(endpoint, &ticket, grace).map_err(ControlError::from)?
+        }
+        _ => {
+            let socket = descriptors.pop().ok_or_else(|| failed(&"no socket came with the reply"))?;
+            Link::shared_client(socket, WORKER_TIMEOUT).map_err(|error| failed(&error))?
+        }
+    };
+    log::debug!("opened session {} on {server}, with GPUs {gpus:?}", opened.session);
+    Ok((Session { link, server }, opened.cards))
+}
+
+/// The UUID and PCI id that a process sees for each of its cards. They are the real ones, except that a repeat is
+/// changed to the next value that no card has. Programs and NCCL take equal ids for one device.
+pub fn distinct_ids<'a>(cards: impl IntoIterator<Item = &'a Card>) -> Vec<([u8; 16], [u32; 3])> {
+    fn distinct<T: Copy + PartialEq>(mut ids: Vec<T>, next: impl Fn(T) -> T) -> Vec<T> {
+        for index in 0..ids.len() {
+            if ids[..index].contains(&ids[index]) {
+                let mut id = ids[index];
+                while ids.contains(&id) {
+                    id = next(id);
+                }
+                ids[index] = id;
+            }
+        }
+        ids
+    }
+    let (uuids, buses) = cards.into_iter().map(|card| (card.uuid, card.pci)).unzip();
+    let uuids = distinct(uuids, |uuid| u128::from_be_bytes(uuid).wrapping_add(1).to_be_bytes());
+    let buses = distinct(buses, |[domain, bus, device]: [u32; 3]| [domain.wrapping_add(1), bus, device]);
+    uuids.into_iter().zip(buses).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_repeated_ids_change_and_never_to_a_real_one() {
+        let uuid = |number: u128| number.to_be_bytes();
+        let card = |number, pci| Card { uuid: uuid(number), pci, ..Card::default() };
+        let cards = [card(5, [0, 7, 0]), card(5, [0, 7, 0]), card(6, [1, 7, 0]), card(9, [0, 7, 0])];
+        let expected = [(uuid(5), [0, 7, 0]), (uuid(7), [2, 7, 0]), (uuid(6), [1, 7, 0]), (uuid(9), [3, 7, 0])];
+        assert_eq!(distinct_ids(&cards), expected);
+    }
 }

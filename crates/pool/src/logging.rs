@@ -46,6 +46,18 @@ pub fn printable(text: &str) -> String {
     out
 }
 
+/// `text` with the token of every address in it left out.
+pub fn without_tokens(text: &str) -> String {
+    const SCHEME: &str = "outboard://";
+    let mut parts = text.split(SCHEME);
+    let mut out = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let rest = part.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "-._~".contains(c));
+        out.extend([SCHEME, if rest.len() < part.len() { "TOKEN" } else { "" }, rest]);
+    }
+    out
+}
+
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.level() <= log::max_level()
@@ -76,6 +88,12 @@ impl Log for Logger {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn tokens_are_left_out() {
+        let text = "a outboard://s3-cret@h:1/ff,outboard://cut";
+        assert_eq!(super::without_tokens(text), "a outboard://TOKEN@h:1/ff,outboard://TOKEN");
+    }
+
     #[test]
     fn control_characters_are_spelt_out() {
         assert_eq!(super::printable("a\nb\u{1b}[2J é\u{202e}"), "a\\nb\\u{1b}[2J é\\u{202e}");

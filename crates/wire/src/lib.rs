@@ -1,1 +1,3 @@
 //! How calls, replies and control messages are encoded.
+
+pub mod control;

@@ -1,0 +1,147 @@
+//! A control connection to one server. Every wait on it is bounded, and no error shows the token.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use outboard_link::{Address, Control, DialError};
+use outboard_wire::control::{self, Answer, Hello, ReadError, Reason, Refusal, Request, Versions, Welcome};
+use serde::de::DeserializeOwned;
+
+/// From dialling to the server's welcome, so that any bad address has failed within five seconds.
+const WELCOME_TIMEOUT: Duration = Duration::from_millis(4500);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// Servers and relays drop quiet connections, so one that has rested this long is not used again.
+const LONGEST_REST: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error("{server} refused: {refusal}")]
+    Refused { server: String, refusal: Refusal },
+    #[error("{server} did not answer in time; check that the server is running and not overloaded")]
+    Silent { server: String },
+    #[error("{server} broke off: {cause}; see the server's log")]
+    Broken { server: String, cause: String },
+}
+
+impl ControlError {
+    pub fn reason(&self) -> Option<Reason> {
+        match self {
+            ControlError::Refused { refusal, .. } => Some(refusal.reason),
+            _ => None,
+        }
+    }
+}
+
+pub struct Connection {
+    address: Address,
+    control: Control,
+    /// Absent until the hello has been sent and answered.
+    welcome: Option<Welcome>,
+    dialled: Instant,
+    /// Absent after a failure, which may have left half a message on the wire.
+    last_used: Option<Instant>,
+}
+
+impl Connection {
+    /// Dials. The hello leaves with the first request, which saves a round trip.
+    pub fn open(address: &Address) -> Result<Connection, ControlError> {
+        let dialled = Instant::now();
+        let control = outboard_link::dial(address)?;
+        Ok(Connection { address: address.clone(), control, welcome: None, dialled, last_used: Some(dialled) })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// What the server said of itself and of this client. It is known once a request has been answered.
+    pub fn welcome(&self) -> Option<&Welcome> {
+        self.welcome.as_ref()
+    }
+
+    /// One round trip. It dials again first if the connection has failed or rested long, but never repeats a request.
+    pub fn ask<R: Request>(&mut self, request: &R) -> Result<R::Reply, ControlError> {
+        self.ask_within(request, ANSWER_TIMEOUT, &mut Vec::new())
+    }
+
+    /// As [`Connection::ask`], and appends the descriptors that came with the reply.
+    pub fn ask_within<R: Request>(
+        &mut self,
+        request: &R,
+        patience: Duration,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> Result<R::Reply, ControlError> {
+        if self.last_used.is_none_or(|when| when.elapsed() > LONGEST_REST) {
+            *self = Connection::open(&self.address)?;
+        }
+        self.last_used = None;
+        let mut bytes = Vec::new();
+        if self.welcome.is_none() {
+            let token = self.address.token().map(|token| token.reveal().to_owned());
+            control::encode(&Hello { versions: Versions::ours(), token }, &mut bytes);
+        }
+        control::encode_request(request, &mut bytes);
+        self.control.set_deadline(Some(Instant::now() + WELCOME_TIMEOUT));
+        let sent = self.control.write_all(&bytes).and_then(|()| self.control.flush());
+        if self.welcome.is_none() {
+            // Even if sending failed: a server that hung up may have said why.
+            let welcome: Answer<Welcome> = self.receive(self.dialled + WELCOME_TIMEOUT, descriptors)?;
+            let agreed = welcome.and_then(|it| Versions::agree(&Versions::ours(), &it.versions).map(|_| it));
+            self.welcome = Some(agreed.map_err(|refusal| self.refused(refusal))?);
+        }
+        sent.map_err(|error| self.failed(error.into()))?;
+        let answer: Answer<R::Reply> = self.receive(Instant::now() + patience, descriptors)?;
+        self.last_used = Some(Instant::now());
+        answer.map_err(|refusal| self.refused(refusal))
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self, until: Instant, files: &mut Vec<OwnedFd>) -> Result<T, ControlError> {
+        struct Collecting<'a>(&'a mut Control, &'a mut Vec<OwnedFd>);
+        impl Read for Collecting<'_> {
+            fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+                self.0.read_with_descriptors(bytes, self.1)
+            }
+        }
+        self.control.set_deadline(Some(until));
+        let received = control::read(&mut Collecting(&mut self.control, files), control::MAX_ANSWER_BYTES);
+        received.map_err(|error| self.failed(error))
+    }
+
+    fn refused(&self, mut refusal: Refusal) -> ControlError {
+        refusal.message = crate::logging::printable(&refusal.message);
+        ControlError::Refused { server: self.address.to_string(), refusal }
+    }
+
+    fn failed(&self, error: ReadError) -> ControlError {
+        let server = self.address.to_string();
+        let cause = match error {
+            ReadError::Io(error) if error.kind() == ErrorKind::TimedOut => return ControlError::Silent { server },
+            ReadError::Io(error) if error.kind() == ErrorKind::UnexpectedEof => "it closed the connection".into(),
+            ReadError::Io(error) => match error.downcast() {
+                Ok(cause) => return DialError { address: server, cause }.into(),
+                Err(error) => error.to_string(),
+            },
+            error => error.to_string(),
+        };
+        ControlError::Broken { server, cause }
+    }
+}
+
+/// Does `work` for all `items` at the same time, so that slow servers cost one wait between them. Keeps their order.
+pub fn at_once<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let Some((first, rest)) = items.split_first() else { return Vec::new() };
+    std::thread::scope(|scope| {
+        let work = &work;
+        let start = |item| (item, std::thread::Builder::new().spawn_scoped(scope, move || work(item)));
+        let started: Vec<_> = rest.iter().map(start).collect();
+        let mut results = vec![work(first)];
+        results.extend(started.into_iter().map(|(item, thread)| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(_) => work(item),
+        }));
+        results
+    })
+}

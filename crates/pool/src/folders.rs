@@ -1,0 +1,32 @@
+//! Where Outboard keeps its files: where its own variable says, else where the XDG convention does.
+
+use std::path::PathBuf;
+
+/// The name of a server's Unix socket, in its state folder.
+pub const SOCKET_NAME: &str = "outboard.sock";
+
+#[derive(Debug, thiserror::Error)]
+#[error("this user has no home folder; set HOME or {0}")]
+pub struct NoHome(&'static str);
+
+/// Holds the saved pool.
+pub fn config() -> Result<PathBuf, NoHome> {
+    find("OUTBOARD_CONFIG_DIR", "XDG_CONFIG_HOME", ".config")
+}
+
+/// Holds a server's key, tokens and socket.
+pub fn state() -> Result<PathBuf, NoHome> {
+    find("OUTBOARD_STATE_DIR", "XDG_STATE_HOME", ".local/state")
+}
+
+/// Holds what can be made again, such as the client libraries.
+pub fn cache() -> Result<PathBuf, NoHome> {
+    find("OUTBOARD_CACHE_DIR", "XDG_CACHE_HOME", ".cache")
+}
+
+fn find(own: &'static str, xdg: &str, in_home: &str) -> Result<PathBuf, NoHome> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let base = || variable(xdg).filter(|path| path.is_absolute()).or_else(|| Some(std::env::home_dir()?.join(in_home)));
+    let path = variable(own).or_else(|| Some(base()?.join("outboard"))).ok_or(NoHome(own))?;
+    Ok(std::path::absolute(&path).unwrap_or(path))
+}

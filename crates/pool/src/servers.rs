@@ -1,0 +1,137 @@
+//! Which servers make up the pool: those named in `OUTBOARD_SERVER`, else the saved ones, else this user's own.
+
+use std::path::{Path, PathBuf};
+
+use outboard_link::{Address, AddressError};
+use serde::{Deserialize, Serialize};
+
+use crate::folders::{self, NoHome};
+use crate::stored::{self, StoreError, Stored, Unknown};
+
+pub const VARIABLE: &str = "OUTBOARD_SERVER";
+
+/// The pool file. It holds tokens, so it is private and this is not `Debug`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Saved {
+    pub servers: Vec<Entry>,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+impl Stored for Saved {
+    const FORMAT: u32 = 1;
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Entry {
+    /// With its token.
+    pub address: String,
+    /// Present if the address is the near end of an SSH tunnel.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tunnel: Option<Tunnel>,
+    /// The `ssh://` address by which the server was joined.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tunnel {
+    /// The program `ssh` and its options.
+    pub ssh: Vec<String>,
+    pub destination: String,
+    /// `HOST:PORT` of the server, as its own machine reaches it.
+    pub far_end: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PoolError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    NoHome(#[from] NoHome),
+    /// By number, as the text may hold a token.
+    #[error("address {number} of {place} is malformed: {cause}")]
+    Malformed { place: String, number: usize, cause: AddressError },
+}
+
+impl Saved {
+    pub fn path() -> Result<PathBuf, NoHome> {
+        Ok(folders::config()?.join("pool.json"))
+    }
+
+    /// Empty if nothing was saved, or there is nowhere to save it.
+    pub fn load() -> Result<Saved, PoolError> {
+        Saved::path().map_or(Ok(Saved::default()), |path| Ok(stored::load(&path)?))
+    }
+
+    pub fn addresses(&self) -> Result<Vec<Address>, PoolError> {
+        let malformed = |index: usize, cause| {
+            let place = Saved::path().unwrap_or_default().display().to_string();
+            PoolError::Malformed { place, number: index + 1, cause }
+        };
+        let entries = self.servers.iter().enumerate();
+        entries.map(|(index, entry)| parse(&entry.address).map_err(|cause| malformed(index, cause))).collect()
+    }
+}
+
+impl Entry {
+    /// Whether `name` is this server's whole address, its `HOST:PORT`, its host, or the `ssh://` address it came by.
+    pub fn is_called(&self, name: &str) -> bool {
+        let name = parse(name).map_or(name.trim().to_owned(), |address| address.to_string());
+        let by_address = parse(&self.address).is_ok_and(|address| {
+            address.to_string() == name || matches!(&address, Address::Tls { endpoint, .. } if endpoint.host == name)
+        });
+        by_address || self.origin.as_ref() == Some(&name)
+    }
+}
+
+/// Parses one address. A socket's path becomes absolute, so that it means the same after a change of folder.
+pub fn parse(text: &str) -> Result<Address, AddressError> {
+    match text.parse()? {
+        Address::Unix(path) => format!("unix:{}", std::path::absolute(&path).unwrap_or(path).display()).parse(),
+        address => Ok(address),
+    }
+}
+
+/// Parses comma-separated addresses, or names of saved servers. `place` says where the text came from.
+pub fn parse_list(text: &str, place: &str) -> Result<Vec<Address>, PoolError> {
+    let mut addresses: Vec<Address> = Vec::new();
+    for (index, item) in text.split(',').filter(|item| !item.trim().is_empty()).enumerate() {
+        let found = match parse(item) {
+            Err(AddressError::Scheme) => {
+                let named = Saved::load()?.servers.into_iter().filter(|entry| entry.is_called(item));
+                let named: Vec<_> = named.filter_map(|entry| parse(&entry.address).ok()).collect();
+                if named.is_empty() { Err(AddressError::Scheme) } else { Ok(named) }
+            }
+            parsed => parsed.map(|address| vec![address]),
+        };
+        for address in found.map_err(|cause| PoolError::Malformed { place: place.into(), number: index + 1, cause })? {
+            if addresses.iter().all(|known| known.to_string() != address.to_string()) {
+                addresses.push(address);
+            }
+        }
+    }
+    Ok(addresses)
+}
+
+/// The address of the server that keeps its state in `state_dir`.
+pub fn in_state_dir(state_dir: &Path) -> Address {
+    Address::Unix(std::path::absolute(state_dir).unwrap_or(state_dir.into()).join(folders::SOCKET_NAME))
+}
+
+/// The pool of this process, which may be empty.
+pub fn find() -> Result<Vec<Address>, PoolError> {
+    let named = parse_list(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy(), VARIABLE)?;
+    if !named.is_empty() {
+        return Ok(named);
+    }
+    let saved = Saved::load()?.addresses()?;
+    if !saved.is_empty() {
+        return Ok(saved);
+    }
+    // A server that was killed leaves its socket behind.
+    let own = folders::state().ok().map(|folder| in_state_dir(&folder));
+    Ok(own.filter(|address| outboard_link::dial(address).is_ok()).into_iter().collect())
+}

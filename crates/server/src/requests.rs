@@ -1,0 +1,160 @@
+//! What the server answers to each control request. A tenant sees and ends only its own sessions.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outboard_wire::control::*;
+use serde_json::Value;
+
+use crate::sessions::{self, Session, Table};
+use crate::tokens::Caller;
+use crate::{Shared, lock};
+
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Context<'a> {
+    pub shared: &'a Arc<Shared>,
+    pub caller: &'a Caller,
+    pub client: &'a Versions,
+    pub same_host: bool,
+    /// Sent along with the reply.
+    pub descriptor: Option<OwnedFd>,
+    /// Stops the server once the reply is sent.
+    pub stop: bool,
+}
+
+pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer<Value> {
+    match ask.as_str() {
+        Ping::NAME => call(context, with, |_, Ping {}| Ok(Done {})),
+        ListGpus::NAME => call(context, with, list_gpus),
+        Place::NAME => call(context, with, place),
+        Open::NAME => call(context, with, open),
+        ListSessions::NAME => call(context, with, list_sessions),
+        Kill::NAME => call(context, with, kill),
+        Drain::NAME => call(context, with, drain),
+        Stop::NAME => call(context, with, stop),
+        _ => {
+            let (ask, server, client) = (sessions::clip(&ask), Versions::ours(), context.client);
+            let message = format!("{server} lacks the request \"{ask}\" that {client} sent; upgrade the server");
+            Err(Refusal::new(Reason::Unsupported, message))
+        }
+    }
+}
+
+fn call<R: Request>(
+    context: &mut Context,
+    with: Value,
+    work: fn(&mut Context, R) -> Answer<R::Reply>,
+) -> Answer<Value> {
+    let malformed = |_| Refusal::new(Reason::Malformed, format!("the request \"{}\" is malformed", R::NAME));
+    let reply = work(context, serde_json::from_value(with).map_err(malformed)?)?;
+    serde_json::to_value(reply).map_err(|error| Refusal::new(Reason::Other, error.to_string()))
+}
+
+impl Context<'_> {
+    fn may_see(&self, session: &Session) -> bool {
+        self.caller.tenant.operator || session.caller.tenant.name == self.caller.tenant.name
+    }
+
+    fn require_operator(&self) -> Answer<()> {
+        let message = "only an operator may do this; use the server's own socket, or a token made with --operator";
+        if self.caller.tenant.operator { Ok(()) } else { Err(Refusal::new(Reason::Forbidden, message)) }
+    }
+
+    fn describe(&self, table: &Table, gpu: usize, now: Instant) -> Gpu {
+        let (tenant, load) = (&self.caller.tenant, table.ledger.load(gpu));
+        Gpu {
+            index: gpu as u32,
+            card: self.shared.cards[gpu].clone(),
+            memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory),
+            free_bytes: table.ledger.free_bytes(gpu, &tenant.name, tenant.memory),
+            used_bytes: load.used_bytes,
+            sessions: load.sessions,
+            expected: table.placement.expected_on(gpu as u32, now),
+        }
+    }
+}
+
+fn list_gpus(context: &mut Context, _: ListGpus) -> Answer<GpuList> {
+    let (table, now) = (lock(&context.shared.table), Instant::now());
+    let gpus = (0..context.shared.cards.len()).map(|gpu| context.describe(&table, gpu, now)).collect();
+    Ok(GpuList { cuda_version: context.shared.cuda_version, draining: table.check_open().is_err(), gpus })
+}
+
+fn place(context: &mut Context, Place { candidates, count, job }: Place) -> Answer<Placed> {
+    let candidates = sessions::check_gpus(context.shared, &candidates)?;
+    if !(1..=candidates.len()).contains(&(count as usize)) {
+        return Err(Refusal::new(Reason::Malformed, format!("cannot pick {count} of {} GPUs", candidates.len())));
+    }
+    let (mut table, now) = (lock(&context.shared.table), Instant::now());
+    table.check_open()?;
+    let candidates = candidates.into_iter().map(|gpu| context.describe(&table, gpu, now)).collect();
+    Ok(Placed { gpus: table.placement.place(candidates, count as usize, sessions::clip(&job), now) })
+}
+
+fn open(context: &mut Context, request: Open) -> Answer<Opened> {
+    let (opened, socket) = sessions::open(context.shared, context.caller, request, context.same_host)?;
+    context.descriptor = socket;
+    Ok(opened)
+}
+
+fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
+    let table = lock(&context.shared.table);
+    let sessions = table.sessions.iter().filter(|(_, session)| context.may_see(session)).map(|(&key, session)| {
+        let gpus = table.ledger.holdings(key).iter().map(|holding| SessionGpu {
+            index: holding.gpu as u32,
+            used_bytes: holding.used_bytes,
+            granted_bytes: holding.granted_bytes,
+        });
+        let state = match (&session.ending, &session.worker) {
+            (Some(_), _) => "ending",
+            (None, None) => "starting",
+            (None, Some(_)) => "running",
+        };
+        SessionInfo {
+            id: session.id.clone(),
+            tenant: session.caller.tenant.name.clone(),
+            process: session.process.clone(),
+            state: state.into(),
+            link: if session.link.is_some() { "tls" } else { "shared-memory" }.into(),
+            age_seconds: session.opened.elapsed().as_secs(),
+            keep_seconds: session.keep.as_secs(),
+            worker_pid: session.worker.as_ref().map(|worker| worker.pid).filter(|_| context.caller.tenant.operator),
+            gpus: gpus.collect(),
+        }
+    });
+    Ok(SessionList { sessions: sessions.collect() })
+}
+
+fn kill(context: &mut Context, Kill { session: id }: Kill) -> Answer<Done> {
+    let why = format!("{} killed it", context.caller.tenant.name);
+    let ended = lock(&context.shared.table).end_where(&why, |session| session.id == id && context.may_see(session));
+    if ended.is_empty() {
+        return Err(Refusal::new(Reason::NotFound, "there is no such session; `outboard ps` lists them"));
+    }
+    let gone = |table: &Table| ended.iter().all(|key| !table.sessions.contains_key(key));
+    if !gone(&context.shared.wait_until(KILL_TIMEOUT, gone)) {
+        return Err(Refusal::new(Reason::Other, "the worker was killed but has not yet gone; the driver may be stuck"));
+    }
+    Ok(Done {})
+}
+
+fn drain(context: &mut Context, Drain { cancel }: Drain) -> Answer<Drained> {
+    context.require_operator()?;
+    let mut table = lock(&context.shared.table);
+    let changed = std::mem::replace(&mut table.draining, !cancel) == cancel;
+    let sessions = table.sessions.len() as u32;
+    drop(table);
+    if changed {
+        log::info!("{} {} draining", context.caller.tenant.name, if cancel { "cancelled" } else { "began" });
+    }
+    Ok(Drained { sessions })
+}
+
+fn stop(context: &mut Context, _: Stop) -> Answer<Done> {
+    context.require_operator()?;
+    log::info!("{} stopped the server", context.caller.tenant.name);
+    context.stop = true;
+    Ok(Done {})
+}

@@ -1,0 +1,289 @@
+//! A session's life: it is opened, its worker's questions are answered, and when the worker is gone, however that
+//! came about, all that it held is given back.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use outboard_link::{DEFAULT_GRACE, SessionId};
+use outboard_pool::units::hex;
+use outboard_wire::control::{Open, Opened, Process, ReadError, Reason, Refusal, Secret};
+
+use crate::channel::{Channel, GrantedDevice, Notice, Order};
+use crate::ledger::Ledger;
+use crate::parcels::{Parcel, Parcels};
+use crate::placement::Placement;
+use crate::tokens::Caller;
+use crate::{Shared, lock, workers};
+
+/// How long an allocation waits for the memory of a program that has just ended.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_TEXT_CHARS: usize = 512;
+
+/// Counts up, so it orders sessions by age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionKey(pub u64);
+
+/// All that the server's threads share and change.
+pub struct Table {
+    pub sessions: BTreeMap<SessionKey, Session>,
+    pub ledger: Ledger,
+    pub placement: Placement,
+    parcels: Parcels,
+    pub draining: bool,
+    pub stopping: bool,
+    opened: u64,
+}
+
+pub struct Session {
+    /// What users call it. Random, so that it is unique across a pool.
+    pub id: String,
+    pub caller: Caller,
+    pub process: Process,
+    pub opened: Instant,
+    pub keep: Duration,
+    /// What its call connections open with. Absent on one host.
+    pub link: Option<SessionId>,
+    /// Absent while the worker starts.
+    pub worker: Option<Arc<WorkerHandle>>,
+    /// Why it is being ended.
+    pub ending: Option<String>,
+}
+
+pub struct WorkerHandle {
+    pub pid: u32,
+    orders: Mutex<Channel>,
+    notices: Channel,
+}
+
+impl WorkerHandle {
+    pub fn order(&self, order: &Order, files: &[OwnedFd]) -> io::Result<()> {
+        lock(&self.orders).send(order, files)
+    }
+}
+
+impl Table {
+    pub fn new(ledger: Ledger) -> Table {
+        let (sessions, placement, parcels) = Default::default();
+        Table { sessions, ledger, placement, parcels, draining: false, stopping: false, opened: 0 }
+    }
+
+    /// Starts to end the sessions that `pick` names, and returns them. Each one's own thread does the rest.
+    pub fn end_where(&mut self, why: &str, pick: impl Fn(&Session) -> bool) -> Vec<SessionKey> {
+        let picked = self.sessions.iter_mut().filter(|(_, session)| pick(session));
+        let ended = picked.map(|(&key, session)| {
+            session.ending.get_or_insert_with(|| why.into());
+            session.worker.iter().for_each(|worker| worker.notices.shut_down());
+            self.ledger.begin_closing(key);
+            key
+        });
+        ended.collect()
+    }
+
+    pub fn worker_of_link(&self, link: SessionId) -> Option<Arc<WorkerHandle>> {
+        self.sessions.values().find(|session| session.link == Some(link) && session.ending.is_none())?.worker.clone()
+    }
+
+    pub fn check_open(&self) -> Result<(), Refusal> {
+        match self.draining || self.stopping {
+            true => Err(Refusal::new(Reason::Draining, "it is draining and takes no new programs; try again later")),
+            false => Ok(()),
+        }
+    }
+
+    fn check_limits(&self, limits: &crate::Limits, tenant: &str) -> Result<(), Refusal> {
+        let live = || self.sessions.values().filter(|session| session.ending.is_none());
+        let (whose, limit, flag) = if live().count() >= limits.sessions {
+            ("the server", limits.sessions, "--max-sessions")
+        } else if live().filter(|session| session.caller.tenant.name == tenant).count() >= limits.sessions_per_tenant {
+            (tenant, limits.sessions_per_tenant, "--max-tenant-sessions")
+        } else {
+            return Ok(());
+        };
+        let message = format!("{whose} is at the limit of {limit} sessions (serve {flag}); wait for one to end");
+        Err(Refusal::new(Reason::Limit, message))
+    }
+}
+
+/// A session's row in the table. Dropping it gives everything back, so the worker must be gone first.
+struct Row {
+    shared: Arc<Shared>,
+    key: SessionKey,
+    id: String,
+    tenant: String,
+}
+
+impl Drop for Row {
+    fn drop(&mut self) {
+        let parcels = lock(&self.shared.table).parcels.withdraw_all(&self.tenant, self.key);
+        drop(parcels);
+        let mut table = lock(&self.shared.table);
+        table.sessions.remove(&self.key);
+        table.ledger.close(self.key);
+        self.shared.changed.notify_all();
+    }
+}
+
+pub fn clip(text: &str) -> String {
+    text.chars().take(MAX_TEXT_CHARS).collect()
+}
+
+/// Checks that `gpus` are distinct GPUs of this server.
+pub fn check_gpus(shared: &Shared, gpus: &[u32]) -> Result<Vec<usize>, Refusal> {
+    let count = shared.cards.len();
+    if let Some(gpu) = gpus.iter().find(|&&gpu| gpu as usize >= count) {
+        return Err(Refusal::new(Reason::NotFound, format!("it has {count} GPUs, so no GPU {gpu}; choose again")));
+    }
+    if gpus.is_empty() || (1..gpus.len()).any(|index| gpus[..index].contains(&gpus[index])) {
+        return Err(Refusal::new(Reason::Malformed, "name at least one GPU, and none twice"));
+    }
+    Ok(gpus.iter().map(|&gpu| gpu as usize).collect())
+}
+
+fn fault(cause: impl ToString) -> Refusal {
+    let cause = cause.to_string();
+    log::error!("cannot open a session: {cause}");
+    Refusal::new(Reason::Other, format!("{cause}; tell the server's operator"))
+}
+
+/// Opens a session. For a client on this host, it also returns the socket on which the link is made.
+pub fn open(
+    shared: &Arc<Shared>,
+    caller: &Caller,
+    request: Open,
+    same_host: bool,
+) -> Result<(Opened, Option<OwnedFd>), Refusal> {
+    let gpus = check_gpus(shared, &request.gpus)?;
+    let tenant = &caller.tenant;
+    let Process { command, host, job, .. } = &request.process;
+    let process = Process { command: clip(command), host: clip(host), job: clip(job), ..request.process };
+    let keep = request.keep_seconds.map_or(DEFAULT_GRACE, |seconds| Duration::from_secs(seconds.max(1)));
+    let keep = keep.min(shared.limits.keep);
+    let credentials = (!same_host).then(outboard_link::session_credentials).transpose().map_err(fault)?;
+    let (ticket, credentials) = credentials.unzip();
+    let id = hex(&outboard_pool::random::<4>().map_err(fault)?);
+    let summary =
+        format!("{} on {} (pid {}), GPUs {gpus:?}: {}", tenant.name, process.host, process.pid, process.command);
+
+    let mut table = lock(&shared.table);
+    table.check_open()?;
+    table.check_limits(&shared.limits, &tenant.name)?;
+    table.opened += 1;
+    let key = SessionKey(table.opened);
+    table.placement.arrived(&process.job);
+    table.ledger.open(key, &tenant.name, tenant.memory, &gpus);
+    let device =
+        |&gpu| GrantedDevice { ordinal: gpu as i32, memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory) };
+    let devices = gpus.iter().map(device).collect();
+    let (caller, link, opened) = (caller.clone(), ticket.as_ref().map(|ticket| ticket.session), Instant::now());
+    let session = Session { id: id.clone(), caller, process, opened, keep, link, worker: None, ending: None };
+    table.sessions.insert(key, session);
+    drop(table);
+    let row = Row { shared: shared.clone(), key, id: id.clone(), tenant: tenant.name.clone() };
+
+    let (workers::Worker { process, orders, notices }, inventory) = shared.nursery.take().map_err(fault)?;
+    if !inventory.cards.iter().map(|card| card.uuid).eq(shared.cards.iter().map(|card| card.uuid)) {
+        return Err(fault("the machine's GPUs have changed, so the server needs a restart"));
+    }
+    let sockets = same_host.then(UnixStream::pair).transpose().map_err(fault)?;
+    let (ours, theirs) = sockets.map(|(ours, theirs)| (OwnedFd::from(ours), OwnedFd::from(theirs))).unzip();
+    orders.send(&Order::Start { devices, credentials, grace: keep }, ours.as_slice()).map_err(fault)?;
+    let worker = Arc::new(WorkerHandle { pid: process.id(), orders: Mutex::new(orders), notices });
+    match lock(&shared.table).sessions.get_mut(&key) {
+        Some(Session { ending: Some(why), .. }) => return Err(Refusal::new(Reason::Other, why.clone())),
+        session => session.into_iter().for_each(|session| session.worker = Some(worker.clone())),
+    }
+    log::info!("session {id} opened by {summary}");
+    let attendant = Attendant { process, worker, row };
+    crate::spawn("session", move || attendant.run()).map_err(fault)?;
+
+    let ticket = Secret(serde_json::to_value(ticket).unwrap_or_default());
+    let cards = gpus.iter().map(|&gpu| shared.cards[gpu].clone()).collect();
+    Ok((Opened { session: id, ticket, keep_seconds: keep.as_secs(), cards }, theirs))
+}
+
+pub fn end_those_without_a_token(shared: &Shared) {
+    let mut table = lock(&shared.table);
+    if !table.sessions.is_empty() {
+        // Read under the lock, or a session could open with a token that is newer than the snapshot.
+        let tokens = shared.tokens.current();
+        table.end_where("its token was revoked or has expired", |session| tokens.confirm(&session.caller).is_err());
+    }
+}
+
+/// The thread that answers one worker. The fields drop in this order: the process before its row.
+struct Attendant {
+    process: workers::Process,
+    worker: Arc<WorkerHandle>,
+    row: Row,
+}
+
+impl Attendant {
+    fn run(mut self) {
+        let outcome = self.answer_until_it_leaves();
+        let Row { shared, key, id, .. } = &self.row;
+        let mut table = lock(&shared.table);
+        let ordered = table.sessions.get(key).and_then(|session| session.ending.clone());
+        table.sessions.entry(*key).and_modify(|session| _ = session.ending.get_or_insert_default());
+        table.ledger.begin_closing(*key);
+        drop(table);
+        let status = self.process.end();
+        match (ordered, outcome) {
+            (Some(why), _) => log::info!("session {id} ended: {why}"),
+            (None, Ok(None)) => log::info!("session {id} ended"),
+            (None, Ok(Some(error))) => log::warn!("session {id} ended: {}", clip(&error)),
+            (None, Err(ReadError::Io(error))) if error.kind() != ErrorKind::Other => {
+                let how = match status.map(|status| (status.signal(), status.code())) {
+                    Ok((Some(signal), _)) => format!("was killed by signal {signal}"),
+                    Ok((_, Some(code))) => format!("exited with status {code}"),
+                    _ => "vanished".into(),
+                };
+                log::warn!("session {id} ended: its worker {how}");
+            }
+            (None, Err(error)) => log::warn!("session {id} ended, as its worker misbehaved: {error}"),
+        }
+    }
+
+    /// Returns the error that the worker left with, if any.
+    fn answer_until_it_leaves(&self) -> Result<Option<String>, ReadError> {
+        let (Row { shared, key: session, tenant, .. }, channel) = (&self.row, &self.worker.notices);
+        let (session, table) = (*session, || lock(&shared.table));
+        loop {
+            let (notice, files) = channel.receive()?;
+            match notice {
+                Notice::RequestMemory { device, need_bytes, want_bytes } => {
+                    let settled = |table: &Table| !table.ledger.worth_waiting(session, device, need_bytes);
+                    let mut table = shared.wait_until(RELEASE_TIMEOUT, settled);
+                    let granted_bytes = table.ledger.request(session, device, need_bytes, want_bytes);
+                    drop(table);
+                    channel.tell(&granted_bytes)?;
+                }
+                Notice::ReturnMemory { device, bytes } => table().ledger.give_back(session, device, bytes),
+                Notice::AvailableMemory { device } => {
+                    let bytes = table().ledger.available_bytes(session, device);
+                    channel.tell(&bytes)?;
+                }
+                Notice::ReportMemory { device, used_bytes } => table().ledger.report(session, device, used_bytes),
+                Notice::Publish { note } => {
+                    let key = outboard_pool::random()?;
+                    let published = table().parcels.publish(tenant, session, key, Parcel { files, note });
+                    channel.tell(&published.then_some(key))?;
+                }
+                Notice::Withdraw { key } => {
+                    let parcel = table().parcels.withdraw(tenant, session, key);
+                    drop(parcel);
+                }
+                Notice::Fetch { key } => {
+                    let parcel = table().parcels.fetch(tenant, key);
+                    let parcel = parcel.as_deref();
+                    channel.send(&parcel.map(|it| &it.note), parcel.map_or(&[][..], |it| &it.files))?;
+                }
+                Notice::Leaving { error } => return Ok(error),
+            }
+        }
+    }
+}

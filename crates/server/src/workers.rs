@@ -1,0 +1,163 @@
+//! Starting worker processes. One is kept started, so that a new session need not wait for the driver.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use outboard_wire::control::ReadError;
+
+use crate::channel::{Channel, Inventory, Setup, Started};
+
+/// A driver can take long to start on a machine with many GPUs.
+const START_TIMEOUT: Duration = Duration::from_secs(100);
+/// The driver serialises much of its work, so the next spare would slow the start of the session that took the last.
+const SPARE_DELAY: Duration = Duration::from_secs(1);
+
+/// Makes the command that runs one worker.
+pub type Launcher = Box<dyn Fn() -> Command + Send>;
+
+/// A child that is killed and reaped when it is dropped.
+pub struct Process(Child);
+
+impl Process {
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    /// Returns when the process is gone, and with it all that it held.
+    pub fn end(&mut self) -> io::Result<ExitStatus> {
+        let _ = self.0.kill();
+        self.0.wait()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}
+
+pub struct Worker {
+    pub process: Process,
+    pub orders: Channel,
+    pub notices: Channel,
+}
+
+impl Worker {
+    fn started(&mut self) -> Started {
+        let socket = self.notices.socket();
+        let _ = socket.set_read_timeout(Some(START_TIMEOUT));
+        let received = self.notices.receive::<Started>();
+        let _ = socket.set_read_timeout(None);
+        match received {
+            Ok((started, _)) => started,
+            Err(ReadError::Io(error)) if error.kind() == ErrorKind::WouldBlock => {
+                Err(format!("the driver did not start within {} s", START_TIMEOUT.as_secs()))
+            }
+            Err(error) => {
+                let status = self.process.end().map_or(error.to_string(), |status| status.to_string());
+                Err(format!("the worker ended while starting ({status})"))
+            }
+        }
+    }
+}
+
+enum Job {
+    Take { probe: bool, to: Sender<io::Result<Worker>> },
+    Restock,
+    Close(Sender<()>),
+}
+
+/// The one thread that starts workers. A worker asks to be killed when the thread that started it ends, so that
+/// thread has to last as long as the server.
+pub struct Nursery(Sender<Job>);
+
+impl Nursery {
+    pub fn start(launcher: Launcher, setup: Setup) -> io::Result<Nursery> {
+        let counts = || rustix::fs::memfd_create("outboard-simulated-memory", rustix::fs::MemfdFlags::CLOEXEC);
+        let simulated_memory = setup.simulation.is_some().then(counts).transpose()?;
+        let (jobs, inbox) = mpsc::channel();
+        crate::spawn("nursery", move || Breeder { launcher, setup, simulated_memory }.work(&inbox))?;
+        Ok(Nursery(jobs))
+    }
+
+    /// Finds the GPUs with a worker that is outside the sandbox, as the driver may first have to make its devices.
+    pub fn probe(&self) -> Started {
+        self.fetch(true)?.started()
+    }
+
+    /// Starts a spare now.
+    pub fn restock(&self) {
+        let _ = self.0.send(Job::Restock);
+    }
+
+    /// A worker whose driver has started.
+    pub fn take(&self) -> Result<(Worker, Inventory), String> {
+        let attempt = || {
+            let mut worker = self.fetch(false)?;
+            let inventory = worker.started()?;
+            let alive = matches!(worker.process.0.try_wait(), Ok(None));
+            if alive { Ok((worker, inventory)) } else { Err("the worker died while it waited".into()) }
+        };
+        // The spare may have been killed while it waited, or have started at a bad moment.
+        attempt().or_else(|_: String| attempt())
+    }
+
+    /// Ends the spare, and starts no more.
+    pub fn close(&self) {
+        let (done, wait) = mpsc::channel();
+        let _ = self.0.send(Job::Close(done));
+        let _ = wait.recv();
+    }
+
+    fn fetch(&self, probe: bool) -> Result<Worker, String> {
+        let (to, from) = mpsc::channel();
+        let _ = self.0.send(Job::Take { probe, to });
+        let worker = from.recv().map_err(|_| "the server is stopping")?;
+        worker.map_err(|error| format!("cannot start a worker: {error}"))
+    }
+}
+
+struct Breeder {
+    launcher: Launcher,
+    setup: Setup,
+    simulated_memory: Option<OwnedFd>,
+}
+
+impl Breeder {
+    fn work(&self, inbox: &Receiver<Job>) {
+        let (mut spare, mut spare_due) = (None, false);
+        loop {
+            match inbox.recv_timeout(if spare_due { SPARE_DELAY } else { Duration::MAX }) {
+                Ok(Job::Take { probe: true, to }) => drop(to.send(self.launch(true))),
+                Ok(Job::Take { probe: false, to }) => {
+                    drop(to.send(spare.take().map_or_else(|| self.launch(false), Ok)));
+                    spare_due = true;
+                }
+                Ok(Job::Restock) | Err(RecvTimeoutError::Timeout) => {
+                    spare = spare.or_else(|| self.launch(false).ok());
+                    spare_due = false;
+                }
+                Ok(Job::Close(done)) => {
+                    drop((spare, done));
+                    return inbox.iter().for_each(drop);
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn launch(&self, probe: bool) -> io::Result<Worker> {
+        let ((orders, their_orders), (notices, their_notices)) = (Channel::pair()?, Channel::pair()?);
+        let process = Process((self.launcher)().stdin(their_orders).stdout(Stdio::null()).spawn()?);
+        let setup = Setup { probe, sandbox: self.setup.sandbox.clone().filter(|_| !probe), ..self.setup.clone() };
+        let files = [Some(their_notices.as_fd()), self.simulated_memory.as_ref().map(AsFd::as_fd)];
+        orders.send(&setup, &files.into_iter().flatten().collect::<Vec<_>>())?;
+        // A worker that has stopped reading must not hold up the threads that pass it connections.
+        orders.socket().set_write_timeout(Some(Duration::from_secs(1)))?;
+        log::debug!("started worker {}", process.id());
+        Ok(Worker { process, orders, notices })
+    }
+}
