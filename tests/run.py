@@ -11,9 +11,10 @@ import signal
 import sys
 from pathlib import Path
 
-from rig import TARGET_DIR, RigError, behaviour, toolkits
+from rig import TARGET_DIR, RigError, behaviour, matrix, toolkits
+from rig.cases import Case
 from rig.runner import Options, run_cases
-from rig.targets import LINKS, WAYS
+from rig.targets import LINKS, WAYS, has_gpu
 
 
 def add_running_options(parser: argparse.ArgumentParser, default_ways: list[str]) -> None:
@@ -22,6 +23,7 @@ def add_running_options(parser: argparse.ArgumentParser, default_ways: list[str]
     parser.add_argument("--on", type=choices_of(WAYS), default=default_ways, help="any of native,gpu,sim")
     parser.add_argument("--link", type=choices_of(LINKS), default=list(LINKS), help="any of unix,tls (default: both)")
     parser.add_argument("--outboard", type=Path, default=TARGET_DIR / "debug/outboard", help="the program to test")
+    parser.add_argument("--arch", type=int, default=90, help="the GPU's compute capability (default: 90)")
     parser.add_argument("--prefix", type=shlex.split, default=[], help="a command to put before Outboard's clients")
     parser.add_argument("-j", "--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="cases at once")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each case (default: 120)")
@@ -47,10 +49,24 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("nvcc", help="print the path of the tests' nvcc, fetching it if need be")
-    suite = commands.add_parser("behaviour", help="run the behaviour tests")
-    add_running_options(suite, ["sim"])
-    suite.add_argument("--arch", type=int, default=90, help="the GPU's compute capability (default: 90)")
+    add_running_options(commands.add_parser("behaviour", help="run the behaviour tests"), ["sim"])
+    cells = commands.add_parser("matrix", help="run one program built with each CUDA toolkit")
+    add_running_options(cells, list(WAYS) if has_gpu() else ["sim"])
+    versions = tuple(matrix.TOOLKITS)
+    cells.add_argument("--toolkits", type=choices_of(versions), default=versions, help=f"any of {','.join(versions)}")
+    folder = cells.add_mutually_exclusive_group()
+    folder.add_argument("--build-into", type=Path, metavar="DIR", help="build the cells into DIR and run nothing")
+    folder.add_argument("--built", type=Path, metavar="DIR", help="run the cells in DIR; needs no toolkit")
     return parser.parse_args()
+
+
+def find_cases(arguments: argparse.Namespace) -> list[Case]:
+    if arguments.command == "behaviour":
+        return behaviour.cases(toolkits.default(), arguments.arch, arguments.filters, arguments.jobs)
+    folder = arguments.built or arguments.build_into or TARGET_DIR / "matrix/cells"
+    if not arguments.built:
+        matrix.build(arguments.toolkits, arguments.arch, folder, arguments.jobs)
+    return matrix.cases(folder)
 
 
 def main() -> int:
@@ -58,16 +74,15 @@ def main() -> int:
     if arguments.command == "nvcc":
         print(toolkits.default().nvcc)
         return 0
-    cases = behaviour.cases(toolkits.default(), arguments.arch, arguments.filters, arguments.jobs)
     cases = [
         case
-        for case in cases
+        for case in find_cases(arguments)
         if any(text in case.name for text in arguments.filters or [""])
         and not any(text in case.name for text in arguments.skip)
     ]
     if not cases:
         raise RigError("no case matches; --list shows their names")
-    if arguments.list:
+    if arguments.list or getattr(arguments, "build_into", None):
         print("\n".join(case.name for case in cases))
         return 0
     options = Options(

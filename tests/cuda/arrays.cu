@@ -28,7 +28,8 @@ static cudaResourceDesc resource_of(cudaArray_t array) {
 CASE(copies_in_two_dimensions) {
   cudaArray_t first = numbered_array(), second = numbered_array();
   auto shape = GET(CUDA_ARRAY_DESCRIPTOR, D(cuArrayGetDescriptor)(&out, (CUarray)first));
-  TRUE(shape.Width == WIDTH && shape.Height == HEIGHT && shape.Format == CU_AD_FORMAT_SIGNED_INT32 && shape.NumChannels == 1);
+  TRUE(shape.Width == WIDTH && shape.Height == HEIGHT && shape.Format == CU_AD_FORMAT_SIGNED_INT32 &&
+       shape.NumChannels == 1);
   // Two rows of four, from column 3 of row 1 to column 8 of row 4.
   OK(cudaMemcpy2DArrayToArray(second, 8 * 4, 4, first, 3 * 4, 1, 4 * 4, 2, cudaMemcpyDeviceToDevice));
   auto expected = [](int i) { return i / WIDTH >= 4 && i % WIDTH / 4 == 2 ? 1000 + i - 3 * WIDTH - 5 : 1000 + i; };
@@ -57,7 +58,8 @@ CASE(copies_in_three_dimensions_and_mipmaps) {
     cudaArray_t array;
     MUST(cudaMalloc3DArray(&array, &INTS, {WIDTH, HEIGHT, 3}, flags));
     int result[8] = {};
-    cudaMemcpy3DParms up = {nullptr, {}, {values.data(), ROW, WIDTH, HEIGHT}, array, {}, {}, {WIDTH, HEIGHT, 3}, cudaMemcpyHostToDevice};
+    cudaMemcpy3DParms up = {
+        nullptr, {}, {values.data(), ROW, WIDTH, HEIGHT}, array, {}, {}, {WIDTH, HEIGHT, 3}, cudaMemcpyHostToDevice};
     cudaMemcpy3DParms down = {array, {5, 2, 1}, {}, nullptr, {}, {result, 8, 2, 2}, {2, 2, 2}, cudaMemcpyDeviceToHost};
     OK(cudaMemcpy3D(&up));
     OK(cudaMemcpy3D(&down));
@@ -75,7 +77,9 @@ CASE(copies_in_three_dimensions_and_mipmaps) {
   OK(cudaFreeMipmappedArray(levels));
 }
 
-__global__ void fetch(int *out, cudaTextureObject_t texture) { out[threadIdx.x] = tex1Dfetch<int>(texture, threadIdx.x); }
+__global__ void fetch(int *out, cudaTextureObject_t texture) {
+  out[threadIdx.x] = tex1Dfetch<int>(texture, threadIdx.x);
+}
 
 // The handle comes through memory, where nothing can translate it.
 __global__ void sample_shifted(int *out, const cudaTextureObject_t *texture) {

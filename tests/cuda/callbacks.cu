@@ -27,7 +27,8 @@ CASE(host_function_sees_earlier_results) {
 }
 
 CASE(later_work_sees_what_a_host_function_wrote) {
-  int *staging = pinned(N), *mapped = pinned(N, cudaHostAllocMapped), *uploaded = on_device(3 * N), *read = on_device(3 * N);
+  int *staging = pinned(N), *mapped = pinned(N, cudaHostAllocMapped), *uploaded = on_device(3 * N),
+      *read = on_device(3 * N);
   cudaStream_t stream = new_stream();
   for (int round = 0; round < 3; round++) {
     on_host(stream, [=] {

@@ -5,7 +5,9 @@
 constexpr int N = 64;
 constexpr size_t BYTES = N * sizeof(int);
 
-static cudaStreamCaptureStatus status_of(cudaStream_t stream) { return GET(cudaStreamCaptureStatus, cudaStreamIsCapturing(stream, &out)); }
+static cudaStreamCaptureStatus status_of(cudaStream_t stream) {
+  return GET(cudaStreamCaptureStatus, cudaStreamIsCapturing(stream, &out));
+}
 
 static size_t node_count(cudaGraph_t graph) { return GET(size_t, cudaGraphGetNodes(graph, nullptr, &out)); }
 
@@ -31,7 +33,8 @@ CASE(records_without_running_and_replays) {
 }
 
 CASE(host_memory_is_read_and_written_at_every_launch) {
-  int *input = pinned(N), *output = pinned(N), *device = on_device(N), *mapped = pinned(N, cudaHostAllocMapped), *unified = managed(N);
+  int *input = pinned(N), *output = pinned(N), *device = on_device(N), *mapped = pinned(N, cudaHostAllocMapped),
+      *unified = managed(N);
   cudaGraphExec_t executable = instantiate(capture([&](cudaStream_t stream) {
     OK(cudaMemcpyAsync(device, input, BYTES, cudaMemcpyHostToDevice, stream));
     add(device, N, 1, stream);
@@ -110,7 +113,8 @@ CASE(what_breaks_a_capture) {
   int *device = on_device();
   void *block;
   cudaEvent_t event = new_event();
-  expect_broken_by([](cudaStream_t stream) { FAILS(cudaStreamSynchronize(stream), cudaErrorStreamCaptureUnsupported); });
+  expect_broken_by(
+      [](cudaStream_t stream) { FAILS(cudaStreamSynchronize(stream), cudaErrorStreamCaptureUnsupported); });
   expect_broken_by([](cudaStream_t stream) { FAILS(cudaStreamQuery(stream), cudaErrorStreamCaptureUnsupported); });
   expect_broken_by([](cudaStream_t) { FAILS(cudaDeviceSynchronize(), cudaErrorStreamCaptureUnsupported); });
   expect_broken_by([&](cudaStream_t) { FAILS(cudaMalloc(&block, 16), cudaErrorStreamCaptureUnsupported); });

@@ -191,7 +191,8 @@ CASE(green_context) {
   MUST(D(cuDevSmResourceSplitByCount)(&part, &groups, &whole, &rest, 0, 8));
   TRUE(groups == 1 && part.sm.smCount >= 8 && part.sm.smCount + rest.sm.smCount <= whole.sm.smCount);
   CUgreenCtx green;
-  MUST(D(cuGreenCtxCreate)(&green, GET(CUdevResourceDesc, D(cuDevResourceGenerateDesc)(&out, &part, 1)), 0, CU_GREEN_CTX_DEFAULT_STREAM));
+  MUST(D(cuGreenCtxCreate)(&green, GET(CUdevResourceDesc, D(cuDevResourceGenerateDesc)(&out, &part, 1)), 0,
+                           CU_GREEN_CTX_DEFAULT_STREAM));
   EQ(GET(CUdevResource, D(cuGreenCtxGetDevResource)(green, &out, CU_DEV_RESOURCE_TYPE_SM)).sm.smCount, part.sm.smCount);
   auto stream = GET(CUstream, D(cuGreenCtxStreamCreate)(&out, green, CU_STREAM_NON_BLOCKING, 0));
   EQ(GET(CUgreenCtx, D(cuStreamGetGreenCtx)(stream, &out)), green);

@@ -44,9 +44,8 @@ CASE(direction_from_addresses) {
   constexpr size_t SIZE = 5000;
   auto bytes = pattern(SIZE);
   std::vector<Byte> middle(SIZE), end(SIZE);
-  Byte *stops[] = {bytes.data(),       on_device<Byte>(SIZE), on_device<Byte>(SIZE), pinned<Byte>(SIZE),
-                   pinned<Byte>(SIZE), middle.data(),         pinned<Byte>(SIZE),    on_device<Byte>(SIZE),
-                   end.data()};
+  Byte *stops[] = {bytes.data(),  on_device<Byte>(SIZE), on_device<Byte>(SIZE), pinned<Byte>(SIZE), pinned<Byte>(SIZE),
+                   middle.data(), pinned<Byte>(SIZE),    on_device<Byte>(SIZE), end.data()};
   for (int i = 0; i < 8; i++) OK(cudaMemcpy(stops[i + 1], stops[i], SIZE, cudaMemcpyDefault));
   SAME_BYTES(end.data(), bytes.data(), SIZE);
 

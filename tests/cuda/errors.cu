@@ -79,7 +79,9 @@ HELPER(fault) {
 CASE(fault_stays_in_its_process) {
   int *device = on_device(4);
   fill(device, 4, 1);
-  { Peer child({"fault"}); }
+  {
+    Peer child({"fault"});
+  }
   add(device, 4, 1);
   HOLDS(device, 4, 2 + i);
 }

@@ -22,7 +22,8 @@ struct Chain {
   }
   cudaGraphNode_t then_add(int *values, int step);
   cudaGraphNode_t then_copy(void *to, const void *from) {
-    return then([](auto... arguments) { return cudaGraphAddMemcpyNode1D(arguments...); }, to, from, BYTES, cudaMemcpyDefault);
+    return then([](auto... arguments) { return cudaGraphAddMemcpyNode1D(arguments...); }, to, from, BYTES,
+                cudaMemcpyDefault);
   }
 };
 
@@ -36,7 +37,9 @@ struct Add {
 
 cudaGraphNode_t Chain::then_add(int *values, int step) { return then(cudaGraphAddKernelNode, Add{values, step}.get()); }
 
-static cudaGraphNodeType type_of(cudaGraphNode_t node) { return GET(cudaGraphNodeType, cudaGraphNodeGetType(node, &out)); }
+static cudaGraphNodeType type_of(cudaGraphNode_t node) {
+  return GET(cudaGraphNodeType, cudaGraphNodeGetType(node, &out));
+}
 
 static void count_call(void *counter) { ++*(std::atomic<int> *)counter; }
 
@@ -81,7 +84,8 @@ CASE(child_event_and_value_nodes) {
   cudaEvent_t filled = new_event(), finished = new_event();
   Chain inner, outer;
   inner.then_add(values, 10);
-  cudaGraphNode_t wait = outer.then(cudaGraphAddEventWaitNode, filled), child = outer.then(cudaGraphAddChildGraphNode, inner.graph);
+  cudaGraphNode_t wait = outer.then(cudaGraphAddEventWaitNode, filled),
+                  child = outer.then(cudaGraphAddChildGraphNode, inner.graph);
   // The child is a copy, so this changes nothing.
   inner.then_add(values, 5000);
   CUstreamBatchMemOpParams write = {};
@@ -110,7 +114,8 @@ CASE(child_event_and_value_nodes) {
 CASE(edges_clones_and_removal) {
   int *values = on_device(N);
   Chain chain;
-  cudaGraphNode_t a = chain.then_add(values, 1), b = chain.then_add(values, 10), c = chain.then_add(values, 100), found[4] = {a, a, a, a};
+  cudaGraphNode_t a = chain.then_add(values, 1), b = chain.then_add(values, 10), c = chain.then_add(values, 100),
+                  found[4] = {a, a, a, a};
   size_t count = 4;
   OK(cudaGraphGetRootNodes(chain.graph, found, &count));
   TRUE(count == 1 && found[0] == a && found[1] == nullptr);
@@ -120,7 +125,8 @@ CASE(edges_clones_and_removal) {
   FAILS(cudaGraphRemoveDependencies(chain.graph, &a, &c, nullptr, 1), cudaErrorInvalidValue);
 
   auto clone = GET(cudaGraph_t, cudaGraphClone(&out, chain.graph));
-  OK(cudaGraphKernelNodeSetParams(GET(cudaGraphNode_t, cudaGraphNodeFindInClone(&out, c, clone)), Add{values, 1000}.get()));
+  OK(cudaGraphKernelNodeSetParams(GET(cudaGraphNode_t, cudaGraphNodeFindInClone(&out, c, clone)),
+                                  Add{values, 1000}.get()));
   OK(cudaGraphDestroyNode(b));
   EQ(GET(size_t, cudaGraphGetEdges(chain.graph, nullptr, nullptr, nullptr, &out)), 0);
   OK(cudaGraphAddDependencies(chain.graph, &a, &c, nullptr, 1));
@@ -241,7 +247,9 @@ CASE(memory_nodes) {
   cudaGraphExec_t leaking = instantiate(open.graph);
   launch_and_wait(leaking);
   HOLDS(kept, N, 31 + i);
-  auto reserved = [] { return GET(size_t, cudaDeviceGetGraphMemAttribute(0, cudaGraphMemAttrReservedMemCurrent, &out)); };
+  auto reserved = [] {
+    return GET(size_t, cudaDeviceGetGraphMemAttribute(0, cudaGraphMemAttrReservedMemCurrent, &out));
+  };
   TRUE(reserved() >= 8 * MiB);
   FAILS(cudaGraphLaunch(leaking, 0), cudaErrorInvalidValue);
   OK(cudaFreeAsync(kept, 0));

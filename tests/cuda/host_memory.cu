@@ -140,7 +140,8 @@ CASE(pinned_addresses_are_device_addresses) {
 }
 
 CASE(mapped_memory) {
-  for (unsigned flags : {cudaHostAllocMapped, cudaHostAllocMapped | cudaHostAllocPortable | cudaHostAllocWriteCombined}) {
+  for (unsigned flags :
+       {cudaHostAllocMapped, cudaHostAllocMapped | cudaHostAllocPortable | cudaHostAllocWriteCombined}) {
     int *host = pinned(N, flags);
     EQ(GET(unsigned, cudaHostGetFlags(&out, host)), flags);
     EQ(mapped(host + 7), mapped(host) + 7);

@@ -121,7 +121,8 @@ HELPER(import_pool) {
   OK(cudaFree(nullptr));
   cudaMemPool_t pool;
   int *shared;
-  MUST(cudaMemPoolImportFromShareableHandle(&pool, (void *)(long)parent.receive_descriptor(), cudaMemHandleTypePosixFileDescriptor, 0));
+  MUST(cudaMemPoolImportFromShareableHandle(&pool, (void *)(long)parent.receive_descriptor(),
+                                            cudaMemHandleTypePosixFileDescriptor, 0));
   cudaMemAccessDesc access = {{cudaMemLocationTypeDevice, 0}, cudaMemAccessFlagsProtReadWrite};
   OK(cudaMemPoolSetAccess(pool, &access, 1));
   auto exported = parent.receive<cudaMemPoolPtrExportData>();
@@ -132,7 +133,8 @@ HELPER(import_pool) {
 }
 
 CASE(pool_by_descriptor) {
-  cudaMemPoolProps properties = {cudaMemAllocationTypePinned, cudaMemHandleTypePosixFileDescriptor, {cudaMemLocationTypeDevice, 0}};
+  cudaMemPoolProps properties = {
+      cudaMemAllocationTypePinned, cudaMemHandleTypePosixFileDescriptor, {cudaMemLocationTypeDevice, 0}};
   cudaMemPool_t pool;
   int *shared, descriptor;
   MUST(cudaMemPoolCreate(&pool, &properties));

@@ -50,7 +50,9 @@ struct Large {
   int values[5000];
 };
 
-__global__ void pick(int *out, const __grid_constant__ Large large) { out[threadIdx.x] = large.values[threadIdx.x * 79]; }
+__global__ void pick(int *out, const __grid_constant__ Large large) {
+  out[threadIdx.x] = large.values[threadIdx.x * 79];
+}
 
 CASE(parameters_beyond_four_kilobytes) {
   static Large large;
@@ -74,7 +76,8 @@ CASE(refused_launches_are_not_sticky) {
   int *out = on_device(N), last = 0;
   void *parameters[] = {&out, &last};
   auto launch = [&](const void *kernel, dim3 grid, dim3 block, unsigned shared = 0) {
-    CUresult status = D(cuLaunchKernel)(handle(kernel), grid.x, grid.y, grid.z, block.x, block.y, block.z, shared, 0, parameters, nullptr);
+    CUresult status = D(cuLaunchKernel)(handle(kernel), grid.x, grid.y, grid.z, block.x, block.y, block.z, shared, 0,
+                                        parameters, nullptr);
     OK(cudaDeviceSynchronize());
     return status;
   };
@@ -99,7 +102,9 @@ CASE(refused_launches_are_not_sticky) {
 CASE(shared_memory_by_request_and_occupancy) {
   constexpr int SIZE = 60000;
   int *values = on_device(N), most = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  auto blocks = [](size_t shared) { return GET(int, cudaOccupancyMaxActiveBlocksPerMultiprocessor(&out, use_shared, 256, shared)); };
+  auto blocks = [](size_t shared) {
+    return GET(int, cudaOccupancyMaxActiveBlocksPerMultiprocessor(&out, use_shared, 256, shared));
+  };
   EQ(blocks(0), attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR) / 256);
   EQ(blocks(SIZE), 0);
   FAILS(cudaFuncSetAttribute(use_shared, cudaFuncAttributeMaxDynamicSharedMemorySize, most + 1), cudaErrorInvalidValue);
@@ -134,7 +139,8 @@ __global__ void pass_round_grid(int *values, int *out) {
 CASE(cooperative) {
   int *values = on_device(N), *out = on_device(N);
   void *parameters[] = {&values, &out};
-  FAILS(cudaLaunchCooperativeKernel((void *)pass_round_grid, 1 << 20, 32, parameters), cudaErrorCooperativeLaunchTooLarge);
+  FAILS(cudaLaunchCooperativeKernel((void *)pass_round_grid, 1 << 20, 32, parameters),
+        cudaErrorCooperativeLaunchTooLarge);
   OK(cudaLaunchCooperativeKernel((void *)pass_round_grid, 2, 32, parameters));
   HOLDS(out, N, (i ^ 32) * (i ^ 32));
   OK(cudaMemset(out, 0, N * sizeof(int)));
@@ -182,8 +188,9 @@ CASE(tensor_maps) {
   auto encode = [](CUtensorMap *map, void *base, cuuint32_t box_width) {
     cuuint64_t size[] = {64, 64}, stride[] = {256};
     cuuint32_t box[] = {box_width, 8}, step[] = {1, 1};
-    return D(cuTensorMapEncodeTiled)(map, CU_TENSOR_MAP_DATA_TYPE_INT32, 2, base, size, stride, box, step, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                     CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return D(cuTensorMapEncodeTiled)(map, CU_TENSOR_MAP_DATA_TYPE_INT32, 2, base, size, stride, box, step,
+                                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
+                                     CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   alignas(128) CUtensorMap of_first = {}, of_second = {}, wider = {};
   OK(encode(&of_first, first, 8));

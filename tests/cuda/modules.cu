@@ -1,4 +1,5 @@
-// Loading code: modules, libraries and the linker, from every kind of image, good and bad. The code is images/sample.cu.
+// Loading code: modules, libraries and the linker, from every kind of image, good and bad. The code is
+// images/sample.cu.
 
 #include <sys/mman.h>
 
@@ -44,7 +45,8 @@ static void expect_image_works(const char *name) {
 CASE(ptx_and_fatbin) {
   expect_image_works("sample.ptx");
   expect_image_works("sample.fatbin");
-  expect_scale_works(function(GET(CUmodule, D(cuModuleLoadFatBinary)(&out, built_file("sample.fatbin").data())), "scale"));
+  expect_scale_works(
+      function(GET(CUmodule, D(cuModuleLoadFatBinary)(&out, built_file("sample.fatbin").data())), "scale"));
 }
 
 CASE(cubin) { expect_image_works("sample.cubin"); }
@@ -54,7 +56,9 @@ CASE(each_load_has_its_own_globals) {
   std::string image = built_file("sample.fatbin");
   CUmodule first = load(image), second = load(image);
   size_t size = 0;
-  auto counter = [&](CUmodule module) { return (int *)GET(CUdeviceptr, D(cuModuleGetGlobal)(&out, &size, module, "counter")); };
+  auto counter = [&](CUmodule module) {
+    return (int *)GET(CUdeviceptr, D(cuModuleGetGlobal)(&out, &size, module, "counter"));
+  };
   launch_count(function(first, "count"), 10);
   EQ(value_at(counter(first)), 17);
   EQ(value_at(counter(second)), 7);
@@ -129,7 +133,9 @@ CASE(libraries) {
   FAILS(D(cuLibraryGetKernel)(all, library, "absent"), CUDA_ERROR_NOT_FOUND);
 
   // Each context has its own copy of the library's variables.
-  auto counter = [&] { return value_at((int *)GET(CUdeviceptr, D(cuLibraryGetGlobal)(&out, &size, library, "counter"))); };
+  auto counter = [&] {
+    return value_at((int *)GET(CUdeviceptr, D(cuLibraryGetGlobal)(&out, &size, library, "counter")));
+  };
   launch_count((CUfunction)kernel("count"), 10);
   auto other = GET(CUcontext, D(cuCtxCreate)(&out, nullptr, 0, 0));
   launch_count((CUfunction)kernel("count"), 1);
@@ -277,7 +283,8 @@ CASE(damaged_images_are_errors, "outboard") {
   // The image ends where readable memory ends.
   auto refused = [&](const std::string &image) {
     CUmodule module;
-    return D(cuModuleLoadData)(&module, memcpy(pages + ROOM - image.size(), image.data(), image.size())) != CUDA_SUCCESS;
+    return D(cuModuleLoadData)(&module, memcpy(pages + ROOM - image.size(), image.data(), image.size())) !=
+           CUDA_SUCCESS;
   };
   for (const char *name : {"sample.fatbin", "sample.cubin"}) {
     std::string image = built_file(name);

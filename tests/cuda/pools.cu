@@ -18,7 +18,9 @@ static cudaMemPool_t new_pool(size_t most_bytes = 0) {
   return pool;
 }
 
-static size_t figure(cudaMemPool_t pool, cudaMemPoolAttr which) { return GET(size_t, cudaMemPoolGetAttribute(pool, which, &out)); }
+static size_t figure(cudaMemPool_t pool, cudaMemPoolAttr which) {
+  return GET(size_t, cudaMemPoolGetAttribute(pool, which, &out));
+}
 
 CASE(allocate_use_and_free_in_order) {
   int *result = on_device(20 * N);

@@ -61,7 +61,9 @@ CASE(fork_before_initialising) {
 CASE(spawned_program_has_its_own_session) {
   int *device = on_device(N);
   fill(device, N, 9);
-  { Peer child({"compute"}); }
+  {
+    Peer child({"compute"});
+  }
   EQ(system("exit 3") >> 8, 3);
   HOLDS(device, N, 9 + i);
 }
@@ -101,7 +103,9 @@ HELPER(exit_while_busy) {
 }
 
 CASE(exit_with_work_outstanding) {
-  { Peer orderly({"exit_while_busy"}), abrupt({"exit_while_busy", "abruptly"}); }
+  {
+    Peer orderly({"exit_while_busy"}), abrupt({"exit_while_busy", "abruptly"});
+  }
   compute(2);
 }
 
@@ -143,7 +147,8 @@ static std::string uuid_of(int device) {
   std::string text = "GPU";
   for (int i = 0; i < 16; i++) {
     char digits[4];
-    snprintf(digits, sizeof digits, i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-%02x" : "%02x", (Byte)uuid.bytes[i]);
+    snprintf(digits, sizeof digits, i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-%02x" : "%02x",
+             (Byte)uuid.bytes[i]);
     text += digits;
   }
   return text;

@@ -5,18 +5,22 @@
 // A box of bytes inside a larger one.
 struct Layout {
   size_t pitch, rows, x, y, z;
-  size_t at(size_t column, size_t row, size_t layer) const { return ((z + layer) * rows + y + row) * pitch + x + column; }
+  size_t at(size_t column, size_t row, size_t layer) const {
+    return ((z + layer) * rows + y + row) * pitch + x + column;
+  }
 };
 
 static void copy_box(Byte *to, Layout target, const Byte *from, Layout source, cudaExtent size) {
   for (size_t layer = 0; layer < size.depth; layer++)
-    for (size_t row = 0; row < size.height; row++) memcpy(to + target.at(0, row, layer), from + source.at(0, row, layer), size.width);
+    for (size_t row = 0; row < size.height; row++)
+      memcpy(to + target.at(0, row, layer), from + source.at(0, row, layer), size.width);
 }
 
 CASE(two_dimensions) {
   constexpr size_t WIDTH = 101, HEIGHT = 37, SOURCE_PITCH = 128, RESULT_PITCH = 111;
   size_t pitch;
-  Byte *device = (Byte *)GET(void *, cudaMallocPitch(&out, &pitch, WIDTH, HEIGHT)), *packed = on_device<Byte>(WIDTH * HEIGHT);
+  Byte *device = (Byte *)GET(void *, cudaMallocPitch(&out, &pitch, WIDTH, HEIGHT)),
+       *packed = on_device<Byte>(WIDTH * HEIGHT);
   TRUE(pitch >= WIDTH && pitch % attribute(CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT) == 0);
   cudaStream_t stream = new_stream();
   for (bool pin : {false, true}) {
@@ -33,7 +37,8 @@ CASE(two_dimensions) {
     SAME_BYTES(result, expected.data(), expected.size());
   }
   OK(cudaMemcpy2D(packed, WIDTH, device, pitch, WIDTH, 0, cudaMemcpyDeviceToDevice));
-  FAILS(cudaMemcpy2D(packed, WIDTH - 1, device, pitch, WIDTH, HEIGHT, cudaMemcpyDeviceToDevice), cudaErrorInvalidPitchValue);
+  FAILS(cudaMemcpy2D(packed, WIDTH - 1, device, pitch, WIDTH, HEIGHT, cudaMemcpyDeviceToDevice),
+        cudaErrorInvalidPitchValue);
   FAILS(cudaMemcpy2D(packed, WIDTH, device, pitch, WIDTH, HEIGHT + 1, cudaMemcpyDeviceToDevice), cudaErrorInvalidValue);
   CUdeviceptr pointer;
   FAILS(D(cuMemAllocPitch)(&pointer, &pitch, 64, 4, 3), CUDA_ERROR_INVALID_VALUE);
@@ -49,14 +54,16 @@ CASE(three_dimensions) {
   std::vector<Byte> mirror(device_size), sevens(40 * 9 * 6, 7);
   copy_box(mirror.data(), {device.pitch, 9}, sevens.data(), {40, 9}, whole);
 
-  cudaMemcpy3DParms up = {nullptr, {3, 2, 1}, {source.data(), 32, 32, 8}, nullptr, {5, 4, 2}, device, box, cudaMemcpyHostToDevice};
+  cudaMemcpy3DParms up = {nullptr, {3, 2, 1}, {source.data(), 32, 32, 8}, nullptr, {5, 4, 2},
+                          device,  box,       cudaMemcpyHostToDevice};
   OK(cudaMemcpy3D(&up));
   copy_box(mirror.data(), {device.pitch, 9, 5, 4, 2}, source.data(), {32, 8, 3, 2, 1}, box);
   SAME_BYTES(download((Byte *)device.ptr, device_size).data(), mirror.data(), device_size);
 
   Byte *result = pinned<Byte>(25 * 5 * 4);
   std::vector<Byte> expected(25 * 5 * 4);
-  cudaMemcpy3DParms down = {nullptr, {4, 3, 2}, device, nullptr, {1, 1, 1}, {result, 25, 25, 5}, box, cudaMemcpyDefault};
+  cudaMemcpy3DParms down = {nullptr,   {4, 3, 2},           device, nullptr,
+                            {1, 1, 1}, {result, 25, 25, 5}, box,    cudaMemcpyDefault};
   OK(cudaMemcpy3DAsync(&down, 0));
   OK(cudaStreamSynchronize(0));
   copy_box(expected.data(), {25, 5, 1, 1, 1}, mirror.data(), {device.pitch, 9, 4, 3, 2}, box);
@@ -116,7 +123,8 @@ CASE(pointer_attributes) {
   CUcontext context = start_driver();
   Byte *device = on_device<Byte>(1000), *host = pinned<Byte>(1000), *unified = managed<Byte>(1000), ordinary;
   for (Byte *base : {device, host, unified}) {
-    EQ(about<unsigned>(base + 10, CU_POINTER_ATTRIBUTE_MEMORY_TYPE), base == host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+    EQ(about<unsigned>(base + 10, CU_POINTER_ATTRIBUTE_MEMORY_TYPE),
+       base == host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     EQ(about<unsigned>(base + 10, CU_POINTER_ATTRIBUTE_IS_MANAGED), base == unified);
     EQ(about<Byte *>(base + 10, CU_POINTER_ATTRIBUTE_DEVICE_POINTER), base + 10);
     EQ(about<Byte *>(base + 10, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR), base);
@@ -133,8 +141,10 @@ CASE(pointer_attributes) {
   EQ(GET(CUdeviceptr, D(cuMemGetAddressRange)(&out, &size, address(device + 999))), device);
   EQ(size, 1000);
   FAILS(D(cuMemGetAddressRange)((CUdeviceptr *)&answer, &size, address(&ordinary)), CUDA_ERROR_NOT_FOUND);
-  FAILS(D(cuPointerGetAttribute)(&answer, CU_POINTER_ATTRIBUTE_HOST_POINTER, address(device)), CUDA_ERROR_INVALID_VALUE);
-  FAILS(D(cuPointerGetAttribute)(&answer, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address(&ordinary)), CUDA_ERROR_INVALID_VALUE);
+  FAILS(D(cuPointerGetAttribute)(&answer, CU_POINTER_ATTRIBUTE_HOST_POINTER, address(device)),
+        CUDA_ERROR_INVALID_VALUE);
+  FAILS(D(cuPointerGetAttribute)(&answer, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address(&ordinary)),
+        CUDA_ERROR_INVALID_VALUE);
 
   // The plural form succeeds for memory that CUDA does not know.
   int type = 9, ordinal = 9, on = 1;

@@ -13,7 +13,8 @@ CASE(each_stream_keeps_its_order) {
   for (int s = 0; s < STREAMS; s++) fill(device + s * N, N, s * N, streams[s]);
   for (int round = 0; round < 50; round++)
     for (int s = 0; s < STREAMS; s++) add(device + s * N, N, 2, streams[s]);
-  for (int s = 0; s < STREAMS; s++) OK(cudaMemcpyAsync(host + s * N, device + s * N, BYTES, cudaMemcpyDefault, streams[s]));
+  for (int s = 0; s < STREAMS; s++)
+    OK(cudaMemcpyAsync(host + s * N, device + s * N, BYTES, cudaMemcpyDefault, streams[s]));
   OK(cudaDeviceSynchronize());
   EACH(STREAMS * N, host[i], i + 100);
   for (auto stream : streams) OK(cudaStreamDestroy(stream));

@@ -20,7 +20,7 @@ static void *find(const char *name, int version, cuuint64_t flags = CU_GET_PROC_
 
 // Calls the variant that a caller of `version` gets, with exactly these arguments.
 template <class... Arguments> static CUresult call(const char *name, int version, Arguments... arguments) {
-  return ((CUresult(*)(Arguments...))find(name, version))(arguments...);
+  return ((CUresult (*)(Arguments...))find(name, version))(arguments...);
 }
 
 CASE(context_creation_of_each_version) {
@@ -34,7 +34,8 @@ CASE(context_creation_of_each_version) {
     OK(call("cuCtxDestroy", 11080, context));
   };
   check_and_destroy(GET(CUcontext, call("cuCtxCreate", 11030, &out, CU_CTX_SCHED_SPIN, 0)), CU_CTX_SCHED_SPIN);
-  check_and_destroy(GET(CUcontext, call("cuCtxCreate", 11080, &out, nullptr, 0, CU_CTX_SCHED_YIELD, 0)), CU_CTX_SCHED_YIELD);
+  check_and_destroy(GET(CUcontext, call("cuCtxCreate", 11080, &out, nullptr, 0, CU_CTX_SCHED_YIELD, 0)),
+                    CU_CTX_SCHED_YIELD);
   CUctxCreateParams parameters = {};
   check_and_destroy(GET(CUcontext, call("cuCtxCreate", 13000, &out, &parameters, CU_CTX_SCHED_BLOCKING_SYNC, 0)),
                     CU_CTX_SCHED_BLOCKING_SYNC);
@@ -63,8 +64,10 @@ CASE(capture_and_graph_calls_of_each_version) {
   EQ(GET(size_t, call("cuGraphGetEdges", 12030, graph, nullptr, nullptr, nullptr, &out)), 1);
   CUgraphNode culprit;
   auto executable = GET(CUgraphExec, call("cuGraphInstantiate", 11080, &out, graph, &culprit, nullptr, 0ul));
-  EQ(GET(CUgraphExecUpdateResult, call("cuGraphExecUpdate", 11080, executable, graph, &culprit, &out)), CU_GRAPH_EXEC_UPDATE_SUCCESS);
-  EQ(GET(CUgraphExecUpdateResultInfo, call("cuGraphExecUpdate", 12000, executable, graph, &out)).result, CU_GRAPH_EXEC_UPDATE_SUCCESS);
+  EQ(GET(CUgraphExecUpdateResult, call("cuGraphExecUpdate", 11080, executable, graph, &culprit, &out)),
+     CU_GRAPH_EXEC_UPDATE_SUCCESS);
+  EQ(GET(CUgraphExecUpdateResultInfo, call("cuGraphExecUpdate", 12000, executable, graph, &out)).result,
+     CU_GRAPH_EXEC_UPDATE_SUCCESS);
   launch_and_wait(executable);
   EQ(value_at(device), 5);
 }
@@ -109,7 +112,9 @@ CASE(every_name_is_exported, "outboard") {
 CASE(per_thread_variants) {
   constexpr cuuint64_t PER_THREAD = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
   int *device = on_device(2);
-  auto id = [](void *function, CUstream stream) { return GET(unsigned long long, ((decltype(&cuStreamGetId))function)(stream, &out)); };
+  auto id = [](void *function, CUstream stream) {
+    return GET(unsigned long long, ((decltype(&cuStreamGetId))function)(stream, &out));
+  };
   void *legacy = find("cuStreamGetId", 12000, CU_GET_PROC_ADDRESS_LEGACY_STREAM);
   EQ(id(find("cuStreamGetId", 12000, PER_THREAD), 0), id(legacy, CU_STREAM_PER_THREAD));
   EQ(id(driver_symbol("cuStreamGetId_ptsz"), 0), id(legacy, CU_STREAM_PER_THREAD));

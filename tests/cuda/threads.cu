@@ -81,7 +81,9 @@ CASE(polling_beside_event_churn) {
 CASE(short_work_overtakes_a_waiting_thread) {
   int *words = on_device(3), *started = words, *flag = words + 1, *seen = words + 2, *device = on_device(N);
   cudaStream_t slow = new_stream(cudaStreamNonBlocking), fast = new_stream(cudaStreamNonBlocking);
-  auto read = [&](int *word) { return GET(int, cudaMemcpyAsync(&out, word, sizeof out, cudaMemcpyDeviceToHost, fast)); };
+  auto read = [&](int *word) {
+    return GET(int, cudaMemcpyAsync(&out, word, sizeof out, cudaMemcpyDeviceToHost, fast));
+  };
   load_kernels();
   await_kernel<<<1, 1, 0, slow>>>(started, flag, seen);
   Thread waiter([&] {
@@ -119,7 +121,8 @@ CASE(hand_over_on_one_stream) {
 
 CASE(work_outlives_its_thread) {
   int *device = on_device(N);
-  for (int round = 0; round < 20; round++) on_another_thread([&] { add(device, N, 1, round % 2 ? cudaStreamPerThread : 0); });
+  for (int round = 0; round < 20; round++)
+    on_another_thread([&] { add(device, N, 1, round % 2 ? cudaStreamPerThread : 0); });
   OK(cudaDeviceSynchronize());
   HOLDS(device, N, 20);
 }

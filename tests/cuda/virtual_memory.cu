@@ -23,7 +23,8 @@ CASE(growing_buffer) {
   CUmemLocation gpu = {CU_MEM_LOCATION_TYPE_DEVICE, 0};
   EQ(GET(unsigned long long, D(cuMemGetAccess)(&out, &gpu, base)), CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
   EQ(GET(CUmemGenericAllocationHandle, D(cuMemRetainAllocationHandle)(&out, (void *)(base + step + 5))), second);
-  EQ(GET(CUmemAllocationProp, D(cuMemGetAllocationPropertiesFromHandle)(&out, second)).location.type, CU_MEM_LOCATION_TYPE_DEVICE);
+  EQ(GET(CUmemAllocationProp, D(cuMemGetAllocationPropertiesFromHandle)(&out, second)).location.type,
+     CU_MEM_LOCATION_TYPE_DEVICE);
   OK(D(cuMemRelease)(second));
   OK(D(cuMemRelease)(second));
   // One call may undo several mappings.
@@ -86,7 +87,8 @@ CASE(read_only_memory_faults_on_a_store) {
   start_driver();
   size_t size = granule();
   auto handle = create(size);
-  int *writable = map(reserve(size), size, handle), *readable = map(reserve(size), size, handle, CU_MEM_ACCESS_FLAGS_PROT_READ);
+  int *writable = map(reserve(size), size, handle),
+      *readable = map(reserve(size), size, handle, CU_MEM_ACCESS_FLAGS_PROT_READ);
   int *copy = on_device(N);
   fill(writable, N, 1);
   copy_by_kernel(copy, readable, N);
@@ -99,7 +101,8 @@ CASE(read_only_memory_faults_on_a_store) {
 CASE(memory_located_on_the_host, "alone") {
   start_driver();
   constexpr size_t SIZE = 64 * MiB;
-  CUmemAllocationProp properties = {CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, {CU_MEM_LOCATION_TYPE_HOST_NUMA, 0}};
+  CUmemAllocationProp properties = {
+      CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, {CU_MEM_LOCATION_TYPE_HOST_NUMA, 0}};
   CUmemGenericAllocationHandle handle;
   size_t before = free_bytes();
   CUresult status = D(cuMemCreate)(&handle, SIZE, &properties, 0);

@@ -30,12 +30,12 @@ class Case:
     tags: frozenset[str] = frozenset()
 
 
-def cases_of(program: Path) -> list[Case]:
+def cases_of(program: Path, subject: str = "") -> list[Case]:
     found = []
     for line in run_tool([program, "--list"]).splitlines():
         name, *words = line.split()
         tags = frozenset(words)
-        found.append(Case(f"{program.name}.{name}", partial(run_program, [str(program), name], tags), tags))
+        found.append(Case(f"{subject or program.name}.{name}", partial(run_program, [str(program), name], tags), tags))
     return found
 
 

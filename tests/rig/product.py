@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .cases import Case, Failed, checked_output
 from .processes import Process, eventually
@@ -52,9 +53,9 @@ def extra_round_trips(program: str, target: Target, helper: str, few: int, many:
 
     def round_trips(steps: int) -> int:
         output = checked_output(target, [program, helper, str(steps)], ["--stats"], {})
-        if not (found := re.search(r"([\d,]+) round trips", output)):
+        if not (found := re.search(r"round_trips=(\d+)", output)):
             raise Failed(f"--stats printed no count of round trips:\n{output}")
-        return int(found[1].replace(",", ""))
+        return int(found[1])
 
     # The first run fills the caches of code and of remembered answers, so that the other two start alike.
     round_trips(few)
@@ -102,11 +103,13 @@ def kill_holder(target: Target, command: list[str]) -> str:
     held_bytes = 256 << 20
     with own_server(target) as (server, target), target.start(command, [], {}) as client:
         pid = wait_until_holding(client, target)
-        if not eventually(lambda: bytes_in_use(server, target) >= held_bytes, RELEASE_S):
-            raise Failed(f"the client holds {held_bytes} bytes, but the server counts {bytes_in_use(server, target)}")
+        if not eventually(lambda: bytes_in_use(server) >= held_bytes, RELEASE_S):
+            raise Failed(f"the client holds {held_bytes} bytes, but the server counts {bytes_in_use(server)}")
+        worker = Path(f"/proc/{ask(server, 'ps')['sessions'][0]['worker_pid']}")
         os.kill(pid, signal.SIGKILL)
-        eventually(lambda: bytes_in_use(server, target) == 0, RELEASE_S)
-        expect("bytes in use after the kill", bytes_in_use(server, target), 0)
+        eventually(lambda: bytes_in_use(server) == 0 and not worker.exists(), RELEASE_S)
+        expect("the worker, which has the memory, is alive", worker.exists(), False)
+        expect("bytes in use after the kill", bytes_in_use(server), 0)
         return checked_output(target, [command[0], "steps", "1"], [], {})
 
 
@@ -117,9 +120,12 @@ def wait_until_holding(client: Process, target: Target) -> int:
     return int(found[1])
 
 
-def bytes_in_use(server: Server, target: Target) -> int:
-    listing = run_tool([server.outboard, "ps", "--json", "--server", target.address], server.env)
-    return sum(int(session["memory_bytes"]) for session in json.loads(listing))
+def ask(server: Server, command: str) -> Any:
+    return json.loads(run_tool([server.outboard, command, "--json", "--server", server.address("unix")], server.env))
+
+
+def bytes_in_use(server: Server) -> int:
+    return sum(int(gpu["used_bytes"]) for gpu in ask(server, "gpus")["gpus"])
 
 
 def limit_holds_in_an_emptied_environment(program: str, target: Target) -> str:

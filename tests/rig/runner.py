@@ -31,7 +31,7 @@ class Options:
 @dataclass(frozen=True)
 class Gap:
     targets: str
-    case: str
+    cases: str
     reason: str
 
 
@@ -94,7 +94,9 @@ def run_all(runs: list[tuple[Case, Target]], jobs: int, gaps: list[Gap], verbose
 
 
 def run_one(case: Case, target: Target, gaps: list[Gap], verbose: bool) -> str:
-    gap = next((gap for gap in gaps if gap.case == case.name and fnmatchcase(target.name, gap.targets)), None)
+    gap = next(
+        (gap for gap in gaps if fnmatchcase(case.name, gap.cases) and fnmatchcase(target.name, gap.targets)), None
+    )
     started = time.monotonic()
     note = ""
     try:

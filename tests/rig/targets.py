@@ -20,6 +20,10 @@ SIMULATOR_FLAGS = ["--simulate", "2", "--gpu-memory", "4GiB"]
 SERVER_START_S = 60
 
 
+def has_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists()
+
+
 def clean_environment() -> dict[str, str]:
     """This process's environment, less the settings that would aim a test at the developer's own pool."""
     return {

@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 
 from . import TARGET_DIR, RigError
 
+DEFAULT_RELEASE = "13.0.2"
 CACHE_DIR = Path(os.environ.get("OUTBOARD_TOOLKITS", TARGET_DIR / "toolkits")).resolve()
 
 
@@ -28,7 +31,7 @@ class Toolkit:
         return Toolkit(nvcc.resolve(), root / ("lib64" if (root / "lib64/libcudart.so").exists() else "lib"))
 
     def run(self, arguments: list[str | Path]) -> str:
-        path = os.pathsep.join([os.environ["PATH"], *map(str, self.search_path)])
+        path = os.pathsep.join([*map(str, self.search_path), os.environ["PATH"]])
         return run_tool([self.nvcc, *self.flags, *arguments], env={**os.environ, "PATH": path})
 
 
@@ -51,7 +54,7 @@ def default() -> Toolkit:
         return Toolkit.around(Path(found))
     if (found := shutil.which("nvcc")) and "release 13." in run_tool([found, "--version"]):
         return Toolkit.around(Path(found))
-    return from_wheels("13.0.2")
+    return from_wheels(DEFAULT_RELEASE)
 
 
 def cached(name: str, install: Callable[[Path], None]) -> Path:
@@ -61,7 +64,7 @@ def cached(name: str, install: Callable[[Path], None]) -> Path:
     with open(CACHE_DIR / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / ".complete").exists():
-            print(f"fetching {name} into {CACHE_DIR}", file=sys.stderr, flush=True)
+            sys.stderr.write(f"fetching {name} into {CACHE_DIR}\n")
             shutil.rmtree(folder, ignore_errors=True)
             install(folder)
             (folder / ".complete").touch()
@@ -80,3 +83,54 @@ def from_wheels(version: str) -> Toolkit:
                 path.symlink_to(target)
 
     return Toolkit.around(cached(f"cuda-{version}", install) / "nvidia/cu13/bin/nvcc")
+
+
+def from_conda_forge(version: str) -> Toolkit:
+    """A CUDA 12 compiler and runtime. The wheels of CUDA 12 have no nvcc."""
+
+    def install(folder: Path) -> None:
+        packages = [f"cuda-version={version}", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static"]
+        run_tool(["micromamba", "create", "--yes", "--quiet", "--prefix", folder, "-c", "conda-forge", *packages])
+
+    folder = cached(f"cuda-{version}", install)
+    return Toolkit(folder / "bin/nvcc", folder / "lib")
+
+
+def from_debian(version: str) -> Toolkit:
+    """Debian's non-free toolkit, unpacked and not installed. Debian 12 has 11.8, which no other source offers."""
+
+    def install(folder: Path) -> None:
+        system_sources = Path("/etc/apt/sources.list.d/debian.sources")
+        if not system_sources.exists():
+            raise RigError(f"CUDA {version} comes from Debian 12; on other systems, leave it out with --toolkits")
+        apt = folder / "apt"
+        for part in "sources", "lists/partial", "cache/archives/partial":
+            (apt / part).mkdir(parents=True)
+        sources = re.sub(r"(?m)^Components:.*", "Components: non-free", system_sources.read_text())
+        (apt / "sources/debian.sources").write_text(sources)
+        settings = [
+            "Etc::sourcelist=-",
+            f"Etc::sourceparts={apt}/sources",
+            f"State::lists={apt}/lists",
+            f"Cache={apt}/cache",
+        ]
+        apt_get: list[str | Path] = ["apt-get", "-qq", *(f"-oDir::{setting}" for setting in settings)]
+        run_tool([*apt_get, "update"])
+        packages = ["nvidia-cuda-toolkit", "nvidia-cuda-dev", "libcudart11.0"]
+        run_tool([*apt_get, "download", *(f"{package}={version}*" for package in packages)], cwd=apt)
+        for package in apt.glob("*.deb"):
+            if package.name.startswith("nvidia-cuda-dev"):
+                # Most of it is gigabytes of static libraries that the tests do not use.
+                wanted = "'./usr/include/*' '*/libcudart*' '*/libcudadevrt.a'"
+                unpack = f'dpkg-deb --fsys-tarfile "$0" | tar -x --wildcards {wanted}'
+                run_tool(["sh", "-c", unpack, package], cwd=folder)
+            else:
+                run_tool(["dpkg-deb", "--extract", package, folder])
+        shutil.rmtree(apt)
+
+    usr = cached(f"cuda-{version}", install) / "usr"
+    private, libraries = usr / "lib/nvidia-cuda-toolkit", usr / f"lib/{platform.machine()}-linux-gnu"
+    # It refuses g++ 12 by its number, yet builds these programs with it.
+    flags = ["-allow-unsupported-compiler", "--dont-use-profile", f"--libdevice-directory={private}/libdevice"]
+    flags += [f"-I{usr}/include", f"-L{libraries}", "-ccbin", shutil.which("g++") or "g++"]
+    return Toolkit(private / "bin/nvcc", libraries, flags, [usr / "bin", private / "bin"])

@@ -34,14 +34,16 @@ __attribute__((format(printf, 2, 3))) bool fail(Place place, const char *format,
   va_start(values, format);
   vsnprintf(detail, sizeof detail, format, values);
   va_end(values);
-  if (failed++ < MOST_REPORTS) dprintf(report_fd, "%s:%d: %.90s: %s\n", base_name(place.file), place.line, place.text, detail);
+  if (failed++ < MOST_REPORTS)
+    dprintf(report_fd, "%s:%d: %.90s: %s\n", base_name(place.file), place.line, place.text, detail);
   // In an exit handler the status is already chosen.
   if (main_returned) give_up();
   return false;
 }
 
 void name_last_check(int number) {
-  if (reached.file) dprintf(report_fd, "%s:%d: %.90s: the last check reached\n", base_name(reached.file), reached.line, reached.text);
+  if (reached.file)
+    dprintf(report_fd, "%s:%d: %.90s: the last check reached\n", base_name(reached.file), reached.line, reached.text);
   signal(number, SIG_DFL);
   raise(number);
 }
@@ -62,8 +64,8 @@ Outcome outcome(cudaError_t actual, int expected) {
 
 bool status(Outcome outcome, Place place) {
   // The runtime and the driver number their errors alike, so the runtime's names serve both.
-  return outcome.actual == outcome.expected ||
-         fail(place, "expected %d, got %d (%s)", outcome.expected, outcome.actual, cudaGetErrorName((cudaError_t)outcome.actual));
+  return outcome.actual == outcome.expected || fail(place, "expected %d, got %d (%s)", outcome.expected, outcome.actual,
+                                                    cudaGetErrorName((cudaError_t)outcome.actual));
 }
 
 bool equal(Pair pair, Place place, long index) {
@@ -73,7 +75,8 @@ bool equal(Pair pair, Place place, long index) {
 }
 
 bool same_text(const char *actual, const char *expected, Place place) {
-  return (actual && !strcmp(actual, expected)) || fail(place, "expected \"%s\", got \"%s\"", expected, actual ? actual : "(null)");
+  return (actual && !strcmp(actual, expected)) ||
+         fail(place, "expected \"%s\", got \"%s\"", expected, actual ? actual : "(null)");
 }
 
 bool same_bytes(const void *actual, const void *expected, size_t size, Place place) {

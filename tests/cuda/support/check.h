@@ -28,11 +28,11 @@
 #define FAILS(call, code) CHECK_WITH(status, #call, check::outcome(call, code))
 #define MUST(...) (CHECK_WITH(status, #__VA_ARGS__, check::outcome(__VA_ARGS__, 0)) ? (void)0 : check::give_up())
 // The value that a successful call stores in `out`.
-#define GET(type, ...)                                               \
-  [&] {                                                              \
-    check::Same<type> out{};                                         \
+#define GET(type, ...)                                                \
+  [&] {                                                               \
+    check::Same<type> out{};                                          \
     CHECK_WITH(status, #__VA_ARGS__, check::outcome(__VA_ARGS__, 0)); \
-    return out;                                                      \
+    return out;                                                       \
   }()
 
 #define EQ(actual, expected) CHECK_WITH(equal, #actual, check::pair(actual, expected))

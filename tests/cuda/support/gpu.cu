@@ -53,7 +53,8 @@ void *zeroed_pinned_bytes(size_t size, unsigned flags) {
 }
 
 void download_bytes(void *host, const void *device, size_t size) {
-  check::status(check::outcome(cudaMemcpy(host, device, size, cudaMemcpyDeviceToHost), 0), {__FILE__, __LINE__, "a download"});
+  check::status(check::outcome(cudaMemcpy(host, device, size, cudaMemcpyDeviceToHost), 0),
+                {__FILE__, __LINE__, "a download"});
 }
 
 std::vector<Byte> pattern(size_t size, unsigned seed) {

@@ -61,11 +61,11 @@ template <class T> T *upload(const std::vector<T> &host) {
 }
 
 // Checks ints on the device against an expression in `i`.
-#define HOLDS(device, count, expected)                                   \
-  do {                                                                   \
-    AT(#device);                                                         \
-    std::vector<int> downloaded_ = download((int *)(device), count);     \
-    EACH_NAMED(#device "[i]", count, downloaded_[i], expected);          \
+#define HOLDS(device, count, expected)                               \
+  do {                                                               \
+    AT(#device);                                                     \
+    std::vector<int> downloaded_ = download((int *)(device), count); \
+    EACH_NAMED(#device "[i]", count, downloaded_[i], expected);      \
   } while (0)
 
 using Byte = unsigned char;
