@@ -18,6 +18,42 @@ CASE(unimplemented_call_says_so_once, "outboard") {
   EQ(value_at(on_device()), 0);
 }
 
+CASE(unknown_private_table_and_slot_are_named, "outboard OUTBOARD_LOG=debug") {
+  start_driver();
+  CUuuid invented = {{0x11, 0x22, 0x33, 0x44, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16}};
+  // The table of context and stream ids, of whose slots NVIDIA's libraries use three.
+  const Byte IDS[] = {0x21, 0x31, 0x8c, 0x60, 0x97, 0x14, 0x32, 0x48, 0x8c, 0xa6, 0x41, 0xff, 0x73, 0x24, 0xc8, 0xf2};
+  const void *table;
+  Capture errors(STDERR_FILENO);
+  TRUE(D(cuGetExportTable)(&table, &invented) != CUDA_SUCCESS);
+  MUST(D(cuGetExportTable)(&table, (const CUuuid *)IDS));
+  FAILS(((CUresult(*const *)())table)[77](), CUDA_ERROR_NOT_SUPPORTED);
+  std::string said = errors.finish();
+  TRUE(count_of(said, "11223344"));
+  TRUE(count_of(said, "21318c60") && count_of(said, "77"));
+}
+
+HELPER(cannot_start) {
+  void *block;
+  CUresult status = D(cuInit)(0);
+  TRUE(status != CUDA_SUCCESS);
+  TRUE(GET(const char *, D(cuGetErrorString)(status, &out)));
+  TRUE(cudaMalloc(&block, 16) != cudaSuccess);
+}
+
+// Works until its worker goes away, and must then get errors.
+HELPER(outlive_worker) {
+  int *device = on_device(N), host;
+  printf("%d holding\n", getpid());
+  fflush(stdout);
+  auto step = [&] {
+    add_kernel<<<1, N>>>(device, N, 1);
+    return cudaMemcpy(&host, device, sizeof host, cudaMemcpyDeviceToHost);
+  };
+  for (int done = 1; step() == cudaSuccess; done++, sleep_ms(5)) EQ(host, done);
+  TRUE(cudaDeviceSynchronize() != cudaSuccess);
+}
+
 // Each step allocates, uploads and waits, launches 300 kernels, reads one result and frees.
 HELPER(steps) {
   for (int step = 0; step < atoi(check::argument(0)); step++) {

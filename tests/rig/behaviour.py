@@ -14,6 +14,8 @@ SUPPORT_DIR = SOURCE_DIR / "support"
 
 # Subjects that are also run with the shared runtime, under the name SUBJECT-shared.
 ALSO_SHARED = {"kernels"}
+# Subjects that are built with relocatable device code.
+RELOCATABLE = {"linked"}
 
 
 def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Case]:
@@ -23,11 +25,12 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Ca
     sources = [source for source in sorted(SOURCE_DIR.glob("*.cu")) if may_match(source.stem, filters)]
 
     def compile_source(source: Path) -> Path:
-        return builder.make(f"{source.stem}.o", ["-c", "-std=c++17", *code_for(arch)], [source], headers)
+        flags = ["-dc" if source.stem in RELOCATABLE else "-c", "-std=c++17", *code_for(arch)]
+        return builder.make(f"{source.stem}.o", flags, [source], headers)
 
     def build_subject(source: Path) -> list[Case]:
         objects = [compile_source(source), *(future.result() for future in support)]
-        link = ["--no-device-link", "-ldl", "-lpthread"]
+        link = ["-ldl", "-lpthread", *(code_for(arch) if source.stem in RELOCATABLE else ["--no-device-link"])]
         program = builder.make(source.stem, [*link, "-cudart", "static"], objects)
         found = cases_of(program)
         if source.stem in ALSO_SHARED:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -30,6 +31,8 @@ def cases(program: Path) -> list[Case]:
         killed_client_gives_memory_back,
         killed_client_gives_memory_back_despite_its_children,
         limit_holds_in_an_emptied_environment,
+        written_library_works_and_explains_bad_addresses,
+        lost_worker_is_an_error_with_one_line,
     ]
     tags = frozenset({"outboard"})
     return [Case(f"product.{check.__name__}", partial(check, str(program)), tags) for check in checks]
@@ -105,7 +108,7 @@ def kill_holder(target: Target, command: list[str]) -> str:
         pid = wait_until_holding(client, target)
         if not eventually(lambda: bytes_in_use(server) >= held_bytes, RELEASE_S):
             raise Failed(f"the client holds {held_bytes} bytes, but the server counts {bytes_in_use(server)}")
-        worker = Path(f"/proc/{ask(server, 'ps')['sessions'][0]['worker_pid']}")
+        worker = Path(f"/proc/{only_worker(server)}")
         os.kill(pid, signal.SIGKILL)
         eventually(lambda: bytes_in_use(server) == 0 and not worker.exists(), RELEASE_S)
         expect("the worker, which has the memory, is alive", worker.exists(), False)
@@ -124,6 +127,12 @@ def ask(server: Server, command: str) -> Any:
     return json.loads(run_tool([server.outboard, command, "--json", "--server", server.address("unix")], server.env))
 
 
+def only_worker(server: Server) -> int:
+    sessions = ask(server, "ps")["sessions"]
+    expect("sessions", len(sessions), 1)
+    return int(sessions[0]["worker_pid"])
+
+
 def bytes_in_use(server: Server) -> int:
     return sum(int(gpu["used_bytes"]) for gpu in ask(server, "gpus")["gpus"])
 
@@ -133,3 +142,53 @@ def limit_holds_in_an_emptied_environment(program: str, target: Target) -> str:
     with own_server(target) as (server, target):
         target = replace(target, address=server.create_token("limited", "--memory", "1GiB"))
         return checked_output(target, [program, "limited", str(1 << 30)], [], {})
+
+
+def written_library_works_and_explains_bad_addresses(program: str, target: Target) -> str:
+    """Without `outboard run`, which checks the address first, the library has to explain by itself."""
+    assert target.server
+    folder = target.server.state_dir.with_name(f"lib-{target.link}")
+    run_tool([target.server.outboard, "lib", folder], target.server.env)
+    env = target.server.env | {"LD_LIBRARY_PATH": str(folder), "OUTBOARD_LOG": ""}
+
+    def run(address: str, *helper: str) -> str:
+        command = [*target.prefix, program, *helper]
+        return checked_output(Target("native", target.timeout_s), command, [], env | {"OUTBOARD_SERVER": address})
+
+    run(target.address, "steps", "1")
+    # A port that is bound and does not listen refuses connections, and nobody else can take it.
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        for address, named in bad_addresses(target.address, dead.getsockname()[1]):
+            said = run(address, "cannot_start")
+            if said.count("\n") != 1 or named not in said:
+                raise Failed(f"expected one line that names {named}, got:\n{said}")
+            if token := re.match(r"outboard://([^@]+)@", address):
+                expect("the line holds the token", token[1] in said, False)
+    return ""
+
+
+def bad_addresses(good: str, dead_port: int) -> list[tuple[str, str]]:
+    """Addresses that differ from `good` in one part, each with what the complaint must name."""
+    if not (parts := re.fullmatch(r"outboard://(.+)@(.+)/(.+)", good)):
+        return [(f"{good}.absent", ".absent"), ("unix", "unix:")]
+    token, place, fingerprint = parts.groups()
+
+    def altered(text: str) -> str:
+        return text[:-3] + ("a" if text[-3] != "a" else "b") + text[-2:]
+
+    return [
+        (f"outboard://{token}@127.0.0.1:{dead_port}/{fingerprint}", f"127.0.0.1:{dead_port}"),
+        (f"outboard://{altered(token)}@{place}/{fingerprint}", "token"),
+        (f"outboard://{token}@{place}/{altered(fingerprint)}", "fingerprint"),
+        (f"outboard://{token}@", "outboard://"),
+    ]
+
+
+def lost_worker_is_an_error_with_one_line(program: str, target: Target) -> str:
+    with own_server(target) as (server, target), target.start([program, "outlive_worker"], [], {}) as client:
+        wait_until_holding(client, target)
+        os.kill(only_worker(server), signal.SIGKILL)
+        expect("the client's exit status", client.wait(RELEASE_S), 0)
+        expect(f"lines of complaint in {client.output()!r}", client.output().count("\n") - 1, 1)
+        return checked_output(target, [program, "steps", "1"], [], {})
