@@ -1,0 +1,41 @@
+//! `outboard kill`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use outboard_pool::logging::{printable, without_tokens};
+use outboard_wire::control::{Kill, Reason};
+
+use crate::output;
+use crate::target::{Target, ask_all};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// As `outboard ps` shows it
+    #[arg(required = true, value_name = "SESSION")]
+    sessions: Vec<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    // An address given here by mistake must not be sent to the other servers.
+    let sessions: Vec<String> = args.sessions.iter().map(|session| without_tokens(session.trim())).collect();
+    let answers = ask_all(args.target.servers()?, |server| {
+        let ask = |session: &String| match server.ask(&Kill { session: session.clone() }) {
+            Err(error) if error.reason() == Some(Reason::NotFound) => Ok(false),
+            answer => answer.map(|_| true),
+        };
+        sessions.iter().map(ask).collect::<Result<Vec<bool>, _>>()
+    });
+    let mut status = answers.conclude();
+    for (index, session) in sessions.iter().enumerate() {
+        if answers.answered.iter().any(|(_, ended)| ended[index]) {
+            output::line(format!("Ended session {session}"))?;
+        } else {
+            eprintln!("outboard: found no session {} that you may end; `outboard ps` lists them", printable(session));
+            status = ExitCode::FAILURE;
+        }
+    }
+    Ok(status)
+}

@@ -1,0 +1,86 @@
+//! The commands. Each is a module with `Args` and `run`, and has one line here, which is also its line in `--help`.
+
+pub mod demo;
+pub mod demo_program;
+pub mod doctor;
+pub mod drain;
+pub mod enrol;
+pub mod gpus;
+pub mod join;
+pub mod kill;
+pub mod leave;
+pub mod ps;
+pub mod run;
+pub mod serve;
+pub mod servers;
+pub mod stop;
+pub mod token;
+pub mod worker;
+pub mod write_lib;
+
+use std::process::ExitCode;
+
+macro_rules! commands {
+    ($($(#[$about:meta])* $variant:ident = $module:ident;)*) => {
+        #[derive(clap::Subcommand)]
+        pub enum Command {
+            $($(#[$about])* $variant($module::Args),)*
+        }
+
+        impl Command {
+            pub fn run(self) -> anyhow::Result<ExitCode> {
+                match self {
+                    $(Command::$variant(args) => $module::run(args),)*
+                }
+            }
+        }
+    };
+}
+
+commands! {
+    /// Run a program on the pool's GPUs
+    Run = run;
+    /// Start a server, run a checked computation through it, and show what happened
+    Demo = demo;
+    /// Add a server to your pool
+    Join = join;
+    /// Take a server out of your pool
+    Leave = leave;
+    /// List the servers of your pool
+    Servers = servers;
+    /// List the pool's GPUs
+    Gpus = gpus;
+    /// List the programs that use the pool
+    Ps = ps;
+    /// End a program's session, and free its GPU memory
+    Kill = kill;
+    /// Check the way from this machine to each server, and say how to mend it
+    Doctor = doctor;
+    /// Write the drop-in libraries to a folder, for use without `run`
+    Lib = write_lib;
+    /// Offer this machine's GPUs
+    Serve = serve;
+    /// Make, list and revoke a server's tokens
+    Token = token;
+    /// Let a server's programs finish, and take no new ones
+    Drain = drain;
+    /// End a server and all its sessions
+    Stop = stop;
+    #[command(hide = true)]
+    Worker = worker;
+    #[command(hide = true)]
+    DemoProgram = demo_program;
+    #[command(hide = true)]
+    Enrol = enrol;
+}
+
+impl Command {
+    pub fn starts_its_own_log(&self) -> bool {
+        matches!(self, Command::Serve(_) | Command::Worker(_))
+    }
+
+    /// `run` keeps the low statuses for its program, as `env` and `timeout` do.
+    pub fn failure_status(&self) -> u8 {
+        if matches!(self, Command::Run(_)) { 125 } else { 1 }
+    }
+}

@@ -1,0 +1,105 @@
+//! `outboard run`. It chooses GPUs once, and hands the choice to the program and all its descendants.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use outboard_link::Address;
+use outboard_pool::choose::{self, Count, Wanted};
+use outboard_pool::job::Job;
+use outboard_pool::logging::{printable, without_tokens};
+use outboard_pool::stats;
+use outboard_pool::units::{Size, parse_duration};
+
+use super::serve::Gpus;
+use crate::background::{PrivateServer, temporary_folder};
+use crate::target::Target;
+use crate::{libraries, supervise};
+
+#[derive(clap::Args)]
+#[command(mut_arg("simulate", |simulate| simulate.conflicts_with_all(["server", "state_dir"])))]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// How many GPUs the program gets
+    #[arg(long, value_name = "N|all", default_value = "1", env = "OUTBOARD_GPUS")]
+    gpus: Count,
+    /// Take only GPUs with this in their name, such as H100
+    #[arg(long, value_name = "TEXT")]
+    model: Option<String>,
+    /// Take only GPUs of which you may use this much, such as 40G
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    min_memory: Option<u64>,
+    /// How long the server should wait if the connection breaks, such as 10m [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    keep: Option<Duration>,
+    /// End with calls, round trips, bytes, and the calls that waited longest, on standard error
+    #[arg(long)]
+    stats: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten, next_help_heading = "With no pool, or to simulate")]
+    private: Gpus,
+}
+
+fn parse_bytes(text: &str) -> Result<u64> {
+    match text.parse()? {
+        Size::Bytes(bytes) => Ok(bytes),
+        Size::Percent(_) => bail!("give a size such as 40G, not a percentage"),
+    }
+}
+
+/// Chooses GPUs among `servers`, and sets `command` up to use them.
+pub fn prepare(command: &mut Command, servers: &[Address], wanted: &Wanted, keep: Option<Duration>) -> Result<Job> {
+    let folder = libraries::cached()?;
+    let (id, mut offers) = (Job::new_id(), choose::survey(servers)?);
+    let choices = choose::choose(&mut offers, wanted, &id)?;
+    let servers = offers.iter().map(|offer| offer.connection.address().clone()).collect();
+    let job = Job { id, servers, choices, keep };
+    job.choices.iter().for_each(|choice| log::debug!("chose GPU {} of {}", choice.gpu, choice.server));
+    command.envs(libraries::environment(&folder)).envs(job.environment());
+    Ok(job)
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut servers = if args.private.simulate.is_some() { Vec::new() } else { args.target.pool()? };
+    if !servers.is_empty() && args.private.gpu_memory.is_some() {
+        bail!("--gpu-memory is for a private server; to choose among the pool's GPUs, give --min-memory");
+    }
+    let private = servers.is_empty().then(|| PrivateServer::start(&args.private.arguments())).transpose();
+    let private = match args.private.simulate {
+        Some(_) => private?,
+        None => private.context("you have joined no server (`outboard join ADDRESS`), and cannot run here")?,
+    };
+    servers.extend(private.as_ref().map(PrivateServer::address));
+
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    let wanted = Wanted { count: args.gpus, model: args.model, memory_bytes: args.min_memory.unwrap_or(0) };
+    prepare(&mut command, &servers, &wanted, args.keep)?;
+    let reports = args.stats.then(temporary_folder).transpose()?;
+    command.envs(reports.as_ref().map(|folder| (stats::FOLDER_VARIABLE, folder.path())));
+
+    // With nothing to do afterwards, the program can simply take this process's place.
+    let ended = if private.is_none() && reports.is_none() { Err(command.exec()) } else { supervise::run(&mut command) };
+    drop(private);
+    match ended {
+        Ok(status) => {
+            if let Some(folder) = reports {
+                eprint!("{}", stats::Total::of_folder(folder.path()));
+            }
+            Ok(supervise::end_like(status))
+        }
+        Err(error) => {
+            eprintln!(
+                "outboard: cannot run {}: {error}",
+                printable(&without_tokens(&args.command[0].to_string_lossy()))
+            );
+            Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! `outboard stop`.
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use outboard_pool::Connection;
+use outboard_wire::control::{Ping, Stop};
+
+use crate::output;
+use crate::target::Target;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    for server in args.target.named_or_local()? {
+        let (mut connection, start) = (Connection::open(&server)?, Instant::now());
+        connection.ask(&Stop {})?;
+        // The connection lasts as long as the process, so once it breaks another server can start.
+        while connection.ask(&Ping {}).is_ok() {
+            ensure!(start.elapsed() < PATIENCE, "{server} has not stopped yet; see its log");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        output::line(format!("Stopped {server}"))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,42 @@
+//! The one program, `outboard`. Each command is a file in [`commands`]; what they share lies beside this one.
+
+mod background;
+mod commands;
+mod libraries;
+mod output;
+mod ssh;
+mod supervise;
+mod target;
+mod worker;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use outboard_pool::logging::{printable, without_tokens};
+
+#[derive(Parser)]
+#[command(name = "outboard", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        // Clap quotes what it did not expect, which may be an address.
+        Err(error) if error.to_string().contains("outboard://") && error.use_stderr() => {
+            eprint!("{}", without_tokens(&error.to_string()));
+            return ExitCode::from(2);
+        }
+        Err(error) => error.exit(),
+    };
+    if !command.starts_its_own_log() {
+        outboard_pool::logging::init("cli");
+    }
+    let failure = command.failure_status();
+    command.run().unwrap_or_else(|error| {
+        eprintln!("outboard: {}", printable(&without_tokens(&format!("{error:#}"))));
+        ExitCode::from(failure)
+    })
+}

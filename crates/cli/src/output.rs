@@ -1,0 +1,37 @@
+//! Standard output: tables for people and JSON for programs. What others wrote stays text in both.
+
+use std::io::{ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use outboard_pool::logging::printable;
+
+/// Prints `text` and a newline. A reader that has gone, such as `head`, is no error.
+pub fn line(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let body = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
+    let rows: Vec<[String; N]> = std::iter::once(heads.map(String::from)).chain(body).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    rows.iter().try_for_each(|row| {
+        line(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end())
+    })
+}
+
+/// "1 GPU", "2 GPUs".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn milliseconds(time: std::time::Duration) -> String {
+    format!("{:.2} ms", time.as_secs_f64() * 1e3)
+}

@@ -1,0 +1,145 @@
+//! Reaching machines with the user's own `ssh`, so that their keys, agent and configuration apply.
+
+use std::fs::File;
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use outboard_link::{Address, Endpoint};
+use outboard_pool::servers::{self, Saved, Tunnel};
+use outboard_pool::{files, folders};
+
+use crate::commands::enrol::{self, Enrolment};
+
+/// A machine, and how to log in to it.
+pub struct Machine {
+    /// The program and its options.
+    pub ssh: Vec<String>,
+    /// `ssh://[USER@]HOST[:PORT]`.
+    pub destination: String,
+}
+
+fn quote(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+impl Machine {
+    pub fn new(ssh: &str, destination: &str) -> Result<Machine> {
+        let destination = destination.trim_end_matches('/');
+        let rest = destination.strip_prefix("ssh://").unwrap_or_default();
+        let plain = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-._@:[]%".contains(c));
+        let sound = plain && rest.split('@').all(|part| !part.is_empty() && !part.starts_with('-'));
+        ensure!(sound, "the address must look like ssh://USER@HOST or ssh://USER@HOST:PORT");
+        Ok(Machine { ssh: ssh.split_whitespace().map(String::from).collect(), destination: destination.into() })
+    }
+
+    fn command(&self, options: &[&str]) -> Command {
+        let mut command = Command::new(self.ssh.first().map_or("ssh", String::as_str));
+        command.args(self.ssh.iter().skip(1)).args(["-o", "ConnectTimeout=15"]).args(options);
+        command.args(["--", &self.destination]);
+        command
+    }
+
+    /// The host that the destination stands for, which may be an alias.
+    pub fn host_name(&self) -> Option<String> {
+        let settings = self.command(&["-G"]).stdin(Stdio::null()).output().ok()?.stdout;
+        String::from_utf8_lossy(&settings).lines().find_map(|line| Some(line.strip_prefix("hostname ")?.to_owned()))
+    }
+
+    /// Copies this program to `folder`, starts a server unless one runs, and makes a token. It logs in only once.
+    pub fn enrol(&self, folder: &str, name: &str, serve_arguments: &[String]) -> Result<Enrolment> {
+        let machine = format!("Linux {}", std::env::consts::ARCH);
+        let arguments: Vec<_> = serve_arguments.iter().map(|word| quote(word)).collect();
+        let script = format!(
+            "set -e; umask 077; kind=$(uname -sm); \
+             if [ \"$kind\" != '{machine}' ]; then \
+             echo \"outboard: that machine is $kind, and this program is for {machine}; install Outboard there\" >&2; \
+             exit 1; fi; \
+             d={}; mkdir -p \"$d\"; cat > \"$d/.new$$\"; chmod 700 \"$d/.new$$\"; mv \"$d/.new$$\" \"$d/outboard\"; \
+             exec \"$d/outboard\" enrol {} -- {}",
+            quote(folder),
+            quote(name),
+            arguments.join(" ")
+        );
+        let mut command = self.command(&["-T", "-C"]);
+        command.arg(format!("sh -c {}", quote(&script))).stdin(File::open("/proc/self/exe")?).stderr(Stdio::inherit());
+        let output = command.output().context("cannot run ssh; install OpenSSH's client, or name it with --ssh")?;
+        // A login script may print too.
+        let printed = String::from_utf8_lossy(&output.stdout);
+        match printed.lines().find_map(|line| line.split_once(enrol::MARK)) {
+            Some((_, json)) => serde_json::from_str(json).ok().context("the other machine's answer is malformed"),
+            None if output.status.code() == Some(255) => {
+                bail!("cannot log in to {0}; check that `ssh {0}` works", self.destination)
+            }
+            None => bail!("cannot start a server on {}, for the reason above", self.destination),
+        }
+    }
+
+    /// Opens a tunnel to `far_end` from a free port on loopback.
+    pub fn new_tunnel(&self, far_end: &Endpoint) -> Result<(Endpoint, Tunnel)> {
+        let near_end = Endpoint::from(TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+        let tunnel =
+            Tunnel { ssh: self.ssh.clone(), destination: self.destination.clone(), far_end: far_end.to_string() };
+        open_tunnel(&tunnel, &near_end)?;
+        Ok((near_end, tunnel))
+    }
+}
+
+fn machine_of(tunnel: &Tunnel) -> Machine {
+    Machine { ssh: tunnel.ssh.clone(), destination: tunnel.destination.clone() }
+}
+
+/// The socket by which the tunnel's `ssh` is found again.
+fn control_socket(near_end: &Endpoint) -> Result<PathBuf> {
+    Ok(folders::config()?.join(format!("ssh-{}", near_end.port)))
+}
+
+fn open_tunnel(tunnel: &Tunnel, near_end: &Endpoint) -> Result<()> {
+    let socket = control_socket(near_end)?;
+    files::create_private_dir(&folders::config()?)?;
+    let _lock = files::lock(&socket.with_extension("lock"))?;
+    if UnixStream::connect(&socket).is_ok() {
+        return Ok(());
+    }
+    let _ = std::fs::remove_file(&socket);
+    let (forward, log) = (format!("{near_end}:{}", tunnel.far_end), socket.with_extension("log"));
+    let path = socket.to_string_lossy().replace('%', "%%");
+    let settings = ["ExitOnForwardFailure=yes", "ServerAliveInterval=15", "ControlPersist=no"];
+    let mut options = vec!["-f", "-N", "-M", "-S", &path, "-L", &forward];
+    options.extend(settings.iter().flat_map(|setting| ["-o", setting]));
+    // It stays in the background, where it must not hold a pipe of ours open.
+    let mut command = machine_of(tunnel).command(&options);
+    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?).status()?;
+    let said = std::fs::read_to_string(&log).unwrap_or_default();
+    let said = said.lines().next_back().unwrap_or("ssh failed");
+    ensure!(
+        status.success(),
+        "cannot open a tunnel through {0}: {said}; check that `ssh {0}` works",
+        tunnel.destination
+    );
+    Ok(())
+}
+
+pub fn close_tunnel(tunnel: &Tunnel, address: &Address) {
+    let Address::Tls { endpoint, .. } = address else { return };
+    let Ok(socket) = control_socket(endpoint) else { return };
+    let path = socket.to_string_lossy().replace('%', "%%");
+    let _ = machine_of(tunnel).command(&["-S", &path, "-O", "exit"]).stdin(Stdio::null()).output();
+    ["lock", "log"].iter().for_each(|kind| drop(std::fs::remove_file(socket.with_extension(kind))));
+}
+
+/// Opens again those tunnels to servers of `pool` that have closed, as they do when either machine restarts.
+pub fn open_tunnels(pool: &[Address]) {
+    for entry in Saved::load().map(|saved| saved.servers).unwrap_or_default() {
+        if let Some(tunnel) = &entry.tunnel
+            && let Ok(address) = servers::parse(&entry.address)
+            && let Address::Tls { endpoint, .. } = &address
+            && pool.contains(&address)
+            && let Err(error) = open_tunnel(tunnel, endpoint)
+        {
+            log::warn!("{error:#}");
+        }
+    }
+}

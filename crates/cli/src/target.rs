@@ -1,0 +1,112 @@
+//! Which servers a command talks to, and asking them all at once.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use outboard_link::Address;
+use outboard_pool::{Connection, ControlError, at_once, folders, servers};
+use outboard_server::state_dir::StateDir;
+use outboard_wire::control::Ping;
+
+#[derive(clap::Args, Default)]
+pub struct Target {
+    /// Use this server and not the saved pool: an address, or a saved server's HOST[:PORT] [env: OUTBOARD_SERVER]
+    #[arg(long, value_name = "ADDRESS")]
+    server: Vec<String>,
+    /// Use the server on this machine that keeps its state here
+    #[arg(long, value_name = "DIR", conflicts_with = "server")]
+    state_dir: Option<PathBuf>,
+}
+
+/// The state folder of a server on this machine.
+#[derive(clap::Args)]
+pub struct Local {
+    /// Where the server keeps its key, tokens and socket [default: ~/.local/state/outboard] [env: OUTBOARD_STATE_DIR]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl Local {
+    pub fn state_dir(&self) -> Result<StateDir> {
+        Ok(StateDir::new(&self.state_dir.clone().map_or_else(folders::state, Ok)?))
+    }
+}
+
+/// A server that could not be asked, as `--json` shows it.
+#[derive(serde::Serialize)]
+pub struct Unreachable {
+    pub server: String,
+    pub error: String,
+}
+
+pub struct Answers<T> {
+    pub answered: Vec<(Address, T)>,
+    pub unreachable: Vec<Unreachable>,
+}
+
+impl<T> Answers<T> {
+    /// Warns of each server that did not answer. The command has failed if none did.
+    pub fn conclude(&self) -> ExitCode {
+        self.unreachable.iter().for_each(|server| eprintln!("outboard: {}", server.error));
+        if self.answered.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    }
+}
+
+impl Target {
+    /// The pool, which may be empty. Tunnels that lead to its servers are opened.
+    pub fn pool(&self) -> Result<Vec<Address>> {
+        let pool = match &self.state_dir {
+            Some(folder) => vec![servers::in_state_dir(folder)],
+            None if self.server.is_empty() => servers::find()?,
+            None => servers::parse_list(&self.server.join(","), "--server")?,
+        };
+        if pool.is_empty() && !self.server.is_empty() {
+            bail!("--server is empty; give an address");
+        }
+        crate::ssh::open_tunnels(&pool);
+        Ok(pool)
+    }
+
+    pub fn servers(&self) -> Result<Vec<Address>> {
+        let pool = self.pool()?;
+        if pool.is_empty() {
+            bail!("your pool is empty; add a server with `outboard join ADDRESS`, or start one with `outboard serve`");
+        }
+        Ok(pool)
+    }
+
+    /// For commands that change a server: those that were named, or else the one on this machine. Never a whole pool.
+    pub fn named_or_local(&self) -> Result<Vec<Address>> {
+        if self.server.is_empty() && self.state_dir.is_none() {
+            return Ok(vec![servers::in_state_dir(&folders::state()?)]);
+        }
+        self.servers()
+    }
+}
+
+pub fn ask_all<T: Send>(
+    servers: Vec<Address>,
+    ask: impl Fn(&mut Connection) -> Result<T, ControlError> + Sync,
+) -> Answers<T> {
+    let results = at_once(&servers, |server| ask(&mut Connection::open(server)?));
+    let mut answers = Answers { answered: Vec::new(), unreachable: Vec::new() };
+    for (server, result) in servers.into_iter().zip(results) {
+        match result {
+            Ok(answer) => answers.answered.push((server, answer)),
+            Err(error) => {
+                answers.unreachable.push(Unreachable { server: server.to_string(), error: error.to_string() })
+            }
+        }
+    }
+    answers
+}
+
+/// The shortest of a few round trips.
+pub fn round_trip(connection: &mut Connection) -> Result<Duration, ControlError> {
+    (0..3).try_fold(Duration::MAX, |shortest, _| {
+        let start = Instant::now();
+        connection.ask(&Ping {}).map(|_| shortest.min(start.elapsed()))
+    })
+}

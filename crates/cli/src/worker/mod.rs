@@ -1,0 +1,150 @@
+//! A worker process: it starts the driver, waits as a spare, serves one session, and exits. It never outlives its server.
+
+mod inventory;
+mod sandbox;
+mod supervisor;
+
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+pub use inventory::check;
+use outboard_link::{Acceptor, Link};
+use outboard_pool::{job, servers, stats};
+use outboard_server::channel::{Channel, Inventory, Notice, Order, Setup, Simulation, Started};
+use outboard_worker::{Driver, Grant, GrantedDevice};
+
+/// What a sandboxed worker's environment keeps, by prefix. The rest may hold the operator's secrets.
+const KEPT_IN_SANDBOX: [&str; 7] = ["CUDA_", "NVIDIA_", "__NV", "LD_LIBRARY_PATH", "OUTBOARD_", "RUST_", "MALLOC_"];
+
+/// The command that a server starts a worker with.
+pub fn command(setup: &Setup) -> Command {
+    // Not the file's name, under which there may by now be another release.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("outboard").arg("worker");
+    if let Some(sandbox) = &setup.sandbox {
+        let kept = |name: &std::ffi::OsStr| KEPT_IN_SANDBOX.iter().any(|it| name.to_string_lossy().starts_with(it));
+        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| kept(name)));
+        match &sandbox.jit_cache {
+            Some(folder) => command.env("CUDA_CACHE_PATH", folder),
+            None => command.env("CUDA_CACHE_DISABLE", "1"),
+        };
+    }
+    // These are for clients. Blocking launches would also stop the thread that must never wait.
+    for name in [servers::VARIABLE, job::DEVICES_VARIABLE, stats::FOLDER_VARIABLE, "CUDA_LAUNCH_BLOCKING"] {
+        command.env_remove(name);
+    }
+    if setup.simulation.is_some() {
+        command.env_remove("CUDA_VISIBLE_DEVICES");
+    } else if ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"].iter().all(|name| std::env::var_os(name).is_none()) {
+        // As nvidia-smi numbers them.
+        command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+    }
+    match crate::libraries::search_path_without_ours() {
+        Some(path) => command.env("LD_LIBRARY_PATH", path),
+        None => command.env_remove("LD_LIBRARY_PATH"),
+    };
+    command
+}
+
+pub fn main() -> ! {
+    crate::background::stand_apart();
+    let _ = rustix::thread::set_name(c"outboard-worker");
+    // A session takes over descriptors 1 and 2, to pass on what kernels print.
+    let log = std::io::stderr().as_fd().try_clone_to_owned().ok().map(Into::into);
+    outboard_pool::logging::init_with("worker", log::LevelFilter::Warn, log);
+    std::panic::set_hook(Box::new(|panic| {
+        log::error!("a worker has a fault: {panic}");
+        let backtrace = std::backtrace::Backtrace::capture();
+        if backtrace.status() == std::backtrace::BacktraceStatus::Captured {
+            backtrace.to_string().lines().for_each(|line| log::error!("{line}"));
+        }
+        // Without this thread, the client could wait for ever.
+        exit(101)
+    }));
+    exit(live().map_or_else(|error| (log::error!("{error:#}"), 1).1, |()| 0))
+}
+
+/// Skips the driver's exit handlers, which wait for running kernels.
+fn exit(status: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
+fn live() -> Result<()> {
+    let server = rustix::process::getppid().context("a worker is started by a server")?;
+    let orders = Channel::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let (setup, files) = orders.receive::<Setup>().context("a worker is started by a server, not by hand")?;
+    let mut files = files.into_iter();
+    let notices = Arc::new(Channel::from(files.next().context("the server sent no socket")?));
+
+    let started = start(&setup, files.next(), server);
+    let report: Started =
+        started.as_ref().map(|(_, inventory)| inventory.clone()).map_err(|error| format!("{error:#}"));
+    // Each of these means that the server has no more use for this worker.
+    let (Ok(()), Ok((driver, _)), false) = (notices.tell(&report), started, setup.probe) else { return Ok(()) };
+    let Ok((order, files)) = orders.receive() else { return Ok(()) };
+
+    let error = serve(driver, order, files, orders, notices.clone()).err().map(|error| format!("{error:#}"));
+    let _ = notices.tell(&Notice::Leaving { error });
+    Ok(())
+}
+
+fn start(setup: &Setup, counts: Option<OwnedFd>, server: rustix::process::Pid) -> Result<(&'static Driver, Inventory)> {
+    // Loading starts no thread, and shows the sandbox where the driver's libraries are.
+    let driver = match &setup.simulation {
+        Some(simulation) => simulator(simulation, counts),
+        None => Driver::nvidia().map_err(|error| anyhow!("{error}"))?,
+    };
+    let confinement = setup.sandbox.as_ref().map(sandbox::enter).transpose()?;
+    // After the sandbox, as a change of user undoes it.
+    crate::supervise::die_with(server)?;
+    let simulated = setup.simulation.is_some();
+    let inventory = inventory::take(driver, simulated, setup.probe && !simulated)?;
+    Ok((driver, Inventory { confinement, ..inventory }))
+}
+
+fn simulator(simulation: &Simulation, counts: Option<OwnedFd>) -> &'static Driver {
+    let &Simulation { devices, memory_bytes, compute_capability, identity, skip_unknown_kernels } = simulation;
+    // By way of a descriptor that stays open, the file needs no name that a sandbox would have to allow.
+    let ledger = counts.map(|file| format!("/proc/self/fd/{}", file.into_raw_fd()).into());
+    let config =
+        outboard_sim::Config { devices, memory_bytes, compute_capability, identity, ledger, skip_unknown_kernels };
+    outboard_sim::configure(config);
+    // SAFETY: the simulator's functions are those of `cuda.h`, and are part of this executable.
+    unsafe { Driver::from_symbols(outboard_sim::symbol) }
+}
+
+fn serve(
+    driver: &'static Driver,
+    order: Order,
+    mut files: Vec<OwnedFd>,
+    orders: Channel,
+    notices: Arc<Channel>,
+) -> Result<()> {
+    let Order::Start { devices, credentials, grace } = order else { bail!("the first order was not to start") };
+    let (link, acceptor) = match credentials {
+        Some(credentials) => Link::tls_worker(&credentials, grace).map(|(link, acceptor)| (link, Some(acceptor))),
+        None => Link::shared_worker(files.pop().context("the server sent no socket")?).map(|link| (link, None)),
+    }
+    .context("cannot make the link")?;
+    std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
+    let devices = devices.iter().map(|it| GrantedDevice { ordinal: it.ordinal, memory_bytes: it.memory_bytes });
+    let grant = Grant { devices: devices.collect() };
+    outboard_worker::serve(driver, link, grant, Box::new(supervisor::Server(notices))).map_err(|error| anyhow!(error))
+}
+
+fn obey(orders: &Channel, acceptor: Option<Acceptor>) {
+    while let Ok((order, files)) = orders.receive() {
+        match (order, &acceptor) {
+            (Order::Connection, Some(acceptor)) => files.into_iter().for_each(|socket| {
+                log::debug!("took a connection as descriptor {}", socket.as_raw_fd());
+                acceptor.accept(socket);
+            }),
+            _ => log::warn!("a worker was given an order that does not apply to it"),
+        }
+    }
+    exit(1)
+}
