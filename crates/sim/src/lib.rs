@@ -1,8 +1,32 @@
 //! The simulated GPU: CPU-backed devices behind the same C functions as NVIDIA's driver.
+//!
+//! `api` is the edge, and turns calls into changes of `state` and into `work`. One thread, the `engine`, does that
+//! work in the order that streams, events and graphs demand. `ptx` decodes kernels, and `run` interprets them.
 
-use std::ffi::c_void;
+mod api;
+mod capture;
+mod code;
+mod device;
+mod engine;
+mod graph;
+mod ledger;
+mod number;
+mod program;
+mod ptx;
+mod run;
+mod space;
+mod state;
+mod work;
+
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+pub use api::symbol;
+
+/// The most devices that one process can have.
+pub const MAX_DEVICES: usize = 64;
+
+type Result<T = ()> = std::result::Result<T, outboard_abi::cuda::CUresult>;
 
 /// What the simulated machine is like.
 #[derive(Clone, Debug)]
@@ -35,13 +59,36 @@ impl Default for Config {
 static CONFIG: OnceLock<Config> = OnceLock::new();
 
 /// Sets up this process's devices. It must come before any driver call; only the first counts.
+///
+/// The ledger is opened here, so a process may give up its access to files afterwards. If that fails, so does `cuInit`.
 pub fn configure(config: Config) {
-    if CONFIG.set(config).is_err() {
+    if CONFIG.set(Config { devices: config.devices.min(MAX_DEVICES), ..config }).is_err() {
         log::warn!("the simulated GPU is already set up; the new settings are ignored");
     }
+    let _ = ledger::open();
 }
 
-/// The driver function that is exported under `name`, such as `cuMemcpyHtoDAsync_v2`, if the simulator has it.
-pub fn symbol(_name: &str) -> Option<*const c_void> {
-    None
+fn config() -> &'static Config {
+    CONFIG.get_or_init(Config::default)
+}
+
+/// A panic is reported as an error of the call that had it, and need not fail all others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn require(condition: bool, otherwise: outboard_abi::cuda::CUresult) -> Result {
+    if condition { Ok(()) } else { Err(otherwise) }
+}
+
+/// Writes to a descriptor with no buffer between, so that the text is out before the kernel is seen to end.
+fn say(fd: i32, mut text: &[u8]) {
+    while !text.is_empty() {
+        // SAFETY: the slice is readable.
+        match unsafe { libc::write(fd, text.as_ptr().cast(), text.len()) } {
+            written @ 1.. => text = &text[written as usize..],
+            _ if std::io::Error::last_os_error().kind() == std::io::ErrorKind::Interrupted => {}
+            _ => return,
+        }
+    }
 }

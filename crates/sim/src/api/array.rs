@@ -1,0 +1,126 @@
+//! Arrays, and texture and surface objects. An array is device memory in plain rows.
+
+use super::*;
+use crate::ledger::Share;
+use crate::run::{Texture, element_bytes};
+use crate::space::{self, Allocation};
+use crate::state::Array;
+
+const TEXTURE_ALIGNMENT: u64 = 512;
+const PITCH_ALIGNMENT: usize = 32;
+
+/// Tightly packed rows, read with no filter.
+fn layout(address: u64, size: [usize; 3], format: CUarray_format, channels: c_uint) -> Result<Texture> {
+    let channel_bytes = element_bytes(format).ok_or(CUDA_ERROR_NOT_SUPPORTED)?;
+    valid(matches!(channels, 1 | 2 | 4))?;
+    Ok(Texture {
+        address,
+        pitch_bytes: size[0].saturating_mul(channel_bytes * channels as usize) as u64,
+        size: size.map(|len| len.max(1) as u64),
+        format,
+        channels: channels as usize,
+        address_modes: [CU_TR_ADDRESS_MODE_CLAMP; 3],
+        filter: CU_TR_FILTER_MODE_POINT,
+        flags: 0,
+        border: [0.0; 4],
+    })
+}
+
+pub unsafe fn cuArray3DCreate_v2(out: *mut CUarray, descriptor: *const CUDA_ARRAY3D_DESCRIPTOR) -> Result {
+    let (context, it) = (current()?, get(descriptor)?);
+    let known = CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_SURFACE_LDST | CUDA_ARRAY3D_CUBEMAP | CUDA_ARRAY3D_TEXTURE_GATHER;
+    require(it.Flags & !known == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+    let (size, is_layered) = ([it.Width, it.Height, it.Depth], it.Flags & CUDA_ARRAY3D_LAYERED != 0);
+    let ranges = match (is_layered, it.Depth) {
+        (true, _) => [1..=32768, 0..=32768, 1..=2048],
+        (false, 0) => [1..=131072, 0..=65536, 0..=0],
+        (false, _) => [1..=16384, 1..=16384, 1..=16384],
+    };
+    valid(ranges.iter().zip(&size).all(|(range, len)| range.contains(len)) && !out.is_null())?;
+    let mut layout = layout(0, size, it.Format, it.NumChannels)?;
+    let len_bytes = layout.pitch_bytes * layout.size[1] * layout.size[2];
+    let (share, memory) = (Share::take(context.device, len_bytes)?, Allocation::new(len_bytes)?);
+    layout.address = memory.address();
+    let array = Array { context: context.handle, descriptor: it, layout, _memory: (memory, share) };
+    put(out, enter()?.arrays.add(array) as CUarray)
+}
+
+pub unsafe fn cuArray3DGetDescriptor_v2(descriptor: *mut CUDA_ARRAY3D_DESCRIPTOR, array: CUarray) -> Result {
+    put(descriptor, enter()?.arrays.get(array.addr())?.descriptor)
+}
+
+/// Like the real one, it first waits for the work that may be using the array.
+pub unsafe fn cuArrayDestroy(array: CUarray) -> Result {
+    let context = enter()?.arrays.get(array.addr())?.context;
+    let waited = super::device::cuCtxSynchronize_v2(context as CUcontext);
+    enter()?.arrays.remove(array.addr()).and(waited)
+}
+
+unsafe fn resource(state: &State, it: &CUDA_RESOURCE_DESC) -> Result<Texture> {
+    let texture = match it.resType {
+        CU_RESOURCE_TYPE_ARRAY => return Ok(state.arrays.get(it.res.array.hArray.addr())?.layout),
+        CU_RESOURCE_TYPE_LINEAR => {
+            let linear = it.res.linear;
+            let one = layout(linear.devPtr, [1; 3], linear.format, linear.numChannels)?;
+            let width = linear.sizeInBytes / one.pitch_bytes as usize;
+            valid((1..=1 << 28).contains(&width))?;
+            layout(linear.devPtr, [width, 1, 1], linear.format, linear.numChannels)?
+        }
+        CU_RESOURCE_TYPE_PITCH2D => {
+            let it = it.res.pitch2D;
+            let packed = layout(it.devPtr, [it.width, it.height, 1], it.format, it.numChannels)?;
+            valid((1..=131072).contains(&it.width) && (1..=65000).contains(&it.height))?;
+            valid((packed.pitch_bytes..2 << 20).contains(&(it.pitchInBytes as u64)))?;
+            valid(it.pitchInBytes.is_multiple_of(PITCH_ALIGNMENT))?;
+            Texture { pitch_bytes: it.pitchInBytes as u64, ..packed }
+        }
+        CU_RESOURCE_TYPE_MIPMAPPED_ARRAY => return Err(CUDA_ERROR_NOT_SUPPORTED),
+        _ => return Err(CUDA_ERROR_INVALID_VALUE),
+    };
+    valid(texture.address.is_multiple_of(TEXTURE_ALIGNMENT) && space::read().find(texture.address).is_some())?;
+    Ok(texture)
+}
+
+unsafe fn add_object(out: *mut u64, texture: Texture) -> Result {
+    let object = state::new_handle() as u64;
+    put(out, object).map(|()| _ = space::write().textures.insert(object, texture))
+}
+
+pub unsafe fn cuTexObjectCreate(
+    out: *mut CUtexObject,
+    source: *const CUDA_RESOURCE_DESC,
+    sampling: *const CUDA_TEXTURE_DESC,
+    view: *const CUDA_RESOURCE_VIEW_DESC,
+) -> Result {
+    current()?;
+    let (source, sampling) = (get(source)?, get(sampling)?);
+    let mut texture = Texture { flags: sampling.flags, ..resource(&*enter()?, &source)? };
+    require(view.is_null() && sampling.flags & CU_TRSF_SRGB == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+    valid(sampling.filterMode <= CU_TR_FILTER_MODE_LINEAR)?;
+    valid(sampling.addressMode.iter().all(|&mode| mode <= CU_TR_ADDRESS_MODE_BORDER))?;
+    if source.resType == CU_RESOURCE_TYPE_LINEAR {
+        // Linear memory is never filtered, and reads as zero past its ends.
+        texture.address_modes = [CU_TR_ADDRESS_MODE_BORDER; 3];
+        return add_object(out, texture);
+    }
+    let gives_floats = match texture.format {
+        CU_AD_FORMAT_FLOAT | CU_AD_FORMAT_HALF => true,
+        format => sampling.flags & CU_TRSF_READ_AS_INTEGER == 0 && element_bytes(format) < Some(4),
+    };
+    valid(gives_floats || sampling.filterMode == CU_TR_FILTER_MODE_POINT)?;
+    (texture.address_modes, texture.filter, texture.border) =
+        (sampling.addressMode, sampling.filterMode, sampling.borderColor);
+    add_object(out, texture)
+}
+
+pub unsafe fn cuSurfObjectCreate(out: *mut CUsurfObject, source: *const CUDA_RESOURCE_DESC) -> Result {
+    let source = current().and_then(|_| get(source))?;
+    valid(source.resType == CU_RESOURCE_TYPE_ARRAY)?;
+    let texture = resource(&*enter()?, &source)?;
+    add_object(out, texture)
+}
+
+pub unsafe fn cuTexObjectDestroy(object: CUtexObject) -> Result {
+    state::usable().and_then(|()| valid(object == 0 || space::write().textures.remove(&object).is_some()))
+}
+pub use cuTexObjectDestroy as cuSurfObjectDestroy;

@@ -1,0 +1,153 @@
+//! The driver's functions. The compiler checks each one's signature against `cuda.h`, and no panic leaves one.
+//!
+//! # Safety
+//! Every `unsafe fn` here asks what its namesake in NVIDIA's driver asks: each pointer is null, or valid as that
+//! function's documentation says, and a union holds what its tag says. Handles are numbers, and never followed.
+#![allow(non_snake_case, clippy::too_many_arguments, reason = "names and signatures are NVIDIA's")]
+#![allow(unsafe_op_in_unsafe_fn, reason = "the whole module is the edge, under the one contract above")]
+
+mod array;
+mod copy;
+mod device;
+mod function;
+mod graph;
+mod launch;
+mod memory;
+mod module;
+mod node;
+mod stream;
+mod tensor_map;
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use outboard_abi::cuda::*;
+
+use crate::state::{self, Context, Handle, State, enter};
+use crate::work::Work;
+use crate::{Result, require};
+
+fn valid(condition: bool) -> Result {
+    require(condition, CUDA_ERROR_INVALID_VALUE)
+}
+
+fn current() -> Result<Arc<Context>> {
+    enter()?.current()
+}
+
+unsafe fn get<T>(from: *const T) -> Result<T> {
+    valid(!from.is_null()).map(|()| from.read_unaligned())
+}
+
+unsafe fn put<T>(to: *mut T, value: T) -> Result {
+    valid(!to.is_null()).map(|()| to.write_unaligned(value))
+}
+
+/// Writes an output that the caller need not ask for.
+unsafe fn offer<T>(to: *mut T, value: T) {
+    let _ = put(to, value);
+}
+
+unsafe fn list<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
+    if count == 0 { Ok(&[]) } else { valid(!start.is_null()).map(|()| std::slice::from_raw_parts(start, count)) }
+}
+
+unsafe fn text<'a>(start: *const c_char) -> Result<&'a CStr> {
+    valid(!start.is_null()).map(|()| CStr::from_ptr(start))
+}
+
+/// Writes as much of a text as fits, then a NUL, and gives the length written.
+unsafe fn put_text(to: *mut c_char, room: usize, text: &str) -> Result<usize> {
+    valid(!to.is_null() && room > 0)?;
+    let len = text.len().min(room - 1);
+    to.copy_from(text.as_ptr().cast(), len);
+    put(to.add(len), 0).map(|()| len)
+}
+
+fn guard(call: &mut dyn FnMut() -> Result) -> CUresult {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(CUDA_ERROR_UNKNOWN)).err().unwrap_or(CUDA_SUCCESS)
+}
+
+macro_rules! table {
+    ($($name:ident($($arg:ident: $ty:ty),*) -> CUresult;)*) => {
+        /// Every function of `cuda.h`, with ours where we have one.
+        struct Table {
+            $($name: Option<unsafe fn($($ty),*) -> Result>,)*
+        }
+
+        const EMPTY: Table = Table { $($name: None,)* };
+
+        /// The driver function that is exported under `name`, such as `cuMemcpyHtoDAsync_v2`, if the simulator has it.
+        pub fn symbol(name: &str) -> Option<*const c_void> {
+            $(if const { TABLE.$name.is_some() } && name == stringify!($name) {
+                unsafe extern "C" fn export($($arg: $ty),*) -> CUresult {
+                    guard(&mut || const { TABLE.$name }.map_or(Err(CUDA_ERROR_NOT_SUPPORTED), |ours| ours($($arg),*)))
+                }
+                return Some(export as *const c_void);
+            })*
+            None
+        }
+    };
+}
+outboard_abi::for_each_cuda_function!(table);
+
+macro_rules! exports {
+    ($($module:ident: $($name:ident)*;)*) => {
+        const TABLE: Table = Table { $($($name: Some($module::$name),)*)* ..EMPTY };
+    };
+}
+
+exports! {
+    array: cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuSurfObjectCreate cuSurfObjectDestroy
+        cuTexObjectCreate cuTexObjectDestroy;
+    copy: cuMemcpy3DAsync_v2 cuMemcpyAsync cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2
+        cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2 cuMemsetD16Async cuMemsetD2D16Async cuMemsetD2D32Async cuMemsetD2D8Async
+        cuMemsetD32Async cuMemsetD8Async;
+    device: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxGetCacheConfig cuCtxGetCurrent cuCtxGetDevice cuCtxGetLimit
+        cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxResetPersistingL2Cache cuCtxSetCacheConfig
+        cuCtxSetCurrent cuCtxSetLimit cuCtxSetSharedMemConfig cuCtxSynchronize cuCtxSynchronize_v2 cuDeviceCanAccessPeer
+        cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName cuDeviceGetP2PAttribute cuDeviceGetPCIBusId
+        cuDeviceGetUuid cuDeviceGetUuid_v2 cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2
+        cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuGetErrorName cuInit;
+    function: cuFuncGetAttribute cuFuncGetModule cuFuncGetName cuFuncGetParamInfo cuFuncLoad cuFuncSetAttribute
+        cuFuncSetCacheConfig cuFuncSetSharedMemConfig cuKernelGetAttribute cuKernelGetName cuKernelGetParamInfo
+        cuKernelSetAttribute cuKernelSetCacheConfig cuOccupancyAvailableDynamicSMemPerBlock
+        cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
+        cuOccupancyMaxActiveClusters cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags
+        cuOccupancyMaxPotentialClusterSize;
+    graph: cuGraphAddDependencies_v2 cuGraphClone cuGraphConditionalHandleCreate cuGraphCreate cuGraphDestroy
+        cuGraphDestroyNode cuGraphExecDestroy cuGraphExecGetFlags cuGraphExecUpdate_v2 cuGraphGetEdges_v2
+        cuGraphGetNodes cuGraphGetRootNodes cuGraphInstantiateWithFlags cuGraphInstantiateWithParams cuGraphLaunch
+        cuGraphNodeFindInClone cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled
+        cuGraphNodeGetType cuGraphNodeSetEnabled cuGraphRemoveDependencies_v2 cuGraphUpload;
+    launch: cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx;
+    memory: cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemExportToShareableHandle cuMemFreeHost
+        cuMemFree_v2 cuMemGetAllocationGranularity cuMemGetAllocationPropertiesFromHandle cuMemGetInfo_v2 cuMemHostAlloc
+        cuMemHostGetDevicePointer_v2 cuMemHostRegister_v2 cuMemHostUnregister cuMemImportFromShareableHandle cuMemMap
+        cuMemRelease cuMemSetAccess cuMemUnmap;
+    module: cuKernelGetFunction cuLibraryEnumerateKernels cuLibraryGetGlobal cuLibraryGetKernel cuLibraryGetKernelCount
+        cuLibraryGetManaged cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuLinkAddData_v2 cuLinkComplete
+        cuLinkCreate_v2 cuLinkDestroy cuModuleEnumerateFunctions cuModuleGetFunction cuModuleGetFunctionCount
+        cuModuleGetGlobal_v2 cuModuleLoadData cuModuleLoadDataEx cuModuleUnload;
+    node: cuGraphAddBatchMemOpNode cuGraphAddChildGraphNode cuGraphAddEmptyNode cuGraphAddEventRecordNode
+        cuGraphAddEventWaitNode cuGraphAddHostNode cuGraphAddKernelNode_v2 cuGraphAddMemcpyNode cuGraphAddMemsetNode
+        cuGraphAddNode_v2 cuGraphBatchMemOpNodeGetParams cuGraphBatchMemOpNodeSetParams cuGraphChildGraphNodeGetGraph
+        cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent cuGraphEventWaitNodeGetEvent
+        cuGraphEventWaitNodeSetEvent cuGraphExecBatchMemOpNodeSetParams cuGraphExecChildGraphNodeSetParams
+        cuGraphExecEventRecordNodeSetEvent cuGraphExecEventWaitNodeSetEvent cuGraphExecHostNodeSetParams
+        cuGraphExecKernelNodeSetParams_v2 cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams
+        cuGraphExecNodeSetParams cuGraphHostNodeGetParams cuGraphHostNodeSetParams cuGraphKernelNodeGetAttribute
+        cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute cuGraphKernelNodeSetParams_v2
+        cuGraphMemcpyNodeGetParams cuGraphMemcpyNodeSetParams cuGraphMemsetNodeGetParams cuGraphMemsetNodeSetParams
+        cuGraphNodeSetParams;
+    stream: cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventElapsedTime_v2 cuEventQuery cuEventRecord
+        cuEventRecordWithFlags cuEventSynchronize cuIpcGetEventHandle cuIpcOpenEventHandle cuLaunchHostFunc
+        cuStreamBatchMemOp_v2 cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamCreate
+        cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamEndCapture cuStreamGetCaptureInfo_v3 cuStreamGetPriority
+        cuStreamIsCapturing cuStreamQuery cuStreamSynchronize cuStreamUpdateCaptureDependencies_v2 cuStreamWaitEvent
+        cuStreamWaitValue32_v2 cuStreamWaitValue64_v2 cuStreamWriteValue32_v2 cuStreamWriteValue64_v2
+        cuThreadExchangeStreamCaptureMode;
+    tensor_map: cuTensorMapEncodeIm2col cuTensorMapEncodeTiled cuTensorMapReplaceAddress;
+}

@@ -1,0 +1,178 @@
+//! The function table, and a context with the few conveniences that every test wants.
+
+use std::ffi::{CString, c_void};
+use std::marker::PhantomData;
+use std::path::Path;
+use std::process::Command;
+pub use std::ptr::{null, null_mut};
+use std::sync::Once;
+use std::time::Duration;
+
+pub use outboard_abi::cuda::*;
+use outboard_sim::Config;
+
+pub const MIB: usize = 1 << 20;
+pub const MEMORY_BYTES: usize = 256 * MIB;
+
+macro_rules! driver {
+    ($($name:ident($($arg:ident: $ty:ty),*) -> CUresult;)*) => {$(
+        #[allow(non_snake_case, dead_code, clippy::too_many_arguments)]
+        pub fn $name($($arg: $ty),*) -> CUresult {
+            let address = outboard_sim::symbol(stringify!($name)).expect(stringify!($name));
+            unsafe { std::mem::transmute::<*const c_void, unsafe extern "C" fn($($ty),*) -> CUresult>(address)($($arg),*) }
+        }
+    )*};
+}
+outboard_abi::for_each_cuda_function!(driver);
+
+macro_rules! ok {
+    ($call:expr) => {
+        assert_eq!($call, CUDA_SUCCESS, "{}", stringify!($call))
+    };
+}
+
+/// What a call that must succeed writes through its output.
+pub fn made<T>(call: impl FnOnce(*mut T) -> CUresult) -> T {
+    let mut value = std::mem::MaybeUninit::zeroed();
+    ok!(call(value.as_mut_ptr()));
+    unsafe { value.assume_init() }
+}
+
+/// Starts the driver, once, with three devices. Only the test of finite memory uses the last.
+pub fn start() {
+    static START: Once = Once::new();
+    START.call_once(|| {
+        outboard_sim::configure(Config {
+            devices: 3,
+            memory_bytes: MEMORY_BYTES as u64,
+            ledger: std::env::var_os("SIM_TEST_LEDGER").map(Into::into),
+            skip_unknown_kernels: std::env::var_os("SIM_TEST_SKIP").is_some(),
+            ..Config::default()
+        });
+        ok!(cuInit(0));
+        std::thread::spawn(|| {
+            std::thread::sleep(Duration::from_secs(600));
+            eprintln!("the simulator's tests have hung");
+            std::process::abort();
+        });
+    });
+}
+
+/// A context of the test's own, so that its faults spoil no other.
+pub struct Gpu(pub CUcontext);
+
+impl Gpu {
+    pub fn new() -> Gpu {
+        Gpu::on(0)
+    }
+
+    pub fn on(device: CUdevice) -> Gpu {
+        start();
+        Gpu(made(|out| cuCtxCreate_v2(out, 0, device)))
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        cuCtxDestroy_v2(self.0);
+    }
+}
+
+/// Device memory, freed with its context.
+#[derive(Clone, Copy)]
+pub struct Buffer<T>(pub CUdeviceptr, pub usize, PhantomData<T>);
+
+pub fn upload<T: Copy>(data: &[T]) -> Buffer<T> {
+    let address = made(|out| cuMemAlloc_v2(out, size_of_val(data)));
+    ok!(cuMemcpyHtoD_v2(address, data.as_ptr().cast(), size_of_val(data)));
+    Buffer(address, data.len(), PhantomData)
+}
+
+pub fn zeros<T: Copy + Default>(len: usize) -> Buffer<T> {
+    upload(&vec![T::default(); len])
+}
+
+pub fn download<T: Copy + Default>(address: CUdeviceptr, len: usize) -> Vec<T> {
+    let mut data = vec![T::default(); len];
+    ok!(cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), address, size_of_val(&data[..])));
+    data
+}
+
+impl<T: Copy + Default> Buffer<T> {
+    pub fn read(self) -> Vec<T> {
+        download(self.0, self.1)
+    }
+}
+
+#[allow(dead_code)]
+pub fn stream(flags: u32) -> CUstream {
+    made(|out| cuStreamCreateWithPriority(out, flags, 0))
+}
+
+pub fn ptx(body: &str) -> Vec<u8> {
+    format!(".version 8.0\n.target sm_90\n.address_size 64\n{body}\0").into_bytes()
+}
+
+pub fn load(image: &[u8]) -> CUmodule {
+    let mut log = [0u8; 512];
+    let mut names = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let (mut values, mut module) = ([log.as_mut_ptr().cast(), log.len() as *mut c_void], null_mut());
+    let code = cuModuleLoadDataEx(&mut module, image.as_ptr().cast(), 2, names.as_mut_ptr(), values.as_mut_ptr());
+    assert_eq!(code, CUDA_SUCCESS, "{}", String::from_utf8_lossy(&log[..values[1].addr()]));
+    module
+}
+
+pub fn function(module: CUmodule, name: &str) -> CUfunction {
+    let name = CString::new(name).unwrap();
+    made(|out| cuModuleGetFunction(out, module, name.as_ptr()))
+}
+
+/// Each argument is in the low bytes of a word.
+pub fn pointers(arguments: &[u64]) -> Vec<*mut c_void> {
+    arguments.iter().map(|argument| std::ptr::from_ref(argument).cast_mut().cast()).collect()
+}
+
+pub fn launch_on(stream: CUstream, function: CUfunction, grid: u32, block: u32, arguments: &[u64]) -> CUresult {
+    cuLaunchKernel(function, grid, 1, 1, block, 1, 1, 0, stream, pointers(arguments).as_mut_ptr(), null_mut())
+}
+
+/// Launches a kernel, and gives the result of waiting for it.
+pub fn run(function: CUfunction, grid: u32, block: u32, arguments: &[u64]) -> CUresult {
+    ok!(launch_on(null_mut(), function, grid, block, arguments));
+    cuCtxSynchronize()
+}
+
+/// Compiles a file of `kernels/` with the nvcc that `OUTBOARD_NVCC` names.
+pub fn compile(file: &str, options: &[&str]) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    let status = Command::new(std::env::var_os("OUTBOARD_NVCC").unwrap_or("nvcc".into()))
+        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sim/kernels"))
+        .args([file, "-std=c++17", "-o"])
+        .arg(folder.path().join("image"))
+        .args(options)
+        .status()
+        .expect("nvcc is needed: run `cargo xtask test`, or set OUTBOARD_NVCC");
+    assert!(status.success(), "nvcc failed on {file}");
+    let mut image = std::fs::read(folder.path().join("image")).unwrap();
+    image.push(0);
+    image
+}
+
+/// A command that runs the calling test again in a new process, where `is_child` is true.
+pub fn again() -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).env("SIM_TEST_CHILD", "1");
+    command
+}
+
+pub fn is_child() -> bool {
+    std::env::var_os("SIM_TEST_CHILD").is_some()
+}
+
+/// The standard output and error of a child that must pass.
+pub fn output_of(command: &mut Command) -> (String, String) {
+    let output = command.output().unwrap();
+    let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{out}{error}");
+    (out, error)
+}

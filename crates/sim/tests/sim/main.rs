@@ -1,0 +1,8 @@
+//! Drives the simulator through its C functions, as a worker does.
+#![allow(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks, reason = "every line is a call of the driver")]
+
+#[macro_use]
+mod harness;
+
+mod instructions;
+mod kernels;
