@@ -104,7 +104,6 @@ impl<T: Copy + Default> Buffer<T> {
     }
 }
 
-#[allow(dead_code)]
 pub fn stream(flags: u32) -> CUstream {
     made(|out| cuStreamCreateWithPriority(out, flags, 0))
 }
@@ -175,4 +174,32 @@ pub fn output_of(command: &mut Command) -> (String, String) {
     let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success(), "{out}{error}");
     (out, error)
+}
+
+/// Small kernels for the tests of everything but kernels.
+pub fn small(name: &str) -> CUfunction {
+    function(load(&ptx(include_str!("kernels/small.ptx"))), name)
+}
+
+/// Holds up a stream until it is opened, by a plain store of the host's.
+pub struct Gate(*mut u32);
+
+impl Gate {
+    pub fn new() -> Gate {
+        Gate(made(|out| cuMemHostAlloc(out, 4, 0)).cast())
+    }
+
+    pub fn closing(stream: CUstream) -> Gate {
+        let gate = Gate::new();
+        ok!(cuStreamWaitValue32_v2(stream, gate.address(), 1, CU_STREAM_WAIT_VALUE_EQ));
+        gate
+    }
+
+    pub fn address(&self) -> CUdeviceptr {
+        self.0 as CUdeviceptr
+    }
+
+    pub fn open(&self) {
+        unsafe { self.0.write_volatile(1) }
+    }
 }

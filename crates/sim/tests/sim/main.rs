@@ -4,5 +4,9 @@
 #[macro_use]
 mod harness;
 
+mod graphs;
 mod instructions;
 mod kernels;
+mod memory;
+mod modules;
+mod streams;
