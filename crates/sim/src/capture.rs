@@ -112,7 +112,10 @@ impl State {
     }
 
     pub fn record_event(&mut self, event: Handle, stream: Handle, external: bool) -> Result {
-        require(self.events.get(event)?.context.handle == self.stream(stream)?.1.handle, CUDA_ERROR_INVALID_HANDLE)?;
+        require(
+            self.events.get(event)?.context.home().handle == self.stream(stream)?.1.home().handle,
+            CUDA_ERROR_INVALID_HANDLE,
+        )?;
         if self.is_capturing(stream)? && !external {
             self.events.get_mut(event)?.record = Record::Captured(self.frontier(stream)?.clone());
             return Ok(());

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Condvar, PoisonError, mpsc};
+use std::sync::{Arc, Condvar, OnceLock, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
@@ -21,6 +21,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 static READY: Condvar = Condvar::new();
 static FINISHED: Condvar = Condvar::new();
+static TO_HOST: OnceLock<mpsc::Sender<(Option<TaskId>, Work)>> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TaskId(u64);
@@ -118,22 +119,28 @@ pub fn wait_to_the_end(state: Guard, context: &Context, id: TaskId) -> Result {
 
 pub fn start() -> std::io::Result<()> {
     let (to_host, calls) = mpsc::channel();
+    TO_HOST.get_or_init(|| to_host);
     std::thread::Builder::new().name("sim-host".into()).spawn(move || call_host_functions(&calls))?;
-    std::thread::Builder::new().name("sim-engine".into()).spawn(move || run(&to_host)).map(drop)
+    std::thread::Builder::new().name("sim-engine".into()).spawn(run).map(drop)
 }
 
-fn call_host_functions(calls: &mpsc::Receiver<(TaskId, Work)>) {
+/// Has a host function called, and then finishes its task if it has one.
+pub fn call_on_host(task: Option<TaskId>, work: Work) {
+    TO_HOST.get().map(|to_host| to_host.send((task, work)));
+}
+
+fn call_host_functions(calls: &mpsc::Receiver<(Option<TaskId>, Work)>) {
     state::IN_HOST_FUNCTION.set(true);
     for (id, work) in calls {
         if let Work::Host(function, data) = work {
             // SAFETY: whoever queued the function vouches for it and for its data.
             unsafe { function(data as *mut _) };
         }
-        state::always().tasks.finish(id);
+        id.inspect(|&id| state::always().tasks.finish(id));
     }
 }
 
-fn run(to_host: &mpsc::Sender<(TaskId, Work)>) {
+fn run() {
     let mut state = state::always();
     // How many slices in a row have only waited.
     let (mut fruitless, mut nap) = (0, SHORTEST_NAP);
@@ -158,7 +165,7 @@ fn run(to_host: &mpsc::Sender<(TaskId, Work)>) {
             }
             _ if job.context.check().is_err() => Progress::Done,
             Work::Host(..) => {
-                let _ = to_host.send((id, job.work));
+                call_on_host(Some(id), job.work);
                 continue;
             }
             Work::Branch(conditional, bodies) => match bodies.get(conditional.choose()) {

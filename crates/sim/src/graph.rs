@@ -40,11 +40,40 @@ impl Conditional {
     }
 }
 
+/// Its work is the destructor, which runs when it is dropped.
+pub struct UserObject(pub Work);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        crate::engine::call_on_host(None, self.0.clone());
+    }
+}
+
+/// The user objects that one owner holds, and how often it holds each.
+#[derive(Clone, Default)]
+pub struct Holdings(HashMap<Handle, (Arc<UserObject>, u64)>);
+
+impl Holdings {
+    pub fn retain(&mut self, handle: Handle, object: Arc<UserObject>, count: u32) {
+        self.0.entry(handle).or_insert((object, 0)).1 += u64::from(count);
+    }
+
+    pub fn release(&mut self, handle: Handle, count: u32) -> Result {
+        let (_, held) = self.0.get_mut(&handle).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        *held = held.checked_sub(count.into()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        self.0.retain(|_, (_, held)| *held > 0);
+        Ok(())
+    }
+}
+
 #[derive(Default)]
 pub struct Graph {
+    pub objects: Holdings,
     /// In order of creation.
     pub nodes: Vec<Handle>,
     pub conditions: Vec<Arc<Condition>>,
+    /// How many nodes it has ever had.
+    pub nodes_made: u32,
     /// How many nodes it lies inside. If any, it goes when its node does.
     pub depth: usize,
 }
@@ -55,6 +84,8 @@ pub struct Node {
     pub work: Work,
     pub after: Vec<Dependency>,
     pub cloned_from: Option<Handle>,
+    /// Its number in its graph, which its copies have too.
+    pub local_id: u32,
     /// Launch attributes that change nothing here, kept to be given back.
     pub hints: Given<HashMap<CUlaunchAttributeID, CUlaunchAttributeValue>>,
     /// An array that a query of its parameters has lent to the caller.
@@ -105,17 +136,25 @@ pub struct Plan {
     order: Vec<usize>,
     /// Those of inner graphs too.
     conditions: Vec<Arc<Condition>>,
+    _objects: Holdings,
 }
 
 pub struct Exec {
-    pub plan: Plan,
+    /// Shared with the launches that have not ended.
+    pub plan: Arc<Plan>,
     pub flags: u64,
     /// Launches of one executable graph never overlap.
     pub last: Option<TaskId>,
 }
 
+impl Exec {
+    pub fn step(&mut self, node: Handle) -> Result<&mut Step> {
+        Arc::make_mut(&mut self.plan).step(node).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+}
+
 impl Plan {
-    pub fn step(&mut self, node: Handle) -> Option<&mut Step> {
+    fn step(&mut self, node: Handle) -> Option<&mut Step> {
         self.steps.iter_mut().find_map(|step| match step.node == node {
             true => Some(step),
             false if step.inner.is_empty() => None,
@@ -195,7 +234,10 @@ impl State {
         self.check_dependencies(graph, after)?;
         let (work, context, after) = (self.adopt(graph, work)?, context.into(), after.to_vec());
         let hints = Given(HashMap::new());
-        let node = self.nodes.add(Node { graph, context, work, after, cloned_from: None, hints, lent: Vec::new() });
+        let local_id = self.graph(graph)?.nodes_made;
+        self.graph(graph)?.nodes_made += 1;
+        let node =
+            self.nodes.add(Node { graph, context, work, after, cloned_from: None, local_id, hints, lent: Vec::new() });
         self.graph(graph).map(|graph| graph.nodes.push(node)).map(|()| node)
     }
 
@@ -220,14 +262,16 @@ impl State {
     }
 
     pub fn clone_graph(&mut self, original: Handle, depth: usize) -> Result<Handle> {
-        let nodes = self.graph(original)?.nodes.clone();
+        let (nodes, objects) = self.graph(original).map(|graph| (graph.nodes.clone(), graph.objects.clone()))?;
         let graph = self.inner_graph(depth)?;
+        self.graph(graph)?.objects = objects;
         let mut copy_nodes = || {
             let mut copies = HashMap::new();
             for &old in &nodes {
-                let Node { context, work, hints, .. } = self.node(old)?;
+                let &mut Node { ref context, ref work, ref hints, local_id, .. } = self.node(old)?;
                 require(!matches!(work, Work::Conditional(_)), CUDA_ERROR_NOT_SUPPORTED)?;
                 let (context, work, hints) = (context.clone(), work.clone(), hints.clone());
+                self.graph(graph)?.nodes_made = local_id;
                 let new = self.add_node(graph, &[], context, work)?;
                 self.node(new).map(|node| (node.cloned_from, node.hints) = (Some(old), hints))?;
                 copies.insert(old, new);
@@ -263,9 +307,10 @@ impl State {
 
     /// Fails if the graph has a cycle, or a node that may not be where it is.
     pub fn plan(&self, graph: Handle, in_conditional: bool) -> Result<Plan> {
-        let Graph { nodes, conditions, .. } = self.graphs.get(graph).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+        let Graph { nodes, conditions, objects, .. } = self.graphs.get(graph).or(Err(CUDA_ERROR_INVALID_VALUE))?;
         let indices: HashMap<Handle, usize> = nodes.iter().copied().zip(0..).collect();
-        let mut plan = Plan { steps: Vec::new(), order: Vec::new(), conditions: conditions.clone() };
+        let mut plan =
+            Plan { steps: Vec::new(), order: Vec::new(), conditions: conditions.clone(), _objects: objects.clone() };
         let mut dependents = vec![Vec::new(); nodes.len()];
         for (index, &handle) in nodes.iter().enumerate() {
             let Node { context, work, after, .. } = self.nodes.get(handle)?;
@@ -332,7 +377,7 @@ impl State {
                 after = vec![state.tasks.add(context, Work::Fill(fill), &after)];
             }
             let all = state.spawn_plan(&plan, &after);
-            state.tasks.add(context, Work::Keep { _conditions: plan.conditions }, &all)
+            state.tasks.add(context, Work::Keep { _plan: plan }, &all)
         })?;
         self.exec(exec).map(|exec| exec.last = Some(task))
     }

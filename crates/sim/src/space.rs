@@ -60,7 +60,9 @@ pub enum Origin {
     /// Host memory of the caller's, registered in a context.
     Registered(usize),
     HostAllocated(usize),
-    /// Variables, arrays and the like.
+    /// Managed variables.
+    Managed,
+    /// Other variables, arrays and the like.
     Internal,
 }
 
@@ -133,8 +135,12 @@ pub struct Allocation(Pages);
 
 impl Allocation {
     pub fn new(len_bytes: u64) -> Result<Allocation> {
+        Allocation::of(Origin::Internal, len_bytes)
+    }
+
+    pub fn of(origin: Origin, len_bytes: u64) -> Result<Allocation> {
         let pages = Pages::zeroed(len_bytes.max(1))?;
-        write().regions.insert(pages.address, Region::identity(pages.address, pages.len_bytes, Origin::Internal));
+        write().regions.insert(pages.address, Region::identity(pages.address, pages.len_bytes, origin));
         Ok(Allocation(pages))
     }
 

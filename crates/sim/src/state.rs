@@ -4,11 +4,11 @@
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Instant;
 
 use outboard_abi::cuda::*;
@@ -16,7 +16,7 @@ use outboard_abi::cuda::*;
 use crate::capture::{Capture, Frontier};
 use crate::code::{Function, Instance, Variables};
 use crate::engine::{TaskId, Tasks};
-use crate::graph::{Exec, Graph, Node};
+use crate::graph::{Exec, Graph, Holdings, Node, UserObject};
 use crate::ledger::{Share, SharedEvent};
 use crate::program::Program;
 use crate::run::{Heap, Texture};
@@ -84,9 +84,15 @@ impl<T> Table<T> {
     }
 }
 
+pub struct Green {
+    pub primary: Arc<Context>,
+    pub multiprocessors: u32,
+}
+
 pub struct Context {
     pub handle: Handle,
     pub device: usize,
+    pub green: Option<Green>,
     /// Its legacy stream.
     pub legacy: Handle,
     /// The sticky error.
@@ -99,9 +105,16 @@ pub struct Settings {
     /// By `CUlimit`.
     pub limits: [usize; 7],
     pub cache: CUfunc_cache,
+    /// The contexts to which peer access is enabled. Only `cuMemSetAccess` gives rights, though.
+    pub peers: HashSet<Handle>,
 }
 
 impl Context {
+    /// The context whose modules and events it uses.
+    pub fn home(self: &Arc<Context>) -> &Arc<Context> {
+        self.green.as_ref().map_or(self, |green| &green.primary)
+    }
+
     pub fn check(&self) -> Result {
         let fault = self.fault.load(SeqCst);
         require(fault == CUDA_SUCCESS, fault)
@@ -124,6 +137,8 @@ pub struct Stream {
     pub context: Arc<Context>,
     pub flags: u32,
     pub priority: i32,
+    /// Attributes that change nothing here, kept to be given back.
+    pub hints: Given<HashMap<CUstreamAttrID, CUstreamAttrValue>>,
     pub last: Option<TaskId>,
     pub capture: Option<Frontier>,
     /// It lives on until its work is done, as the legacy stream and the context still wait for that.
@@ -132,7 +147,7 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(context: Arc<Context>, flags: u32, priority: i32) -> Stream {
-        Stream { context, flags, priority, last: None, capture: None, destroyed: false }
+        Stream { context, flags, priority, hints: Given(HashMap::new()), last: None, capture: None, destroyed: false }
     }
 
     pub fn blocks_with(&self, context: &Context) -> bool {
@@ -212,6 +227,9 @@ pub struct State {
     /// What `cuMemAlloc` gave, by address, with its context.
     pub allocations: Table<(Handle, Allocation, Share)>,
     pub arrays: Table<Array>,
+    /// The arrays that are its levels.
+    pub mipmaps: Table<Vec<Handle>>,
+    pub samplings: Table<CUDA_TEXTURE_DESC>,
     pub modules: Table<Module>,
     pub functions: Table<Arc<Function>>,
     pub libraries: Table<Library>,
@@ -224,13 +242,18 @@ pub struct State {
     pub graphs: Table<Graph>,
     pub nodes: Table<Node>,
     pub execs: Table<Exec>,
+    pub user_objects: Table<Weak<UserObject>>,
+    pub held_by_caller: Holdings,
+    /// The number of multiprocessors in each set of resources.
+    pub resource_sets: Table<u32>,
 }
 
 impl State {
-    pub fn create_context(&mut self, handle: Handle, device: usize) {
+    pub fn create_context(&mut self, handle: Handle, device: usize, green: Option<Green>) {
         let limits = [1024, 1 << 20, 8 << 20, 2, 2048, 64, 0];
-        let settings = Settings { limits, cache: 0 }.into();
-        let context = Context { handle, device, legacy: new_handle(), fault: 0.into(), settings, heap: None.into() };
+        let settings = Settings { limits, cache: 0, peers: HashSet::new() }.into();
+        let context =
+            Context { handle, device, green, legacy: new_handle(), fault: 0.into(), settings, heap: None.into() };
         let context = Arc::new(context);
         self.streams.0.insert(context.legacy, Stream::new(context.clone(), 0, 0));
         self.contexts.0.insert(handle, context);

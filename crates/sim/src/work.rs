@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use outboard_abi::cuda::*;
 
-use crate::graph::{Condition, Conditional, Plan};
+use crate::graph::{Conditional, Plan};
 use crate::ledger::SharedEvent;
 use crate::run::{Fault, Launch, Progress};
 use crate::space::{self, ALL_DEVICES, Space};
@@ -43,9 +43,9 @@ pub enum Work {
     Mark(Arc<OnceLock<Instant>>, Option<(Arc<SharedEvent>, u64)>),
     AwaitShared(Arc<SharedEvent>, u64),
     Branch(Conditional, Arc<Vec<Plan>>),
-    /// Ends a graph's launch, and keeps its conditions until then.
+    /// Ends a graph's launch, and keeps its conditions and user objects until then.
     Keep {
-        _conditions: Vec<Arc<Condition>>,
+        _plan: Arc<Plan>,
     },
 }
 

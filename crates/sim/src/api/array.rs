@@ -8,6 +8,7 @@ use crate::state::Array;
 
 const TEXTURE_ALIGNMENT: u64 = 512;
 const PITCH_ALIGNMENT: usize = 32;
+const MAX_LINEAR_WIDTH: usize = 1 << 28;
 
 /// Tightly packed rows, read with no filter.
 fn layout(address: u64, size: [usize; 3], format: CUarray_format, channels: c_uint) -> Result<Texture> {
@@ -56,6 +57,47 @@ pub unsafe fn cuArrayDestroy(array: CUarray) -> Result {
     enter()?.arrays.remove(array.addr()).and(waited)
 }
 
+/// Its levels are ordinary arrays. Textures cannot be made of the whole.
+pub unsafe fn cuMipmappedArrayCreate(
+    out: *mut CUmipmappedArray,
+    descriptor: *const CUDA_ARRAY3D_DESCRIPTOR,
+    count: c_uint,
+) -> Result {
+    let (it, mut levels) = (get(descriptor)?, Vec::new());
+    valid(!out.is_null())?;
+    let has_depth = it.Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP) == 0;
+    let largest = it.Width.max(it.Height).max(if has_depth { it.Depth } else { 1 });
+    let created = (0..count.clamp(1, 1 + largest.max(1).ilog2())).try_for_each(|level| {
+        let halve = |len: usize| (len >> level).max(len.min(1));
+        let Depth = if has_depth { halve(it.Depth) } else { it.Depth };
+        let (descriptor, mut array) =
+            (CUDA_ARRAY3D_DESCRIPTOR { Width: halve(it.Width), Height: halve(it.Height), Depth, ..it }, null_mut());
+        cuArray3DCreate_v2(&mut array, &descriptor).map(|()| levels.push(array.addr()))
+    });
+    let mut state = enter()?;
+    created.inspect_err(|_| state.arrays.0.retain(|array, _| !levels.contains(array)))?;
+    put(out, state.mipmaps.add(levels) as CUmipmappedArray)
+}
+
+pub unsafe fn cuMipmappedArrayGetLevel(out: *mut CUarray, mipmap: CUmipmappedArray, level: c_uint) -> Result {
+    put(out, *enter()?.mipmaps.get(mipmap.addr())?.get(level as usize).ok_or(CUDA_ERROR_INVALID_VALUE)? as CUarray)
+}
+
+pub unsafe fn cuMipmappedArrayDestroy(mipmap: CUmipmappedArray) -> Result {
+    let levels = enter()?.mipmaps.remove(mipmap.addr())?;
+    levels.into_iter().map(|level| cuArrayDestroy(level as CUarray)).fold(Ok(()), Result::and)
+}
+
+pub unsafe fn cuDeviceGetTexture1DLinearMaxWidth(
+    width: *mut usize,
+    format: CUarray_format,
+    channels: c_uint,
+    device: CUdevice,
+) -> Result {
+    super::device::ordinal(device).and(layout(0, [1; 3], format, channels))?;
+    put(width, MAX_LINEAR_WIDTH)
+}
+
 unsafe fn resource(state: &State, it: &CUDA_RESOURCE_DESC) -> Result<Texture> {
     let texture = match it.resType {
         CU_RESOURCE_TYPE_ARRAY => return Ok(state.arrays.get(it.res.array.hArray.addr())?.layout),
@@ -63,7 +105,7 @@ unsafe fn resource(state: &State, it: &CUDA_RESOURCE_DESC) -> Result<Texture> {
             let linear = it.res.linear;
             let one = layout(linear.devPtr, [1; 3], linear.format, linear.numChannels)?;
             let width = linear.sizeInBytes / one.pitch_bytes as usize;
-            valid((1..=1 << 28).contains(&width))?;
+            valid((1..=MAX_LINEAR_WIDTH).contains(&width))?;
             layout(linear.devPtr, [width, 1, 1], linear.format, linear.numChannels)?
         }
         CU_RESOURCE_TYPE_PITCH2D => {
@@ -81,8 +123,9 @@ unsafe fn resource(state: &State, it: &CUDA_RESOURCE_DESC) -> Result<Texture> {
     Ok(texture)
 }
 
-unsafe fn add_object(out: *mut u64, texture: Texture) -> Result {
-    let object = state::new_handle() as u64;
+unsafe fn add_object(out: *mut u64, texture: Texture, sampling: CUDA_TEXTURE_DESC) -> Result {
+    valid(!out.is_null())?;
+    let object = enter()?.samplings.add(sampling) as u64;
     put(out, object).map(|()| _ = space::write().textures.insert(object, texture))
 }
 
@@ -101,7 +144,7 @@ pub unsafe fn cuTexObjectCreate(
     if source.resType == CU_RESOURCE_TYPE_LINEAR {
         // Linear memory is never filtered, and reads as zero past its ends.
         texture.address_modes = [CU_TR_ADDRESS_MODE_BORDER; 3];
-        return add_object(out, texture);
+        return add_object(out, texture, sampling);
     }
     let gives_floats = match texture.format {
         CU_AD_FORMAT_FLOAT | CU_AD_FORMAT_HALF => true,
@@ -110,17 +153,22 @@ pub unsafe fn cuTexObjectCreate(
     valid(gives_floats || sampling.filterMode == CU_TR_FILTER_MODE_POINT)?;
     (texture.address_modes, texture.filter, texture.border) =
         (sampling.addressMode, sampling.filterMode, sampling.borderColor);
-    add_object(out, texture)
+    add_object(out, texture, sampling)
 }
 
 pub unsafe fn cuSurfObjectCreate(out: *mut CUsurfObject, source: *const CUDA_RESOURCE_DESC) -> Result {
     let source = current().and_then(|_| get(source))?;
     valid(source.resType == CU_RESOURCE_TYPE_ARRAY)?;
     let texture = resource(&*enter()?, &source)?;
-    add_object(out, texture)
+    add_object(out, texture, CUDA_TEXTURE_DESC::default())
+}
+
+pub unsafe fn cuTexObjectGetTextureDesc(out: *mut CUDA_TEXTURE_DESC, object: CUtexObject) -> Result {
+    put(out, *enter()?.samplings.get(object as Handle).or(Err(CUDA_ERROR_INVALID_VALUE))?)
 }
 
 pub unsafe fn cuTexObjectDestroy(object: CUtexObject) -> Result {
-    state::usable().and_then(|()| valid(object == 0 || space::write().textures.remove(&object).is_some()))
+    enter()?.samplings.0.remove(&(object as Handle));
+    valid(object == 0 || space::write().textures.remove(&object).is_some())
 }
 pub use cuTexObjectDestroy as cuSurfObjectDestroy;

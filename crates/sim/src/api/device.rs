@@ -82,7 +82,7 @@ pub unsafe fn cuDevicePrimaryCtxRetain(out: *mut CUcontext, device: CUdevice) ->
     let handle = *handle;
     put(out, handle as CUcontext).map(|()| *count += 1)?;
     if state.contexts.get(handle).is_err() {
-        state.create_context(handle, device);
+        state.create_context(handle, device, None);
     }
     Ok(())
 }
@@ -109,7 +109,7 @@ pub unsafe fn cuDevicePrimaryCtxReset_v2(device: CUdevice) -> Result {
 pub unsafe fn cuCtxCreate_v2(out: *mut CUcontext, flags: c_uint, device: CUdevice) -> Result {
     let (device, handle) = (ordinal(device)?, state::new_handle());
     valid(flags <= CU_CTX_FLAGS_MASK).and_then(|()| put(out, handle as CUcontext))?;
-    enter()?.create_context(handle, device);
+    enter()?.create_context(handle, device, None);
     state::CURRENT.set(handle);
     Ok(())
 }
@@ -196,4 +196,14 @@ pub unsafe fn cuCtxSetSharedMemConfig(banks: CUsharedconfig) -> Result {
 
 pub unsafe fn cuCtxResetPersistingL2Cache() -> Result {
     current().map(drop)
+}
+
+pub unsafe fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) -> Result {
+    let (context, peer) = (current()?, enter()?.context(peer.addr())?);
+    valid(flags == 0).and(require(context.device != peer.device, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED))?;
+    require(lock(&context.settings).peers.insert(peer.handle), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+}
+
+pub unsafe fn cuCtxDisablePeerAccess(peer: CUcontext) -> Result {
+    require(lock(&current()?.settings).peers.remove(&peer.addr()), CUDA_ERROR_PEER_ACCESS_NOT_ENABLED)
 }

@@ -194,7 +194,7 @@ pub unsafe fn cuGraphInstantiateWithParams(
         if plan.is_ok() { CUDA_GRAPH_INSTANTIATE_SUCCESS } else { CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE };
     put(params, CUDA_GRAPH_INSTANTIATE_PARAMS { hErrNode_out: null_mut(), result_out, ..given })?;
     let flags = given.flags & !u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD);
-    put(out, state.execs.add(Exec { plan: plan?, flags, last: None }) as CUgraphExec)
+    put(out, state.execs.add(Exec { plan: plan?.into(), flags, last: None }) as CUgraphExec)
 }
 
 pub unsafe fn cuGraphExecGetFlags(exec: CUgraphExec, flags: *mut u64) -> Result {
@@ -226,11 +226,11 @@ pub unsafe fn cuGraphExecUpdate_v2(
     let updated = exec.plan.updated(new);
     let (result, node) = updated.as_ref().err().copied().unwrap_or((CU_GRAPH_EXEC_UPDATE_SUCCESS, 0));
     put(info, CUgraphExecUpdateResultInfo { result, errorNode: node as CUgraphNode, errorFromNode: null_mut() })?;
-    updated.map(|plan| exec.plan = plan).or(Err(CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE))
+    updated.map(|plan| exec.plan = plan.into()).or(Err(CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE))
 }
 
 fn enabled(state: &mut State, exec: CUgraphExec, node: CUgraphNode) -> Result<&mut bool> {
-    let step = state.exec(exec.addr())?.plan.step(node.addr()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let step = state.exec(exec.addr())?.step(node.addr())?;
     valid(matches!(step.work, Work::Kernel(..) | Work::Copy(_) | Work::Fill(_))).map(|()| &mut step.enabled)
 }
 
@@ -240,4 +240,56 @@ pub unsafe fn cuGraphNodeGetEnabled(exec: CUgraphExec, node: CUgraphNode, is_ena
 
 pub unsafe fn cuGraphNodeSetEnabled(exec: CUgraphExec, node: CUgraphNode, is_enabled: c_uint) -> Result {
     enabled(&mut *enter()?, exec, node).map(|enabled| *enabled = is_enabled != 0)
+}
+
+/// Handles are distinct multiples of 16.
+fn id_of(handle: Handle) -> c_uint {
+    (handle / 16) as c_uint
+}
+
+pub unsafe fn cuGraphGetId(graph: CUgraph, id: *mut c_uint) -> Result {
+    enter()?.graph(graph.addr()).and_then(|_| put(id, id_of(graph.addr())))
+}
+
+pub unsafe fn cuGraphExecGetId(exec: CUgraphExec, id: *mut c_uint) -> Result {
+    enter()?.exec(exec.addr()).and_then(|_| put(id, id_of(exec.addr())))
+}
+
+pub unsafe fn cuGraphNodeGetLocalId(node: CUgraphNode, id: *mut c_uint) -> Result {
+    put(id, enter()?.node(node.addr())?.local_id)
+}
+
+pub unsafe fn cuGraphNodeGetToolsId(node: CUgraphNode, id: *mut c_ulonglong) -> Result {
+    put(id, enter()?.node(node.addr()).map(|node| u64::from(id_of(node.graph)) << 32 | u64::from(node.local_id))?)
+}
+
+pub unsafe fn cuGraphNodeGetContainingGraph(node: CUgraphNode, graph: *mut CUgraph) -> Result {
+    put(graph, enter()?.node(node.addr())?.graph as CUgraph)
+}
+
+/// Draws the nodes and edges, with no more detail for any flag.
+pub unsafe fn cuGraphDebugDotPrint(graph: CUgraph, path: *const c_char, _flags: c_uint) -> Result {
+    use std::os::unix::ffi::OsStrExt;
+
+    let (mut state, mut dot) = (enter()?, String::from("digraph dot {\n"));
+    for handle in state.graph(graph.addr())?.nodes.clone() {
+        let node = state.node(handle)?;
+        let label = match &node.work {
+            Work::Kernel(launch) => launch.function.kernel().name.to_string_lossy().replace(['"', '\\'], "_"),
+            Work::Copy(_) => "MEMCPY".into(),
+            Work::Fill(_) => "MEMSET".into(),
+            Work::Host(..) => "HOST".into(),
+            Work::Values(_) => "BATCH_MEM_OP".into(),
+            Work::Record(_) => "EVENT_RECORD".into(),
+            Work::Wait(_) => "EVENT_WAIT".into(),
+            Work::Child(_) => "GRAPH".into(),
+            Work::Conditional(_) => "CONDITIONAL".into(),
+            _ => "EMPTY".into(),
+        };
+        dot += &format!("{} [label=\"{label}\"];\n", id_of(handle));
+        dot.extend(node.after.iter().map(|(earlier, _)| format!("{} -> {};\n", id_of(*earlier), id_of(handle))));
+    }
+    drop(state);
+    std::fs::write(std::ffi::OsStr::from_bytes(text(path)?.to_bytes()), dot + "}\n")
+        .or(Err(CUDA_ERROR_OPERATING_SYSTEM))
 }

@@ -129,7 +129,8 @@ unsafe fn launch(
         extra,
         ..Default::default()
     };
-    let is_foreign = state.functions.get(func.addr()).is_ok_and(|it| it.instance.context.handle != context.handle);
+    let is_foreign =
+        state.functions.get(func.addr()).is_ok_and(|it| it.instance.context.handle != context.home().handle);
     require(!is_foreign, CUDA_ERROR_INVALID_HANDLE)?;
     let work = prepare(&mut state, &params, attributes, |_| Ok(context))?;
     state.submit(stream, work)?;

@@ -317,3 +317,10 @@ pub unsafe fn cuMemHostGetDevicePointer_v2(out: *mut CUdeviceptr, host: *mut c_v
     valid(flags == 0 && matches!(origin, Some(Origin::Registered(_) | Origin::HostAllocated(_))))?;
     put(out, host as CUdeviceptr)
 }
+
+/// Answers only whether memory is managed, which only variables here are.
+pub unsafe fn cuPointerGetAttribute(out: *mut c_void, attribute: CUpointer_attribute, address: CUdeviceptr) -> Result {
+    state::usable().and(require(attribute == CU_POINTER_ATTRIBUTE_IS_MANAGED, CUDA_ERROR_NOT_SUPPORTED))?;
+    let origin = space::read().find(address).ok_or(CUDA_ERROR_INVALID_VALUE)?.1.origin;
+    put(out.cast(), c_uint::from(origin == Origin::Managed))
+}

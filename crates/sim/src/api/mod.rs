@@ -11,12 +11,14 @@ mod copy;
 mod device;
 mod function;
 mod graph;
+mod green;
 mod launch;
 mod memory;
 mod module;
 mod node;
 mod stream;
 mod tensor_map;
+mod user_object;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -100,33 +102,38 @@ macro_rules! exports {
 }
 
 exports! {
-    array: cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuSurfObjectCreate cuSurfObjectDestroy
-        cuTexObjectCreate cuTexObjectDestroy;
+    array: cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuDeviceGetTexture1DLinearMaxWidth
+        cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel cuSurfObjectCreate cuSurfObjectDestroy
+        cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetTextureDesc;
     copy: cuMemcpy3DAsync_v2 cuMemcpyAsync cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2
         cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2 cuMemsetD16Async cuMemsetD2D16Async cuMemsetD2D32Async cuMemsetD2D8Async
         cuMemsetD32Async cuMemsetD8Async;
-    device: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxGetCacheConfig cuCtxGetCurrent cuCtxGetDevice cuCtxGetLimit
-        cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxResetPersistingL2Cache cuCtxSetCacheConfig
-        cuCtxSetCurrent cuCtxSetLimit cuCtxSetSharedMemConfig cuCtxSynchronize cuCtxSynchronize_v2 cuDeviceCanAccessPeer
-        cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName cuDeviceGetP2PAttribute cuDeviceGetPCIBusId
-        cuDeviceGetUuid cuDeviceGetUuid_v2 cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2
-        cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuGetErrorName cuInit;
+    device: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxDisablePeerAccess cuCtxEnablePeerAccess cuCtxGetCacheConfig
+        cuCtxGetCurrent cuCtxGetDevice cuCtxGetLimit cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange
+        cuCtxResetPersistingL2Cache cuCtxSetCacheConfig cuCtxSetCurrent cuCtxSetLimit cuCtxSetSharedMemConfig
+        cuCtxSynchronize cuCtxSynchronize_v2 cuDeviceCanAccessPeer cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount
+        cuDeviceGetName cuDeviceGetP2PAttribute cuDeviceGetPCIBusId cuDeviceGetUuid cuDeviceGetUuid_v2
+        cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2
+        cuDriverGetVersion cuGetErrorName cuInit;
     function: cuFuncGetAttribute cuFuncGetModule cuFuncGetName cuFuncGetParamInfo cuFuncLoad cuFuncSetAttribute
         cuFuncSetCacheConfig cuFuncSetSharedMemConfig cuKernelGetAttribute cuKernelGetName cuKernelGetParamInfo
         cuKernelSetAttribute cuKernelSetCacheConfig cuOccupancyAvailableDynamicSMemPerBlock
         cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
         cuOccupancyMaxActiveClusters cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags
         cuOccupancyMaxPotentialClusterSize;
-    graph: cuGraphAddDependencies_v2 cuGraphClone cuGraphConditionalHandleCreate cuGraphCreate cuGraphDestroy
-        cuGraphDestroyNode cuGraphExecDestroy cuGraphExecGetFlags cuGraphExecUpdate_v2 cuGraphGetEdges_v2
-        cuGraphGetNodes cuGraphGetRootNodes cuGraphInstantiateWithFlags cuGraphInstantiateWithParams cuGraphLaunch
-        cuGraphNodeFindInClone cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled
-        cuGraphNodeGetType cuGraphNodeSetEnabled cuGraphRemoveDependencies_v2 cuGraphUpload;
+    graph: cuGraphAddDependencies_v2 cuGraphClone cuGraphConditionalHandleCreate cuGraphCreate cuGraphDebugDotPrint
+        cuGraphDestroy cuGraphDestroyNode cuGraphExecDestroy cuGraphExecGetFlags cuGraphExecGetId cuGraphExecUpdate_v2
+        cuGraphGetEdges_v2 cuGraphGetId cuGraphGetNodes cuGraphGetRootNodes cuGraphInstantiateWithFlags
+        cuGraphInstantiateWithParams cuGraphLaunch cuGraphNodeFindInClone cuGraphNodeGetContainingGraph
+        cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled cuGraphNodeGetLocalId
+        cuGraphNodeGetToolsId cuGraphNodeGetType cuGraphNodeSetEnabled cuGraphRemoveDependencies_v2 cuGraphUpload;
+    green: cuCtxFromGreenCtx cuCtxGetDevResource cuDevResourceGenerateDesc cuDevSmResourceSplitByCount
+        cuDeviceGetDevResource cuGreenCtxCreate cuGreenCtxDestroy cuGreenCtxGetDevResource;
     launch: cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx;
     memory: cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemExportToShareableHandle cuMemFreeHost
         cuMemFree_v2 cuMemGetAllocationGranularity cuMemGetAllocationPropertiesFromHandle cuMemGetInfo_v2 cuMemHostAlloc
         cuMemHostGetDevicePointer_v2 cuMemHostRegister_v2 cuMemHostUnregister cuMemImportFromShareableHandle cuMemMap
-        cuMemRelease cuMemSetAccess cuMemUnmap;
+        cuMemRelease cuMemSetAccess cuMemUnmap cuPointerGetAttribute;
     module: cuKernelGetFunction cuLibraryEnumerateKernels cuLibraryGetGlobal cuLibraryGetKernel cuLibraryGetKernelCount
         cuLibraryGetManaged cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuLinkAddData_v2 cuLinkComplete
         cuLinkCreate_v2 cuLinkDestroy cuModuleEnumerateFunctions cuModuleGetFunction cuModuleGetFunctionCount
@@ -138,16 +145,18 @@ exports! {
         cuGraphEventWaitNodeSetEvent cuGraphExecBatchMemOpNodeSetParams cuGraphExecChildGraphNodeSetParams
         cuGraphExecEventRecordNodeSetEvent cuGraphExecEventWaitNodeSetEvent cuGraphExecHostNodeSetParams
         cuGraphExecKernelNodeSetParams_v2 cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams
-        cuGraphExecNodeSetParams cuGraphHostNodeGetParams cuGraphHostNodeSetParams cuGraphKernelNodeGetAttribute
-        cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute cuGraphKernelNodeSetParams_v2
-        cuGraphMemcpyNodeGetParams cuGraphMemcpyNodeSetParams cuGraphMemsetNodeGetParams cuGraphMemsetNodeSetParams
-        cuGraphNodeSetParams;
+        cuGraphExecNodeSetParams cuGraphHostNodeGetParams cuGraphHostNodeSetParams cuGraphKernelNodeCopyAttributes
+        cuGraphKernelNodeGetAttribute cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute
+        cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeGetParams cuGraphMemcpyNodeSetParams cuGraphMemsetNodeGetParams
+        cuGraphMemsetNodeSetParams cuGraphNodeSetParams;
     stream: cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventElapsedTime_v2 cuEventQuery cuEventRecord
         cuEventRecordWithFlags cuEventSynchronize cuIpcGetEventHandle cuIpcOpenEventHandle cuLaunchHostFunc
-        cuStreamBatchMemOp_v2 cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamCreate
-        cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamEndCapture cuStreamGetCaptureInfo_v3 cuStreamGetPriority
-        cuStreamIsCapturing cuStreamQuery cuStreamSynchronize cuStreamUpdateCaptureDependencies_v2 cuStreamWaitEvent
-        cuStreamWaitValue32_v2 cuStreamWaitValue64_v2 cuStreamWriteValue32_v2 cuStreamWriteValue64_v2
-        cuThreadExchangeStreamCaptureMode;
+        cuStreamBatchMemOp_v2 cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamCopyAttributes cuStreamCreate
+        cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamEndCapture cuStreamGetAttribute cuStreamGetCaptureInfo_v3
+        cuStreamGetPriority cuStreamIsCapturing cuStreamQuery cuStreamSetAttribute cuStreamSynchronize
+        cuStreamUpdateCaptureDependencies_v2 cuStreamWaitEvent cuStreamWaitValue32_v2 cuStreamWaitValue64_v2
+        cuStreamWriteValue32_v2 cuStreamWriteValue64_v2 cuThreadExchangeStreamCaptureMode;
     tensor_map: cuTensorMapEncodeIm2col cuTensorMapEncodeTiled cuTensorMapReplaceAddress;
+    user_object: cuGraphReleaseUserObject cuGraphRetainUserObject cuUserObjectCreate cuUserObjectRelease
+        cuUserObjectRetain;
 }

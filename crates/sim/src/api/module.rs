@@ -83,12 +83,13 @@ fn load(
     (program, managed): (Arc<Program>, Arc<Variables>),
     library: Option<Handle>,
 ) -> Result<Handle> {
-    let instance = Arc::new(Instance::new(context, program, managed)?);
+    let instance = Arc::new(Instance::new(context.home().clone(), program, managed)?);
     Ok(state.modules.add(Module { instance, library, functions: HashMap::new() }))
 }
 
 /// A library's module in a context, which is loaded on first use.
 fn module_of(state: &mut State, library: Handle, context: Arc<Context>) -> Result<Handle> {
+    let context = context.home().clone();
     let Library { program, managed, modules, .. } = state.libraries.get(library)?;
     if let Some(&module) = modules.get(&context.handle).filter(|&&module| state.modules.get(module).is_ok()) {
         return Ok(module);

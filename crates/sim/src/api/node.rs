@@ -93,7 +93,7 @@ unsafe fn set(node: CUgraphNode, what: impl Description) -> Result {
 
 unsafe fn set_in_exec(exec: CUgraphExec, node: CUgraphNode, what: impl Description) -> Result {
     let mut state = enter()?;
-    let mut step = state.exec(exec.addr())?.plan.step(node.addr()).ok_or(CUDA_ERROR_INVALID_VALUE)?.clone();
+    let mut step = state.exec(exec.addr())?.step(node.addr())?.clone();
     let work = what.work(&mut state, Some(&step.work))?;
     valid(step.may_become(&work))?;
     if let Work::Child(graph) = work {
@@ -101,7 +101,7 @@ unsafe fn set_in_exec(exec: CUgraphExec, node: CUgraphNode, what: impl Descripti
         step.inner = Arc::new(vec![updated]);
     }
     step.work = work;
-    state.exec(exec.addr())?.plan.step(node.addr()).map(|old| *old = step).ok_or(CUDA_ERROR_INVALID_VALUE)
+    state.exec(exec.addr())?.step(node.addr()).map(|old| *old = step)
 }
 
 /// The calls that add a kind of node, change it in a graph, and change it in an executable graph.
@@ -297,4 +297,11 @@ pub unsafe fn cuGraphKernelNodeSetAttribute(
     node.work = Work::Kernel(Arc::new(launch));
     node.hints.0.insert(id, value);
     Ok(())
+}
+
+pub unsafe fn cuGraphKernelNodeCopyAttributes(to: CUgraphNode, from: CUgraphNode) -> Result {
+    let mut value = CUkernelNodeAttrValue::default();
+    (1..CU_LAUNCH_ATTRIBUTE_MAX).try_for_each(|id| {
+        cuGraphKernelNodeGetAttribute(from, id, &mut value).and_then(|()| cuGraphKernelNodeSetAttribute(to, id, &value))
+    })
 }

@@ -33,6 +33,47 @@ pub unsafe fn cuStreamGetPriority(stream: CUstream, priority: *mut c_int) -> Res
     put(priority, state.streams.get(state.stream(stream.addr())?.0)?.priority)
 }
 
+/// The stream, if streams have the attribute.
+fn with_attribute(state: &mut State, stream: CUstream, id: CUstreamAttrID) -> Result<&mut Stream> {
+    let known = [
+        CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW,
+        CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY,
+        CU_LAUNCH_ATTRIBUTE_PRIORITY,
+        CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP,
+        CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
+    ];
+    valid(known.contains(&id))?;
+    state.streams.get_mut(state.stream(stream.addr())?.0)
+}
+
+pub unsafe fn cuStreamGetAttribute(stream: CUstream, id: CUstreamAttrID, out: *mut CUstreamAttrValue) -> Result {
+    let mut state = enter()?;
+    let (stream, mut value) = (with_attribute(&mut state, stream, id)?, CUstreamAttrValue::default());
+    match (id, stream.hints.0.get(&id)) {
+        (CU_LAUNCH_ATTRIBUTE_PRIORITY, _) => value.priority = stream.priority,
+        (_, Some(given)) => value = *given,
+        (CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY, None) => value.syncPolicy = CU_SYNC_POLICY_AUTO,
+        _ => {}
+    }
+    put(out, value)
+}
+
+pub unsafe fn cuStreamSetAttribute(stream: CUstream, id: CUstreamAttrID, value: *const CUstreamAttrValue) -> Result {
+    let (mut state, value) = (enter()?, get(value)?);
+    let stream = with_attribute(&mut state, stream, id)?;
+    if id == CU_LAUNCH_ATTRIBUTE_PRIORITY {
+        stream.priority = value.priority.clamp(GREATEST_PRIORITY, 0);
+    }
+    stream.hints.0.insert(id, value);
+    Ok(())
+}
+
+pub unsafe fn cuStreamCopyAttributes(to: CUstream, from: CUstream) -> Result {
+    let mut state = enter()?;
+    let from = state.streams.get(state.stream(from.addr())?.0).map(|from| (from.priority, from.hints.clone()))?;
+    with_attribute(&mut state, to, CU_LAUNCH_ATTRIBUTE_PRIORITY).map(|to| (to.priority, to.hints) = from)
+}
+
 pub unsafe fn cuStreamDestroy_v2(stream: CUstream) -> Result {
     let (state, stream) = (&mut *enter()?, stream.addr());
     require(!state.streams.get(stream)?.destroyed, CUDA_ERROR_INVALID_HANDLE)?;

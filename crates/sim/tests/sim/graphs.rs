@@ -191,3 +191,23 @@ fn conditional_nodes_choose_and_loop() {
         assert_eq!(outcome(exec, word), expected % 10);
     }
 }
+
+#[test]
+fn a_user_object_outlives_its_graph_until_the_last_launch_ends() {
+    use std::sync::mpsc::{Sender, channel};
+    unsafe extern "C" fn destructor(sender: *mut std::ffi::c_void) {
+        Box::from_raw(sender.cast::<Sender<()>>()).send(()).unwrap();
+    }
+    let (_gpu, word, stream, (sender, destroyed)) = (Gpu::new(), zeros::<u32>(1), stream(0), channel::<()>());
+    let (graph, data) = (chain(word.0, &[1]), Box::into_raw(Box::new(sender)).cast());
+    let object = made(|out| cuUserObjectCreate(out, data, Some(destructor), 2, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    ok!(cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE));
+    assert_eq!([2, 1].map(|count| cuUserObjectRelease(object, count)), [CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS]);
+    let (exec, gate) = (instantiate(graph), Gate::closing(stream));
+    ok!(cuGraphLaunch(exec, stream));
+    ok!(cuGraphDestroy(graph));
+    ok!(cuGraphExecDestroy(exec));
+    assert!(destroyed.recv_timeout(std::time::Duration::from_millis(50)).is_err());
+    gate.open();
+    assert_eq!((destroyed.recv(), word.read()), (Ok(()), vec![1]));
+}
