@@ -188,6 +188,44 @@ pub enum ImageOp {
     Store { from: Vec<Src>, bytes: usize, boundary: Boundary },
 }
 
+#[derive(Clone, Copy)]
+pub struct Element {
+    pub bits: u32,
+    pub signed: bool,
+    pub format: Option<crate::number::Format>,
+}
+
+/// A matrix in the registers of a warp.
+pub struct Fragment {
+    pub registers: Vec<Src>,
+    pub element: Element,
+    pub rows: usize,
+    pub columns: usize,
+    /// Where each element of each lane belongs, counting row after row.
+    pub places: Vec<usize>,
+}
+
+pub enum Matrix {
+    /// The product of the first two, plus the third.
+    Multiply {
+        to: Fragment,
+        from: [Fragment; 3],
+        saturate: bool,
+    },
+    Move {
+        to: Fragment,
+        from: Fragment,
+    },
+    /// With no stride, each lane gives the address of one row.
+    Transfer {
+        fragment: Fragment,
+        at: Address,
+        stride: Option<Src>,
+        by_columns: bool,
+        store: bool,
+    },
+}
+
 pub enum Op {
     Alu {
         f: Alu,
@@ -218,14 +256,16 @@ pub enum Op {
         to: Reg,
         from: [Src; 2],
     },
-    /// Copies `valid` bytes and fills the rest with zeros.
+    /// Fills `len` bytes in aligned pieces: the first `valid` with copies, and the rest with zeros.
     Copy {
         to: Address,
         from: Address,
-        bytes: usize,
+        piece_bytes: usize,
+        len: Src,
         valid: Src,
     },
     Image(Box<ImageAccess>),
+    Matrix(Box<Matrix>),
     Fence,
     Flow(Flow),
 }

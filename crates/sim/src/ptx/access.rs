@@ -1,4 +1,4 @@
-//! Instructions that reach memory: loads, stores, atomics, copies, textures and surfaces.
+//! Instructions that reach memory: loads, stores, atomics, textures and surfaces.
 
 use super::body::Body;
 use super::lex::Operand;
@@ -7,7 +7,7 @@ use super::{Error, Result, invalid};
 use crate::number::{self, F32, Rounding};
 use crate::program::*;
 
-fn state_space(line: &mut Line) -> StateSpace {
+pub fn state_space(line: &mut Line) -> StateSpace {
     let space = line.take(|modifier| match modifier.split("::").next()? {
         "global" | "const" => Some(StateSpace::Global),
         "shared" => Some(StateSpace::Shared),
@@ -19,7 +19,7 @@ fn state_space(line: &mut Line) -> StateSpace {
 }
 
 /// Drops orderings and cache hints, as every access here is ordered and uncached. True if there was an ordering.
-fn drop_hints(line: &mut Line) -> bool {
+pub fn drop_hints(line: &mut Line) -> bool {
     const ORDERINGS: [&str; 7] = ["volatile", "relaxed", "acquire", "release", "acq_rel", "mmio", "cv"];
     const HINTS: [&str; 12] = ["weak", "cta", "cluster", "gpu", "sys", "nc", "ca", "cg", "cs", "lu", "wb", "wt"];
     if line.flag("L2::cache_hint") {
@@ -104,27 +104,6 @@ pub fn atomic<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
         body.emit(Op::Atomic { at, bytes, update: update(operation, ty, flush).ok_or(Error::Lacking)?, to, from });
         at.offset = at.offset.wrapping_add(bytes as u64);
     }
-    Ok(())
-}
-
-/// `cp.async`, which here finishes at once.
-pub fn copy<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    if !line.flag("async") || line.flag("bulk") || line.flag("mbarrier") {
-        return Err(Error::Lacking);
-    }
-    if line.choice(&["commit_group", "wait_group", "wait_all"]).is_some() {
-        return Ok(());
-    }
-    drop_hints(line);
-    let spaces = [state_space(line), state_space(line)];
-    let (to, from) = (body.address(line.operand(0)?, spaces[0])?, body.address(line.operand(1)?, spaces[1])?);
-    let &Operand::Integer(bytes @ (4 | 8 | 16)) = line.operand(2)? else { return invalid("bad size for 'cp.async'") };
-    let last = line.operands.get(3).unwrap_or(&line.operands[2]);
-    let mut valid = body.source(last, U32)?;
-    if body.is_predicate(last) {
-        valid = body.compute(&[valid], alu(move |ignore, _, _, _| if ignore & 1 == 1 { 0 } else { bytes as u64 }));
-    }
-    body.emit(Op::Copy { to, from, bytes: bytes as usize, valid });
     Ok(())
 }
 

@@ -5,17 +5,15 @@ use std::collections::HashMap;
 use super::lex::Operand;
 use super::line::{Class, Line, Type, U32, U64};
 use super::module::{Declaration, Definition, Module, Symbol, lay_out};
-use super::{Error, Result, access, control, convert, float, integer, invalid};
+use super::{Error, Result, access, asynchronous, control, convert, float, integer, invalid, matrix};
 use crate::device::MULTIPROCESSORS;
 use crate::program::*;
 
 const MAX_FRAME_BYTES: usize = 512 << 10;
 
 /// Instructions of PTX that the simulator has in no form. Any other unknown word is not PTX.
-const UNBUILT: &str = "alloca applypriority clusterlaunchcontrol discard fabric getctarank istypep ldmatrix mbarrier \
-    mma movmatrix multimem setmaxnreg stackrestore stacksave stmatrix suq sured tcgen05 tensormap tld4 txq vabsdiff \
-    vabsdiff2 vabsdiff4 vadd vadd2 vadd4 vavrg2 vavrg4 vmad vmax vmax2 vmax4 vmin vmin2 vmin4 vset vset2 vset4 vshl \
-    vshr vsub vsub2 vsub4 wgmma wmma";
+const UNBUILT: &str = "alloca applypriority clusterlaunchcontrol discard fabric getctarank istypep multimem setmaxnreg \
+    stackrestore stacksave suq sured tcgen05 tensormap tld4 txq vabsdiff vadd vmad vmax vmin vset vshl vshr vsub wgmma";
 
 /// What a function needs beyond its own code.
 #[derive(Default)]
@@ -221,7 +219,10 @@ impl<'a> Body<'_, 'a> {
             "cvt" => convert::cvt(self, line),
             "ld" | "ldu" | "st" => access::load_or_store(self, line),
             "atom" | "red" => access::atomic(self, line),
-            "cp" => access::copy(self, line),
+            "cp" => asynchronous::copy(self, line),
+            "mbarrier" => asynchronous::barrier(self, line),
+            "mma" | "wmma" | "ldmatrix" | "stmatrix" | "movmatrix" => matrix::decode(self, line),
+            opcode if opcode.starts_with('v') && opcode.ends_with(['2', '4']) => integer::in_parallel(self, line),
             "cvta" | "isspacep" | "mapa" => access::address(self, line),
             "tex" | "suld" | "sust" => access::image(self, line),
             "bra" | "brx" | "call" | "ret" | "exit" | "trap" | "brkpt" | "nanosleep" => control::jump(self, line),

@@ -126,7 +126,7 @@ pub fn select<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
 }
 
 /// The outcomes for which a comparison holds. From the lowest bit: less, equal, greater, unordered.
-fn outcomes(comparison: &str) -> Option<u64> {
+pub fn outcomes(comparison: &str) -> Option<u64> {
     Some(match comparison {
         "lt" | "lo" => 0b0001,
         "eq" => 0b0010,

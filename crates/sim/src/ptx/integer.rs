@@ -90,6 +90,35 @@ fn with_carry<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, ty: Type, high: 
     Ok(())
 }
 
+/// The video instructions that work on two halves or four bytes at once, in the forms that select nothing.
+pub fn in_parallel<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    let (name, count) = line.opcode.split_at(line.opcode.len() - 1);
+    let bits = if count == "2" { 16 } else { 8 };
+    let mut part = || integer_type(line).map(|ty| Type { bits, ..ty });
+    let (result, left, right) = (if name == "vset" { Type { bits, ..U32 } } else { part()? }, part()?, part()?);
+    let f: fn(i128, i128) -> i128 = match name {
+        "vadd" => |a, b| a + b,
+        "vsub" => |a, b| a - b,
+        "vavrg" => |a, b| (a + b + i128::from(a + b >= 0)) >> 1,
+        "vabsdiff" => |a, b| (a - b).abs(),
+        "vmin" => i128::min,
+        "vmax" => i128::max,
+        "vset" => |a, b| a.cmp(&b) as i128 + 1,
+        _ => return Err(Error::Lacking),
+    };
+    let (outcomes, saturate, sums) = (line.take(super::convert::outcomes), line.flag("sat"), line.flag("add"));
+    let one = move |a, b| match (f(left.integer(a), right.integer(b)), outcomes) {
+        (order, Some(outcomes)) => outcomes >> (order & 3) & 1,
+        (value, None) if saturate => result.saturate(value),
+        (value, None) => value as u64,
+    };
+    let join = move |all: u64, value: u64, shift: u32| {
+        if sums { all.wrapping_add(value) } else { all & !(result.mask() << shift) | (value & result.mask()) << shift }
+    };
+    let shifts = move || (0..32).step_by(bits as usize);
+    body.simple(line, 3, U32, alu(move |a, b, c, _| shifts().fold(c, |all, at| join(all, one(a >> at, b >> at), at))))
+}
+
 fn low_bits(count: u64) -> u64 {
     if count >= 64 { u64::MAX } else { (1 << count) - 1 }
 }

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod asynchronous;
 mod body;
 mod control;
 mod convert;
@@ -12,6 +13,7 @@ mod float;
 mod integer;
 mod lex;
 mod line;
+mod matrix;
 mod module;
 
 pub use module::compile;

@@ -3,6 +3,7 @@
 mod builtin;
 mod collective;
 mod grid;
+mod matrix;
 mod memory;
 mod texture;
 mod warp;

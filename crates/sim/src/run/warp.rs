@@ -221,7 +221,7 @@ impl Warp {
         Ok(())
     }
 
-    fn addresses(&self, env: &Env, frame: Frame, at: &Address) -> Row {
+    pub fn addresses(&self, env: &Env, frame: Frame, at: &Address) -> Row {
         self.row(env, frame, at.base).map(|base| base.wrapping_add(at.offset))
     }
 
@@ -282,19 +282,23 @@ impl Warp {
                 env.changed |= changed;
                 env.polls += 1;
             }
-            Op::Copy { to, from, bytes, valid } => {
+            Op::Copy { to, from, piece_bytes: size, len, valid } => {
                 let (targets, sources) = (self.addresses(env, frame, to), self.addresses(env, frame, from));
                 for lane in lanes(mask) {
-                    let (valid, mut data) = ((self.row(env, frame, *valid)[lane] as u32 as usize).min(*bytes), [0; 16]);
-                    if valid > 0 {
-                        let source =
-                            env.memory.locate(&mut self.local[lane], from.space, sources[lane], *bytes, false)?;
-                        (0..valid).for_each(|index| data[index] = source.load(index, 1));
+                    let [len, valid] = [len, valid].map(|it| self.row(env, frame, *it)[lane] as u32 as usize);
+                    for done in (0..len).step_by(*size) {
+                        let [source, target] = [sources[lane], targets[lane]].map(|it| it.wrapping_add(done as u64));
+                        let (local, mut data) = (&mut self.local[lane], [0; 16]);
+                        if valid > done {
+                            let source = env.memory.locate(local, from.space, source, *size, false)?;
+                            (0..*size.min(&(valid - done))).for_each(|index| data[index] = source.load(index, 1));
+                        }
+                        let target = env.memory.locate(local, to.space, target, *size, true)?;
+                        (0..*size).for_each(|index| target.store(index, 1, data[index]));
                     }
-                    let target = env.memory.locate(&mut self.local[lane], to.space, targets[lane], *bytes, true)?;
-                    (0..*bytes).for_each(|index| target.store(index, 1, data[index]));
                 }
             }
+            Op::Matrix(matrix) => self.matrix(env, frame, matrix)?,
             Op::Image(access) => lanes(mask).try_for_each(|lane| self.image(env, frame, lane, access))?,
             Op::Fence => {
                 std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);

@@ -252,3 +252,19 @@ fn arrays_textures_and_surfaces() {
     assert_eq!(out.read(), [-2, 4, 0]);
     assert_eq!(run(kernel("twice"), 3, 2, &[surface]), CUDA_ERROR_ILLEGAL_ADDRESS);
 }
+
+#[test]
+fn tensor_cores_multiply_and_barriers_count_copies() {
+    let (_gpu, out) = (Gpu::new(), zeros::<f32>(256));
+    let module = load(&compile("recent.cu", &["-ptx", "-arch=compute_90"]));
+    let product =
+        |at: usize| (0..16).map(|k| (at / 16 * 16 + k) % 7 * ((k * 16 + at % 16) % 5)).sum::<usize>() as f32 + 1.0;
+    for name in ["by_fragments", "by_registers"] {
+        ok!(cuMemsetD32Async(out.0, 0, 256, null_mut()));
+        ok!(run(function(module, name), 1, 32, &[out.0]));
+        assert_eq!(out.read(), (0..256).map(product).collect::<Vec<_>>(), "{name}");
+    }
+    let words = upload(&(0..512).collect::<Vec<i32>>());
+    ok!(run(function(module, "reverse_in_stages"), 1, 128, &[words.0]));
+    assert_eq!(words.read(), (0..512).map(|i| i ^ 127).collect::<Vec<_>>());
+}
