@@ -51,7 +51,7 @@ pub enum Constant {
     Shared(usize),
 }
 
-/// Computes the lanes of a mask from up to four operands. It may write other lanes too.
+/// Computes the lanes of a mask from up to four operands.
 pub type Alu = Box<dyn Fn(&mut Row, u32, [&Row; 4]) + Send + Sync>;
 
 pub fn alu(f: impl Fn(u64, u64, u64, u64) -> u64 + Send + Sync + 'static) -> Alu {

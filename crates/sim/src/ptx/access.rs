@@ -119,6 +119,17 @@ pub fn address<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
     line.choice(&["u32", "u64"]);
     let to_space = line.flag("to");
     let rank_bits = 0xFF << SHARED_RANK_SHIFT;
+    if line.opcode == "getctarank" {
+        let (to, own) = (body.destination(line.operand(0)?)?, body.temporary());
+        body.emit(Op::Special { to: own, which: Special::ClusterRank });
+        let from = [body.source(line.operand(1)?, U64)?, Src::Reg(own)];
+        body.assign(
+            to,
+            &from,
+            alu(move |a, own, _, _| ((a & rank_bits) >> SHARED_RANK_SHIFT).checked_sub(1).unwrap_or(own)),
+        );
+        return Ok(());
+    }
     let (count, f) = match line.opcode {
         "mapa" => (2, alu(move |a, rank, _, _| a & !rank_bits | ((rank & 0x7F) + 1) << SHARED_RANK_SHIFT)),
         // Constant memory has no addresses of its own here.

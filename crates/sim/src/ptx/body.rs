@@ -12,7 +12,7 @@ use crate::program::*;
 const MAX_FRAME_BYTES: usize = 512 << 10;
 
 /// Instructions of PTX that the simulator has in no form. Any other unknown word is not PTX.
-const UNBUILT: &str = "alloca applypriority clusterlaunchcontrol discard fabric getctarank istypep multimem setmaxnreg \
+const UNBUILT: &str = "alloca applypriority clusterlaunchcontrol discard fabric istypep multimem setmaxnreg \
     stackrestore stacksave suq sured tcgen05 tensormap tld4 txq vabsdiff vadd vmad vmax vmin vset vshl vshr vsub wgmma";
 
 /// What a function needs beyond its own code.
@@ -223,7 +223,7 @@ impl<'a> Body<'_, 'a> {
             "mbarrier" => asynchronous::barrier(self, line),
             "mma" | "wmma" | "ldmatrix" | "stmatrix" | "movmatrix" => matrix::decode(self, line),
             opcode if opcode.starts_with('v') && opcode.ends_with(['2', '4']) => integer::in_parallel(self, line),
-            "cvta" | "isspacep" | "mapa" => access::address(self, line),
+            "cvta" | "isspacep" | "mapa" | "getctarank" => access::address(self, line),
             "tex" | "suld" | "sust" => access::image(self, line),
             "bra" | "brx" | "call" | "ret" | "exit" | "trap" | "brkpt" | "nanosleep" => control::jump(self, line),
             "bar" | "barrier" => control::barrier(self, line),

@@ -64,6 +64,11 @@ pub fn cvt<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
     if to.bits > 64 || from.bits > 64 {
         return Err(Error::Lacking);
     }
+    if to.bits <= 16 && line.flag("pack") && line.flag("sat") {
+        let part = move |value| to.saturate(from.integer(value)) & to.mask();
+        let count = 2 + usize::from(line.flag("b32"));
+        return body.simple(line, count, from, alu(move |a, b, c, _| (c << to.bits | part(a)) << to.bits | part(b)));
+    }
     let whole = line.rounding("i");
     let saturate = line.modifiers.contains(&"sat");
     let finish = Finish::take(line);

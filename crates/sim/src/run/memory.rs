@@ -32,7 +32,7 @@ macro_rules! with_element {
         }
     }};
     (@as $atomic:ty, $bytes:expr, $index:expr, $cell:ident, $body:expr) => {{
-        // SAFETY: `Memory::locate` checked the range and its alignment, and the element lies in it.
+        // SAFETY: `Memory` checked the range and its alignment, and the element lies in it.
         let $cell = unsafe { &*$bytes.start.cast::<$atomic>().add($index) };
         $body
     }};
@@ -48,6 +48,16 @@ impl Bytes<'_> {
     #[inline]
     pub fn store(self, index: usize, size: usize, value: u64) {
         with_element!(self, index, size, |cell| cell.store(value as _, Release))
+    }
+
+    /// Loads one element for each lane, from so many bytes in.
+    #[inline]
+    pub fn gather(self, size: usize, offsets: &Row) -> Row {
+        match size {
+            4 => offsets.map(|offset| self.load(offset as usize / 4, 4)),
+            8 => offsets.map(|offset| self.load(offset as usize / 8, 8)),
+            _ => offsets.map(|offset| self.load(offset as usize >> size.ilog2(), size)),
+        }
     }
 
     /// Replaces the value atomically, also for the host and other processes, and gives the old one.
@@ -92,11 +102,46 @@ impl<'a> Memory<'a> {
         len: usize,
         writing: bool,
     ) -> Result<Bytes<'b>, Fault> {
+        match self.find(local, space, address, len, writing) {
+            Some(start) if address & (len as u64 - 1) == 0 => Ok(Bytes { start, len, borrow: Default::default() }),
+            start => Err(fault(start.is_some(), space, address, len, writing)),
+        }
+    }
+
+    /// Checks the accesses of many lanes at once, if they are good and lie in one piece of memory that is not local.
+    /// It gives the bytes from the lowest address on, and that address.
+    #[inline]
+    pub fn locate_all(
+        &mut self,
+        space: StateSpace,
+        addresses: &Row,
+        len: usize,
+        writing: bool,
+    ) -> Option<(Bytes<'_>, u64)> {
+        let bounds = |(low, high, bits): (u64, u64, u64), &it: &u64| (low.min(it), high.max(it), bits | it);
+        let (low, high, bits) = addresses.iter().fold((u64::MAX, 0, 0), bounds);
+        if bits & (len as u64 - 1) != 0 || high - low >= 1 << SHARED_RANK_SHIFT {
+            return None;
+        }
+        let len = (high - low) as usize + len;
+        let start = self.find(&mut Local::new(), space, low, len, writing)?;
+        Some((Bytes { start, len, borrow: Default::default() }, low))
+    }
+
+    #[inline]
+    fn find(
+        &mut self,
+        local: &mut Local,
+        space: StateSpace,
+        address: u64,
+        len: usize,
+        writing: bool,
+    ) -> Option<*mut u8> {
         let offset = address as u32 as usize;
         let within = |start: *mut u64, words: usize, offset: usize| {
             (offset + len <= words * 8).then(|| start.cast::<u8>().wrapping_add(offset))
         };
-        let start = match (space, address >> 32 << 32) {
+        match (space, address >> 32 << 32) {
             (StateSpace::Generic | StateSpace::Param, PARAM_WINDOW) => {
                 within(self.params.as_ptr().cast_mut(), self.params.len(), offset).filter(|_| !writing)
             }
@@ -108,10 +153,6 @@ impl<'a> Memory<'a> {
                 within(local.as_mut_ptr(), local.len(), offset)
             }
             _ => self.global(address, len as u64, writing),
-        };
-        match start {
-            Some(start) if address & (len as u64 - 1) == 0 => Ok(Bytes { start, len, borrow: Default::default() }),
-            _ => Err(fault(start.is_some(), space, address, len, writing)),
         }
     }
 

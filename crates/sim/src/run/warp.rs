@@ -94,6 +94,8 @@ pub struct Warp {
     pub alive: u32,
     pub paths: Vec<Path>,
     pub registers: Vec<Row>,
+    /// Holds a result until the operands, one of which it may replace, are done with.
+    result: Row,
     pub local: [Local; WARP_SIZE],
     pub arrivals: [Arrival; BARRIERS],
     /// The barriers at which it has lanes, a bit each.
@@ -130,10 +132,11 @@ impl Warp {
     }
 
     pub fn row<'a>(&'a self, env: &Env<'a>, frame: Frame, source: Src) -> &'a Row {
-        match source {
-            Src::Reg(register) => &self.registers[frame.registers + register as usize],
-            Src::Const(index) => &env.constants[index as usize],
-        }
+        row(&self.registers, env.constants, frame, source)
+    }
+
+    fn assign(&mut self, frame: Frame, register: Reg, mask: u32, values: &Row) {
+        merge(&mut self.registers[frame.registers + register as usize], mask, values);
     }
 
     pub fn set(&mut self, frame: Frame, register: Reg, lane: usize, value: u64) {
@@ -222,25 +225,33 @@ impl Warp {
     }
 
     pub fn addresses(&self, env: &Env, frame: Frame, at: &Address) -> Row {
-        self.row(env, frame, at.base).map(|base| base.wrapping_add(at.offset))
+        let bits = if at.space == StateSpace::Shared { u32::MAX.into() } else { u64::MAX };
+        self.row(env, frame, at.base).map(|base| base.wrapping_add(at.offset) & bits)
     }
 
     fn execute(&mut self, env: &mut Env, frame: Frame, mask: u32, op: &Op) -> Result<(), Fault> {
         match op {
             Op::Alu { f, to, from } => {
-                let to = frame.registers + *to as usize;
-                let mut out = if mask == u32::MAX { [0; WARP_SIZE] } else { self.registers[to] };
-                f(&mut out, mask, from.map(|source| self.row(env, frame, source)));
-                self.registers[to] = out;
+                let source = |index: usize| row(&self.registers, env.constants, frame, from[index]);
+                f(&mut self.result, mask, [source(0), source(1), source(2), source(3)]);
+                merge(&mut self.registers[frame.registers + *to as usize], mask, &self.result);
             }
             Op::Special { to, which } => {
                 let row = env.special(*which, self.index, mask);
-                lanes(mask).for_each(|lane| self.set(frame, *to, lane, row[lane]));
+                self.assign(frame, *to, mask, &row);
             }
             Op::Load { at, bytes, signed, to, polls } => {
                 env.polls += u64::from(*polls);
-                let addresses = self.addresses(env, frame, at);
+                let addresses = active(&self.addresses(env, frame, at), mask);
                 let sign = u64::from(*signed) << (8 * bytes - 1);
+                if let Some((place, low)) = env.memory.locate_all(at.space, &addresses, bytes * to.len(), false) {
+                    for (index, register) in to.iter().enumerate() {
+                        let offsets = addresses.map(|address| address - low + (index * bytes) as u64);
+                        let values = place.gather(*bytes, &offsets).map(|value| (value ^ sign).wrapping_sub(sign));
+                        self.assign(frame, *register, mask, &values);
+                    }
+                    return Ok(());
+                }
                 for lane in lanes(mask) {
                     let place =
                         env.memory.locate(&mut self.local[lane], at.space, addresses[lane], bytes * to.len(), false)?;
@@ -253,6 +264,18 @@ impl Warp {
             Op::Store { at, bytes, from } => {
                 env.changed |= !matches!(at.space, StateSpace::Local | StateSpace::Param);
                 let addresses = self.addresses(env, frame, at);
+                let constants = env.constants;
+                if let Some((place, low)) =
+                    env.memory.locate_all(at.space, &active(&addresses, mask), bytes * from.len(), true)
+                {
+                    for (index, source) in from.iter().enumerate() {
+                        let (values, shift) = (row(&self.registers, constants, frame, *source), bytes.ilog2());
+                        lanes(mask).for_each(|lane| {
+                            place.store(((addresses[lane] - low) >> shift) as usize + index, *bytes, values[lane])
+                        });
+                    }
+                    return Ok(());
+                }
                 for lane in lanes(mask) {
                     let place = env.memory.locate(
                         &mut self.local[lane],
@@ -262,11 +285,7 @@ impl Warp {
                         true,
                     )?;
                     for (index, source) in from.iter().enumerate() {
-                        let value = match *source {
-                            Src::Reg(register) => self.registers[frame.registers + register as usize][lane],
-                            Src::Const(constant) => env.constants[constant as usize][lane],
-                        };
-                        place.store(index, *bytes, value);
+                        place.store(index, *bytes, row(&self.registers, constants, frame, *source)[lane]);
                     }
                 }
             }
@@ -434,6 +453,24 @@ impl Warp {
         }
         Ok(())
     }
+}
+
+fn row<'a>(registers: &'a [Row], constants: &'a [Row], frame: Frame, source: Src) -> &'a Row {
+    match source {
+        Src::Reg(register) => &registers[frame.registers + register as usize],
+        Src::Const(index) => &constants[index as usize],
+    }
+}
+
+fn merge(row: &mut Row, mask: u32, values: &Row) {
+    if mask == u32::MAX { *row = *values } else { lanes(mask).for_each(|lane| row[lane] = values[lane]) }
+}
+
+/// Gives the lanes outside a mask the value of one inside it, so that all can be treated alike.
+fn active(values: &Row, mask: u32) -> Row {
+    let mut row = [values[mask.trailing_zeros() as usize]; WARP_SIZE];
+    merge(&mut row, mask, values);
+    row
 }
 
 /// The generic address, size and shift of the aligned pieces that make up one word of a place in a frame.

@@ -121,6 +121,7 @@ fn conversions_and_comparisons() {
     check(&[
         ("cvt.s32.s8 r, 0x180", "r", 0xffff_ff80),
         ("cvt.sat.u8.s32 r, -5", "r", 0),
+        ("cvt.pack.sat.s8.s32.b32 r, 300, -2, 0xabcd1234", "r", 0x1234_7ffe),
         ("cvt.rni.s32.f32 r, 2.5", "r", 2),
         ("cvt.rmi.s32.f32 r, -0.5", "r", 0xffff_ffff),
         ("cvt.rzi.u32.f32 r, 1e20", "r", 0xffff_ffff),

@@ -153,7 +153,7 @@ fn blocks_of_a_cluster_share_memory() {
     let (_gpu, out) = (Gpu::new(), zeros::<u32>(8));
     assert_eq!(launch_on(null_mut(), kernel("neighbours"), 6, 1, &[out.0]), CUDA_ERROR_INVALID_CLUSTER_SIZE);
     ok!(run(kernel("neighbours"), 8, 33, &[out.0]));
-    assert_eq!(out.read(), [10, 20, 30, 0, 50, 60, 70, 40]);
+    assert_eq!(out.read(), [11, 22, 33, 0, 51, 62, 73, 40]);
 }
 
 #[test]

@@ -98,7 +98,8 @@ KERNEL __cluster_dims__(4) neighbours(int *out) {
     cg::cluster_group cluster = cg::this_cluster();
     own = 10 * blockIdx.x;
     cluster.sync();
-    out[blockIdx.x] = *cluster.map_shared_rank(&own, (cluster.block_rank() + 1) % 4);
+    int *next = cluster.map_shared_rank(&own, (cluster.block_rank() + 1) % 4);
+    out[blockIdx.x] = *next + cluster.query_shared_rank(next);
     cluster.sync();
 }
 
