@@ -25,6 +25,11 @@ include!("generated/nvml_functions.rs");
 include!("generated/results.rs");
 include!("generated/versions.rs");
 
+mod plain;
+pub mod table;
+
+pub use plain::Plain;
+
 /// The names that NVIDIA's `libcuda.so.1` exports, one on each line. Some are in no header.
 pub const CUDA_EXPORTS: &str = include_str!("../exports/libcuda.txt");
 /// The names that NVIDIA's `libnvidia-ml.so.1` exports, one on each line.

@@ -1,0 +1,105 @@
+//! Names for driver objects. The client makes them up, so creating an object costs no round trip.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasherDefault, Hasher};
+
+use serde::{Deserialize, Serialize};
+
+/// The numbers are part of the protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    Context = 1,
+    Stream = 2,
+    Event = 3,
+    /// A module or a library.
+    Code = 4,
+    Kernel = 5,
+    Function = 6,
+    Graph = 7,
+    GraphExec = 8,
+    Node = 9,
+    Array = 10,
+    Mipmap = 11,
+    Memory = 12,
+    Pool = 13,
+    Linker = 14,
+    UserObject = 15,
+    ResourceSet = 16,
+    GreenContext = 17,
+    /// Stands for an ordering rule, not an object.
+    Rule = 18,
+}
+
+/// From the lowest bit: four zeros, so that it passes for an aligned pointer; the kind (6 bits); the session (6);
+/// whether the worker made it (1); a counter. Ids are never reused, so a stale handle is always recognised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Id(pub u64);
+
+impl Id {
+    pub const NONE: Id = Id(0);
+    /// Graph launches read this, and calls on an event that a graph names write it.
+    pub const GRAPH_EVENTS: Id = Id::new(Kind::Rule, 0, 0);
+    pub const MAX_SESSIONS: usize = 64;
+
+    pub const fn new(kind: Kind, session: usize, count: u64) -> Id {
+        Id(count << 17 | (session as u64 % 64) << 10 | (kind as u64) << 4)
+    }
+
+    /// For an object that the driver made on its own, such as a captured node.
+    pub const fn found(kind: Kind, session: usize, count: u64) -> Id {
+        Id(Id::new(kind, session, count).0 | 1 << 16)
+    }
+
+    pub fn is(self, kind: Kind) -> bool {
+        self.0 & 0x3ff == (kind as u64) << 4
+    }
+
+    pub fn session(self) -> usize {
+        (self.0 >> 10) as usize % 64
+    }
+
+    pub fn some(self) -> Option<Id> {
+        (self != Id::NONE).then_some(self)
+    }
+}
+
+/// One multiplication a word. Every map that uses it belongs to one client, who can only slow itself.
+#[derive(Default)]
+pub struct WordHasher(u64);
+
+impl Hasher for WordHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        for piece in bytes.chunks(8) {
+            let mut word = [0; 8];
+            word[..piece.len()].copy_from_slice(piece);
+            self.write_u64(u64::from_le_bytes(word));
+        }
+    }
+
+    fn write_u64(&mut self, word: u64) {
+        let product = u128::from(self.0 ^ word) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = (product >> 64) as u64 ^ product as u64;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+pub type Map<K, V> = HashMap<K, V, BuildHasherDefault<WordHasher>>;
+pub type Set<K> = HashSet<K, BuildHasherDefault<WordHasher>>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_tells_its_kind_and_session() {
+        let id = Id::new(Kind::Event, 63, 1 << 40);
+        assert!(id.is(Kind::Event) && !id.is(Kind::Stream));
+        assert_eq!(id.session(), 63);
+        assert_ne!(id, Id::found(Kind::Event, 63, 1 << 40));
+        assert!(!Id(id.0 + 1).is(Kind::Event));
+    }
+}
