@@ -25,6 +25,7 @@ include!("generated/nvml_functions.rs");
 include!("generated/results.rs");
 include!("generated/versions.rs");
 
+pub mod params;
 mod plain;
 pub mod table;
 

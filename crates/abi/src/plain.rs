@@ -10,10 +10,25 @@ pub unsafe trait Plain: Copy + 'static {
         unsafe { std::slice::from_raw_parts(std::ptr::from_ref(self).cast(), size_of::<Self>()) }
     }
 
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the value's own storage, borrowed, in which any bits are valid.
+        unsafe { std::slice::from_raw_parts_mut(std::ptr::from_mut(self).cast(), size_of::<Self>()) }
+    }
+
     /// `None` unless `bytes` has exactly the value's length.
     fn from_bytes(bytes: &[u8]) -> Option<Self> {
         // SAFETY: the length is checked, no alignment is assumed, and any bits are valid.
         (bytes.len() == size_of::<Self>()).then(|| unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
+    }
+
+    /// Reads a field by its offset, as for a member of a C union. Zero if it lies outside.
+    fn field<T: Plain>(&self, offset: usize) -> T {
+        self.bytes().get(offset..offset + size_of::<T>()).and_then(T::from_bytes).unwrap_or_else(T::zeroed)
+    }
+
+    /// Writes a field by its offset. Panics if it lies outside.
+    fn set_field<T: Plain>(&mut self, offset: usize, value: T) {
+        self.bytes_mut()[offset..][..size_of::<T>()].copy_from_slice(value.bytes());
     }
 
     fn zeroed() -> Self {
@@ -37,3 +52,17 @@ plain!(CUipcEventHandle, CUmemAccessDesc, CUstreamBatchMemOpParams, CUtensorMap)
 
 // SAFETY: an array has no bytes but its items'.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+impl CUmemLocation {
+    pub fn new(kind: CUmemLocationType, id: i32) -> CUmemLocation {
+        let mut location = CUmemLocation { type_: kind, ..Default::default() };
+        location.__bindgen_anon_1.id = id;
+        location
+    }
+
+    /// The device or NUMA node.
+    pub fn id(&self) -> i32 {
+        // SAFETY: every member of the union is made of integers.
+        unsafe { self.__bindgen_anon_1.id }
+    }
+}

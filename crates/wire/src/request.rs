@@ -27,6 +27,7 @@ pub struct Route {
     pub reply: bool,
 }
 
+/// Names what one session offers to others. Random, so that only a process that was told it can fetch it.
 pub type ParcelKey = [u8; 16];
 
 /// "Answers" names what a reply's bulk holds.
@@ -35,9 +36,16 @@ pub enum Request {
     /// The bulk is a piece of the next call's. It has no number.
     More,
     /// Reserves `base..` for device addresses, and host addresses after them. Answers [`crate::shapes::Welcome`].
-    Hello { session: u8, base: u64, device_bytes: u64, host_bytes: u64 },
+    Hello {
+        session: u8,
+        base: u64,
+        device_bytes: u64,
+        host_bytes: u64,
+    },
     /// A line of the table of calls, with its arguments in the bulk. Answers its outputs.
-    Driver { opcode: u16 },
+    Driver {
+        opcode: u16,
+    },
 
     /// Reported as done when the stream's earlier work is.
     Fence,
@@ -45,117 +53,292 @@ pub enum Request {
     Hold,
     Release,
     /// No later call runs until these tickets are done.
-    Barrier { tickets: Vec<u64> },
+    Barrier {
+        tickets: Vec<u64>,
+    },
     /// Reports all that has finished, then answers whether the stream's earlier work has (bool).
     QueryStream,
     /// Reports all that has finished, then answers whether the event has (bool).
-    QueryEvent { event: Id },
+    QueryEvent {
+        event: Id,
+    },
     /// Ends the wait of a graph's host node.
-    HostNodeDone { run: u64 },
+    HostNodeDone {
+        run: u64,
+    },
 
     /// Answers [`crate::shapes::ContextInfo`].
-    CreateContext { id: Id, legacy_stream: Id, device: u32, kind: ContextKind },
+    CreateContext {
+        id: Id,
+        legacy_stream: Id,
+        device: u32,
+        kind: ContextKind,
+    },
     DestroyContext,
-    CreateStream { id: Id, flags: u32, priority: i32 },
+    CreateStream {
+        id: Id,
+        flags: u32,
+        priority: i32,
+    },
     DestroyStream,
     /// With `fence`, also a fence.
-    RecordEvent { event: Id, flags: u32, fence: bool },
+    RecordEvent {
+        event: Id,
+        flags: u32,
+        fence: bool,
+    },
     /// Both events are known to be done. Answers milliseconds (f32).
-    ElapsedTime { start: Id, end: Id },
+    ElapsedTime {
+        start: Id,
+        end: Id,
+    },
 
     /// Answers the bytes granted (u64): none, or at least `need_bytes`.
-    AskCredit { device: u32, need_bytes: u64, want_bytes: u64 },
-    ReturnCredit { device: u32, bytes: u64 },
+    AskCredit {
+        device: u32,
+        need_bytes: u64,
+        want_bytes: u64,
+    },
+    ReturnCredit {
+        device: u32,
+        bytes: u64,
+    },
     /// Answers the bytes that could be granted (u64).
-    AvailableMemory { device: u32 },
+    AvailableMemory {
+        device: u32,
+    },
     /// Counts memory that the driver allocates itself, such as an array's.
-    Charge { device: u32, bytes: i64 },
+    Charge {
+        device: u32,
+        bytes: i64,
+    },
     /// Puts `count` chunks of device memory behind an address.
-    Back { device: u32, address: u64, chunk_bytes: u64, count: u32 },
-    Unback { address: u64, count: u32 },
-    CreateMemory { id: Id, len_bytes: u64, properties: MemoryProperties },
-    ReleaseMemory { id: Id },
-    Map { id: Id, address: u64, len_bytes: u64 },
-    Unmap { address: u64, len_bytes: u64 },
-    SetAccess { address: u64, len_bytes: u64, access: Vec<Raw<CUmemAccessDesc>> },
+    Back {
+        device: u32,
+        address: u64,
+        chunk_bytes: u64,
+        count: u32,
+    },
+    Unback {
+        address: u64,
+        count: u32,
+    },
+    CreateMemory {
+        id: Id,
+        len_bytes: u64,
+        properties: MemoryProperties,
+    },
+    ReleaseMemory {
+        id: Id,
+    },
+    Map {
+        id: Id,
+        address: u64,
+        len_bytes: u64,
+    },
+    Unmap {
+        address: u64,
+        len_bytes: u64,
+    },
+    SetAccess {
+        address: u64,
+        len_bytes: u64,
+        access: Vec<Raw<CUmemAccessDesc>>,
+    },
 
     /// Offers something to the tenant's other processes. Answers a [`ParcelKey`].
     Export(Export),
-    Withdraw { key: ParcelKey },
-    ImportChunks { key: ParcelKey, address: u64, chunk_bytes: u64, count: u32 },
-    ImportMemory { key: ParcelKey, id: Id },
-    ImportEvent { key: ParcelKey, id: Id },
+    Withdraw {
+        key: ParcelKey,
+    },
+    ImportChunks {
+        key: ParcelKey,
+        address: u64,
+        chunk_bytes: u64,
+        count: u32,
+    },
+    ImportMemory {
+        key: ParcelKey,
+        id: Id,
+    },
+    ImportEvent {
+        key: ParcelKey,
+        id: Id,
+    },
 
     /// Makes host addresses reachable by the GPU: the client's own pages, or else a mirror that is kept in step.
-    Pin { address: u64, len_bytes: u64, mirror: bool },
-    Unpin { address: u64 },
+    Pin {
+        address: u64,
+        len_bytes: u64,
+        mirror: bool,
+    },
+    Unpin {
+        address: u64,
+    },
     /// The bulk is what the host changed in a mirror.
-    Patch { address: u64 },
+    Patch {
+        address: u64,
+    },
     /// Holds the stream until that round of patches has arrived.
-    AwaitStep { step: u64 },
-    Stepped { step: u64 },
+    AwaitStep {
+        step: u64,
+    },
+    Stepped {
+        step: u64,
+    },
 
     /// The bulk is the rows to upload, packed. With `held`, it fills in for the `Hold` that the stream stands at.
-    Upload { to: Side, extent: [u64; 3], held: bool },
+    Upload {
+        to: Side,
+        extent: [u64; 3],
+        held: bool,
+    },
     /// A fence, before which the rows arrive, packed.
-    Download { from: Side, extent: [u64; 3] },
+    Download {
+        from: Side,
+        extent: [u64; 3],
+    },
     Copy(Transfer),
-    MemoryOperations { operations: Vec<Raw<CUstreamBatchMemOpParams>> },
+    MemoryOperations {
+        operations: Vec<Raw<CUstreamBatchMemOpParams>>,
+    },
 
     /// The bulk is the image. Answers [`crate::shapes::JitReport`], also on failure.
-    LoadCode { id: Id, library: bool, options: JitOptions },
-    UnloadCode { id: Id },
+    LoadCode {
+        id: Id,
+        library: bool,
+        options: JitOptions,
+    },
+    UnloadCode {
+        id: Id,
+    },
     /// Answers the names (`Vec<CString>`).
-    ListKernels { code: Id },
+    ListKernels {
+        code: Id,
+    },
     /// Answers [`crate::shapes::FunctionInfo`]. With no context it only looks the kernel up, and has no attributes.
-    FindFunction { code: Id, name: CString, id: Id },
+    FindFunction {
+        code: Id,
+        name: CString,
+        id: Id,
+    },
     /// Answers [`crate::shapes::Global`].
-    FindGlobal { code: Id, name: CString, managed: bool },
-    /// Linker calls answer a [`crate::shapes::JitReport`], also on failure.
-    CreateLinker { id: Id, options: JitOptions },
-    /// The bulk is the input.
-    AddToLinker { id: Id, kind: u32, name: Option<CString>, options: JitOptions },
+    FindGlobal {
+        code: Id,
+        name: CString,
+        managed: bool,
+    },
+    /// Keeps one of a managed variable's pages in step from now on.
+    MirrorVariable {
+        page: u64,
+    },
+    /// Linker calls answer the linker's [`crate::shapes::JitReport`], also on failure.
+    CreateLinker {
+        id: Id,
+        options: JitOptions,
+    },
+    /// The bulk is the input. A second report follows, for this input's own options.
+    AddToLinker {
+        id: Id,
+        kind: u32,
+        name: Option<CString>,
+        options: JitOptions,
+    },
     /// The image follows the report.
-    CompleteLinker { id: Id },
-    DestroyLinker { id: Id },
+    CompleteLinker {
+        id: Id,
+    },
+    DestroyLinker {
+        id: Id,
+    },
 
     /// The bulk is the parameters.
     Launch(Launch),
     /// Answers how many clusters fit, or with `size` the largest cluster (i32).
-    ClusterOccupancy { launch: Launch, size: bool },
+    ClusterOccupancy {
+        launch: Launch,
+        size: bool,
+    },
     /// Answers the map (`Raw<CUtensorMap>`).
     EncodeTensorMap(Box<TensorMap>),
     /// Answers the object (u64). With no `texture` it is a surface.
     CreateTexture(Box<Texture>),
 
-    BeginCapture { into: Option<(Id, Edges)> },
+    BeginCapture {
+        into: Option<(Id, Edges)>,
+    },
     /// Answers the graph ([`Id`]).
     EndCapture,
     /// Answers the graph and what the next node will depend on (`(Id, Edges)`).
     CaptureInfo,
-    UpdateCapture { edges: Edges, flags: u32 },
+    UpdateCapture {
+        edges: Edges,
+        flags: u32,
+    },
     /// A host function in a stream that is being captured.
-    CaptureHostNode { callback: u64 },
+    CaptureHostNode {
+        callback: u64,
+    },
     /// Answers the node, and the bodies of a conditional one (`(Id, Vec<Id>)`).
-    AddNode { graph: Id, edges: Edges, params: Box<NodeParams> },
+    AddNode {
+        graph: Id,
+        edges: Edges,
+        params: Box<NodeParams>,
+    },
     /// With an `exec`, changes that and not the graph.
-    SetNodeParams { exec: Id, node: Id, params: Box<NodeParams> },
+    SetNodeParams {
+        exec: Id,
+        node: Id,
+        params: Box<NodeParams>,
+    },
     /// Answers [`NodeParams`].
-    GetNodeParams { node: Id },
+    GetNodeParams {
+        node: Id,
+    },
     /// Answers [`Edges`], and for a graph's edges their targets (`(Edges, Vec<Id>)`).
-    ListNodes { of: Id, which: NodeList },
-    ChangeEdges { graph: Id, from: Edges, to: Vec<Id>, add: bool },
+    ListNodes {
+        of: Id,
+        which: NodeList,
+    },
+    ChangeEdges {
+        graph: Id,
+        from: Edges,
+        to: Vec<Id>,
+        add: bool,
+    },
     /// Answers the node at fault and the outcome (`(Id, u32)`), also on failure.
-    Instantiate { id: Id, graph: Id, flags: u64 },
+    Instantiate {
+        id: Id,
+        graph: Id,
+        flags: u64,
+    },
     /// Answers the outcome and the two nodes at fault (`(u32, Id, Id)`), also on failure.
-    UpdateExec { exec: Id, graph: Id },
-    CreateUserObject { id: Id, callback: u64, count: u32 },
+    UpdateExec {
+        exec: Id,
+        graph: Id,
+    },
+    CreateUserObject {
+        id: Id,
+        callback: u64,
+        count: u32,
+    },
     /// Answers the text (`Vec<u8>`).
-    PrintGraph { graph: Id, flags: u32 },
+    PrintGraph {
+        graph: Id,
+        flags: u32,
+    },
 
     /// Answers how many groups there can be, the groups and the rest (`(u32, Vec<Raw<_>>, Raw<CUdevResource>)`).
-    SplitResource { input: Box<Raw<CUdevResource>>, groups: Option<u32>, flags: u32, min_count: u32 },
-    DescribeResources { id: Id, resources: Vec<Raw<CUdevResource>> },
+    SplitResource {
+        input: Box<Raw<CUdevResource>>,
+        groups: Option<u32>,
+        flags: u32,
+        min_count: u32,
+    },
+    DescribeResources {
+        id: Id,
+        resources: Vec<Raw<CUdevResource>>,
+    },
 }
 
 impl Request {
@@ -163,7 +346,22 @@ impl Request {
     pub fn is_urgent(&self) -> bool {
         use Request::*;
         matches!(self, Release | HostNodeDone { .. } | Pin { .. } | Unpin { .. } | Patch { .. } | Stepped { .. })
-            || matches!(self, Upload { held: true, .. })
+            || matches!(self, Upload { held: true, .. } | QueryStream | QueryEvent { .. })
+    }
+
+    /// Whether the worker reports the call's ticket as done.
+    pub fn is_fence(&self) -> bool {
+        use Request::*;
+        matches!(self, Fence | Hold | Download { .. } | RecordEvent { fence: true, .. })
+    }
+
+    /// The driver's name for the call if it has one, else ours.
+    pub fn name(&self) -> String {
+        if let Request::Driver { opcode } = self {
+            let line = outboard_abi::table::CALLS.iter().find(|call| call.opcode == Some(*opcode));
+            return line.map_or(format!("call {opcode:#x}"), |call| call.name.into());
+        }
+        format!("{self:?}").split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default().into()
     }
 }
 

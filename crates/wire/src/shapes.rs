@@ -38,18 +38,12 @@ pub struct FunctionInfo {
     pub attributes: Vec<Option<i32>>,
 }
 
-impl FunctionInfo {
-    pub fn params_bytes(&self) -> usize {
-        self.params.iter().map(|&(offset, size)| offset as usize + size as usize).max().unwrap_or(0)
-    }
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Global {
     pub address: u64,
     pub len_bytes: u64,
-    /// For a managed variable, the pages (address and length) that the worker mirrors from now on.
-    pub new_mirrors: Vec<(u64, u64)>,
+    /// For a managed variable, the worker's pages (address and length) that hold it.
+    pub pages: Vec<(u64, u64)>,
     pub managed: bool,
 }
 
@@ -77,9 +71,6 @@ pub struct JitReport {
     pub info_log: Vec<u8>,
     pub error_log: Vec<u8>,
 }
-
-/// The most bytes of parameters that a kernel can have.
-pub const MAX_PARAMS_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Launch {
@@ -147,7 +138,7 @@ pub struct Transfer {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum NodeParams {
     Empty,
-    Kernel { launch: Launch, params: Vec<u8>, context: Id },
+    Kernel { launch: Launch, params: Vec<u8> },
     Copy { copy: Transfer, context: Id },
     Memset { params: Raw<CUDA_MEMSET_NODE_PARAMS>, context: Id },
     Host { callback: u64 },

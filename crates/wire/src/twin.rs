@@ -43,7 +43,8 @@ impl Twin {
 
     /// Appends to `patch` what changed here in a range of words, and takes it as sent.
     pub fn diff(&mut self, words: Range<usize>, patch: &mut Vec<u8>) {
-        let blocks = self.memory[words.clone()].chunks(BLOCK_WORDS).zip(self.known[words.clone()].chunks_mut(BLOCK_WORDS));
+        let blocks =
+            self.memory[words.clone()].chunks(BLOCK_WORDS).zip(self.known[words.clone()].chunks_mut(BLOCK_WORDS));
         for (index, (memory, known)) in blocks.enumerate() {
             if memory.iter().zip(&*known).fold(0, |changed, (now, known)| changed | (now.load(Relaxed) ^ known)) == 0 {
                 continue;

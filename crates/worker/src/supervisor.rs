@@ -2,6 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
+pub use outboard_wire::request::ParcelKey;
+
 /// The GPUs of one session, in the order in which its client numbers them.
 #[derive(Clone, Debug)]
 pub struct Grant {
@@ -24,9 +26,6 @@ pub struct Parcel {
     /// At most 4 KiB. The server does not read it.
     pub note: Vec<u8>,
 }
-
-/// Random, so that only a process that was told it can fetch the parcel.
-pub type ParcelKey = [u8; 16];
 
 /// Each call returns promptly. `device` indexes [`Grant::devices`].
 pub trait Supervisor: Send {

@@ -1,0 +1,87 @@
+//! Functions of the client that the driver calls for graphs: host nodes, and the destructors of user objects.
+//! The driver's thread hands them to the dispatcher, which alone talks to the client.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use outboard_abi::cuda::*;
+use outboard_link::Bell;
+use outboard_wire::notice::Notice;
+use outboard_wire::{Id, Kind, Map};
+
+use crate::worker::{Outcome, Worker};
+
+/// Each callback's number, and for a host node what it waits on.
+static DUE: Mutex<Vec<(u64, Option<Sender<()>>)>> = Mutex::new(Vec::new());
+static ANY_DUE: AtomicBool = AtomicBool::new(false);
+static BELL: OnceLock<Bell> = OnceLock::new();
+
+pub fn wake_through(bell: Bell) {
+    let _ = BELL.set(bell);
+}
+
+fn hand_over(callback: *mut c_void, done: Option<Sender<()>>) {
+    DUE.lock().unwrap_or_else(PoisonError::into_inner).push((callback as u64, done));
+    ANY_DUE.store(true, SeqCst);
+    BELL.get().inspect(|bell| bell.ring());
+}
+
+pub extern "C" fn host_node(callback: *mut c_void) {
+    let (done, wait) = mpsc::channel();
+    hand_over(callback, Some(done));
+    // Ends when the sender is dropped.
+    let _ = wait.recv();
+}
+
+extern "C" fn destructor(callback: *mut c_void) {
+    hand_over(callback, None);
+}
+
+/// Host nodes that wait for the client.
+#[derive(Default)]
+pub struct HostNodes {
+    waiting: Map<u64, Sender<()>>,
+    runs: u64,
+}
+
+impl HostNodes {
+    pub fn finish(&mut self, run: u64) -> Outcome {
+        self.waiting.remove(&run).map(drop).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+}
+
+impl Worker {
+    /// Returns whether there were any.
+    pub fn relay_callbacks(&mut self) -> bool {
+        if !ANY_DUE.load(SeqCst) {
+            return false;
+        }
+        ANY_DUE.store(false, SeqCst);
+        let due = std::mem::take(&mut *DUE.lock().unwrap_or_else(PoisonError::into_inner));
+        self.report_all();
+        for (callback, done) in due {
+            let nodes = &mut self.host_nodes;
+            let notice = done.map_or(Notice::Destructor { callback }, |done| {
+                nodes.runs += 1;
+                nodes.waiting.insert(nodes.runs, done);
+                Notice::HostNode { callback, run: nodes.runs }
+            });
+            self.outbox.send(&notice, &[]);
+        }
+        true
+    }
+
+    pub fn capture_host_node(&mut self, stream: CUstream, callback: u64) -> Outcome {
+        cu!(self.driver, cuLaunchHostFunc(stream, Some(host_node), callback as _))
+    }
+
+    pub fn create_user_object(&mut self, id: Id, callback: u64, count: u32) -> Outcome {
+        self.handles.vacant(Kind::UserObject, id)?;
+        let flags = CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
+        let object = made!(self.driver, cuUserObjectCreate(_, callback as _, Some(destructor), count, flags))?;
+        self.handles.insert(id, object as usize, Default::default());
+        Ok(())
+    }
+}

@@ -1,0 +1,191 @@
+//! The greeting, contexts, and their failure.
+
+use std::ffi::CStr;
+
+use outboard_abi::Plain;
+use outboard_abi::cuda::*;
+use outboard_wire::frame::Raw;
+use outboard_wire::notice::Notice;
+use outboard_wire::objects::{self, GreenContext, ResourceSet};
+use outboard_wire::request::ContextKind;
+use outboard_wire::shapes::{ContextInfo, DeviceInfo, Welcome};
+use outboard_wire::{Id, Kind};
+
+use crate::GrantedDevice;
+use crate::staging::Staging;
+use crate::stream::{Class, Stream};
+use crate::worker::{Outcome, Worker};
+
+const LEGACY_STREAM: CUstream = 1 as _;
+/// More than any header lists, so that a newer driver's attributes reach a program that knows them.
+const DEVICE_ATTRIBUTES: u32 = 256;
+/// More than a GPU has multiprocessors.
+const MAX_GROUPS: u32 = 1024;
+
+pub struct Context {
+    raw: CUcontext,
+    pub device: u32,
+    kind: ContextKind,
+    pub failure: Option<CUresult>,
+    /// The first refusal of a captured call that nobody waited for.
+    pub capture_failure: Option<CUresult>,
+    /// Whether the legacy stream or a blocking one had the last work.
+    pub last_class: Class,
+    pub spare_events: Vec<CUevent>,
+    pub staging: Staging,
+}
+
+/// Whether an error means that the context is lost, whichever call reported it.
+pub fn is_sticky(error: CUresult) -> bool {
+    matches!(
+        error,
+        CUDA_ERROR_ILLEGAL_ADDRESS | CUDA_ERROR_LAUNCH_TIMEOUT | CUDA_ERROR_ASSERT | CUDA_ERROR_HARDWARE_STACK_ERROR
+            ..=CUDA_ERROR_LAUNCH_FAILED
+                | CUDA_ERROR_TENSOR_MEMORY_LEAK
+                | CUDA_ERROR_ECC_UNCORRECTABLE
+                | CUDA_ERROR_NVLINK_UNCORRECTABLE
+    )
+}
+
+impl Worker {
+    pub fn greet(&mut self, session: u8, base: u64, device_bytes: u64, host_bytes: u64) -> Outcome {
+        let host_base = base.checked_add(device_bytes).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        self.host.reserve(host_base, host_bytes)?;
+        self.memory.reserve(self.driver, base, device_bytes).inspect_err(|_| self.host.unreserve())?;
+        self.handles.session = session.into();
+        let devices = self.grant.devices.iter().map(|device| self.describe(device)).collect::<Outcome<Vec<_>>>()?;
+        self.memory.learn(&devices);
+        self.answer(Welcome { driver_version: made!(self.driver, cuDriverGetVersion(_))?, devices })
+    }
+
+    fn describe(&self, device: &GrantedDevice) -> Outcome<DeviceInfo> {
+        let (driver, ordinal) = (self.driver, device.ordinal);
+        let mut name = [0u8; 256];
+        cu!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, ordinal))?;
+        let reaches = |peer: &GrantedDevice| {
+            peer.ordinal != ordinal && made!(driver, cuDeviceCanAccessPeer(_, ordinal, peer.ordinal)) == Ok(1)
+        };
+        Ok(DeviceInfo {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            memory_bytes: device.memory_bytes,
+            attributes: Vec::from_iter(
+                (0..DEVICE_ATTRIBUTES).map(|which| made!(driver, cuDeviceGetAttribute(_, which, ordinal)).ok()),
+            ),
+            peers: self.grant.devices.iter().map(reaches).collect(),
+        })
+    }
+
+    pub fn context(&mut self, id: Id) -> Outcome<&mut Context> {
+        self.contexts.get_mut(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)
+    }
+
+    pub fn enter(&mut self, id: Id) -> Outcome {
+        if self.current != id {
+            let raw = self.context(id)?.raw;
+            cu!(self.driver, cuCtxSetCurrent(raw))?;
+            self.current = id;
+        }
+        Ok(())
+    }
+
+    pub fn create_context(&mut self, id: Id, legacy_stream: Id, device: u32, kind: ContextKind) -> Outcome {
+        self.handles.vacant(Kind::Context, id)?;
+        self.handles.vacant(Kind::Stream, legacy_stream)?;
+        let (driver, ordinal) = (self.driver, self.ordinal(device)?);
+        let raw = match kind {
+            ContextKind::Primary => made!(driver, cuDevicePrimaryCtxRetain(_, ordinal))?,
+            // How a thread waits is the client's business.
+            ContextKind::Created { flags } => made!(driver, cuCtxCreate_v2(_, flags & !CU_CTX_SCHED_MASK, ordinal))?,
+            ContextKind::Green { id: green_id, resources, flags } => {
+                self.handles.vacant(Kind::GreenContext, green_id)?;
+                let resources = self.handles.get::<ResourceSet>(resources)?;
+                let green = made!(driver, cuGreenCtxCreate(_, resources, ordinal, flags))?;
+                self.handles.insert(green_id, green as usize, Default::default());
+                made!(driver, cuCtxFromGreenCtx(_, green))?
+            }
+        };
+        let (spare_events, staging) = Default::default();
+        let (failure, capture_failure, last_class) = (None, None, Class::Legacy);
+        let context = Context { raw, device, kind, failure, capture_failure, last_class, spare_events, staging };
+        self.contexts.insert(id, context);
+        self.handles.insert(id, raw as usize, Default::default());
+        self.add_stream(legacy_stream, Stream::new(LEGACY_STREAM, id, Class::Legacy));
+        self.enter(id)?;
+
+        let mut info = ContextInfo::default();
+        cu!(driver, cuCtxGetStreamPriorityRange(&raw mut info.least_priority, &raw mut info.greatest_priority))?;
+        let limit = |which| made!(driver, cuCtxGetLimit(_, which)).map(|value: usize| value as u64);
+        info.limits = (0..CU_LIMIT_MAX).map(limit).collect();
+        self.answer(info)
+    }
+
+    /// The client has waited for the context's work.
+    pub fn destroy_context(&mut self, id: Id) -> Outcome {
+        self.retire_streams(id);
+        let raw = self.handles.get::<objects::Context>(id)?;
+        let context = self.contexts.remove(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
+        self.forget_managed_variables();
+        context.staging.free(self.driver);
+        self.handles.remove(id);
+        self.programs.forget_dead(&self.handles);
+        self.current = Id::NONE;
+        match context.kind {
+            ContextKind::Primary => {
+                let ordinal = self.ordinal(context.device)?;
+                cu!(self.driver, cuDevicePrimaryCtxRelease_v2(ordinal))?;
+                // Somebody else in this process may hold it too, as a green context does.
+                cu!(self.driver, cuDevicePrimaryCtxReset_v2(ordinal))
+            }
+            ContextKind::Created { .. } => cu!(self.driver, cuCtxDestroy_v2(raw)),
+            ContextKind::Green { id, .. } => {
+                let green = self.handles.get::<GreenContext>(id)?;
+                self.handles.remove(id);
+                cu!(self.driver, cuGreenCtxDestroy(green))
+            }
+        }
+    }
+
+    /// Makes every later query and wait of a context report `result`. With no context, does so for all.
+    pub fn poison(&mut self, id: Id, result: CUresult, refused: Option<String>) {
+        if id == Id::NONE {
+            let all = Vec::from_iter(self.contexts.keys().copied());
+            return all.into_iter().for_each(|id| self.poison(id, result, refused.clone()));
+        }
+        let Some(context) = self.contexts.get_mut(&id).filter(|context| context.failure.is_none()) else { return };
+        context.failure = Some(result);
+        if is_sticky(result) && self.enter(id).is_ok() {
+            // Returns at once, and makes the driver print the failed assertion.
+            let _ = cu!(self.driver, cuCtxSynchronize());
+            self.output.forward(&mut self.outbox);
+        }
+        log::debug!("context {:#x} failed with error {result}", id.0);
+        self.outbox.send(&Notice::Failed { context: id, result, refused }, &[]);
+    }
+
+    pub fn split_resource(
+        &mut self,
+        mut input: CUdevResource,
+        groups: Option<u32>,
+        flags: u32,
+        min_count: u32,
+    ) -> Outcome {
+        input.nextResource = std::ptr::null_mut();
+        let mut count = groups.unwrap_or(0).min(MAX_GROUPS);
+        let (mut parts, mut rest) = (vec![CUdevResource::zeroed(); count as usize], CUdevResource::zeroed());
+        let out = if groups.is_some() { parts.as_mut_ptr() } else { std::ptr::null_mut() };
+        cu!(
+            self.driver,
+            cuDevSmResourceSplitByCount(out, &raw mut count, &raw const input, &raw mut rest, flags, min_count)
+        )?;
+        self.answer((count, Vec::from_iter(parts.into_iter().take(count as usize).map(Raw)), Raw(rest)))
+    }
+
+    pub fn describe_resources(&mut self, id: Id, resources: &[Raw<CUdevResource>]) -> Outcome {
+        self.handles.vacant(Kind::ResourceSet, id)?;
+        let unlinked = |resource: &Raw<_>| CUdevResource { nextResource: std::ptr::null_mut(), ..resource.0 };
+        let mut resources = Vec::from_iter(resources.iter().map(unlinked));
+        let set = made!(self.driver, cuDevResourceGenerateDesc(_, resources.as_mut_ptr(), resources.len() as u32))?;
+        self.handles.insert(id, set as usize, Default::default());
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! Copies. Each names its direction to the driver, which therefore never guesses that an address is the worker's own.
+
+use outboard_abi::cuda::*;
+use outboard_wire::objects::Array;
+use outboard_wire::request::Route;
+use outboard_wire::shapes::{Place, Side, Transfer};
+use outboard_wire::{Id, copies};
+
+use crate::progress::Load;
+use crate::staging::Slot;
+use crate::worker::{Outcome, Worker};
+
+/// A slot that holds exactly the rows of `extent`.
+fn packed(slot: &Slot, extent: [u64; 3]) -> Outcome<Side> {
+    if volume(extent)? != slot.bytes().len() {
+        return Err(CUDA_ERROR_INVALID_VALUE);
+    }
+    Ok(Side { place: Place::Host(slot.address()), origin: [0; 3], pitch_bytes: extent[0], layer_rows: extent[1] })
+}
+
+fn volume(extent: [u64; 3]) -> Outcome<usize> {
+    extent
+        .into_iter()
+        .try_fold(1usize, |bytes, length| bytes.checked_mul(length as usize))
+        .ok_or(CUDA_ERROR_INVALID_VALUE)
+}
+
+impl Worker {
+    pub fn upload(&mut self, stream: Id, to: Side, extent: [u64; 3], slot: Option<Slot>) -> Outcome {
+        let slot = slot.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+        let from = packed(&slot, extent);
+        let raw = self.lend(stream, slot, None)?;
+        self.host.check(&to, extent)?;
+        self.issue(raw, &Transfer { from: from?, to, extent })
+    }
+
+    pub fn download(&mut self, route: Route, ticket: u64, from: Side, extent: [u64; 3]) -> Outcome {
+        self.host.check(&from, extent)?;
+        let slot = self.stage(route.context, volume(extent)?)?;
+        let raw = self.stream(route.stream)?.raw;
+        let issued = packed(&slot, extent).and_then(|to| self.issue(raw, &Transfer { from, to, extent }));
+        self.lend(route.stream, slot, issued.is_ok().then_some(ticket))?;
+        issued.and_then(|()| self.fence(route.stream, ticket))
+    }
+
+    /// Keeps a slot until the stream has passed its next marker.
+    fn lend(&mut self, stream: Id, slot: Slot, download: Option<u64>) -> Outcome<CUstream> {
+        let stream = self.stream(stream)?;
+        let load = Load { staged_bytes: slot.capacity_bytes(), ..Load::default() };
+        stream.unmarked.load += load;
+        stream.in_driver += load;
+        stream.unmarked.slots.push((slot, download));
+        Ok(stream.raw)
+    }
+
+    pub fn copy(&mut self, stream: CUstream, transfer: &Transfer) -> Outcome {
+        self.check_transfer(transfer)?;
+        self.issue(stream, transfer)
+    }
+
+    pub fn check_transfer(&self, transfer: &Transfer) -> Outcome {
+        [&transfer.from, &transfer.to].into_iter().try_for_each(|side| self.host.check(side, transfer.extent))
+    }
+
+    pub fn describe_transfer(&self, transfer: &Transfer) -> Outcome<CUDA_MEMCPY3D> {
+        copies::to_driver(transfer, |id| self.handles.get::<Array>(id))
+    }
+
+    /// Host addresses have been checked.
+    fn issue(&self, stream: CUstream, transfer: &Transfer) -> Outcome {
+        let Transfer { from, to, extent } = transfer;
+        if let ([len, 1, 1], Some(source), Some(target)) = (*extent, from.span(*extent), to.span(*extent)) {
+            let (source, target, len) = (source.start, target.start, len as usize);
+            return match (from.place, to.place) {
+                (Place::Host(_), Place::Host(_)) => cu!(self.driver, cuMemcpyAsync(target, source, len, stream)),
+                (Place::Host(_), _) => cu!(self.driver, cuMemcpyHtoDAsync_v2(target, source as _, len, stream)),
+                (_, Place::Host(_)) => cu!(self.driver, cuMemcpyDtoHAsync_v2(target as _, source, len, stream)),
+                _ => cu!(self.driver, cuMemcpyDtoDAsync_v2(target, source, len, stream)),
+            };
+        }
+        let description = self.describe_transfer(transfer)?;
+        cu!(self.driver, cuMemcpy3DAsync_v2(&raw const description, stream))
+    }
+}

@@ -1,0 +1,191 @@
+//! The worker's one loop: it reads calls, makes those that are free, parks the rest, and reports what has finished.
+//!
+//! It never waits on the GPU, or one thread's blocked stream would stop the call that frees it.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use outboard_link::{Bell, Frame, Reader};
+use outboard_wire::Id;
+use outboard_wire::frame::{self, MAX_BULK_BYTES, Malformed};
+use outboard_wire::request::{Request, Route};
+
+use crate::queues::{Claims, Queues};
+use crate::stream::Class;
+use crate::worker::{Call, Worker};
+
+/// Calls made between two looks at the GPU. A look costs about as much as a quarter of a launch.
+const BATCH_CALLS: usize = 32;
+/// Our client throttles itself far below this.
+const MAX_PARKED_BYTES: usize = 4 << 30;
+
+pub struct Dispatcher {
+    worker: Worker,
+    bell: Bell,
+    queues: Queues<Call>,
+    /// The tickets that a barrier waits for, and the calls that stand behind it.
+    barrier: Vec<u64>,
+    behind_barrier: VecDeque<Call>,
+    parked_bytes: usize,
+    tickets: u64,
+    more: Vec<u8>,
+    scratch: Vec<u8>,
+}
+
+fn weight(call: &Call) -> usize {
+    size_of::<Call>() + call.bulk.len() + call.staged.as_ref().map_or(0, |slot| slot.capacity_bytes())
+}
+
+impl Dispatcher {
+    pub fn new(worker: Worker, bell: Bell) -> Dispatcher {
+        Dispatcher {
+            worker,
+            bell,
+            queues: Queues::default(),
+            barrier: Vec::new(),
+            behind_barrier: VecDeque::new(),
+            parked_bytes: 0,
+            tickets: 0,
+            more: Vec::new(),
+            scratch: Vec::new(),
+        }
+    }
+
+    pub fn run(&mut self, mut reader: Reader) -> Result<(), Malformed> {
+        // The default slack of 50 µs would be most of a short nap.
+        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
+        let spin = outboard_wire::spin_time();
+        let mut last_active = Instant::now();
+        loop {
+            let mut active = false;
+            for _ in 0..BATCH_CALLS {
+                let call = match reader.try_next() {
+                    Ok(Some(frame)) => self.decode(&frame)?,
+                    Ok(None) => break,
+                    Err(closed) => {
+                        log::debug!("the session has ended: {closed}");
+                        return Ok(());
+                    }
+                };
+                active = true;
+                call.map_or(Ok(()), |call| self.arrive(call))?;
+            }
+            active |= self.worker.report_progress();
+            active |= self.worker.relay_callbacks();
+            active |= self.unpark()?;
+            self.worker.refresh_polled_mirrors();
+
+            if active {
+                last_active = Instant::now();
+            } else if last_active.elapsed() < spin {
+                std::hint::spin_loop();
+            } else {
+                // With all work marked, "no markers" means that the GPU is idle and only the client can wake us.
+                self.worker.mark_all();
+                let nap = (last_active.elapsed() / 32).clamp(Duration::from_micros(20), Duration::from_micros(500));
+                self.bell.sleep(self.worker.progress.is_busy().then_some(nap));
+            }
+        }
+    }
+
+    fn decode(&mut self, frame: &Frame<'_>) -> Result<Option<Call>, Malformed> {
+        let read = |offset, out: &mut [u8]| frame.read(offset, out);
+        let ((route, request), bulk_at): ((Route, Request), _) =
+            frame::open(frame.len_bytes(), read, &mut self.scratch)?;
+        let bulk_bytes = frame.len_bytes() - bulk_at;
+        let mut staged = matches!(request, Request::Upload { .. })
+            .then(|| self.worker.stage(route.context, bulk_bytes).ok())
+            .flatten();
+        if let Some(slot) = &mut staged {
+            frame.read(bulk_at, slot.bytes_mut());
+        } else {
+            let start = self.more.len();
+            if start + bulk_bytes > MAX_BULK_BYTES {
+                return Err(Malformed("a call is longer than the limit of 2 GiB"));
+            }
+            self.more.resize(start + bulk_bytes, 0);
+            frame.read(bulk_at, &mut self.more[start..]);
+        }
+        if matches!(request, Request::More) {
+            return Ok(None);
+        }
+        self.tickets += 1;
+        Ok(Some(Call { ticket: self.tickets, route, request, bulk: std::mem::take(&mut self.more), staged }))
+    }
+
+    fn arrive(&mut self, call: Call) -> Result<(), Malformed> {
+        if call.request.is_fence() {
+            self.worker.progress.open.insert(call.ticket);
+        }
+        if call.request.is_urgent() {
+            let overtakes = !self.behind_barrier.is_empty() || self.queues.blocks(&self.claims(&call));
+            return self.worker.execute(call, overtakes);
+        }
+        if self.barrier.is_empty() && self.behind_barrier.is_empty() {
+            return self.admit(call);
+        }
+        self.count_parked(&call)?;
+        self.behind_barrier.push_back(call);
+        Ok(())
+    }
+
+    fn admit(&mut self, mut call: Call) -> Result<(), Malformed> {
+        match &mut call.request {
+            Request::Barrier { tickets } => {
+                self.barrier = std::mem::take(tickets);
+                return Ok(());
+            }
+            // The fence tells the client that the stream is here. The hold itself then stands parked until released.
+            Request::Hold => {
+                let request = Request::RecordEvent { event: Id::NONE, flags: 0, fence: true };
+                self.admit(Call { request, bulk: Vec::new(), staged: None, ..call })?;
+            }
+            _ => {}
+        }
+        let claims = self.claims(&call);
+        if !self.queues.blocks(&claims) && self.worker.is_ready(&call) {
+            return self.worker.execute(call, false);
+        }
+        self.count_parked(&call)?;
+        self.queues.park(claims, call);
+        Ok(())
+    }
+
+    fn count_parked(&mut self, call: &Call) -> Result<(), Malformed> {
+        self.parked_bytes += weight(call);
+        if self.parked_bytes > MAX_PARKED_BYTES {
+            return Err(Malformed("more than the limit of 4 GiB of calls are waiting"));
+        }
+        Ok(())
+    }
+
+    fn unpark(&mut self) -> Result<bool, Malformed> {
+        for made in 0..BATCH_CALLS {
+            if let Some(call) = self.queues.take(|call| self.worker.is_ready(call)) {
+                self.parked_bytes -= weight(&call);
+                self.worker.execute(call, false)?;
+                continue;
+            }
+            self.barrier.retain(|ticket| self.worker.progress.open.contains(ticket));
+            let Some(call) = self.behind_barrier.pop_front_if(|_| self.barrier.is_empty()) else { return Ok(made > 0) };
+            self.parked_bytes -= weight(&call);
+            self.admit(call)?;
+        }
+        Ok(true)
+    }
+
+    /// The legacy stream's implicit order is a claim on its context: it writes, and blocking streams read.
+    fn claims(&self, call: &Call) -> Claims {
+        let Route { context, stream, reads, writes, .. } = call.route;
+        let mut claims =
+            Claims { lane: stream.some().unwrap_or(writes), reads: [reads, Id::NONE], writes: [writes, Id::NONE] };
+        if !matches!(call.request, Request::Fence | Request::QueryStream) {
+            match self.worker.streams.get(&stream).map(|stream| stream.class) {
+                Some(Class::Legacy) => claims.writes[1] = context,
+                Some(Class::Blocking) => claims.reads[1] = context,
+                _ => {}
+            }
+        }
+        claims
+    }
+}

@@ -1,0 +1,172 @@
+//! Makes one call, and sees that its result is never lost: it is answered, or it poisons the context.
+
+use outboard_abi::cuda::*;
+use outboard_wire::Id;
+use outboard_wire::frame::Malformed;
+use outboard_wire::notice::Notice;
+use outboard_wire::request::{Request, Route};
+
+use crate::context::is_sticky;
+use crate::progress::Load;
+use crate::worker::{Call, Outcome, Worker};
+
+impl Worker {
+    /// Whether a call can go to the driver now without making the dispatcher wait.
+    pub fn is_ready(&self, call: &Call) -> bool {
+        let Some(stream) = self.streams.get(&call.route.stream) else { return true };
+        match call.request {
+            Request::Hold => stream.releases > 0,
+            Request::AwaitStep { step } => self.host.step >= step,
+            _ => call.route.captured || stream.has_room(),
+        }
+    }
+
+    /// With `overtakes`, the call is an urgent one that runs ahead of parked calls which it would else follow.
+    pub fn execute(&mut self, mut call: Call, overtakes: bool) -> Result<(), Malformed> {
+        let route = call.route;
+        if let Request::Patch { address } = call.request {
+            return self.host.apply(address, &call.bulk);
+        }
+        self.answer.clear();
+        let result = self.prepare(&call).and_then(|stream| self.make(&mut call, stream, overtakes));
+        log::trace!("{} {} -> {}", call.ticket, call.request.name(), result.err().unwrap_or(CUDA_SUCCESS));
+
+        if let Err(error) = result {
+            if is_sticky(error) {
+                self.poison(route.context, error, None);
+            } else if !route.reply && route.captured {
+                self.spoil_capture(route.context, error);
+            } else if !route.reply {
+                self.poison(route.context, error, Some(call.request.name()));
+            }
+            if self.progress.open.remove(&call.ticket) {
+                self.outbox.send(&Notice::Done { tickets: vec![call.ticket] }, &[]);
+            }
+        }
+        if route.reply {
+            let result = result.err().unwrap_or(CUDA_SUCCESS);
+            self.outbox.send(&Notice::Reply { ticket: call.ticket, result }, &self.answer);
+        }
+        Ok(())
+    }
+
+    /// Makes the call's context current, and gives its stream.
+    fn prepare(&mut self, call: &Call) -> Outcome<CUstream> {
+        use Request::*;
+        let Route { context, stream, captured, .. } = call.route;
+        if context != Id::NONE {
+            self.enter(context)?;
+        }
+        if stream == Id::NONE {
+            return Ok(std::ptr::null_mut());
+        }
+        let raw =
+            self.streams.get(&stream).filter(|stream| stream.context == context).ok_or(CUDA_ERROR_INVALID_HANDLE)?.raw;
+        if matches!(call.request, Hold | Release | AwaitStep { .. } | DestroyStream) {
+            return Ok(raw);
+        }
+        // Work after a refused call would compute from data that was never made.
+        self.context(context)?.failure.map_or(Ok(()), Err)?;
+        let queries = matches!(call.request, Fence | QueryStream | BeginCapture { .. } | EndCapture | CaptureInfo);
+        if !captured && !queries {
+            let moves = matches!(call.request, Upload { .. } | Download { .. } | RecordEvent { .. });
+            self.begin_work(stream, Load { calls: 1, writers: u32::from(!moves), staged_bytes: 0 })?;
+        }
+        Ok(raw)
+    }
+
+    fn make(&mut self, call: &mut Call, stream: CUstream, overtakes: bool) -> Outcome {
+        use Request::*;
+        let (ticket, route, bulk) = (call.ticket, call.route, &mut call.bulk);
+        match &call.request {
+            More | Barrier { .. } | Patch { .. } | AwaitStep { .. } => Ok(()),
+            &Hello { session, base, device_bytes, host_bytes } => self.greet(session, base, device_bytes, host_bytes),
+            &Driver { opcode } => self.forward(opcode, stream, bulk),
+
+            Fence => self.fence(route.stream, ticket),
+            Hold => self.stream(route.stream).map(|stream| stream.releases -= 1),
+            Release => self.stream(route.stream).map(|stream| stream.releases += 1),
+            QueryStream | QueryEvent { .. } if overtakes => self.answer(false),
+            QueryStream => self.answer_query(cu!(self.driver, cuStreamQuery(stream))),
+            &QueryEvent { event } => self.query_event(event),
+            &HostNodeDone { run } => self.host_nodes.finish(run),
+
+            &CreateContext { id, legacy_stream, device, kind } => self.create_context(id, legacy_stream, device, kind),
+            DestroyContext => self.destroy_context(route.context),
+            SplitResource { input, groups, flags, min_count } => {
+                self.split_resource(input.0, *groups, *flags, *min_count)
+            }
+            DescribeResources { id, resources } => self.describe_resources(*id, resources),
+            &CreateStream { id, flags, priority } => self.create_stream(route.context, id, flags, priority),
+            DestroyStream => self.destroy_stream(route.stream),
+            &RecordEvent { event, flags, fence } => {
+                self.record_event(route.stream, event, flags, fence.then_some(ticket))
+            }
+            &ElapsedTime { start, end } => self.elapsed_time(start, end),
+            MemoryOperations { operations } => self.memory_operations(stream, operations),
+
+            &AskCredit { device, need_bytes, want_bytes } => self.ask_credit(device, need_bytes, want_bytes),
+            &ReturnCredit { device, bytes } => self.return_credit(device, bytes),
+            &AvailableMemory { device } => self.available_memory(device),
+            &Charge { device, bytes } => self.charge(device, bytes),
+            &Back { device, address, chunk_bytes, count } => self.back(device, address, chunk_bytes, count),
+            &Unback { address, count } => self.unback(address, count),
+            &CreateMemory { id, len_bytes, properties } => self.create_memory(id, len_bytes, properties),
+            &ReleaseMemory { id } => self.release_memory(id),
+            &Map { id, address, len_bytes } => self.map(id, address, len_bytes),
+            &Unmap { address, len_bytes } => self.unmap(address, len_bytes),
+            SetAccess { address, len_bytes, access } => self.set_access(*address, *len_bytes, access),
+
+            Export(what) => self.export(what),
+            &Withdraw { key } => {
+                self.supervisor.withdraw(key);
+                Ok(())
+            }
+            &ImportChunks { key, address, chunk_bytes, count } => self.import_chunks(key, address, chunk_bytes, count),
+            &ImportMemory { key, id } => self.import_memory(key, id),
+            &ImportEvent { key, id } => self.import_event(key, id),
+
+            &Pin { address, len_bytes, mirror } => self.pin(address, len_bytes, mirror),
+            &Unpin { address } => self.unpin(address),
+            &Stepped { step } => {
+                self.host.step = step;
+                Ok(())
+            }
+
+            &Upload { to, extent, .. } => self.upload(route.stream, to, extent, call.staged.take()),
+            &Download { from, extent } => self.download(route, ticket, from, extent),
+            Copy(transfer) => self.copy(stream, transfer),
+
+            LoadCode { id, library, options } => self.load_code(*id, *library, options, bulk),
+            &UnloadCode { id } => self.unload_code(id),
+            &ListKernels { code } => self.list_kernels(code),
+            FindFunction { code, name, id } => self.find_function(*code, name, *id),
+            FindGlobal { code, name, managed } => self.find_global(*code, name, *managed),
+            &MirrorVariable { page } => self.mirror_variable(page),
+            CreateLinker { id, options } => self.create_linker(*id, options),
+            AddToLinker { id, kind, name, options } => self.add_to_linker(*id, *kind, name.as_deref(), options, bulk),
+            &CompleteLinker { id } => self.complete_linker(id),
+            &DestroyLinker { id } => self.destroy_linker(id),
+
+            Launch(launch) => self.launch(stream, launch, bulk),
+            ClusterOccupancy { launch, size } => self.cluster_occupancy(launch, *size),
+            EncodeTensorMap(map) => self.encode_tensor_map(map),
+            CreateTexture(texture) => self.create_texture(texture),
+
+            BeginCapture { into } => self.begin_capture(stream, into.as_ref()),
+            EndCapture => self.end_capture(route.context, stream),
+            CaptureInfo => self.capture_info(stream),
+            UpdateCapture { edges, flags } => self.update_capture(stream, edges, *flags),
+            &CaptureHostNode { callback } => self.capture_host_node(stream, callback),
+            AddNode { graph, edges, params } => self.add_node(*graph, edges, params),
+            SetNodeParams { exec, node, params } => self.set_node_params(*exec, *node, params),
+            &GetNodeParams { node } => self.node_params(node).and_then(|params| self.answer(params)),
+            &ListNodes { of, which } => self.list_nodes(of, which),
+            ChangeEdges { graph, from, to, add } => self.change_edges(*graph, from, to, *add),
+            &Instantiate { id, graph, flags } => self.instantiate(id, graph, flags),
+            &UpdateExec { exec, graph } => self.update_exec(exec, graph),
+            &CreateUserObject { id, callback, count } => self.create_user_object(id, callback, count),
+            &PrintGraph { graph, flags } => self.print_graph(graph, flags),
+        }
+    }
+}

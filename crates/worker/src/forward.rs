@@ -1,0 +1,178 @@
+//! Makes the calls that have an opcode in the table of calls. Each argument type here checks what the client sent,
+//! and turns it into what the driver takes.
+
+use std::marker::PhantomData;
+
+use outboard_abi::Plain;
+use outboard_abi::cuda::*;
+use outboard_wire::Id;
+use outboard_wire::objects::*;
+use outboard_wire::shapes::attribute_names_event;
+
+use crate::worker::{Outcome, Worker};
+
+struct Arguments<'a> {
+    worker: &'a mut Worker,
+    stream: CUstream,
+    bytes: &'a [u8],
+    /// The last handle among the arguments.
+    last: Id,
+}
+
+impl Arguments<'_> {
+    fn plain<T: Plain>(&mut self) -> Outcome<T> {
+        self.bytes.split_off(..size_of::<T>()).and_then(T::from_bytes).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+}
+
+trait Argument: Sized {
+    type Raw;
+    fn take(from: &mut Arguments<'_>) -> Outcome<Self>;
+    fn raw(&mut self) -> Self::Raw;
+    /// After the call has succeeded.
+    fn finish(self, _: &mut Arguments<'_>) {}
+}
+
+/// Defines an argument that holds one value, which `$take` makes and the driver is given as it is.
+macro_rules! by_value {
+    ($($name:ident: $raw:ty = $take:expr;)*) => {$(
+        struct $name($raw);
+        impl Argument for $name {
+            type Raw = $raw;
+            fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
+                let take: fn(&mut Arguments<'_>) -> Outcome<$raw> = $take;
+                take(from).map($name)
+            }
+            fn raw(&mut self) -> $raw {
+                self.0
+            }
+        }
+    )*};
+}
+
+by_value! {
+    Stream: CUstream = |from| Ok(from.stream);
+    Device: CUdevice = |from| from.plain().and_then(|device| from.worker.ordinal(device));
+    DeviceAddress: *mut std::ffi::c_void = |from| from.plain::<u64>().map(|address| address as _);
+    NoCallback: CUoccupancyB2DSize = |_| Ok(None);
+    Attribute: CUlaunchAttributeID = |from| match from.plain()? {
+        id if attribute_names_event(id) => Err(CUDA_ERROR_INVALID_VALUE),
+        id => Ok(id),
+    };
+}
+
+impl<T: Plain> Argument for T {
+    type Raw = T;
+    fn take(from: &mut Arguments<'_>) -> Outcome<T> {
+        from.plain()
+    }
+    fn raw(&mut self) -> T {
+        *self
+    }
+}
+
+struct In<T>(T);
+impl<T: Plain> Argument for In<T> {
+    type Raw = *const T;
+    fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
+        from.plain().map(In)
+    }
+    fn raw(&mut self) -> *const T {
+        &raw const self.0
+    }
+}
+
+/// An output, which with `READ` is an input too.
+struct Written<T, const READ: bool>(T);
+type Out<T> = Written<T, false>;
+type InOut<T> = Written<T, true>;
+impl<T: Plain, const READ: bool> Argument for Written<T, READ> {
+    type Raw = *mut T;
+    fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
+        if READ { from.plain().map(Written) } else { Ok(Written(T::zeroed())) }
+    }
+    fn raw(&mut self) -> *mut T {
+        &raw mut self.0
+    }
+    fn finish(self, to: &mut Arguments<'_>) {
+        to.worker.answer.extend_from_slice(self.0.bytes());
+    }
+}
+
+/// An existing object, which with `GONE` the call destroys.
+struct Known<O: Object, const GONE: bool>(Id, *mut O::Target);
+type Handle<O> = Known<O, false>;
+type Gone<O> = Known<O, true>;
+impl<O: Object, const GONE: bool> Argument for Known<O, GONE> {
+    type Raw = *mut O::Target;
+    fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
+        from.last = Id(from.plain()?);
+        Ok(Known(from.last, from.worker.handles.get::<O>(from.last)?))
+    }
+    fn raw(&mut self) -> Self::Raw {
+        self.1
+    }
+    fn finish(self, to: &mut Arguments<'_>) {
+        if GONE {
+            to.worker.handles.remove(self.0);
+        }
+    }
+}
+
+/// A new object of the current context, under the id that the client chose.
+struct New<O: Object>(Id, *mut O::Target);
+impl<O: Object> Argument for New<O> {
+    type Raw = *mut *mut O::Target;
+    fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
+        let id = Id(from.plain()?);
+        from.worker.handles.vacant(O::KIND, id).map(|()| New(id, std::ptr::null_mut()))
+    }
+    fn raw(&mut self) -> Self::Raw {
+        &raw mut self.1
+    }
+    fn finish(self, to: &mut Arguments<'_>) {
+        to.worker.handles.insert(self.0, self.1 as usize, [to.worker.current, Id::NONE]);
+    }
+}
+
+/// An object that the driver names, which with `PART` lives as long as the call's last handle.
+struct Found<O: Object, const PART: bool>(*mut O::Target, PhantomData<O>);
+type Made<O> = Found<O, false>;
+type Part<O> = Found<O, true>;
+impl<O: Object, const PART: bool> Argument for Found<O, PART> {
+    type Raw = *mut *mut O::Target;
+    fn take(_: &mut Arguments<'_>) -> Outcome<Self> {
+        Ok(Found(std::ptr::null_mut(), PhantomData))
+    }
+    fn raw(&mut self) -> Self::Raw {
+        &raw mut self.0
+    }
+    fn finish(self, to: &mut Arguments<'_>) {
+        let id = to.worker.handles.found::<O>(self.0, if PART { to.last } else { Id::NONE });
+        to.worker.answer.extend_from_slice(id.0.bytes());
+    }
+}
+
+macro_rules! dispatch {
+    ($($cost:ident $name:ident $(= $opcode:literal($($arg:ident: $ty:ty),*))? $(=> $handler:path)?;)*) => {
+        fn dispatch(opcode: u16, arguments: &mut Arguments<'_>) -> Outcome {
+            match opcode {
+                $($($opcode => {
+                    $(let mut $arg = <$ty>::take(arguments)?;)*
+                    cu!(arguments.worker.driver, $name($($arg.raw()),*))?;
+                    $($arg.finish(arguments);)*
+                    Ok(())
+                })?)*
+                // A newer client's call.
+                _ => Err(CUDA_ERROR_NOT_SUPPORTED),
+            }
+        }
+    };
+}
+outboard_abi::for_each_call!(dispatch);
+
+impl Worker {
+    pub fn forward(&mut self, opcode: u16, stream: CUstream, bytes: &[u8]) -> Outcome {
+        dispatch(opcode, &mut Arguments { worker: self, stream, bytes, last: Id::NONE })
+    }
+}

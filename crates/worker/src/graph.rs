@@ -1,0 +1,179 @@
+//! Capturing, inspecting and instantiating graphs.
+
+use std::ffi::CString;
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::ptr::{null, null_mut};
+
+use outboard_abi::Plain;
+use outboard_abi::cuda::*;
+use outboard_wire::frame::Raw;
+use outboard_wire::objects::{Graph, GraphExec, Node};
+use outboard_wire::request::{Edges, NodeList};
+use outboard_wire::{Id, Kind};
+
+use crate::worker::{Outcome, Worker};
+
+/// Edges in the driver's form.
+pub struct RawEdges {
+    nodes: Vec<CUgraphNode>,
+    data: Vec<CUgraphEdgeData>,
+}
+
+impl RawEdges {
+    /// The nodes, their data and their number. An empty list is a null pointer.
+    pub fn raw(&mut self) -> (*mut CUgraphNode, *const CUgraphEdgeData, usize) {
+        let nodes = if self.nodes.is_empty() { null_mut() } else { self.nodes.as_mut_ptr() };
+        (nodes, if self.data.is_empty() { null() } else { self.data.as_ptr() }, self.nodes.len())
+    }
+}
+
+impl Worker {
+    pub fn raw_edges(&self, edges: &Edges) -> Outcome<RawEdges> {
+        if !edges.data.is_empty() && edges.data.len() != edges.nodes.len() {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        Ok(RawEdges {
+            nodes: self.handles.all::<Node>(&edges.nodes)?,
+            data: edges.data.iter().map(|data| data.0).collect(),
+        })
+    }
+
+    fn found_nodes(&mut self, nodes: &[CUgraphNode], graph: Id) -> Vec<Id> {
+        nodes.iter().map(|node| self.handles.found::<Node>(*node, graph)).collect()
+    }
+
+    fn found_edges(&mut self, nodes: &[CUgraphNode], data: &[CUgraphEdgeData], graph: Id) -> Edges {
+        let special = data.iter().any(|data| data.field::<u64>(0) != 0);
+        Edges {
+            nodes: self.found_nodes(nodes, graph),
+            data: data.iter().copied().filter(|_| special).map(Raw).collect(),
+        }
+    }
+
+    pub fn begin_capture(&mut self, stream: CUstream, into: Option<&(Id, Edges)>) -> Outcome {
+        let mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        let Some((graph, edges)) = into else { return cu!(self.driver, cuStreamBeginCapture_v2(stream, mode)) };
+        let (graph, mut edges) = (self.handles.get::<Graph>(*graph)?, self.raw_edges(edges)?);
+        let (nodes, data, count) = edges.raw();
+        cu!(self.driver, cuStreamBeginCaptureToGraph(stream, graph, nodes, data, count, mode))
+    }
+
+    /// A graph must never silently lack a call that was captured into it.
+    pub fn spoil_capture(&mut self, context: Id, error: CUresult) {
+        if let Ok(context) = self.context(context) {
+            context.capture_failure.get_or_insert(error);
+        }
+    }
+
+    pub fn end_capture(&mut self, context: Id, stream: CUstream) -> Outcome {
+        let (failure, mut graph) = (self.context(context)?.capture_failure.take(), null_mut());
+        cu!(self.driver, cuStreamEndCapture(stream, &raw mut graph))?;
+        let id = self.handles.found::<Graph>(graph, Id::NONE);
+        self.answer(id).and(failure.map_or(Ok(()), Err))
+    }
+
+    pub fn capture_info(&mut self, stream: CUstream) -> Outcome {
+        let (mut status, mut number, mut graph, mut nodes, mut data, mut count) = (0, 0, null_mut(), null(), null(), 0);
+        cu!(
+            self.driver,
+            cuStreamGetCaptureInfo_v3(
+                stream,
+                &raw mut status,
+                &raw mut number,
+                &raw mut graph,
+                &raw mut nodes,
+                &raw mut data,
+                &raw mut count
+            )
+        )?;
+        if status != CU_STREAM_CAPTURE_STATUS_ACTIVE {
+            return Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        }
+        // SAFETY: each list is null, or holds `count` items until the next call on the stream.
+        let (nodes, data) = unsafe { (items(nodes, count), items(data, count)) };
+        let graph = self.handles.found::<Graph>(graph, Id::NONE);
+        let edges = self.found_edges(nodes, data, graph);
+        self.answer((graph, edges))
+    }
+
+    pub fn update_capture(&mut self, stream: CUstream, edges: &Edges, flags: u32) -> Outcome {
+        let mut edges = self.raw_edges(edges)?;
+        let (nodes, data, count) = edges.raw();
+        cu!(self.driver, cuStreamUpdateCaptureDependencies_v2(stream, nodes, data, count, flags))
+    }
+
+    pub fn list_nodes(&mut self, of: Id, which: NodeList) -> Outcome {
+        let of_graph = matches!(which, NodeList::Nodes | NodeList::Roots | NodeList::Edges);
+        let (driver, raw) = (self.driver, self.handles.raw(if of_graph { Kind::Graph } else { Kind::Node }, of)?);
+        let list = |nodes, targets, data, count| match which {
+            NodeList::Nodes => cu!(driver, cuGraphGetNodes(raw as _, nodes, count)),
+            NodeList::Roots => cu!(driver, cuGraphGetRootNodes(raw as _, nodes, count)),
+            NodeList::Edges => cu!(driver, cuGraphGetEdges_v2(raw as _, nodes, targets, data, count)),
+            NodeList::Dependencies => cu!(driver, cuGraphNodeGetDependencies_v2(raw as _, nodes, data, count)),
+            NodeList::Dependents => cu!(driver, cuGraphNodeGetDependentNodes_v2(raw as _, nodes, data, count)),
+        };
+        let mut count = 0;
+        list(null_mut(), null_mut(), null_mut(), &raw mut count)?;
+        let (mut nodes, mut targets) = (vec![null_mut(); count], vec![null_mut(); count]);
+        let mut data = vec![CUgraphEdgeData::zeroed(); count];
+        if count > 0 {
+            list(nodes.as_mut_ptr(), targets.as_mut_ptr(), data.as_mut_ptr(), &raw mut count)?;
+        }
+        let graph = if of_graph { of } else { self.handles.owner(of) };
+        let found = (self.found_edges(&nodes, &data, graph), self.found_nodes(&targets, graph));
+        self.answer(found)
+    }
+
+    pub fn change_edges(&mut self, graph: Id, from: &Edges, to: &[Id], add: bool) -> Outcome {
+        let (graph, mut from, to) =
+            (self.handles.get::<Graph>(graph)?, self.raw_edges(from)?, self.handles.all::<Node>(to)?);
+        match from.raw() {
+            (_, _, count) if count != to.len() => Err(CUDA_ERROR_INVALID_VALUE),
+            (from, data, count) if add => {
+                cu!(self.driver, cuGraphAddDependencies_v2(graph, from, to.as_ptr(), data, count))
+            }
+            (from, data, count) => {
+                cu!(self.driver, cuGraphRemoveDependencies_v2(graph, from, to.as_ptr(), data, count))
+            }
+        }
+    }
+
+    pub fn instantiate(&mut self, id: Id, graph: Id, flags: u64) -> Outcome {
+        self.handles.vacant(Kind::GraphExec, id)?;
+        let (raw, mut params) =
+            (self.handles.get::<Graph>(graph)?, CUDA_GRAPH_INSTANTIATE_PARAMS { flags, ..Default::default() });
+        let exec = made!(self.driver, cuGraphInstantiateWithParams(_, raw, &raw mut params));
+        let at_fault = self.handles.found::<Node>(params.hErrNode_out, graph);
+        self.answer((at_fault, params.result_out))?;
+        self.handles.insert(id, exec? as usize, Default::default());
+        Ok(())
+    }
+
+    pub fn update_exec(&mut self, exec: Id, graph: Id) -> Outcome {
+        let (exec, raw) = (self.handles.get::<GraphExec>(exec)?, self.handles.get::<Graph>(graph)?);
+        let mut info = CUgraphExecUpdateResultInfo::default();
+        let updated = cu!(self.driver, cuGraphExecUpdate_v2(exec, raw, &raw mut info));
+        let at_fault = self.found_nodes(&[info.errorNode, info.errorFromNode], graph);
+        self.answer((info.result, at_fault[0], at_fault[1])).and(updated)
+    }
+
+    /// The driver writes only to a path, so it is given that of a file in memory.
+    pub fn print_graph(&mut self, graph: Id, flags: u32) -> Outcome {
+        let graph = self.handles.get::<Graph>(graph)?;
+        let file = rustix::fs::memfd_create("outboard-graph", rustix::fs::MemfdFlags::CLOEXEC);
+        let mut file = std::fs::File::from(file.map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)?);
+        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or_default();
+        cu!(self.driver, cuGraphDebugDotPrint(graph, path.as_ptr(), flags))?;
+        let mut text = Vec::new();
+        file.read_to_end(&mut text).map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)?;
+        self.answer(text)
+    }
+}
+
+/// # Safety
+/// `start` must be null, or point to `count` items that outlive the slice.
+pub unsafe fn items<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller vouches for it.
+    if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+}

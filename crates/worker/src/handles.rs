@@ -1,0 +1,110 @@
+//! The driver's handles behind the client's ids. Only a handle found here is ever given to the driver.
+
+use outboard_wire::objects::Object;
+use outboard_wire::{Id, Kind, Map, Set};
+
+use crate::worker::Outcome;
+
+struct Entry {
+    raw: usize,
+    owners: [Id; 2],
+    /// Those that die with this one.
+    owned: Set<Id>,
+}
+
+#[derive(Default)]
+pub struct Handles {
+    pub session: usize,
+    entries: Map<Id, Entry>,
+    ids: Map<usize, Id>,
+    found: u64,
+}
+
+impl Handles {
+    pub fn raw(&self, kind: Kind, id: Id) -> Outcome<usize> {
+        self.entries.get(&id).filter(|_| id.is(kind)).map(|entry| entry.raw).ok_or(kind.invalid())
+    }
+
+    pub fn get<O: Object>(&self, id: Id) -> Outcome<*mut O::Target> {
+        self.raw(O::KIND, id).map(|raw| raw as _)
+    }
+
+    pub fn all<O: Object>(&self, ids: &[Id]) -> Outcome<Vec<*mut O::Target>> {
+        ids.iter().map(|id| self.get::<O>(*id)).collect()
+    }
+
+    pub fn contains(&self, id: Id) -> bool {
+        self.entries.contains_key(&id)
+    }
+
+    /// Checks an id that the client made for a new object.
+    pub fn vacant(&self, kind: Kind, id: Id) -> Outcome {
+        if id.is(kind) && !self.contains(id) { Ok(()) } else { Err(kind.invalid()) }
+    }
+
+    pub fn insert(&mut self, id: Id, raw: usize, owners: [Id; 2]) {
+        for owner in owners {
+            if let Some(owner) = self.entries.get_mut(&owner) {
+                owner.owned.insert(id);
+            }
+        }
+        self.entries.insert(id, Entry { raw, owners, owned: Set::default() });
+        self.ids.insert(raw, id);
+    }
+
+    pub fn id_of<O: Object>(&self, raw: *mut O::Target) -> Id {
+        self.ids.get(&(raw as usize)).copied().filter(|id| id.is(O::KIND)).unwrap_or_default()
+    }
+
+    /// The id of an object that the driver has named, made up now if it is new.
+    pub fn found<O: Object>(&mut self, raw: *mut O::Target, owner: Id) -> Id {
+        if raw.is_null() {
+            return Id::NONE;
+        }
+        self.id_of::<O>(raw).some().unwrap_or_else(|| {
+            self.found += 1;
+            let id = Id::found(O::KIND, self.session, self.found);
+            self.insert(id, raw as usize, [owner, Id::NONE]);
+            id
+        })
+    }
+
+    pub fn owner(&self, id: Id) -> Id {
+        self.entries.get(&id).map_or(Id::NONE, |entry| entry.owners[0])
+    }
+
+    /// Forgets an object and all that it owns.
+    pub fn remove(&mut self, id: Id) {
+        let mut doomed = vec![id];
+        while let Some(id) = doomed.pop() {
+            let Some(entry) = self.entries.remove(&id) else { continue };
+            if self.ids.get(&entry.raw) == Some(&id) {
+                self.ids.remove(&entry.raw);
+            }
+            for owner in entry.owners {
+                if let Some(owner) = self.entries.get_mut(&owner) {
+                    owner.owned.remove(&id);
+                }
+            }
+            doomed.extend(entry.owned);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outboard_wire::objects::{Graph, Node};
+
+    use super::*;
+
+    #[test]
+    fn nodes_keep_their_ids_and_die_with_their_graph() {
+        let mut handles = Handles::default();
+        let graph = handles.found::<Graph>(8 as _, Id::NONE);
+        let node = handles.found::<Node>(16 as _, graph);
+        assert_eq!(handles.found::<Node>(16 as _, graph), node);
+        assert!(handles.get::<Graph>(node).is_err(), "a node is no graph");
+        handles.remove(graph);
+        assert!(handles.get::<Node>(node).is_err() && handles.ids.is_empty());
+    }
+}

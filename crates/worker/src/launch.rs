@@ -1,0 +1,171 @@
+//! Launches, and what the driver computes for them: cluster occupancy and tensor maps.
+
+use std::ffi::c_void;
+
+use outboard_abi::Plain;
+use outboard_abi::cuda::*;
+use outboard_wire::Id;
+use outboard_wire::frame::Raw;
+use outboard_wire::objects::{Event, Function};
+use outboard_wire::shapes::{Launch, MAX_RANK, TensorForm, TensorMap, attribute_names_event};
+
+use crate::worker::{Outcome, Worker};
+
+/// A kernel's parameters in the driver's form. It points into the bytes that it was made from, and into itself.
+pub struct Params {
+    pointers: Vec<*mut c_void>,
+    packed_bytes: Option<Box<usize>>,
+}
+
+impl Params {
+    /// `kernelParams` and `extra`.
+    pub fn raw(&mut self) -> (*mut *mut c_void, *mut *mut c_void) {
+        match (&self.packed_bytes, self.pointers.is_empty()) {
+            (Some(_), _) => (std::ptr::null_mut(), self.pointers.as_mut_ptr()),
+            (None, false) => (self.pointers.as_mut_ptr(), std::ptr::null_mut()),
+            (None, true) => Default::default(),
+        }
+    }
+}
+
+/// The driver wants a tensor map aligned as its newest header says.
+#[repr(align(128))]
+struct Aligned(CUtensorMap);
+
+impl Worker {
+    pub fn params(&self, launch: &Launch, bytes: &[u8]) -> Outcome<Params> {
+        if launch.packed {
+            let mut len = Box::new(bytes.len());
+            let (buffer, size) =
+                (CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as usize);
+            let list =
+                [buffer, bytes.as_ptr() as usize, size, (&raw mut *len) as usize, CU_LAUNCH_PARAM_END_AS_INT as usize];
+            return Ok(Params { pointers: list.map(|word| word as _).into(), packed_bytes: Some(len) });
+        }
+        let layout = self.programs.layouts.get(&launch.function).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let mut pointers = Vec::with_capacity(layout.len());
+        for &(offset, size) in layout {
+            let param = bytes.get(offset as usize..(offset + size) as usize).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+            pointers.push(param.as_ptr() as _);
+        }
+        Ok(Params { pointers, packed_bytes: None })
+    }
+
+    /// Calls `with` on a launch's configuration in the driver's form.
+    fn configured<T>(
+        &self,
+        stream: CUstream,
+        launch: &Launch,
+        with: impl FnOnce(&CUlaunchConfig) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let attribute = |&(id, Raw(mut value)): &(CUlaunchAttributeID, Raw<CUlaunchAttributeValue>)| {
+            if attribute_names_event(id) {
+                value.set_field(0, self.handles.get::<Event>(Id(value.field(0)))? as usize);
+            }
+            Ok(CUlaunchAttribute { id, pad: [0; 4], value })
+        };
+        let mut attributes = launch.attributes.iter().map(attribute).collect::<Outcome<Vec<_>>>()?;
+        let mut config = CUlaunchConfig { sharedMemBytes: launch.shared_bytes, hStream: stream, ..Default::default() };
+        [config.gridDimX, config.gridDimY, config.gridDimZ] = launch.grid;
+        [config.blockDimX, config.blockDimY, config.blockDimZ] = launch.block;
+        if !attributes.is_empty() {
+            (config.attrs, config.numAttrs) = (attributes.as_mut_ptr(), attributes.len() as u32);
+        }
+        with(&config)
+    }
+
+    pub fn launch(&mut self, stream: CUstream, launch: &Launch, bytes: &[u8]) -> Outcome {
+        let function = self.handles.get::<Function>(launch.function)?;
+        let mut params = self.params(launch, bytes)?;
+        let (list, extra) = params.raw();
+        if launch.attributes.is_empty() {
+            let ([x, y, z], [width, height, depth], shared) = (launch.grid, launch.block, launch.shared_bytes);
+            return cu!(
+                self.driver,
+                cuLaunchKernel(function, x, y, z, width, height, depth, shared, stream, list, extra)
+            );
+        }
+        self.configured(stream, launch, |config| cu!(self.driver, cuLaunchKernelEx(config, function, list, extra)))
+    }
+
+    pub fn cluster_occupancy(&mut self, launch: &Launch, size: bool) -> Outcome {
+        let (driver, function) = (self.driver, self.handles.get::<Function>(launch.function)?);
+        let count: i32 = self.configured(std::ptr::null_mut(), launch, |config| match size {
+            true => made!(driver, cuOccupancyMaxPotentialClusterSize(_, function, config)),
+            false => made!(driver, cuOccupancyMaxActiveClusters(_, function, config)),
+        })?;
+        self.answer(count)
+    }
+
+    pub fn encode_tensor_map(&mut self, wanted: &TensorMap) -> Outcome {
+        let &TensorMap { data_type, rank, address, interleave, swizzle, l2_promotion, fill, .. } = wanted;
+        if rank as usize > MAX_RANK {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        let (sizes, strides, steps) =
+            (wanted.dimensions.as_ptr(), wanted.strides.as_ptr(), wanted.element_strides.as_ptr());
+        let mut aligned = Aligned(CUtensorMap::zeroed());
+        let (driver, map, address) = (self.driver, &raw mut aligned.0, address as *mut c_void);
+        match &wanted.form {
+            TensorForm::Tiled { tile } => cu!(
+                driver,
+                cuTensorMapEncodeTiled(
+                    map,
+                    data_type,
+                    rank,
+                    address,
+                    sizes,
+                    strides,
+                    tile.as_ptr(),
+                    steps,
+                    interleave,
+                    swizzle,
+                    l2_promotion,
+                    fill
+                )
+            ),
+            TensorForm::Im2col { lower, upper, channels, pixels } => cu!(
+                driver,
+                cuTensorMapEncodeIm2col(
+                    map,
+                    data_type,
+                    rank,
+                    address,
+                    sizes,
+                    strides,
+                    lower.as_ptr(),
+                    upper.as_ptr(),
+                    *channels,
+                    *pixels,
+                    steps,
+                    interleave,
+                    swizzle,
+                    l2_promotion,
+                    fill
+                )
+            ),
+            &TensorForm::Im2colWide { lower, upper, channels, pixels, mode } => cu!(
+                driver,
+                cuTensorMapEncodeIm2colWide(
+                    map,
+                    data_type,
+                    rank,
+                    address,
+                    sizes,
+                    strides,
+                    lower,
+                    upper,
+                    channels,
+                    pixels,
+                    steps,
+                    interleave,
+                    mode,
+                    swizzle,
+                    l2_promotion,
+                    fill
+                )
+            ),
+        }?;
+        self.answer(Raw(aligned.0))
+    }
+}

@@ -1,0 +1,76 @@
+//! Memory and events shared with the tenant's other processes. They travel as parcels through the server, so no
+//! handle that a client holds means anything to another tenant's driver.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use outboard_abi::Plain;
+use outboard_abi::cuda::*;
+use outboard_wire::objects::Event;
+use outboard_wire::request::Export;
+use outboard_wire::{Id, Kind};
+
+use crate::memory::Physical;
+use crate::worker::{Outcome, Worker};
+use crate::{Parcel, ParcelKey};
+
+const FILE: CUmemAllocationHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+impl Worker {
+    fn export_file(&self, physical: Physical) -> Outcome<OwnedFd> {
+        let mut file: i32 = -1;
+        cu!(self.driver, cuMemExportToShareableHandle((&raw mut file).cast(), physical.handle, FILE, 0))?;
+        // SAFETY: the driver has just opened this descriptor for us.
+        Ok(unsafe { OwnedFd::from_raw_fd(file) })
+    }
+
+    fn import_file(&self, file: Option<&OwnedFd>, len_bytes: u64) -> Outcome<Physical> {
+        let file = file.ok_or(CUDA_ERROR_INVALID_VALUE)?.as_raw_fd() as usize;
+        let handle = made!(self.driver, cuMemImportFromShareableHandle(_, file as _, FILE))?;
+        Ok(Physical { handle, len_bytes, payer: None })
+    }
+
+    pub fn export(&mut self, what: &Export) -> Outcome {
+        let mut parcel = Parcel { files: Vec::new(), note: Vec::new() };
+        match *what {
+            Export::Chunks { mut address, count } => {
+                for _ in 0..count {
+                    let chunk = *self.memory.chunks.get(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+                    parcel.files.push(self.export_file(chunk)?);
+                    address += chunk.len_bytes;
+                }
+            }
+            Export::Memory(id) => parcel.files.push(self.export_file(self.created(id)?)?),
+            Export::Event(id) => {
+                let event = self.handles.get::<Event>(id)?;
+                let handle: CUipcEventHandle = made!(self.driver, cuIpcGetEventHandle(_, event))?;
+                parcel.note = handle.bytes().into();
+            }
+        }
+        let key = self.supervisor.publish(parcel).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+        self.answer(key)
+    }
+
+    fn fetch(&mut self, key: ParcelKey) -> Outcome<Parcel> {
+        self.supervisor.fetch(key).ok_or(CUDA_ERROR_NOT_FOUND)
+    }
+
+    pub fn import_chunks(&mut self, key: ParcelKey, address: u64, chunk_bytes: u64, count: u32) -> Outcome {
+        let parcel = self.fetch(key)?;
+        let (mut files, device) = (parcel.files.iter(), self.context(self.current)?.device);
+        self.map_chunks(device, address, chunk_bytes, count, |worker| worker.import_file(files.next(), chunk_bytes))
+    }
+
+    pub fn import_memory(&mut self, key: ParcelKey, id: Id) -> Outcome {
+        let parcel = self.fetch(key)?;
+        let physical = self.import_file(parcel.files.first(), 0)?;
+        self.memory.created.insert(id, physical).map_or(Ok(()), |old| self.release_physical(old))
+    }
+
+    pub fn import_event(&mut self, key: ParcelKey, id: Id) -> Outcome {
+        self.handles.vacant(Kind::Event, id)?;
+        let handle = CUipcEventHandle::from_bytes(&self.fetch(key)?.note).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let event = made!(self.driver, cuIpcOpenEventHandle(_, handle))?;
+        self.handles.insert(id, event as usize, [self.current, Id::NONE]);
+        Ok(())
+    }
+}

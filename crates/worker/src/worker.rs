@@ -1,0 +1,96 @@
+//! All that a worker knows of its session.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use outboard_abi::cuda::*;
+use outboard_link::Writer;
+use outboard_wire::request::{Request, Route};
+use outboard_wire::{Id, Map, frame};
+use serde::Serialize;
+
+use crate::callback::HostNodes;
+use crate::code::Programs;
+use crate::context::Context;
+use crate::handles::Handles;
+use crate::host::Host;
+use crate::memory::Memory;
+use crate::outbox::Outbox;
+use crate::output::Output;
+use crate::progress::Progress;
+use crate::staging::Slot;
+use crate::stream::Stream;
+use crate::{Driver, Grant, Supervisor};
+
+pub type Outcome<T = ()> = Result<T, CUresult>;
+
+pub struct Call {
+    pub ticket: u64,
+    pub route: Route,
+    pub request: Request,
+    pub bulk: Vec<u8>,
+    /// An upload's bulk, already in pinned memory.
+    pub staged: Option<Slot>,
+}
+
+pub struct Worker {
+    pub driver: &'static Driver,
+    pub outbox: Outbox,
+    pub output: Output,
+    pub grant: Grant,
+    pub supervisor: Box<dyn Supervisor>,
+    pub handles: Handles,
+    pub contexts: Map<Id, Context>,
+    /// The context that is current in the driver.
+    pub current: Id,
+    pub streams: Map<Id, Stream>,
+    pub progress: Progress,
+    pub memory: Memory,
+    pub host: Host,
+    pub programs: Programs,
+    pub host_nodes: HostNodes,
+    /// The answer to the call being made.
+    pub answer: Vec<u8>,
+}
+
+impl Worker {
+    pub fn new(
+        driver: &'static Driver,
+        writer: Writer,
+        shared_file: Option<OwnedFd>,
+        grant: Grant,
+        supervisor: Box<dyn Supervisor>,
+    ) -> io::Result<Worker> {
+        // The client enforces CUDA's rules on capture; our own polling and allocating must break none.
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        let _ = cu!(driver, cuThreadExchangeStreamCaptureMode(&raw mut mode));
+        Ok(Worker {
+            driver,
+            outbox: Outbox::new(writer),
+            output: Output::capture()?,
+            memory: Memory::new(grant.devices.len()),
+            grant,
+            supervisor,
+            handles: Handles::default(),
+            contexts: Map::default(),
+            current: Id::NONE,
+            streams: Map::default(),
+            progress: Progress::default(),
+            host: Host::new(shared_file),
+            programs: Programs::default(),
+            host_nodes: HostNodes::default(),
+            answer: Vec::new(),
+        })
+    }
+
+    /// Adds to the answer of the call being made.
+    pub fn answer(&mut self, value: impl Serialize) -> Outcome {
+        frame::encode(&value, &mut self.answer);
+        Ok(())
+    }
+
+    /// The driver's number for a device of the session.
+    pub fn ordinal(&self, device: u32) -> Outcome<CUdevice> {
+        self.grant.devices.get(device as usize).map(|device| device.ordinal).ok_or(CUDA_ERROR_INVALID_DEVICE)
+    }
+}
