@@ -10,7 +10,7 @@ use outboard_image::fatbin::{self, EntryKind};
 use outboard_image::{ImageError, Kind, cubin};
 
 use crate::program::{Constant, Global, Kernel, Program, Row, WARP_SIZE};
-use crate::space::{Allocation, Origin};
+use crate::space::{Allocation, Origin, PAGE_BYTES};
 use crate::state::Context;
 use crate::{Result, device, ptx};
 
@@ -151,7 +151,11 @@ impl Variables {
             offset
         };
         let offsets: Vec<_> = program.globals.iter().map(|it| (it.managed == managed).then(|| place(it))).collect();
-        let memory = Allocation::of(if managed { Origin::Managed } else { Origin::Internal }, end as u64)?;
+        let memory = match managed {
+            // Managed memory comes in whole pages, which callers may copy whole.
+            true => Allocation::of(Origin::Managed, (end as u64).next_multiple_of(PAGE_BYTES))?,
+            false => Allocation::new(end as u64)?,
+        };
         for (global, offset) in program.globals.iter().zip(&offsets) {
             offset.inspect(|&offset| memory.fill(offset, &global.initial));
         }

@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use outboard_abi::cuda::*;
 
-use crate::space::Pages;
+use crate::space::{PAGE_BYTES, Pages};
 use crate::{MAX_DEVICES, Result, config};
 
 /// The format's version. The first slot holds it, then the number of slots and of events ever used.
@@ -23,8 +23,6 @@ const SLOT_BYTES: u64 = 8 * MAX_DEVICES as u64;
 const SLOTS: u64 = 4096;
 const EVENTS_AT: u64 = SLOTS * SLOT_BYTES;
 const EVENT_BYTES: u64 = 16;
-/// The largest page size of any supported machine.
-const PAGE_BYTES: u64 = 64 << 10;
 
 struct Ledger {
     file: File,

@@ -66,6 +66,18 @@ pub fn configure(config: Config) {
         log::warn!("the simulated GPU is already set up; the new settings are ignored");
     }
     let _ = ledger::open();
+    allow_many_files();
+}
+
+/// Each exportable allocation holds a descriptor, and a device may have more than the usual limit of 1,024.
+fn allow_many_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls take an `rlimit`.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
+        }
+    }
 }
 
 fn config() -> &'static Config {

@@ -14,6 +14,8 @@ use crate::run::Texture;
 
 /// Every device, as a set of bits.
 pub const ALL_DEVICES: u64 = u64::MAX;
+/// The largest page size of any supported machine.
+pub const PAGE_BYTES: u64 = 64 << 10;
 
 /// Pages of this process, unmapped when dropped.
 pub struct Pages {
