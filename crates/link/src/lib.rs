@@ -26,7 +26,7 @@ pub use channel::Closed;
 pub use descriptors::{MAX_DESCRIPTORS, receive_with_descriptors, send_with_descriptors};
 pub use dial::{Control, DIAL_TIMEOUT, DialError, DialFailure, dial};
 pub use frames::{Bell, Frame, Link, Polling, Reader, Writer};
-pub use guest::forget_after_fork;
+pub use guest::{forget_after_fork, spawn};
 pub use identity::{ClientCredentials, Identity, IdentityError, WorkerCredentials, session_credentials};
 pub use preamble::{LINK_VERSION, PREAMBLE_BYTES, Preamble, PreambleError, REFUSAL_BYTES, Refusal, SessionId};
 pub use ring::MAX_FRAME_BYTES;

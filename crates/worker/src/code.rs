@@ -60,8 +60,8 @@ pub struct Programs {
     /// The offset and size of each parameter, by function.
     pub layouts: Map<Id, Vec<(u32, u32)>>,
     linkers: Map<Id, Jit>,
-    /// Mirrored pages of managed variables, and the code that they belong to.
-    managed_pages: Map<u64, Id>,
+    /// Mirrored pages of managed variables, with the code and the context that each was first found through.
+    managed_pages: Map<u64, [Id; 2]>,
 }
 
 impl Programs {
@@ -121,9 +121,7 @@ impl Worker {
 
     pub fn unload_code(&mut self, id: Id) -> Outcome {
         let code = self.code(id)?;
-        for (page, _) in self.programs.managed_pages.extract_if(|_, owner| *owner == id) {
-            self.host.forget_mirror(page);
-        }
+        self.forget_managed_variables(id);
         self.handles.remove(id);
         self.programs.forget_dead(&self.handles);
         match code {
@@ -132,9 +130,10 @@ impl Worker {
         }
     }
 
-    /// Stops mirroring managed variables, whose pages may go with any context.
-    pub fn forget_managed_variables(&mut self) {
-        self.programs.managed_pages.drain().for_each(|(page, _)| self.host.forget_mirror(page));
+    /// Stops mirroring the managed variables of a module, a library or a context that is about to go.
+    pub fn forget_managed_variables(&mut self, owner: Id) {
+        let pages = self.programs.managed_pages.extract_if(|_, owners| owners.contains(&owner));
+        pages.for_each(|(page, _)| self.host.forget_mirror(page));
     }
 
     pub fn list_kernels(&mut self, code: Id) -> Outcome {
@@ -201,7 +200,7 @@ impl Worker {
         if global.managed {
             let page_bytes = rustix::param::page_size() as u64;
             for page in crate::host::pages(address, len as u64).step_by(page_bytes as usize) {
-                self.programs.managed_pages.insert(page, code);
+                self.programs.managed_pages.entry(page).or_insert([code, self.current]);
                 global.pages.push((page, page_bytes));
             }
         }
@@ -212,7 +211,7 @@ impl Worker {
     pub fn mirror_variable(&mut self, page: u64) -> Outcome {
         self.programs.managed_pages.get(&page).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         // SAFETY: the driver maps whole pages of managed memory for the host, and they are forgotten before their code
-        // or any context goes.
+        // or context goes.
         unsafe { self.host.mirror(page, rustix::param::page_size() as u64) };
         self.report_all();
         Ok(())

@@ -124,7 +124,7 @@ impl Worker {
         self.retire_streams(id);
         let raw = self.handles.get::<objects::Context>(id)?;
         let context = self.contexts.remove(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
-        self.forget_managed_variables();
+        self.forget_managed_variables(id);
         context.staging.free(self.driver);
         self.handles.remove(id);
         self.programs.forget_dead(&self.handles);

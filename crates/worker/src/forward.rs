@@ -82,7 +82,8 @@ impl<T: Plain> Argument for In<T> {
     }
 }
 
-/// An output, which with `READ` is an input too.
+/// An output, which with `READ` is an input too. Aligned for the most demanding one, a tensor map.
+#[repr(C, align(128))]
 struct Written<T, const READ: bool>(T);
 type Out<T> = Written<T, false>;
 type InOut<T> = Written<T, true>;

@@ -1,0 +1,149 @@
+//! Arrays and mipmaps. The driver allocates their memory itself, so it is counted by an estimate of its size.
+
+use crate::client::State;
+use crate::order::Scope;
+use crate::prelude::*;
+use crate::remote::Forward;
+
+#[derive(Clone, Copy)]
+pub struct Array {
+    pub context: &'static Context,
+    shape: CUDA_ARRAY3D_DESCRIPTOR,
+    charged_bytes: u64,
+    /// For a level, the mipmap that it dies with.
+    mipmap: Id,
+}
+
+impl Array {
+    pub fn item_bytes(&self) -> u64 {
+        let channel_bytes = match self.shape.Format {
+            CU_AD_FORMAT_UNSIGNED_INT32 | CU_AD_FORMAT_SIGNED_INT32 | CU_AD_FORMAT_FLOAT => 4,
+            CU_AD_FORMAT_UNSIGNED_INT16 | CU_AD_FORMAT_SIGNED_INT16 | CU_AD_FORMAT_HALF => 2,
+            CU_AD_FORMAT_UNORM_INT16X1..=CU_AD_FORMAT_UNORM_INT16X4
+            | CU_AD_FORMAT_SNORM_INT16X1..=CU_AD_FORMAT_SNORM_INT16X4 => 2,
+            _ => 1,
+        };
+        channel_bytes * u64::from(self.shape.NumChannels)
+    }
+}
+
+impl State {
+    pub fn array(&mut self, id: Id) -> Outcome<Array> {
+        self.arrays.get(&id).copied().ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+}
+
+impl Client {
+    fn charge(&mut self, array: &Array, bytes: i64) -> Outcome {
+        self.send(array.context.target(), &Request::Charge { device: array.context.device()?.index, bytes }, &[])
+    }
+
+    fn forget_array(&mut self, id: Id) -> Outcome {
+        let array = self.arrays.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        self.charge(&array, -(array.charged_bytes as i64))?;
+        self.refund(array.context.ordinal, array.charged_bytes)
+    }
+
+    pub fn forget_arrays_of(&mut self, context: &Context) -> Outcome {
+        let owned =
+            Vec::from_iter(self.arrays.iter().filter(|(_, array)| array.context.id == context.id).map(|(id, _)| *id));
+        owned.into_iter().try_for_each(|id| self.forget_array(id))
+    }
+}
+
+fn make<'a>(kind: Kind, shape: &CUDA_ARRAY3D_DESCRIPTOR, call: impl FnOnce(Id) -> Forward<'a>) -> Outcome<Id> {
+    let (context, mut client) = (current()?, lock()?);
+    client.forbid_in_capture()?;
+    if shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) != 0 {
+        return refuse("a sparse array, or one that is mapped later,");
+    }
+    let mut array = Array { context, shape: *shape, charged_bytes: 0, mipmap: Id::NONE };
+    let bytes = [shape.Width, shape.Height, shape.Depth]
+        .iter()
+        .fold(array.item_bytes(), |bytes, length| bytes.saturating_mul(*length.max(&1) as u64));
+    // Each level of a mipmap is at most half of the one before.
+    array.charged_bytes = bytes.saturating_mul(if kind == Kind::Mipmap { 2 } else { 1 });
+    let id = client.new_id(kind, context.session);
+    // Made first, so that a wrong shape gets the driver's error, however large it is.
+    call(id).wait(&mut client, context.target())?;
+    if let Err(error) = client.spend(context.ordinal, array.charged_bytes) {
+        return destruction(id).queue(&mut client, context.target()).and(Err(error));
+    }
+    client.arrays.insert(id, array);
+    client.charge(&array, array.charged_bytes as i64).map(|()| id)
+}
+
+fn destruction(id: Id) -> Forward<'static> {
+    if id.is(Kind::Mipmap) { remote::cuMipmappedArrayDestroy(id) } else { remote::cuArrayDestroy(id) }
+}
+
+fn unmake(kind: Kind, id: Id) -> Outcome {
+    let mut client = lock()?;
+    let array = client
+        .array(id)
+        .ok()
+        .filter(|array| id.is(kind) && array.mipmap == Id::NONE)
+        .ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+    // The driver would wait for the GPU here, and the worker must not.
+    client.order_after(Scope::Context(array.context))?;
+    destruction(id).queue(&mut client, array.context.target())?;
+    if kind == Kind::Mipmap {
+        client.arrays.retain(|_, level| level.mipmap != id);
+    }
+    client.forget_array(id)
+}
+
+pub fn create(out: &mut Id, shape: &CUDA_ARRAY3D_DESCRIPTOR) -> Outcome {
+    make(Kind::Array, shape, |id| remote::cuArray3DCreate_v2(id, shape)).map(|id| *out = id)
+}
+
+pub fn create_flat(out: &mut Id, flat: &CUDA_ARRAY_DESCRIPTOR) -> Outcome {
+    let &CUDA_ARRAY_DESCRIPTOR { Width: width, Height: height, Format: format, NumChannels: channels } = flat;
+    create(
+        out,
+        &CUDA_ARRAY3D_DESCRIPTOR {
+            Width: width,
+            Height: height,
+            Depth: 0,
+            Format: format,
+            NumChannels: channels,
+            Flags: 0,
+        },
+    )
+}
+
+pub fn create_mipmap(out: &mut Id, shape: &CUDA_ARRAY3D_DESCRIPTOR, levels: u32) -> Outcome {
+    make(Kind::Mipmap, shape, |id| remote::cuMipmappedArrayCreate(id, shape, levels)).map(|id| *out = id)
+}
+
+pub fn destroy(id: Id) -> Outcome {
+    unmake(Kind::Array, id)
+}
+
+pub fn destroy_mipmap(id: Id) -> Outcome {
+    unmake(Kind::Mipmap, id)
+}
+
+pub fn level(out: &mut Id, mipmap: Id, index: u32) -> Outcome {
+    let mut client = lock()?;
+    let mut level = Array { charged_bytes: 0, mipmap, ..client.array(mipmap)? };
+    remote::cuMipmappedArrayGetLevel(out, mipmap, index).wait(&mut client, level.context.target())?;
+    remote::cuArray3DGetDescriptor_v2(&mut level.shape, *out).wait(&mut client, level.context.target())?;
+    client.arrays.insert(*out, level);
+    Ok(())
+}
+
+pub fn shape(out: &mut CUDA_ARRAY3D_DESCRIPTOR, id: Id) -> Outcome {
+    lock()?.array(id).map(|array| *out = array.shape)
+}
+
+pub fn flat_shape(out: &mut CUDA_ARRAY_DESCRIPTOR, id: Id) -> Outcome {
+    let shape = lock()?.array(id)?.shape;
+    *out = CUDA_ARRAY_DESCRIPTOR {
+        Width: shape.Width,
+        Height: shape.Height,
+        Format: shape.Format,
+        NumChannels: shape.NumChannels,
+    };
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Functions of the program that run when a stream or a graph reaches them, and destructors of user objects.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::host::mirror;
+use crate::order::ANYWHERE;
+use crate::prelude::*;
+use crate::session::Fence;
+use crate::stream::Lane;
+use crate::threads::{self, CALLBACKS};
+
+/// What a graph calls. The worker knows it only by its position here, counted from 1.
+#[derive(Clone)]
+pub enum Callback {
+    Program(unsafe extern "C" fn(*mut c_void), u64),
+    Ours(Arc<dyn Fn() + Send + Sync>),
+}
+
+#[derive(Default)]
+struct Registry {
+    all: Vec<Callback>,
+    /// By function and argument, so that capturing the same step again and again adds nothing.
+    numbers: Map<(usize, u64), u64>,
+}
+
+static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);
+
+impl Callback {
+    pub fn of(function: CUhostFn, argument: u64) -> Outcome<Callback> {
+        function.map(|function| Callback::Program(function, argument)).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    pub fn register(self) -> u64 {
+        let mut registry = REGISTRY.lock();
+        let Registry { all, numbers } = registry.get_or_insert_default();
+        let next = all.len() as u64 + 1;
+        let number = match self {
+            Callback::Program(function, argument) => *numbers.entry((function as usize, argument)).or_insert(next),
+            Callback::Ours(_) => next,
+        };
+        all.extend((number == next).then_some(self));
+        number
+    }
+
+    pub fn find(number: u64) -> Option<Callback> {
+        REGISTRY.lock().as_ref()?.all.get(number.checked_sub(1)? as usize).cloned()
+    }
+
+    fn run(&self) {
+        match self {
+            // SAFETY: the program gave us this function to be called with this argument.
+            &Callback::Program(function, argument) => threads::call_program(|| unsafe { function(argument as _) }),
+            Callback::Ours(function) => function(),
+        }
+    }
+}
+
+pub fn run_host_node(session: &'static Session, callback: u64, run: u64) {
+    CALLBACKS.post(move || {
+        Callback::find(callback).inspect(Callback::run);
+        mirror::send_after_changes(session.target(), move || Request::HostNodeDone { run });
+    });
+}
+
+pub fn run_destructor(callback: u64) {
+    CALLBACKS.post(move || _ = Callback::find(callback).inspect(Callback::run));
+}
+
+impl Client {
+    /// Runs `function` when the stream gets there, and holds the stream meanwhile.
+    fn call_in_stream(&mut self, lane: Lane, function: impl FnOnce() + Send + 'static) -> Outcome {
+        let job = move || {
+            function();
+            mirror::send_after_changes(lane.target(), || Request::Release);
+        };
+        self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(move || CALLBACKS.post(job))))?;
+        self.note_outstanding(lane, ANYWHERE)
+    }
+
+    pub fn queue_callback(&mut self, lane: Lane, callback: Callback) -> Outcome {
+        if lane.capture.is_none() {
+            // As with NVIDIA's driver, it does not run in a context that has failed.
+            return self.call_in_stream(lane, move || _ = lane.context.check().map(|()| callback.run()));
+        }
+        self.graphs.has_gates = true;
+        self.send(lane.target(), &Request::CaptureHostNode { callback: callback.register() }, &[])
+    }
+}
+
+pub fn launch(stream: Id, function: CUhostFn, argument: u64) -> Outcome {
+    let (callback, mut client) = (Callback::of(function, argument)?, lock()?);
+    let lane = client.work_lane(stream)?;
+    client.queue_callback(lane, callback)
+}
+
+/// The mode says only how the driver's thread should wait.
+pub fn launch_v2(stream: Id, function: CUhostFn, argument: u64, _mode: u32) -> Outcome {
+    launch(stream, function, argument)
+}
+
+pub fn add(stream: Id, function: CUstreamCallback, argument: u64, flags: u32) -> Outcome {
+    let (function, mut client) = (function.filter(|_| flags == 0).ok_or(CUDA_ERROR_INVALID_VALUE)?, lock()?);
+    let lane = client.work_lane(stream)?;
+    if lane.capture.is_some() {
+        return client.forbid_capture_of(lane);
+    }
+    client.call_in_stream(lane, move || {
+        let status = lane.context.check().err().unwrap_or(CUDA_SUCCESS);
+        // SAFETY: the program gave us this function to be called with these arguments.
+        threads::call_program(|| unsafe { function(stream.0 as _, status, argument as _) });
+    })
+}
+
+pub fn create_user_object(out: &mut Id, argument: u64, destructor: CUhostFn, count: u32, flags: u32) -> Outcome {
+    require(flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC && count > 0)?;
+    let (callback, mut client) = (Callback::of(destructor, argument)?.register(), lock()?);
+    let session = current().map_or(process()?.device(0)?.session, |context| context.session);
+    let id = client.new_id(Kind::UserObject, session);
+    client.ask(session.target_with_context(), &Request::CreateUserObject { id, callback, count }).map(|()| *out = id)
+}

@@ -1,0 +1,169 @@
+//! The client's one lock, all that it guards, and sending. Calls of all threads go out in the order in which they
+//! take the lock, which keeps every hand-over between threads. Nobody waits for the GPU while holding it.
+
+use std::ops::{Deref, DerefMut};
+
+use outboard_link::Writer;
+use outboard_wire::frame::{self, MAX_BULK_BYTES, PIECE_BYTES};
+use outboard_wire::request::Route;
+use parking_lot::MutexGuard;
+use serde::de::DeserializeOwned;
+
+use crate::prelude::*;
+use crate::session::{self, Fence, Reply};
+use crate::{array, code, context, event, graph, host, memo, memory, order, stream, texture, threads};
+
+#[derive(Default)]
+pub struct State {
+    /// Each session's writer, and how many calls it has sent.
+    outboxes: Vec<(Writer, u64)>,
+    scratch: Vec<u8>,
+    pub sent_bytes: u64,
+    ids: u64,
+    pub contexts: Map<Id, context::Record>,
+    pub streams: stream::Streams,
+    pub order: order::Order,
+    pub events: Map<Id, event::Event>,
+    pub memory: memory::Memory,
+    pub host: host::Host,
+    pub arrays: Map<Id, array::Array>,
+    pub textures: texture::Textures,
+    pub code: code::Programs,
+    pub graphs: graph::Graphs,
+    pub memo: memo::Memo,
+}
+
+impl State {
+    pub fn add_session(&mut self, session: &'static Session, outbox: (Writer, u64)) {
+        self.outboxes.push(outbox);
+        self.memory.add_session(session);
+        self.host.add_session(session);
+    }
+
+    /// A number that this process has not used before.
+    pub fn new_number(&mut self) -> u64 {
+        self.ids += 1;
+        self.ids
+    }
+
+    pub fn new_id(&mut self, kind: Kind, session: &Session) -> Id {
+        Id::new(kind, session.number, self.new_number())
+    }
+}
+
+/// A session, and where in it a call is to run.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub session: &'static Session,
+    pub route: Route,
+}
+
+impl Target {
+    pub fn reading(mut self, id: Id) -> Target {
+        self.route.reads = id;
+        self
+    }
+
+    pub fn writing(mut self, id: Id) -> Target {
+        self.route.writes = id;
+        self
+    }
+
+    pub fn replying(mut self) -> Target {
+        self.route.reply = true;
+        self
+    }
+}
+
+/// The lock, held. A method that waits lets go of it meanwhile, so what was looked up before must be looked up again.
+pub struct Client(MutexGuard<'static, State>);
+
+pub fn lock() -> Outcome<Client> {
+    if threads::in_callback() {
+        return Err(CUDA_ERROR_NOT_PERMITTED);
+    }
+    Ok(Client(process()?.state.lock()))
+}
+
+impl Deref for Client {
+    type Target = State;
+    fn deref(&self) -> &State {
+        &self.0
+    }
+}
+
+impl DerefMut for Client {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.0
+    }
+}
+
+/// Takes a value off the front of an answer.
+pub fn decode<T: DeserializeOwned>(answer: &mut &[u8]) -> Outcome<T> {
+    frame::decode(answer).map_err(|_| CUDA_ERROR_UNKNOWN)
+}
+
+impl Client {
+    pub fn unlocked<T>(&mut self, body: impl FnOnce() -> T) -> T {
+        MutexGuard::unlocked(&mut self.0, body)
+    }
+
+    /// Queues a call.
+    pub fn send(&mut self, target: Target, request: &Request, bulk: &[u8]) -> Outcome {
+        self.post(target, request, bulk, Fence::Plain).map(drop)
+    }
+
+    /// Queues a call, and gives its ticket. If the call is a fence, `fence` says what its end brings.
+    pub fn post(&mut self, target: Target, request: &Request, mut bulk: &[u8], fence: Fence) -> Outcome<Ticket> {
+        let (state, Target { session, route }) = (&mut *self.0, target);
+        session.check()?;
+        let bulk_bytes = bulk.len();
+        if !frame::begin(&(route, request), &mut state.scratch) || bulk_bytes > MAX_BULK_BYTES {
+            return refuse("a call with more than 1 MiB of arguments or 2 GiB of code");
+        }
+        let (writer, sent) = &mut state.outboxes[session.number];
+        *sent += 1;
+        let ticket = Ticket { session, number: *sent };
+        if route.reply {
+            session.inbox.lock().replies.insert(ticket.number, None);
+        }
+        if request.is_fence() {
+            session.inbox.lock().fences.insert(ticket.number, fence);
+        }
+        while bulk.len() > PIECE_BYTES {
+            let mut more = Vec::new();
+            frame::begin(&(Route::default(), Request::More), &mut more);
+            let piece = bulk.split_off(..PIECE_BYTES).unwrap_or_default();
+            writer.send(&[&more, piece]).map_err(|closed| session.lose(&closed))?;
+        }
+        writer.send(&[&state.scratch, bulk]).map_err(|closed| session.lose(&closed))?;
+        state.sent_bytes += (state.scratch.len() + bulk_bytes) as u64;
+        if route.stream != Id::NONE && !route.captured {
+            state.note_work(route.stream, request, bulk_bytes, ticket);
+        }
+        Ok(ticket)
+    }
+
+    /// Sends a call and waits for its reply, which may have an answer even if the call failed.
+    pub fn exchange(&mut self, target: Target, request: &Request, bulk: &[u8]) -> Outcome<Reply> {
+        let ticket = self.post(target.replying(), request, bulk, Fence::Plain)?;
+        self.unlocked(|| ticket.reply())
+    }
+
+    /// Sends a call and waits for its answer.
+    pub fn ask<T: DeserializeOwned>(&mut self, target: Target, request: &Request) -> Outcome<T> {
+        let reply = self.exchange(target, request, &[])?;
+        reply.result.and_then(|()| decode(&mut &reply.answer[..]))
+    }
+
+    /// Queues a call that is `sure` to be accepted, and else waits for the driver's verdict.
+    pub fn submit(&mut self, target: Target, request: &Request, bulk: &[u8], sure: bool) -> Outcome {
+        // A reply from behind a host function could wait for ever, if that function waits for the caller.
+        let blocking = process()?.launch_blocking && !self.order.has_outstanding();
+        if sure && !blocking { self.send(target, request, bulk) } else { self.exchange(target, request, bulk)?.result }
+    }
+
+    pub fn wait_for(&mut self, tickets: &[Ticket]) -> Outcome {
+        self.unlocked(|| session::wait_for(tickets, true))
+    }
+}

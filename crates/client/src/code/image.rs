@@ -1,0 +1,77 @@
+//! Finds the bytes of a code image. Load calls give an address and no length, so the image's own headers must tell it,
+//! and they may lie.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+
+use outboard_image::Kind;
+use rustix::mm::{self, MsyncFlags};
+
+use crate::errors::say_once;
+use crate::prelude::{CUDA_ERROR_FILE_NOT_FOUND, CUDA_ERROR_INVALID_IMAGE, Items, Outcome, require};
+
+/// Whether a page can be read. The kernel reads it for us, so a bad address is an error and not a crash.
+fn readable(page: u64) -> bool {
+    // SAFETY: the kernel copies in a signal set, then refuses the invalid operation and changes nothing.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, page, 0, 8) == 0 || *libc::__errno_location() != libc::EFAULT }
+}
+
+/// The program's bytes, if they are all mapped, and readable at both ends.
+fn bytes<'a>(address: u64, len_bytes: usize) -> Option<&'a [u8]> {
+    let page_of = |address: u64| address & !(rustix::param::page_size() as u64 - 1);
+    let last = address.checked_add(len_bytes.max(1) as u64 - 1)?;
+    let (first_page, last_page) = (page_of(address), page_of(last));
+    // SAFETY: an asynchronous `msync` only checks that the range is mapped.
+    let mapped = || unsafe { mm::msync(first_page as _, (last - first_page + 1) as usize, MsyncFlags::ASYNC) }.is_ok();
+    let whole =
+        first_page != 0 && readable(first_page) && (first_page == last_page || (mapped() && readable(last_page)));
+    whole.then(|| Items::at(address).bytes(len_bytes))
+}
+
+fn damaged(cause: impl std::fmt::Display) -> u32 {
+    say_once(format_args!("cannot load GPU code: {cause}"));
+    CUDA_ERROR_INVALID_IMAGE
+}
+
+/// The image at an address. Of a runtime's wrapper, the fatbin that it points to.
+pub fn at<'a>(address: u64) -> Outcome<&'a [u8]> {
+    require(address != 0)?;
+    let mut magic = [0; 4];
+    // Text may end before its fourth byte.
+    let start = Items::<u8>::at(address);
+    for (index, byte) in magic.iter_mut().enumerate() {
+        *byte = start.get(index)?;
+        if *byte == 0 {
+            break;
+        }
+    }
+    let image = match outboard_image::kind(magic) {
+        Kind::Wrapper => return at(Items::<u64>::at(address).get(1)?),
+        // SAFETY: the program vouches that text ends in a NUL.
+        Kind::Ptx => unsafe { CStr::from_ptr(address as _) }.to_bytes_with_nul(),
+        Kind::Fatbin | Kind::Cubin => {
+            let read = |offset: usize, out: &mut [u8]| {
+                address
+                    .checked_add(offset as u64)
+                    .and_then(|at| bytes(at, out.len()))
+                    .map(|part| out.copy_from_slice(part))
+                    .is_some()
+            };
+            let len_bytes = outboard_image::measure(read).map_err(damaged)?;
+            bytes(address, len_bytes).ok_or_else(|| damaged("the image is shorter than its header says"))?
+        }
+    };
+    outboard_image::validate(image).map_err(damaged).map(|()| image)
+}
+
+pub fn read_file(path: &CStr) -> Outcome<Vec<u8>> {
+    std::fs::read(OsStr::from_bytes(path.to_bytes())).map_err(|_| CUDA_ERROR_FILE_NOT_FOUND)
+}
+
+pub fn in_file(path: &CStr) -> Outcome<Vec<u8>> {
+    let mut image = read_file(path)?;
+    if outboard_image::kind_of(&image) == Kind::Ptx {
+        image.push(0);
+    }
+    outboard_image::validate(&image).map_err(damaged).map(|()| image)
+}

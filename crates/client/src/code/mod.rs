@@ -1,0 +1,334 @@
+//! Code and its kernels.
+//!
+//! A module or a library is a `Code`, and each name in it a `Kernel`, which becomes a `Function` in each context that
+//! uses it. The worker knows only code and functions: what is set on a kernel is set on each of its functions.
+
+pub mod attributes;
+pub mod function;
+mod image;
+mod jit;
+pub mod library;
+pub mod linker;
+pub mod module;
+
+use std::ffi::{CStr, CString};
+use std::sync::Arc;
+
+use outboard_wire::frame;
+use outboard_wire::shapes::{FunctionInfo, Global, JitOptions};
+use serde::Serialize;
+
+use crate::client::decode;
+use crate::errors::{say_once, spelt};
+use crate::host::Source;
+use crate::memo::Effect;
+use crate::memory::{Allocation, Origin};
+use crate::order::Scope;
+use crate::prelude::*;
+use crate::process::dotted;
+use attributes::Setting;
+
+/// Names something by its content, for remembering answers about it.
+pub type Fingerprint = [u8; 16];
+
+pub fn fingerprint(value: &impl Serialize) -> Fingerprint {
+    let mut bytes = Vec::new();
+    frame::encode(value, &mut bytes);
+    fingerprint_of_bytes(&bytes)
+}
+
+fn fingerprint_of_bytes(bytes: &[u8]) -> Fingerprint {
+    let hash = blake3::hash(bytes);
+    std::array::from_fn(|index| hash.as_bytes()[index])
+}
+
+pub struct Code {
+    /// A module's. A library belongs to the process.
+    context: Option<&'static Context>,
+    fingerprint: Fingerprint,
+    /// The architectures that it holds, for messages.
+    contents: String,
+    /// The sessions that have it, and what the others would need to load it.
+    loaded: Vec<usize>,
+    source: Option<Arc<(Vec<u8>, JitOptions)>>,
+    kernels: Map<CString, Id>,
+}
+
+pub struct Kernel {
+    code: Id,
+    name: CString,
+    /// The offset and size of each parameter, once a worker has been asked.
+    pub params: Option<Vec<(u32, u32)>>,
+    /// By context.
+    functions: Vec<(Id, Id)>,
+    /// For each device.
+    settings: Vec<(CUdevice, Setting)>,
+}
+
+pub struct Function {
+    pub kernel: Id,
+    pub context: &'static Context,
+    /// Empty until the worker has it.
+    attributes: Vec<Option<i32>>,
+    /// All that is set, and whether it was set on the function itself.
+    settings: Vec<(Setting, bool)>,
+    unset: Fingerprint,
+    /// Stands for its code, its GPU and its settings.
+    pub fingerprint: Fingerprint,
+}
+
+impl Function {
+    pub fn attribute(&self, which: CUfunction_attribute) -> Option<i32> {
+        self.attributes.get(which as usize).copied().flatten()
+    }
+}
+
+#[derive(Default)]
+pub struct Programs {
+    code: Map<Id, Code>,
+    pub kernels: Map<Id, Kernel>,
+    pub functions: Map<Id, Function>,
+    /// Module handles that stand for a library in a context.
+    views: Map<Id, (Id, &'static Context)>,
+    /// By code, context and name.
+    variables: Map<(Id, Id, CString), Global>,
+    linkers: Map<Id, linker::Linker>,
+    /// Kept so that a launch allocates nothing.
+    pub params: Vec<u8>,
+}
+
+impl Programs {
+    fn code(&mut self, id: Id) -> Outcome<&mut Code> {
+        self.code.get_mut(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+
+    pub fn kernel(&mut self, id: Id) -> Outcome<&mut Kernel> {
+        self.kernels.get_mut(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+
+    pub fn function(&mut self, id: Id) -> Outcome<&mut Function> {
+        self.functions.get_mut(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+
+    fn forget(&mut self, id: Id) {
+        for kernel in self.code.remove(&id).into_iter().flat_map(|code| code.kernels.into_values()) {
+            for (_, function) in self.kernels.remove(&kernel).into_iter().flat_map(|kernel| kernel.functions) {
+                self.functions.remove(&function);
+            }
+        }
+        self.views.retain(|_, (library, _)| *library != id);
+        self.variables.retain(|(code, ..), _| *code != id);
+    }
+
+    pub fn forget_context(&mut self, context: &Context) {
+        let modules = self.code.iter().filter(|(_, code)| code.context.is_some_and(|owner| owner.id == context.id));
+        Vec::from_iter(modules.map(|(id, _)| *id)).into_iter().for_each(|id| self.forget(id));
+        self.functions.retain(|_, function| function.context.id != context.id);
+        self.kernels.values_mut().for_each(|kernel| kernel.functions.retain(|(owner, _)| *owner != context.id));
+        self.views.retain(|_, (_, owner)| owner.id != context.id);
+        self.variables.retain(|(_, owner, _), _| *owner != context.id);
+    }
+}
+
+/// Tells the user why a GPU cannot take some code, which the error's number alone does not.
+fn explain(error: CUresult, contents: &str, session: &Session) -> CUresult {
+    let gpu = process()
+        .ok()
+        .and_then(|process| process.devices.iter().find(|device| device.session.number == session.number));
+    let (server, result) = (&session.server, spelt(error));
+    match (error, gpu) {
+        (CUDA_ERROR_NO_BINARY_FOR_GPU, Some(gpu)) => say_once(format_args!(
+            "{result}: the code holds {contents}, but the {} at {server} is sm_{}; build for that, as `outboard arch` prints it",
+            gpu.info.name,
+            gpu.architecture()
+        )),
+        (CUDA_ERROR_UNSUPPORTED_PTX_VERSION, _) => say_once(format_args!(
+            "{result}: the code holds {contents}, but the driver at {server} is for CUDA {}; upgrade it, or build for its GPU",
+            dotted(session.welcome.driver_version)
+        )),
+        _ => {}
+    }
+    error
+}
+
+impl Client {
+    /// Sends an image, less what the session's GPUs could never use. Gives the compiler's report too.
+    fn send_image(&mut self, target: Target, request: &Request, image: &[u8]) -> Outcome<crate::session::Reply> {
+        let gpus = process()?.devices.iter().filter(|device| device.session.number == target.session.number);
+        let mut architectures = Vec::from_iter(gpus.map(|device| device.architecture()));
+        architectures.dedup();
+        let needed = match architectures[..] {
+            [only] => {
+                self.unlocked(|| outboard_image::for_architecture(image, only)).map_err(|_| CUDA_ERROR_INVALID_IMAGE)?
+            }
+            _ => image.into(),
+        };
+        let mut reply = self.exchange(target, request, &needed)?;
+        reply.result = reply.result.map_err(|error| explain(error, &outboard_image::describe(image), target.session));
+        Ok(reply)
+    }
+
+    /// Loads a module into a context, or with none a library.
+    fn load(&mut self, context: Option<&'static Context>, image: &[u8], options: &jit::Options) -> Outcome<Id> {
+        let (process, library) = (process()?, context.is_none());
+        let session = context.or(current().ok()).map_or(process.device(0)?.session, |context| context.session);
+        let (id, target) = (self.new_id(Kind::Code, session), context.map_or(session.target(), Context::target));
+        let reply =
+            self.send_image(target, &Request::LoadCode { id, library, options: options.wanted.clone() }, image)?;
+        options.report(&mut &reply.answer[..]).and(reply.result)?;
+        let (fingerprint, contents) = self.unlocked(|| {
+            (fingerprint(&(fingerprint_of_bytes(image), &options.wanted.values)), outboard_image::describe(image))
+        });
+        let source =
+            (library && process.sessions.len() > 1).then(|| Arc::new((image.to_vec(), options.wanted.clone())));
+        self.code.code.insert(
+            id,
+            Code { context, fingerprint, contents, loaded: vec![session.number], source, kernels: Map::default() },
+        );
+        Ok(id)
+    }
+
+    /// Loads a library on a further server, the first time that it is used there.
+    fn load_on(&mut self, id: Id, session: &'static Session) -> Outcome {
+        let code = self.code.code(id)?;
+        if code.loaded.contains(&session.number) {
+            return Ok(());
+        }
+        let (image, options) = &*code.source.clone().ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
+        let loaded = self
+            .send_image(session.target(), &Request::LoadCode { id, library: true, options: options.clone() }, image)?
+            .result;
+        // Another thread may have got there first, in which case the worker has refused the id.
+        loaded.or_else(|error| if error == CUDA_ERROR_INVALID_HANDLE { Ok(()) } else { Err(error) })?;
+        self.code.code(id).map(|code| code.loaded.push(session.number))
+    }
+
+    fn unload(&mut self, id: Id) -> Outcome {
+        let code = self.code.code(id)?;
+        let (context, loaded) = (code.context, code.loaded.clone());
+        let sessions =
+            Vec::from_iter(process()?.sessions.iter().copied().filter(|session| loaded.contains(&session.number)));
+        // The driver would wait for the GPU here, and the worker must not.
+        sessions.iter().try_for_each(|session| self.order_after(Scope::Session(session)))?;
+        self.drop_regions(|region| region.source == Source::Variables(id))?;
+        for (_, variable) in Vec::from_iter(self.code.variables.extract_if(|(code, ..), _| *code == id)) {
+            self.memory.allocations.remove(&variable.address);
+        }
+        self.code.forget(id);
+        sessions.into_iter().try_for_each(|session| {
+            self.send(context.map_or(session.target(), Context::target), &Request::UnloadCode { id }, &[])
+        })
+    }
+
+    /// The record of a name in some code, which nobody has checked yet if it is new.
+    fn kernel_named(&mut self, code: Id, name: &CStr) -> Outcome<Id> {
+        if let Some(id) = self.code.code(code)?.kernels.get(name) {
+            return Ok(*id);
+        }
+        let id = Id::new(Kind::Kernel, 0, self.new_number());
+        self.code.code(code)?.kernels.insert(name.into(), id);
+        self.code
+            .kernels
+            .insert(id, Kernel { code, name: name.into(), params: None, functions: Vec::new(), settings: Vec::new() });
+        Ok(id)
+    }
+
+    fn all_kernels(&mut self, code: Id) -> Outcome<Vec<Id>> {
+        let Code { context, fingerprint, .. } = *self.code.code(code)?;
+        let session = process()?.session_of(code, Kind::Code)?;
+        let (target, question) =
+            (context.map_or(session.target_with_context(), Context::target), ("kernels", fingerprint, session.number));
+        let answer = self.remember(question, Effect::None, target, &Request::ListKernels { code }, &[])?;
+        decode::<Vec<CString>>(&mut &answer[..])?.iter().map(|name| self.kernel_named(code, name)).collect()
+    }
+
+    /// A kernel's function in a context, which the worker may not have yet.
+    fn function_of(&mut self, kernel: Id, context: &'static Context) -> Outcome<Id> {
+        if let Some((_, id)) = self.code.kernel(kernel)?.functions.iter().find(|(owner, _)| *owner == context.id) {
+            return Ok(*id);
+        }
+        let id = self.new_id(Kind::Function, context.session);
+        let Kernel { code, name, functions, .. } = self.code.kernel(kernel)?;
+        functions.push((context.id, id));
+        let (code, name) = (*code, name.clone());
+        let unset = fingerprint(&(self.code.code(code)?.fingerprint, name, context.device()?.model, context.green));
+        self.code.functions.insert(
+            id,
+            Function { kernel, context, attributes: Vec::new(), settings: Vec::new(), unset, fingerprint: unset },
+        );
+        Ok(id)
+    }
+
+    /// Gives the function, which the worker then has, for a handle of a function or of a kernel. A kernel's is the one
+    /// in `context`, or with none in the current context.
+    pub fn resolve(&mut self, handle: Id, context: Option<&'static Context>) -> Outcome<Id> {
+        let id =
+            if handle.is(Kind::Kernel) { self.function_of(handle, context.map_or_else(current, Ok)?)? } else { handle };
+        let function = self.code.function(id)?;
+        if function.attributes.is_empty() {
+            let (kernel, context, unset) = (function.kernel, function.context, function.unset);
+            self.find_function(id, kernel, context, unset)?;
+        }
+        Ok(id)
+    }
+
+    #[cold]
+    fn find_function(&mut self, id: Id, kernel: Id, context: &'static Context, unset: Fingerprint) -> Outcome {
+        let Kernel { code, name, .. } = self.code.kernel(kernel)?;
+        let (code, name) = (*code, name.clone());
+        self.load_on(code, context.session)?;
+        let answer = self.remember(
+            ("function", unset),
+            Effect::Changes,
+            context.target(),
+            &Request::FindFunction { code, name, id },
+            &[],
+        );
+        let contents = &self.code.code(code)?.contents;
+        let FunctionInfo { params, attributes } =
+            decode(&mut &answer.map_err(|error| explain(error, contents, context.session))?[..])?;
+        let function = self.code.function(id)?;
+        if !function.attributes.is_empty() {
+            return Ok(());
+        }
+        function.attributes = attributes;
+        let kernel = self.code.kernel(kernel)?;
+        kernel.params = Some(params);
+        let inherited = Vec::from_iter(
+            kernel.settings.iter().filter(|(device, _)| *device == context.ordinal).map(|(_, setting)| *setting),
+        );
+        inherited.into_iter().try_for_each(|setting| self.apply_setting(id, setting, false))
+    }
+
+    /// The address and length of a variable.
+    fn variable(&mut self, code: Id, context: &'static Context, name: &CStr, managed: bool) -> Outcome<(u64, usize)> {
+        let key = (code, context.id, name.to_owned());
+        if !self.code.variables.contains_key(&key) {
+            self.load_on(code, context.session)?;
+            let found = self.ask::<Global>(context.target(), &Request::FindGlobal { code, name: name.into(), managed });
+            let contents = &self.code.code(code)?.contents;
+            let found = found.map_err(|error| explain(error, contents, context.session))?;
+            match found.managed {
+                true => self.adopt_variable(context, code, &found)?,
+                false => drop(self.add_allocation(Allocation::new(
+                    found.address,
+                    found.len_bytes,
+                    context.ordinal,
+                    context.id,
+                    Origin::Variable,
+                ))),
+            }
+            self.code.variables.insert(key.clone(), found);
+        }
+        let found =
+            self.code.variables.get(&key).filter(|found| found.managed || !managed).ok_or(CUDA_ERROR_NOT_FOUND)?;
+        Ok((found.address, found.len_bytes as usize))
+    }
+}
+
+fn give_variable(found: (u64, usize), address: Option<&mut u64>, len_bytes: Option<&mut usize>) -> Outcome {
+    require(address.is_some() || len_bytes.is_some())?;
+    address.into_iter().for_each(|out| *out = found.0);
+    len_bytes.into_iter().for_each(|out| *out = found.1);
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Green contexts, which own a part of a GPU's multiprocessors. Each is kept as the ordinary context that it stands for.
+
+use outboard_wire::request::ContextKind;
+
+use super::{life, settings};
+use crate::device::device;
+use crate::prelude::*;
+use crate::{event, stream};
+
+/// Resources do not say whose they are, so they are taken to the current context's server, or else the first.
+fn resource_session() -> Outcome<&'static Session> {
+    current().map(|context| context.session).or_else(|_| Ok(device(0)?.session))
+}
+
+pub fn split(
+    out: Items<CUdevResource>,
+    count: &mut u32,
+    input: &CUdevResource,
+    rest: Option<&mut CUdevResource>,
+    flags: u32,
+    min_count: u32,
+) -> Outcome {
+    let groups = (!out.is_null()).then_some(*count);
+    let request = Request::SplitResource { input: Box::new(Raw(*input)), groups, flags, min_count };
+    let (made, parts, Raw(left)): (u32, Vec<Raw<CUdevResource>>, _) =
+        lock()?.ask(resource_session()?.target(), &request)?;
+    out.write(parts.into_iter().take(*count as usize).map(|part| part.0))?;
+    rest.into_iter().for_each(|rest| *rest = left);
+    *count = made;
+    Ok(())
+}
+
+pub fn describe(out: &mut Id, resources: Items<CUdevResource>, count: u32) -> Outcome {
+    let (mut client, session) = (lock()?, resource_session()?);
+    let id = client.new_id(Kind::ResourceSet, session);
+    let resources = resources.read(count as usize)?.into_iter().map(Raw).collect();
+    client.ask(session.target(), &Request::DescribeResources { id, resources }).map(|()| *out = id)
+}
+
+pub fn create(out: &mut Id, resources: Id, ordinal: CUdevice, flags: u32) -> Outcome {
+    let id = lock()?.new_id(Kind::GreenContext, device(ordinal)?.session);
+    life::make(ordinal, id, 0, ContextKind::Green { id, resources, flags }).map(|_| *out = id)
+}
+
+fn context_of(green: Id) -> Outcome<&'static Context> {
+    let found = lock()?.contexts.values().map(|record| record.context).find(|context| context.green == green);
+    found.filter(|_| green != Id::NONE).ok_or(CUDA_ERROR_INVALID_CONTEXT)
+}
+
+pub fn destroy(green: Id) -> Outcome {
+    life::unmake(context_of(green)?)
+}
+
+pub fn as_context(out: &mut Id, green: Id) -> Outcome {
+    context_of(green).map(|context| *out = context.id)
+}
+
+pub fn unique_id(green: Id, out: &mut u64) -> Outcome {
+    settings::unique_id(
+        context_of(green.some().unwrap_or(current().map_or(Id::NONE, |context| context.green)))?.id,
+        out,
+    )
+}
+
+pub fn create_stream(out: &mut Id, green: Id, flags: u32, priority: i32) -> Outcome {
+    require(flags == CU_STREAM_NON_BLOCKING)?;
+    stream::create_in(context_of(green)?, out, flags, priority)
+}
+
+pub fn record_event(green: Id, event: Id) -> Outcome {
+    event::record_context(context_of(green)?.id, event)
+}
+
+pub fn wait_event(green: Id, event: Id) -> Outcome {
+    event::wait_in_context(context_of(green)?.id, event)
+}

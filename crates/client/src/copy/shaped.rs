@@ -1,0 +1,152 @@
+//! The calls that copy rows and layers, and those for arrays.
+
+use std::mem::offset_of;
+
+use outboard_wire::copies;
+use outboard_wire::shapes::{Place, Side, Transfer};
+
+use super::linear::{check_batch_stream, honour_order};
+use super::run;
+use crate::order::Scope;
+use crate::prelude::*;
+
+pub fn transfer(copy: &CUDA_MEMCPY3D) -> Outcome<Transfer> {
+    copies::from_driver(copy, |kind, host, device, array| match kind {
+        CU_MEMORYTYPE_HOST => Ok(Place::Host(host)),
+        CU_MEMORYTYPE_DEVICE => Ok(Place::Device(device)),
+        CU_MEMORYTYPE_ARRAY => Ok(Place::Array(Id(array as u64))),
+        CU_MEMORYTYPE_UNIFIED => Ok(Place::Host(device)),
+        _ => Err(CUDA_ERROR_INVALID_VALUE),
+    })
+}
+
+/// Makes a 3D description of the fields that all three of the driver's descriptions have.
+macro_rules! widened {
+    ($copy:expr, $($more:ident),*) => {
+        widened!(@ $copy, srcXInBytes srcY srcMemoryType srcHost srcDevice srcArray srcPitch
+            dstXInBytes dstY dstMemoryType dstHost dstDevice dstArray dstPitch WidthInBytes Height $($more)*)
+    };
+    (@ $copy:expr, $($field:ident)*) => {
+        transfer(&CUDA_MEMCPY3D { $($field: $copy.$field,)* ..CUDA_MEMCPY3D { Depth: 1, ..Default::default() } })
+    };
+}
+
+pub fn plane(copy: &CUDA_MEMCPY2D) -> Outcome {
+    run(widened!(copy,)?, None)
+}
+
+pub fn plane_async(copy: &CUDA_MEMCPY2D, stream: Id) -> Outcome {
+    run(widened!(copy,)?, Some(stream))
+}
+
+pub fn volume(copy: &CUDA_MEMCPY3D) -> Outcome {
+    run(transfer(copy)?, None)
+}
+
+pub fn volume_async(copy: &CUDA_MEMCPY3D, stream: Id) -> Outcome {
+    run(transfer(copy)?, Some(stream))
+}
+
+/// Runs a blocking copy after the work of both contexts, and before their later work.
+pub fn between_contexts(contexts: [Id; 2], copy: impl FnOnce() -> Outcome) -> Outcome {
+    for context in contexts {
+        let mut client = lock()?;
+        let context = client.context(context)?;
+        client.order_after(Scope::Context(context))?;
+    }
+    copy()?;
+    lock()?.synchronize(Scope::Context(current()?))
+}
+
+pub fn peer(copy: &CUDA_MEMCPY3D_PEER) -> Outcome {
+    let contexts = [copy.srcContext, copy.dstContext].map(|context| Id(context as u64));
+    between_contexts(contexts, || run(widened!(copy, srcZ, srcHeight, dstZ, dstHeight, Depth)?, None))
+}
+
+pub fn peer_async(copy: &CUDA_MEMCPY3D_PEER, stream: Id) -> Outcome {
+    run(widened!(copy, srcZ, srcHeight, dstZ, dstHeight, Depth)?, Some(stream))
+}
+
+/// An operand as words: a pointer, its row length and its layer height, or an array and an offset in it.
+fn operand(operand: &CUmemcpy3DOperand) -> (bool, [u64; 4]) {
+    (operand.type_ == CU_MEMCPY_OPERAND_TYPE_ARRAY, operand.field(offset_of!(CUmemcpy3DOperand, op)))
+}
+
+pub fn with_attributes(copy: &CUDA_MEMCPY3D_BATCH_OP, flags: u64, stream: Id) -> Outcome {
+    require(flags == 0).and(check_batch_stream(stream))?;
+    let (from, to) = (operand(&copy.src), operand(&copy.dst));
+    // Lengths are in an array's elements if there is an array, and else in bytes.
+    let array = [from, to].into_iter().find(|(is_array, _)| *is_array);
+    let item_bytes = array.map_or(Ok(1), |(_, words)| lock()?.array(Id(words[0])).map(|array| array.item_bytes()))?;
+    let [width, height, depth] = [copy.extent.width, copy.extent.height, copy.extent.depth].map(|length| length as u64);
+    let side = |(is_array, [base, first, second, third]): (bool, [u64; 4])| match is_array {
+        true => {
+            Side { origin: [first.saturating_mul(item_bytes), second, third], ..Side::linear(Place::Array(Id(base))) }
+        }
+        false => Side {
+            pitch_bytes: if first == 0 { width } else { first }.saturating_mul(item_bytes),
+            layer_rows: if second == 0 { height } else { second },
+            ..Side::linear(Place::Host(base))
+        },
+    };
+    run(
+        Transfer { from: side(from), to: side(to), extent: [width.saturating_mul(item_bytes), height, depth] },
+        Some(stream),
+    )?;
+    honour_order(copy.srcAccessOrder, from.1[0], stream)
+}
+
+pub fn batch(count: usize, copies: Items<CUDA_MEMCPY3D_BATCH_OP>, flags: u64, stream: Id) -> Outcome {
+    require(count > 0)?;
+    (0..count).try_for_each(|index| with_attributes(&copies.get(index)?, flags, stream))
+}
+
+pub fn batch_v1(
+    count: usize,
+    copies: Items<CUDA_MEMCPY3D_BATCH_OP>,
+    failed: Option<&mut usize>,
+    flags: u64,
+    stream: Id,
+) -> Outcome {
+    failed.into_iter().for_each(|failed| *failed = usize::MAX);
+    batch(count, copies, flags, stream)
+}
+
+/// Copies within the first row of an array. Each end is a place and an offset in it.
+fn line(to: (Place, usize), from: (Place, usize), len_bytes: usize, stream: Option<Id>) -> Outcome {
+    let side = |(place, offset): (Place, usize)| Side {
+        place,
+        origin: [offset as u64, 0, 0],
+        pitch_bytes: len_bytes as u64,
+        layer_rows: 1,
+    };
+    run(Transfer { from: side(from), to: side(to), extent: [len_bytes as u64, 1, 1] }, stream)
+}
+
+pub fn host_to_array(to: Id, offset: usize, from: u64, len_bytes: usize) -> Outcome {
+    line((Place::Array(to), offset), (Place::Host(from), 0), len_bytes, None)
+}
+
+pub fn host_to_array_async(to: Id, offset: usize, from: u64, len_bytes: usize, stream: Id) -> Outcome {
+    line((Place::Array(to), offset), (Place::Host(from), 0), len_bytes, Some(stream))
+}
+
+pub fn array_to_host(to: u64, from: Id, offset: usize, len_bytes: usize) -> Outcome {
+    line((Place::Host(to), 0), (Place::Array(from), offset), len_bytes, None)
+}
+
+pub fn array_to_host_async(to: u64, from: Id, offset: usize, len_bytes: usize, stream: Id) -> Outcome {
+    line((Place::Host(to), 0), (Place::Array(from), offset), len_bytes, Some(stream))
+}
+
+pub fn device_to_array(to: Id, offset: usize, from: u64, len_bytes: usize) -> Outcome {
+    line((Place::Array(to), offset), (Place::Device(from), 0), len_bytes, None)
+}
+
+pub fn array_to_device(to: u64, from: Id, offset: usize, len_bytes: usize) -> Outcome {
+    line((Place::Device(to), 0), (Place::Array(from), offset), len_bytes, None)
+}
+
+pub fn array_to_array(to: Id, to_offset: usize, from: Id, from_offset: usize, len_bytes: usize) -> Outcome {
+    line((Place::Array(to), to_offset), (Place::Array(from), from_offset), len_bytes, None)
+}

@@ -1,0 +1,128 @@
+//! Copies whose bytes pass through the link, in pieces that overlap each other's copying and sending.
+
+use std::ops::Range;
+
+use outboard_wire::frame::PIECE_BYTES;
+use outboard_wire::shapes::{Side, Transfer};
+
+use super::rows;
+use crate::order::Scope;
+use crate::prelude::*;
+use crate::session::Fence;
+use crate::stream::Lane;
+use crate::threads::FEEDER;
+
+/// Splits an extent into parts of at most `max_bytes`: each one's position and extent.
+pub fn pieces(extent: [u64; 3], max_bytes: u64) -> impl Iterator<Item = ([u64; 3], [u64; 3])> {
+    let width = extent[0].min(max_bytes);
+    let height = extent[1].min(max_bytes / width);
+    let depth = if height == extent[1] { extent[2].min(max_bytes / (width * height)) } else { 1 };
+    let step = [width, height, depth];
+    let along = move |axis: usize| (0..extent[axis]).step_by(step[axis] as usize);
+    let starts = along(2).flat_map(move |z| along(1).flat_map(move |y| along(0).map(move |x| [x, y, z])));
+    starts.map(move |at| (at, [0, 1, 2].map(|axis| step[axis].min(extent[axis] - at[axis]))))
+}
+
+pub fn shifted(side: Side, by: [u64; 3]) -> Side {
+    Side { origin: [0, 1, 2].map(|axis| side.origin[axis].saturating_add(by[axis])), ..side }
+}
+
+fn parts(transfer: Transfer) -> impl Iterator<Item = Transfer> {
+    let part = move |(at, extent)| Transfer { from: shifted(transfer.from, at), to: shifted(transfer.to, at), extent };
+    pieces(transfer.extent, PIECE_BYTES as u64).map(part)
+}
+
+/// The bytes of a part's source, gathered into `buffer` if they are not one row.
+fn source<'a>(part: &Transfer, buffer: &'a mut Vec<u8>) -> &'a [u8] {
+    let mut rows = rows(part.from, part.extent).map(|row| row.bytes(part.extent[0] as usize));
+    if part.extent[1..] == [1, 1] {
+        return rows.next().unwrap_or_default();
+    }
+    buffer.clear();
+    rows.for_each(|row| buffer.extend_from_slice(row));
+    buffer
+}
+
+fn span(side: &Side, extent: [u64; 3]) -> Outcome<Range<u64>> {
+    side.span(extent).ok_or(CUDA_ERROR_INVALID_VALUE)
+}
+
+/// Fills in for the hold that a stream has reached.
+fn feed(lane: Lane, transfer: Transfer) -> Outcome {
+    let mut buffer = Vec::new();
+    for part in parts(transfer) {
+        let request = Request::Upload { to: part.to, extent: part.extent, held: true };
+        lock()?.send(lane.target(), &request, source(&part, &mut buffer))?;
+    }
+    lock()?.send(lane.target(), &Request::Release, &[])
+}
+
+impl Client {
+    /// Takes the bytes now, unless they are pinned and earlier work may still write them.
+    pub(super) fn upload(
+        &mut self,
+        lane: Lane,
+        transfer: Transfer,
+        sure: bool,
+        pinned: bool,
+        blocking: bool,
+    ) -> Outcome {
+        let unsettled = self.order.writers(&span(&transfer.from, transfer.extent)?).next().is_some();
+        if unsettled && pinned && !blocking {
+            let job = move || FEEDER.post(move || _ = feed(lane, transfer));
+            self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(job)))?;
+            return self.note_outstanding(lane, 0..0);
+        }
+        // A blocking upload waits for its stream, and programs count on the data being there for every stream after it.
+        if blocking && (unsettled || !self.may_defer_waits()) {
+            self.wait_if_visible(Scope::Stream(lane))?;
+        }
+        let mut buffer = Vec::new();
+        for (index, part) in parts(transfer).enumerate() {
+            if index > 0 {
+                // Also lets other threads in.
+                self.unlocked(|| ());
+                self.throttle(lane)?;
+            }
+            let request = Request::Upload { to: part.to, extent: part.extent, held: false };
+            self.submit(lane.target(), &request, source(&part, &mut buffer), sure)?;
+        }
+        if blocking { self.order_after(Scope::Stream(lane)) } else { Ok(()) }
+    }
+
+    /// The receiver puts the bytes in place as they arrive.
+    pub(super) fn download(&mut self, lane: Lane, transfer: Transfer, sure: bool, wait: bool) -> Outcome {
+        let target = if sure { lane.target() } else { lane.target().replying() };
+        let mut verdicts = Vec::new();
+        for part in parts(transfer) {
+            let request = Request::Download { from: part.from, extent: part.extent };
+            let ticket = self.post(target, &request, &[], Fence::Download(part.to, part.extent))?;
+            verdicts.extend((!sure).then_some(ticket));
+        }
+        let verdict =
+            self.unlocked(|| verdicts.into_iter().map(|ticket| ticket.reply()?.result).fold(Ok(()), Result::and));
+        match wait || verdict.is_err() {
+            true => self.synchronize(Scope::Stream(lane)).and(verdict),
+            false => self.note_outstanding(lane, span(&transfer.to, transfer.extent)?),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn pieces_cover_an_extent_exactly_once() {
+        for extent in [[250, 1, 1], [250, 3, 2], [30, 7, 3], [10, 3, 8], [1, 1, 1], [100, 1, 4]] {
+            let mut seen = std::collections::HashSet::new();
+            for (at, part) in super::pieces(extent, 100) {
+                assert!(part.iter().product::<u64>() <= 100);
+                for index in 0..part.iter().product::<u64>() {
+                    let point =
+                        [at[0] + index % part[0], at[1] + index / part[0] % part[1], at[2] + index / part[0] / part[1]];
+                    assert!((0..3).all(|axis| point[axis] < extent[axis]) && seen.insert(point));
+                }
+            }
+            assert_eq!(seen.len() as u64, extent.iter().product::<u64>());
+        }
+    }
+}

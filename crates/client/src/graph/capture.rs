@@ -1,0 +1,287 @@
+//! Stream capture. The worker captures in relaxed mode, so that its own calls break nothing; CUDA's rules are kept here,
+//! where it is known which thread makes which call.
+
+use std::cell::Cell;
+
+use outboard_wire::request::Edges;
+
+use super::memory::Holdings;
+use super::read_edges;
+use crate::client::decode;
+use crate::prelude::*;
+use crate::stream::Lane;
+use crate::threads::this_thread;
+
+pub struct Capture {
+    context: &'static Context,
+    /// The first is where it began.
+    streams: Vec<Id>,
+    /// Whether one of them is ordered with the legacy stream.
+    blocking: bool,
+    mode: CUstreamCaptureMode,
+    thread: u64,
+    invalidated: bool,
+    /// Whether the graph is the program's own, from before.
+    given_graph: bool,
+    pub holdings: Holdings,
+    /// What the last query of each stream gave the program.
+    edges: Map<Id, (Vec<Id>, Vec<CUgraphEdgeData>)>,
+}
+
+thread_local! {
+    static MODE: Cell<CUstreamCaptureMode> = const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) };
+}
+
+impl Client {
+    pub(super) fn capture(&mut self, lane: Lane) -> Outcome<&mut Capture> {
+        lane.capture.and_then(|number| self.graphs.captures.get_mut(&number)).ok_or(CUDA_ERROR_ILLEGAL_STATE)
+    }
+
+    /// Invalidates the captures that a call conflicts with, and fails the call if there are any.
+    fn conflict(&mut self, error: CUresult, conflicts: impl Fn(u64, &Capture) -> bool) -> Outcome {
+        let captures = self.graphs.captures.iter_mut().filter(|(number, capture)| conflicts(**number, capture));
+        if captures.map(|(_, capture)| capture.invalidated = true).count() == 0 { Ok(()) } else { Err(error) }
+    }
+
+    /// For a call that CUDA counts as unsafe while a capture is under way.
+    pub fn forbid_in_capture(&mut self) -> Outcome {
+        if self.graphs.captures.is_empty() || MODE.get() == CU_STREAM_CAPTURE_MODE_RELAXED {
+            return Ok(());
+        }
+        self.conflict(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, |_, capture| match capture.mode {
+            CU_STREAM_CAPTURE_MODE_RELAXED => false,
+            mode => capture.thread == this_thread() || (mode == CU_STREAM_CAPTURE_MODE_GLOBAL && MODE.get() == mode),
+        })
+    }
+
+    pub fn forbid_captures_in(&mut self, context: &Context) -> Outcome {
+        self.conflict(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, |_, capture| capture.context.id == context.id)
+    }
+
+    /// For a wait on a stream, or a query.
+    pub fn forbid_capture_of(&mut self, lane: Lane) -> Outcome {
+        self.conflict(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, |number, _| Some(number) == lane.capture)?;
+        self.check_capture_of(lane)?;
+        self.forbid_in_capture()
+    }
+
+    /// Whether work may be queued on a stream.
+    pub fn check_capture_of(&mut self, lane: Lane) -> Outcome {
+        match self.capture(lane).map(|capture| capture.invalidated) {
+            Ok(true) => Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED),
+            Err(_) if lane.is_legacy && !self.graphs.captures.is_empty() => self
+                .conflict(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, |_, capture| {
+                    capture.blocking && capture.context.id == lane.context.id
+                }),
+            _ => Ok(()),
+        }
+    }
+
+    /// The error for a query or wait on an event that was last recorded in a capture.
+    pub fn misuse_captured_event(&mut self, capture: u64) -> CUresult {
+        self.conflict(CUDA_ERROR_CAPTURED_EVENT, |number, _| number == capture)
+            .err()
+            .unwrap_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    /// No marker can be put in a stream that is being captured, nor in the legacy stream that it is ordered with.
+    fn fence_for_capture(&mut self, lane: Lane) -> Outcome<bool> {
+        let blocking = self.streams.get(lane.id)?.is_blocking();
+        self.fence(lane.id)?;
+        if blocking {
+            let legacy = self.legacy_lane(lane.context)?;
+            self.fence(legacy.id)?;
+        }
+        Ok(blocking)
+    }
+
+    /// For a stream that is to wait for an event of a capture.
+    pub fn join_capture(&mut self, lane: Lane, number: u64) -> Outcome<Lane> {
+        let joined = Lane { capture: Some(number), ..lane };
+        self.capture(joined).map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
+        match lane.capture {
+            Some(own) if own == number => return Ok(lane),
+            Some(own) => self.conflict(CUDA_ERROR_STREAM_CAPTURE_MERGE, |other, _| other == own || other == number)?,
+            None if lane.is_legacy => self.conflict(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, |other, _| other == number)?,
+            None => {}
+        }
+        let blocking = self.fence_for_capture(lane)?;
+        let capture = self.capture(joined)?;
+        capture.streams.push(lane.id);
+        capture.blocking |= blocking;
+        self.streams.get(lane.id)?.capture = Some(number);
+        Ok(joined)
+    }
+
+    /// Forgets a capture, and ends it in the worker.
+    fn finish_capture(&mut self, origin: Lane) -> Outcome<Id> {
+        let capture =
+            origin.capture.and_then(|number| self.graphs.captures.remove(&number)).ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
+        capture.streams.iter().for_each(|id| _ = self.streams.get(*id).map(|stream| stream.capture = None));
+        let reply = self.exchange(origin.target(), &Request::EndCapture, &[])?;
+        let graph = decode::<Id>(&mut &reply.answer[..]).unwrap_or_default();
+        let result = if capture.invalidated { Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) } else { reply.result };
+        if result.is_ok() || (capture.given_graph && graph != Id::NONE) {
+            self.graphs.memory.add_to(graph, capture.holdings);
+            return result.map(|()| graph);
+        }
+        if graph != Id::NONE {
+            remote::cuGraphDestroy(graph).queue(self, origin.context.target())?;
+        }
+        self.release_holdings(&capture.holdings).and(result.map(|()| graph))
+    }
+
+    /// For a stream that is about to be destroyed. A capture does not outlive the stream where it began.
+    pub fn leave_capture(&mut self, stream: Id) {
+        let Ok(lane) = self.lane_of(stream) else { return };
+        let Ok(capture) = self.capture(lane) else { return };
+        if capture.streams[0] == stream {
+            capture.invalidated = true;
+            let _ = self.finish_capture(lane);
+        }
+    }
+
+    pub fn abandon_captures(&mut self, context: &Context) {
+        let captures = self.graphs.captures.values().filter(|capture| capture.context.id == context.id);
+        Vec::from_iter(captures.map(|capture| capture.streams[0]))
+            .into_iter()
+            .for_each(|origin| self.leave_capture(origin));
+    }
+}
+
+pub fn exchange_mode(mode: &mut CUstreamCaptureMode) -> Outcome {
+    require(*mode <= CU_STREAM_CAPTURE_MODE_RELAXED).map(|()| *mode = MODE.replace(*mode))
+}
+
+fn start(stream: Id, mode: CUstreamCaptureMode, into: Option<(Id, Edges)>) -> Outcome {
+    let mut client = lock()?;
+    let lane = client.lane(stream)?;
+    require(mode <= CU_STREAM_CAPTURE_MODE_RELAXED).and(lane.context.check())?;
+    match lane {
+        Lane { is_legacy: true, .. } => return Err(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED),
+        Lane { capture: Some(_), .. } => return Err(CUDA_ERROR_ILLEGAL_STATE),
+        _ => {}
+    }
+    let (blocking, given_graph) = (client.fence_for_capture(lane)?, into.is_some());
+    client.submit(lane.target(), &Request::BeginCapture { into }, &[], !given_graph)?;
+    let (number, (holdings, edges)) = (client.new_number(), Default::default());
+    let (context, streams, thread) = (lane.context, vec![lane.id], this_thread());
+    client.graphs.captures.insert(
+        number,
+        Capture { context, streams, blocking, mode, thread, invalidated: false, given_graph, holdings, edges },
+    );
+    client.streams.get(lane.id).map(|stream| stream.capture = Some(number))
+}
+
+pub fn begin_v1(stream: Id) -> Outcome {
+    begin(stream, CU_STREAM_CAPTURE_MODE_RELAXED)
+}
+
+pub fn begin(stream: Id, mode: CUstreamCaptureMode) -> Outcome {
+    start(stream, mode, None)
+}
+
+pub fn begin_into(
+    stream: Id,
+    graph: Id,
+    after: Items<Id>,
+    data: Items<CUgraphEdgeData>,
+    count: usize,
+    mode: u32,
+) -> Outcome {
+    start(stream, mode, Some((graph, read_edges(after, data, count)?)))
+}
+
+pub fn end(stream: Id, out: Option<&mut Id>) -> Outcome {
+    let mut client = lock()?;
+    let lane = client.lane(stream)?;
+    let capture = client.capture(lane)?;
+    if capture.streams[0] != lane.id {
+        capture.invalidated = true;
+        return Err(CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
+    }
+    let wrong_thread = capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture.thread != this_thread();
+    capture.invalidated |= wrong_thread;
+    let graph = client
+        .finish_capture(lane)
+        .map_err(|error| if wrong_thread { CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD } else { error });
+    out.into_iter().for_each(|out| *out = graph.unwrap_or_default());
+    graph.map(drop)
+}
+
+pub fn status(stream: Id, out: &mut CUstreamCaptureStatus) -> Outcome {
+    info_v1(stream, out, None)
+}
+
+pub fn info_v1(stream: Id, status: &mut CUstreamCaptureStatus, number: Option<&mut u64>) -> Outcome {
+    info(stream, status, number, None, None, None, None)
+}
+
+pub fn info_v2(
+    stream: Id,
+    status: &mut u32,
+    number: Option<&mut u64>,
+    graph: Option<&mut Id>,
+    after: Option<&mut u64>,
+    count: Option<&mut usize>,
+) -> Outcome {
+    info(stream, status, number, graph, after, None, count)
+}
+
+/// Only the graph and the dependencies cost a round trip.
+pub fn info(
+    stream: Id,
+    status: &mut CUstreamCaptureStatus,
+    number: Option<&mut u64>,
+    graph: Option<&mut Id>,
+    after: Option<&mut u64>,
+    data: Option<&mut u64>,
+    count: Option<&mut usize>,
+) -> Outcome {
+    let mut client = lock()?;
+    let lane = client.lane(stream)?;
+    let implicit = |capture: &Capture| capture.blocking && capture.context.id == lane.context.id;
+    if lane.is_legacy && client.graphs.captures.values().any(implicit) {
+        return Err(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    }
+    *status = match client.capture(lane) {
+        Err(_) => CU_STREAM_CAPTURE_STATUS_NONE,
+        Ok(capture) if capture.invalidated => CU_STREAM_CAPTURE_STATUS_INVALIDATED,
+        Ok(_) => CU_STREAM_CAPTURE_STATUS_ACTIVE,
+    };
+    if *status != CU_STREAM_CAPTURE_STATUS_ACTIVE {
+        return Ok(());
+    }
+    number.into_iter().for_each(|out| *out = lane.capture.unwrap_or_default());
+    if graph.is_none() && after.is_none() && count.is_none() {
+        return Ok(());
+    }
+    let (id, edges): (Id, Edges) = client.ask(lane.target(), &Request::CaptureInfo)?;
+    if after.is_some() && data.is_none() && !edges.data.is_empty() {
+        return Err(CUDA_ERROR_LOSSY_QUERY);
+    }
+    let all_data =
+        (0..edges.nodes.len()).map(|index| edges.data.get(index).map_or(Plain::zeroed(), |data| data.0)).collect();
+    let kept = client.capture(lane)?.edges.entry(lane.id).or_default();
+    // A program may still hold the addresses from its last query, if nothing has changed since.
+    if kept.0 != edges.nodes || !edges.data.is_empty() {
+        *kept = (edges.nodes, all_data);
+    }
+    let address = |start: u64| if kept.0.is_empty() { 0 } else { start };
+    graph.into_iter().for_each(|out| *out = id);
+    after.into_iter().for_each(|out| *out = address(kept.0.as_ptr() as u64));
+    data.into_iter().for_each(|out| *out = address(kept.1.as_ptr() as u64));
+    count.into_iter().for_each(|out| *out = kept.0.len());
+    Ok(())
+}
+
+pub fn update_v1(stream: Id, after: Items<Id>, count: usize, flags: u32) -> Outcome {
+    update(stream, after, Items::NONE, count, flags)
+}
+
+pub fn update(stream: Id, after: Items<Id>, data: Items<CUgraphEdgeData>, count: usize, flags: u32) -> Outcome {
+    let (edges, mut client) = (read_edges(after, data, count)?, lock()?);
+    let lane = client.lane(stream)?;
+    client.capture(lane)?;
+    client.ask(lane.target(), &Request::UpdateCapture { edges, flags })
+}

@@ -1,0 +1,95 @@
+//! Instances of graphs: making, updating and launching them.
+
+use super::target;
+use crate::client::decode;
+use crate::order::{ANYWHERE, Scope};
+use crate::prelude::*;
+
+/// Gives the instance, the node at fault and the driver's reason.
+fn make(graph: Id, flags: u64) -> Outcome<(Outcome<Id>, Id, CUgraphInstantiateResult)> {
+    if flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0 {
+        return refuse("launching a graph from the device");
+    }
+    let (target, mut client) = (target(graph, Kind::Graph)?, lock()?);
+    let id = client.new_id(Kind::GraphExec, target.session);
+    let reply = client.exchange(target, &Request::Instantiate { id, graph, flags }, &[])?;
+    let (at_fault, reason) = decode(&mut &reply.answer[..]).unwrap_or((Id::NONE, CUDA_GRAPH_INSTANTIATE_ERROR));
+    let made = reply.result.and_then(|()| client.share_graph_memory(id, graph, Some(flags)));
+    client.graphs.instances.extend(made.ok().map(|()| id));
+    Ok((made.map(|()| id), at_fault, reason))
+}
+
+pub fn instantiate(out: &mut Id, graph: Id, flags: u64) -> Outcome {
+    require(flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) == 0)?;
+    make(graph, flags)?.0.map(|id| *out = id)
+}
+
+pub fn instantiate_v1(out: &mut Id, graph: Id, at_fault: Option<&mut Id>, log: Items<u8>, log_bytes: usize) -> Outcome {
+    let (made, node, _) = make(graph, 0)?;
+    at_fault.into_iter().for_each(|out| *out = node);
+    let _ = log.write_text(b"", log_bytes);
+    made.map(|id| *out = id)
+}
+
+pub fn instantiate_with_params(out: &mut Id, graph: Id, params: &mut CUDA_GRAPH_INSTANTIATE_PARAMS) -> Outcome {
+    let upload_flag = u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD);
+    let (made, at_fault, reason) = make(graph, params.flags & !upload_flag)?;
+    (params.hErrNode_out, params.result_out) = (at_fault.0 as _, reason);
+    *out = made?;
+    if params.flags & upload_flag == 0 { Ok(()) } else { upload(*out, Id(params.hUploadStream as u64)) }
+}
+
+pub fn update(exec: Id, graph: Id, info: &mut CUgraphExecUpdateResultInfo) -> Outcome {
+    let mut client = lock()?;
+    let reply = client.exchange(target(exec, Kind::GraphExec)?, &Request::UpdateExec { exec, graph }, &[])?;
+    let (result, node, from_node) =
+        decode(&mut &reply.answer[..]).unwrap_or((CU_GRAPH_EXEC_UPDATE_ERROR, Id::NONE, Id::NONE));
+    *info = CUgraphExecUpdateResultInfo { result, errorNode: node.0 as _, errorFromNode: from_node.0 as _ };
+    reply.result.and_then(|()| client.share_graph_memory(exec, graph, None))
+}
+
+pub fn update_v1(
+    exec: Id,
+    graph: Id,
+    at_fault: Option<&mut Id>,
+    result: Option<&mut CUgraphExecUpdateResult>,
+) -> Outcome {
+    let mut info = CUgraphExecUpdateResultInfo::default();
+    let updated = update(exec, graph, &mut info);
+    at_fault.into_iter().for_each(|out| *out = Id(info.errorNode as u64));
+    result.into_iter().for_each(|out| *out = info.result);
+    updated
+}
+
+/// The client's lock, and the stream for a launch or an upload of an instance.
+fn lane_for(exec: Id, stream: Id) -> Outcome<(Client, crate::stream::Lane)> {
+    let mut client = lock()?;
+    let lane = client.work_lane(stream)?;
+    require(client.graphs.instances.contains(&exec) && exec.session() == lane.context.session.number)?;
+    Ok((client, lane))
+}
+
+pub fn launch(exec: Id, stream: Id) -> Outcome {
+    let (mut client, lane) = lane_for(exec, stream)?;
+    let target = lane.target().writing(exec).reading(Id::GRAPH_EVENTS);
+    client.step_before(lane)?;
+    client.with_graph_memory(exec, |client| {
+        remote::cuGraphLaunch(exec, ()).submit(client, target, lane.capture.is_none())
+    })?;
+    if client.graphs.has_gates {
+        client.note_outstanding(lane, ANYWHERE)?;
+    }
+    if process()?.launch_blocking && lane.capture.is_none() { client.synchronize(Scope::Stream(lane)) } else { Ok(()) }
+}
+
+pub fn upload(exec: Id, stream: Id) -> Outcome {
+    let (mut client, lane) = lane_for(exec, stream)?;
+    remote::cuGraphUpload(exec, ()).queue(&mut client, lane.target().writing(exec))
+}
+
+pub fn destroy(exec: Id) -> Outcome {
+    let mut client = lock()?;
+    require(client.graphs.instances.remove(&exec))?;
+    remote::cuGraphExecDestroy(exec).queue(&mut client, target(exec, Kind::GraphExec)?)?;
+    client.release_graph_memory(exec)
+}

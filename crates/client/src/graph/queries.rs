@@ -1,0 +1,113 @@
+//! Reading a node's parameters back. What they point to is kept until the node is next asked, or destroyed.
+
+use std::convert::Infallible;
+
+use outboard_wire::copies;
+use outboard_wire::shapes::{NodeParams, Place};
+
+use super::{StandIn, target};
+use crate::callback::Callback;
+use crate::prelude::*;
+
+const WRONG_KIND: Outcome = Err(CUDA_ERROR_INVALID_VALUE);
+
+fn ask(client: &mut Client, node: Id) -> Outcome<NodeParams> {
+    match client.stand_in(node) {
+        Some(StandIn::Copy(copy)) => Ok(NodeParams::Copy { copy, context: Id::NONE }),
+        _ => client.ask(target(node, Kind::Node)?, &Request::GetNodeParams { node }),
+    }
+}
+
+pub fn kernel_v1(node: Id, out: &mut CUDA_KERNEL_NODE_PARAMS_v1) -> Outcome {
+    let mut client = lock()?;
+    let NodeParams::Kernel { launch, params } = ask(&mut client, node)? else { return WRONG_KIND };
+    let layout = client.params_of(launch.function)?.to_vec();
+    let kept = client.graphs.nodes.entry(node).or_default();
+    // In place, since the program may still hold the addresses from its last query.
+    kept.bytes.clone_from(&params);
+    kept.words.clear();
+    kept.words.reserve(layout.len().max(6));
+    let (start, list) = (kept.bytes.as_ptr() as u64, kept.words.as_ptr() as u64);
+    *out = CUDA_KERNEL_NODE_PARAMS_v1 {
+        func: launch.function.0 as _,
+        sharedMemBytes: launch.shared_bytes,
+        ..Default::default()
+    };
+    [out.gridDimX, out.gridDimY, out.gridDimZ] = launch.grid;
+    [out.blockDimX, out.blockDimY, out.blockDimZ] = launch.block;
+    if launch.packed {
+        let [buffer, size, end] =
+            [CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, CU_LAUNCH_PARAM_END_AS_INT]
+                .map(u64::from);
+        // The length lies just after the list.
+        kept.words.extend([buffer, start, size, list + 5 * 8, end, params.len() as u64]);
+        out.extra = list as _;
+    } else {
+        kept.words.extend(layout.iter().map(|(offset, _)| start + u64::from(*offset)));
+        out.kernelParams = list as _;
+    }
+    Ok(())
+}
+
+pub fn kernel(node: Id, out: &mut CUDA_KERNEL_NODE_PARAMS) -> Outcome {
+    // SAFETY: the newer description begins with the older one.
+    kernel_v1(node, unsafe { &mut *std::ptr::from_mut(out).cast() })?;
+    let mut client = lock()?;
+    let function = client.code.function(Id(out.func as u64))?;
+    (out.kern, out.ctx) = (function.kernel.0 as _, function.context.id.0 as _);
+    Ok(())
+}
+
+pub fn copy(node: Id, out: &mut CUDA_MEMCPY3D) -> Outcome {
+    let mut client = lock()?;
+    let NodeParams::Copy { mut copy, .. } = ask(&mut client, node)? else { return WRONG_KIND };
+    for side in [&mut copy.from, &mut copy.to] {
+        let Place::Host(address) = side.place else { continue };
+        side.place = match client.host.find(address) {
+            Some((region, offset)) => Place::Host(region.address + offset),
+            None if client.memory.find(address).is_some() => Place::Device(address),
+            None => side.place,
+        };
+    }
+    let Ok(described) = copies::to_driver(&copy, |array| Ok::<_, Infallible>(array.0 as _));
+    *out = described;
+    Ok(())
+}
+
+pub fn memset(node: Id, out: &mut CUDA_MEMSET_NODE_PARAMS) -> Outcome {
+    let NodeParams::Memset { params, .. } = ask(&mut lock()?, node)? else { return WRONG_KIND };
+    *out = params.0;
+    Ok(())
+}
+
+pub fn host(node: Id, out: &mut CUDA_HOST_NODE_PARAMS) -> Outcome {
+    let NodeParams::Host { callback } = ask(&mut lock()?, node)? else { return WRONG_KIND };
+    let Some(Callback::Program(function, argument)) = Callback::find(callback) else {
+        return refuse("reading the host node that stands for a captured copy of pageable memory");
+    };
+    *out = CUDA_HOST_NODE_PARAMS { fn_: Some(function), userData: argument as _ };
+    Ok(())
+}
+
+pub fn memory_operations(node: Id, out: &mut CUDA_BATCH_MEM_OP_NODE_PARAMS) -> Outcome {
+    let mut client = lock()?;
+    let NodeParams::MemoryOperations { operations, context } = ask(&mut client, node)? else { return WRONG_KIND };
+    let words = &mut client.graphs.nodes.entry(node).or_default().words;
+    words.clear();
+    words.extend(operations.iter().flat_map(|operation| operation.0.field::<[u64; 6]>(0)));
+    let (ctx, count) = (context.0 as _, operations.len() as u32);
+    *out = CUDA_BATCH_MEM_OP_NODE_PARAMS { ctx, count, paramArray: words.as_mut_ptr().cast(), flags: 0 };
+    Ok(())
+}
+
+pub fn recorded_event(node: Id, out: &mut Id) -> Outcome {
+    let NodeParams::RecordEvent { event } = ask(&mut lock()?, node)? else { return WRONG_KIND };
+    *out = event;
+    Ok(())
+}
+
+pub fn awaited_event(node: Id, out: &mut Id) -> Outcome {
+    let NodeParams::WaitEvent { event } = ask(&mut lock()?, node)? else { return WRONG_KIND };
+    *out = event;
+    Ok(())
+}

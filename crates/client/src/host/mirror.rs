@@ -1,0 +1,235 @@
+//! Keeps the worker's mirrors of host memory in step with the program's stores.
+//!
+//! A few small mirrors are compared at every launch. The others are compared by the feeder thread, in rounds, while
+//! the launch waits in the worker: a store made after the launch races with the kernel anyway, so a later look is as
+//! good as one at the call.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use outboard_wire::frame::Malformed;
+use outboard_wire::twin::{POLLED_BYTES, Twin};
+
+use super::{Reach, Region};
+use crate::errors::say_once;
+use crate::order::ANYWHERE;
+use crate::prelude::*;
+use crate::stream::Lane;
+use crate::threads::FEEDER;
+
+pub const SETTING: &str = "OUTBOARD_HOST_MEMORY";
+/// Comparing this much costs less than a microsecond.
+const INLINE_BYTES: usize = 8 << 10;
+const REFRESH_EVERY: Duration = Duration::from_millis(1);
+
+/// Regions that the GPU cannot reach, counted where the receiver can see them.
+static UNREACHED: AtomicIsize = AtomicIsize::new(0);
+
+pub(super) fn note_unreached(more: isize) {
+    UNREACHED.fetch_add(more, Relaxed);
+}
+
+pub fn explain_fault() {
+    if UNREACHED.load(Relaxed) > 0 {
+        say_once(format_args!(
+            "a kernel used an address that the GPU cannot reach; if that was pinned host memory which it found through a stored pointer, set {SETTING}=all"
+        ));
+    }
+}
+
+struct Mirror {
+    twin: Twin,
+    inline: bool,
+    /// Tells it from an earlier mirror at its address.
+    serial: u64,
+}
+
+/// One session's mirrors, by device address. Locked after the client's lock, and never while sending.
+#[derive(Default)]
+pub struct Mirrors {
+    all: BTreeMap<u64, Mirror>,
+    busy: bool,
+    refreshing: bool,
+}
+
+impl Mirrors {
+    /// A patch for a mirror that has gone is dropped.
+    pub fn apply(&mut self, address: u64, patch: &[u8]) -> Result<(), Malformed> {
+        self.all.get_mut(&address).map_or(Ok(()), |mirror| mirror.twin.apply(patch))
+    }
+}
+
+/// What the client's lock guards of a session's mirrors.
+#[derive(Default)]
+pub struct Steps {
+    inline: Vec<u64>,
+    inline_bytes: usize,
+    others: usize,
+    /// The last round that the feeder has begun, and whether it has been asked for another.
+    begun: u64,
+    asked: bool,
+}
+
+impl Client {
+    /// Starts keeping a region in step. The worker has been told.
+    pub(super) fn start_mirror(&mut self, region: &Region) {
+        let (session, words, serial) = (region.context.session, region.device_words(), self.new_number());
+        let len_bytes = (words.end - words.start) as usize;
+        // SAFETY: these are the region's words, which lie in its pages, and the mirror is stopped before the region
+        // goes. Atomics allow the program to write them meanwhile.
+        let memory = unsafe { std::slice::from_raw_parts((region.address & !7) as *const AtomicU64, len_bytes / 8) };
+        let steps = &mut self.host.steps[session.number];
+        let inline = steps.inline_bytes + len_bytes <= INLINE_BYTES;
+        steps.inline.extend(inline.then_some(words.start));
+        if inline {
+            steps.inline_bytes += len_bytes
+        } else {
+            steps.others += 1
+        }
+        session.mirrors.lock().all.insert(words.start, Mirror { twin: Twin::new(memory), inline, serial });
+    }
+
+    pub(super) fn stop_mirror(&mut self, session: &Session, address: u64) {
+        let Some(mirror) = session.mirrors.lock().all.remove(&address) else { return };
+        let steps = &mut self.host.steps[session.number];
+        steps.inline.retain(|other| *other != address);
+        if mirror.inline { steps.inline_bytes -= mirror.twin.len_bytes() } else { steps.others -= 1 }
+    }
+
+    /// If an address is in host memory of this session, lets the GPU reach that memory from now on.
+    pub fn reach_address(&mut self, session: &Session, address: u64) -> Outcome {
+        let unreached =
+            |region: &&Region| region.reach == Reach::None && region.context.session.number == session.number;
+        while let Some(mut region) = self.host.find(address).map(|found| found.0).filter(unreached).cloned() {
+            // Bytes that are on their way here would never get into the mirror in time.
+            let downloads =
+                Vec::from_iter(self.order.writers(&region.range()).filter(|it| it.1 != ANYWHERE).map(|it| it.0));
+            if !downloads.is_empty() {
+                self.wait_for(&downloads)?;
+                continue;
+            }
+            let words = region.device_words();
+            log::debug!("keeping {} bytes of host memory at {:#x} in step", region.len_bytes, region.address);
+            let request = Request::Pin { address: words.start, len_bytes: words.end - words.start, mirror: true };
+            self.send(region.context.target(), &request, &[])?;
+            self.start_mirror(&region);
+            region.reach = Reach::Mirrored;
+            self.host.regions.insert(region.address, region);
+            self.host.reached += 1;
+            note_unreached(-1);
+        }
+        Ok(())
+    }
+
+    /// Lets the GPU reach the host memory whose addresses are among a kernel's parameters.
+    pub fn reach_params(&mut self, session: &Session, params: &[u8]) -> Outcome {
+        if self.host.reached == self.host.regions.len() {
+            return Ok(());
+        }
+        let words = params.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
+        words.filter(|word| session.host_range.contains(word)).try_for_each(|word| self.reach_address(session, word))
+    }
+
+    fn send_inline_changes(&mut self, session: &'static Session) -> Outcome {
+        let mut patch = Vec::new();
+        for index in 0..self.host.steps[session.number].inline.len() {
+            let address = self.host.steps[session.number].inline[index];
+            if let Some(Mirror { twin, .. }) = session.mirrors.lock().all.get_mut(&address) {
+                twin.pieces().for_each(|words| twin.diff(words, &mut patch));
+            }
+            if !patch.is_empty() {
+                self.send(session.target(), &Request::Patch { address }, &patch)?;
+                patch.clear();
+            }
+        }
+        Ok(())
+    }
+
+    /// Sees that the next work in a stream finds the program's stores so far in the mirrors.
+    pub fn step_before(&mut self, lane: Lane) -> Outcome {
+        let session = lane.context.session;
+        if lane.capture.is_some() {
+            return Ok(());
+        }
+        self.send_inline_changes(session)?;
+        let steps = &mut self.host.steps[session.number];
+        if steps.others == 0 {
+            return Ok(());
+        }
+        let step = steps.begun + 1;
+        if !std::mem::replace(&mut steps.asked, true) {
+            FEEDER.post(move || _ = round(session));
+        }
+        match std::mem::replace(&mut self.streams.get(lane.id)?.step, step) == step {
+            true => Ok(()),
+            false => self.send(lane.target(), &Request::AwaitStep { step }, &[]),
+        }
+    }
+}
+
+/// Sends what has changed in mirrors of up to `max_bytes`. Only the feeder calls this, so it may compare without the
+/// client's lock: nobody else can find a change gone from a twin before it has been sent.
+fn send_changes(session: &'static Session, max_bytes: usize) -> Outcome {
+    lock()?.send_inline_changes(session)?;
+    let chosen = |(address, mirror): (&u64, &Mirror)| {
+        (!mirror.inline && mirror.twin.len_bytes() <= max_bytes)
+            .then(|| (*address, mirror.serial, mirror.twin.pieces()))
+    };
+    let (mirrors, mut patch) = (Vec::from_iter(session.mirrors.lock().all.iter().filter_map(chosen)), Vec::new());
+    for (address, serial, pieces) in mirrors {
+        for words in pieces {
+            if let Some(mirror) = session.mirrors.lock().all.get_mut(&address).filter(|mirror| mirror.serial == serial)
+            {
+                mirror.twin.diff(words, &mut patch);
+            }
+            if !patch.is_empty() {
+                let mut client = lock()?;
+                if session.mirrors.lock().all.get(&address).is_some_and(|mirror| mirror.serial == serial) {
+                    client.send(session.target(), &Request::Patch { address }, &patch)?;
+                }
+                patch.clear();
+            }
+        }
+    }
+    Ok(())
+}
+
+fn round(session: &'static Session) -> Outcome {
+    let step = {
+        let mut client = lock()?;
+        let steps = &mut client.host.steps[session.number];
+        (steps.begun, steps.asked) = (steps.begun + 1, false);
+        steps.begun
+    };
+    send_changes(session, usize::MAX)?;
+    lock()?.send(session.target(), &Request::Stepped { step }, &[])
+}
+
+/// Sends the request that lets work go on after a host function, once that function's stores are in the mirrors.
+pub fn send_after_changes(target: Target, request: impl FnOnce() -> Request + Send + 'static) {
+    let has_mirrors = !target.session.mirrors.lock().all.is_empty();
+    let send = move || _ = lock().and_then(|mut client| client.send(target, &request(), &[]));
+    match has_mirrors {
+        true => FEEDER.post(move || _ = send_changes(target.session, usize::MAX).map(|()| send())),
+        false => send(),
+    }
+}
+
+/// While the GPU is `busy`, kernels may be polling small mirrors for the program's stores.
+pub fn refresh_while(session: &'static Session, busy: bool) {
+    let mut mirrors = session.mirrors.lock();
+    mirrors.busy = busy;
+    if busy && !std::mem::replace(&mut mirrors.refreshing, true) {
+        FEEDER.post(move || refresh(session));
+    }
+}
+
+fn refresh(session: &'static Session) {
+    let sent = send_changes(session, POLLED_BYTES).and(session.check());
+    let mut mirrors = session.mirrors.lock();
+    mirrors.refreshing = mirrors.busy && sent.is_ok();
+    if mirrors.refreshing {
+        FEEDER.post_later(REFRESH_EVERY, move || refresh(session));
+    }
+}

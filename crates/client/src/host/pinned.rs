@@ -1,0 +1,228 @@
+//! Allocating, registering and freeing host memory.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use rustix::fs::FallocateFlags;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::{Reach, Region, Source, mirror};
+use crate::order::Scope;
+use crate::prelude::*;
+
+/// No smaller than a page at either end.
+const BLOCK_BYTES: u64 = 64 << 10;
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+static KEEP_ALL_IN_STEP: LazyLock<bool> =
+    LazyLock::new(|| std::env::var(mirror::SETTING).is_ok_and(|value| value == "all"));
+
+/// The part of the session's host range that a region takes.
+fn blocks(region: &Region) -> Range<u64> {
+    region.device_address / BLOCK_BYTES * BLOCK_BYTES
+        ..(region.device_address + region.len_bytes).next_multiple_of(BLOCK_BYTES)
+}
+
+/// Puts memory behind blocks of a session's host range, or with no `access` takes it away.
+fn map_blocks(session: &Session, blocks: &Range<u64>, access: ProtFlags) -> Outcome {
+    let (start, len, offset) = (blocks.start as _, blocks.end - blocks.start, blocks.start - session.host_range.start);
+    let mapped = match &session.shared_file {
+        // SAFETY: the blocks are part of our own reservation, and the program has not been given them yet.
+        Some(file) if !access.is_empty() => unsafe {
+            mm::mmap(start, len as usize, access, MapFlags::SHARED | MapFlags::FIXED, file, offset)
+        },
+        // SAFETY: as above, or the program has freed them.
+        _ => unsafe { mm::mmap_anonymous(start, len as usize, access, MapFlags::PRIVATE | MapFlags::FIXED) },
+    };
+    if let Some(file) = session.shared_file.as_ref().filter(|_| access.is_empty()) {
+        let _ = rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
+    }
+    mapped.map(drop).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)
+}
+
+/// Pinning more than the machine has would end with the kernel killing somebody.
+fn fits_in_memory(len_bytes: u64) -> bool {
+    // SAFETY: always safe to call.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    len_bytes / (rustix::param::page_size() as u64) < pages as u64
+}
+
+impl Client {
+    pub(super) fn new_region(
+        &mut self,
+        context: &'static Context,
+        source: Source,
+        address: u64,
+        len_bytes: u64,
+        flags: u32,
+    ) -> Region {
+        let (buffer_id, advice) = (self.new_number(), Default::default());
+        Region {
+            address,
+            device_address: address,
+            len_bytes,
+            context,
+            source,
+            reach: Reach::None,
+            flags,
+            buffer_id,
+            advice,
+        }
+    }
+
+    fn take_blocks(&mut self, session: &Session, len_bytes: u64) -> Outcome<Range<u64>> {
+        let len = len_bytes.checked_next_multiple_of(BLOCK_BYTES).filter(|len| fits_in_memory(*len));
+        len.and_then(|len| self.host.spaces[session.number].take(len, BLOCK_BYTES)).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
+    }
+
+    pub fn allocate_host_memory(
+        &mut self,
+        context: &'static Context,
+        source: Source,
+        len_bytes: u64,
+        flags: u32,
+    ) -> Outcome<u64> {
+        let session = context.session;
+        context.check()?;
+        let blocks = self.take_blocks(session, len_bytes)?;
+        let mut region = self.new_region(context, source, blocks.start, len_bytes, flags);
+        let mut made = map_blocks(session, &blocks, READ_WRITE);
+        if made.is_ok() && session.shared_file.is_some() {
+            let len_bytes = region.device_words().end - blocks.start;
+            made = self.ask(context.target(), &Request::Pin { address: blocks.start, len_bytes, mirror: false });
+            region.reach = Reach::Shared;
+        }
+        if let Err(error) = made {
+            self.host.spaces[session.number].give(blocks.clone());
+            return map_blocks(session, &blocks, ProtFlags::empty()).and(Err(error));
+        }
+        self.add_region(region).map(|()| blocks.start)
+    }
+
+    fn add_region(&mut self, region: Region) -> Outcome {
+        let (address, session, wanted) =
+            (region.address, region.context.session, region.is_managed() || *KEEP_ALL_IN_STEP);
+        match region.reach {
+            Reach::None => mirror::note_unreached(1),
+            _ => self.host.reached += 1,
+        }
+        self.host.regions.insert(address, region);
+        if wanted { self.reach_address(session, address) } else { Ok(()) }
+    }
+
+    /// Waits for all work that may use a region, then drops it.
+    pub fn free_host_memory(&mut self, address: u64) -> Outcome {
+        let sessions = &process()?.sessions;
+        // A failed context is no reason to keep the memory: its work has ended.
+        let waited = sessions.iter().try_for_each(|session| self.wait_if_visible(Scope::Session(session)));
+        self.drop_region(address).and(waited)
+    }
+
+    pub(super) fn drop_region(&mut self, address: u64) -> Outcome {
+        let region = self.host.regions.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let (session, pinned_at) = (region.context.session, region.device_words().start);
+        self.host.aliases.remove(&region.device_address);
+        match region.reach {
+            Reach::None => mirror::note_unreached(-1),
+            _ => self.host.reached -= 1,
+        }
+        self.stop_mirror(session, pinned_at);
+        if let Source::Variables(_) = region.source {
+            // SAFETY: we mapped this page, and its variables have gone.
+            return unsafe { mm::munmap(address as _, region.len_bytes as usize) }
+                .map_err(|_| CUDA_ERROR_OPERATING_SYSTEM);
+        }
+        // Waited for, so that no patch of the old mirror arrives once the address has a new one.
+        let unpinned = match region.reach {
+            Reach::None => Ok(()),
+            _ => self.ask(region.context.target(), &Request::Unpin { address: pinned_at }),
+        };
+        self.host.spaces[session.number].give(blocks(&region));
+        map_blocks(session, &blocks(&region), ProtFlags::empty()).and(unpinned)
+    }
+
+    pub fn drop_regions(&mut self, which: impl Fn(&Region) -> bool) -> Outcome {
+        let doomed =
+            Vec::from_iter(self.host.regions.values().filter(|region| which(region)).map(|region| region.address));
+        doomed.into_iter().map(|address| self.drop_region(address)).fold(Ok(()), Result::and)
+    }
+
+    /// The context's work has finished.
+    pub fn free_host_memory_of(&mut self, context: &Context) -> Outcome {
+        self.drop_regions(|region| region.context.id == context.id)
+    }
+
+    fn region_at(&self, address: u64, source: Source) -> Option<&Region> {
+        self.host.regions.get(&address).filter(|region| region.source == source)
+    }
+}
+
+pub fn allocate(out: &mut u64, len_bytes: usize, flags: u32) -> Outcome {
+    let (context, mut client) = (current()?, lock()?);
+    require(flags < 8)?;
+    client.forbid_in_capture()?;
+    *out = match len_bytes {
+        0 => 0,
+        _ => client.allocate_host_memory(context, Source::Allocated, len_bytes as u64, flags)?,
+    };
+    Ok(())
+}
+
+pub fn allocate_plain(out: &mut u64, len_bytes: usize) -> Outcome {
+    allocate(out, len_bytes, 0)
+}
+
+pub fn free(address: u64) -> Outcome {
+    let mut client = lock()?;
+    if address == 0 {
+        return Ok(());
+    }
+    client.region_at(address, Source::Allocated).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    client.forbid_in_capture()?;
+    client.free_host_memory(address)
+}
+
+pub fn register(address: u64, len_bytes: usize, flags: u32) -> Outcome {
+    let (context, mut client, len_bytes) = (current()?, lock()?, len_bytes as u64);
+    let end = address.checked_add(len_bytes).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    require(address != 0 && len_bytes > 0 && flags < 16)?;
+    if flags & CU_MEMHOSTREGISTER_IOMEMORY != 0 {
+        return refuse("registering a device's I/O memory");
+    }
+    if let Some((_, before)) =
+        client.host.regions.range(..end).next_back().filter(|(_, before)| before.range().end > address)
+    {
+        let registered = before.source == Source::Registered;
+        return Err(if registered { CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED } else { CUDA_ERROR_INVALID_VALUE });
+    }
+    require(!process()?.is_reserved(address))?;
+    // At the same offset in a block, so that the device address is as well aligned as the host's.
+    let offset = address % BLOCK_BYTES;
+    let mut region = client.new_region(context, Source::Registered, address, len_bytes, flags);
+    region.device_address = client.take_blocks(context.session, offset + len_bytes)?.start + offset;
+    client.host.aliases.insert(region.device_address, address);
+    client.add_region(region)
+}
+
+pub fn unregister(address: u64) -> Outcome {
+    let mut client = lock()?;
+    require(address != 0)?;
+    client.region_at(address, Source::Registered).ok_or(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)?;
+    client.free_host_memory(address)
+}
+
+pub fn device_pointer(out: &mut u64, address: u64, flags: u32) -> Outcome {
+    let mut client = lock()?;
+    let (region, offset) = client.host.find(address).filter(|_| flags == 0).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    *out = region.device_address + offset;
+    let session = region.context.session;
+    client.reach_address(session, address)
+}
+
+pub fn flags(out: &mut u32, address: u64) -> Outcome {
+    let client = lock()?;
+    let (region, _) =
+        client.host.find(address).filter(|(region, _)| !region.is_managed()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    *out = region.flags | CU_MEMHOSTALLOC_DEVICEMAP;
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! The calls that have an opcode in the table of calls, each as a function that packs its arguments.
+
+#![allow(non_snake_case, clippy::extra_unused_lifetimes)]
+
+use std::marker::PhantomData;
+
+use outboard_wire::objects::{self, *};
+
+use crate::memo::Effect;
+use crate::prelude::{Client, Id, Outcome, Plain, Request, Session, Target, current, lock, process};
+use outboard_abi::cuda::*;
+
+/// A call that is ready to send.
+#[must_use]
+pub struct Forward<'a> {
+    opcode: u16,
+    bytes: Vec<u8>,
+    /// The arguments that are not handles.
+    question: Vec<u8>,
+    outputs: Vec<&'a mut [u8]>,
+    /// The session that the arguments belong to, if any does, or what is wrong with them.
+    session: Outcome<Option<&'static Session>>,
+    first_handle: Id,
+}
+
+impl Forward<'_> {
+    fn belongs_to(&mut self, session: Outcome<&'static Session>) {
+        self.session = self.session.and_then(|known| match (known, session?) {
+            (Some(known), session) if known.number != session.number => Err(CUDA_ERROR_INVALID_VALUE),
+            (_, session) => Ok(Some(session)),
+        });
+    }
+
+    fn request(&self) -> Outcome<Request> {
+        self.session.map(|_| Request::Driver { opcode: self.opcode })
+    }
+
+    fn deliver(self, mut answer: &[u8]) -> Outcome {
+        for output in self.outputs {
+            output.copy_from_slice(answer.split_off(..output.len()).ok_or(CUDA_ERROR_UNKNOWN)?);
+        }
+        Ok(())
+    }
+
+    pub fn queue(self, client: &mut Client, target: Target) -> Outcome {
+        self.submit(client, target, true)
+    }
+
+    /// See [`Client::submit`].
+    pub fn submit(self, client: &mut Client, target: Target, sure: bool) -> Outcome {
+        client.submit(target, &self.request()?, &self.bytes, sure)
+    }
+
+    pub fn wait(self, client: &mut Client, target: Target) -> Outcome {
+        let reply = client.exchange(target, &self.request()?, &self.bytes)?;
+        reply.result.and_then(|()| self.deliver(&reply.answer))
+    }
+
+    /// `subject` stands for the call's handles: it holds all about them that the answer depends on.
+    pub fn remember(self, client: &mut Client, target: Target, subject: &[u8; 16]) -> Outcome {
+        let effect = if self.outputs.is_empty() { Effect::Changes } else { Effect::None };
+        let answer =
+            client.remember((subject, self.opcode, &self.question), effect, target, &self.request()?, &self.bytes)?;
+        self.deliver(&answer)
+    }
+
+    /// Waits for the call in the session of its arguments, or else of the current context.
+    pub fn wait_there(self, client: &mut Client) -> Outcome {
+        let target = match self.session? {
+            Some(session) => session.target_with_context(),
+            None => current()?.target(),
+        };
+        let target = target.writing(self.first_handle);
+        self.wait(client, target)
+    }
+
+    /// All of a call that has no handler.
+    pub fn relay(self) -> Outcome {
+        self.wait_there(&mut lock()?)
+    }
+}
+
+pub trait Travels {
+    type Value<'a>;
+    fn put<'a>(value: Self::Value<'a>, call: &mut Forward<'a>);
+}
+
+impl<T: Plain> Travels for T {
+    type Value<'a> = T;
+    fn put(value: T, call: &mut Forward<'_>) {
+        call.bytes.extend_from_slice(value.bytes());
+        call.question.extend_from_slice(value.bytes());
+    }
+}
+
+/// Defines argument types by the value that callers give, and what is done with it.
+macro_rules! arguments {
+    ($($name:ident$(<$param:ident: $bound:path>)? = $value:ty, |$it:pat_param, $call:pat_param| $put:expr;)*) => {$(
+        pub struct $name$(<$param>(PhantomData<$param>))?;
+        impl$(<$param: $bound + 'static>)? Travels for $name$(<$param>)? {
+            type Value<'a> = $value;
+            fn put<'a>($it: $value, $call: &mut Forward<'a>) {
+                $put
+            }
+        }
+    )*};
+}
+
+arguments! {
+    // It travels in the call's route.
+    Stream = (), |(), _| ();
+    NoCallback = (), |(), _| ();
+    Device = CUdevice, |ordinal, call| {
+        let device = process().and_then(|process| process.device(ordinal));
+        call.belongs_to(device.map(|device| device.session));
+        u32::put(device.map_or(0, |device| device.index), call)
+    };
+    In<T: Plain> = &'a T, |value, call| T::put(*value, call);
+    Out<T: Plain> = &'a mut T, |value, call| call.outputs.push(value.bytes_mut());
+    InOut<T: Plain> = &'a mut T, |value, call| {
+        T::put(*value, call);
+        call.outputs.push(value.bytes_mut())
+    };
+    Handle<O: objects::Object> = Id, |id, call| {
+        call.belongs_to(process().and_then(|process| process.session_of(id, O::KIND)));
+        call.first_handle = call.first_handle.some().unwrap_or(id);
+        call.bytes.extend_from_slice(id.0.bytes())
+    };
+    Made<O: objects::Object> = &'a mut Id, |id, call| call.outputs.push(id.0.bytes_mut());
+}
+
+type Attribute = u32;
+type DeviceAddress = u64;
+type New<O> = Handle<O>;
+type Gone<O> = Handle<O>;
+type Part<O> = Made<O>;
+
+macro_rules! functions {
+    ($($cost:ident $name:ident $(= $opcode:literal($($arg:ident: $ty:ty),*))? $(=> $handler:path)?;)*) => {$($(
+        pub fn $name<'a>($($arg: <$ty as Travels>::Value<'a>),*) -> Forward<'a> {
+            let (bytes, question, outputs, first_handle) = Default::default();
+            #[allow(unused_mut)]
+            let mut call = Forward { opcode: $opcode, bytes, question, outputs, session: Ok(None), first_handle };
+            $(<$ty>::put($arg, &mut call);)*
+            call
+        }
+    )?)*};
+}
+outboard_abi::for_each_call!(functions);

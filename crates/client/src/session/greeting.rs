@@ -1,0 +1,110 @@
+//! Opens a session: client and worker agree on a range of addresses that both can reserve.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use outboard_link::{Link, SHARED_FILE_BYTES, Writer};
+use outboard_wire::frame;
+use outboard_wire::notice::Notice;
+use outboard_wire::request::Route;
+use outboard_wire::shapes::Welcome;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::receive::{self, Receiver};
+use crate::prelude::*;
+use crate::threads;
+
+/// A worker answers as soon as its driver has started, which is slow on a machine with many GPUs.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Each is a base and the length of the device range, which the host range follows. Far from where Linux puts things,
+/// then smaller for many sessions or a driver with less room, then for kernels with 39-bit addresses.
+fn candidates() -> impl Iterator<Item = (u64, u64)> {
+    let row = |base: u64, len: u64, count: u64| (0..count).map(move |index| (base + index * 2 * len, len));
+    row(0x2000_0000_0000, 1 << 43, 3).chain(row(0x0200_0000_0000, 1 << 39, 30)).chain(row(0x10_0000_0000, 1 << 36, 2))
+}
+
+fn reserve(range: &Range<u64>) -> bool {
+    let (len, flags) = ((range.end - range.start) as usize, MapFlags::PRIVATE | MapFlags::NORESERVE);
+    // SAFETY: without `FIXED` nothing is replaced.
+    let Ok(address) = (unsafe { mm::mmap_anonymous(range.start as _, len, ProtFlags::empty(), flags) }) else {
+        return false;
+    };
+    let at = address as u64;
+    at == range.start || {
+        release(&(at..at + len as u64));
+        false
+    }
+}
+
+fn release(range: &Range<u64>) {
+    // SAFETY: the range was reserved a moment ago, and nothing is in it.
+    let _ = unsafe { mm::munmap(range.start as _, (range.end - range.start) as usize) };
+}
+
+/// `None` if the worker cannot reserve the range.
+fn greet(link: &mut Link, hello: Request) -> Result<Option<Welcome>, String> {
+    let (mut bytes, start) = (Vec::new(), Instant::now());
+    frame::begin(&(Route { reply: true, ..Default::default() }, hello), &mut bytes);
+    link.writer.send(&[&bytes]).map_err(|closed| closed.to_string())?;
+    while start.elapsed() < PATIENCE {
+        let Some(frame) = link.reader.try_next().map_err(|closed| closed.to_string())? else {
+            link.bell.sleep(Some(Duration::from_secs(1)));
+            continue;
+        };
+        let (notice, bulk_at) = receive::open(&frame, &mut bytes).map_err(|error| error.to_string())?;
+        bytes.resize(frame.len_bytes() - bulk_at, 0);
+        frame.read(bulk_at, &mut bytes);
+        crate::stats::count_wait(start.elapsed(), true);
+        return match notice {
+            Notice::Reply { result: CUDA_SUCCESS, .. } => {
+                frame::decode(&mut &bytes[..]).map(Some).map_err(|error| error.to_string())
+            }
+            _ => Ok(None),
+        };
+    }
+    Err("its worker did not answer; look at the server's log".into())
+}
+
+impl Session {
+    /// Gives the session, its writer, and the number of calls sent so far.
+    pub fn open(number: usize, opened: outboard_pool::Session) -> Result<(&'static Session, (Writer, u64)), String> {
+        let outboard_pool::Session { mut link, server } = opened;
+        let fail = |cause: String| format!("cannot use the GPUs at {server}: {cause}");
+        let mut sent = 0;
+        for (base, device_bytes) in candidates() {
+            let host_bytes = device_bytes.min(SHARED_FILE_BYTES);
+            let range = base..base + device_bytes + host_bytes;
+            if !reserve(&range) {
+                continue;
+            }
+            sent += 1;
+            let welcome = greet(&mut link, Request::Hello { session: number as u8, base, device_bytes, host_bytes });
+            let Some(welcome) = welcome.inspect_err(|_| release(&range)).map_err(fail)? else {
+                release(&range);
+                continue;
+            };
+            log::debug!("session {number} is open at {server}, with addresses from {base:#x}");
+            let session: &'static Session = Box::leak(Box::new(Session {
+                number,
+                server: server.clone(),
+                welcome,
+                device_range: base..base + device_bytes,
+                host_range: base + device_bytes..range.end,
+                shared_file: link.shared_file,
+                mirrors: Default::default(),
+                inbox: Default::default(),
+                changes: Default::default(),
+                changed: Default::default(),
+                receiver: Receiver::new(link.reader).into(),
+                bell: link.bell,
+                lost: false.into(),
+                spin: outboard_wire::spin_time(),
+            }));
+            threads::spawn("outboard-recv", move || receive::serve(session))
+                .map_err(|_| fail("cannot start a thread".into()))?;
+            return Ok((session, (link.writer, sent)));
+        }
+        Err(fail("no range of addresses is free at both ends; lift any limit on address space (ulimit -v)".into()))
+    }
+}

@@ -1,0 +1,214 @@
+//! Streams: their handles, and what can be asked of them.
+
+use outboard_wire::request::Route;
+
+use crate::client::State;
+use crate::entry;
+use crate::order::Backlog;
+use crate::prelude::*;
+use crate::threads::this_thread;
+
+pub const LEGACY: Id = Id(1);
+pub const PER_THREAD: Id = Id(2);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Legacy,
+    PerThread,
+    Created,
+    /// Kept until its work has finished.
+    Destroyed,
+}
+
+pub struct Stream {
+    pub context: &'static Context,
+    pub role: Role,
+    flags: u32,
+    priority: i32,
+    pub backlog: Backlog,
+    pub capture: Option<u64>,
+    /// The round of mirror patches that it has been told to wait for.
+    pub step: u64,
+}
+
+impl Stream {
+    fn new(context: &'static Context, role: Role, flags: u32, priority: i32) -> Stream {
+        Stream { context, role, flags, priority, backlog: Backlog::default(), capture: None, step: 0 }
+    }
+
+    /// Whether it is ordered with its context's legacy stream.
+    pub fn is_blocking(&self) -> bool {
+        self.flags & CU_STREAM_NON_BLOCKING == 0
+    }
+}
+
+#[derive(Default)]
+pub struct Streams {
+    pub all: Map<Id, Stream>,
+    /// By thread and context. A thread that ends leaves its stream to the next one that gets its name.
+    per_thread: Map<(u64, Id), Id>,
+}
+
+impl Streams {
+    pub fn add_legacy(&mut self, id: Id, context: &'static Context) {
+        self.all.insert(id, Stream::new(context, Role::Legacy, 0, 0));
+    }
+
+    pub fn get(&mut self, id: Id) -> Outcome<&mut Stream> {
+        self.all.get_mut(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+}
+
+/// A stream whose handle has been resolved.
+#[derive(Clone, Copy)]
+pub struct Lane {
+    pub id: Id,
+    pub context: &'static Context,
+    pub is_legacy: bool,
+    pub capture: Option<u64>,
+}
+
+impl Lane {
+    pub fn target(&self) -> Target {
+        let route =
+            Route { context: self.context.id, stream: self.id, captured: self.capture.is_some(), ..Default::default() };
+        Target { session: self.context.session, route }
+    }
+}
+
+impl State {
+    pub fn lane_of(&mut self, id: Id) -> Outcome<Lane> {
+        let stream = self.streams.get(id)?;
+        Ok(Lane { id, context: stream.context, is_legacy: stream.role == Role::Legacy, capture: stream.capture })
+    }
+
+    pub fn legacy_lane(&mut self, context: &Context) -> Outcome<Lane> {
+        let id = self.record(context.id)?.legacy_stream;
+        self.lane_of(id)
+    }
+
+    pub fn forget_streams_of(&mut self, context: &Context) {
+        self.streams.all.retain(|_, stream| stream.context.id != context.id);
+        self.streams.per_thread.retain(|(_, owner), _| *owner != context.id);
+        self.prune();
+    }
+}
+
+impl Client {
+    /// Resolves the program's handle of a stream.
+    pub fn lane(&mut self, handle: Id) -> Outcome<Lane> {
+        match handle {
+            Id::NONE if entry::default_stream_is_per_thread() => self.lane(PER_THREAD),
+            Id::NONE | LEGACY => self.legacy_lane(current()?),
+            PER_THREAD => {
+                let (context, thread) = (current()?, this_thread());
+                let id = match self.streams.per_thread.get(&(thread, context.id)) {
+                    Some(id) => *id,
+                    None => self.create_stream(context, Role::PerThread, 0, 0)?,
+                };
+                self.streams.per_thread.insert((thread, context.id), id);
+                self.lane_of(id)
+            }
+            id if self.streams.get(id)?.role == Role::Destroyed => Err(CUDA_ERROR_INVALID_HANDLE),
+            id => self.lane_of(id),
+        }
+    }
+
+    fn create_stream(&mut self, context: &'static Context, role: Role, flags: u32, priority: i32) -> Outcome<Id> {
+        let id = self.new_id(Kind::Stream, context.session);
+        self.send(context.target(), &Request::CreateStream { id, flags, priority }, &[])?;
+        self.streams.all.insert(id, Stream::new(context, role, flags, priority));
+        Ok(id)
+    }
+}
+
+pub fn create(out: &mut Id, flags: u32) -> Outcome {
+    create_with_priority(out, flags, 0)
+}
+
+pub fn create_with_priority(out: &mut Id, flags: u32, priority: i32) -> Outcome {
+    create_in(current()?, out, flags, priority)
+}
+
+pub fn create_in(context: &'static Context, out: &mut Id, flags: u32, priority: i32) -> Outcome {
+    require(flags & !CU_STREAM_NON_BLOCKING == 0)?;
+    context.check()?;
+    let mut client = lock()?;
+    let info = &client.record(context.id)?.info;
+    let priority = priority.min(info.least_priority).max(info.greatest_priority);
+    client.create_stream(context, Role::Created, flags, priority).map(|id| *out = id)
+}
+
+pub fn destroy(handle: Id) -> Outcome {
+    let mut client = lock()?;
+    if client.streams.get(handle)?.role != Role::Created {
+        return Err(CUDA_ERROR_INVALID_HANDLE);
+    }
+    client.leave_capture(handle);
+    client.retire_freed(handle)?;
+    let (lane, busy) = (client.lane_of(handle)?, client.fence(handle)?.is_some());
+    client.send(lane.target(), &Request::DestroyStream, &[])?;
+    client.streams.get(handle)?.role = Role::Destroyed;
+    if busy {
+        client.prune()
+    } else {
+        drop(client.streams.all.remove(&handle))
+    }
+    Ok(())
+}
+
+fn read<T>(handle: Id, out: &mut T, read: impl FnOnce(Id, &Stream) -> T) -> Outcome {
+    let mut client = lock()?;
+    let id = client.lane(handle)?.id;
+    client.streams.get(id).map(|stream| *out = read(id, stream))
+}
+
+pub fn flags(handle: Id, out: &mut u32) -> Outcome {
+    read(handle, out, |_, stream| stream.flags)
+}
+
+pub fn priority(handle: Id, out: &mut i32) -> Outcome {
+    read(handle, out, |_, stream| stream.priority)
+}
+
+pub fn unique_id(handle: Id, out: &mut u64) -> Outcome {
+    read(handle, out, |id, _| id.0)
+}
+
+pub fn device(handle: Id, out: &mut CUdevice) -> Outcome {
+    read(handle, out, |_, stream| stream.context.ordinal)
+}
+
+pub fn context(handle: Id, out: &mut Id) -> Outcome {
+    read(handle, out, |_, stream| stream.context.id)
+}
+
+pub fn green_context(handle: Id, out: &mut Id) -> Outcome {
+    read(handle, out, |_, stream| stream.context.green)
+}
+
+pub fn contexts(handle: Id, out: Option<&mut Id>, green: Option<&mut Id>) -> Outcome {
+    let context = lock()?.lane(handle)?.context;
+    let ordinary = if context.green == Id::NONE { context } else { context.device()?.primary };
+    out.into_iter().for_each(|out| *out = ordinary.id);
+    green.into_iter().for_each(|out| *out = context.green);
+    Ok(())
+}
+
+pub fn attribute(handle: Id, which: u32, out: &mut CUlaunchAttributeValue) -> Outcome {
+    let mut client = lock()?;
+    let target = client.lane(handle)?.target();
+    remote::cuStreamGetAttribute((), which, out).wait(&mut client, target)
+}
+
+pub fn set_attribute(handle: Id, which: u32, value: &CUlaunchAttributeValue) -> Outcome {
+    let mut client = lock()?;
+    let target = client.lane(handle)?.target();
+    remote::cuStreamSetAttribute((), which, value).wait(&mut client, target)
+}
+
+pub fn copy_attributes(to: Id, from: Id) -> Outcome {
+    let mut client = lock()?;
+    let (target, from) = (client.lane(to)?.target(), client.lane(from)?.id);
+    remote::cuStreamCopyAttributes((), from).wait(&mut client, target)
+}

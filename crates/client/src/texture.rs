@@ -1,0 +1,65 @@
+//! Texture and surface objects. Kernels consume them, so they are the driver's own values, and making one waits.
+
+use std::mem::offset_of;
+
+use outboard_wire::request::Texture;
+
+use crate::order::Scope;
+use crate::prelude::*;
+use crate::remote::Forward;
+
+/// What each was made of, by whether it is a surface, its context and its value.
+pub type Textures = Map<(bool, Id, u64), CUDA_RESOURCE_DESC>;
+
+fn make(out: &mut u64, wanted: Texture) -> Outcome {
+    let (context, mut client) = (current()?, lock()?);
+    let (resource, is_surface) = (wanted.resource.0, wanted.texture.is_none());
+    if matches!(resource.resType, CU_RESOURCE_TYPE_LINEAR | CU_RESOURCE_TYPE_PITCH2D) {
+        client.reach_address(context.session, resource.field(offset_of!(CUDA_RESOURCE_DESC, res)))?;
+    }
+    *out = client.ask(context.target(), &Request::CreateTexture(Box::new(wanted)))?;
+    client.textures.insert((is_surface, context.id, *out), resource);
+    Ok(())
+}
+
+fn unmake(is_surface: bool, object: u64, call: Forward<'_>) -> Outcome {
+    let (context, mut client) = (current()?, lock()?);
+    let known = client.textures.remove(&(is_surface, context.id, object)).is_some();
+    // Launches that use it may still be parked in the worker.
+    client.order_after(Scope::Context(context))?;
+    call.submit(&mut client, context.target(), known)
+}
+
+fn made_of(is_surface: bool, out: &mut CUDA_RESOURCE_DESC, object: u64) -> Outcome {
+    *out = *lock()?.textures.get(&(is_surface, current()?.id, object)).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    Ok(())
+}
+
+pub fn create(
+    out: &mut u64,
+    resource: &CUDA_RESOURCE_DESC,
+    texture: &CUDA_TEXTURE_DESC,
+    view: Option<&CUDA_RESOURCE_VIEW_DESC>,
+) -> Outcome {
+    make(out, Texture { resource: Raw(*resource), texture: Some(Raw(*texture)), view: view.copied().map(Raw) })
+}
+
+pub fn create_surface(out: &mut u64, resource: &CUDA_RESOURCE_DESC) -> Outcome {
+    make(out, Texture { resource: Raw(*resource), texture: None, view: None })
+}
+
+pub fn destroy(object: u64) -> Outcome {
+    unmake(false, object, remote::cuTexObjectDestroy(object))
+}
+
+pub fn destroy_surface(object: u64) -> Outcome {
+    unmake(true, object, remote::cuSurfObjectDestroy(object))
+}
+
+pub fn resource(out: &mut CUDA_RESOURCE_DESC, object: u64) -> Outcome {
+    made_of(false, out, object)
+}
+
+pub fn surface_resource(out: &mut CUDA_RESOURCE_DESC, object: u64) -> Outcome {
+    made_of(true, out, object)
+}

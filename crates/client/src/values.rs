@@ -1,0 +1,92 @@
+//! Stream memory operations: waiting for a value, and writing one.
+
+use std::mem::offset_of;
+
+use crate::order::ANYWHERE;
+use crate::prelude::*;
+
+type Operation = CUstreamBatchMemOpParams;
+type ValueOperation = CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st;
+type Reduction = CUstreamBatchMemOpParams_union_CUstreamMemOpAtomicReductionParams_st;
+
+impl Client {
+    /// Makes the operations' memory reachable, and says whether any of them waits.
+    pub fn prepare_operations(&mut self, session: &'static Session, operations: &[Operation]) -> Outcome<bool> {
+        let mut waits = false;
+        for operation in operations {
+            let kind = operation.field(0);
+            waits |= matches!(kind, CU_STREAM_MEM_OP_WAIT_VALUE_32 | CU_STREAM_MEM_OP_WAIT_VALUE_64);
+            let reduces = kind == CU_STREAM_MEM_OP_ATOMIC_REDUCTION;
+            let address = operation.field(if reduces {
+                offset_of!(Reduction, address)
+            } else {
+                offset_of!(ValueOperation, address)
+            });
+            self.reach_address(session, address)?;
+        }
+        Ok(waits)
+    }
+
+    /// Whether an operation is an ordinary one on memory that we know.
+    fn is_sure(&self, operation: &Operation) -> bool {
+        let (address, flags): (u64, u32) =
+            (operation.field(offset_of!(ValueOperation, address)), operation.field(offset_of!(ValueOperation, flags)));
+        let (len, max_flags) = match operation.field(0) {
+            CU_STREAM_MEM_OP_WAIT_VALUE_32 => (4, CU_STREAM_WAIT_VALUE_AND),
+            CU_STREAM_MEM_OP_WAIT_VALUE_64 => (8, CU_STREAM_WAIT_VALUE_AND),
+            CU_STREAM_MEM_OP_WRITE_VALUE_32 => (4, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER),
+            CU_STREAM_MEM_OP_WRITE_VALUE_64 => (8, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER),
+            _ => return false,
+        };
+        flags <= max_flags
+            && address % len == 0
+            && (self.memory.find(address).is_some() || self.host.find(address).is_some())
+    }
+}
+
+fn run(stream: Id, operations: Vec<Operation>) -> Outcome {
+    let mut client = lock()?;
+    let lane = client.work_lane(stream)?;
+    let waits = client.prepare_operations(lane.context.session, &operations)?;
+    let sure = (1..256).contains(&operations.len()) && operations.iter().all(|operation| client.is_sure(operation));
+    client.step_before(lane)?;
+    client.submit(
+        lane.target(),
+        &Request::MemoryOperations { operations: operations.into_iter().map(Raw).collect() },
+        &[],
+        sure,
+    )?;
+    client.graphs.has_gates |= waits && lane.capture.is_some();
+    // The program may fill a buffer for a later upload, and only then let the stream go on.
+    if waits { client.note_outstanding(lane, ANYWHERE) } else { Ok(()) }
+}
+
+fn single(kind: CUstreamBatchMemOpType, stream: Id, address: u64, value: u64, flags: u32) -> Outcome {
+    let mut operation = Operation::zeroed();
+    operation.set_field(0, kind);
+    operation.set_field(offset_of!(ValueOperation, address), address);
+    operation.set_field(offset_of!(ValueOperation, __bindgen_anon_1), value);
+    operation.set_field(offset_of!(ValueOperation, flags), flags);
+    run(stream, vec![operation])
+}
+
+pub fn wait32(stream: Id, address: u64, value: u32, flags: u32) -> Outcome {
+    single(CU_STREAM_MEM_OP_WAIT_VALUE_32, stream, address, value.into(), flags)
+}
+
+pub fn wait64(stream: Id, address: u64, value: u64, flags: u32) -> Outcome {
+    single(CU_STREAM_MEM_OP_WAIT_VALUE_64, stream, address, value, flags)
+}
+
+pub fn write32(stream: Id, address: u64, value: u32, flags: u32) -> Outcome {
+    single(CU_STREAM_MEM_OP_WRITE_VALUE_32, stream, address, value.into(), flags)
+}
+
+pub fn write64(stream: Id, address: u64, value: u64, flags: u32) -> Outcome {
+    single(CU_STREAM_MEM_OP_WRITE_VALUE_64, stream, address, value, flags)
+}
+
+pub fn batch(stream: Id, count: u32, operations: Items<Operation>, flags: u32) -> Outcome {
+    require(flags == 0)?;
+    run(stream, operations.read(count as usize)?)
+}
