@@ -81,12 +81,14 @@ impl Client {
     }
 
     pub fn queue_callback(&mut self, lane: Lane, callback: Callback) -> Outcome {
-        if lane.capture.is_none() {
+        // Another process can wait only for what is in the driver, so nothing may then be parked behind the function.
+        if lane.capture.is_none() && !self.order.shares {
             // As with NVIDIA's driver, it does not run in a context that has failed.
             return self.call_in_stream(lane, move || _ = lane.context.check().map(|()| callback.run()));
         }
-        self.graphs.has_gates = true;
-        self.send(lane.target(), &Request::CaptureHostNode { callback: callback.register() }, &[])
+        self.graphs.has_gates |= lane.capture.is_some();
+        self.send(lane.target(), &Request::HostFunction { callback: callback.register() }, &[])?;
+        self.note_outstanding(lane, ANYWHERE)
     }
 }
 

@@ -156,11 +156,17 @@ impl Client {
         reply.result.and_then(|()| decode(&mut &reply.answer[..]))
     }
 
-    /// Queues a call that is `sure` to be accepted, and else waits for the driver's verdict.
+    /// Whether a call might be parked behind a stream that waits for the program.
+    pub fn may_be_held(&mut self, Target { route, .. }: Target) -> bool {
+        [route.stream, route.reads, route.writes] != [Id::NONE; 3] && self.order.has_gates()
+    }
+
+    /// Queues a call that is `sure` to be accepted, and else waits for the driver's verdict if that is safe.
     pub fn submit(&mut self, target: Target, request: &Request, bulk: &[u8], sure: bool) -> Outcome {
-        // A reply from behind a host function could wait for ever, if that function waits for the caller.
-        let blocking = process()?.launch_blocking && !self.order.has_outstanding();
-        if sure && !blocking { self.send(target, request, bulk) } else { self.exchange(target, request, bulk)?.result }
+        match (sure && !process()?.launch_blocking) || self.may_be_held(target) {
+            true => self.send(target, request, bulk),
+            false => self.exchange(target, request, bulk)?.result,
+        }
     }
 
     pub fn wait_for(&mut self, tickets: &[Ticket]) -> Outcome {

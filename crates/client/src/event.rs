@@ -7,10 +7,10 @@ use crate::context::named;
 use crate::order::{ANYWHERE, Scope};
 use crate::prelude::*;
 use crate::session::Fence;
-use crate::stream::Lane;
+use crate::stream::{Lane, Role};
 
 #[derive(Clone, Copy)]
-pub enum Recorded {
+enum Recorded {
     Never,
     At(Ticket),
     /// In that capture, where it only stands for dependencies.
@@ -19,16 +19,18 @@ pub enum Recorded {
 
 #[derive(Clone, Copy)]
 pub struct Event {
+    /// The worker's event that holds its latest record.
+    pub backing: Id,
     pub context: &'static Context,
-    pub flags: u32,
-    pub recorded: Recorded,
+    flags: u32,
+    recorded: Recorded,
     /// A graph may record it or wait for it.
-    pub in_graph: bool,
+    in_graph: bool,
 }
 
 impl Event {
-    pub fn new(context: &'static Context, flags: u32) -> Event {
-        Event { context, flags, recorded: Recorded::Never, in_graph: false }
+    pub fn new(backing: Id, context: &'static Context, flags: u32) -> Event {
+        Event { backing, context, flags, recorded: Recorded::Never, in_graph: false }
     }
 
     /// Calls on such an event wait until the worker has made them: between processes there is no other order.
@@ -42,11 +44,11 @@ impl Event {
     }
 
     /// Orders a call among the others on this event, and among graph launches if those may use it.
-    fn route(&self, id: Id, target: Target, writes: bool) -> Target {
+    fn route(&self, target: Target, writes: bool) -> Target {
         match (self.in_graph, writes) {
-            (true, _) => target.reading(id).writing(Id::GRAPH_EVENTS),
-            (false, true) => target.writing(id),
-            (false, false) => target.reading(id),
+            (true, _) => target.reading(self.backing).writing(Id::GRAPH_EVENTS),
+            (false, true) => target.writing(self.backing),
+            (false, false) => target.reading(self.backing),
         }
     }
 }
@@ -55,35 +57,75 @@ impl State {
     pub fn event(&mut self, id: Id) -> Outcome<&mut Event> {
         self.events.get_mut(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
     }
+
+    /// Gives the worker's event for one that the driver may record or wait for on its own from now on.
+    pub fn hand_to_graph(&mut self, id: Id) -> Outcome<Id> {
+        let event = self.event(id)?;
+        event.in_graph = true;
+        Ok(event.backing)
+    }
+
+    pub fn event_behind(&self, backing: Id) -> Outcome<Id> {
+        self.events
+            .iter()
+            .find(|(_, event)| event.backing == backing)
+            .map(|(id, _)| *id)
+            .ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
 }
 
 impl Client {
-    /// Whether all that an event stands for has finished.
-    fn event_is_done(&mut self, id: Id) -> Outcome<bool> {
+    fn create_backing(&mut self, context: &'static Context, flags: u32) -> Outcome<Event> {
+        let id = self.new_id(Kind::Event, context.session);
+        remote::cuEventCreate(id, flags).queue(self, context.target()).map(|()| Event::new(id, context, flags))
+    }
+
+    fn destroy_backing(&mut self, event: Event) -> Outcome {
+        remote::cuEventDestroy_v2(event.backing).queue(self, event.route(event.context.target(), true))
+    }
+
+    fn create_event(&mut self, context: &'static Context, flags: u32) -> Outcome<Id> {
+        let event = self.create_backing(context, flags)?;
+        self.events.insert(event.backing, event);
+        Ok(event.backing)
+    }
+
+    fn destroy_event(&mut self, id: Id) -> Outcome {
+        let event = self.events.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        self.destroy_backing(event)
+    }
+
+    /// An event, for a query or a wait by the host.
+    fn observed(&mut self, id: Id) -> Outcome<Event> {
         let event = *self.event(id)?;
+        if let Recorded::Captured(capture) = event.recorded {
+            Err(self.misuse_captured_event(capture))
+        } else {
+            Ok(event)
+        }
+    }
+
+    /// Whether all that an event stands for has finished.
+    fn is_done(&mut self, event: Event) -> Outcome<bool> {
         let done = match event.recorded {
-            Recorded::Captured(capture) => return Err(self.misuse_captured_event(capture)),
             _ if event.is_external() => {
                 self.catch_up(event.context.session)?;
-                self.ask(event.route(id, event.context.target(), false), &Request::QueryEvent { event: id })?
+                self.ask(event.route(event.context.target(), false), &Request::QueryEvent { event: event.backing })?
             }
-            Recorded::Never => true,
             Recorded::At(ticket) => ticket.is_done() || self.catch_up(ticket.session).map(|()| ticket.is_done())?,
+            _ => true,
         };
         event.context.check().map(|()| done)
     }
 
-    fn wait_for_event(&mut self, id: Id) -> Outcome {
-        if let Event { recorded: Recorded::At(ticket), .. } = *self.event(id)?
+    fn wait_for_event(&mut self, event: Event) -> Outcome {
+        if let Recorded::At(ticket) = event.recorded
             && !ticket.is_done()
         {
             self.wait_for(&[ticket])?;
         }
-        let (event, mut pause) = (*self.event(id)?, Duration::from_micros(20));
-        if !event.is_external() && matches!(event.recorded, Recorded::At(_)) {
-            return event.context.check();
-        }
-        while !self.event_is_done(id)? {
+        let mut pause = Duration::from_micros(20);
+        while !self.is_done(event)? {
             self.unlocked(|| std::thread::sleep(pause));
             pause = (pause * 5 / 4).min(Duration::from_millis(1));
         }
@@ -91,38 +133,42 @@ impl Client {
     }
 
     fn record_event(&mut self, id: Id, lane: Lane, flags: u32) -> Outcome {
-        let event = self.event(id)?;
-        if event.context.ordinal != lane.context.ordinal
-            || (event.context.id != lane.context.id && lane.context.green == event.context.green)
-        {
+        let (mut event, external) = (*self.event(id)?, flags == CU_EVENT_RECORD_EXTERNAL);
+        let green = [event.context, lane.context].iter().any(|context| context.green != Id::NONE);
+        if event.context.id != lane.context.id && !(green && event.context.ordinal == lane.context.ordinal) {
             return Err(CUDA_ERROR_INVALID_HANDLE);
         }
-        let (before, external) = (*event, flags == CU_EVENT_RECORD_EXTERNAL);
         require(flags == 0 || external)?;
         if external && lane.capture.is_none() {
             return Err(CUDA_ERROR_ILLEGAL_STATE);
         }
-        event.in_graph |= external;
-        let request = Request::RecordEvent { event: id, flags, fence: lane.capture.is_none() };
-        let target = before.route(id, lane.target(), true);
+        // Calls on its last record may be parked for as long as the program likes, and this one must not wait for them.
+        if !event.is_external() && matches!(event.recorded, Recorded::At(_)) && self.order.has_gates() {
+            self.destroy_backing(event)?;
+            event = self.create_backing(event.context, event.flags)?;
+        }
+        let request = Request::RecordEvent { event: event.backing, flags, fence: lane.capture.is_none() };
+        let target = event.route(lane.target(), true);
         let ticket =
-            self.post(if before.is_shared() { target.replying() } else { target }, &request, &[], Fence::Plain)?;
-        self.event(id)?.recorded = match lane.capture {
+            self.post(if event.is_shared() { target.replying() } else { target }, &request, &[], Fence::Plain)?;
+        event.in_graph |= external;
+        event.recorded = match lane.capture {
             None => Recorded::At(ticket),
             Some(_) if external => Recorded::Never,
             Some(capture) => Recorded::Captured(capture),
         };
-        if before.is_shared() { self.unlocked(|| ticket.reply())?.result } else { Ok(()) }
+        self.events.insert(id, event);
+        if event.is_shared() { self.unlocked(|| ticket.reply())?.result } else { Ok(()) }
     }
 
-    fn wait_in(&mut self, mut lane: Lane, id: Id, flags: u32) -> Outcome {
+    pub fn wait_in(&mut self, mut lane: Lane, id: Id, flags: u32) -> Outcome {
         let (event, external) = (*self.event(id)?, flags == CU_EVENT_WAIT_EXTERNAL);
         require(flags == 0 || external)?;
         if event.context.session.number != lane.context.session.number {
-            return if lane.capture.is_some() { refuse("a graph across servers") } else { self.wait_for_event(id) };
+            return if lane.capture.is_some() { refuse("a graph across servers") } else { self.wait_for_event(event) };
         }
         // The driver judges what is unusual.
-        let mut sure = !event.is_shared();
+        let mut sure = true;
         match event.recorded {
             _ if external => (self.event(id)?.in_graph, sure) = (true, lane.capture.is_some()),
             Recorded::Captured(capture) => lane = self.join_capture(lane, capture)?,
@@ -131,27 +177,35 @@ impl Client {
             Recorded::At(ticket) if !ticket.is_done() => {}
             _ => return Ok(()),
         }
-        remote::cuStreamWaitEvent((), id, flags).submit(self, event.route(id, lane.target(), false), sure)?;
-        if event.is_shared() { self.note_outstanding(lane, ANYWHERE) } else { Ok(()) }
+        let (call, target) = (remote::cuStreamWaitEvent((), event.backing, flags), event.route(lane.target(), false));
+        if !event.is_shared() {
+            return call.submit(self, target, sure);
+        }
+        call.wait(self, target)?;
+        self.note_outstanding(lane, ANYWHERE)
+    }
+
+    /// Records `id` after other events, by way of a stream of our own.
+    fn record_after(&mut self, context: &'static Context, id: Id, events: &[Id]) -> Outcome {
+        let stream = self.create_stream(context, Role::Created, CU_STREAM_NON_BLOCKING, 0)?;
+        let lane = self.lane_of(stream)?;
+        let recorded = events
+            .iter()
+            .try_for_each(|event| self.wait_in(lane, *event, 0))
+            .and_then(|()| self.record_event(id, lane, 0));
+        self.destroy_stream(stream).and(recorded)
     }
 }
 
 pub fn create(out: &mut Id, flags: u32) -> Outcome {
-    let (context, mut client) = (current()?, lock()?);
-    let event = Event::new(context, flags);
-    require(flags < 8 && (!event.is_shared() || flags & CU_EVENT_DISABLE_TIMING != 0))?;
+    let context = current()?;
+    require(flags < 8 && (flags & CU_EVENT_INTERPROCESS == 0 || flags & CU_EVENT_DISABLE_TIMING != 0))?;
     context.check()?;
-    let id = client.new_id(Kind::Event, context.session);
-    remote::cuEventCreate(id, flags).queue(&mut client, context.target())?;
-    client.events.insert(id, event);
-    *out = id;
-    Ok(())
+    lock()?.create_event(context, flags).map(|id| *out = id)
 }
 
 pub fn destroy(id: Id) -> Outcome {
-    let mut client = lock()?;
-    let event = client.events.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
-    remote::cuEventDestroy_v2(id).queue(&mut client, event.route(id, event.context.target(), true))
+    lock()?.destroy_event(id)
 }
 
 pub fn record(id: Id, stream: Id) -> Outcome {
@@ -173,43 +227,67 @@ pub fn wait_in_stream(stream: Id, id: Id, flags: u32) -> Outcome {
 pub fn record_context(context: Id, id: Id) -> Outcome {
     let (context, mut client) = (named(context)?.usable()?, lock()?);
     client.forbid_captures_in(context)?;
-    client.order_after(Scope::Context(context))?;
-    let lane = client.legacy_lane(context)?;
-    client.record_event(id, lane, 0)
+    let mut marks = Vec::new();
+    for stream in client.busy_in(Scope::Context(context)) {
+        let (lane, role) = (client.lane_of(stream)?, client.streams.get(stream)?.role);
+        if role == Role::Destroyed {
+            client.synchronize(Scope::Stream(lane))?;
+            continue;
+        }
+        let mark = client.create_event(lane.context, CU_EVENT_DISABLE_TIMING)?;
+        client.record_event(mark, lane, 0)?;
+        marks.push(mark);
+    }
+    let recorded = client.record_after(context, id, &marks);
+    marks.into_iter().try_for_each(|mark| client.destroy_event(mark)).and(recorded)
 }
 
 pub fn wait_in_context(context: Id, id: Id) -> Outcome {
     let (context, mut client) = (named(context)?.usable()?, lock()?);
     client.forbid_captures_in(context)?;
-    let lane = client.legacy_lane(context)?;
-    client.wait_in(lane, id, 0)?;
-    client.order_after(Scope::Stream(lane))
+    // The program may record its event again, so streams that are made later wait for one of ours.
+    let ours = client.create_event(context, CU_EVENT_DISABLE_TIMING)?;
+    client.record_after(context, ours, &[id])?;
+    let before = std::mem::replace(&mut client.record(context.id)?.awaited, ours);
+    before.some().map_or(Ok(()), |before| client.destroy_event(before))?;
+    let streams = client
+        .streams
+        .all
+        .iter()
+        .filter(|(_, stream)| stream.context.id == context.id && stream.role != Role::Destroyed);
+    for stream in Vec::from_iter(streams.map(|(id, _)| *id)) {
+        let lane = client.lane_of(stream)?;
+        client.wait_in(lane, ours, 0)?;
+    }
+    Ok(())
 }
 
 pub fn query(id: Id) -> Outcome {
     let mut client = lock()?;
+    let event = client.observed(id)?;
     client.forbid_in_capture()?;
-    if client.event_is_done(id)? { Ok(()) } else { Err(CUDA_ERROR_NOT_READY) }
+    if client.is_done(event)? { Ok(()) } else { Err(CUDA_ERROR_NOT_READY) }
 }
 
 pub fn synchronize(id: Id) -> Outcome {
     let mut client = lock()?;
+    let event = client.observed(id)?;
     client.forbid_in_capture()?;
-    client.wait_for_event(id)
+    client.wait_for_event(event)
 }
 
 pub fn elapsed_time(out: &mut f32, start: Id, end: Id) -> Outcome {
     let mut client = lock()?;
-    for id in [start, end] {
-        let event = client.event(id)?;
-        if event.flags & CU_EVENT_DISABLE_TIMING != 0 || (matches!(event.recorded, Recorded::Never) && !event.in_graph)
-        {
-            return Err(CUDA_ERROR_INVALID_HANDLE);
-        }
+    let (start, end) = (client.observed(start)?, client.observed(end)?);
+    let untimed = |event: &Event| {
+        event.flags & CU_EVENT_DISABLE_TIMING != 0 || (matches!(event.recorded, Recorded::Never) && !event.in_graph)
+    };
+    if untimed(&start) || untimed(&end) {
+        return Err(CUDA_ERROR_INVALID_HANDLE);
     }
-    if !client.event_is_done(start)? || !client.event_is_done(end)? {
+    if !client.is_done(start)? || !client.is_done(end)? {
         return Err(CUDA_ERROR_NOT_READY);
     }
-    let target = client.event(end)?.context.target();
-    client.ask(target, &Request::ElapsedTime { start, end }).map(|milliseconds| *out = milliseconds)
+    let request = Request::ElapsedTime { start: start.backing, end: end.backing };
+    client.ask(end.context.target(), &request).map(|milliseconds| *out = milliseconds)
 }

@@ -55,7 +55,11 @@ fn fill<T: Element>(address: u64, pitch: usize, value: T, width: usize, height: 
     }
     let call = if height == 1 { T::line(to, value, width) } else { T::plane(to, pitch, value, width, height) };
     call.submit(&mut client, lane.target(), sure)?;
-    if on_host.is_some() && stream.is_none() { client.synchronize(Scope::Stream(lane)) } else { Ok(()) }
+    if (on_host.is_some() || client.order.strict) && stream.is_none() {
+        client.synchronize(Scope::Stream(lane))
+    } else {
+        Ok(())
+    }
 }
 
 pub fn line<T: Element>(to: u64, value: T, count: usize) -> Outcome {

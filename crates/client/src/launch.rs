@@ -92,9 +92,9 @@ impl Client {
         let lane = self.work_lane(stream)?;
         self.prepare_launch(&mut launch, lane.context, params, bytes)?;
         let mut target = lane.target().reading(launch.function);
-        for (_, value) in launch.attributes.iter().filter(|(id, _)| attribute_names_event(*id)) {
+        for (_, Raw(value)) in launch.attributes.iter_mut().filter(|(id, _)| attribute_names_event(*id)) {
             // Only the driver knows when such an event is recorded, as for one in a graph.
-            self.event(Id(value.0.field(0)))?.in_graph = true;
+            value.set_field(0, self.hand_to_graph(Id(value.field(0)))?.0);
             target = target.writing(Id::GRAPH_EVENTS);
         }
         self.step_before(lane)?;
@@ -103,15 +103,18 @@ impl Client {
         if function.context.ordinal != lane.context.ordinal {
             return Err(CUDA_ERROR_INVALID_HANDLE);
         }
-        let sure =
-            is_within_limits(&launch, function, lane.context.device()?) && function.context.id == lane.context.id;
-        match judged_grid(&launch, function).filter(|_| sure) {
+        let within_limits = is_within_limits(&launch, function, lane.context.device()?);
+        let (sure, grid) = (within_limits && function.context.id == lane.context.id, judged_grid(&launch, function));
+        let fingerprint = function.fingerprint;
+        if !within_limits && self.may_be_held(target) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        match grid.filter(|_| sure) {
             None => self.submit(target, &Request::Launch(launch), bytes, sure)?,
             Some(grid) => {
                 let values =
                     Vec::from_iter(launch.attributes.iter().map(|(id, value)| (*id, value.0.field::<[u64; 4]>(0))));
-                let shape =
-                    (function.fingerprint, grid, launch.block, launch.shared_bytes, values, target.route.captured);
+                let shape = (fingerprint, grid, launch.block, launch.shared_bytes, values, target.route.captured);
                 self.remember(shape, Effect::Changes, target, &Request::Launch(launch), bytes)?;
             }
         }

@@ -20,6 +20,8 @@ pub enum Effect {
     None,
     /// The call is still made, but need not be waited for.
     Changes,
+    /// As `Changes`, for a call whose answer is needed.
+    Finds,
 }
 
 impl Client {
@@ -37,12 +39,15 @@ impl Client {
         frame::encode(&question, &mut memo.key);
         if let Some(known) = memo.answers.get(&memo.key) {
             let answer = known.clone()?;
-            if effect == Effect::Changes {
+            if effect != Effect::None {
                 self.submit(target, request, bulk, true)?;
             }
             return Ok(answer);
         }
         let key = memo.key.clone();
+        if effect == Effect::Changes && self.may_be_held(target) {
+            return self.send(target, request, bulk).map(|()| Vec::new());
+        }
         let reply = self.exchange(target, request, bulk)?;
         let answer = reply.result.map(|()| reply.answer);
         // Any other failure may pass, and a refused change may have been refused for what the question leaves out.

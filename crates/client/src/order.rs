@@ -54,12 +54,20 @@ pub struct Order {
     threads: bool,
     /// Whether another process can see this one's memory or events.
     pub shares: bool,
+    /// Whether the program has asked that blocking copies and memsets really finish before they return.
+    pub strict: bool,
 }
 
 impl Order {
     pub fn has_outstanding(&mut self) -> bool {
         self.outstanding.retain(|(ticket, _)| !ticket.is_done());
         !self.outstanding.is_empty()
+    }
+
+    /// Whether a stream may be standing still until the program lets it go on. A caller must then not wait for a call
+    /// to be made, as the program may be waiting for that caller.
+    pub fn has_gates(&mut self) -> bool {
+        self.has_outstanding() && self.outstanding.iter().any(|(_, writes)| *writes == ANYWHERE)
     }
 
     pub fn add_outstanding(&mut self, ticket: Ticket, writes: Range<u64>) {

@@ -114,11 +114,29 @@ impl Client {
         }
     }
 
-    fn create_stream(&mut self, context: &'static Context, role: Role, flags: u32, priority: i32) -> Outcome<Id> {
+    pub fn create_stream(&mut self, context: &'static Context, role: Role, flags: u32, priority: i32) -> Outcome<Id> {
         let id = self.new_id(Kind::Stream, context.session);
         self.send(context.target(), &Request::CreateStream { id, flags, priority }, &[])?;
         self.streams.all.insert(id, Stream::new(context, role, flags, priority));
+        if let Some(event) = self.record(context.id)?.awaited.some() {
+            let lane = self.lane_of(id)?;
+            self.wait_in(lane, event, 0)?;
+        }
         Ok(id)
+    }
+
+    pub fn destroy_stream(&mut self, id: Id) -> Outcome {
+        self.leave_capture(id);
+        self.retire_freed(id)?;
+        let (lane, busy) = (self.lane_of(id)?, self.fence(id)?.is_some());
+        self.send(lane.target(), &Request::DestroyStream, &[])?;
+        self.streams.get(id)?.role = Role::Destroyed;
+        if busy {
+            self.prune()
+        } else {
+            drop(self.streams.all.remove(&id))
+        }
+        Ok(())
     }
 }
 
@@ -144,17 +162,7 @@ pub fn destroy(handle: Id) -> Outcome {
     if client.streams.get(handle)?.role != Role::Created {
         return Err(CUDA_ERROR_INVALID_HANDLE);
     }
-    client.leave_capture(handle);
-    client.retire_freed(handle)?;
-    let (lane, busy) = (client.lane_of(handle)?, client.fence(handle)?.is_some());
-    client.send(lane.target(), &Request::DestroyStream, &[])?;
-    client.streams.get(handle)?.role = Role::Destroyed;
-    if busy {
-        client.prune()
-    } else {
-        drop(client.streams.all.remove(&handle))
-    }
-    Ok(())
+    client.destroy_stream(handle)
 }
 
 fn read<T>(handle: Id, out: &mut T, read: impl FnOnce(Id, &Stream) -> T) -> Outcome {
@@ -204,11 +212,11 @@ pub fn attribute(handle: Id, which: u32, out: &mut CUlaunchAttributeValue) -> Ou
 pub fn set_attribute(handle: Id, which: u32, value: &CUlaunchAttributeValue) -> Outcome {
     let mut client = lock()?;
     let target = client.lane(handle)?.target();
-    remote::cuStreamSetAttribute((), which, value).wait(&mut client, target)
+    remote::cuStreamSetAttribute((), which, value).submit(&mut client, target, false)
 }
 
 pub fn copy_attributes(to: Id, from: Id) -> Outcome {
     let mut client = lock()?;
     let (target, from) = (client.lane(to)?.target(), client.lane(from)?.id);
-    remote::cuStreamCopyAttributes((), from).wait(&mut client, target)
+    remote::cuStreamCopyAttributes((), from).submit(&mut client, target, false)
 }

@@ -275,8 +275,8 @@ pub enum Request {
         edges: Edges,
         flags: u32,
     },
-    /// A host function in a stream that is being captured.
-    CaptureHostNode {
+    /// A host function that the driver runs, as a graph's host node is.
+    HostFunction {
         callback: u64,
     },
     /// Answers the node, and the bodies of a conditional one (`(Id, Vec<Id>)`).

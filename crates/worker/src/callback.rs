@@ -44,6 +44,8 @@ extern "C" fn destructor(callback: *mut c_void) {
 pub struct HostNodes {
     waiting: Map<u64, Sender<()>>,
     runs: u64,
+    /// Whether the driver has been given any.
+    pub exist: bool,
 }
 
 impl HostNodes {
@@ -73,7 +75,8 @@ impl Worker {
         true
     }
 
-    pub fn capture_host_node(&mut self, stream: CUstream, callback: u64) -> Outcome {
+    pub fn host_function(&mut self, stream: CUstream, callback: u64) -> Outcome {
+        self.host_nodes.exist = true;
         cu!(self.driver, cuLaunchHostFunc(stream, Some(host_node), callback as _))
     }
 

@@ -13,7 +13,14 @@ use crate::worker::{Call, Outcome, Worker};
 impl Worker {
     /// Whether a call can go to the driver now without making the dispatcher wait.
     pub fn is_ready(&self, call: &Call) -> bool {
-        let Some(stream) = self.streams.get(&call.route.stream) else { return true };
+        let Some(stream) = self.streams.get(&call.route.stream) else {
+            // Loading code may wait for the GPU, which may be waiting at a host node for this very thread.
+            let loads = matches!(
+                call.request,
+                Request::LoadCode { .. } | Request::FindFunction { .. } | Request::FindGlobal { .. }
+            );
+            return !(loads && self.host_nodes.exist && self.progress.is_busy());
+        };
         match call.request {
             Request::Hold => stream.releases > 0,
             Request::AwaitStep { step } => self.host.step >= step,
@@ -157,7 +164,7 @@ impl Worker {
             EndCapture => self.end_capture(route.context, stream),
             CaptureInfo => self.capture_info(stream),
             UpdateCapture { edges, flags } => self.update_capture(stream, edges, *flags),
-            &CaptureHostNode { callback } => self.capture_host_node(stream, callback),
+            &HostFunction { callback } => self.host_function(stream, callback),
             AddNode { graph, edges, params } => self.add_node(*graph, edges, params),
             SetNodeParams { exec, node, params } => self.set_node_params(*exec, *node, params),
             &GetNodeParams { node } => self.node_params(node).and_then(|params| self.answer(params)),

@@ -89,6 +89,7 @@ impl Worker {
     }
 
     pub fn add_node(&mut self, graph: Id, edges: &Edges, wanted: &NodeParams) -> Outcome {
+        self.host_nodes.exist |= matches!(wanted, NodeParams::Host { .. });
         let (raw, mut edges) = (self.handles.get::<Graph>(graph)?, self.raw_edges(edges)?);
         let (after, data, count) = edges.raw();
         let (node, bodies) = self.with_params(wanted, |params| {
@@ -103,6 +104,7 @@ impl Worker {
     }
 
     pub fn set_node_params(&mut self, exec: Id, node: Id, wanted: &NodeParams) -> Outcome {
+        self.host_nodes.exist |= matches!(wanted, NodeParams::Host { .. });
         let exec = exec.some().map(|exec| self.handles.get::<GraphExec>(exec)).transpose()?;
         let node = self.handles.get::<Node>(node)?;
         self.with_params(wanted, |params| match exec {

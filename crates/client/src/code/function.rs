@@ -29,8 +29,13 @@ impl Client {
             process()?.session_of(code, Kind::Code)?,
             Request::FindFunction { code, name: name.clone(), id: Id::NONE },
         );
-        let answer =
-            self.remember(("kernel", fingerprint, name, session.number), Effect::None, session.target(), &request, &[]);
+        let answer = self.remember(
+            ("kernel", fingerprint, name, session.number),
+            Effect::None,
+            session.target().writing(code),
+            &request,
+            &[],
+        );
         let contents = &self.code.code(code)?.contents;
         let info: FunctionInfo = decode(&mut &answer.map_err(|error| explain(error, contents, session))?[..])?;
         self.code.kernel(kernel).map(|kernel| kernel.params = Some(info.params))

@@ -173,8 +173,11 @@ impl Client {
         let (process, library) = (process()?, context.is_none());
         let session = context.or(current().ok()).map_or(process.device(0)?.session, |context| context.session);
         let (id, target) = (self.new_id(Kind::Code, session), context.map_or(session.target(), Context::target));
-        let reply =
-            self.send_image(target, &Request::LoadCode { id, library, options: options.wanted.clone() }, image)?;
+        let reply = self.send_image(
+            target.writing(id),
+            &Request::LoadCode { id, library, options: options.wanted.clone() },
+            image,
+        )?;
         options.report(&mut &reply.answer[..]).and(reply.result)?;
         let (fingerprint, contents) = self.unlocked(|| {
             (fingerprint(&(fingerprint_of_bytes(image), &options.wanted.values)), outboard_image::describe(image))
@@ -196,7 +199,11 @@ impl Client {
         }
         let (image, options) = &*code.source.clone().ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
         let loaded = self
-            .send_image(session.target(), &Request::LoadCode { id, library: true, options: options.clone() }, image)?
+            .send_image(
+                session.target().writing(id),
+                &Request::LoadCode { id, library: true, options: options.clone() },
+                image,
+            )?
             .result;
         // Another thread may have got there first, in which case the worker has refused the id.
         loaded.or_else(|error| if error == CUDA_ERROR_INVALID_HANDLE { Ok(()) } else { Err(error) })?;
@@ -279,8 +286,8 @@ impl Client {
         self.load_on(code, context.session)?;
         let answer = self.remember(
             ("function", unset),
-            Effect::Changes,
-            context.target(),
+            Effect::Finds,
+            context.target().writing(id),
             &Request::FindFunction { code, name, id },
             &[],
         );
@@ -305,7 +312,10 @@ impl Client {
         let key = (code, context.id, name.to_owned());
         if !self.code.variables.contains_key(&key) {
             self.load_on(code, context.session)?;
-            let found = self.ask::<Global>(context.target(), &Request::FindGlobal { code, name: name.into(), managed });
+            let found = self.ask::<Global>(
+                context.target().writing(code),
+                &Request::FindGlobal { code, name: name.into(), managed },
+            );
             let contents = &self.code.code(code)?.contents;
             let found = found.map_err(|error| explain(error, contents, context.session))?;
             match found.managed {

@@ -5,9 +5,11 @@ use std::sync::atomic::Ordering::*;
 use outboard_wire::request::ContextKind;
 
 use super::current;
+use crate::client::decode;
 use crate::device::device;
 use crate::order::Scope;
 use crate::prelude::*;
+use crate::session::Fence;
 
 /// Has the worker make a context, unless it has. The caller holds the context's `life`, and not the client's lock.
 pub fn start(context: &'static Context, kind: ContextKind) -> Outcome {
@@ -17,12 +19,17 @@ pub fn start(context: &'static Context, kind: ContextKind) -> Outcome {
     let mut client = lock()?;
     let legacy_stream = client.new_id(Kind::Stream, context.session);
     let request = Request::CreateContext { id: context.id, legacy_stream, device: context.device()?.index, kind };
-    let info = client.ask(context.session.target(), &request)?;
+    let created = client.post(context.session.target().replying(), &request, &[], Fence::Plain)?;
+    // The first credit comes in the same round trip.
+    client.refill_credit(context.ordinal)?;
+    client.collect_refill(context.ordinal)?;
+    let reply = created.take_reply().map_or_else(|| client.unlocked(|| created.reply()), Ok)?;
+    let info = reply.result.and_then(|()| decode(&mut &reply.answer[..]))?;
     let record = client.record(context.id)?;
-    (record.info, record.legacy_stream) = (info, legacy_stream);
+    (record.info, record.legacy_stream, record.awaited) = (info, legacy_stream, Id::NONE);
     client.streams.add_legacy(legacy_stream, context);
     context.alive.store(true, Release);
-    client.refill_credit(context.ordinal)
+    Ok(())
 }
 
 /// Destroys a context's objects, and the context in the worker. The caller holds as for [`start`].

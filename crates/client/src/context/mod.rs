@@ -45,6 +45,8 @@ pub struct Record {
     pub info: ContextInfo,
     pub legacy_stream: Id,
     pub retained: u32,
+    /// An event of ours that all its future work must follow.
+    pub awaited: Id,
 }
 
 impl Context {
@@ -73,7 +75,10 @@ impl Context {
             life,
         };
         let context = &*Box::leak(Box::new(context));
-        state.contexts.insert(id, Record { context, info: Default::default(), legacy_stream: Id::NONE, retained: 0 });
+        state.contexts.insert(
+            id,
+            Record { context, info: Default::default(), legacy_stream: Id::NONE, retained: 0, awaited: Id::NONE },
+        );
         session.inbox.lock().contexts.insert(id, context);
         context
     }

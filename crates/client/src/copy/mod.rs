@@ -135,7 +135,7 @@ impl Client {
                     &[],
                     sure && too,
                 )?;
-                if blocking && on_host { self.synchronize(Scope::Stream(lane)) } else { Ok(()) }
+                if blocking && (on_host || self.order.strict) { self.synchronize(Scope::Stream(lane)) } else { Ok(()) }
             }
             (End::Here { side: from, pinned }, End::There { side: to, sure, .. }) => {
                 self.upload(lane, Transfer { from, to, extent }, sure, pinned, blocking)

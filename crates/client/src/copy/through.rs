@@ -87,24 +87,30 @@ impl Client {
             let request = Request::Upload { to: part.to, extent: part.extent, held: false };
             self.submit(lane.target(), &request, source(&part, &mut buffer), sure)?;
         }
-        if blocking { self.order_after(Scope::Stream(lane)) } else { Ok(()) }
+        match blocking {
+            true if self.order.strict => self.synchronize(Scope::Stream(lane)),
+            true => self.order_after(Scope::Stream(lane)),
+            false => Ok(()),
+        }
     }
 
     /// The receiver puts the bytes in place as they arrive.
     pub(super) fn download(&mut self, lane: Lane, transfer: Transfer, sure: bool, wait: bool) -> Outcome {
-        let target = if sure { lane.target() } else { lane.target().replying() };
-        let mut verdicts = Vec::new();
+        let judged = !sure && !self.may_be_held(lane.target());
+        let target = if judged { lane.target().replying() } else { lane.target() };
+        let mut tickets = Vec::new();
         for part in parts(transfer) {
             let request = Request::Download { from: part.from, extent: part.extent };
-            let ticket = self.post(target, &request, &[], Fence::Download(part.to, part.extent))?;
-            verdicts.extend((!sure).then_some(ticket));
+            tickets.push(self.post(target, &request, &[], Fence::Download(part.to, part.extent))?);
         }
-        let verdict =
-            self.unlocked(|| verdicts.into_iter().map(|ticket| ticket.reply()?.result).fold(Ok(()), Result::and));
-        match wait || verdict.is_err() {
-            true => self.synchronize(Scope::Stream(lane)).and(verdict),
-            false => self.note_outstanding(lane, span(&transfer.to, transfer.extent)?),
+        let verdicts = tickets.iter().filter(|_| judged);
+        let verdict = self.unlocked(|| verdicts.map(|ticket| ticket.reply()?.result).fold(Ok(()), Result::and));
+        if !wait && verdict.is_ok() {
+            return self.note_outstanding(lane, span(&transfer.to, transfer.extent)?);
         }
+        self.wait_for(&tickets)?;
+        self.prune();
+        self.release_freed().and(lane.context.check()).and(verdict)
     }
 }
 

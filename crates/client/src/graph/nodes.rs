@@ -60,10 +60,8 @@ fn change(exec: Id, node: Id, params: impl Describes, context: Id) -> Outcome {
     let described = params.describe(&mut client, context)?;
     let send = |client: &mut Client, params: NodeParams| {
         let target = exec.some().map_or(target(node, Kind::Node), |exec| target(exec, Kind::GraphExec))?;
-        client.ask::<()>(
-            after_event(target, &params),
-            &Request::SetNodeParams { exec, node, params: Box::new(params) },
-        )?;
+        let target = after_event(target, &params);
+        client.submit(target, &Request::SetNodeParams { exec, node, params: Box::new(params) }, &[], false)?;
         Ok(if exec == Id::NONE { node } else { Id::NONE })
     };
     client.use_described(described, send).map(drop)

@@ -135,8 +135,8 @@ handles! {
         true => Err(CUDA_ERROR_NOT_SUPPORTED),
         false => Ok(NodeParams::Child { graph }),
     };
-    Record(CUevent) = |client, id| client.event(id).map(|event| event.in_graph = true).map(|()| NodeParams::RecordEvent { event: id });
-    Wait(CUevent) = |client, id| client.event(id).map(|event| event.in_graph = true).map(|()| NodeParams::WaitEvent { event: id });
+    Record(CUevent) = |client, id| client.hand_to_graph(id).map(|event| NodeParams::RecordEvent { event });
+    Wait(CUevent) = |client, id| client.hand_to_graph(id).map(|event| NodeParams::WaitEvent { event });
 }
 
 impl Describes for &CUgraphNodeParams {

@@ -102,12 +102,10 @@ pub fn memory_operations(node: Id, out: &mut CUDA_BATCH_MEM_OP_NODE_PARAMS) -> O
 
 pub fn recorded_event(node: Id, out: &mut Id) -> Outcome {
     let NodeParams::RecordEvent { event } = ask(&mut lock()?, node)? else { return WRONG_KIND };
-    *out = event;
-    Ok(())
+    lock()?.event_behind(event).map(|event| *out = event)
 }
 
 pub fn awaited_event(node: Id, out: &mut Id) -> Outcome {
     let NodeParams::WaitEvent { event } = ask(&mut lock()?, node)? else { return WRONG_KIND };
-    *out = event;
-    Ok(())
+    lock()?.event_behind(event).map(|event| *out = event)
 }

@@ -204,7 +204,7 @@ impl Client {
     }
 
     /// Returns whether that brought any credit.
-    pub(super) fn collect_refill(&mut self, ordinal: CUdevice) -> Outcome<bool> {
+    pub fn collect_refill(&mut self, ordinal: CUdevice) -> Outcome<bool> {
         let Some(ticket) = self.heap(ordinal)?.refill.take() else { return Ok(false) };
         let reply = match ticket.take_reply() {
             Some(reply) => reply,

@@ -21,6 +21,7 @@ struct Facts {
     handle_types: u32,
     access: u32,
     pool: Id,
+    strict: bool,
 }
 
 fn facts(client: &Client, address: u64) -> Option<Facts> {
@@ -37,6 +38,7 @@ fn facts(client: &Client, address: u64) -> Option<Facts> {
             start: address - offset,
             len_bytes: region.len_bytes,
             access,
+            strict: client.order.strict,
             ..Default::default()
         });
     }
@@ -50,6 +52,7 @@ fn facts(client: &Client, address: u64) -> Option<Facts> {
         start: allocation.address,
         len_bytes: allocation.len_bytes,
         access,
+        strict: client.order.strict,
         ..Default::default()
     };
     match &allocation.origin {
@@ -89,9 +92,8 @@ fn write(facts: &Facts, which: CUpointer_attribute, out: u64) -> Outcome {
         CU_POINTER_ATTRIBUTE_IS_MANAGED => word(facts.managed.into()),
         CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => flag(facts.shareable),
         CU_POINTER_ATTRIBUTE_MAPPED => flag(facts.len_bytes > 0),
-        CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
-        | CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
-        | CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE => flag(false),
+        CU_POINTER_ATTRIBUTE_SYNC_MEMOPS => flag(facts.strict),
+        CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE | CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE => flag(false),
         _ => Err(CUDA_ERROR_INVALID_VALUE),
     }
 }
@@ -109,9 +111,12 @@ pub fn attributes(count: u32, which: Items<CUpointer_attribute>, outs: Items<u64
     (0..count as usize).try_for_each(|index| write(&facts, which.get(index)?, outs.get(index)?))
 }
 
-/// The one attribute that can be set serves RDMA, which is not offered.
-pub fn set_attribute(_: u64, _: CUpointer_attribute, _: u64) -> Outcome {
-    refuse("cuPointerSetAttribute")
+/// Once it is set on any allocation, it holds for all.
+pub fn set_attribute(value: u64, which: CUpointer_attribute, address: u64) -> Outcome {
+    let mut client = lock()?;
+    require(which == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && facts(&client, address).is_some())?;
+    client.order.strict |= Items::<u8>::at(value).get(0)? != 0;
+    Ok(())
 }
 
 pub fn address_range(start: Option<&mut u64>, len_bytes: Option<&mut usize>, address: u64) -> Outcome {

@@ -170,8 +170,8 @@ pub fn close(address: u64) -> Outcome {
 
 pub fn export_event(out: &mut CUipcEventHandle, id: Id) -> Outcome {
     let mut client = lock()?;
-    let target = client.event(id)?.context.target();
-    let key = client.offer(target, Export::Event(id))?;
+    let event = *client.event(id)?;
+    let key = client.offer(event.context.target(), Export::Event(event.backing))?;
     out.reserved = write_note(&key).map(|byte| byte as _);
     Ok(())
 }
@@ -180,7 +180,7 @@ pub fn open_event(out: &mut Id, handle: CUipcEventHandle) -> Outcome {
     let (key, context, mut client) = (read_note(&handle.reserved.map(|byte| byte as _))?, current()?, lock()?);
     let id = client.new_id(Kind::Event, context.session);
     client.redeem(context.target(), &Request::ImportEvent { key, id })?;
-    client.events.insert(id, Event::new(context, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING));
+    client.events.insert(id, Event::new(id, context, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING));
     *out = id;
     Ok(())
 }
