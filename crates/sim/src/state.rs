@@ -103,7 +103,7 @@ pub struct Context {
 
 pub struct Settings {
     /// By `CUlimit`.
-    pub limits: [usize; 7],
+    pub limits: [usize; 10],
     pub cache: CUfunc_cache,
     /// The contexts to which peer access is enabled. Only `cuMemSetAccess` gives rights, though.
     pub peers: HashSet<Handle>,
@@ -250,7 +250,8 @@ pub struct State {
 
 impl State {
     pub fn create_context(&mut self, handle: Handle, device: usize, green: Option<Green>) {
-        let limits = [1024, 1 << 20, 8 << 20, 2, 2048, 64, 0];
+        // cuBLASLt does not start unless it can read that graphics interop, the ninth, is off.
+        let limits = [1024, 1 << 20, 8 << 20, 2, 2048, 64, 0, crate::device::MAX_SHARED_BYTES, 0, 1];
         let settings = Settings { limits, cache: 0, peers: HashSet::new() }.into();
         let context =
             Context { handle, device, green, legacy: new_handle(), fault: 0.into(), settings, heap: None.into() };

@@ -154,6 +154,7 @@ pub unsafe fn cuCtxSynchronize_v2(context: CUcontext) -> Result {
 }
 
 pub unsafe fn cuCtxGetLimit(value: *mut usize, limit: CUlimit) -> Result {
+    valid(limit < CU_LIMIT_MAX)?;
     put(value, *lock(&current()?.settings).limits.get(limit as usize).ok_or(CUDA_ERROR_UNSUPPORTED_LIMIT)?)
 }
 
@@ -163,7 +164,8 @@ pub unsafe fn cuCtxSetLimit(limit: CUlimit, value: usize) -> Result {
         CU_LIMIT_STACK_SIZE => value <= 512 << 10,
         CU_LIMIT_MALLOC_HEAP_SIZE => lock(&context.heap).is_none(),
         CU_LIMIT_MAX_L2_FETCH_GRANULARITY => value <= 128,
-        _ => true,
+        CU_LIMIT_SHMEM_SIZE | CU_LIMIT_CIG_ENABLED => return Err(CUDA_ERROR_NOT_PERMITTED),
+        _ => limit < CU_LIMIT_MAX,
     })?;
     *lock(&context.settings).limits.get_mut(limit as usize).ok_or(CUDA_ERROR_UNSUPPORTED_LIMIT)? = value;
     Ok(())

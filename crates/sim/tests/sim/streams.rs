@@ -138,3 +138,12 @@ fn an_idle_device_is_never_scheduled() {
     };
     assert!((0..50).any(is_still));
 }
+
+#[test]
+fn limits_are_kept_and_cublas_can_read_the_one_that_it_needs() {
+    let _gpu = Gpu::new();
+    ok!(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 4096));
+    let limits = [CU_LIMIT_STACK_SIZE, CU_LIMIT_CIG_ENABLED];
+    assert_eq!(limits.map(|limit| made(|out| cuCtxGetLimit(out, limit))), [4096, 0]);
+    assert_eq!([cuCtxSetLimit(99, 1), cuCtxGetLimit(&mut 0, 99)], [CUDA_ERROR_INVALID_VALUE; 2]);
+}
