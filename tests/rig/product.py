@@ -171,7 +171,7 @@ def written_library_works_and_explains_bad_addresses(program: str, target: Targe
 def bad_addresses(good: str, dead_port: int) -> list[tuple[str, str]]:
     """Addresses that differ from `good` in one part, each with what the complaint must name."""
     if not (parts := re.fullmatch(r"outboard://(.+)@(.+)/(.+)", good)):
-        return [(f"{good}.absent", ".absent"), ("unix", "unix:")]
+        return [(f"{good}.absent", ".absent"), ("unix", "malformed")]
     token, place, fingerprint = parts.groups()
 
     def altered(text: str) -> str:
@@ -181,7 +181,7 @@ def bad_addresses(good: str, dead_port: int) -> list[tuple[str, str]]:
         (f"outboard://{token}@127.0.0.1:{dead_port}/{fingerprint}", f"127.0.0.1:{dead_port}"),
         (f"outboard://{altered(token)}@{place}/{fingerprint}", "token"),
         (f"outboard://{token}@{place}/{altered(fingerprint)}", "fingerprint"),
-        (f"outboard://{token}@", "outboard://"),
+        (f"outboard://{token}@", "malformed"),
     ]
 
 
