@@ -67,7 +67,9 @@ CASE(primary_context_is_counted) {
   FAILS(D(cuMemAlloc)(&word, 4), CUDA_ERROR_CONTEXT_IS_DESTROYED);
   FAILS(D(cuDevicePrimaryCtxRelease)(0), CUDA_ERROR_INVALID_CONTEXT);
   EQ(start_driver(), primary);
-  FAILS(D(cuMemFree)(word), CUDA_ERROR_INVALID_VALUE);
+  word = GET(CUdeviceptr, D(cuMemAlloc)(&out, 4));
+  OK(D(cuMemsetD32)(word, 10, 1));
+  EQ(GET(int, D(cuMemcpyDtoH)(&out, word, 4)), 10);
 }
 
 CASE(created_contexts_form_a_stack) {

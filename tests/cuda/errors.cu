@@ -29,12 +29,9 @@ template <class F> static void expect_fault(cudaError_t fault, F launch) {
   expect_sticky(fault, device, stream, event);
 }
 
-CASE(illegal_address_lasts_until_reset) {
+// Not even a reset is sure to help afterwards: NVIDIA's driver may refuse the process a new context.
+CASE(illegal_address) {
   expect_fault(cudaErrorIllegalAddress, [](int *) { fill(nullptr, 1, 0); });
-  OK(cudaDeviceReset());
-  int *device = on_device(4);
-  fill(device, 4, 1);
-  HOLDS(device, 4, 1 + i);
 }
 
 CASE(misaligned_address) {

@@ -41,6 +41,8 @@ HELPER(cannot_start) {
   TRUE(cudaMalloc(&block, 16) != cudaSuccess);
 }
 
+HELPER(too_new) { FAILS(cudaFree(nullptr), cudaErrorInsufficientDriver); }
+
 // Works until its worker goes away, and must then get errors.
 HELPER(outlive_worker) {
   int *device = on_device(N), host;

@@ -83,8 +83,6 @@ CASE(lookup_results) {
   OK(D(cuGetProcAddress)("cuLibraryLoadData", &function, 11080, 0, &found));
   EQ(function, nullptr);
   EQ(found, CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT);
-  FAILS(D(cuGetProcAddress)(nullptr, &function, 13000, 0, &found), CUDA_ERROR_INVALID_VALUE);
-  FAILS(D(cuGetProcAddress)("cuInit", nullptr, 13000, 0, &found), CUDA_ERROR_INVALID_VALUE);
 
   // The lookup finds itself, in both forms.
   void *version = find("cuDriverGetVersion", 2020);
@@ -97,6 +95,14 @@ CASE(lookup_results) {
   CUuuid invented = {{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16}};
   TRUE(D(cuGetExportTable)(&table, &invented) != CUDA_SUCCESS);
   EQ(table, nullptr);
+}
+
+// NVIDIA's driver crashes on a null name.
+CASE(lookup_with_null_arguments, "outboard") {
+  void *function;
+  CUdriverProcAddressQueryResult found;
+  FAILS(D(cuGetProcAddress)(nullptr, &function, 13000, 0, &found), CUDA_ERROR_INVALID_VALUE);
+  FAILS(D(cuGetProcAddress)("cuInit", nullptr, 13000, 0, &found), CUDA_ERROR_INVALID_VALUE);
 }
 
 // The list has names from several releases, so no single driver of NVIDIA's need export them all.

@@ -33,6 +33,7 @@ def cases(program: Path) -> list[Case]:
         limit_holds_in_an_emptied_environment,
         written_library_works_and_explains_bad_addresses,
         lost_worker_is_an_error_with_one_line,
+        runtime_newer_than_the_driver_is_explained,
     ]
     tags = frozenset({"outboard"})
     return [Case(f"product.{check.__name__}", partial(check, str(program)), tags) for check in checks]
@@ -192,3 +193,12 @@ def lost_worker_is_an_error_with_one_line(program: str, target: Target) -> str:
         expect("the client's exit status", client.wait(RELEASE_S), 0)
         expect(f"lines of complaint in {client.output()!r}", client.output().count("\n") - 1, 1)
         return checked_output(target, [program, "steps", "1"], [], {})
+
+
+def runtime_newer_than_the_driver_is_explained(program: str, target: Target) -> str:
+    """Only the simulator can play an older driver, so this case uses it whichever way the target has."""
+    with own_server(replace(target, way="sim"), {"OUTBOARD_SIM_DRIVER_VERSION": "12080"}) as (_, target):
+        said = checked_output(target, [program, "too_new"], [], {"OUTBOARD_LOG": ""})
+    if said.count("\n") != 1 or "12.8" not in said or "CUDA 13" not in said:
+        raise Failed(f"expected one line with the driver's version, 12.8, and the runtime's, got:\n{said}")
+    return ""
