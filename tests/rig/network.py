@@ -1,0 +1,72 @@
+"""Cases about bad networks and several servers. Their clients are the helpers in tests/cuda/network.cu."""
+
+import re
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from relay import Relay
+
+from . import TESTS_DIR
+from .cases import Case, Failed
+from .processes import Process, eventually
+from .product import ask, bytes_in_use, expect, own_server, wait_until_holding
+from .targets import Target
+
+CUTS = 100
+
+
+def cases(program: Path) -> list[Case]:
+    checks = [computation_survives_100_cuts, relay_command_cuts_by_time, one_process_copies_between_two_servers]
+    tags = frozenset({"outboard"})
+    return [Case(f"network.{check.__name__}", partial(check, str(program)), tags) for check in checks]
+
+
+def finish(client: Process, stop: Path, target: Target) -> str:
+    stop.touch()
+    if (status := client.wait(target.timeout_s)) != 0:
+        raise Failed(f"{client.output()}the client's exit status is {status}")
+    return client.output()
+
+
+def computation_survives_100_cuts(program: str, target: Target) -> str:
+    """Only TLS can be cut, so the target's link chooses the seed and nothing else."""
+    seed = 1 if target.link == "tls" else 2
+    with own_server(target) as (server, target):
+        stop = server.state_dir.with_name("stop")
+        with (
+            Relay(server.create_token("relayed"), seed, every_bytes=400_000, most_cuts=CUTS) as relay,
+            replace(target, address=relay.address).start([program, "checked_rounds", str(stop)], [], {}) as client,
+        ):
+            eventually(lambda: relay.counts["cuts"] == CUTS or client.wait(0) is not None, target.timeout_s)
+            output = finish(client, stop, target)
+        expect("cuts", relay.counts["cuts"], CUTS)
+        if min(relay.counts["inside up"], relay.counts["inside down"]) < 10:
+            raise Failed(f"too few cuts fell inside transfers: {relay.report()}")
+        return f"{output}{relay.report()}\n"
+
+
+def relay_command_cuts_by_time(program: str, target: Target) -> str:
+    with own_server(target) as (server, target):
+        stop = server.state_dir.with_name("stop")
+        relay = [sys.executable, str(TESTS_DIR / "relay.py"), "--every-seconds", "0.2", "--cuts", "3", "--"]
+        run = [*target.prefix, str(server.outboard), "run", "--", program, "checked_rounds", str(stop)]
+        with Process(relay + run, server.env | {"OUTBOARD_SERVER": server.create_token("relayed")}) as client:
+            eventually(lambda: bytes_in_use(server) or client.wait(0) is not None, target.timeout_s)
+            client.wait(3)
+            output = finish(client, stop, target)
+        expect(f"{output!r} reports cuts", bool(re.search(r"^relay: [123] cuts", output, re.MULTILINE)), True)
+        return output
+
+
+def one_process_copies_between_two_servers(program: str, target: Target) -> str:
+    """Each server offers the first GPU of the machine, so one card is enough."""
+    with own_server(target) as (first, target), own_server(target) as (second, other):
+        stop = first.state_dir.with_name("stop")
+        flags = ["--server", other.address, "--gpus", "all"]
+        one_of_each = {"CUDA_VISIBLE_DEVICES": f"0,{len(ask(first, 'gpus')['gpus'])}"}
+        with target.start([program, "two_servers", str(stop)], flags, one_of_each) as client:
+            wait_until_holding(client, target)
+            expect("sessions on each server", [len(ask(each, "ps")["sessions"]) for each in (first, second)], [1, 1])
+            return finish(client, stop, target)
