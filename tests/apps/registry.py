@@ -1,0 +1,38 @@
+"""The list of uses, and how a use reports its numbers to the process that compares them."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+MARK = "@numbers "
+# `cpu` lets the author of a PyTorch or JAX use try it on a machine with no GPU.
+DEVICE = os.environ.get("USES_DEVICE", "cuda")
+
+
+class Use(NamedTuple):
+    function: Callable[[], None]
+    tolerance: float
+
+
+USES: dict[str, Use] = {}
+
+
+def use(tolerance=0.0):
+    def register(function):
+        USES[function.__name__.replace("_", "-")] = Use(function, tolerance)
+        return function
+
+    return register
+
+
+def report(label, values):
+    """Reports an array of any framework. A long one is folded into 32 weighted sums, so each element still counts."""
+    import numpy
+
+    flat = numpy.asarray(values.tolist() if hasattr(values, "tolist") else values, dtype=numpy.float64).ravel()
+    assert flat.size, f"{label} is empty"
+    if flat.size > 32:
+        weighted = flat * numpy.random.default_rng(0).uniform(1, 2, flat.size)
+        flat = numpy.array([part.sum() for part in numpy.array_split(weighted, 32)])
+    print(MARK + json.dumps([label, flat.tolist()]), flush=True)
