@@ -1,0 +1,11 @@
+//! The commands, end to end: the real program, real servers on loopback, and a CUDA program in C on the simulator.
+
+mod bad_input;
+mod crowds;
+mod memory;
+mod pool;
+mod run;
+mod serve;
+mod ssh;
+mod trust;
+mod world;

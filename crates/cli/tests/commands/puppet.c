@@ -1,0 +1,93 @@
+// A CUDA program that does as it is told, by its arguments or else by lines on standard input, and answers each
+// with one line. It loads libcuda.so.1 by name, so it needs no toolkit.
+//
+//   ids        each device's UUID and PCI id
+//   use=N      makes device N current
+//   memory     free and total MiB
+//   hold=MIB   allocates, and keeps it
+//   check      copies a pattern to the device and back
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static void *driver;
+static int devices;
+
+#define CALL(name, types, ...)                                          \
+    do {                                                                \
+        int result = ((int(*) types)dlsym(driver, #name))(__VA_ARGS__); \
+        if (result) return result;                                      \
+    } while (0)
+
+typedef unsigned long long Address;
+
+static int use(int device) {
+    void *context;
+    CALL(cuDevicePrimaryCtxRetain, (void **, int), &context, device);
+    CALL(cuCtxSetCurrent, (void *), context);
+    return 0;
+}
+
+static int start(void) {
+    CALL(cuInit, (unsigned), 0);
+    CALL(cuDeviceGetCount, (int *), &devices);
+    return use(0);
+}
+
+static int ids(void) {
+    for (int device = 0; device < devices; device++) {
+        unsigned char uuid[16];
+        char bus[32];
+        CALL(cuDeviceGetUuid_v2, (void *, int), uuid, device);
+        CALL(cuDeviceGetPCIBusId, (char *, int, int), bus, sizeof bus, device);
+        for (int i = 0; i < 16; i++) printf("%02x", uuid[i]);
+        printf("/%s ", bus);
+    }
+    return 0;
+}
+
+static int check(void) {
+    static unsigned sent[4096], received[4096];
+    static unsigned next;
+    Address address;
+    for (int i = 0; i < 4096; i++) sent[i] = getpid() * 2654435761u + next++;
+    CALL(cuMemAlloc_v2, (Address *, size_t), &address, sizeof sent);
+    CALL(cuMemcpyHtoD_v2, (Address, void *, size_t), address, sent, sizeof sent);
+    CALL(cuMemcpyDtoH_v2, (void *, Address, size_t), received, address, sizeof sent);
+    CALL(cuMemFree_v2, (Address), address);
+    return memcmp(sent, received, sizeof sent) ? -1 : 0;
+}
+
+static int perform(const char *order) {
+    size_t number, free_bytes, total_bytes;
+    Address address;
+    if (!strcmp(order, "ids")) return ids();
+    if (!strcmp(order, "check")) return check();
+    if (sscanf(order, "use=%zu", &number) == 1) return use(number);
+    if (sscanf(order, "hold=%zu", &number) == 1) {
+        CALL(cuMemAlloc_v2, (Address *, size_t), &address, number << 20);
+        CALL(cuCtxSynchronize, (void));
+        return 0;
+    }
+    if (strcmp(order, "memory")) abort();
+    CALL(cuMemGetInfo_v2, (size_t *, size_t *), &free_bytes, &total_bytes);
+    printf("%zu %zu ", free_bytes >> 20, total_bytes >> 20);
+    return 0;
+}
+
+static int answer(int result) {
+    printf(result ? "error %d\n" : "ok\n", result);
+    fflush(stdout);
+    return result;
+}
+
+int main(int count, char **arguments) {
+    char order[64];
+    if (!(driver = dlopen("libcuda.so.1", RTLD_NOW))) return puts(dlerror()), 2;
+    if (answer(start())) return 1;
+    for (int i = 1; i < count; i++) answer(perform(arguments[i]));
+    while (count == 1 && scanf("%63s", order) == 1) answer(perform(order));
+    return 0;
+}

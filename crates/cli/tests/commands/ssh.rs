@@ -1,0 +1,121 @@
+//! `join ssh://`, against an sshd of the test's own on loopback.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+
+use crate::world::*;
+
+const SSHD: &str = "/usr/sbin/sshd";
+
+/// The other machine: an sshd, and a folder for what is installed there.
+struct Remote<'a> {
+    world: &'a World,
+    _sshd: Running,
+    port: u16,
+}
+
+impl Remote<'_> {
+    fn start(world: &World) -> Option<Remote<'_>> {
+        if !Path::new(SSHD).exists() {
+            assert!(std::env::var_os("CI").is_none(), "CI needs {SSHD}; install openssh-server");
+            eprintln!("skipped: there is no {SSHD}; install openssh-server");
+            return None;
+        }
+        // Run by root, sshd insists on this folder, which its service would have made.
+        let _ = fs::create_dir("/run/sshd");
+        for key in ["host_key", "user_key"] {
+            world.command("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", key]).ok();
+        }
+        let (home, port) = (world.path(""), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+        let server = format!(
+            "ListenAddress 127.0.0.1:{port}\nHostKey {home}host_key\nAuthorizedKeysFile {home}user_key.pub\n\
+             PidFile none\nStrictModes no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+        );
+        let client = format!(
+            "IdentityFile {home}user_key\nIdentitiesOnly yes\nUserKnownHostsFile {home}known_hosts\n\
+             StrictHostKeyChecking accept-new\nBatchMode yes\nLogLevel error\n"
+        );
+        fs::write(world.path("sshd_config"), server)
+            .and_then(|()| fs::write(world.path("ssh_config"), client))
+            .unwrap();
+        let sshd = world.command(SSHD).args(["-D", "-e", "-f", &world.path("sshd_config")]).start();
+        eventually("sshd listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        Some(Remote { world, _sshd: sshd, port })
+    }
+
+    fn destination(&self) -> String {
+        format!("ssh://{}@127.0.0.1:{}", self.world.command("id").arg("-un").ok().trim(), self.port)
+    }
+
+    fn join(&self, serve_options: &str) -> std::process::Command {
+        let mut command = self.world.outboard(&format!("join {}", self.destination()));
+        command.args(["--ssh", &format!("ssh -F {}", self.world.path("ssh_config"))]);
+        command.args(["--remote-dir", &self.world.path("it's far"), "--", "--state-dir", &self.world.path("far")]);
+        command.args(["--listen", "127.0.0.1:0"]).args(serve_options.split_whitespace());
+        command
+    }
+
+    fn listens_on(&self) -> String {
+        let record: serde_json::Value =
+            serde_json::from_slice(&fs::read(self.world.path("far/server.json")).unwrap()).unwrap();
+        record["listen"].as_str().unwrap().into()
+    }
+}
+
+impl Drop for Remote<'_> {
+    fn drop(&mut self) {
+        self.world.outboard(&format!("leave {}", self.destination())).end();
+        self.world.outboard("stop --state-dir far").end();
+    }
+}
+
+#[test]
+fn join_sets_up_a_server_and_dials_it_directly_if_it_can() {
+    let world = World::new();
+    let Some(remote) = Remote::start(&world) else { return };
+    assert_has(&remote.join("--simulate 99").end().err, &["--simulate", "cannot start a server on ssh://"]);
+    assert!(!world.pool_file().exists());
+    let joined = remote.join("--simulate 2 --advertise 127.0.0.1").ok();
+    assert_has(&joined, &[&format!("Joined {}\n", remote.listens_on()), "GPU 1: Simulated GPU"]);
+    assert!(fs::read(world.path("it's far/outboard")).unwrap() == fs::read(OUTBOARD).unwrap());
+    let mut client = world.client("");
+
+    // Joining again neither restarts the server nor lists it twice.
+    remote.join("--advertise 127.0.0.1").ok();
+    assert_eq!(client.ask("check"), "ok");
+    assert_eq!(world.outboard("gpus --json").json()["gpus"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn with_no_open_port_join_tunnels_and_the_tunnel_comes_back() {
+    let world = World::new();
+    let Some(remote) = Remote::start(&world) else { return };
+    let (closed, _held) = dead_port();
+    assert_has(
+        &remote.join(&format!("--simulate 1 --advertise 127.0.0.1:{closed}")).ok(),
+        &["a tunnel through ssh://"],
+    );
+    let near_end = world.outboard("servers --json").json()["servers"][0]["server"].as_str().unwrap().to_owned();
+    assert_ne!(near_end, remote.listens_on());
+    assert_eq!(world.run("", "check").ok(), "ok\nok\n");
+
+    let socket = world.path(&format!(".config/outboard/ssh-{}", near_end.split_once(':').unwrap().1));
+    world.command("ssh").args(["-F", "none", "-S", &socket, "-O", "exit", "127.0.0.1"]).ok();
+    eventually("the tunnel is closed", || TcpStream::connect(&near_end).is_err());
+    assert_eq!(world.run("", "check").ok(), "ok\nok\n");
+
+    world.outboard(&format!("leave {}", remote.destination())).ok();
+    eventually("the tunnel is closed for good", || TcpStream::connect(&near_end).is_err());
+}
+
+#[test]
+fn a_machine_that_cannot_be_reached_is_named() {
+    let (world, (port, _held)) = (World::new(), dead_port());
+    let join =
+        |ssh: &str| world.outboard(&format!("join ssh://me@127.0.0.1:{port}")).env("OUTBOARD_SSH", ssh).end().err;
+    assert_has(&join("./absent"), &["cannot run ssh", "--ssh"]);
+    if Path::new(SSHD).exists() {
+        assert_has(&join("ssh -F none"), &[&format!("cannot log in to ssh://me@127.0.0.1:{port}")]);
+    }
+}

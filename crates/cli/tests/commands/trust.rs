@@ -1,0 +1,185 @@
+//! Tokens, tenants and the sandbox: the promises of `docs/security.md`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+
+use outboard_wire::control::{Reason, Versions};
+use serde_json::json;
+
+use crate::bad_input::Raw;
+use crate::world::*;
+
+#[test]
+fn tokens_are_stored_hashed_in_private_files_and_listed_without_their_secret() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let addresses = [server.token("ada --memory 8GiB --weight 3 --expires 20.5d"), server.token("ops --operator")];
+    assert_has(&server.outboard("token create ada").error(), &["already has a token", "--replace"]);
+    let mut stored = String::new();
+    assert_eq!(fs::metadata(&server.state).unwrap().permissions().mode() & 0o777, 0o700);
+    for entry in fs::read_dir(&server.state).unwrap().flatten() {
+        assert_eq!(entry.metadata().unwrap().permissions().mode() & 0o777, 0o600, "{entry:?}");
+        if entry.path().extension().is_some_and(|extension| extension == "json") {
+            let content = fs::read_to_string(entry.path()).unwrap();
+            assert_has(&content, &["\"format\": 1"]);
+            stored += &content;
+        }
+    }
+    let (table, list) = (server.outboard("token list").ok(), server.outboard("token list --json").json());
+    assert_has(&table, &["8 GiB", "in 20d", "operator", "never"]);
+    let ada = &list["tokens"][0];
+    assert_eq!([&ada["name"], &ada["memory"]["bytes"], &ada["weight"]], [&json!("ada"), &json!(8u64 << 30), &json!(3)]);
+    assert!(addresses.iter().all(|address| !format!("{stored}{table}{list}").contains(token_of(address))));
+}
+
+#[test]
+fn tokens_made_at_once_are_all_kept_under_one_key() {
+    let world = World::new();
+    let makers: Vec<_> = (0..8)
+        .map(|n| world.outboard(&format!("token create t{n} --state-dir s --advertise x.invalid:1")).start())
+        .collect();
+    let addresses: Vec<_> = makers.into_iter().map(|maker| maker.finish().out).collect();
+    let server = world.serve("s", "--simulate 1");
+    for (n, address) in addresses.iter().enumerate() {
+        let rows = world
+            .outboard(&format!("servers --json --server {}", address.replace("x.invalid:1", &server.endpoint)))
+            .json();
+        assert_eq!(rows["servers"][0]["tenant"], format!("t{n}"));
+    }
+}
+
+#[test]
+fn revoking_a_token_ends_its_sessions_and_no_others() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let [ada, ben] = ["ada", "ben"].map(|name| server.token(name));
+    let [mut revoked, mut other] = [&ada, &ben].map(|address| world.client(&format!("--server {address}")));
+    let mut connected = Raw::greeted(&ada);
+    server.outboard("token revoke ada").ok();
+    assert_eq!(connected.exchange(&json!({ "ask": "ping", "with": {} })).unwrap_err().reason, Reason::Token);
+    assert_has(&world.run(&format!("--server {ada}"), "").error(), &["revoked"]);
+    eventually("the session ends", || server.sessions().len() == 1);
+    assert!(revoked.ask("check").starts_with("error "));
+    assert_eq!(other.ask("check"), "ok");
+}
+
+#[test]
+fn an_expired_token_is_refused_and_loses_its_sessions() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    assert_has(&world.run(&format!("--server {}", server.token("late --expires 0s")), "").error(), &["has expired"]);
+    let _client = world.client(&format!("--server {}", server.token("ada --expires 1h")));
+    // Brings the expiry forward, so that a slow machine need not race a short one.
+    let path = format!("{}/tokens.json", server.state);
+    let mut file: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let expiry = &mut file["tokens"][1]["expires"];
+    *expiry = (expiry.as_u64().unwrap() - 3600 + 2).into();
+    fs::write(&path, file.to_string()).unwrap();
+    eventually("the session ends", || server.sessions().is_empty());
+    assert_eq!(server.outboard("token list").ok().matches("expired").count(), 2);
+}
+
+#[test]
+fn damaged_server_files_are_reported_and_never_replaced() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let mut client = world.client(&format!("--server {}", server.token("ada")));
+    let [tokens, key] = ["s/tokens.json", "s/key.json"].map(|name| world.path(name));
+    fs::write(&tokens, "{\"format\": 1, \"tok").unwrap();
+    eventually("the server says so", || server.process.errors().contains("tokens.json is damaged"));
+    assert_eq!(client.ask("check"), "ok");
+    assert_has(&server.outboard("token create ben").error(), &["tokens.json is damaged"]);
+    server.outboard("stop").ok();
+    assert_has(&server.outboard("serve --simulate 1 --listen 127.0.0.1:0").error(), &["tokens.json is damaged"]);
+    assert_eq!(fs::read_to_string(&tokens).unwrap(), "{\"format\": 1, \"tok");
+    fs::remove_file(tokens).unwrap();
+    fs::write(&key, "").unwrap();
+    assert_has(&server.outboard("serve --simulate 1 --listen 127.0.0.1:0").error(), &["key.json is damaged"]);
+    assert_eq!(fs::read_to_string(&key).unwrap(), "");
+}
+
+#[test]
+fn a_tenant_sees_and_ends_only_its_own_and_an_operator_everything() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let [ada, ben, ops] = ["ada", "ben", "ops --operator"].map(|name| format!("--server {}", server.token(name)));
+    let (_first, mut second) = (world.client(&ada), world.client(&ben));
+    let ids = |who: &str| {
+        let sessions = world.outboard(&format!("ps --json {who}")).json()["sessions"].as_array().unwrap().clone();
+        sessions.iter().map(|session| session["id"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    let all = ids(&ops);
+    assert_eq!((all.len(), ids(&ada), ids(&ben)), (2, all[..1].to_vec(), all[1..].to_vec()));
+    assert_has(&world.outboard(&format!("kill {} {ada}", all[1])).error(), &["no session"]);
+    for command in ["drain", "stop"] {
+        assert_has(&world.outboard(&format!("{command} {ada}")).error(), &["only an operator"]);
+    }
+    assert_eq!(second.ask("check"), "ok");
+    world.outboard(&format!("kill {} {ada}", all[0])).ok();
+    world.outboard(&format!("kill {} {ops}", all[1])).ok();
+    assert!(ids(&ops).is_empty());
+    world.outboard(&format!("stop {ops}")).ok();
+    assert!(server.process.wait().status.success());
+}
+
+#[test]
+fn only_the_servers_own_user_needs_no_token() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let refusal = Raw::dial(&server.token("ada")).exchange(&json!({ "versions": Versions::ours() })).unwrap_err();
+    assert_eq!(refusal.reason, Reason::Token);
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped in part: only root can be another user");
+    }
+    let program = world.path("outboard");
+    fs::hard_link(OUTBOARD, &program).or_else(|_| fs::copy(OUTBOARD, &program).map(drop)).unwrap();
+    let as_another = || world.command(&program).args(["ps", "--server", &server.unix]).uid(65534).gid(65534).error();
+    fs::set_permissions(world.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    assert_has(&as_another(), &["may not connect"]);
+    for path in ["s", "s/outboard.sock"] {
+        fs::set_permissions(world.path(path), fs::Permissions::from_mode(0o777)).unwrap();
+    }
+    assert_has(&as_another(), &["own user"]);
+}
+
+#[test]
+fn what_a_client_says_of_itself_stays_text() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let address = server.token("ada");
+    let mut client = world.bare(&address, "").arg0(format!("a\noutboard: forged\u{1b}[2J {address}")).start();
+    assert_eq!(client.line(), "ok");
+    for text in [server.outboard("ps").ok(), server.process.errors()] {
+        assert_has(&text, &["a\\noutboard: forged\\u{1b}[2J outboard://TOKEN@"]);
+        assert!(!text.contains('\u{1b}') && !text.contains(token_of(&address)));
+    }
+}
+
+#[test]
+fn sandboxed_workers_compute_without_privileges_or_the_operators_environment() {
+    let world = World::new();
+    let mut command = world.outboard("serve --simulate 1 --listen 127.0.0.1:0 --sandbox on --jit-cache jit");
+    let server = world.started("s", command.env("CLOUD_KEY", "secret"));
+    assert_has(&server.process.errors(), &["under seccomp and "]);
+    let addresses = [server.unix.clone(), server.token("ada")];
+    for address in &addresses {
+        assert_has(&world.outboard(&format!("doctor --server {address}")).ok(), &["points match"]);
+    }
+    let client = world.client(&format!("--server {}", addresses[1]));
+    let worker = server.worker_of(&client);
+    assert_eq!(
+        ["Seccomp", "NoNewPrivs", "CapEff"].map(|field| status_of(worker, field)),
+        ["2", "1", "0000000000000000"]
+    );
+    assert!(status_of(worker, "Uid").split_whitespace().all(|uid| uid != "0"));
+    match fs::read_to_string(format!("/proc/{worker}/environ")) {
+        Ok(environment) => assert!(environment.contains("CUDA_CACHE_PATH=") && !environment.contains("secret")),
+        Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::PermissionDenied),
+    }
+    signal(server.process.pid(), Signal::KILL);
+    eventually("the worker dies with the server", || !is_running(worker));
+
+    let exposed = "serve --simulate 1 --listen 127.0.0.1:0 --sandbox on --jit-cache jit2 --state-dir jit2/state";
+    assert_has(&world.outboard(exposed).error(), &["state folder lies in", "--sandbox off"]);
+}
