@@ -4,9 +4,12 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
+
+static STAMP_ALL: AtomicBool = AtomicBool::new(false);
 
 struct Logger {
     side: &'static str,
@@ -30,6 +33,27 @@ pub fn init_with(side: &'static str, default: LevelFilter, file: Option<File>) {
     if level.is_none() && !setting.trim().is_empty() {
         log::warn!("OUTBOARD_LOG={setting} is not a level; use off, error, warn, info, debug or trace");
     }
+}
+
+/// Puts the time on every line, for a log that is read later. Otherwise only `debug` and `trace` lines have it.
+pub fn stamp_every_line() {
+    STAMP_ALL.store(true, Relaxed);
+}
+
+/// A time since 1970, in UTC. The C library's conversion takes a lock that a fork may have left held.
+fn show_time(time: Duration) -> String {
+    let (seconds, mut day) = (time.as_secs(), time.as_secs() / 86_400);
+    let (mut year, mut month) = (1970u64, 0);
+    loop {
+        let leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
+        let days = [31, 28 + u64::from(leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month];
+        if day < days {
+            break;
+        }
+        (day, year, month) = (day - days, year + u64::from(month == 11), (month + 1) % 12);
+    }
+    let (hour, minute, second, micros) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60, time.subsec_micros());
+    format!("{year}-{:02}-{:02}T{hour:02}:{minute:02}:{second:02}.{micros:06}Z", month + 1, day + 1)
 }
 
 /// `text` with its control characters spelt out, so that what others wrote cannot forge a line or steer a terminal.
@@ -65,14 +89,11 @@ impl Log for Logger {
 
     fn log(&self, record: &Record) {
         let message = printable(&record.args().to_string());
-        let line = if record.level() <= Level::Info {
+        let line = if record.level() <= Level::Info && !STAMP_ALL.load(Relaxed) {
             format!("outboard: {message}\n")
         } else {
-            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            let (seconds, micros) = (now.as_secs(), now.subsec_micros());
-            let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-            let (side, pid) = (self.side, std::process::id());
-            format!("outboard: [{hour:02}:{minute:02}:{second:02}.{micros:06} {side} {pid}] {message}\n")
+            let now = show_time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+            format!("outboard: [{now} {} {}] {message}\n", self.side, std::process::id())
         };
         // Not through `std::io::stderr`: a thread that a fork left behind may hold its lock.
         let _ = match self.file.as_ref() {
@@ -88,6 +109,12 @@ impl Log for Logger {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn times_are_shown_in_utc() {
+        let shown = [1_709_251_199_000_007, 1_798_761_600_000_000].map(std::time::Duration::from_micros);
+        assert_eq!(shown.map(super::show_time), ["2024-02-29T23:59:59.000007Z", "2027-01-01T00:00:00.000000Z"]);
+    }
+
     #[test]
     fn tokens_are_left_out() {
         let text = "a outboard://s3-cret@h:1/ff,outboard://cut";

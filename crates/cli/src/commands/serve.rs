@@ -148,6 +148,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         background::stand_apart();
     }
     outboard_pool::logging::init_with("server", if private { LevelFilter::Warn } else { LevelFilter::Info }, None);
+    if role == Some(Role::Detached) {
+        outboard_pool::logging::stamp_every_line();
+    }
 
     let started = start(args, &state_dir);
     if role.is_none() {

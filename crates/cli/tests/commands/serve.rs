@@ -75,7 +75,10 @@ fn a_detached_server_is_ready_on_return_is_found_by_default_and_stops() {
     assert_has(&banner, &[&format!("Listening on {listen}\n"), &format!("process {pid},")]);
     TcpStream::connect(listen).unwrap();
     assert_eq!(world.run("", "check").ok(), "ok\nok\n");
-    assert_has(&fs::read_to_string(world.path(".local/state/outboard/server.log")).unwrap(), &["opened by local"]);
+    assert_has(
+        &fs::read_to_string(world.path(".local/state/outboard/server.log")).unwrap(),
+        &["Z server ", "opened by local"],
+    );
     assert_has(
         &world.outboard("serve --detach --simulate 1 --listen 127.0.0.1:0").error(),
         &["already running", "outboard stop"],
