@@ -63,7 +63,7 @@ impl Machine {
             quote(name),
             arguments.join(" ")
         );
-        let mut command = self.command(&["-T", "-C"]);
+        let mut command = self.command(&["-T"]);
         command.arg(format!("sh -c {}", quote(&script))).stdin(File::open("/proc/self/exe")?).stderr(Stdio::inherit());
         let output = command.output().context("cannot run ssh; install OpenSSH's client, or name it with --ssh")?;
         // A login script may print too.

@@ -91,6 +91,12 @@ impl Ledger {
         self.room_for(session, device, true) < need_bytes && need_bytes <= self.room_for(session, device, false)
     }
 
+    /// Whether sessions that are ending still hold a large part of a GPU.
+    pub fn is_clearing(&self, gpu: usize) -> bool {
+        let ending = self.on(gpu).filter(|(account, _)| account.ending);
+        ending.map(|(_, holding)| holding.granted_bytes).sum::<u64>() > self.budgets[gpu].pool_bytes / 8
+    }
+
     /// Grants between `need_bytes` and `want_bytes`, or 0. Credit never takes more than half of what is left.
     pub fn request(&mut self, session: SessionKey, device: usize, need_bytes: u64, want_bytes: u64) -> u64 {
         let room_bytes = self.room_for(session, device, true);
@@ -204,9 +210,9 @@ mod tests {
         ledger.open(A, "a", None, &[0]);
         ledger.open(B, "b", None, &[0]);
         ledger.request(A, 0, 900 * MIB, 0);
-        assert!(!ledger.worth_waiting(B, 0, 900 * MIB));
+        assert!(!ledger.worth_waiting(B, 0, 900 * MIB) && !ledger.is_clearing(0));
         ledger.begin_closing(A);
-        assert!(ledger.worth_waiting(B, 0, 900 * MIB));
+        assert!(ledger.worth_waiting(B, 0, 900 * MIB) && ledger.is_clearing(0) && !ledger.is_clearing(1));
         assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 0);
         ledger.close(A);
         assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 900 * MIB);

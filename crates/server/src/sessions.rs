@@ -20,7 +20,7 @@ use crate::placement::Placement;
 use crate::tokens::Caller;
 use crate::{Shared, lock, workers};
 
-/// How long an allocation waits for the memory of a program that has just ended.
+/// How long a new session or an allocation waits for the memory of a program that has just ended.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_TEXT_CHARS: usize = 512;
 
@@ -189,6 +189,8 @@ pub fn open(
     if !inventory.cards.iter().map(|card| card.uuid).eq(shared.cards.iter().map(|card| card.uuid)) {
         return Err(fault("the machine's GPUs have changed, so the server needs a restart"));
     }
+    // On a local GPU a program's memory is free once it has exited, and the next one in a script counts on that.
+    drop(shared.wait_until(RELEASE_TIMEOUT, |table| !gpus.iter().any(|&gpu| table.ledger.is_clearing(gpu))));
     let sockets = same_host.then(UnixStream::pair).transpose().map_err(fault)?;
     let (ours, theirs) = sockets.map(|(ours, theirs)| (OwnedFd::from(ours), OwnedFd::from(theirs))).unzip();
     orders.send(&Order::Start { devices, credentials, grace: keep }, ours.as_slice()).map_err(fault)?;
