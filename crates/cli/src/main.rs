@@ -2,6 +2,7 @@
 
 mod background;
 mod commands;
+mod fan_out;
 mod libraries;
 mod output;
 mod ssh;

@@ -1,14 +1,20 @@
 //! The commands. Each is a module with `Args` and `run`, and has one line here, which is also its line in `--help`.
 
+pub mod arch;
+pub mod build;
 pub mod demo;
 pub mod demo_program;
 pub mod doctor;
 pub mod drain;
+pub mod each;
 pub mod enrol;
 pub mod gpus;
+pub mod jobs;
 pub mod join;
+pub mod keep_tasks;
 pub mod kill;
 pub mod leave;
+pub mod map;
 pub mod ps;
 pub mod run;
 pub mod serve;
@@ -40,6 +46,16 @@ macro_rules! commands {
 commands! {
     /// Run a program on the pool's GPUs
     Run = run;
+    /// Run a program once on every GPU, each with its rank
+    Each = each;
+    /// Run a program once for each input, on all GPUs
+    Map = map;
+    /// List the jobs of `each` and `map`, and show their tasks and logs
+    Jobs = jobs;
+    /// Compile CUDA sources for the pool's GPUs
+    Build = build;
+    /// Print the pool's GPU architectures, for nvcc, CMake, PyTorch and Kokkos
+    Arch = arch;
     /// Start a server, run a checked computation through it, and show what happened
     Demo = demo;
     /// Add a server to your pool
@@ -72,6 +88,8 @@ commands! {
     DemoProgram = demo_program;
     #[command(hide = true)]
     Enrol = enrol;
+    #[command(hide = true)]
+    KeepTasks = keep_tasks;
 }
 
 impl Command {
@@ -79,8 +97,8 @@ impl Command {
         matches!(self, Command::Serve(_) | Command::Worker(_))
     }
 
-    /// `run` keeps the low statuses for its program, as `env` and `timeout` do.
+    /// These keep the low statuses for their programs, as `env` and `timeout` do.
     pub fn failure_status(&self) -> u8 {
-        if matches!(self, Command::Run(_)) { 125 } else { 1 }
+        if matches!(self, Command::Run(_) | Command::Each(_) | Command::Map(_)) { 125 } else { 1 }
     }
 }

@@ -46,7 +46,7 @@ pub struct Args {
     private: Gpus,
 }
 
-fn parse_bytes(text: &str) -> Result<u64> {
+pub fn parse_bytes(text: &str) -> Result<u64> {
     match text.parse()? {
         Size::Bytes(bytes) => Ok(bytes),
         Size::Percent(_) => bail!("give a size such as 40G, not a percentage"),

@@ -1,0 +1,16 @@
+//! Building for the pool's architectures, and running tasks on all its GPUs.
+//!
+//! A job is a command [`template`] and one task for each of its [`inputs`]. The [`runner`] gives tasks to GPUs as its
+//! `queue` decides, has a [`keeper`] process run each, and writes what happened to the [`store`].
+#![deny(unsafe_code)]
+
+pub mod arch;
+pub mod compile;
+pub mod inputs;
+pub mod keeper;
+mod queue;
+pub mod report;
+pub mod runner;
+pub mod store;
+pub mod template;
+mod watch;
