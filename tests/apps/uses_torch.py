@@ -54,6 +54,7 @@ def transformers_peft():
 def lightning_mixed_precision():
     torch = seeded_torch()
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     losses = []
 
@@ -77,7 +78,7 @@ def lightning_mixed_precision():
             accelerator=DEVICE,
             devices=1,
             # Left to itself, Lightning starts MPI to ask whether it runs in a cluster.
-            plugins=[lightning.pytorch.plugins.environments.LightningEnvironment()],
+            plugins=[LightningEnvironment()],
             precision="16-mixed",
             max_epochs=2,
             gradient_clip_val=1.0,
