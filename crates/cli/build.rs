@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const LIBRARIES: &[Library] = &[Library { package: "outboard-client", built: "libcuda.so", name: "libcuda.so" }];
+const LIBRARIES: &[Library] = &[
+    Library { package: "outboard-client", built: "libcuda.so", name: "libcuda.so" },
+    Library { package: "outboard-nvml", built: "libnvidia_ml.so", name: "libnvidia-ml.so" },
+];
 
 struct Library {
     package: &'static str,

@@ -33,6 +33,7 @@ pub fn write(folder: &Path) -> Result<Vec<PathBuf>> {
         if !is_ours(folder) {
             fs::write(folder.join(MARKER), "")?;
         }
+        crate::finding::write_companions(folder)?;
         LIBRARIES.iter().map(|(name, bytes)| write_one(folder, name, bytes)).collect()
     };
     write().with_context(|| format!("cannot write the libraries to {}", folder.display()))
@@ -82,14 +83,9 @@ pub fn cached() -> Result<PathBuf> {
     })
 }
 
-/// The variables that make a program load the libraries in `folder`.
+/// The variables that make a program find the libraries in `folder`.
 pub fn environment(folder: &Path) -> Vec<(&'static str, OsString)> {
-    let mut search = OsString::from(folder);
-    if let Some(others) = search_path_without_ours() {
-        search.extend([":".into(), others]);
-    }
-    // Triton would otherwise take a real driver from the loader's cache.
-    vec![("LD_LIBRARY_PATH", search), ("TRITON_LIBCUDA_PATH", folder.into())]
+    crate::finding::environment(folder)
 }
 
 /// `LD_LIBRARY_PATH` less the folders that hold our libraries, unless that leaves nothing.

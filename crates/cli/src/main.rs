@@ -3,6 +3,7 @@
 mod background;
 mod commands;
 mod fan_out;
+mod finding;
 mod libraries;
 mod output;
 mod ssh;

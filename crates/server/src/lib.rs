@@ -8,6 +8,7 @@ pub mod channel;
 mod control;
 mod door;
 mod ledger;
+mod monitor;
 mod parcels;
 mod placement;
 mod requests;
@@ -41,6 +42,8 @@ pub struct Config {
     pub gpu_memory: Option<Size>,
     pub worker: channel::Setup,
     pub launcher: Launcher,
+    /// Makes the command of the process that reads NVML.
+    pub meter: Launcher,
     pub limits: Limits,
 }
 
@@ -67,6 +70,7 @@ struct Shared {
     limits: Limits,
     tokens: tokens::Watched,
     nursery: workers::Nursery,
+    monitor: monitor::Monitor,
     table: Mutex<sessions::Table>,
     /// Rung when a session is gone, and when the server is told to stop.
     changed: Condvar,

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_wire::control::*;
+use outboard_wire::nvml;
 use serde_json::Value;
 
 use crate::sessions::{self, Session, Table};
 use crate::tokens::Caller;
-use crate::{Shared, lock};
+use crate::{Shared, lock, monitor};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -34,6 +35,9 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Kill::NAME => call(context, with, kill),
         Drain::NAME => call(context, with, drain),
         Stop::NAME => call(context, with, stop),
+        nvml::Describe::NAME => call(context, with, monitor::describe),
+        nvml::Usage::NAME => call(context, with, monitor::usage),
+        nvml::Read::NAME => call(context, with, monitor::read),
         _ => {
             let (ask, server, client) = (sessions::clip(&ask), Versions::ours(), context.client);
             let message = format!("{server} lacks the request \"{ask}\" that {client} sent; upgrade the server");

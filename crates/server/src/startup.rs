@@ -48,7 +48,7 @@ pub enum StartError {
 }
 
 pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
-    let Config { state_dir, listen, advertise, gpu_memory, worker: mut setup, launcher, limits } = config;
+    let Config { state_dir, listen, advertise, gpu_memory, worker: mut setup, launcher, meter, limits } = config;
     // Each session takes a few descriptors, and memory shared between processes takes many.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -94,6 +94,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         limits,
         tokens,
         nursery,
+        monitor: crate::monitor::Monitor::new(meter),
         table,
         changed: Condvar::new(),
     });

@@ -7,6 +7,7 @@ pub mod copies;
 pub mod frame;
 mod id;
 pub mod notice;
+pub mod nvml;
 pub mod objects;
 pub mod request;
 pub mod shapes;

@@ -15,6 +15,7 @@ pub mod keep_tasks;
 pub mod kill;
 pub mod leave;
 pub mod map;
+pub mod meter;
 pub mod ps;
 pub mod run;
 pub mod serve;
@@ -84,6 +85,8 @@ commands! {
     Stop = stop;
     #[command(hide = true)]
     Worker = worker;
+    #[command(hide = true)]
+    Meter = meter;
     #[command(hide = true)]
     DemoProgram = demo_program;
     #[command(hide = true)]

@@ -203,6 +203,7 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
         gpu_memory: args.gpus.gpu_memory,
         worker,
         launcher: Box::new(move || crate::worker::command(&setup)),
+        meter: Box::new(super::meter::command),
         limits: Limits {
             sessions: args.max_sessions as usize,
             sessions_per_tenant: args.max_tenant_sessions as usize,

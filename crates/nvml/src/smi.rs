@@ -1,0 +1,69 @@
+//! The private table without which nvidia-smi does not start. It skips a slot that is null, and then uses the public
+//! call if there is one. Recent releases list programs only through the table.
+
+use std::ffi::{c_char, c_void};
+
+use outboard_abi::nvml::*;
+use outboard_wire::nvml::Program;
+
+use crate::outputs::{field, get, put};
+use crate::usage::{self, Entry};
+use crate::{device, enter};
+
+const TABLE_ID: [u8; 16] = 0xc4fe3e6c_c98f_6c4e_a327_ee696e12f7c4_u128.to_be_bytes();
+/// As in driver 580. The first holds the table's size.
+const SLOTS: usize = 256;
+const FIRST_LIST: usize = 213;
+
+type List = unsafe extern "C" fn(nvmlDevice_t, *mut u32, *mut NamedProgram) -> nvmlReturn_t;
+
+#[repr(C)]
+struct Table {
+    len_bytes: usize,
+    before: [usize; FIRST_LIST - 1],
+    lists: [List; 3],
+    after: [usize; SLOTS - FIRST_LIST - 3],
+}
+
+static TABLE: Table =
+    Table { len_bytes: size_of::<Table>(), before: [0; _], lists: [compute, others, others], after: [0; _] };
+
+#[repr(C)]
+struct NamedProgram {
+    detail: nvmlProcessDetail_v1_t,
+    name: [c_char; 4096],
+}
+
+const _: () = assert!(size_of::<NamedProgram>() == 4128);
+
+impl Entry for NamedProgram {
+    fn of(program: &Program) -> Self {
+        // A row without a name is dropped.
+        let name = usage::name_of(program.pid).unwrap_or_else(|| b"[Not Found]".into());
+        NamedProgram { detail: Entry::of(program), name: field(&name) }
+    }
+}
+
+unsafe extern "C" fn compute(handle: nvmlDevice_t, count: *mut u32, entries: *mut NamedProgram) -> nvmlReturn_t {
+    // SAFETY: the program's pointers.
+    enter("the private list of compute programs", || unsafe { usage::programs(handle, count, entries) })
+}
+
+unsafe extern "C" fn others(handle: nvmlDevice_t, count: *mut u32, entries: *mut NamedProgram) -> nvmlReturn_t {
+    // SAFETY: the program's pointers.
+    enter("a private list of other programs", || unsafe { device::no_items(handle, count, entries) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlInternalGetExportTable(table: *mut *const c_void, id: *const [u8; 16]) -> nvmlReturn_t {
+    // SAFETY: the program's pointers.
+    enter("nvmlInternalGetExportTable", || unsafe {
+        match get(id)? {
+            TABLE_ID => put(table, (&raw const TABLE).cast()),
+            other => {
+                log::warn!("NVML's private table {} is not supported", outboard_pool::units::hex(&other));
+                Err(NVML_ERROR_NOT_SUPPORTED)
+            }
+        }
+    })
+}
