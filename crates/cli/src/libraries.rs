@@ -10,10 +10,17 @@ use anyhow::{Context, Result, bail, ensure};
 use outboard_pool::{files, folders};
 use rustix::fs::StatVfsMountFlags;
 
+pub use crate::finding::environment;
+
 include!(concat!(env!("OUT_DIR"), "/libraries.rs"));
 
 /// Marks a folder whose libraries are ours.
 const MARKER: &str = ".outboard-libraries";
+
+/// The names that linkers look for.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    LIBRARIES.iter().map(|(name, _)| *name)
+}
 
 pub fn is_ours(folder: &Path) -> bool {
     folder.join(MARKER).exists()
@@ -81,11 +88,6 @@ pub fn cached() -> Result<PathBuf> {
         fill(std::env::temp_dir().join(format!("outboard-{uid}")), true)
             .map_err(|_| anyhow::anyhow!("{first:#}; set OUTBOARD_CACHE_DIR to a folder that can hold libraries"))
     })
-}
-
-/// The variables that make a program find the libraries in `folder`.
-pub fn environment(folder: &Path) -> Vec<(&'static str, OsString)> {
-    crate::finding::environment(folder)
 }
 
 /// `LD_LIBRARY_PATH` less the folders that hold our libraries, unless that leaves nothing.

@@ -8,7 +8,9 @@ pub mod doctor;
 pub mod drain;
 pub mod each;
 pub mod enrol;
+pub mod env;
 pub mod gpus;
+pub mod install;
 pub mod jobs;
 pub mod join;
 pub mod keep_tasks;
@@ -20,6 +22,7 @@ pub mod ps;
 pub mod run;
 pub mod serve;
 pub mod servers;
+pub mod smi;
 pub mod stop;
 pub mod token;
 pub mod worker;
@@ -75,6 +78,10 @@ commands! {
     Doctor = doctor;
     /// Write the drop-in libraries to a folder, for use without `run`
     Lib = write_lib;
+    /// Print the settings with which a shell's programs use the pool
+    Env = env;
+    /// Set up this machine, an image or a Python environment, for use without `run`
+    Install = install;
     /// Offer this machine's GPUs
     Serve = serve;
     /// Make, list and revoke a server's tokens
@@ -87,6 +94,8 @@ commands! {
     Worker = worker;
     #[command(hide = true)]
     Meter = meter;
+    #[command(hide = true)]
+    Smi = smi;
     #[command(hide = true)]
     DemoProgram = demo_program;
     #[command(hide = true)]
