@@ -56,7 +56,8 @@ fn the_next_program_gets_the_memory_of_one_that_has_just_exited() {
     let server = world.serve("s", "--simulate 1 --gpu-memory 1G");
     for address in [server.unix.clone(), server.token("ada")] {
         for _ in 0..10 {
-            assert_eq!(world.bare(&address, "hold=900").ok(), "ok\nok\n");
+            // It ends by reading a result. A worker that still has calls to make keeps its memory until it has.
+            assert_eq!(world.bare(&address, "hold=900 check").ok(), "ok\nok\nok\n");
         }
     }
 }
