@@ -65,12 +65,8 @@ fn bind(header: &Path, define: &str) -> Result<(String, Vec<syn::Signature>)> {
 fn function_list(name: &str, functions: &[syn::Signature]) -> String {
     let mut text = format!("#[macro_export]\nmacro_rules! {name} {{ ($side:ident) => {{ $side! {{\n");
     for function in functions {
-        let line = format!(
-            "{}({}) {};",
-            function.ident,
-            function.inputs.to_token_stream(),
-            function.output.to_token_stream()
-        );
+        let line =
+            format!("{}({}) {};", function.ident, function.inputs.to_token_stream(), function.output.to_token_stream());
         let line = line.replace("ffi :: ", "std::ffi::").replace(" : ", ": ").replace(" ,", ",").replace("* ", "*");
         let _ = writeln!(text, "    {line}");
     }

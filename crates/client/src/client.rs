@@ -3,22 +3,19 @@
 
 use std::ops::{Deref, DerefMut};
 
-use outboard_link::Writer;
-use outboard_wire::frame::{self, MAX_BULK_BYTES, PIECE_BYTES};
+use outboard_wire::frame::{self, MAX_BULK_BYTES};
 use outboard_wire::request::Route;
 use parking_lot::MutexGuard;
 use serde::de::DeserializeOwned;
 
 use crate::prelude::*;
-use crate::session::{self, Fence, Reply};
+use crate::session::{self, Fence, Outbox, Reply};
 use crate::{array, code, context, event, graph, host, memo, memory, order, stream, texture, threads};
 
 #[derive(Default)]
 pub struct State {
-    /// Each session's writer, and how many calls it has sent.
-    outboxes: Vec<(Writer, u64)>,
+    pub outboxes: Vec<Outbox>,
     scratch: Vec<u8>,
-    pub sent_bytes: u64,
     ids: u64,
     pub contexts: Map<Id, context::Record>,
     pub streams: stream::Streams,
@@ -34,7 +31,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn add_session(&mut self, session: &'static Session, outbox: (Writer, u64)) {
+    pub fn add_session(&mut self, session: &'static Session, outbox: Outbox) {
         self.outboxes.push(outbox);
         self.memory.add_session(session);
         self.host.add_session(session);
@@ -56,9 +53,15 @@ impl State {
 pub struct Target {
     pub session: &'static Session,
     pub route: Route,
+    /// Later runs are likely to send the same bulk, so the server should keep it.
+    pub reusable: bool,
 }
 
 impl Target {
+    pub fn new(session: &'static Session, route: Route) -> Target {
+        Target { session, route, reusable: false }
+    }
+
     pub fn reading(mut self, id: Id) -> Target {
         self.route.reads = id;
         self
@@ -114,30 +117,23 @@ impl Client {
     }
 
     /// Queues a call, and gives its ticket. If the call is a fence, `fence` says what its end brings.
-    pub fn post(&mut self, target: Target, request: &Request, mut bulk: &[u8], fence: Fence) -> Outcome<Ticket> {
-        let (state, Target { session, route }) = (&mut *self.0, target);
+    pub fn post(&mut self, target: Target, request: &Request, bulk: &[u8], fence: Fence) -> Outcome<Ticket> {
+        let (state, Target { session, route, reusable }) = (&mut *self.0, target);
         session.check()?;
         let bulk_bytes = bulk.len();
         if !frame::begin(&(route, request), &mut state.scratch) || bulk_bytes > MAX_BULK_BYTES {
             return refuse("a call with more than 1 MiB of arguments or 2 GiB of code");
         }
-        let (writer, sent) = &mut state.outboxes[session.number];
-        *sent += 1;
-        let ticket = Ticket { session, number: *sent };
+        let outbox = &mut state.outboxes[session.number];
+        outbox.calls += 1;
+        let ticket = Ticket { session, number: outbox.calls };
         if route.reply {
             session.inbox.lock().replies.insert(ticket.number, None);
         }
         if request.is_fence() {
             session.inbox.lock().fences.insert(ticket.number, fence);
         }
-        while bulk.len() > PIECE_BYTES {
-            let mut more = Vec::new();
-            frame::begin(&(Route::default(), Request::More), &mut more);
-            let piece = bulk.split_off(..PIECE_BYTES).unwrap_or_default();
-            writer.send(&[&more, piece]).map_err(|closed| session.lose(&closed))?;
-        }
-        writer.send(&[&state.scratch, bulk]).map_err(|closed| session.lose(&closed))?;
-        state.sent_bytes += (state.scratch.len() + bulk_bytes) as u64;
+        outbox.send(&state.scratch, bulk, reusable)?;
         if route.stream != Id::NONE && !route.captured {
             state.note_work(route.stream, request, bulk_bytes, ticket);
         }

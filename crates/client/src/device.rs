@@ -51,7 +51,7 @@ pub struct Device {
     /// Domain, bus and device.
     pub pci: [u32; 3],
     pub primary: &'static Context,
-    /// Equal for devices that answer alike: the model, and the driver's version.
+    /// Equal for devices that answer alike: the same kind of card in the same slot, under the same driver.
     pub model: [u8; 16],
 }
 
@@ -104,13 +104,24 @@ pub fn visible(sessions: &[&'static Session], offered: &[outboard_pool::Device],
                 *known = value as i32;
             }
         }
-        let multiprocessors = info.attributes.get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as usize);
-        let model = crate::code::fingerprint(&(&info.name, multiprocessors, session.welcome.driver_version));
+        let driver = (session.welcome.driver_version, &session.welcome.driver_build);
+        let model = crate::code::fingerprint(&(&info.name, &info.attributes, driver));
         let primary = Context::primary(state, session, ordinal);
         state.memory.add_device(session, index as u32, info.memory_bytes);
         Some(Device { ordinal, session, index: index as u32, info, uuid, pci, primary, model })
     };
     chosen.into_iter().enumerate().map_while(device).collect()
+}
+
+impl Session {
+    pub fn devices(&self) -> impl Iterator<Item = &'static Device> {
+        process().into_iter().flat_map(|process| &process.devices).filter(|device| device.session.number == self.number)
+    }
+
+    /// Stands for all of its devices, in a question that is about none in particular.
+    pub fn models(&self) -> Vec<[u8; 16]> {
+        self.devices().map(|device| device.model).collect()
+    }
 }
 
 pub fn device(ordinal: CUdevice) -> Outcome<&'static Device> {

@@ -170,7 +170,10 @@ extern "C" fn at_exit() {
         let process = process()?;
         entry::set_detour(entry::EXITED, true);
         // Another thread may be in the middle of a call for good.
-        let sent_bytes = process.state.try_lock_for(Duration::from_millis(100)).map_or(0, |state| state.sent_bytes);
+        let sent_bytes = process
+            .state
+            .try_lock_for(Duration::from_millis(100))
+            .map_or(0, |state| state.outboxes.iter().map(|outbox| outbox.sent_bytes).sum());
         if outboard_pool::stats::wanted() {
             stats::save(sent_bytes);
         }

@@ -72,7 +72,7 @@ impl Lane {
     pub fn target(&self) -> Target {
         let route =
             Route { context: self.context.id, stream: self.id, captured: self.capture.is_some(), ..Default::default() };
-        Target { session: self.context.session, route }
+        Target::new(self.context.session, route)
     }
 }
 

@@ -48,8 +48,9 @@ pub struct Sandbox {
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// With no credentials the client is on this host, and a socket to it comes along.
-    Start { devices: Vec<GrantedDevice>, credentials: Option<WorkerCredentials>, grace: Duration },
+    /// With no credentials the client is on this host, and a socket to it comes along. Otherwise the file of the
+    /// tenant's cache may.
+    Start { devices: Vec<GrantedDevice>, credentials: Option<WorkerCredentials>, grace: Duration, cache_bytes: u64 },
     /// Comes with a TCP connection for the session's link.
     Connection,
 }

@@ -4,6 +4,7 @@
 //! decide under the one lock of [`Shared::table`], which is never held during I/O.
 #![forbid(unsafe_code)]
 
+mod caches;
 pub mod channel;
 mod control;
 mod door;
@@ -53,6 +54,8 @@ pub struct Limits {
     pub sessions_per_tenant: usize,
     /// The longest that a client may ask a session to outlive its connection.
     pub keep: Duration,
+    /// The most that is kept on disk of each tenant's uploads and code.
+    pub cache_bytes: u64,
 }
 
 /// A running server. Its threads last as long as the process.

@@ -193,7 +193,9 @@ pub fn open(
     drop(shared.wait_until(RELEASE_TIMEOUT, |table| !gpus.iter().any(|&gpu| table.ledger.is_clearing(gpu))));
     let sockets = same_host.then(UnixStream::pair).transpose().map_err(fault)?;
     let (ours, theirs) = sockets.map(|(ours, theirs)| (OwnedFd::from(ours), OwnedFd::from(theirs))).unzip();
-    orders.send(&Order::Start { devices, credentials, grace: keep }, ours.as_slice()).map_err(fault)?;
+    let cache_bytes = shared.limits.cache_bytes;
+    let file = ours.or_else(|| crate::caches::open(&shared.state_dir, &tenant.name, cache_bytes));
+    orders.send(&Order::Start { devices, credentials, grace: keep, cache_bytes }, file.as_slice()).map_err(fault)?;
     let worker = Arc::new(WorkerHandle { pid: process.id(), orders: Mutex::new(orders), notices });
     match lock(&shared.table).sessions.get_mut(&key) {
         Some(Session { ending: Some(why), .. }) => return Err(Refusal::new(Reason::Other, why.clone())),

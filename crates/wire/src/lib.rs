@@ -11,6 +11,7 @@ pub mod nvml;
 pub mod objects;
 pub mod request;
 pub mod shapes;
+pub mod squeeze;
 pub mod twin;
 
 pub use id::{Id, Kind, Map, Set};

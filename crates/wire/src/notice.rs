@@ -29,4 +29,8 @@ pub enum Notice {
     HostNode { callback: u64, run: u64 },
     /// A user object has lost its last reference.
     Destructor { callback: u64 },
+    /// As `More`, in an LZ4 block.
+    Packed { len_bytes: u32 },
+    /// Whether the oldest piece that was offered by its hash was in the cache.
+    Recalled { found: bool },
 }

@@ -33,8 +33,8 @@ pub type ParcelKey = [u8; 16];
 /// "Answers" names what a reply's bulk holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// The bulk is a piece of the next call's. It has no number.
-    More,
+    /// A piece of a call's bulk. It has no number.
+    Piece(Piece),
     /// Reserves `base..` for device addresses, and host addresses after them. Answers [`crate::shapes::Welcome`].
     Hello {
         session: u8,
@@ -216,7 +216,7 @@ pub enum Request {
     ListKernels {
         code: Id,
     },
-    /// Answers [`crate::shapes::FunctionInfo`]. With no context it only looks the kernel up, and has no attributes.
+    /// Answers [`crate::shapes::FunctionInfo`]. With no `id` it only checks that a library has the kernel.
     FindFunction {
         code: Id,
         name: CString,
@@ -363,6 +363,26 @@ impl Request {
         }
         format!("{self:?}").split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default().into()
     }
+}
+
+/// All but the last belong to the next call. With `keep`, the worker puts the piece in its tenant's cache.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Piece {
+    Plain {
+        keep: bool,
+    },
+    /// An LZ4 block.
+    Packed {
+        len_bytes: u32,
+        keep: bool,
+    },
+    /// To be taken from the cache. The worker says at once whether it was there.
+    Known {
+        len_bytes: u32,
+        hash: [u8; 32],
+    },
+    /// The oldest piece that was not there. Its call, and all later ones, have been waiting for it.
+    Supplied,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -9,7 +9,11 @@ use crate::frame::Raw;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub driver_version: i32,
+    /// Differs between any two builds of the driver.
+    pub driver_build: String,
     pub devices: Vec<DeviceInfo>,
+    /// If the session has a cache, a sample of each piece in it.
+    pub cached: Option<Vec<u32>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -166,9 +166,7 @@ impl Worker {
             Code::Library(library) => {
                 let kernel = made!(driver, cuLibraryGetKernel(_, library, name.as_ptr()))?;
                 if id == Id::NONE {
-                    let params =
-                        layout(|index, offset, size| cu!(driver, cuKernelGetParamInfo(kernel, index, offset, size)))?;
-                    return self.answer(FunctionInfo { params, attributes: Vec::new() });
+                    return Ok(());
                 }
                 made!(driver, cuKernelGetFunction(_, kernel))?
             }

@@ -55,7 +55,16 @@ impl Worker {
         self.handles.session = session.into();
         let devices = self.grant.devices.iter().map(|device| self.describe(device)).collect::<Outcome<Vec<_>>>()?;
         self.memory.learn(&devices);
-        self.answer(Welcome { driver_version: made!(self.driver, cuDriverGetVersion(_))?, devices })
+        let kernel_module = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
+        let driver_build =
+            format!("{} {}", env!("CARGO_PKG_VERSION"), kernel_module.lines().next().unwrap_or_default());
+        let cached = self.cache.as_ref().map(|cache| cache.pieces.samples());
+        self.answer(Welcome {
+            driver_version: made!(self.driver, cuDriverGetVersion(_))?,
+            driver_build,
+            devices,
+            cached,
+        })
     }
 
     fn describe(&self, device: &GrantedDevice) -> Outcome<DeviceInfo> {
@@ -156,8 +165,8 @@ impl Worker {
         if is_sticky(result) && self.enter(id).is_ok() {
             // Returns at once, and makes the driver print the failed assertion.
             let _ = cu!(self.driver, cuCtxSynchronize());
-            self.output.forward(&mut self.outbox);
         }
+        self.output.forward(&mut self.outbox);
         log::debug!("context {:#x} failed with error {result}", id.0);
         self.outbox.send(&Notice::Failed { context: id, result, refused }, &[]);
     }

@@ -26,10 +26,15 @@ fn volume(extent: [u64; 3]) -> Outcome<usize> {
 }
 
 impl Worker {
-    pub fn upload(&mut self, stream: Id, to: Side, extent: [u64; 3], slot: Option<Slot>) -> Outcome {
-        let slot = slot.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+    /// The bytes are in `slot` already, or else in `bulk`.
+    pub fn upload(&mut self, route: Route, to: Side, extent: [u64; 3], slot: Option<Slot>, bulk: &[u8]) -> Outcome {
+        let fill = |mut slot: Slot| {
+            slot.bytes_mut().copy_from_slice(bulk);
+            slot
+        };
+        let slot = slot.map_or_else(|| self.stage(route.context, bulk.len()).map(fill), Ok)?;
         let from = packed(&slot, extent);
-        let raw = self.lend(stream, slot, None)?;
+        let raw = self.lend(route.stream, slot, None)?;
         self.host.check(&to, extent)?;
         self.issue(raw, &Transfer { from: from?, to, extent })
     }

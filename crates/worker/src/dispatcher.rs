@@ -5,11 +5,12 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use outboard_link::{Bell, Frame, Reader};
+use outboard_link::{Bell, Reader};
 use outboard_wire::Id;
-use outboard_wire::frame::{self, MAX_BULK_BYTES, Malformed};
+use outboard_wire::frame::Malformed;
 use outboard_wire::request::{Request, Route};
 
+use crate::intake::{Cache, Intake};
 use crate::queues::{Claims, Queues};
 use crate::stream::Class;
 use crate::worker::{Call, Worker};
@@ -23,13 +24,12 @@ pub struct Dispatcher {
     worker: Worker,
     bell: Bell,
     queues: Queues<Call>,
-    /// The tickets that a barrier waits for, and the calls that stand behind it.
+    /// The tickets that a barrier waits for, and the calls that stand behind it, or behind a call that
+    /// lacks a piece.
     barrier: Vec<u64>,
     behind_barrier: VecDeque<Call>,
     parked_bytes: usize,
-    tickets: u64,
-    more: Vec<u8>,
-    scratch: Vec<u8>,
+    intake: Intake,
 }
 
 fn weight(call: &Call) -> usize {
@@ -45,9 +45,7 @@ impl Dispatcher {
             barrier: Vec::new(),
             behind_barrier: VecDeque::new(),
             parked_bytes: 0,
-            tickets: 0,
-            more: Vec::new(),
-            scratch: Vec::new(),
+            intake: Intake::default(),
         }
     }
 
@@ -60,10 +58,11 @@ impl Dispatcher {
             let mut active = false;
             for _ in 0..BATCH_CALLS {
                 let call = match reader.try_next() {
-                    Ok(Some(frame)) => self.decode(&frame)?,
+                    Ok(Some(frame)) => self.intake.take(&frame, &mut self.worker, &mut self.behind_barrier)?,
                     Ok(None) => break,
                     Err(closed) => {
                         log::debug!("the session has ended: {closed}");
+                        self.worker.cache.as_mut().map(Cache::flush);
                         return Ok(());
                     }
                 };
@@ -88,31 +87,6 @@ impl Dispatcher {
         }
     }
 
-    fn decode(&mut self, frame: &Frame<'_>) -> Result<Option<Call>, Malformed> {
-        let read = |offset, out: &mut [u8]| frame.read(offset, out);
-        let ((route, request), bulk_at): ((Route, Request), _) =
-            frame::open(frame.len_bytes(), read, &mut self.scratch)?;
-        let bulk_bytes = frame.len_bytes() - bulk_at;
-        let mut staged = matches!(request, Request::Upload { .. })
-            .then(|| self.worker.stage(route.context, bulk_bytes).ok())
-            .flatten();
-        if let Some(slot) = &mut staged {
-            frame.read(bulk_at, slot.bytes_mut());
-        } else {
-            let start = self.more.len();
-            if start + bulk_bytes > MAX_BULK_BYTES {
-                return Err(Malformed("a call is longer than the limit of 2 GiB"));
-            }
-            self.more.resize(start + bulk_bytes, 0);
-            frame.read(bulk_at, &mut self.more[start..]);
-        }
-        if matches!(request, Request::More) {
-            return Ok(None);
-        }
-        self.tickets += 1;
-        Ok(Some(Call { ticket: self.tickets, route, request, bulk: std::mem::take(&mut self.more), staged }))
-    }
-
     fn arrive(&mut self, call: Call) -> Result<(), Malformed> {
         if call.request.is_fence() {
             self.worker.progress.open.insert(call.ticket);
@@ -121,7 +95,7 @@ impl Dispatcher {
             let overtakes = !self.behind_barrier.is_empty() || self.queues.blocks(&self.claims(&call));
             return self.worker.execute(call, overtakes);
         }
-        if self.barrier.is_empty() && self.behind_barrier.is_empty() {
+        if self.barrier.is_empty() && self.behind_barrier.is_empty() && !self.intake.lacks(&call) {
             return self.admit(call);
         }
         self.count_parked(&call)?;
@@ -167,7 +141,11 @@ impl Dispatcher {
                 continue;
             }
             self.barrier.retain(|ticket| self.worker.progress.open.contains(ticket));
-            let Some(call) = self.behind_barrier.pop_front_if(|_| self.barrier.is_empty()) else { return Ok(made > 0) };
+            let Some(call) =
+                self.behind_barrier.pop_front_if(|call| self.barrier.is_empty() && !self.intake.lacks(call))
+            else {
+                return Ok(made > 0);
+            };
             self.parked_bytes -= weight(&call);
             self.admit(call)?;
         }

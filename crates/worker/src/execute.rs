@@ -86,7 +86,7 @@ impl Worker {
         use Request::*;
         let (ticket, route, bulk) = (call.ticket, call.route, &mut call.bulk);
         match &call.request {
-            More | Barrier { .. } | Patch { .. } | AwaitStep { .. } => Ok(()),
+            Piece(_) | Barrier { .. } | Patch { .. } | AwaitStep { .. } => Ok(()),
             &Hello { session, base, device_bytes, host_bytes } => self.greet(session, base, device_bytes, host_bytes),
             &Driver { opcode } => self.forward(opcode, stream, bulk),
 
@@ -140,7 +140,7 @@ impl Worker {
                 Ok(())
             }
 
-            &Upload { to, extent, .. } => self.upload(route.stream, to, extent, call.staged.take()),
+            &Upload { to, extent, .. } => self.upload(route, to, extent, call.staged.take(), bulk),
             &Download { from, extent } => self.download(route, ticket, from, extent),
             Copy(transfer) => self.copy(stream, transfer),
 

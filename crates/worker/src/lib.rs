@@ -36,6 +36,7 @@ mod forward;
 mod graph;
 mod handles;
 mod host;
+mod intake;
 mod launch;
 mod memory;
 mod node;

@@ -5,9 +5,11 @@ use std::os::fd::OwnedFd;
 pub use outboard_wire::request::ParcelKey;
 
 /// The GPUs of one session, in the order in which its client numbers them.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Grant {
     pub devices: Vec<GrantedDevice>,
+    /// The file of the tenant's cache, and how many bytes it may hold.
+    pub cache: Option<(std::fs::File, u64)>,
 }
 
 #[derive(Clone, Debug)]

@@ -14,6 +14,7 @@ use crate::code::Programs;
 use crate::context::Context;
 use crate::handles::Handles;
 use crate::host::Host;
+use crate::intake::Cache;
 use crate::memory::Memory;
 use crate::outbox::Outbox;
 use crate::output::Output;
@@ -36,6 +37,7 @@ pub struct Call {
 pub struct Worker {
     pub driver: &'static Driver,
     pub outbox: Outbox,
+    pub cache: Option<Cache>,
     pub output: Output,
     pub grant: Grant,
     pub supervisor: Box<dyn Supervisor>,
@@ -58,7 +60,7 @@ impl Worker {
         driver: &'static Driver,
         writer: Writer,
         shared_file: Option<OwnedFd>,
-        grant: Grant,
+        mut grant: Grant,
         supervisor: Box<dyn Supervisor>,
     ) -> io::Result<Worker> {
         // The client enforces CUDA's rules on capture; our own polling and allocating must break none.
@@ -66,7 +68,8 @@ impl Worker {
         let _ = cu!(driver, cuThreadExchangeStreamCaptureMode(&raw mut mode));
         Ok(Worker {
             driver,
-            outbox: Outbox::new(writer),
+            outbox: Outbox::new(writer, shared_file.is_none()),
+            cache: grant.cache.take().map(|(file, capacity_bytes)| Cache::new(file, capacity_bytes)),
             output: Output::capture()?,
             memory: Memory::new(grant.devices.len()),
             grant,

@@ -49,6 +49,9 @@ pub struct Args {
     /// The longest that a session may outlive its connection
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
     max_keep: Duration,
+    /// Disk space for each tenant's model weights and code, so that they cross the network once; 0 keeps none
+    #[arg(long, value_name = "SIZE", default_value = "16G", value_parser = parse_cache)]
+    cache: u64,
     #[arg(long, hide = true)]
     role: Option<Role>,
 }
@@ -208,6 +211,7 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
             sessions: args.max_sessions as usize,
             sessions_per_tenant: args.max_tenant_sessions as usize,
             keep: args.max_keep.max(Duration::from_secs(1)),
+            cache_bytes: args.cache,
         },
     })?;
     let (mut signals, stopper) = (signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?, server.clone());
@@ -265,5 +269,14 @@ mod tests {
             ["h:7", "h:9", "[::1]:7", "[::1]:9"].map(|it| Some(it.into()))
         );
         assert_eq!(["", "h:0", "::1"].map(advertised), [None, None, None]);
+    }
+}
+
+fn parse_cache(text: &str) -> Result<u64, String> {
+    match text.parse() {
+        _ if text.trim() == "0" => Ok(0),
+        Ok(Size::Bytes(bytes)) => Ok(bytes),
+        Ok(Size::Percent(_)) => Err("a cache's size cannot be a share; write it like 16G".into()),
+        Err(error) => Err(error.to_string()),
     }
 }

@@ -124,7 +124,9 @@ fn serve(
     orders: Channel,
     notices: Arc<Channel>,
 ) -> Result<()> {
-    let Order::Start { devices, credentials, grace } = order else { bail!("the first order was not to start") };
+    let Order::Start { devices, credentials, grace, cache_bytes } = order else {
+        bail!("the first order was not to start")
+    };
     let (link, acceptor) = match credentials {
         Some(credentials) => Link::tls_worker(&credentials, grace).map(|(link, acceptor)| (link, Some(acceptor))),
         None => Link::shared_worker(files.pop().context("the server sent no socket")?).map(|link| (link, None)),
@@ -132,7 +134,7 @@ fn serve(
     .context("cannot make the link")?;
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
     let devices = devices.iter().map(|it| GrantedDevice { ordinal: it.ordinal, memory_bytes: it.memory_bytes });
-    let grant = Grant { devices: devices.collect() };
+    let grant = Grant { devices: devices.collect(), cache: files.pop().map(|file| (file.into(), cache_bytes)) };
     outboard_worker::serve(driver, link, grant, Box::new(supervisor::Server(notices))).map_err(|error| anyhow!(error))
 }
 

@@ -1,9 +1,6 @@
 //! What can be asked of a kernel or a function, attributes aside. Runtimes pass either kind of handle for the other.
 
-use outboard_wire::shapes::FunctionInfo;
-
 use super::{Kernel, explain};
-use crate::client::decode;
 use crate::memo::Effect;
 use crate::prelude::*;
 
@@ -16,35 +13,28 @@ impl Client {
         }
     }
 
-    /// Checks that a kernel exists, by learning its parameters. With a current context, the same round trip brings
-    /// all that its launch will need.
-    pub(super) fn learn_params(&mut self, kernel: Id) -> Outcome {
+    /// With a current context, the same round trip brings all that the kernel's launch will need.
+    pub(super) fn check_exists(&mut self, kernel: Id) -> Outcome {
         let Kernel { code, name, params: None, .. } = self.code.kernel(kernel)? else { return Ok(()) };
         let (code, name) = (*code, name.clone());
-        let (owner, fingerprint) = self.code.code(code).map(|code| (code.context, code.fingerprint))?;
-        if let Some(context) = owner.or(current().ok()) {
+        if let Ok(context) = current() {
             return self.resolve(kernel, Some(context)).map(drop);
         }
-        let (session, request) = (
-            process()?.session_of(code, Kind::Code)?,
-            Request::FindFunction { code, name: name.clone(), id: Id::NONE },
-        );
-        let answer = self.remember(
-            ("kernel", fingerprint, name, session.number),
-            Effect::None,
-            session.target().writing(code),
-            &request,
-            &[],
-        );
+        let session = process()?.session_of(code, Kind::Code)?;
+        let question = ("kernel", self.code.code(code)?.fingerprint, name.clone(), session.models());
+        let request = Request::FindFunction { code, name, id: Id::NONE };
+        let found = self.remember(question, Effect::None, session.target().writing(code), &request, &[]);
         let contents = &self.code.code(code)?.contents;
-        let info: FunctionInfo = decode(&mut &answer.map_err(|error| explain(error, contents, session))?[..])?;
-        self.code.kernel(kernel).map(|kernel| kernel.params = Some(info.params))
+        found.map(drop).map_err(|error| explain(error, contents, session))
     }
 
     /// The offset and size of each parameter.
     pub fn params_of(&mut self, handle: Id) -> Outcome<&[(u32, u32)]> {
         let kernel = self.kernel_behind(handle)?;
-        self.learn_params(kernel)?;
+        if self.code.kernel(kernel)?.params.is_none() {
+            let context = self.context_on(current().map_or(0, |context| context.ordinal))?;
+            self.resolve(handle, Some(context))?;
+        }
         self.code.kernel(kernel)?.params.as_deref().ok_or(CUDA_ERROR_INVALID_HANDLE)
     }
 }

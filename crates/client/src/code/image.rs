@@ -1,14 +1,45 @@
 //! Finds the bytes of a code image. Load calls give an address and no length, so the image's own headers must tell it,
 //! and they may lie.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 
 use outboard_image::Kind;
 use rustix::mm::{self, MsyncFlags};
 
+use super::jit::Options;
+use super::{Fingerprint, fingerprint, fingerprint_of_bytes};
+use crate::device::Device;
 use crate::errors::say_once;
 use crate::prelude::{CUDA_ERROR_FILE_NOT_FOUND, CUDA_ERROR_INVALID_IMAGE, Items, Outcome, require};
+
+/// An image as it is sent.
+pub struct Image<'a> {
+    pub bytes: Cow<'a, [u8]>,
+    /// Of the bytes and the compiler's options.
+    pub fingerprint: Fingerprint,
+    /// The architectures that the program's image holds, for messages.
+    pub contents: String,
+}
+
+impl<'a> Image<'a> {
+    /// Leaves out what the devices could never use, which is most of a library.
+    pub fn for_devices(whole: &'a [u8], devices: &[Device], options: &Options) -> Outcome<Image<'a>> {
+        let mut architectures = Vec::from_iter(devices.iter().map(Device::architecture));
+        architectures.dedup();
+        let bytes = match architectures[..] {
+            [only] => outboard_image::for_architecture(whole, only).map_err(damaged)?,
+            _ => whole.into(),
+        };
+        let fingerprint = fingerprint(&(fingerprint_of_bytes(&bytes), &options.wanted.values));
+        Ok(Image { bytes, fingerprint, contents: outboard_image::describe(whole) })
+    }
+
+    pub fn into_owned(self) -> Image<'static> {
+        Image { bytes: self.bytes.into_owned().into(), ..self }
+    }
+}
 
 /// Whether a page can be read. The kernel reads it for us, so a bad address is an error and not a crash.
 fn readable(page: u64) -> bool {

@@ -51,6 +51,18 @@ impl Options {
         Ok(options)
     }
 
+    pub fn wants_report(&self) -> bool {
+        self.time != 0 || self.wanted.info_log_bytes != 0 || self.wanted.error_log_bytes != 0
+    }
+
+    /// For use after the call, when the program's addresses are no longer valid.
+    pub fn without_report(&self) -> Options {
+        Options {
+            wanted: JitOptions { values: self.wanted.values.clone(), ..Default::default() },
+            ..Default::default()
+        }
+    }
+
     /// Takes a report off the front of an answer, if it has one, and writes it where the program asked.
     pub fn report(&self, answer: &mut &[u8]) -> Outcome {
         let Ok(report) = decode::<JitReport>(answer) else { return Ok(()) };

@@ -49,7 +49,7 @@ pub fn unload(id: Id) -> Outcome {
 pub fn kernel(out: &mut Id, id: Id, name: &CStr) -> Outcome {
     let mut client = lock_for(id)?;
     let kernel = client.kernel_named(id, name)?;
-    client.learn_params(kernel).map(|()| *out = kernel)
+    client.check_exists(kernel).map(|()| *out = kernel)
 }
 
 pub fn kernel_count(out: &mut u32, id: Id) -> Outcome {

@@ -15,7 +15,7 @@ use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
 use outboard_wire::frame;
-use outboard_wire::shapes::{FunctionInfo, Global, JitOptions};
+use outboard_wire::shapes::{FunctionInfo, Global};
 use serde::Serialize;
 
 use crate::client::decode;
@@ -27,6 +27,7 @@ use crate::order::Scope;
 use crate::prelude::*;
 use crate::process::dotted;
 use attributes::Setting;
+use image::Image;
 
 /// Names something by its content, for remembering answers about it.
 pub type Fingerprint = [u8; 16];
@@ -38,8 +39,8 @@ pub fn fingerprint(value: &impl Serialize) -> Fingerprint {
 }
 
 fn fingerprint_of_bytes(bytes: &[u8]) -> Fingerprint {
-    let hash = blake3::hash(bytes);
-    std::array::from_fn(|index| hash.as_bytes()[index])
+    let hash = outboard_cache::hash(bytes);
+    std::array::from_fn(|index| hash[index])
 }
 
 pub struct Code {
@@ -50,7 +51,7 @@ pub struct Code {
     contents: String,
     /// The sessions that have it, and what the others would need to load it.
     loaded: Vec<usize>,
-    source: Option<Arc<(Vec<u8>, JitOptions)>>,
+    source: Option<Arc<(Image<'static>, jit::Options)>>,
     kernels: Map<CString, Id>,
 }
 
@@ -132,9 +133,7 @@ impl Programs {
 
 /// Tells the user why a GPU cannot take some code, which the error's number alone does not.
 fn explain(error: CUresult, contents: &str, session: &Session) -> CUresult {
-    let gpu = process()
-        .ok()
-        .and_then(|process| process.devices.iter().find(|device| device.session.number == session.number));
+    let gpu = session.devices().next();
     let (server, result) = (&session.server, spelt(error));
     match (error, gpu) {
         (CUDA_ERROR_NO_BINARY_FOR_GPU, Some(gpu)) => say_once(format_args!(
@@ -152,42 +151,33 @@ fn explain(error: CUresult, contents: &str, session: &Session) -> CUresult {
 }
 
 impl Client {
-    /// Sends an image, less what the session's GPUs could never use. Gives the compiler's report too.
-    fn send_image(&mut self, target: Target, request: &Request, image: &[u8]) -> Outcome<crate::session::Reply> {
-        let gpus = process()?.devices.iter().filter(|device| device.session.number == target.session.number);
-        let mut architectures = Vec::from_iter(gpus.map(|device| device.architecture()));
-        architectures.dedup();
-        let needed = match architectures[..] {
-            [only] => {
-                self.unlocked(|| outboard_image::for_architecture(image, only)).map_err(|_| CUDA_ERROR_INVALID_IMAGE)?
-            }
-            _ => image.into(),
-        };
-        let mut reply = self.exchange(target, request, &needed)?;
-        reply.result = reply.result.map_err(|error| explain(error, &outboard_image::describe(image), target.session));
-        Ok(reply)
+    /// Loads an image in one session. It waits, unless the same GPUs are known to take it and no report is wanted.
+    fn send_image(&mut self, target: Target, id: Id, image: &Image, options: &jit::Options) -> Outcome {
+        let library = target.route.context == Id::NONE;
+        let target = Target { reusable: true, ..target.writing(id) };
+        let request = Request::LoadCode { id, library, options: options.wanted.clone() };
+        let known = self.memo.recall(("load", image.fingerprint, library, target.session.models()));
+        if known.is_ok() && !options.wants_report() {
+            return self.submit(target, &request, &image.bytes, true);
+        }
+        let reply = self.exchange(target, &request, &image.bytes)?;
+        options.report(&mut &reply.answer[..])?;
+        reply.result.map_err(|error| explain(error, &image.contents, target.session))?;
+        known.err().into_iter().for_each(|question| self.memo.learn(question, Ok(Vec::new())));
+        Ok(())
     }
 
     /// Loads a module into a context, or with none a library.
-    fn load(&mut self, context: Option<&'static Context>, image: &[u8], options: &jit::Options) -> Outcome<Id> {
-        let (process, library) = (process()?, context.is_none());
+    fn load(&mut self, context: Option<&'static Context>, whole: &[u8], options: &jit::Options) -> Outcome<Id> {
+        let process = process()?;
         let session = context.or(current().ok()).map_or(process.device(0)?.session, |context| context.session);
-        let (id, target) = (self.new_id(Kind::Code, session), context.map_or(session.target(), Context::target));
-        let reply = self.send_image(
-            target.writing(id),
-            &Request::LoadCode { id, library, options: options.wanted.clone() },
-            image,
-        )?;
-        options.report(&mut &reply.answer[..]).and(reply.result)?;
-        let (fingerprint, contents) = self.unlocked(|| {
-            (fingerprint(&(fingerprint_of_bytes(image), &options.wanted.values)), outboard_image::describe(image))
-        });
-        let source =
-            (library && process.sessions.len() > 1).then(|| Arc::new((image.to_vec(), options.wanted.clone())));
-        self.code.code.insert(
-            id,
-            Code { context, fingerprint, contents, loaded: vec![session.number], source, kernels: Map::default() },
-        );
+        let image = self.unlocked(|| Image::for_devices(whole, &process.devices, options))?;
+        let id = self.new_id(Kind::Code, session);
+        self.send_image(context.map_or(session.target(), Context::target), id, &image, options)?;
+        let (fingerprint, contents, loaded) = (image.fingerprint, image.contents.clone(), vec![session.number]);
+        let travels = context.is_none() && process.sessions.len() > 1;
+        let source = travels.then(|| Arc::new((image.into_owned(), options.without_report())));
+        self.code.code.insert(id, Code { context, fingerprint, contents, loaded, source, kernels: Map::default() });
         Ok(id)
     }
 
@@ -198,13 +188,7 @@ impl Client {
             return Ok(());
         }
         let (image, options) = &*code.source.clone().ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
-        let loaded = self
-            .send_image(
-                session.target().writing(id),
-                &Request::LoadCode { id, library: true, options: options.clone() },
-                image,
-            )?
-            .result;
+        let loaded = self.send_image(session.target(), id, image, options);
         // Another thread may have got there first, in which case the worker has refused the id.
         loaded.or_else(|error| if error == CUDA_ERROR_INVALID_HANDLE { Ok(()) } else { Err(error) })?;
         self.code.code(id).map(|code| code.loaded.push(session.number))
@@ -223,7 +207,7 @@ impl Client {
         }
         self.code.forget(id);
         sessions.into_iter().try_for_each(|session| {
-            self.send(context.map_or(session.target(), Context::target), &Request::UnloadCode { id }, &[])
+            self.send(context.map_or(session.target(), Context::target).writing(id), &Request::UnloadCode { id }, &[])
         })
     }
 
@@ -243,9 +227,12 @@ impl Client {
     fn all_kernels(&mut self, code: Id) -> Outcome<Vec<Id>> {
         let Code { context, fingerprint, .. } = *self.code.code(code)?;
         let session = process()?.session_of(code, Kind::Code)?;
-        let (target, question) =
-            (context.map_or(session.target_with_context(), Context::target), ("kernels", fingerprint, session.number));
-        let answer = self.remember(question, Effect::None, target, &Request::ListKernels { code }, &[])?;
+        let (target, question) = (
+            context.map_or(session.target_with_context(), Context::target),
+            ("kernels", fingerprint, session.models()),
+        );
+        let answer =
+            self.remember(question, Effect::None, target.reading(code), &Request::ListKernels { code }, &[])?;
         decode::<Vec<CString>>(&mut &answer[..])?.iter().map(|name| self.kernel_named(code, name)).collect()
     }
 
@@ -258,7 +245,9 @@ impl Client {
         let Kernel { code, name, functions, .. } = self.code.kernel(kernel)?;
         functions.push((context.id, id));
         let (code, name) = (*code, name.clone());
-        let unset = fingerprint(&(self.code.code(code)?.fingerprint, name, context.device()?.model, context.green));
+        // A green context has only some multiprocessors, so what is learnt there holds nowhere else.
+        let unique = context.green.some().and_then(|_| outboard_pool::random::<16>().ok());
+        let unset = fingerprint(&(self.code.code(code)?.fingerprint, name, context.device()?.model, unique));
         self.code.functions.insert(
             id,
             Function { kernel, context, attributes: Vec::new(), settings: Vec::new(), unset, fingerprint: unset },
@@ -287,7 +276,7 @@ impl Client {
         let answer = self.remember(
             ("function", unset),
             Effect::Finds,
-            context.target().writing(id),
+            context.target().reading(code).writing(id),
             &Request::FindFunction { code, name, id },
             &[],
         );

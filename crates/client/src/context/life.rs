@@ -46,13 +46,15 @@ pub fn stop(context: &'static Context) -> Outcome {
     client.abandon_captures(context);
     let _ = client.synchronize(Scope::Context(context));
     let _ = client.free_host_memory_of(context);
+    let _ = client.free_slots_of(context);
     let _ = client.free_memory_of(context);
     let _ = client.forget_arrays_of(context);
     client.textures.retain(|(_, owner, _), _| *owner != context.id);
     client.events.retain(|_, event| event.context.id != context.id);
     client.code.forget_context(context);
     client.forget_streams_of(context);
-    let destroyed = client.ask(context.target(), &Request::DestroyContext);
+    // Mostly the process is exiting, and need not wait. A failure, though, must not be heard of after it is cleared.
+    let destroyed = client.submit(context.target(), &Request::DestroyContext, &[], context.check().is_ok());
     context.failure.store(CUDA_SUCCESS, Release);
     context.unique_id.store(client.new_number(), Release);
     destroyed

@@ -45,6 +45,7 @@ pub struct Record {
     pub info: ContextInfo,
     pub legacy_stream: Id,
     pub retained: u32,
+    pub slots: crate::copy::bounce::Slots,
     /// An event of ours that all its future work must follow.
     pub awaited: Id,
 }
@@ -77,7 +78,14 @@ impl Context {
         let context = &*Box::leak(Box::new(context));
         state.contexts.insert(
             id,
-            Record { context, info: Default::default(), legacy_stream: Id::NONE, retained: 0, awaited: Id::NONE },
+            Record {
+                context,
+                info: Default::default(),
+                legacy_stream: Id::NONE,
+                retained: 0,
+                slots: Default::default(),
+                awaited: Id::NONE,
+            },
         );
         session.inbox.lock().contexts.insert(id, context);
         context
@@ -92,7 +100,7 @@ impl Context {
     }
 
     pub fn target(&self) -> Target {
-        Target { session: self.session, route: Route { context: self.id, ..Default::default() } }
+        Target::new(self.session, Route { context: self.id, ..Default::default() })
     }
 
     /// Reports a sticky error, or the loss of the link.

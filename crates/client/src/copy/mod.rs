@@ -1,6 +1,7 @@
 //! Every copy, whatever its shape. Each end is first found in our own tables, as NVIDIA's driver finds it in its own
 //! whatever the call's name says; then the copy is either the worker's alone, or its bytes pass through the link.
 
+pub mod bounce;
 pub mod linear;
 pub mod shaped;
 mod through;

@@ -8,7 +8,7 @@ use outboard_wire::shapes::{Side, Transfer};
 use super::rows;
 use crate::order::Scope;
 use crate::prelude::*;
-use crate::session::Fence;
+use crate::session::{Fence, MIN_CACHED_BYTES};
 use crate::stream::Lane;
 use crate::threads::FEEDER;
 
@@ -77,16 +77,8 @@ impl Client {
         if blocking && (unsettled || !self.may_defer_waits()) {
             self.wait_if_visible(Scope::Stream(lane))?;
         }
-        let mut buffer = Vec::new();
-        for (index, part) in parts(transfer).enumerate() {
-            if index > 0 {
-                // Also lets other threads in.
-                self.unlocked(|| ());
-                self.throttle(lane)?;
-            }
-            let request = Request::Upload { to: part.to, extent: part.extent, held: false };
-            self.submit(lane.target(), &request, source(&part, &mut buffer), sure)?;
-        }
+        let bounced = sure.then(|| self.bounce_up(lane, transfer)).flatten();
+        bounced.unwrap_or_else(|| self.send_rows(lane, transfer, sure))?;
         match blocking {
             true if self.order.strict => self.synchronize(Scope::Stream(lane)),
             true => self.order_after(Scope::Stream(lane)),
@@ -94,8 +86,29 @@ impl Client {
         }
     }
 
+    fn send_rows(&mut self, lane: Lane, transfer: Transfer, sure: bool) -> Outcome {
+        // Weights go to addresses that nothing was uploaded to before. A stream of data keeps using the same ones, and
+        // so is never hashed or stored.
+        let large = transfer.to.span(transfer.extent).filter(|span| span.end - span.start >= MIN_CACHED_BYTES as u64);
+        let reusable = large.is_some_and(|span| self.memory.is_first_upload(lane.context.session, span));
+        let (target, mut buffer) = (Target { reusable, ..lane.target() }, Vec::new());
+        for (index, part) in parts(transfer).enumerate() {
+            if index > 0 {
+                // Also lets other threads in.
+                self.unlocked(|| ());
+                self.throttle(lane)?;
+            }
+            let request = Request::Upload { to: part.to, extent: part.extent, held: false };
+            self.submit(target, &request, source(&part, &mut buffer), sure)?;
+        }
+        Ok(())
+    }
+
     /// The receiver puts the bytes in place as they arrive.
     pub(super) fn download(&mut self, lane: Lane, transfer: Transfer, sure: bool, wait: bool) -> Outcome {
+        if let Some(copied) = (sure && wait).then(|| self.bounce_down(lane, transfer)).flatten() {
+            return copied.and(self.synchronize(Scope::Stream(lane)));
+        }
         let judged = !sure && !self.may_be_held(lane.target());
         let target = if judged { lane.target().replying() } else { lane.target() };
         let mut tickets = Vec::new();

@@ -11,6 +11,7 @@ fn make(graph: Id, flags: u64) -> Outcome<(Outcome<Id>, Id, CUgraphInstantiateRe
         return refuse("launching a graph from the device");
     }
     let (target, mut client) = (target(graph, Kind::Graph)?, lock()?);
+    client.restore_graph_memory(graph)?;
     let id = client.new_id(Kind::GraphExec, target.session);
     let reply = client.exchange(target, &Request::Instantiate { id, graph, flags }, &[])?;
     let (at_fault, reason) = decode(&mut &reply.answer[..]).unwrap_or((Id::NONE, CUDA_GRAPH_INSTANTIATE_ERROR));
@@ -41,6 +42,7 @@ pub fn instantiate_with_params(out: &mut Id, graph: Id, params: &mut CUDA_GRAPH_
 
 pub fn update(exec: Id, graph: Id, info: &mut CUgraphExecUpdateResultInfo) -> Outcome {
     let mut client = lock()?;
+    client.restore_graph_memory(graph)?;
     let reply = client.exchange(target(exec, Kind::GraphExec)?, &Request::UpdateExec { exec, graph }, &[])?;
     let (result, node, from_node) =
         decode(&mut &reply.answer[..]).unwrap_or((CU_GRAPH_EXEC_UPDATE_ERROR, Id::NONE, Id::NONE));

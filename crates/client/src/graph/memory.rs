@@ -1,6 +1,7 @@
 //! Memory that graphs allocate. It is taken from the heap when the node is made, and so is counted like any other, and
 //! stays while a graph or an instance holds it, or while a launch has left it allocated.
 
+use outboard_wire::Set;
 use outboard_wire::request::Edges;
 use outboard_wire::shapes::NodeParams;
 
@@ -8,7 +9,7 @@ use super::{StandIn, nodes, read_edges};
 use crate::device::device;
 use crate::memory::pool_settings::device_at;
 use crate::memory::pools::Gauge;
-use crate::memory::{Allocation, Origin};
+use crate::memory::{Allocation, Origin, heap};
 use crate::order::Scope;
 use crate::prelude::*;
 use crate::stream::Lane;
@@ -27,6 +28,8 @@ pub struct Holdings {
 pub struct GraphMemory {
     held: Map<Id, Holdings>,
     gauges: Map<CUdevice, Gauge>,
+    /// Allocations that have only their addresses until they are next needed.
+    pub trimmed: Set<u64>,
 }
 
 impl GraphMemory {
@@ -127,12 +130,26 @@ impl Client {
         old.map_or(Ok(()), |old| self.release_holdings(&old))
     }
 
+    /// Gives a graph or an instance the memory back that was trimmed from it.
+    pub(super) fn restore_graph_memory(&mut self, holder: Id) -> Outcome {
+        let made = self.graphs.memory.held.get(&holder).into_iter().flat_map(|holdings| &holdings.made);
+        let trimmed = made.filter(|address| self.graphs.memory.trimmed.contains(address));
+        for allocation in Vec::from_iter(trimmed.filter_map(|address| self.memory.find(*address).cloned())) {
+            self.reoccupy(allocation.ordinal, heap::extent(&allocation))?;
+            self.graphs.memory.trimmed.remove(&allocation.address);
+            let gauge = self.graphs.memory.gauge(allocation.ordinal);
+            gauge.set(gauge.now + allocation.len_bytes);
+        }
+        Ok(())
+    }
+
     /// Runs `launch` for an instance, and notes what it allocates and frees.
     pub(super) fn with_graph_memory(&mut self, exec: Id, launch: impl FnOnce(&mut Client) -> Outcome) -> Outcome {
         let Some(Holdings { made, freed, auto_free }) = self.graphs.memory.held.get(&exec).cloned() else {
             return launch(self);
         };
         require(auto_free || made.iter().all(|address| !matches!(self.graph_allocation(*address), Ok((_, true)))))?;
+        self.restore_graph_memory(exec)?;
         launch(self)?;
         let changes = made.into_iter().map(|address| (address, true)).chain(freed.iter().map(|freed| (freed.0, false)));
         changes.for_each(|(address, now)| _ = self.graph_allocation(address).map(|(_, allocated)| *allocated = now));
@@ -232,5 +249,17 @@ pub fn set_attribute(ordinal: CUdevice, which: CUgraphMem_attribute, value: u64)
 }
 
 pub fn trim(ordinal: CUdevice) -> Outcome {
-    lock()?.trim_heap(ordinal, 0).map(drop)
+    let mut client = lock()?;
+    if client.graphs.captures.is_empty() {
+        client.order_after(Scope::Session(device(ordinal)?.session))?;
+        let unused =
+            |it: &&Allocation| it.ordinal == ordinal && matches!(it.origin, Origin::Graph { allocated: false, .. });
+        for allocation in Vec::from_iter(client.memory.allocations.values().filter(unused).cloned()) {
+            if client.graphs.memory.trimmed.insert(allocation.address) {
+                client.vacate(ordinal, heap::extent(&allocation));
+                client.graphs.memory.gauge(ordinal).now -= allocation.len_bytes;
+            }
+        }
+    }
+    client.trim_heap(ordinal, 0).map(drop)
 }

@@ -75,6 +75,25 @@ impl Client {
         len.and_then(|len| self.host.spaces[session.number].take(len, BLOCK_BYTES)).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
     }
 
+    /// Takes blocks and puts memory behind them, which on one host the worker pins too.
+    pub fn allocate_blocks(&mut self, context: &'static Context, len_bytes: u64) -> Outcome<Range<u64>> {
+        let (session, blocks) = (context.session, self.take_blocks(context.session, len_bytes)?);
+        let mut made = map_blocks(session, &blocks, READ_WRITE);
+        if made.is_ok() && session.shared_file.is_some() {
+            let request =
+                Request::Pin { address: blocks.start, len_bytes: len_bytes.next_multiple_of(8), mirror: false };
+            made = self.ask(context.target(), &request);
+        }
+        made.inspect_err(|_| _ = self.free_blocks(context, blocks.clone(), None)).map(|()| blocks)
+    }
+
+    pub fn free_blocks(&mut self, context: &'static Context, blocks: Range<u64>, pinned_at: Option<u64>) -> Outcome {
+        // Waited for, so that no patch of an old mirror arrives once the address has a new one.
+        let unpinned = pinned_at.map_or(Ok(()), |address| self.ask(context.target(), &Request::Unpin { address }));
+        self.host.spaces[context.session.number].give(blocks.clone());
+        map_blocks(context.session, &blocks, ProtFlags::empty()).and(unpinned)
+    }
+
     pub fn allocate_host_memory(
         &mut self,
         context: &'static Context,
@@ -82,21 +101,11 @@ impl Client {
         len_bytes: u64,
         flags: u32,
     ) -> Outcome<u64> {
-        let session = context.session;
         context.check()?;
-        let blocks = self.take_blocks(session, len_bytes)?;
-        let mut region = self.new_region(context, source, blocks.start, len_bytes, flags);
-        let mut made = map_blocks(session, &blocks, READ_WRITE);
-        if made.is_ok() && session.shared_file.is_some() {
-            let len_bytes = region.device_words().end - blocks.start;
-            made = self.ask(context.target(), &Request::Pin { address: blocks.start, len_bytes, mirror: false });
-            region.reach = Reach::Shared;
-        }
-        if let Err(error) = made {
-            self.host.spaces[session.number].give(blocks.clone());
-            return map_blocks(session, &blocks, ProtFlags::empty()).and(Err(error));
-        }
-        self.add_region(region).map(|()| blocks.start)
+        let address = self.allocate_blocks(context, len_bytes)?.start;
+        let reach = if context.session.shared_file.is_some() { Reach::Shared } else { Reach::None };
+        let region = Region { reach, ..self.new_region(context, source, address, len_bytes, flags) };
+        self.add_region(region).map(|()| address)
     }
 
     fn add_region(&mut self, region: Region) -> Outcome {
@@ -132,13 +141,7 @@ impl Client {
             return unsafe { mm::munmap(address as _, region.len_bytes as usize) }
                 .map_err(|_| CUDA_ERROR_OPERATING_SYSTEM);
         }
-        // Waited for, so that no patch of the old mirror arrives once the address has a new one.
-        let unpinned = match region.reach {
-            Reach::None => Ok(()),
-            _ => self.ask(region.context.target(), &Request::Unpin { address: pinned_at }),
-        };
-        self.host.spaces[session.number].give(blocks(&region));
-        map_blocks(session, &blocks(&region), ProtFlags::empty()).and(unpinned)
+        self.free_blocks(region.context, blocks(&region), (region.reach != Reach::None).then_some(pinned_at))
     }
 
     pub fn drop_regions(&mut self, which: impl Fn(&Region) -> bool) -> Outcome {

@@ -68,6 +68,14 @@ impl Heap {
         chunks.map(move |chunk| (chunk, range.end.min(chunk + size) - range.start.max(chunk)))
     }
 
+    /// The chunks that a range lacks, and their price.
+    fn missing(&self, range: Range<u64>) -> (Vec<u64>, u64) {
+        let missing =
+            Vec::from_iter(self.parts(range).map(|part| part.0).filter(|chunk| !self.chunks.contains_key(chunk)));
+        let price = missing.len() as u64 * self.chunk_bytes;
+        (missing, price)
+    }
+
     /// What the program could still allocate without asking the server.
     pub fn spare_bytes(&self) -> u64 {
         self.credit_bytes + self.chunks.len() as u64 * self.chunk_bytes - self.used_bytes
@@ -94,10 +102,7 @@ impl Client {
                 self.reclaim(ordinal)?;
                 continue;
             };
-            let missing = Vec::from_iter(
-                heap.parts(range.clone()).map(|part| part.0).filter(|chunk| !heap.chunks.contains_key(chunk)),
-            );
-            let price = missing.len() as u64 * heap.chunk_bytes;
+            let (missing, price) = heap.missing(range.clone());
             if price == 0 || (swept && price <= heap.credit_bytes) {
                 return self.occupy(ordinal, range.clone(), &missing).map(|()| range.start);
             }
@@ -128,14 +133,38 @@ impl Client {
 
     /// No unfinished work may use the range, unless a barrier has been put after it.
     pub fn give_to_heap(&mut self, ordinal: CUdevice, range: Range<u64>) {
+        self.vacate(ordinal, range.clone());
+        self.give_addresses(ordinal, range);
+    }
+
+    /// For a range that has been vacated.
+    pub fn give_addresses(&mut self, ordinal: CUdevice, range: Range<u64>) {
+        self.heap(ordinal).into_iter().for_each(|heap| heap.free.give(range.clone()));
+    }
+
+    /// Puts memory behind a range again that was vacated.
+    pub fn reoccupy(&mut self, ordinal: CUdevice, range: Range<u64>) -> Outcome {
+        loop {
+            let heap = self.heap(ordinal)?;
+            let (missing, price) = heap.missing(range.clone());
+            if price <= heap.credit_bytes {
+                return self.occupy(ordinal, range, &missing);
+            }
+            if !self.earn(ordinal, price)? {
+                self.reclaim(ordinal)?;
+            }
+        }
+    }
+
+    /// Gives up a range's memory, and keeps its addresses.
+    pub fn vacate(&mut self, ordinal: CUdevice, range: Range<u64>) {
         let Ok(heap) = self.heap(ordinal) else { return };
-        for (chunk, bytes) in heap.parts(range.clone()) {
+        for (chunk, bytes) in heap.parts(range) {
             let used = heap.chunks.entry(chunk).or_default();
             *used -= bytes;
             heap.used_bytes -= bytes;
             heap.empty.extend((*used == 0).then_some(chunk));
         }
-        heap.free.give(range);
     }
 
     /// Gives up empty chunks beyond `keep_bytes`, and credit beyond need. Returns whether any chunk went.

@@ -1,6 +1,6 @@
 //! Device memory. The client chooses every address, and keeps the one table of what lies where.
 
-mod heap;
+pub mod heap;
 pub mod mapping;
 pub mod plain;
 pub mod pointers;
@@ -72,6 +72,8 @@ impl Allocation {
 pub struct Memory {
     /// Each session's free addresses.
     spaces: Vec<Ranges>,
+    /// Each session's addresses to which nothing large has been uploaded.
+    unwritten: Vec<Ranges>,
     /// By device.
     heaps: Vec<heap::Heap>,
     pub allocations: BTreeMap<u64, Allocation>,
@@ -82,6 +84,11 @@ pub struct Memory {
 impl Memory {
     pub fn add_session(&mut self, session: &Session) {
         self.spaces.push(Ranges::of(session.device_range.clone()));
+        self.unwritten.push(Ranges::of(session.device_range.clone()));
+    }
+
+    pub fn is_first_upload(&mut self, session: &Session, span: Range<u64>) -> bool {
+        self.unwritten[session.number].take_at(span.start, span.end - span.start).is_some()
     }
 
     pub fn add_device(&mut self, session: &'static Session, index: u32, memory_bytes: u64) {

@@ -67,6 +67,10 @@ impl Client {
         if let Origin::Imported { .. } = allocation.origin {
             return self.unmap_import(&allocation);
         }
+        if self.graphs.memory.trimmed.remove(&address) {
+            self.give_addresses(allocation.ordinal, heap::extent(&allocation));
+            return Ok(());
+        }
         self.uncount(&allocation);
         self.give_to_heap(allocation.ordinal, heap::extent(&allocation));
         self.tidy_heap(allocation.ordinal)

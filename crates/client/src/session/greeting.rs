@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use outboard_link::{Link, SHARED_FILE_BYTES, Writer};
+use outboard_link::{Link, SHARED_FILE_BYTES};
 use outboard_wire::frame;
 use outboard_wire::notice::Notice;
 use outboard_wire::request::Route;
 use outboard_wire::shapes::Welcome;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::Outbox;
 use super::receive::{self, Receiver};
 use crate::prelude::*;
 use crate::threads;
@@ -67,8 +68,8 @@ fn greet(link: &mut Link, hello: Request) -> Result<Option<Welcome>, String> {
 }
 
 impl Session {
-    /// Gives the session, its writer, and the number of calls sent so far.
-    pub fn open(number: usize, opened: outboard_pool::Session) -> Result<(&'static Session, (Writer, u64)), String> {
+    /// Gives the session and what sends its calls.
+    pub fn open(number: usize, opened: outboard_pool::Session) -> Result<(&'static Session, Outbox), String> {
         let outboard_pool::Session { mut link, server } = opened;
         let fail = |cause: String| format!("cannot use the GPUs at {server}: {cause}");
         let mut sent = 0;
@@ -80,11 +81,12 @@ impl Session {
             }
             sent += 1;
             let welcome = greet(&mut link, Request::Hello { session: number as u8, base, device_bytes, host_bytes });
-            let Some(welcome) = welcome.inspect_err(|_| release(&range)).map_err(fail)? else {
+            let Some(mut welcome) = welcome.inspect_err(|_| release(&range)).map_err(fail)? else {
                 release(&range);
                 continue;
             };
             log::debug!("session {number} is open at {server}, with addresses from {base:#x}");
+            let cached = welcome.cached.take();
             let session: &'static Session = Box::leak(Box::new(Session {
                 number,
                 server: server.clone(),
@@ -103,7 +105,7 @@ impl Session {
             }));
             threads::spawn("outboard-recv", move || receive::serve(session))
                 .map_err(|_| fail("cannot start a thread".into()))?;
-            return Ok((session, (link.writer, sent)));
+            return Ok((session, Outbox::new(session, link.writer, sent, cached)));
         }
         Err(fail("no range of addresses is free at both ends; lift any limit on address space (ulimit -v)".into()))
     }

@@ -2,8 +2,10 @@
 //! received even while a caller holds that lock and waits for room to send.
 
 mod greeting;
+mod outbox;
 mod receive;
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
@@ -17,6 +19,7 @@ use crate::host::mirror::Mirrors;
 use crate::prelude::*;
 use crate::threads::Job;
 use crate::{errors, stats};
+pub use outbox::{MIN_CACHED_BYTES, Outbox};
 
 /// What every call answers once the link has ended.
 pub const LOST: CUresult = CUDA_ERROR_DEVICE_UNAVAILABLE;
@@ -49,6 +52,9 @@ pub struct Inbox {
     /// `None` until the reply has come.
     pub replies: Map<u64, Option<Reply>>,
     pub contexts: Map<Id, &'static Context>,
+    /// Pieces that were offered by their hash, until the worker says whether it has them.
+    offered: VecDeque<Vec<u8>>,
+    offered_bytes: usize,
 }
 
 pub enum Fence {
@@ -108,7 +114,7 @@ pub fn wait_for(tickets: &[Ticket], round_trip: bool) -> Outcome {
 
 impl Session {
     pub fn target(&'static self) -> Target {
-        Target { session: self, route: Default::default() }
+        Target::new(self, Default::default())
     }
 
     pub fn check(&self) -> Outcome {
@@ -140,6 +146,15 @@ impl Session {
             self.check()?;
             self.changed.wait(&mut inbox);
         }
+    }
+
+    /// Keeps a copy of a piece that is about to be offered, once fewer than `max_bytes` are held.
+    fn hold_offered(&'static self, piece: &[u8], max_bytes: usize) -> Outcome {
+        self.wait(|inbox| (inbox.offered_bytes < max_bytes).then_some(()))?;
+        let (piece, mut inbox) = (piece.to_vec(), self.inbox.lock());
+        inbox.offered_bytes += piece.len();
+        inbox.offered.push_back(piece);
+        Ok(())
     }
 
     /// Takes in what has arrived, unless another thread is doing so. Returns whether it did.

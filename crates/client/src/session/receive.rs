@@ -4,14 +4,17 @@
 use std::sync::atomic::Ordering::*;
 
 use outboard_link::{Closed, Frame, Reader};
-use outboard_wire::frame::{self, MAX_BULK_BYTES, Malformed};
+use outboard_wire::frame::{self, MAX_BULK_BYTES, Malformed, PIECE_BYTES};
 use outboard_wire::notice::Notice;
+use outboard_wire::request::Piece;
+use outboard_wire::squeeze;
 
 use super::{Fence, Reply};
 use crate::copy::rows;
 use crate::errors::{say_once, spelt};
 use crate::host::mirror;
 use crate::prelude::*;
+use crate::threads::FEEDER;
 use crate::{callback, stats};
 
 pub struct Receiver {
@@ -58,33 +61,54 @@ fn take(
     scratch: &mut Vec<u8>,
     bulk: &mut Vec<u8>,
 ) -> Result<(), Malformed> {
-    let (notice, mut at) = open(frame, scratch)?;
-    let bulk_bytes = frame.len_bytes() - at;
-    if let Notice::Data { ticket } = notice {
-        let Some(&Fence::Download(side, extent)) = session.inbox.lock().fences.get(&ticket) else {
-            return Err(Malformed("data for no download"));
-        };
-        if extent.iter().product::<u64>() != bulk_bytes as u64 {
-            return Err(Malformed("a download of the wrong length"));
-        }
-        for row in rows(side, extent) {
-            frame.read(at, row.bytes_mut(extent[0] as usize));
-            at += extent[0] as usize;
-        }
-        return Ok(());
+    let (notice, at) = open(frame, scratch)?;
+    let (sent_bytes, start) = (frame.len_bytes() - at, bulk.len());
+    if let (Notice::Data { ticket }, 0) = (&notice, start) {
+        return deliver(session, *ticket, sent_bytes, |offset, row| frame.read(at + offset, row));
     }
-    let start = bulk.len();
-    if start + bulk_bytes > MAX_BULK_BYTES {
+    let len_bytes = if let Notice::Packed { len_bytes } = notice { len_bytes as usize } else { sent_bytes };
+    if len_bytes > PIECE_BYTES || start + len_bytes > MAX_BULK_BYTES {
         return Err(Malformed("an answer is too long"));
     }
-    bulk.resize(start + bulk_bytes, 0);
+    bulk.resize(start + len_bytes, 0);
+    if let Notice::Packed { .. } = notice {
+        scratch.resize(sent_bytes, 0);
+        frame.read(at, scratch);
+        return squeeze::unpack(scratch, &mut bulk[start..]);
+    }
     frame.read(at, &mut bulk[start..]);
     if matches!(notice, Notice::More) { Ok(()) } else { act(session, notice, std::mem::take(bulk)) }
 }
 
+/// Puts a download's rows in place. `read` fills a row from an offset in the bytes that came.
+fn deliver(session: &Session, ticket: u64, len_bytes: usize, read: impl Fn(usize, &mut [u8])) -> Result<(), Malformed> {
+    let Some(&Fence::Download(side, extent)) = session.inbox.lock().fences.get(&ticket) else {
+        return Err(Malformed("data for no download"));
+    };
+    if extent.iter().product::<u64>() != len_bytes as u64 {
+        return Err(Malformed("a download of the wrong length"));
+    }
+    let row_bytes = extent[0] as usize;
+    rows(side, extent).enumerate().for_each(|(index, row)| read(index * row_bytes, row.bytes_mut(row_bytes)));
+    Ok(())
+}
+
 fn act(session: &'static Session, notice: Notice, bulk: Vec<u8>) -> Result<(), Malformed> {
     match notice {
-        Notice::More | Notice::Data { .. } => {}
+        Notice::More | Notice::Packed { .. } => {}
+        Notice::Data { ticket } => {
+            deliver(session, ticket, bulk.len(), |at, row| row.copy_from_slice(&bulk[at..][..row.len()]))?
+        }
+        Notice::Recalled { found } => session.change(|inbox| {
+            let Some(piece) = inbox.offered.pop_front() else { return };
+            inbox.offered_bytes -= piece.len();
+            if !found {
+                FEEDER.post(move || {
+                    _ = lock()
+                        .and_then(|mut client| client.outboxes[session.number].send_piece(Piece::Supplied, &piece))
+                });
+            }
+        }),
         Notice::Reply { ticket, result } => session.change(|inbox| {
             let result = if result == CUDA_SUCCESS { Ok(()) } else { Err(result) };
             inbox.replies.entry(ticket).and_modify(|slot| *slot = Some(Reply { result, answer: bulk }));

@@ -287,7 +287,9 @@ pub unsafe fn cuOccupancyMaxActiveClusters(
     let subject = Subject::of_either(&mut state, function)?;
     let asked = Attributes::of(&config)?.cluster;
     // cuBLAS asks about sizes up to 32, and reads the answer whatever the result.
-    if asked.is_some_and(|size| size.into_iter().fold(1, u32::saturating_mul) > subject.largest_cluster(&state).unwrap_or(0)) {
+    if asked.is_some_and(|size| {
+        size.into_iter().fold(1, u32::saturating_mul) > subject.largest_cluster(&state).unwrap_or(0)
+    }) {
         return put(out, 0);
     }
     let size = subject.cluster(&state, asked)?.ok_or(CUDA_ERROR_INVALID_CLUSTER_SIZE)?;
