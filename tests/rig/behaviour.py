@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import TARGET_DIR, TESTS_DIR, network, product
+from . import TARGET_DIR, TESTS_DIR, costs, network, product
 from .build import Builder, code_for
 from .cases import Case, cases_of
 from .toolkits import Toolkit
@@ -38,6 +38,8 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Ca
             found += cases_of(builder.make(f"{source.stem}-shared", shared, objects))
         if source.stem == "product":
             found += product.cases(program)
+        if source.stem == "costs":
+            found += costs.cases(program)
         if source.stem == "network":
             found += network.cases(program)
         return found

@@ -1,0 +1,186 @@
+#!/usr/bin/env python3
+"""Measures Outboard against the local GPU, and writes every sample to a file that report.py turns into the figures.
+
+Run it as root on a machine with one NVIDIA GPU, PyTorch, torchvision, Transformers, nvcc and a C compiler. Clients of
+Outboard run with the machine's NVIDIA devices and driver hidden.
+"""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import report
+
+HERE = Path(__file__).resolve().parent
+STEADY = ["small-ops", "resnet50-train", "gpt2-train", "gpt2-generate"]
+STEP_SECONDS = 180
+
+# By figure, then by path: one value for each round.
+Samples = dict[str, dict[str, list[float]]]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def output(*command: object) -> str:
+    words = [str(word) for word in command]
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True, timeout=STEP_SECONDS).stdout.strip()
+
+
+@contextmanager
+def running(*command: object) -> Iterator["subprocess.Popen[str]"]:
+    """Ends the process on the way out, or after a limit, so that a hang cannot hold the GPU."""
+    words = [str(word) for word in command]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        watchdog = threading.Timer(10 * STEP_SECONDS, process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            yield process
+        finally:
+            watchdog.cancel()
+            process.terminate()
+
+
+class Rig:
+    """A server, relays that add delay in front of it, and the command prefix for each path to the GPU."""
+
+    def __init__(self, stack: ExitStack, options: argparse.Namespace) -> None:
+        self.stack, self.programs, self.rounds = stack, options.programs, options.rounds
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.samples: Samples = {}
+        self.results: dict[str, dict[str, str]] = {}
+        os.environ["XDG_CACHE_HOME"] = str(self.folder / "cache")
+        output("cc", "-O2", self.programs / "delay.c", "-pthread", "-o", self.folder / "delay")
+
+        outboard, state, port = options.outboard, ["--state-dir", self.folder / "server"], free_port()
+        output(outboard, "serve", *state, "--listen", f"127.0.0.1:{port}", "--detach", *options.serve.split())
+        stack.callback(output, outboard, "stop", *state)
+        address = output(outboard, "token", "create", "bench", *state)
+        servers = {"same host": f"unix:{self.folder}/server/outboard.sock"}
+        for path in report.DELAYS_MS:
+            servers[path] = address.replace(f":{port}/", f":{self.relay(port, path)}/")
+        self.prefixes: dict[str, list[object]] = {"local": []}
+        for path, server in servers.items():
+            self.prefixes[path] = [self.programs / "without-gpu", outboard, "run", "--server", server, "--"]
+        self.prefixes = {path: prefix for path, prefix in self.prefixes.items() if path in ["local", *options.paths]}
+
+    def relay(self, port: int, path: str) -> int:
+        if report.DELAYS_MS[path] == 0:
+            return port
+        front = free_port()
+        self.stack.enter_context(running(self.folder / "delay", front, port, report.DELAYS_MS[path] * 1000))
+        time.sleep(0.2)
+        return front
+
+    def record(self, path: str, line: str) -> None:
+        """Takes a line of "name value unit [result]"."""
+        print(f"{path:9} {line}", flush=True)
+        name, value, _, *result = line.split()
+        self.samples.setdefault(name, {}).setdefault(path, []).append(float(value))
+        # Only the first turn starts from the seeded state.
+        if result not in ([], ["-"]):
+            self.results.setdefault(name, {}).setdefault(path, result[0])
+
+    def read_turn(self, path: str, process: "subprocess.Popen[str]") -> list[str]:
+        assert process.stdout
+        lines = []
+        for line in process.stdout:
+            if line == "ready\n":
+                return lines
+            lines.append(line.strip())
+        sys.exit(f"the workloads ended early on the path '{path}'")
+
+    def take_turn(self, path: str, process: "subprocess.Popen[str]") -> list[str]:
+        assert process.stdin
+        print(file=process.stdin, flush=True)
+        return self.read_turn(path, process)
+
+    def start(self, stack: ExitStack, path: str, rounds: int, names: list[str]) -> "subprocess.Popen[str]":
+        command = [*self.prefixes[path], sys.executable, HERE / "turns.py", self.programs, rounds, *names]
+        return stack.enter_context(running(*command))
+
+    def steady(self) -> None:
+        for name in STEADY:
+            with ExitStack() as stack:
+                processes = {path: self.start(stack, path, self.rounds, [name]) for path in self.prefixes}
+                for path, process in processes.items():
+                    self.read_turn(path, process)
+                for path, process in list(processes.items()) * self.rounds:
+                    for line in self.take_turn(path, process):
+                        self.record(path, line)
+
+    def first_result(self) -> None:
+        """A new process for each sample. The first round only fills the caches."""
+        for number in range(self.rounds + 1):
+            with ExitStack() as stack:
+                processes = {path: self.start(stack, path, 1, ["first-result"]) for path in self.prefixes}
+                for path, process in processes.items():
+                    self.read_turn(path, process)
+                for path, process in processes.items():
+                    for line in self.take_turn(path, process):
+                        self.record(path, line if number else line.replace("first-result", "first-result-cold"))
+                    # The server is starting its next spare worker.
+                    time.sleep(0.5)
+
+    def micro(self) -> None:
+        output("nvcc", "-O2", "-arch=native", self.programs / "micro.cu", "-o", self.folder / "micro")
+        for path in [path for path in self.prefixes if path != "1 ms"] * self.rounds:
+            for line in output(*self.prefixes[path], self.folder / "micro").splitlines():
+                self.record(path, line)
+            if path in report.DELAYS_MS:
+                self.record(path, f"plain-tcp {self.tcp_rate(path):.3f} GB/s")
+
+    def tcp_rate(self, path: str) -> float:
+        """What one unencrypted stream carries on a path, from a buffer as large as micro.cu's into another."""
+        source, sink = bytearray(b"x") * (256 << 20), memoryview(bytearray(b"y") * (256 << 20))
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            sender = socket.create_connection(("127.0.0.1", self.relay(listener.getsockname()[1], path)))
+            receiver, _ = listener.accept()
+        with sender, receiver:
+            seconds = []
+            for _ in range(4):
+                start, thread = time.perf_counter(), threading.Thread(target=sender.sendall, args=[source])
+                thread.start()
+                receiver.recv_into(sink, len(sink), socket.MSG_WAITALL)
+                seconds.append(time.perf_counter() - start)
+                thread.join()
+        return len(source) * 3 / sum(seconds[1:]) / 1e9
+
+
+def main() -> None:
+    parts = {"first-result": Rig.first_result, "steady": Rig.steady, "micro": Rig.micro}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--outboard", type=Path, default=HERE.parent / "target/release/outboard")
+    parser.add_argument("--out", type=Path, default=HERE / "speed.json", help="where the samples go")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--paths", nargs="+", choices=report.PATHS, default=report.PATHS)
+    parser.add_argument("--programs", type=Path, default=HERE, help="holds workloads.py, micro.cu and the tools")
+    parser.add_argument("--serve", default="", help="more options for `outboard serve`")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        rig = Rig(stack, options)
+        gpu = output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+        for part in options.parts:
+            parts[part](rig)
+            run = {"gpu": gpu, "cores": os.cpu_count(), "samples": rig.samples, "results": rig.results}
+            options.out.write_text(json.dumps(run) + "\n")
+    print(report.tables(rig.samples))
+    if differing := {name: results for name, results in rig.results.items() if len(set(results.values())) > 1}:
+        sys.exit(f"results differ between paths: {differing}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Runs workloads in turns that speed.py hands out, so that several processes can be measured in interleaved rounds.
+
+Usage: turns.py FOLDER ROUNDS NAME...    where FOLDER holds workloads.py. Before each measurement it prints "ready", and
+waits for a line on standard input.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def await_turn() -> None:
+    print("ready", flush=True)
+    if not sys.stdin.readline():
+        sys.exit(0)
+
+
+def main(folder: str, rounds: int, names: list[str]) -> None:
+    sys.path.insert(0, folder)
+    workloads: Any = importlib.import_module("workloads")
+    measure = workloads.measure
+
+    def in_turns(name: str, unit: str, per_step: int, step: Callable[[], object]) -> None:
+        for _ in range(rounds):
+            await_turn()
+            measure(name, unit, per_step, step)
+            # The other processes need the card's memory for their turns.
+            torch.cuda.empty_cache()
+            torch.cuda.synchronize()
+
+    workloads.measure = in_turns
+    for name in names:
+        torch.manual_seed(0)
+        if name == "first-result":
+            await_turn()
+        getattr(workloads, name.replace("-", "_"))()
+    await_turn()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])
