@@ -9,7 +9,7 @@ use outboard_wire::control::{Card, Open, Process};
 use crate::choose::{self, Choice, ChooseError, Wanted};
 use crate::job::{self, Job};
 use crate::servers::{self, PoolError};
-use crate::{Connection, ControlError, at_once, units};
+use crate::{Connection, ControlError, at_once, note, units};
 
 /// A server that has said hello is alive, but a driver can take long to start on a large or busy machine.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -70,9 +70,13 @@ fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> 
         let choices = job::parse_choices(&text, &servers);
         return Ok((choices.ok_or(AttachError::Variable { name: job::DEVICES_VARIABLE, cause })?, Vec::new()));
     }
+    if let Some(choices) = note::read().and_then(|text| job::parse_choices(&text, &servers)) {
+        return Ok((choices, Vec::new()));
+    }
     let count = setting(job::COUNT_VARIABLE, str::parse)?.unwrap_or_default();
     let mut offers = choose::survey(&servers)?;
     let choices = choose::choose(&mut offers, &Wanted { count, ..Wanted::default() }, job)?;
+    note::leave(&job::spell_choices(&choices));
     Ok((choices, offers.into_iter().map(|offer| offer.connection).collect()))
 }
 

@@ -35,10 +35,9 @@ impl Job {
 
     pub fn environment(&self) -> Vec<(&'static str, String)> {
         let servers: Vec<_> = self.servers.iter().map(Address::with_token).collect();
-        let devices: Vec<_> = self.choices.iter().map(|Choice { server, gpu }| format!("{server}#{gpu}")).collect();
         let mut variables = vec![
             (servers::VARIABLE, servers.join(",")),
-            (DEVICES_VARIABLE, devices.join(",")),
+            (DEVICES_VARIABLE, spell_choices(&self.choices)),
             (ID_VARIABLE, self.id.clone()),
         ];
         variables.extend(self.keep.map(|keep| (KEEP_VARIABLE, format!("{}s", keep.as_secs()))));
@@ -49,6 +48,10 @@ impl Job {
 /// A variable's value, unless it is unset or blank.
 pub(crate) fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().into_owned()).filter(|value| !value.trim().is_empty())
+}
+
+pub(crate) fn spell_choices(choices: &[Choice]) -> String {
+    choices.iter().map(|Choice { server, gpu }| format!("{server}#{gpu}")).collect::<Vec<_>>().join(",")
 }
 
 /// Reads [`DEVICES_VARIABLE`]'s value. `None` if it is malformed, or names a server that is not among `servers`.

@@ -1,7 +1,7 @@
 //! The saved list of servers, talking to them, and choosing GPUs.
 //!
 //! This crate runs inside other people's processes: it has no async runtime, installs no signal handler, and keeps
-//! no thread or descriptor beyond the values that it returns.
+//! no thread or descriptor beyond the values that it returns and one note of the GPUs that it chose.
 #![forbid(unsafe_code)]
 
 mod attach;
@@ -11,6 +11,7 @@ pub mod files;
 pub mod folders;
 pub mod job;
 pub mod logging;
+mod note;
 pub mod servers;
 pub mod stats;
 pub mod stored;
