@@ -185,7 +185,12 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     loop {
         print(&nvml, &gpus, &args)?;
         let Some(seconds) = args.every else { return Ok(ExitCode::SUCCESS) };
-        std::thread::sleep(std::time::Duration::from_secs(seconds.max(1)));
+        // Sleeps, unless the reader has gone, as after `| head`.
+        let mut out = libc::pollfd { fd: libc::STDOUT_FILENO, events: 0, revents: 0 };
+        // SAFETY: the pointer is to the one entry that the call is told of.
+        if unsafe { libc::poll(&mut out, 1, seconds.clamp(1, 1 << 20) as i32 * 1000) } > 0 {
+            return Ok(ExitCode::SUCCESS);
+        }
         args.format.push("noheader".into());
     }
 }
