@@ -16,7 +16,13 @@ WORKLOADS = {
     "gpt2-generate": "tokens/s",
     "first-result": "s",
 }
-COSTS = {"first-kernel": "ms", "launch-call": "µs", "launch-sustained": "µs", "launch-and-sync": "µs", "malloc-free": "µs"}
+COSTS = {
+    "first-kernel": "ms",
+    "launch-call": "µs",
+    "launch-sustained": "µs",
+    "launch-and-sync": "µs",
+    "malloc-free": "µs",
+}
 RATES = ["upload-pinned", "download-pinned", "upload-pageable", "download-pageable", "plain-tcp"]
 COLOURS = ["#1b6ca8", "#4c9fd6", "#e8a33d", "#c8553d"]
 

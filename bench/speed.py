@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -112,11 +113,14 @@ class Rig:
         return stack.enter_context(running(*command))
 
     def steady(self) -> None:
-        for name in STEADY:
-            with ExitStack() as stack:
-                processes = {path: self.start(stack, path, self.rounds, [name]) for path in self.prefixes}
-                for path, process in processes.items():
-                    self.read_turn(path, process)
+        with ExitStack() as stack:
+            processes = {path: self.start(stack, path, self.rounds, STEADY) for path in self.prefixes}
+            for path, process in processes.items():
+                self.read_turn(path, process)
+            for _ in STEADY:
+                # All build their models at once, and none while another is measured.
+                with ThreadPoolExecutor(len(processes)) as pool:
+                    list(pool.map(self.take_turn, processes, processes.values()))
                 for path, process in list(processes.items()) * self.rounds:
                     for line in self.take_turn(path, process):
                         self.record(path, line)
@@ -131,8 +135,8 @@ class Rig:
                 for path, process in processes.items():
                     for line in self.take_turn(path, process):
                         self.record(path, line if number else line.replace("first-result", "first-result-cold"))
-                    # The server is starting its next spare worker.
-                    time.sleep(0.5)
+                    # The server starts its next spare worker after a second.
+                    time.sleep(0 if path == "local" else 1.5)
 
     def micro(self) -> None:
         output("nvcc", "-O2", "-arch=native", self.programs / "micro.cu", "-o", self.folder / "micro")

@@ -1,7 +1,7 @@
 """Runs workloads in turns that speed.py hands out, so that several processes can be measured in interleaved rounds.
 
-Usage: turns.py FOLDER ROUNDS NAME...    where FOLDER holds workloads.py. Before each measurement it prints "ready", and
-waits for a line on standard input.
+Usage: turns.py FOLDER ROUNDS NAME...    where FOLDER holds workloads.py. Before each workload and each measurement it
+prints "ready", and waits for a line on standard input.
 """
 
 import importlib
@@ -34,8 +34,7 @@ def main(folder: str, rounds: int, names: list[str]) -> None:
     workloads.measure = in_turns
     for name in names:
         torch.manual_seed(0)
-        if name == "first-result":
-            await_turn()
+        await_turn()
         getattr(workloads, name.replace("-", "_"))()
     await_turn()
 

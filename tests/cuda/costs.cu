@@ -27,6 +27,9 @@ static void expect_on_device(const void *device, const std::vector<unsigned long
 // Loads a model of 1,728 MiB / argument 0 in tensors of many sizes, and reads it all back.
 HELPER(load_model) {
   size_t divisor = atol(check::argument(0));
+  int *sum = on_device();
+  add(sum, 1, 5);
+  EQ(value_at(sum), 5);
   for (size_t layer = 0; layer < 24; layer++)
     for (size_t words : {(size_t)384, (size_t)3072, (3 * MiB + 8) / divisor, (6 * MiB + 40) / divisor}) {
       std::vector<unsigned long long> tensor(words);

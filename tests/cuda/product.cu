@@ -1,5 +1,7 @@
 // Promises of Outboard's own, and the clients that tests/rig/product.py watches from outside.
 
+#include <sys/mman.h>
+
 #include "support/gpu.h"
 
 constexpr int N = 32;
@@ -31,6 +33,46 @@ CASE(unknown_private_table_and_slot_are_named, "outboard OUTBOARD_LOG=debug") {
   std::string said = errors.finish();
   TRUE(count_of(said, "11223344"));
   TRUE(count_of(said, "21318c60") && count_of(said, "77"));
+}
+
+// Its kernels would poll mirrors of their own, and wait for each other for ever.
+CASE(nccl_without_peer_access_is_refused, "outboard") {
+  start_driver();
+  char path[] = "/dev/shm/nccl-XXXXXX";
+  int file = mkstemp(path);
+  unlink(path);
+  EQ(ftruncate(file, 4096), 0);
+  void *channel = mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  Capture errors(STDERR_FILENO);
+  FAILS(cudaHostRegister(channel, 4096, cudaHostRegisterMapped), cudaErrorNotSupported);
+  EQ(count_of(errors.finish(), "NCCL"), 1);
+}
+
+CASE(log_is_empty_and_nothing_is_atomic_with_the_host, "outboard") {
+  start_driver();
+  CUlogIterator position = GET(CUlogIterator, D(cuLogsCurrent)(&out, 0));
+  char text[8] = "stale";
+  size_t size = sizeof text;
+  OK(D(cuLogsDumpToMemory)(&position, text, &size, 0));
+  SAME_TEXT(text, "");
+  CUatomicOperation operation = CU_ATOMIC_OPERATION_INTEGER_ADD;
+  EQ(GET(unsigned, D(cuDeviceGetHostAtomicCapabilities)(&out, &operation, 1, 0)), 0);
+}
+
+CASE(hints_and_profiler_switches_keep_data) {
+  start_driver();
+  for (const char *name : {"cuProfilerStart", "cuProfilerStop"}) OK(((CUresult (*)())driver_symbol(name))());
+  int *managed = GET(int *, cudaMallocManaged(&out, MiB));
+  cudaStream_t stream = new_stream();
+  CUdeviceptr start = address(managed);
+  size_t size = MiB, first = 0;
+  CUmemLocation gpu = {CU_MEM_LOCATION_TYPE_DEVICE, 0};
+  OK(D(cuMemDiscardBatchAsync)(&start, &size, 1, 0, stream));
+  OK(D(cuMemDiscardAndPrefetchBatchAsync)(&start, &size, 1, &gpu, &first, 1, 0, stream));
+  fill(managed, N, 3, stream);
+  OK(D(cuMemPrefetchBatchAsync)(&start, &size, 1, &gpu, &first, 1, 0, stream));
+  OK(cudaStreamSynchronize(stream));
+  EACH(N, managed[i], 3 + i);
 }
 
 HELPER(cannot_start) {

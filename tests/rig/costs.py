@@ -92,7 +92,9 @@ def data_that_never_repeats_is_not_kept(program: str, target: Target) -> str:
     with over_the_network(target) as (server, target):
         counts(server, target, program, "stream_batches", "20")
         [pieces] = (server.state_dir / "caches").iterdir()
-        expect_between("bytes kept of 80 MiB, of which 4 went to new addresses", pieces.stat().st_size, 4 * MIB, 7 * MIB)
+        expect_between(
+            "bytes kept of 80 MiB, of which 4 went to new addresses", pieces.stat().st_size, 4 * MIB, 7 * MIB
+        )
     return ""
 
 

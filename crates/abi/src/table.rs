@@ -39,6 +39,10 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Early cuGetProcAddress => lookup::address_v1;
     Early cuGetProcAddress_v2 => lookup::address;
     Early cuGetExportTable => private::table;
+    Local cuProfilerStart => diagnostics::switch_profiler;
+    Local cuProfilerStop => diagnostics::switch_profiler;
+    Early cuLogsCurrent => diagnostics::log_position;
+    Early cuLogsDumpToMemory => diagnostics::log_to_memory;
 
     Local cuDeviceGet => device::get;
     Local cuDeviceGetCount => device::count;
@@ -52,6 +56,7 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuDeviceGetPCIBusId => device::bus_id;
     Local cuDeviceGetByPCIBusId => device::by_bus_id;
     Local cuDeviceCanAccessPeer => device::can_access_peer;
+    Local cuDeviceGetHostAtomicCapabilities => device::host_atomics;
     Local cuDeviceGetExecAffinitySupport => device::affinity_support;
     Waiting cuDeviceGetP2PAttribute = 0x101(value: Out<i32>, which: u32, from: Device, to: Device) => device::peer_attribute;
     Waiting cuDeviceGetTexture1DLinearMaxWidth = 0x102(width: Out<usize>, format: u32, channels: u32, device: Device);
@@ -215,6 +220,9 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuMemAdvise_v2 => host::managed::advise;
     Local cuMemPrefetchAsync => host::managed::prefetch_v1;
     Local cuMemPrefetchAsync_v2 => host::managed::prefetch;
+    Local cuMemPrefetchBatchAsync => host::managed::prefetch_batch;
+    Local cuMemDiscardAndPrefetchBatchAsync => host::managed::prefetch_batch;
+    Local cuMemDiscardBatchAsync => host::managed::discard_batch;
     Local cuMemRangeGetAttribute => host::managed::attribute;
     Local cuMemRangeGetAttributes => host::managed::attributes;
     Local cuStreamAttachMemAsync => host::managed::attach;
@@ -475,8 +483,9 @@ for_each_call!(calls);
 
 macro_rules! signatures {
     ($($name:ident($($arg:ident: $ty:ty),*) -> CUresult;)*) => {
-        /// Every function of `cuda.h`, with the types of its parameters.
-        pub const SIGNATURES: &[(&str, &[&str])] = &[$((stringify!($name), &[$(stringify!($ty)),*])),*];
+        /// Every function of `cuda.h`, and the two of `cudaProfiler.h`, with the types of its parameters.
+        pub const SIGNATURES: &[(&str, &[&str])] =
+            &[$((stringify!($name), &[$(stringify!($ty)),*]),)* ("cuProfilerStart", &[]), ("cuProfilerStop", &[])];
     };
 }
 for_each_cuda_function!(signatures);

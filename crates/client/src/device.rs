@@ -207,6 +207,12 @@ pub fn peer_attribute(out: &mut i32, which: u32, from: CUdevice, to: CUdevice) -
     remote::cuDeviceGetP2PAttribute(out, which, from, to).relay()
 }
 
+/// No operation is atomic between a remote GPU and this host.
+pub fn host_atomics(out: Items<u32>, _: Items<u32>, count: u32, ordinal: CUdevice) -> Outcome {
+    device(ordinal).and(require(count > 0))?;
+    out.write((0..count).map(|_| 0))
+}
+
 /// Execution affinity needs NVIDIA's multi-process service, which workers do not use.
 pub fn affinity_support(out: &mut i32, _: CUexecAffinityType, ordinal: CUdevice) -> Outcome {
     device(ordinal).map(|_| *out = 0)

@@ -43,6 +43,11 @@ impl Event {
         self.in_graph || self.is_shared()
     }
 
+    /// A graph would repeat one record of an interprocess event for ever.
+    fn check_capturable(&self, lane: Lane) -> Outcome {
+        if self.is_shared() && lane.capture.is_some() { refuse("capturing an interprocess event") } else { Ok(()) }
+    }
+
     /// Orders a call among the others on this event, and among graph launches if those may use it.
     fn route(&self, target: Target, writes: bool) -> Target {
         match (self.in_graph, writes) {
@@ -76,12 +81,20 @@ impl State {
 
 impl Client {
     fn create_backing(&mut self, context: &'static Context, flags: u32) -> Outcome<Event> {
-        let id = self.new_id(Kind::Event, context.session);
-        remote::cuEventCreate(id, flags).queue(self, context.target()).map(|()| Event::new(id, context, flags))
+        let event = Event::new(self.new_id(Kind::Event, context.session), context, flags);
+        match event.is_shared() {
+            true => self.send(context.target(), &Request::CreateSharedEvent { id: event.backing, key: None }, &[])?,
+            false => remote::cuEventCreate(event.backing, flags).queue(self, context.target())?,
+        }
+        Ok(event)
     }
 
     fn destroy_backing(&mut self, event: Event) -> Outcome {
-        remote::cuEventDestroy_v2(event.backing).queue(self, event.route(event.context.target(), true))
+        let target = event.route(event.context.target(), true);
+        match event.is_shared() {
+            true => self.send(target, &Request::DestroySharedEvent { id: event.backing }, &[]),
+            false => remote::cuEventDestroy_v2(event.backing).queue(self, target),
+        }
     }
 
     fn create_event(&mut self, context: &'static Context, flags: u32) -> Outcome<Id> {
@@ -142,6 +155,7 @@ impl Client {
         if external && lane.capture.is_none() {
             return Err(CUDA_ERROR_ILLEGAL_STATE);
         }
+        event.check_capturable(lane)?;
         // Calls on its last record may be parked for as long as the program likes, and this one must not wait for them.
         if !event.is_external() && matches!(event.recorded, Recorded::At(_)) && self.order.has_gates() {
             self.destroy_backing(event)?;
@@ -167,6 +181,7 @@ impl Client {
         if event.context.session.number != lane.context.session.number {
             return if lane.capture.is_some() { refuse("a graph across servers") } else { self.wait_for_event(event) };
         }
+        event.check_capturable(lane)?;
         // The driver judges what is unusual.
         let mut sure = true;
         match event.recorded {
@@ -177,11 +192,11 @@ impl Client {
             Recorded::At(ticket) if !ticket.is_done() => {}
             _ => return Ok(()),
         }
-        let (call, target) = (remote::cuStreamWaitEvent((), event.backing, flags), event.route(lane.target(), false));
+        let target = event.route(lane.target(), false);
         if !event.is_shared() {
-            return call.submit(self, target, sure);
+            return remote::cuStreamWaitEvent((), event.backing, flags).submit(self, target, sure);
         }
-        call.wait(self, target)?;
+        self.ask::<()>(target, &Request::WaitSharedEvent { id: event.backing })?;
         self.note_outstanding(lane, ANYWHERE)
     }
 

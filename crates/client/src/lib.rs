@@ -15,6 +15,7 @@ mod code;
 mod context;
 mod copy;
 mod device;
+mod diagnostics;
 mod entry;
 mod errors;
 mod event;

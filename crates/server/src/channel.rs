@@ -61,6 +61,12 @@ pub struct GrantedDevice {
     pub memory_bytes: u64,
 }
 
+/// Whether a spare worker makes its context ahead, which is most of a program's start. It must be known which GPU its
+/// session will use, and that GPU must be able to spare the memory.
+pub fn spare_holds_context(cards: &[Card]) -> bool {
+    matches!(cards, [only] if !only.simulated && only.total_bytes >= 15 << 30)
+}
+
 /// A worker's first message on the socket for notices. An error is one line for the operator.
 pub type Started = Result<Inventory, String>;
 

@@ -72,7 +72,10 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     let nursery = Nursery::start(launcher, setup)?;
     let inventory = nursery.probe().map_err(if simulated { StartError::Simulator } else { StartError::NoDriver })?;
     let budgets = inventory.cards.iter().enumerate().map(|(gpu, card)| match inventory.free_bytes.get(gpu) {
-        Some(free_bytes) => budget(gpu, card, free_bytes, gpu_memory),
+        Some(free_bytes) => {
+            let held_bytes = if crate::channel::spare_holds_context(&inventory.cards) { CONTEXT_BYTES } else { 0 };
+            budget(gpu, card, &free_bytes.clone().map(|free| free.saturating_sub(held_bytes)), gpu_memory)
+        }
         None => Ok(Budget { pool_bytes: card.total_bytes, context_bytes: 0 }),
     });
     let table = Mutex::new(Table::new(Ledger::new(budgets.collect::<Result<_, _>>()?)));

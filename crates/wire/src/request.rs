@@ -161,8 +161,15 @@ pub enum Request {
         key: ParcelKey,
         id: Id,
     },
-    ImportEvent {
-        key: ParcelKey,
+    /// An interprocess event: a new one, or with a key another process's.
+    CreateSharedEvent {
+        id: Id,
+        key: Option<ParcelKey>,
+    },
+    WaitSharedEvent {
+        id: Id,
+    },
+    DestroySharedEvent {
         id: Id,
     },
 

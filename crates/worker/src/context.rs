@@ -131,6 +131,7 @@ impl Worker {
     /// The client has waited for the context's work.
     pub fn destroy_context(&mut self, id: Id) -> Outcome {
         self.retire_streams(id);
+        self.destroy_shared_events_of(id);
         let raw = self.handles.get::<objects::Context>(id)?;
         let context = self.contexts.remove(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
         self.forget_managed_variables(id);

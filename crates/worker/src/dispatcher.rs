@@ -81,6 +81,9 @@ impl Dispatcher {
             } else {
                 // With all work marked, "no markers" means that the GPU is idle and only the client can wake us.
                 self.worker.mark_all();
+                if !self.worker.progress.is_busy() {
+                    self.worker.free_dead_events();
+                }
                 let nap = (last_active.elapsed() / 32).clamp(Duration::from_micros(20), Duration::from_micros(500));
                 self.bell.sleep(self.worker.progress.is_busy().then_some(nap));
             }

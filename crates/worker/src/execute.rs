@@ -131,7 +131,9 @@ impl Worker {
             }
             &ImportChunks { key, address, chunk_bytes, count } => self.import_chunks(key, address, chunk_bytes, count),
             &ImportMemory { key, id } => self.import_memory(key, id),
-            &ImportEvent { key, id } => self.import_event(key, id),
+            &CreateSharedEvent { id, key } => self.create_shared_event(id, key),
+            &WaitSharedEvent { id } => self.wait_for_shared_event(stream, id),
+            &DestroySharedEvent { id } => self.destroy_shared_event(id),
 
             &Pin { address, len_bytes, mirror } => self.pin(address, len_bytes, mirror),
             &Unpin { address } => self.unpin(address),

@@ -44,6 +44,7 @@ mod outbox;
 mod output;
 mod progress;
 mod queues;
+mod shared_event;
 mod sharing;
 mod staging;
 mod stream;

@@ -3,11 +3,9 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::objects::Event;
+use outboard_wire::Id;
 use outboard_wire::request::Export;
-use outboard_wire::{Id, Kind};
 
 use crate::memory::Physical;
 use crate::worker::{Outcome, Worker};
@@ -40,17 +38,13 @@ impl Worker {
                 }
             }
             Export::Memory(id) => parcel.files.push(self.export_file(self.created(id)?)?),
-            Export::Event(id) => {
-                let event = self.handles.get::<Event>(id)?;
-                let handle: CUipcEventHandle = made!(self.driver, cuIpcGetEventHandle(_, event))?;
-                parcel.note = handle.bytes().into();
-            }
+            Export::Event(id) => return self.export_event(id).and_then(|key| self.answer(key)),
         }
         let key = self.supervisor.publish(parcel).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
         self.answer(key)
     }
 
-    fn fetch(&mut self, key: ParcelKey) -> Outcome<Parcel> {
+    pub fn fetch(&mut self, key: ParcelKey) -> Outcome<Parcel> {
         self.supervisor.fetch(key).ok_or(CUDA_ERROR_NOT_FOUND)
     }
 
@@ -64,13 +58,5 @@ impl Worker {
         let parcel = self.fetch(key)?;
         let physical = self.import_file(parcel.files.first(), 0)?;
         self.memory.created.insert(id, physical).map_or(Ok(()), |old| self.release_physical(old))
-    }
-
-    pub fn import_event(&mut self, key: ParcelKey, id: Id) -> Outcome {
-        self.handles.vacant(Kind::Event, id)?;
-        let handle = CUipcEventHandle::from_bytes(&self.fetch(key)?.note).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        let event = made!(self.driver, cuIpcOpenEventHandle(_, handle))?;
-        self.handles.insert(id, event as usize, [self.current, Id::NONE]);
-        Ok(())
     }
 }

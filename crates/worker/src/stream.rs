@@ -79,6 +79,12 @@ impl Worker {
 
     /// The marker goes first, so that whatever waited for the event is never seen to finish before the marker is.
     pub fn record_event(&mut self, stream: Id, event: Id, flags: u32, fence: Option<u64>) -> Outcome {
+        if self.shared_events.contains(event) {
+            let raw = self.stream(stream)?.raw;
+            return self
+                .record_shared_event(raw, event)
+                .and_then(|()| fence.map_or(Ok(()), |ticket| self.fence(stream, ticket)));
+        }
         let event = event.some().map(|event| self.handles.get::<Event>(event)).transpose()?;
         if let Some(ticket) = fence {
             self.fence(stream, ticket)?;
@@ -88,6 +94,10 @@ impl Worker {
     }
 
     pub fn query_event(&mut self, event: Id) -> Outcome {
+        if self.shared_events.contains(event) {
+            let unfinished = self.unfinished_record(event)?;
+            return self.answer_query(unfinished.map_or(Ok(()), |_| Err(CUDA_ERROR_NOT_READY)));
+        }
         let event = self.handles.get::<Event>(event)?;
         self.answer_query(cu!(self.driver, cuEventQuery(event)))
     }

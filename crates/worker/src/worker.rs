@@ -19,6 +19,7 @@ use crate::memory::Memory;
 use crate::outbox::Outbox;
 use crate::output::Output;
 use crate::progress::Progress;
+use crate::shared_event::SharedEvents;
 use crate::staging::Slot;
 use crate::stream::Stream;
 use crate::{Driver, Grant, Supervisor};
@@ -51,6 +52,7 @@ pub struct Worker {
     pub host: Host,
     pub programs: Programs,
     pub host_nodes: HostNodes,
+    pub shared_events: SharedEvents,
     /// The answer to the call being made.
     pub answer: Vec<u8>,
 }
@@ -82,6 +84,7 @@ impl Worker {
             host: Host::new(shared_file),
             programs: Programs::default(),
             host_nodes: HostNodes::default(),
+            shared_events: SharedEvents::default(),
             answer: Vec::new(),
         })
     }

@@ -61,7 +61,8 @@ pub const REASONS: &[Reason] = &[
     Reason {
         title: "Profiling, core dumps and the driver's logs",
         text: "They would act on the worker, and leave their results on the server.",
-        names: "cuProfiler* cuCoredump* cuLogs* cuDeviceRegisterAsyncNotification cuDeviceUnregisterAsyncNotification",
+        names: "cuProfilerInitialize cuCoredump* cuLogsDumpToFile cuLogsRegisterCallback cuLogsUnregisterCallback
+            cuDeviceRegisterAsyncNotification cuDeviceUnregisterAsyncNotification",
     },
     Reason {
         title: "Multicast, fabrics and GPUDirect RDMA",
@@ -86,8 +87,7 @@ pub const REASONS: &[Reason] = &[
         title: "Not built",
         text: "Nothing in Outboard's design rules these out.",
         names: "cuArrayGetPlane cuCtxGetExecAffinity cuDevSmResourceSplit cuStreamGetDevResource
-            cuDeviceGetHostAtomicCapabilities cuDeviceGetP2PAtomicCapabilities cuGraphNodeGetParams
-            cuStreamBeginRecaptureToGraph cuMemPrefetchBatchAsync cuMemDiscardBatchAsync
-            cuMemDiscardAndPrefetchBatchAsync cuMemGetLocationInfo cuTensorMapSetAllocationClass",
+            cuDeviceGetP2PAtomicCapabilities cuGraphNodeGetParams
+            cuStreamBeginRecaptureToGraph cuMemGetLocationInfo cuTensorMapSetAllocationClass",
     },
 ];

@@ -52,12 +52,7 @@ pub fn run(_: Args) -> Result<ExitCode> {
     let mut points: Vec<Point> = (0..COLUMNS * ROWS).map(point).collect();
     let expected: Vec<Point> = points.iter().map(|&point| (0..STEPS).fold(point, |point, _| point.step())).collect();
 
-    // SAFETY: loading runs the library's constructors, which is what any CUDA program does.
-    let library = unsafe { libloading::Library::new("libcuda.so.1") }.context("cannot load libcuda.so.1")?;
-    let library = &*Box::leak(Box::new(library));
-    // SAFETY: a library of that name implements `cuda.h`, and it is never unloaded.
-    let driver = unsafe { Driver::from_symbols(|name| library.get::<*const c_void>(name).ok().map(|it| *it)) };
-    let name = compute(driver, &mut points)?;
+    let name = compute(drop_in_driver()?, &mut points)?;
 
     let wrong = points.iter().zip(&expected).filter(|(got, expected)| got != expected).count();
     ensure!(wrong == 0, "{wrong} of {} points differ from the CPU's", points.len());
@@ -66,6 +61,15 @@ pub fn run(_: Args) -> Result<ExitCode> {
     }
     line(format!("\n{STEPS} kernel launches on \"{name}\": all {} points match the CPU's.", points.len()))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Whichever `libcuda.so.1` the loader finds.
+pub fn drop_in_driver() -> Result<&'static Driver> {
+    // SAFETY: loading runs the library's constructors, which is what any CUDA program does.
+    let library = unsafe { libloading::Library::new("libcuda.so.1") }.context("cannot load libcuda.so.1")?;
+    let library = &*Box::leak(Box::new(library));
+    // SAFETY: a library of that name implements `cuda.h`, and it is never unloaded.
+    Ok(unsafe { Driver::from_symbols(|name| library.get::<*const c_void>(name).ok().map(|it| *it)) })
 }
 
 /// Returns the GPU's name.

@@ -1,6 +1,8 @@
 //! The commands. Each is a module with `Args` and `run`, and has one line here, which is also its line in `--help`.
 
 pub mod arch;
+pub mod bench;
+pub mod bench_program;
 pub mod build;
 pub mod demo;
 pub mod demo_program;
@@ -62,6 +64,8 @@ commands! {
     Arch = arch;
     /// Start a server, run a checked computation through it, and show what happened
     Demo = demo;
+    /// Measure your link to a GPU of the pool, and say what it means for training and generation
+    Bench = bench;
     /// Add a server to your pool
     Join = join;
     /// Take a server out of your pool
@@ -98,6 +102,8 @@ commands! {
     Smi = smi;
     #[command(hide = true)]
     DemoProgram = demo_program;
+    #[command(hide = true)]
+    BenchProgram = bench_program;
     #[command(hide = true)]
     Enrol = enrol;
     #[command(hide = true)]

@@ -103,6 +103,10 @@ fn start(setup: &Setup, counts: Option<OwnedFd>, server: rustix::process::Pid) -
     crate::supervise::die_with(server)?;
     let simulated = setup.simulation.is_some();
     let inventory = inventory::take(driver, simulated, setup.probe && !simulated)?;
+    if !setup.probe && outboard_server::channel::spare_holds_context(&inventory.cards) {
+        // SAFETY: the pointer is to a temporary of the type that the call writes. If it fails, the session tries again.
+        unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut std::ptr::null_mut(), 0) };
+    }
     Ok((driver, Inventory { confinement, ..inventory }))
 }
 

@@ -109,6 +109,31 @@ pub fn prefetch(address: u64, len_bytes: usize, location: CUmemLocation, flags: 
     prefetch_v1(address, len_bytes, processor(location)?, stream)
 }
 
+pub fn prefetch_batch(
+    addresses: Items<u64>,
+    lens: Items<usize>,
+    count: usize,
+    locations: Items<CUmemLocation>,
+    firsts: Items<usize>,
+    location_count: usize,
+    flags: u64,
+    stream: Id,
+) -> Outcome {
+    let firsts = firsts.read(location_count)?;
+    require(count > 0 && flags == 0 && firsts.first() == Some(&0) && firsts.is_sorted())?;
+    (0..count).try_for_each(|index| {
+        let location = locations.get(firsts.partition_point(|first| *first <= index) - 1)?;
+        prefetch(addresses.get(index)?, lens.get(index)?, location, 0, stream)
+    })
+}
+
+/// Discarding only allows the bytes to be lost, so they stay.
+pub fn discard_batch(addresses: Items<u64>, lens: Items<usize>, count: usize, flags: u64, stream: Id) -> Outcome {
+    let mut client = lock()?;
+    client.lane(stream).and(require(count > 0 && flags == 0))?;
+    (0..count).try_for_each(|index| client.advice(addresses.get(index)?, lens.get(index)?).map(drop))
+}
+
 /// Attaching only narrows who may touch the memory.
 pub fn attach(stream: Id, address: u64, len_bytes: usize, flags: u32) -> Outcome {
     let mut client = lock()?;

@@ -7,6 +7,7 @@ use rustix::fs::FallocateFlags;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::{Reach, Region, Source, mirror};
+use crate::errors::say_once;
 use crate::order::Scope;
 use crate::prelude::*;
 
@@ -45,6 +46,17 @@ fn fits_in_memory(len_bytes: u64) -> bool {
     // SAFETY: always safe to call.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
     len_bytes / (rustix::param::page_size() as u64) < pages as u64
+}
+
+/// Without peer access, NCCL's ranks meet in a shared file that their kernels poll. Each worker would hold a mirror of
+/// its own, and the kernels would wait for each other for ever.
+fn is_nccl_channel(address: u64) -> bool {
+    let holds = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?).contains(&address))
+    };
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    maps.lines().any(|line| line.contains("/dev/shm/nccl-") && holds(line) == Some(true))
 }
 
 impl Client {
@@ -199,6 +211,12 @@ pub fn register(address: u64, len_bytes: usize, flags: u32) -> Outcome {
         return Err(if registered { CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED } else { CUDA_ERROR_INVALID_VALUE });
     }
     require(!process()?.is_reserved(address))?;
+    if is_nccl_channel(address) {
+        say_once(
+            "NCCL's ranks can reach each other only by peer access between GPUs of one server, and these cannot; give the job one server's GPUs (`outboard run --server ... --gpus N`), or use gloo",
+        );
+        return Err(CUDA_ERROR_NOT_SUPPORTED);
+    }
     // At the same offset in a block, so that the device address is as well aligned as the host's.
     let offset = address % BLOCK_BYTES;
     let mut region = client.new_region(context, Source::Registered, address, len_bytes, flags);

@@ -179,7 +179,7 @@ pub fn export_event(out: &mut CUipcEventHandle, id: Id) -> Outcome {
 pub fn open_event(out: &mut Id, handle: CUipcEventHandle) -> Outcome {
     let (key, context, mut client) = (read_note(&handle.reserved.map(|byte| byte as _))?, current()?, lock()?);
     let id = client.new_id(Kind::Event, context.session);
-    client.redeem(context.target(), &Request::ImportEvent { key, id })?;
+    client.redeem(context.target(), &Request::CreateSharedEvent { id, key: Some(key) })?;
     client.events.insert(id, Event::new(id, context, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING));
     *out = id;
     Ok(())
