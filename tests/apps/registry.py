@@ -3,27 +3,16 @@
 import json
 import os
 from collections.abc import Callable
-from typing import NamedTuple
 
 MARK = "@numbers "
 # `cpu` lets the author of a PyTorch or JAX use try it on a machine with no GPU.
 DEVICE = os.environ.get("USES_DEVICE", "cuda")
+USES: dict[str, Callable[[], None]] = {}
 
 
-class Use(NamedTuple):
-    function: Callable[[], None]
-    tolerance: float
-
-
-USES: dict[str, Use] = {}
-
-
-def use(tolerance=0.0):
-    def register(function):
-        USES[function.__name__.replace("_", "-")] = Use(function, tolerance)
-        return function
-
-    return register
+def use(function):
+    USES[function.__name__.replace("_", "-")] = function
+    return function
 
 
 def report(label, values):

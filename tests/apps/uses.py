@@ -3,8 +3,8 @@
 
     uses.py --through "outboard run --server ADDRESS --" [NAME...]
 
-Each use runs in its own process, with empty compiler caches. Numbers must be equal, except in a use that declares a
-tolerance because NVIDIA's driver does not repeat them either. With `--through env` both runs are native.
+Each use runs in its own process, with empty compiler caches. Numbers must be equal. With `--through env` both runs
+are native, which shows whether a new use repeats its numbers at all.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def telling_lines(output):
 
 def judge(name, native, remote):
     """Returns whether the use passed, and the lines that say so."""
-    notes, worst = [], 0.0
+    notes = []
     for side, result in (("native", native), ("outboard", remote)):
         if result.failure:
             notes.append(f"{side} run: {result.failure}, after reporting {list(result.numbers)}")
@@ -103,13 +103,10 @@ def judge(name, native, remote):
         actual = remote.numbers.get(label)
         if actual is None and remote.failure:
             continue
-        off = distance(expected, actual)
-        worst = max(worst, off)
-        if off > USES[name].tolerance:
+        if off := distance(expected, actual):
             notes.append(f"{label} is off by {off:.1e}: native {expected[:3]}, outboard {actual and actual[:3]}")
     verdict = "FAIL" if notes else "ok  "
-    match = f"within {worst:.1e}" if worst else "equal"
-    counted = "" if notes else f", {sum(map(len, native.numbers.values()))} numbers {match}"
+    counted = "" if notes else f", {sum(map(len, native.numbers.values()))} numbers equal"
     head = f"{verdict} {name}: native {native.seconds:.0f} s, outboard {remote.seconds:.0f} s{counted}"
     return not notes, [head, *(f"    {note[:200]}" for note in notes + remote.remarks()[:5])]
 
@@ -131,7 +128,7 @@ def main():
 
         faulthandler.enable()
         faulthandler.dump_traceback_later(options.timeout)
-        USES[options.case].function()
+        USES[options.case]()
         return 0
 
     passed, names = 0, options.names or list(USES)

@@ -11,7 +11,7 @@ def jax_on_device():
     return jax
 
 
-@use()
+@use
 def flax_optax():
     jax = jax_on_device()
     import optax
@@ -45,7 +45,7 @@ def flax_optax():
     report("losses", losses)
 
 
-@use()
+@use
 def diffrax_and_callbacks():
     jax = jax_on_device()
     import diffrax
@@ -69,7 +69,7 @@ def diffrax_and_callbacks():
     report("callback", through_the_host(numpy.random.default_rng(0).normal(size=(16, 16)).astype("float32")))
 
 
-@use()
+@use
 def numpyro_sampling():
     jax = jax_on_device()
     import numpy

@@ -14,7 +14,7 @@ extern "C" __global__ void saxpy(float a, const float *x, float *y) {
 """
 
 
-@use()
+@use
 def thrust_and_cub():
     with tempfile.TemporaryDirectory() as folder:
         source = Path(__file__).with_name("thrust_cub.cu")
@@ -24,7 +24,7 @@ def thrust_and_cub():
             report(label, int(number))
 
 
-@use()
+@use
 def triton_autotuning_and_descriptors():
     import torch
     import triton
@@ -45,7 +45,7 @@ def triton_autotuning_and_descriptors():
     torch.testing.assert_close(c.cpu(), a.cpu().float() @ b.cpu().float(), atol=1e-2, rtol=1e-2)
 
 
-@use()
+@use
 def cupy_fft_and_solvers():
     import cupy
     import cupyx.scipy.linalg
@@ -63,8 +63,7 @@ def cupy_fft_and_solvers():
     report("curand", cupy.random.RandomState(0).standard_normal(1000))
 
 
-# cuSPARSE's products add with atomics, in no fixed order.
-@use(tolerance=1e-9)
+@use
 def cupy_sparse():
     import cupy
     import cupyx.scipy.sparse.linalg
@@ -80,7 +79,7 @@ def cupy_sparse():
     report("direct solution", cupyx.scipy.sparse.linalg.spsolve(a, b))
 
 
-@use()
+@use
 def cupy_textures_and_managed_pool():
     import cupy
     import cupyx.scipy.ndimage
@@ -99,7 +98,7 @@ def cupy_textures_and_managed_pool():
     report("managed, read in place", list((ctypes.c_float * ordered.size).from_address(ordered.data.ptr)))
 
 
-@use()
+@use
 def cuda_bindings_with_nvrtc():
     import numpy
     from cuda.bindings import driver, nvrtc
@@ -133,7 +132,7 @@ def cuda_bindings_with_nvrtc():
     assert (host == 3 * numpy.arange(256)).all()
 
 
-@use()
+@use
 def cuda_core():
     import numpy
     from cuda import core

@@ -33,7 +33,7 @@ def train(torch, model, loss_of, steps=4):
     return losses
 
 
-@use()
+@use
 def transformers_peft():
     torch = seeded_torch()
     import peft
@@ -50,7 +50,7 @@ def transformers_peft():
     report("tokens", merged.generate(tokens[:2, :8], max_new_tokens=8, do_sample=True, pad_token_id=0))
 
 
-@use()
+@use
 def lightning_mixed_precision():
     torch = seeded_torch()
     import lightning
@@ -93,7 +93,7 @@ def lightning_mixed_precision():
     report("checkpoint", saved["state_dict"]["net.0.weight"])
 
 
-@use()
+@use
 def timm_vision():
     torch = seeded_torch()
     import timm
@@ -109,7 +109,7 @@ def timm_vision():
     report("kept boxes", torchvision.ops.nms(torch.cat([corners, corners + 20], 1), corners[:, 0], 0.3))
 
 
-@use()
+@use
 def torch_compile_training():
     torch = seeded_torch()
 
@@ -120,7 +120,7 @@ def torch_compile_training():
     report("losses", train(torch, model, lambda: (compiled(x) - y).square().mean()))
 
 
-@use()
+@use
 def torch_geometric():
     torch = seeded_torch()
     from torch_geometric import nn
@@ -134,7 +134,7 @@ def torch_geometric():
     report("losses", train(torch, model, loss))
 
 
-@use()
+@use
 def torch_graphed_training():
     torch = seeded_torch()
 
@@ -167,7 +167,7 @@ def torch_graphed_training():
     report("weights", model[0].weight)
 
 
-@use()
+@use
 def torch_recurrent_and_linalg():
     torch = seeded_torch()
 
@@ -202,7 +202,7 @@ def gloo_rank(rank, store):
     torch.distributed.destroy_process_group()
 
 
-@use()
+@use
 def two_ranks_with_gloo():
     import torch
 
