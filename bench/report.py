@@ -45,11 +45,11 @@ def table(head: list[str], rows: list[list[str]]) -> str:
 
 def tables(samples: Samples) -> str:
     def spread(values: list[float]) -> str:
-        return f"{figure(median(values))} ({figure(min(values))}–{figure(max(values))})" if values else ""
+        return f"{figure(median(values))} ({figure(min(values))} to {figure(max(values))})" if values else ""
 
     def ratio(name: str, path: str) -> str:
         ratios = [speed(samples, name, value) for value in samples[name].get(path, [])]
-        return f"**{median(ratios):.2f}** ({min(ratios):.2f}–{max(ratios):.2f})" if ratios else ""
+        return f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
 
     workloads = [
         [name, f"{spread(samples[name]['local'])} {unit}", *(ratio(name, path) for path in PATHS)]

@@ -96,7 +96,7 @@ class Rig:
 
     def read_turn(self, path: str, process: "subprocess.Popen[str]") -> list[str]:
         assert process.stdout
-        lines = []
+        lines: list[str] = []
         for line in process.stdout:
             if line == "ready\n":
                 return lines

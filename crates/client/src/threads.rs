@@ -32,6 +32,9 @@ pub static CALLBACKS: Servant = Servant("outboard-calls", OnceLock::new());
 /// Sends host memory that streams are waiting for. It runs nothing of the program's, so nothing can hold it up.
 pub static FEEDER: Servant = Servant("outboard-feed", OnceLock::new());
 
+/// Share large copies with their caller.
+pub static COPIERS: [Servant; 2] = [const { Servant("outboard-copy", OnceLock::new()) }; 2];
+
 impl Servant {
     pub fn post(&self, job: impl FnOnce() + Send + 'static) {
         self.post_later(Duration::ZERO, job);

@@ -52,7 +52,7 @@ impl Dispatcher {
     pub fn run(&mut self, mut reader: Reader) -> Result<(), Malformed> {
         // The default slack of 50 µs would be most of a short nap.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
-        let spin = outboard_wire::spin_time();
+        let spin = outboard_wire::Spin::for_this_machine();
         let mut last_active = Instant::now();
         loop {
             let mut active = false;
@@ -76,7 +76,9 @@ impl Dispatcher {
 
             if active {
                 last_active = Instant::now();
-            } else if last_active.elapsed() < spin {
+            } else if last_active.elapsed()
+                < if self.worker.progress.open.is_empty() { spin.idle } else { spin.awaited }
+            {
                 std::hint::spin_loop();
             } else {
                 // With all work marked, "no markers" means that the GPU is idle and only the client can wake us.

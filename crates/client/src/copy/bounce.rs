@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::{Arc, LazyLock};
 
 use outboard_wire::shapes::{Side, Transfer};
 
@@ -11,9 +13,11 @@ use super::{copy_here, packed};
 use crate::prelude::*;
 use crate::session;
 use crate::stream::Lane;
+use crate::threads::COPIERS;
 
-const SLOT_BYTES: u64 = 2 << 20;
-const SLOTS: u64 = 4;
+const SLOT_BYTES: u64 = 4 << 20;
+const SLOTS: u64 = 3;
+const SHARE_BYTES: u64 = 256 << 10;
 /// Pinning the slots takes about as long as copying this much several times.
 const MIN_COPY_BYTES: u64 = 4 << 20;
 
@@ -30,6 +34,27 @@ pub enum Slots {
     Unmade,
     Free(Bounce),
     InUse,
+}
+
+/// One core copies far less than the bus carries. The caller takes shares too, so it never waits for a thread to wake.
+fn copy_together(Transfer { from, to, extent }: Transfer) {
+    static HELPED: LazyLock<bool> = LazyLock::new(outboard_wire::has_spare_cores);
+    let share = |(at, extent)| Transfer { from: shifted(from, at), to: shifted(to, at), extent };
+    let job =
+        Arc::new((Vec::from_iter(pieces(extent, SHARE_BYTES).map(share)), AtomicUsize::new(0), AtomicUsize::new(0)));
+    let work = |(shares, taken, done): &(Vec<Transfer>, AtomicUsize, AtomicUsize)| {
+        while let Some(share) = shares.get(taken.fetch_add(1, Relaxed)) {
+            copy_here(*share);
+            done.fetch_add(1, Release);
+        }
+    };
+    for (copier, job) in COPIERS.iter().filter(|_| *HELPED).zip(std::iter::repeat(job.clone())) {
+        copier.post(move || work(&job));
+    }
+    work(&job);
+    while job.2.load(Acquire) < job.0.len() {
+        std::thread::yield_now();
+    }
 }
 
 impl Client {
@@ -80,7 +105,7 @@ impl Client {
         self.with_bounce(lane, extent, |client, bounce| {
             pieces(extent, SLOT_BYTES).try_for_each(|(at, extent)| {
                 let slot = packed(client.next_slot(bounce)?, extent);
-                client.unlocked(|| copy_here(Transfer { from: shifted(from, at), to: slot, extent }));
+                client.unlocked(|| copy_together(Transfer { from: shifted(from, at), to: slot, extent }));
                 client.use_slot(bounce, lane, Transfer { from: slot, to: shifted(to, at), extent })
             })
         })
@@ -95,7 +120,7 @@ impl Client {
                 let address = client.next_slot(bounce)?;
                 if let Some((to, extent)) = due.pop_front().flatten() {
                     lane.context.check()?;
-                    client.unlocked(|| copy_here(Transfer { from: packed(address, extent), to, extent }));
+                    client.unlocked(|| copy_together(Transfer { from: packed(address, extent), to, extent }));
                 }
                 due.push_back(piece.map(|(at, extent)| (shifted(to, at), extent)));
                 match piece {

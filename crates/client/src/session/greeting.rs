@@ -101,7 +101,7 @@ impl Session {
                 receiver: Receiver::new(link.reader).into(),
                 bell: link.bell,
                 lost: false.into(),
-                spin: outboard_wire::spin_time(),
+                spin: outboard_wire::Spin::for_this_machine().awaited,
             }));
             threads::spawn("outboard-recv", move || receive::serve(session))
                 .map_err(|_| fail("cannot start a thread".into()))?;
