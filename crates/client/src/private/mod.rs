@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 use crate::args::FromRaw;
 use crate::code::module;
 use crate::context::{self, current};
+use crate::errors::say_once;
 use crate::prelude::*;
 use crate::{device, entry, stream};
 
@@ -30,6 +31,7 @@ const IDS: [u128; 10] = [
 ];
 /// Asked for by NVRTC and by NVIDIA's own NVML, which both do without.
 const OPTIONAL_IDS: [u128; 2] = [0xda9151d3, 0x69a28e9f];
+const PROFILER_ID: u128 = 0x2c8e0ad8;
 
 extern "C" fn unknown_slot<const TABLE: usize, const TENS: usize, const ONES: usize>() -> CUresult {
     let (table, slot) = (IDS[TABLE] >> 96, TENS * 10 + ONES);
@@ -100,8 +102,10 @@ static TABLES: LazyLock<[Vec<u64>; IDS.len()]> = LazyLock::new(|| {
 pub fn table(out: &mut u64, id: &CUuuid) -> Outcome {
     let id = u128::from_be_bytes(id.bytes.map(|byte| byte as _));
     *out = IDS.iter().position(|known| *known == id).map_or(0, |table| TABLES[table].as_ptr() as u64);
-    if *out == 0 && !OPTIONAL_IDS.contains(&(id >> 96)) {
-        let _ = refuse::<()>(format_args!("the driver's private table {id:032x}"));
+    match id >> 96 {
+        start if *out != 0 || OPTIONAL_IDS.contains(&start) => {}
+        PROFILER_ID => say_once("GPU profiling (CUPTI) is not supported; profile on the server"),
+        _ => say_once(format_args!("the driver's private table {id:032x} is not supported")),
     }
     require(*out != 0)
 }
