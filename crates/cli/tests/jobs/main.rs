@@ -1,0 +1,13 @@
+//! `build`, `arch`, `each`, `map` and `jobs`, end to end, over real servers with simulated GPUs.
+
+mod building;
+mod each;
+mod examples;
+mod faults;
+mod inputs;
+mod map;
+mod records;
+mod support;
+#[allow(dead_code)]
+#[path = "../commands/world.rs"]
+mod world;
