@@ -12,6 +12,7 @@ use outboard_jobs::runner::{self, Plan, Seat, Summary};
 use outboard_jobs::store::{Store, Todo};
 use outboard_jobs::template::Template;
 use outboard_pool::choose::{Count, Wanted};
+use outboard_pool::job::Job;
 use outboard_pool::units::{parse_duration, show_seconds};
 
 use crate::commands::{jobs, run};
@@ -81,6 +82,7 @@ impl Options {
     pub fn plan(&self, job: u32, template: Template, tasks: Vec<Todo>, show: Show) -> Result<Plan> {
         Ok(Plan {
             job,
+            id: Job::new_id(),
             template,
             tasks,
             ranks: false,

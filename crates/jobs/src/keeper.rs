@@ -207,7 +207,7 @@ fn copy_to_log(pipe: Option<impl Read + Send + 'static>, path: PathBuf, copied: 
             [] => Ok(()),
             _ => {
                 let mut log = File::create(&path)?;
-                // Not `io::copy`, which splices, and would hold the file's lock against readers while it waits.
+                // Not `io::copy`: it would splice, which on some kernels locks the file while the pipe is empty.
                 loop {
                     let bytes = pipe.fill_buf()?;
                     let length = log.write_all(bytes).map(|()| bytes.len())?;

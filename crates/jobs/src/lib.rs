@@ -8,6 +8,7 @@ pub mod arch;
 pub mod compile;
 pub mod inputs;
 pub mod keeper;
+pub mod kubernetes;
 mod queue;
 pub mod report;
 pub mod runner;

@@ -16,6 +16,8 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use outboard_pool::logging::{printable, without_tokens};
 
+use crate::kubernetes::frames;
+
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,6 +29,8 @@ pub enum Show {
     InOrder,
     /// Line by line, as it comes.
     Lines,
+    /// The same, as a pod's log.
+    Frames,
 }
 
 /// Words as a shell would need them typed.
@@ -114,7 +118,10 @@ impl Printer {
         let (mut held, mut next, mut looked) = (BTreeMap::new(), 0, Instant::now());
         loop {
             match messages.recv_timeout(FOLLOW_INTERVAL) {
-                Ok(Message::Started(place, output)) if self.show == Show::Lines => {
+                Ok(Message::Started(place, output)) if matches!(self.show, Show::Lines | Show::Frames) => {
+                    if self.show == Show::Frames {
+                        let _ = io::stdout().write_all(frames::ATTEMPT.as_bytes());
+                    }
                     followed.insert(place, (output, [0; 2]));
                 }
                 Ok(Message::Dropped(place)) => drop(followed.remove(&place)),
@@ -152,9 +159,17 @@ impl Printer {
             let on_screen = if stream == 0 { io::stdout().is_terminal() } else { io::stderr().is_terminal() };
             // Bytes for a file or a pipe stay exact, unless lines were asked for.
             let close_line = on_screen || stream == 1 || !output.tag.is_empty() || self.show == Show::Lines;
+            let framed = self.show == Show::Frames;
+            let dress = |line: &[u8]| match framed {
+                true => frames::encode(stream, line),
+                false => {
+                    [&output.tag[..], line, if close_line && !line.ends_with(b"\n") { b"\n" } else { b"" }].concat()
+                }
+            };
             let copied = self.bar.suspend(|| {
-                let sink: Box<dyn Write> = if stream == 0 { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
-                copy_lines(log, printed, &output.tag, ended.then_some(close_line), io::BufWriter::new(sink))
+                let sink: Box<dyn Write> =
+                    if stream == 0 || framed { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
+                copy_lines(log, printed, ended, dress, io::BufWriter::new(sink))
             });
             // A reader that has gone, such as `head`, is no error.
             self.failure = self.failure.take().or(copied.err().filter(|error| error.kind() != ErrorKind::BrokenPipe));
@@ -162,17 +177,19 @@ impl Printer {
     }
 }
 
-/// Copies whole lines from `offset` on. An unfinished last line is copied only if `close` says whether to end it.
-fn copy_lines(mut log: File, offset: &mut u64, tag: &[u8], close: Option<bool>, mut to: impl Write) -> io::Result<()> {
+/// Copies lines from `offset` on. One that is unfinished waits until the task has `ended`.
+fn copy_lines(
+    mut log: File,
+    offset: &mut u64,
+    ended: bool,
+    dress: impl Fn(&[u8]) -> Vec<u8>,
+    mut to: impl Write,
+) -> io::Result<()> {
     log.seek(SeekFrom::Start(*offset))?;
     let (mut log, mut line) = (BufReader::new(log), Vec::new());
-    while log.read_until(b'\n', &mut line)? > 0 && (line.ends_with(b"\n") || close.is_some()) {
+    while log.read_until(b'\n', &mut line)? > 0 && (line.ends_with(b"\n") || ended) {
         *offset += line.len() as u64;
-        if close == Some(true) && !line.ends_with(b"\n") {
-            line.push(b'\n');
-        }
-        to.write_all(tag)?;
-        to.write_all(&line)?;
+        to.write_all(&dress(&line))?;
         line.clear();
     }
     to.flush()

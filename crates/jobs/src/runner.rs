@@ -34,6 +34,8 @@ const DEFAULT_KEEP: Duration = Duration::from_secs(60);
 pub struct Seat {
     pub server: Address,
     pub gpu: Gpu,
+    /// Whether it is simulated, and its programs when it was chosen. Lower is better.
+    pub load: (bool, u32),
 }
 
 /// The GPUs that `wanted` describes, the least busy first. Servers that do not answer are skipped with a warning.
@@ -44,15 +46,17 @@ pub fn seats(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
         let offer = offers.iter().find(|offer| *offer.connection.address() == server)?;
         let found = offer.gpus.iter().find(|it| it.index == gpu)?;
         let gpu = Gpu { server: server.to_string(), index: gpu, name: found.card.name.clone() };
-        Some(((found.card.simulated, found.sessions + found.expected), Seat { server, gpu }))
+        Some(Seat { server, gpu, load: (found.card.simulated, found.sessions + found.expected) })
     };
     let mut seats: Vec<_> = choices.into_iter().filter_map(seat).collect();
-    seats.sort_by_key(|(load, _)| *load);
-    Ok(seats.into_iter().map(|(_, seat)| seat).collect())
+    seats.sort_by_key(|seat| seat.load);
+    Ok(seats)
 }
 
 pub struct Plan {
     pub job: u32,
+    /// What servers know the job by, if its tasks are one program.
+    pub id: String,
     pub template: Template,
     pub tasks: Vec<Todo>,
     /// The tasks are the ranks of one program: the first runs on the first GPU and nowhere else, and so on.
@@ -148,7 +152,6 @@ struct Runner<'a> {
     reporter: Reporter,
     summary: Summary,
     stopping: bool,
-    shared_id: String,
 }
 
 pub fn run(plan: &Plan, seats: &[Seat], store: &Store) -> Result<Summary> {
@@ -176,7 +179,6 @@ pub fn run(plan: &Plan, seats: &[Seat], store: &Store) -> Result<Summary> {
         reporter: Reporter::start(plan.tasks.len(), plan.show, plan.progress),
         summary: Summary::default(),
         stopping: false,
-        shared_id: Job::new_id(),
     };
     let mut drive = || -> Result<()> {
         while runner.fill_slots()? {
@@ -224,10 +226,10 @@ impl Runner<'_> {
     }
 
     fn start(&mut self, slot: usize, place: usize) -> Result<()> {
-        let (plan, Seat { server, gpu }) = (self.plan, self.seat(slot).clone());
+        let (plan, Seat { server, gpu, .. }) = (self.plan, self.seat(slot).clone());
         let Todo { number, input } = &plan.tasks[place];
         // Servers schedule the processes of one id together.
-        let id = if plan.ranks { self.shared_id.clone() } else { Job::new_id() };
+        let id = if plan.ranks || plan.tasks.len() == 1 { plan.id.clone() } else { Job::new_id() };
         let choices = vec![Choice { server: server.clone(), gpu: gpu.index }];
         let mut environment =
             Job { id, servers: vec![server], choices, keep: Some(plan.lost_after).filter(|it| *it > DEFAULT_KEEP) }

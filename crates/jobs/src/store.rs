@@ -266,6 +266,22 @@ impl Store {
         Ok(todo)
     }
 
+    /// Adds a task under a number that another store gave it.
+    pub fn add(&self, claim: &Claim, task: &Todo) -> Result<()> {
+        self.update(
+            "INSERT INTO tasks (job, number, input) VALUES (?, ?, ?)",
+            params![claim.job, task.number, pack(&task.input)],
+        )
+    }
+
+    /// Says of the attempt that is running that it was in fact `attempts` of them, the last on `gpu`.
+    pub fn ran_elsewhere(&self, job: u32, number: u32, gpu: Option<&Gpu>, attempts: u32) -> Result<()> {
+        self.update(
+            "UPDATE tasks SET attempts = attempts - 1 + ?, server = ?, gpu = ?, gpu_name = ? WHERE job = ? AND number = ?",
+            params![attempts, gpu.map(|it| &it.server), gpu.map(|it| it.index), gpu.map(|it| &it.name), job, number],
+        )
+    }
+
     fn update(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
         let done = self.database.prepare(sql).and_then(|mut statement| statement.execute(values));
         done.map(drop).with_context(|| format!("cannot write to the records in {}", self.folder.display()))

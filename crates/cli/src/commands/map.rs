@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use outboard_jobs::compile::find_program;
 use outboard_jobs::inputs::{self, Input};
+use outboard_jobs::kubernetes::{self, Cluster};
 use outboard_jobs::report::{Show, quoted};
 use outboard_jobs::runner::{self, Plan, Summary};
 use outboard_jobs::store::{Spec, Store};
@@ -65,9 +66,41 @@ pub struct Args {
     /// The program and its arguments, then any of ::: INPUT... and :::: FILE...
     #[arg(required_unless_present = "resume", trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten, next_help_heading = "On a cluster")]
+    cluster: ClusterArgs,
 }
 
-/// The job as it was typed, or as it was recorded. For the latter, this moves to its folder.
+#[derive(clap::Args)]
+struct ClusterArgs {
+    /// Run the tasks as the pods of an Indexed Job, through kubectl
+    #[arg(long, requires = "image", conflicts_with = "line_buffer")]
+    kubernetes: bool,
+    /// The image that holds the command
+    #[arg(long, requires = "kubernetes")]
+    image: Option<String>,
+    /// An image with outboard on its PATH, if --image has none
+    #[arg(long, value_name = "IMAGE", requires = "kubernetes")]
+    outboard_image: Option<String>,
+    /// kubectl's context [default: the current one]
+    #[arg(long, value_name = "NAME", requires = "kubernetes")]
+    context: Option<String>,
+    /// The namespace [default: the context's]
+    #[arg(long, value_name = "NAME", requires = "kubernetes")]
+    namespace: Option<String>,
+    /// A patch for the Job, as for `kubectl patch`: volumes, resources, variables. The container is named "task"
+    #[arg(long, value_name = "FILE", requires = "kubernetes")]
+    patch: Option<PathBuf>,
+}
+
+impl ClusterArgs {
+    fn cluster(self) -> Result<Option<Cluster>> {
+        let ClusterArgs { image, outboard_image, context, namespace, patch, .. } = self;
+        let patch = patch.map(std::path::absolute).transpose()?;
+        Ok(image.map(|image| Cluster { image, outboard_image, context, namespace, patch }))
+    }
+}
+
+/// The job as it was typed, or as it was recorded.
 fn describe(args: &Args) -> Result<(Spec, Vec<Input>, usize)> {
     if let Some(Some(job)) = args.resume {
         let typed = !args.command.is_empty() || !args.arg_file.is_empty() || args.replace.is_some();
@@ -102,15 +135,22 @@ fn refuse_shell_line(command: &[OsString]) -> Result<()> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (spec, inputs, sources) = describe(&args)?;
     let (start, template) = (Instant::now(), Template::parse(&spec.command, sources, spec.marker.as_deref())?);
+    if inputs.is_empty() {
+        log::warn!("the list of inputs is empty");
+    }
     if args.dry_run {
         (1..).zip(&inputs).try_for_each(|(number, input)| output::line(quoted(&template.expand(input, number, 1))))?;
         return Ok(ExitCode::SUCCESS);
     }
     let (mut store, servers) = (Store::usual()?, args.options.target.servers()?);
-    std::env::set_current_dir(&spec.folder).with_context(|| format!("cannot enter {}", spec.folder.display()))?;
-    refuse_shell_line(&spec.command)?;
-    check_program(&template)?;
-    let seats = runner::seats(&servers, &args.options.wanted())?;
+    let (cluster, seats) = (args.cluster.cluster()?, runner::seats(&servers, &args.options.wanted())?);
+    if cluster.is_some() {
+        kubernetes::check_reach(&seats)?;
+    } else {
+        std::env::set_current_dir(&spec.folder).with_context(|| format!("cannot enter {}", spec.folder.display()))?;
+        refuse_shell_line(&spec.command)?;
+        check_program(&template)?;
+    }
 
     let earlier = match args.resume {
         Some(None) => store.find(&spec, &inputs)?,
@@ -135,7 +175,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         progress: plan.progress && !args.no_progress,
         ..plan
     };
-    let summary = if plan.tasks.is_empty() { Summary::default() } else { runner::run(&plan, &seats, &store)? };
+    let summary = match &cluster {
+        _ if plan.tasks.is_empty() => Summary::default(),
+        Some(cluster) => kubernetes::run(&plan, &spec, &seats, cluster, &store)?,
+        None => runner::run(&plan, &seats, &store)?,
+    };
     drop(claim);
     args.options.conclude(&store, &plan, &summary, asked - plan.tasks.len(), start.elapsed())
 }

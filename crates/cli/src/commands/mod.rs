@@ -17,6 +17,7 @@ pub mod jobs;
 pub mod join;
 pub mod keep_tasks;
 pub mod kill;
+pub mod kubernetes;
 pub mod leave;
 pub mod map;
 pub mod meter;
@@ -108,6 +109,8 @@ commands! {
     Enrol = enrol;
     #[command(hide = true)]
     KeepTasks = keep_tasks;
+    #[command(hide = true)]
+    Kubernetes = kubernetes;
 }
 
 impl Command {
