@@ -15,8 +15,9 @@ usage: cargo xtask COMMAND [ARGUMENT...]
   test        the crates' tests, then the behaviour tests on the simulated GPU
   behaviour   the behaviour tests alone
   matrix      one program built with every supported CUDA toolkit, on the simulator and on a GPU if there is one
+  cluster     the cases that need Kubernetes, on a one-node cluster that it starts and removes
 
-Arguments go to tests/run.py; see docs/testing.md.";
+Arguments go to tests/run.py or tests/cluster.py; see docs/testing.md.";
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.split_first().map(|(command, rest)| (command.as_str(), rest)) {
         Some(("test", rest)) => test_crates().and_then(|()| run_programs("behaviour", rest)),
         Some((suite @ ("behaviour" | "matrix"), rest)) => run_programs(suite, rest),
+        Some(("cluster", rest)) => run_with_outboard(&mut script("tests/cluster.py"), rest),
         Some(("help" | "--help" | "-h", _)) => {
             println!("{USAGE}");
             Ok(())
@@ -49,9 +51,13 @@ fn test_crates() -> Result<()> {
 }
 
 fn run_programs(suite: &str, arguments: &[String]) -> Result<()> {
+    run_with_outboard(&mut runner(suite), arguments)
+}
+
+fn run_with_outboard(tests: &mut Command, arguments: &[String]) -> Result<()> {
     // The whole workspace, so that dependencies get the features they had under `cargo test` and are built once.
     run(cargo().args(["build", "--workspace", "--bins"]))?;
-    run(runner(suite).arg("--outboard").arg(target_dir().join("debug/outboard")).args(arguments)).map(drop)
+    run(tests.arg("--outboard").arg(target_dir().join("debug/outboard")).args(arguments)).map(drop)
 }
 
 fn root() -> PathBuf {
@@ -75,9 +81,15 @@ fn cargo() -> Command {
     command
 }
 
-fn runner(subcommand: &str) -> Command {
+fn script(path: &str) -> Command {
     let mut command = Command::new("python3");
-    command.arg(root().join("tests/run.py")).arg(subcommand);
+    command.arg(root().join(path));
+    command
+}
+
+fn runner(subcommand: &str) -> Command {
+    let mut command = script("tests/run.py");
+    command.arg(subcommand);
     command
 }
 
