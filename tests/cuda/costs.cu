@@ -33,7 +33,7 @@ HELPER(load_model) {
   for (size_t layer = 0; layer < 24; layer++)
     for (size_t words : {(size_t)384, (size_t)3072, (3 * MiB + 8) / divisor, (6 * MiB + 40) / divisor}) {
       std::vector<unsigned long long> tensor(words);
-      fill_with_noise(tensor, layer * words);
+      fill_with_noise(tensor, layer * 7919 + words);
       void *device = GET(void *, cudaMalloc(&out, words * 8));
       OK(cudaMemcpy(device, tensor.data(), words * 8, cudaMemcpyHostToDevice));
       expect_on_device(device, tensor);

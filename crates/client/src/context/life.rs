@@ -22,8 +22,8 @@ pub fn start(context: &'static Context, kind: ContextKind) -> Outcome {
     let created = client.post(context.session.target().replying(), &request, &[], Fence::Plain)?;
     // The first credit comes in the same round trip.
     client.refill_credit(context.ordinal)?;
-    client.collect_refill(context.ordinal)?;
-    let reply = created.take_reply().map_or_else(|| client.unlocked(|| created.reply()), Ok)?;
+    let reply = client.unlocked(|| created.reply())?;
+    client.collect_refill(context.ordinal, false)?;
     let info = reply.result.and_then(|()| decode(&mut &reply.answer[..]))?;
     let record = client.record(context.id)?;
     (record.info, record.legacy_stream, record.awaited) = (info, legacy_stream, Id::NONE);

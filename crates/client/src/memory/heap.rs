@@ -219,7 +219,7 @@ impl Client {
     /// Asks for more credit if it is running low, without waiting for the answer.
     pub fn refill_credit(&mut self, ordinal: CUdevice) -> Outcome {
         if self.heap(ordinal)?.refill.is_some_and(|refill| refill.is_answered()) {
-            self.collect_refill(ordinal)?;
+            self.collect_refill(ordinal, false)?;
         }
         let heap = self.heap(ordinal)?;
         if heap.refill.is_none() && heap.credit_bytes < heap.slack_bytes {
@@ -232,13 +232,10 @@ impl Client {
         Ok(())
     }
 
-    /// Returns whether that brought any credit.
-    pub fn collect_refill(&mut self, ordinal: CUdevice) -> Outcome<bool> {
+    /// Returns whether that brought any credit. With `waits`, the caller has not just waited for another reply.
+    pub fn collect_refill(&mut self, ordinal: CUdevice, waits: bool) -> Outcome<bool> {
         let Some(ticket) = self.heap(ordinal)?.refill.take() else { return Ok(false) };
-        let reply = match ticket.take_reply() {
-            Some(reply) => reply,
-            None => self.unlocked(|| ticket.reply())?,
-        };
+        let reply = self.unlocked(|| ticket.reply_costing(waits && !ticket.is_answered()))?;
         let granted: u64 = reply.result.and_then(|()| decode(&mut &reply.answer[..]))?;
         self.heap(ordinal)?.credit_bytes += granted;
         Ok(granted > 0)
@@ -246,7 +243,7 @@ impl Client {
 
     /// Tries to bring the credit up to `bytes`. Returns whether it is worth looking again.
     fn earn(&mut self, ordinal: CUdevice, bytes: u64) -> Outcome<bool> {
-        if self.collect_refill(ordinal)? {
+        if self.collect_refill(ordinal, true)? {
             return Ok(true);
         }
         let heap = self.heap(ordinal)?;

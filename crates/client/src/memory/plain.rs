@@ -83,7 +83,7 @@ pub fn info(free: Option<&mut usize>, total: Option<&mut usize>) -> Outcome {
     context.check()?;
     let available: u64 = client.ask(context.target(), &Request::AvailableMemory { device: device.index })?;
     // Replies come in order, so credit that was asked for earlier has arrived, and is no longer available.
-    client.collect_refill(device.ordinal)?;
+    client.collect_refill(device.ordinal, false)?;
     let free_bytes = (available + client.heap(device.ordinal)?.spare_bytes()).min(device.info.memory_bytes);
     free.into_iter().for_each(|out| *out = free_bytes as usize);
     total.into_iter().for_each(|out| *out = device.info.memory_bytes as usize);

@@ -87,17 +87,17 @@ impl Ticket {
         self.session.inbox.lock().replies.get(&self.number).is_some_and(Option::is_some)
     }
 
-    /// The reply, if it has come.
-    pub fn take_reply(&self) -> Option<Reply> {
-        self.is_answered().then(|| self.session.inbox.lock().replies.remove(&self.number))??
-    }
-
     /// For a call that asked for a reply.
     pub fn reply(self) -> Outcome<Reply> {
+        self.reply_costing(true)
+    }
+
+    /// A reply costs no `round_trip` if it has come, or travels with another that was waited for.
+    pub fn reply_costing(self, round_trip: bool) -> Outcome<Reply> {
         let start = Instant::now();
         let reply = self.session.wait(|inbox| inbox.replies.get_mut(&self.number)?.take());
         self.session.inbox.lock().replies.remove(&self.number);
-        stats::count_wait(start.elapsed(), true);
+        stats::count_wait(start.elapsed(), round_trip);
         reply
     }
 }
