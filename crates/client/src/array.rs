@@ -38,6 +38,13 @@ impl Client {
         self.send(array.context.target(), &Request::Charge { device: array.context.device()?.index, bytes }, &[])
     }
 
+    /// An array cannot be swapped, so the server may refuse one that the credit covers.
+    fn pay_for(&mut self, &Array { context, charged_bytes, .. }: &Array) -> Outcome {
+        let request = Request::Charge { device: context.device()?.index, bytes: charged_bytes as i64 };
+        self.spend(context.ordinal, charged_bytes)?;
+        self.ask(context.target(), &request).inspect_err(|_| _ = self.refund(context.ordinal, charged_bytes))
+    }
+
     fn forget_array(&mut self, id: Id) -> Outcome {
         let array = self.arrays.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
         self.charge(&array, -(array.charged_bytes as i64))?;
@@ -64,13 +71,15 @@ fn make<'a>(kind: Kind, shape: &CUDA_ARRAY3D_DESCRIPTOR, call: impl FnOnce(Id) -
     // Each level of a mipmap is at most half of the one before.
     array.charged_bytes = bytes.saturating_mul(if kind == Kind::Mipmap { 2 } else { 1 });
     let id = client.new_id(kind, context.session);
-    // Made first, so that a wrong shape gets the driver's error, however large it is.
-    call(id).wait(&mut client, context.target())?;
-    if let Err(error) = client.spend(context.ordinal, array.charged_bytes) {
-        return destruction(id).queue(&mut client, context.target()).and(Err(error));
+    // Paid for first, which makes room on a shared card.
+    let paid = client.pay_for(&array);
+    // Made in any case, so that a wrong shape gets the driver's error, however large it is.
+    let made = call(id).wait(&mut client, context.target());
+    if let Err(error) = paid {
+        return made.and_then(|_| destruction(id).queue(&mut client, context.target())).and(Err(error));
     }
     client.arrays.insert(id, array);
-    client.charge(&array, array.charged_bytes as i64).map(|()| id)
+    made.map(|_| id).inspect_err(|_| _ = client.forget_array(id))
 }
 
 fn destruction(id: Id) -> Forward<'static> {

@@ -117,7 +117,7 @@ struct Share {
 /// Lower is better: real before simulated, then the least busy, then the most free memory.
 fn cost(gpus: &[&Gpu]) -> impl Ord + use<> {
     let sum = |part: fn(&Gpu) -> u64| gpus.iter().map(|gpu| u128::from(part(gpu))).sum::<u128>();
-    let load = sum(|gpu| u64::from(gpu.sessions) + u64::from(gpu.expected));
+    let load = sum(|gpu| gpu.rivals().into());
     (sum(|gpu| gpu.card.simulated.into()), load, Reverse(sum(|gpu| gpu.free_bytes)))
 }
 

@@ -26,6 +26,8 @@ pub use terms::{Gate, Status, Terms, Usage};
 const TICK: Duration = Duration::from_millis(10);
 /// Terms that a worker has not confirmed by then are sent again.
 const RESEND_AFTER: Duration = Duration::from_secs(1);
+/// Longer than the pauses of a program that is starting, or loading its data.
+const RESTING_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SessionId(pub u64);
@@ -153,9 +155,10 @@ impl Scheduler {
         self.sessions.get(&id).map(|session| session.switch).unwrap_or_default()
     }
 
-    /// How many sessions have work for a GPU.
-    pub fn busy_on(&self, gpu: usize) -> usize {
-        self.sessions.values().filter(|session| session.wants && session.gpus().any(|used| used == gpu)).count()
+    /// How many of a GPU's sessions have had no work for a while.
+    pub fn resting_on(&self, gpu: usize, now: Duration) -> usize {
+        let rests = |session: &&Session| session.idle_since.is_some_and(|since| now >= since + RESTING_AFTER);
+        self.sessions.values().filter(|it| !it.leaving && it.part(gpu).is_some()).filter(rests).count()
     }
 
     /// When [`Scheduler::decide`] must be called even if nothing has happened.
@@ -191,7 +194,8 @@ impl Scheduler {
 
     fn announce(&mut self, now: Duration) -> Vec<Action> {
         let excess_bytes = Vec::from_iter((0..self.gpus.len()).map(|gpu| self.excess_bytes(gpu)));
-        let (mut tenants, mut weights) = (vec![BTreeSet::new(); self.gpus.len()], vec![BTreeSet::new(); self.gpus.len()]);
+        let (mut tenants, mut weights) =
+            (vec![BTreeSet::new(); self.gpus.len()], vec![BTreeSet::new(); self.gpus.len()]);
         for session in self.sessions.values() {
             for gpu in session.gpus() {
                 tenants[gpu].insert(session.tenant.clone());

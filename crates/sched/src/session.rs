@@ -107,7 +107,8 @@ impl Session {
             if part.evicting && resident_bytes < part.usage.resident_bytes {
                 self.ousted_since = Some(now);
             }
-            let [swapped_bytes, short_bytes] = [usage.swapped_bytes, usage.short_bytes].map(|it| it.min(part.promised_bytes));
+            let [swapped_bytes, short_bytes] =
+                [usage.swapped_bytes, usage.short_bytes].map(|it| it.min(part.promised_bytes));
             part.usage = Usage { resident_bytes, swapped_bytes, short_bytes, ..*usage };
             if self.confirmed >= part.lowered_in {
                 part.held_bytes = part.allowed_bytes.max(resident_bytes);

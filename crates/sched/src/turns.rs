@@ -11,6 +11,8 @@ const TURN_PER_COST: u32 = 40;
 const SHORTEST_TURN: Duration = Duration::from_millis(250);
 /// How much of a turn an interactive session has to wait out.
 const TURN_BEFORE_INTERACTIVE: Duration = Duration::from_secs(1);
+/// The lead that is overlooked in an interactive session, which its last short request has given it.
+const INTERACTIVE_LEAD: f64 = 1.0;
 /// An idle holder keeps its turn for as long as a switch there and back would take, but for no longer than this.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 /// Whoever has waited for this many of the longest turns is next, whatever the weights.
@@ -70,7 +72,8 @@ impl Scheduler {
                 awaited.extend(group.gpus);
                 continue;
             }
-            let mut turn = group.turn.unwrap_or(Turn { began: now, cost: Duration::ZERO, used: Duration::ZERO, over: false });
+            let mut turn =
+                group.turn.unwrap_or(Turn { began: now, cost: Duration::ZERO, used: Duration::ZERO, over: false });
             // It may fill a gap, but must not keep out somebody who is ahead of it.
             turn.over |= !awaited.is_disjoint(&group.gpus);
             taken = with;
@@ -149,9 +152,10 @@ impl Scheduler {
         let turn = sessions().filter_map(|session| session.turn).max_by_key(|turn| (turn.over, turn.cost, turn.used));
         let leads = sessions().flat_map(|it| it.gpus().map(|gpu| self.gpus[gpu].turn_leads.of(&it.tenant)));
         let waiting_since = sessions().map(|session| session.waiting_since).min().filter(|_| turn.is_none());
+        let fresh = turn.is_none() && sessions().all(|session| session.fresh);
         Group {
-            lead: leads.fold(0.0, f64::max),
-            fresh: turn.is_none() && sessions().all(|session| session.fresh),
+            lead: (leads.fold(0.0, f64::max) - if fresh { INTERACTIVE_LEAD } else { 0.0 }).max(0.0),
+            fresh,
             waiting_since: waiting_since.unwrap_or(now),
             members,
             gpus,

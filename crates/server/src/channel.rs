@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use outboard_link::{MAX_DESCRIPTORS, WorkerCredentials, receive_with_descriptors, send_with_descriptors};
+pub use outboard_sched::{Status, Terms};
 use outboard_wire::control::{self, Card, ReadError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -53,12 +54,17 @@ pub enum Order {
     Start { devices: Vec<GrantedDevice>, credentials: Option<WorkerCredentials>, grace: Duration, cache_bytes: u64 },
     /// Comes with a TCP connection for the session's link.
     Connection,
+    /// The scheduler's newest word.
+    Terms(Terms),
+    /// Comes with the file for what the worker may not keep in host memory.
+    Spill,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct GrantedDevice {
     pub ordinal: i32,
     pub memory_bytes: u64,
+    pub context_bytes: u64,
 }
 
 /// Whether a spare worker makes its context ahead, which is most of a program's start. It must be known which GPU its
@@ -83,7 +89,7 @@ pub struct Inventory {
 /// `device` indexes the devices of [`Order::Start`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
-    /// Answered with a `u64`.
+    /// Answered with a `u64` and the newest [`Terms`].
     RequestMemory {
         device: usize,
         need_bytes: u64,
@@ -97,10 +103,16 @@ pub enum Notice {
     AvailableMemory {
         device: usize,
     },
-    ReportMemory {
+    /// Answered with a `u64`.
+    EvictableMemory {
         device: usize,
-        used_bytes: u64,
     },
+    /// Answered with a `bool` and the newest [`Terms`].
+    FixMemory {
+        device: usize,
+        bytes: u64,
+    },
+    Status(Status),
     /// Comes with the files. Answered with an `Option<[u8; 16]>`.
     Publish {
         note: Vec<u8>,

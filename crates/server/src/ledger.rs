@@ -1,9 +1,10 @@
-//! Who holds how much of each GPU's memory. It does no I/O and reads no clock.
+//! Who has been promised how much of each GPU's memory. It does no I/O and reads no clock.
 //!
-//! It promises that grants and contexts never pass a GPU's budget, and that a tenant's grants on one GPU never pass
-//! its limit. What does not fit is refused: nothing is taken back from a live session.
+//! What is granted can always be used: each session fits on the card beside what the others cannot take off it, and
+//! what they take off has a place to go. A tenant's grants on one GPU never pass its limit. What does not fit is
+//! refused: nothing is taken back from a live session.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use outboard_pool::units::Size;
 
@@ -26,8 +27,27 @@ pub struct Holding {
     pub gpu: usize,
     pub granted_bytes: u64,
     pub used_bytes: u64,
-    /// Counted from the first request for memory: a process that is given eight GPUs often touches only one.
-    has_context: bool,
+    /// Of what is used: what is off the card, and what can never leave it.
+    pub swapped_bytes: u64,
+    pub fixed_bytes: u64,
+    /// Counted from the first use: a process that is given eight GPUs often touches only one.
+    context_bytes: u64,
+}
+
+impl Holding {
+    /// The most that it can have on the card.
+    pub fn promised_bytes(&self) -> u64 {
+        self.granted_bytes + self.context_bytes
+    }
+
+    /// The least.
+    pub fn floor_bytes(&self) -> u64 {
+        self.fixed_bytes + self.context_bytes
+    }
+
+    fn movable_bytes(&self) -> u64 {
+        self.granted_bytes.saturating_sub(self.fixed_bytes)
+    }
 }
 
 struct Account {
@@ -40,7 +60,9 @@ struct Account {
 
 pub struct Ledger {
     budgets: Vec<Budget>,
-    accounts: HashMap<SessionKey, Account>,
+    accounts: BTreeMap<SessionKey, Account>,
+    /// The room for what is off the cards, on the host and on disk together.
+    pub swap_bytes: u64,
 }
 
 /// How busy a GPU is.
@@ -50,9 +72,51 @@ pub struct Load {
     pub used_bytes: u64,
 }
 
+/// What each of one GPU's holdings may have to put in swap. The scheduler evicts only what does not fit, but may take
+/// all of that from any one of them, and each keeps its buffers for the next time.
+fn swap_needs<'a>(pool_bytes: u64, holdings: impl Iterator<Item = &'a Holding> + Clone) -> impl Iterator<Item = u64> {
+    let excess_bytes = holdings.clone().map(Holding::promised_bytes).sum::<u64>().saturating_sub(pool_bytes);
+    holdings.map(move |holding| holding.movable_bytes().min(excess_bytes).max(holding.swapped_bytes))
+}
+
+/// One GPU, as somebody who wants to change a holding on it finds it.
+struct Prospect<'a> {
+    pool_bytes: u64,
+    others: Vec<&'a Holding>,
+    /// The swap that this GPU may use.
+    swap_bytes: u64,
+}
+
+impl Prospect<'_> {
+    fn allows(&self, holding: &Holding) -> bool {
+        let all = self.others.iter().copied().chain([holding]);
+        let floors: u64 = all.clone().map(Holding::floor_bytes).sum();
+        let largest = all.clone().map(Holding::movable_bytes).max().unwrap_or(0);
+        floors + largest <= self.pool_bytes && swap_needs(self.pool_bytes, all).sum::<u64>() <= self.swap_bytes
+    }
+
+    /// The most that could be granted to `holding`, up to `most_bytes`.
+    fn room(&self, holding: &Holding, mut most_bytes: u64) -> u64 {
+        let mut least_bytes = 0;
+        while least_bytes < most_bytes {
+            let bytes = least_bytes.midpoint(most_bytes + 1);
+            match self.allows(&Holding { granted_bytes: holding.granted_bytes + bytes, ..*holding }) {
+                true => least_bytes = bytes,
+                false => most_bytes = bytes - 1,
+            }
+        }
+        least_bytes
+    }
+}
+
 impl Ledger {
+    /// With no swap, until that is set.
     pub fn new(budgets: Vec<Budget>) -> Ledger {
-        Ledger { budgets, accounts: HashMap::new() }
+        Ledger { budgets, accounts: BTreeMap::new(), swap_bytes: 0 }
+    }
+
+    pub fn budgets(&self) -> &[Budget] {
+        &self.budgets
     }
 
     pub fn open(&mut self, session: SessionKey, tenant: &str, limit: Option<Size>, gpus: &[usize]) {
@@ -76,14 +140,30 @@ impl Ledger {
         limit.map_or(whole_bytes, |limit| limit.of(whole_bytes).min(whole_bytes))
     }
 
-    /// What a new session of this tenant could be granted, once the sessions that are ending have gone.
+    /// What a new session of this tenant could have without any swapping, once those that are ending have gone.
     pub fn free_bytes(&self, gpu: usize, tenant: &str, limit: Option<Size>) -> u64 {
-        self.room(gpu, tenant, limit, false, false)
+        let taken_bytes: u64 = self.on(gpu, false).map(|(.., holding)| holding.promised_bytes()).sum();
+        self.visible_bytes(gpu, None).saturating_sub(taken_bytes).min(self.within_limit(gpu, tenant, limit, false))
+    }
+
+    /// What it could be granted, with others swapped out for it.
+    pub fn newcomers_bytes(&self, gpu: usize, tenant: &str, limit: Option<Size>) -> u64 {
+        let holding = Holding { gpu, context_bytes: self.budgets[gpu].context_bytes, ..Holding::default() };
+        self.prospect(None, gpu, false).room(&holding, self.within_limit(gpu, tenant, limit, false))
     }
 
     /// What `request` could grant, once the sessions that are ending have gone.
     pub fn available_bytes(&self, session: SessionKey, device: usize) -> u64 {
         self.room_for(session, device, false)
+    }
+
+    /// What the other sessions on a device could be made to take off it.
+    pub fn evictable_bytes(&self, session: SessionKey, device: usize) -> u64 {
+        let Some(holding) = self.holdings(session).get(device) else { return 0 };
+        let others = self
+            .on(holding.gpu, true)
+            .filter(|(key, account, _)| *key != session && (account.ending || self.swap_bytes > 0));
+        others.map(|(.., holding)| holding.movable_bytes()).sum()
     }
 
     /// Whether a request would be refused now, but granted when the sessions that are ending have gone.
@@ -93,31 +173,51 @@ impl Ledger {
 
     /// Whether sessions that are ending still hold a large part of a GPU.
     pub fn is_clearing(&self, gpu: usize) -> bool {
-        let ending = self.on(gpu).filter(|(account, _)| account.ending);
-        ending.map(|(_, holding)| holding.granted_bytes).sum::<u64>() > self.budgets[gpu].pool_bytes / 8
+        let ending = self.on(gpu, true).filter(|(_, account, _)| account.ending);
+        ending.map(|(.., holding)| holding.granted_bytes).sum::<u64>() > self.budgets[gpu].pool_bytes / 8
     }
 
     /// Grants between `need_bytes` and `want_bytes`, or 0. Credit never takes more than half of what is left.
     pub fn request(&mut self, session: SessionKey, device: usize, need_bytes: u64, want_bytes: u64) -> u64 {
         let room_bytes = self.room_for(session, device, true);
-        let Some(holding) = self.holding(session, device).filter(|_| need_bytes <= room_bytes) else { return 0 };
+        let Some(mut holding) = self.with_context(session, device).filter(|_| need_bytes <= room_bytes) else {
+            return 0;
+        };
         let credit_bytes = (room_bytes - need_bytes) / 2 / GRANULE_BYTES * GRANULE_BYTES;
         let bytes = want_bytes.clamp(need_bytes, need_bytes + credit_bytes);
-        holding.has_context |= bytes > 0;
         holding.granted_bytes += bytes;
+        self.holding(session, device).filter(|_| bytes > 0).into_iter().for_each(|old| *old = holding.clone());
         bytes
+    }
+
+    /// Whether a session could keep a context, and this much of its grant, on the card for good.
+    pub fn could_fix(&self, session: SessionKey, device: usize, fixed_bytes: u64, count_ending: bool) -> bool {
+        let Some(new) = self.with_context(session, device).filter(|it| fixed_bytes <= it.granted_bytes) else {
+            return false;
+        };
+        let new = Holding { fixed_bytes, ..new };
+        new.floor_bytes() <= self.holdings(session)[device].floor_bytes()
+            || self.prospect(Some(session), new.gpu, count_ending).allows(&new)
+    }
+
+    pub fn fix(&mut self, session: SessionKey, device: usize, fixed_bytes: u64) -> bool {
+        let new = self.with_context(session, device).filter(|_| self.could_fix(session, device, fixed_bytes, true));
+        self.holding(session, device).zip(new).map(|(old, new)| *old = Holding { fixed_bytes, ..new }).is_some()
     }
 
     pub fn give_back(&mut self, session: SessionKey, device: usize, bytes: u64) {
         if let Some(holding) = self.holding(session, device) {
             holding.granted_bytes = holding.granted_bytes.saturating_sub(bytes);
-            holding.used_bytes = holding.used_bytes.min(holding.granted_bytes);
+            for part in [&mut holding.used_bytes, &mut holding.swapped_bytes, &mut holding.fixed_bytes] {
+                *part = holding.granted_bytes.min(*part);
+            }
         }
     }
 
-    pub fn report(&mut self, session: SessionKey, device: usize, used_bytes: u64) {
+    pub fn report(&mut self, session: SessionKey, device: usize, used_bytes: u64, swapped_bytes: u64) {
         if let Some(holding) = self.holding(session, device) {
             holding.used_bytes = used_bytes.min(holding.granted_bytes);
+            holding.swapped_bytes = swapped_bytes.min(holding.used_bytes);
         }
     }
 
@@ -126,36 +226,66 @@ impl Ledger {
     }
 
     pub fn load(&self, gpu: usize) -> Load {
-        let live = self.on(gpu).filter(|(account, _)| !account.ending);
-        live.fold(Load::default(), |sum, (_, holding)| Load {
+        self.on(gpu, false).fold(Load::default(), |sum, (.., holding)| Load {
             sessions: sum.sessions + 1,
-            used_bytes: sum.used_bytes + holding.used_bytes,
+            used_bytes: sum.used_bytes + holding.used_bytes - holding.swapped_bytes,
         })
+    }
+
+    /// The swap that is set aside for each session.
+    pub fn swap_by_session(&self) -> BTreeMap<SessionKey, u64> {
+        let mut all = BTreeMap::new();
+        for (gpu, budget) in self.budgets.iter().enumerate() {
+            let needs = swap_needs(budget.pool_bytes, self.on(gpu, true).map(|(.., holding)| holding));
+            self.on(gpu, true).zip(needs).for_each(|((key, ..), bytes)| *all.entry(key).or_default() += bytes);
+        }
+        all
     }
 
     fn holding(&mut self, session: SessionKey, device: usize) -> Option<&mut Holding> {
         self.accounts.get_mut(&session)?.holdings.get_mut(device)
     }
 
-    fn on(&self, gpu: usize) -> impl Iterator<Item = (&Account, &Holding)> {
-        let all = self.accounts.values().flat_map(|account| account.holdings.iter().map(move |it| (account, it)));
-        all.filter(move |(_, holding)| holding.gpu == gpu)
+    fn with_context(&self, session: SessionKey, device: usize) -> Option<Holding> {
+        let holding = self.holdings(session).get(device)?;
+        Some(Holding { context_bytes: self.budgets[holding.gpu].context_bytes, ..*holding })
+    }
+
+    fn on(&self, gpu: usize, count_ending: bool) -> impl Iterator<Item = (SessionKey, &Account, &Holding)> + Clone {
+        let counted = self.accounts.iter().filter(move |(_, account)| count_ending || !account.ending);
+        counted
+            .filter_map(move |(key, account)| Some((*key, account, account.holdings.iter().find(|it| it.gpu == gpu)?)))
+    }
+
+    fn prospect(&self, session: Option<SessionKey>, gpu: usize, count_ending: bool) -> Prospect<'_> {
+        let in_swap = |gpu: usize| -> u64 {
+            swap_needs(self.budgets[gpu].pool_bytes, self.on(gpu, count_ending).map(|(.., holding)| holding)).sum()
+        };
+        let elsewhere_bytes = (0..self.budgets.len()).filter(|other| *other != gpu).map(in_swap).sum();
+        Prospect {
+            pool_bytes: self.budgets[gpu].pool_bytes,
+            others: self
+                .on(gpu, count_ending)
+                .filter(|(key, ..)| Some(*key) != session)
+                .map(|(.., holding)| holding)
+                .collect(),
+            // Memory moves in whole pieces, so a little more may be in swap than was set aside.
+            swap_bytes: self.swap_bytes.saturating_sub(elsewhere_bytes).max(in_swap(gpu)),
+        }
+    }
+
+    /// With no limit, each of a tenant's processes may have the whole card.
+    fn within_limit(&self, gpu: usize, tenant: &str, limit: Option<Size>, count_ending: bool) -> u64 {
+        let ours = self.on(gpu, count_ending).filter(|(_, account, _)| limit.is_some() && account.tenant == tenant);
+        self.visible_bytes(gpu, limit).saturating_sub(ours.map(|(.., holding)| holding.granted_bytes).sum())
     }
 
     fn room_for(&self, session: SessionKey, device: usize, count_ending: bool) -> u64 {
-        let Some(account) = self.accounts.get(&session) else { return 0 };
-        let Some(holding) = account.holdings.get(device) else { return 0 };
-        self.room(holding.gpu, &account.tenant, account.limit, holding.has_context, count_ending)
-    }
-
-    fn room(&self, gpu: usize, tenant: &str, limit: Option<Size>, has_context: bool, count_ending: bool) -> u64 {
-        let Budget { pool_bytes, context_bytes } = self.budgets[gpu];
-        let (mut taken_bytes, mut tenant_bytes) = (if has_context { 0 } else { context_bytes }, 0);
-        for (account, holding) in self.on(gpu).filter(|(account, _)| count_ending || !account.ending) {
-            taken_bytes += holding.granted_bytes + if holding.has_context { context_bytes } else { 0 };
-            tenant_bytes += if account.tenant == tenant { holding.granted_bytes } else { 0 };
-        }
-        pool_bytes.saturating_sub(taken_bytes).min(self.visible_bytes(gpu, limit).saturating_sub(tenant_bytes))
+        let (Some(account), Some(holding)) = (self.accounts.get(&session), self.with_context(session, device)) else {
+            return 0;
+        };
+        let most_bytes = self.within_limit(holding.gpu, &account.tenant, account.limit, count_ending);
+        self.prospect(Some(session), holding.gpu, count_ending).room(&holding, most_bytes)
     }
 }
 
@@ -197,6 +327,21 @@ mod tests {
     }
 
     #[test]
+    fn with_swap_each_gets_the_card_less_what_the_others_cannot_take_off_it() {
+        let mut ledger = Ledger { swap_bytes: 2000 * MIB, ..ledger() };
+        [A, B, C].into_iter().for_each(|session| ledger.open(session, "a", None, &[0]));
+        assert_eq!(ledger.request(A, 0, 700 * MIB, 0), 700 * MIB);
+        assert!(ledger.fix(A, 0, 50 * MIB));
+        assert_eq!(ledger.available_bytes(B, 0), 850 * MIB);
+        assert_eq!(ledger.request(B, 0, 750 * MIB, 0), 750 * MIB);
+        assert_eq!(Vec::from_iter(ledger.swap_by_session().into_values()), [550 * MIB, 550 * MIB, 0]);
+        // A and B would then go out whole, which leaves 600 MiB of swap.
+        assert_eq!(ledger.available_bytes(C, 0), 600 * MIB);
+        assert!(ledger.fix(C, 0, 0));
+        assert!(!ledger.fix(A, 0, 51 * MIB), "B would no longer fit");
+    }
+
+    #[test]
     fn credit_leaves_room_for_others() {
         let mut ledger = ledger();
         ledger.open(A, "a", None, &[0]);
@@ -225,7 +370,8 @@ mod tests {
         assert_eq!(ledger.request(A, 7, 1, 1), 0);
         assert_eq!(ledger.request(A, 0, u64::MAX, u64::MAX), 0);
         ledger.give_back(A, 0, u64::MAX);
-        ledger.report(A, 0, u64::MAX);
+        ledger.report(A, 0, u64::MAX, u64::MAX);
+        assert!(!ledger.fix(A, 0, 1));
         assert_eq!((ledger.available_bytes(A, 0), ledger.load(0).used_bytes), (1000 * MIB, 0));
     }
 }

@@ -14,9 +14,11 @@ mod parcels;
 mod placement;
 mod requests;
 mod sessions;
+mod spill;
 mod startup;
 pub mod state_dir;
 pub mod tokens;
+mod turns;
 mod workers;
 
 use std::net::SocketAddr;
@@ -28,6 +30,7 @@ use outboard_pool::units::Size;
 use outboard_wire::control::Card;
 
 pub use startup::StartError;
+pub use turns::Sharing;
 pub use workers::Launcher;
 
 /// The port that a server takes if it is given none.
@@ -46,6 +49,7 @@ pub struct Config {
     /// Makes the command of the process that reads NVML.
     pub meter: Launcher,
     pub limits: Limits,
+    pub sharing: Sharing,
 }
 
 #[derive(Clone, Debug)]

@@ -84,7 +84,7 @@ pub fn usage(context: &mut Context, Usage { gpu, caller }: Usage) -> Answer<Used
     let gpu = sessions::check_gpus(context.shared, &[gpu])?[0];
     let (table, tenant) = (lock(&context.shared.table), &context.caller.tenant);
     let total_bytes = table.ledger.visible_bytes(gpu, tenant.memory);
-    let mut free_bytes = table.ledger.free_bytes(gpu, &tenant.name, tenant.memory);
+    let mut free_bytes = table.ledger.newcomers_bytes(gpu, &tenant.name, tenant.memory);
     let (mut callers_free_bytes, mut programs) = (None, Vec::new());
     let live = table.sessions.iter().filter(|(_, it)| it.caller.tenant.name == tenant.name && it.ending.is_none());
     for (&key, session) in live {

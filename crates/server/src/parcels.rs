@@ -51,6 +51,10 @@ impl Parcels {
         Some(self.by_tenant.get(tenant)?.parcels.get(&key)?.1.clone())
     }
 
+    pub fn owner(&self, tenant: &str, key: Key) -> Option<SessionKey> {
+        Some(self.by_tenant.get(tenant)?.parcels.get(&key)?.0)
+    }
+
     /// Takes away one of `owner`'s parcels.
     pub fn withdraw(&mut self, tenant: &str, owner: SessionKey, key: Key) -> Option<Arc<Parcel>> {
         let shelf = self.by_tenant.get_mut(tenant)?;

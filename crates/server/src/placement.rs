@@ -25,7 +25,7 @@ struct Expected {
 impl Placement {
     /// Takes the `count` least busy of `candidates`, in the server's order.
     pub fn place(&mut self, mut candidates: Vec<Gpu>, count: usize, job: String, now: Instant) -> Vec<u32> {
-        candidates.sort_by_key(|gpu| (gpu.sessions + gpu.expected, Reverse(gpu.free_bytes), gpu.index));
+        candidates.sort_by_key(|gpu| (gpu.rivals(), Reverse(gpu.free_bytes), gpu.sessions, gpu.index));
         let mut gpus: Vec<u32> = candidates.iter().take(count).map(|gpu| gpu.index).collect();
         gpus.sort_unstable();
         while self.expected.front().is_some_and(|oldest| oldest.until <= now || self.expected.len() >= MAX_EXPECTED) {
@@ -59,5 +59,7 @@ mod tests {
         placement.arrived("b");
         assert_eq!([1, 2].map(|gpu| placement.expected_on(gpu, now)), [0, 1]);
         assert_eq!(placement.expected_on(2, now + EXPECTED_FOR), 0);
+        let gpus = vec![gpu(0, 1, 9), Gpu { resting: 3, ..gpu(1, 3, 0) }];
+        assert_eq!(placement.place(gpus, 1, "c".into(), now), [1], "idle sessions keep nobody waiting");
     }
 }

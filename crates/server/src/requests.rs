@@ -75,6 +75,7 @@ impl Context<'_> {
             free_bytes: table.ledger.free_bytes(gpu, &tenant.name, tenant.memory),
             used_bytes: load.used_bytes,
             sessions: load.sessions,
+            resting: table.turns.resting_on(gpu),
             expected: table.placement.expected_on(gpu as u32, now),
         }
     }
@@ -110,11 +111,13 @@ fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionList> 
             index: holding.gpu as u32,
             used_bytes: holding.used_bytes,
             granted_bytes: holding.granted_bytes,
+            resident_bytes: holding.used_bytes - holding.swapped_bytes,
+            swapped_bytes: holding.swapped_bytes,
         });
         let state = match (&session.ending, &session.worker) {
             (Some(_), _) => "ending",
             (None, None) => "starting",
-            (None, Some(_)) => "running",
+            (None, Some(_)) => table.turns.state(key),
         };
         SessionInfo {
             id: session.id.clone(),
@@ -126,6 +129,7 @@ fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionList> 
             keep_seconds: session.keep.as_secs(),
             worker_pid: session.worker.as_ref().map(|worker| worker.pid).filter(|_| context.caller.tenant.operator),
             gpus: gpus.collect(),
+            swap_ins: table.turns.swap_ins(key),
         }
     });
     Ok(SessionList { sessions: sessions.collect() })

@@ -18,10 +18,11 @@ use crate::ledger::Ledger;
 use crate::parcels::{Parcel, Parcels};
 use crate::placement::Placement;
 use crate::tokens::Caller;
+use crate::turns::{self, Turns};
 use crate::{Shared, lock, workers};
 
 /// How long a new session or an allocation waits for the memory of a program that has just ended.
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
+pub const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_TEXT_CHARS: usize = 512;
 
 /// Counts up, so it orders sessions by age.
@@ -32,6 +33,7 @@ pub struct SessionKey(pub u64);
 pub struct Table {
     pub sessions: BTreeMap<SessionKey, Session>,
     pub ledger: Ledger,
+    pub turns: Turns,
     pub placement: Placement,
     parcels: Parcels,
     pub draining: bool,
@@ -67,9 +69,9 @@ impl WorkerHandle {
 }
 
 impl Table {
-    pub fn new(ledger: Ledger) -> Table {
+    pub fn new(ledger: Ledger, turns: Turns) -> Table {
         let (sessions, placement, parcels) = Default::default();
-        Table { sessions, ledger, placement, parcels, draining: false, stopping: false, opened: 0 }
+        Table { sessions, ledger, turns, placement, parcels, draining: false, stopping: false, opened: 0 }
     }
 
     /// Starts to end the sessions that `pick` names, and returns them. Each one's own thread does the rest.
@@ -79,6 +81,7 @@ impl Table {
             session.ending.get_or_insert_with(|| why.into());
             session.worker.iter().for_each(|worker| worker.notices.shut_down());
             self.ledger.begin_closing(key);
+            self.turns.begin_closing(key);
             key
         });
         ended.collect()
@@ -124,6 +127,7 @@ impl Drop for Row {
         let mut table = lock(&self.shared.table);
         table.sessions.remove(&self.key);
         table.ledger.close(self.key);
+        table.turns.close(self.key);
         self.shared.changed.notify_all();
     }
 }
@@ -176,8 +180,12 @@ pub fn open(
     let key = SessionKey(table.opened);
     table.placement.arrived(&process.job);
     table.ledger.open(key, &tenant.name, tenant.memory, &gpus);
-    let device =
-        |&gpu| GrantedDevice { ordinal: gpu as i32, memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory) };
+    table.turns.open(key, tenant, &process.job, &gpus);
+    let device = |&gpu| GrantedDevice {
+        ordinal: gpu as i32,
+        memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory),
+        context_bytes: table.ledger.budgets()[gpu].context_bytes,
+    };
     let devices = gpus.iter().map(device).collect();
     let (caller, link, opened) = (caller.clone(), ticket.as_ref().map(|ticket| ticket.session), Instant::now());
     let session = Session { id: id.clone(), caller, process, opened, keep, link, worker: None, ending: None };
@@ -234,6 +242,7 @@ impl Attendant {
         let ordered = table.sessions.get(key).and_then(|session| session.ending.clone());
         table.sessions.entry(*key).and_modify(|session| _ = session.ending.get_or_insert_default());
         table.ledger.begin_closing(*key);
+        table.turns.begin_closing(*key);
         drop(table);
         let status = self.process.end();
         match (ordered, outcome) {
@@ -260,18 +269,21 @@ impl Attendant {
             let (notice, files) = channel.receive()?;
             match notice {
                 Notice::RequestMemory { device, need_bytes, want_bytes } => {
-                    let settled = |table: &Table| !table.ledger.worth_waiting(session, device, need_bytes);
-                    let mut table = shared.wait_until(RELEASE_TIMEOUT, settled);
-                    let granted_bytes = table.ledger.request(session, device, need_bytes, want_bytes);
-                    drop(table);
-                    channel.tell(&granted_bytes)?;
+                    channel.tell(&turns::request_memory(shared, session, device, need_bytes, want_bytes))?;
                 }
-                Notice::ReturnMemory { device, bytes } => table().ledger.give_back(session, device, bytes),
+                Notice::ReturnMemory { device, bytes } => turns::return_memory(shared, session, device, bytes),
                 Notice::AvailableMemory { device } => {
                     let bytes = table().ledger.available_bytes(session, device);
                     channel.tell(&bytes)?;
                 }
-                Notice::ReportMemory { device, used_bytes } => table().ledger.report(session, device, used_bytes),
+                Notice::EvictableMemory { device } => {
+                    let bytes = table().ledger.evictable_bytes(session, device);
+                    channel.tell(&bytes)?;
+                }
+                Notice::FixMemory { device, bytes } => {
+                    channel.tell(&turns::fix_memory(shared, session, device, bytes))?
+                }
+                Notice::Status(status) => turns::hear(shared, session, &status),
                 Notice::Publish { note } => {
                     let key = outboard_pool::random()?;
                     let published = table().parcels.publish(tenant, session, key, Parcel { files, note });
@@ -282,6 +294,8 @@ impl Attendant {
                     drop(parcel);
                 }
                 Notice::Fetch { key } => {
+                    let owner = table().parcels.owner(tenant, key);
+                    owner.into_iter().for_each(|owner| table().turns.join(session, owner));
                     let parcel = table().parcels.fetch(tenant, key);
                     let parcel = parcel.as_deref();
                     channel.send(&parcel.map(|it| &it.note), parcel.map_or(&[][..], |it| &it.files))?;

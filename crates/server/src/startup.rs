@@ -17,6 +17,7 @@ use crate::door::Door;
 use crate::ledger::{Budget, Ledger};
 use crate::sessions::Table;
 use crate::state_dir::{Record, StateError};
+use crate::turns::Turns;
 use crate::workers::Nursery;
 use crate::{Config, Shared, tokens};
 
@@ -43,12 +44,17 @@ pub enum StartError {
     Sandbox(String),
     #[error("--gpu-memory is {asked}, but GPU {gpu} ({name}) allows more than {least} and at most {most}")]
     Memory { asked: String, gpu: usize, name: String, least: String, most: String },
+    #[error("--swap is {asked}, but this machine has {most} of memory; give less, and add --spill DIR for the rest")]
+    Swap { asked: String, most: String },
+    #[error("cannot spill to {}: {cause}; give --spill a folder on a local disk that can be written", path.display())]
+    Spill { path: PathBuf, cause: io::Error },
     #[error("cannot start the server: {0}")]
     Local(#[from] io::Error),
 }
 
 pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
-    let Config { state_dir, listen, advertise, gpu_memory, worker: mut setup, launcher, meter, limits } = config;
+    let Config { state_dir, listen, advertise, gpu_memory, worker: mut setup, launcher, meter, limits, sharing } =
+        config;
     // Each session takes a few descriptors, and memory shared between processes takes many.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -78,7 +84,9 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         }
         None => Ok(Budget { pool_bytes: card.total_bytes, context_bytes: 0 }),
     });
-    let table = Mutex::new(Table::new(Ledger::new(budgets.collect::<Result<_, _>>()?)));
+    let mut ledger = Ledger::new(budgets.collect::<Result<_, _>>()?);
+    let turns = Turns::new(sharing, &mut ledger)?;
+    let table = Mutex::new(Table::new(ledger, turns));
     if sandboxed {
         let (_, inventory) = nursery.take().map_err(StartError::Sandbox)?;
         log::info!("workers run {}", inventory.confinement.unwrap_or_default());
@@ -101,6 +109,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         table,
         changed: Condvar::new(),
     });
+    crate::turns::keep_time(shared.clone())?;
     Door::open(shared.clone(), unix, tcp)?;
     Ok(shared)
 }

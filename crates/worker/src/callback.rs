@@ -22,10 +22,15 @@ pub fn wake_through(bell: Bell) {
     let _ = BELL.set(bell);
 }
 
+/// Wakes the dispatcher, from any thread.
+pub fn wake() {
+    BELL.get().inspect(|bell| bell.ring());
+}
+
 fn hand_over(callback: *mut c_void, done: Option<Sender<()>>) {
     DUE.lock().unwrap_or_else(PoisonError::into_inner).push((callback as u64, done));
     ANY_DUE.store(true, SeqCst);
-    BELL.get().inspect(|bell| bell.ring());
+    wake();
 }
 
 pub extern "C" fn host_node(callback: *mut c_void) {

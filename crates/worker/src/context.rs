@@ -101,6 +101,7 @@ impl Worker {
         self.handles.vacant(Kind::Context, id)?;
         self.handles.vacant(Kind::Stream, legacy_stream)?;
         let (driver, ordinal) = (self.driver, self.ordinal(device)?);
+        self.memory.admit_context(device)?;
         let raw = match kind {
             ContextKind::Primary => made!(driver, cuDevicePrimaryCtxRetain(_, ordinal))?,
             // How a thread waits is the client's business.
@@ -132,6 +133,7 @@ impl Worker {
     pub fn destroy_context(&mut self, id: Id) -> Outcome {
         self.retire_streams(id);
         self.destroy_shared_events_of(id);
+        self.unpin_shelter();
         let raw = self.handles.get::<objects::Context>(id)?;
         let context = self.contexts.remove(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
         self.forget_managed_variables(id);

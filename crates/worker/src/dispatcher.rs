@@ -24,8 +24,8 @@ pub struct Dispatcher {
     worker: Worker,
     bell: Bell,
     queues: Queues<Call>,
-    /// The tickets that a barrier waits for, and the calls that stand behind it, or behind a call that
-    /// lacks a piece.
+    /// The tickets that a barrier waits for, and the calls that stand behind it, behind a call that lacks a piece, or
+    /// behind the gate.
     barrier: Vec<u64>,
     behind_barrier: VecDeque<Call>,
     parked_bytes: usize,
@@ -72,6 +72,10 @@ impl Dispatcher {
             active |= self.worker.report_progress();
             active |= self.worker.relay_callbacks();
             active |= self.unpark()?;
+            active |= self.worker.tend_gate()?;
+            if self.worker.swap.failed {
+                return Ok(());
+            }
             self.worker.refresh_polled_mirrors();
 
             if active {
@@ -87,7 +91,7 @@ impl Dispatcher {
                     self.worker.free_dead_events();
                 }
                 let nap = (last_active.elapsed() / 32).clamp(Duration::from_micros(20), Duration::from_micros(500));
-                self.bell.sleep(self.worker.progress.is_busy().then_some(nap));
+                self.bell.sleep(self.worker.gate_timeout(self.worker.progress.is_busy().then_some(nap)));
             }
         }
     }
@@ -98,9 +102,10 @@ impl Dispatcher {
         }
         if call.request.is_urgent() {
             let overtakes = !self.behind_barrier.is_empty() || self.queues.blocks(&self.claims(&call));
-            return self.worker.execute(call, overtakes);
+            return self.worker.execute_urgent(call, overtakes);
         }
-        if self.barrier.is_empty() && self.behind_barrier.is_empty() && !self.intake.lacks(&call) {
+        let first = self.barrier.is_empty() && self.behind_barrier.is_empty();
+        if first && !self.intake.lacks(&call) && self.worker.may_proceed(&call) {
             return self.admit(call);
         }
         self.count_parked(&call)?;
@@ -146,11 +151,9 @@ impl Dispatcher {
                 continue;
             }
             self.barrier.retain(|ticket| self.worker.progress.open.contains(ticket));
-            let Some(call) =
-                self.behind_barrier.pop_front_if(|call| self.barrier.is_empty() && !self.intake.lacks(call))
-            else {
-                return Ok(made > 0);
-            };
+            let free =
+                |call: &mut Call| self.barrier.is_empty() && !self.intake.lacks(call) && self.worker.may_proceed(call);
+            let Some(call) = self.behind_barrier.pop_front_if(free) else { return Ok(made > 0) };
             self.parked_bytes -= weight(&call);
             self.admit(call)?;
         }

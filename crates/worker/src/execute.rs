@@ -19,12 +19,12 @@ impl Worker {
                 call.request,
                 Request::LoadCode { .. } | Request::FindFunction { .. } | Request::FindGlobal { .. }
             );
-            return !(loads && self.host_nodes.exist && self.progress.is_busy());
+            return !(loads && self.host_nodes.exist && self.progress.is_busy()) && self.passes_gate(call, None);
         };
         match call.request {
             Request::Hold => stream.releases > 0,
             Request::AwaitStep { step } => self.host.step >= step,
-            _ => call.route.captured || stream.has_room(),
+            _ => (call.route.captured || stream.has_room()) && self.passes_gate(call, Some(stream)),
         }
     }
 
@@ -115,7 +115,7 @@ impl Worker {
             &AskCredit { device, need_bytes, want_bytes } => self.ask_credit(device, need_bytes, want_bytes),
             &ReturnCredit { device, bytes } => self.return_credit(device, bytes),
             &AvailableMemory { device } => self.available_memory(device),
-            &Charge { device, bytes } => self.charge(device, bytes),
+            &Charge { device, bytes } => self.charge_fixed(device, bytes),
             &Back { device, address, chunk_bytes, count } => self.back(device, address, chunk_bytes, count),
             &Unback { address, count } => self.unback(address, count),
             &CreateMemory { id, len_bytes, properties } => self.create_memory(id, len_bytes, properties),

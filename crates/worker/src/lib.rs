@@ -29,10 +29,12 @@ mod callback;
 mod code;
 mod context;
 mod copy;
+mod credit;
 mod dispatcher;
 mod driver;
 mod execute;
 mod forward;
+mod gate;
 mod graph;
 mod handles;
 mod host;
@@ -46,14 +48,18 @@ mod progress;
 mod queues;
 mod shared_event;
 mod sharing;
+mod shelter;
 mod staging;
 mod stream;
 mod supervisor;
+mod swap;
 mod texture;
 mod worker;
 
 pub use driver::{Driver, LoadError};
-pub use supervisor::{Grant, GrantedDevice, Parcel, ParcelKey, Supervisor};
+pub use gate::post_terms;
+pub use shelter::post_spill_file;
+pub use supervisor::{Grant, GrantedDevice, Parcel, ParcelKey, Status, Supervisor};
 
 /// Serves one client until it leaves. `cuInit` has been called. An error is one line for the server's log.
 ///

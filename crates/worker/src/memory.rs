@@ -1,5 +1,8 @@
-//! Device memory: the session's address range, the chunks behind it, and the credit that they are paid from.
+//! Device memory: the session's address range, the pieces of physical memory, and where each is mapped.
+//!
+//! It records enough to take any piece off the card and put it back as it was. A piece may be freed while it is away.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use outboard_abi::cuda::*;
@@ -8,46 +11,66 @@ use outboard_wire::request::MemoryProperties;
 use outboard_wire::shapes::DeviceInfo;
 use outboard_wire::{Id, Kind, Map};
 
-use crate::Driver;
+use crate::credit::Account;
 use crate::worker::{Outcome, Worker};
+use crate::{Driver, Grant};
 
-/// Left free on the card for what the driver allocates on its own: code, stacks and graphs.
-const HEADROOM_BYTES: u64 = 128 << 20;
-
-/// Physical memory, and the device that pays for it, unless it is the host's or another process's.
-#[derive(Clone, Copy)]
-pub struct Physical {
-    pub handle: CUmemGenericAllocationHandle,
-    pub len_bytes: u64,
-    pub payer: Option<u32>,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Piece {
+    /// Of a heap, by its address.
+    Chunk(u64),
+    /// What the program made with `cuMemCreate`.
+    Created(Id),
 }
 
-#[derive(Clone, Default)]
-struct Account {
-    granted_bytes: u64,
-    spent_bytes: u64,
-    exportable: bool,
-    /// The device itself, and those that can reach its memory.
-    reached_by: Vec<u32>,
+#[derive(Clone, Copy)]
+pub struct Physical {
+    /// Means nothing while it is away.
+    pub handle: CUmemGenericAllocationHandle,
+    pub len_bytes: u64,
+    /// Absent if it is another process's.
+    properties: Option<MemoryProperties>,
+    away: bool,
+    /// It is shared with another process, so it stays on the card.
+    pub fixed: bool,
+}
+
+impl Physical {
+    pub fn imported(handle: CUmemGenericAllocationHandle, len_bytes: u64) -> Physical {
+        Physical { handle, len_bytes, properties: None, away: false, fixed: false }
+    }
+
+    /// The device that pays for it, unless it is the host's or another process's.
+    pub fn payer(&self) -> Option<u32> {
+        self.properties.filter(|it| it.location_type == CU_MEM_LOCATION_TYPE_DEVICE).map(|it| it.location_id as u32)
+    }
+
+    pub fn is_movable(&self, device: u32) -> bool {
+        self.payer() == Some(device) && !self.away && !self.fixed
+    }
+}
+
+struct Mapping {
+    piece: Piece,
+    len_bytes: u64,
+    /// With the driver's numbers for devices.
+    access: Vec<CUmemAccessDesc>,
 }
 
 pub struct Memory {
     range: Range<u64>,
-    accounts: Vec<Account>,
+    pub accounts: Vec<Account>,
+    pub pieces: Map<Piece, Physical>,
     /// By address.
-    pub chunks: Map<u64, Physical>,
-    /// What the program made with `cuMemCreate`.
-    pub created: Map<Id, Physical>,
+    mappings: BTreeMap<u64, Mapping>,
+    mapped_at: Map<Piece, Vec<u64>>,
 }
 
 impl Memory {
-    pub fn new(devices: usize) -> Memory {
-        Memory {
-            range: 0..0,
-            accounts: vec![Account::default(); devices],
-            chunks: Map::default(),
-            created: Map::default(),
-        }
+    pub fn new(grant: &Grant) -> Memory {
+        let accounts = grant.devices.iter().map(|device| Account::new(device.context_bytes)).collect();
+        let (pieces, mappings, mapped_at) = Default::default();
+        Memory { range: 0..0, accounts, pieces, mappings, mapped_at }
     }
 
     pub fn reserve(&mut self, driver: &Driver, base: u64, len_bytes: u64) -> Outcome {
@@ -70,7 +93,7 @@ impl Memory {
         }
     }
 
-    fn account(&mut self, device: u32) -> Outcome<&mut Account> {
+    pub fn account(&mut self, device: u32) -> Outcome<&mut Account> {
         self.accounts.get_mut(device as usize).ok_or(CUDA_ERROR_INVALID_DEVICE)
     }
 
@@ -78,60 +101,29 @@ impl Memory {
         let inside = address >= self.range.start && len_bytes <= self.range.end.saturating_sub(address);
         if inside { Ok(()) } else { Err(CUDA_ERROR_INVALID_VALUE) }
     }
+
+    pub fn physical(&self, piece: Piece) -> Outcome<Physical> {
+        self.pieces.get(&piece).copied().ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    /// What can be evicted from a device, the smallest last.
+    pub fn movable(&self, device: u32) -> Vec<Piece> {
+        let mut pieces = Vec::from_iter(self.pieces.iter().filter(|(_, physical)| physical.is_movable(device)));
+        pieces.sort_unstable_by_key(|(piece, physical)| std::cmp::Reverse((physical.len_bytes, **piece)));
+        pieces.into_iter().map(|(piece, _)| *piece).collect()
+    }
+
+    fn mappings_of(&self, piece: Piece) -> impl Iterator<Item = (u64, &Mapping)> {
+        self.mapped_at.get(&piece).into_iter().flatten().map(|address| (*address, &self.mappings[address]))
+    }
 }
 
 impl Worker {
-    /// What the card really has left for this session's new credit. Programs outside the pool may have taken some
-    /// of what the server counts on.
-    fn room_on_card(&mut self, device: u32) -> Outcome<u64> {
-        let Some(&context) = self.contexts.iter().find(|(_, context)| context.device == device).map(|(id, _)| id)
-        else {
-            return Ok(u64::MAX);
+    fn create_handle(&self, len_bytes: u64, wanted: MemoryProperties) -> Outcome<CUmemGenericAllocationHandle> {
+        let id = match wanted.location_type {
+            CU_MEM_LOCATION_TYPE_DEVICE => self.ordinal(wanted.location_id as u32)?,
+            _ => wanted.location_id,
         };
-        self.enter(context)?;
-        let mut total = 0;
-        let free: usize = made!(self.driver, cuMemGetInfo_v2(_, &raw mut total))?;
-        let account = self.memory.account(device)?;
-        let headroom = HEADROOM_BYTES.min(total as u64 / 256);
-        Ok((free as u64).saturating_sub(headroom + account.granted_bytes - account.spent_bytes))
-    }
-
-    pub fn ask_credit(&mut self, device: u32, need_bytes: u64, want_bytes: u64) -> Outcome {
-        self.memory.account(device)?;
-        let room = self.room_on_card(device)?;
-        let granted = match need_bytes <= room {
-            true => self.supervisor.request_memory(device as usize, need_bytes, want_bytes.clamp(need_bytes, room)),
-            false => 0,
-        };
-        self.memory.account(device)?.granted_bytes += granted;
-        self.answer(granted)
-    }
-
-    pub fn return_credit(&mut self, device: u32, bytes: u64) -> Outcome {
-        let account = self.memory.account(device)?;
-        let bytes = bytes.min(account.granted_bytes - account.spent_bytes);
-        account.granted_bytes -= bytes;
-        self.supervisor.return_memory(device as usize, bytes);
-        Ok(())
-    }
-
-    pub fn available_memory(&mut self, device: u32) -> Outcome {
-        self.memory.account(device)?;
-        let bytes = self.room_on_card(device)?.min(self.supervisor.available_memory(device as usize));
-        self.answer(bytes)
-    }
-
-    pub fn charge(&mut self, device: u32, bytes: i64) -> Outcome {
-        let account = self.memory.account(device)?;
-        let spent = account.spent_bytes.checked_add_signed(bytes).filter(|spent| *spent <= account.granted_bytes);
-        account.spent_bytes = spent.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-        self.supervisor.report_memory(device as usize, account.spent_bytes);
-        Ok(())
-    }
-
-    fn create_physical(&mut self, len_bytes: u64, wanted: MemoryProperties) -> Outcome<Physical> {
-        let payer = (wanted.location_type == CU_MEM_LOCATION_TYPE_DEVICE).then_some(wanted.location_id as u32);
-        let id = payer.map_or(Ok(wanted.location_id), |device| self.ordinal(device))?;
         let mut properties = CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: wanted.handle_types,
@@ -141,16 +133,65 @@ impl Worker {
         properties.allocFlags.compressionType = wanted.compression;
         properties.allocFlags.gpuDirectRDMACapable = wanted.rdma;
         properties.allocFlags.usage = wanted.usage;
-        let price = i64::try_from(len_bytes).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
-        payer.map_or(Ok(()), |device| self.charge(device, price))?;
-        let handle = made!(self.driver, cuMemCreate(_, len_bytes as usize, &raw const properties, 0));
-        let handle = handle.inspect_err(|_| _ = payer.map(|device| self.charge(device, -price)))?;
-        Ok(Physical { handle, len_bytes, payer })
+        made!(self.driver, cuMemCreate(_, len_bytes as usize, &raw const properties, 0))
     }
 
-    pub fn release_physical(&mut self, physical: Physical) -> Outcome {
+    fn create_physical(&mut self, len_bytes: u64, wanted: MemoryProperties) -> Outcome<Physical> {
+        let physical = Physical { handle: 0, len_bytes, properties: Some(wanted), away: false, fixed: false };
+        let (payer, price) = (physical.payer(), i64::try_from(len_bytes).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?);
+        payer.map_or(Ok(()), |device| self.charge(device, price))?;
+        let handle = self.create_handle(len_bytes, wanted);
+        let handle = handle.inspect_err(|_| _ = payer.map(|device| self.charge(device, -price)))?;
+        Ok(Physical { handle, ..physical })
+    }
+
+    pub fn release_physical(&mut self, piece: Piece, physical: Physical) -> Outcome {
+        if !physical.away {
+            cu!(self.driver, cuMemRelease(physical.handle))?;
+        }
+        let Some(device) = physical.payer() else { return Ok(()) };
+        if physical.away {
+            self.swap.forget(device, piece);
+            self.memory.account(device)?.away_bytes -= physical.len_bytes;
+        } else if physical.fixed {
+            self.change_fixed(device, -(physical.len_bytes as i64))?;
+        }
+        self.charge(device, -(physical.len_bytes as i64))
+    }
+
+    /// Unmaps and releases a piece whose bytes have been saved.
+    pub fn take_away(&mut self, piece: Piece) -> Outcome {
+        let physical = self.memory.physical(piece)?;
+        for (address, mapping) in self.memory.mappings_of(piece) {
+            cu!(self.driver, cuMemUnmap(address, mapping.len_bytes as usize))?;
+        }
         cu!(self.driver, cuMemRelease(physical.handle))?;
-        physical.payer.map_or(Ok(()), |device| self.charge(device, -(physical.len_bytes as i64)))
+        self.memory.account(physical.payer().ok_or(CUDA_ERROR_INVALID_VALUE)?)?.away_bytes += physical.len_bytes;
+        self.memory.pieces.insert(piece, Physical { away: true, ..physical });
+        Ok(())
+    }
+
+    /// Gives a piece that is away new memory, with its old addresses and rights. On failure it is still away.
+    pub fn put_back(&mut self, piece: Piece) -> Outcome<Physical> {
+        let (driver, old) = (self.driver, self.memory.physical(piece)?);
+        let (properties, device) = old.properties.zip(old.payer()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let physical = Physical { handle: self.create_handle(old.len_bytes, properties)?, away: false, ..old };
+        let mapped = self.memory.mappings_of(piece).try_for_each(|(address, Mapping { len_bytes, access, .. })| {
+            cu!(driver, cuMemMap(address, *len_bytes as usize, 0, physical.handle, 0))?;
+            match access.len() {
+                0 => Ok(()),
+                count => cu!(driver, cuMemSetAccess(address, *len_bytes as usize, access.as_ptr(), count)),
+            }
+        });
+        if let Err(error) = mapped {
+            self.memory.mappings_of(piece).for_each(|(at, it)| _ = cu!(driver, cuMemUnmap(at, it.len_bytes as usize)));
+            return cu!(driver, cuMemRelease(physical.handle)).and(Err(error));
+        }
+        let account = self.memory.account(device)?;
+        account.away_bytes -= physical.len_bytes;
+        account.arriving_bytes += physical.len_bytes;
+        self.memory.pieces.insert(piece, physical);
+        Ok(physical)
     }
 
     pub fn back(&mut self, device: u32, address: u64, chunk_bytes: u64, count: u32) -> Outcome {
@@ -185,9 +226,9 @@ impl Worker {
         let mut mapped = 0;
         let all = (0..u64::from(count)).try_for_each(|index| {
             let (chunk, at) = (next(self)?, address + index * chunk_bytes);
-            let map = cu!(self.driver, cuMemMap(at, chunk_bytes as usize, 0, chunk.handle, 0));
-            map.inspect_err(|_| _ = self.release_physical(chunk))?;
-            self.memory.chunks.insert(at, chunk);
+            let map = self.map_piece(Piece::Chunk(at), chunk, at, chunk_bytes);
+            map.inspect_err(|_| _ = self.release_physical(Piece::Chunk(at), chunk))?;
+            self.memory.pieces.insert(Piece::Chunk(at), chunk);
             mapped += 1;
             Ok(())
         });
@@ -198,42 +239,67 @@ impl Worker {
     /// No work uses the chunks any more: unmapping does not wait for it.
     pub fn unback(&mut self, mut address: u64, count: u32) -> Outcome {
         for _ in 0..count {
-            let chunk = self.memory.chunks.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-            cu!(self.driver, cuMemUnmap(address, chunk.len_bytes as usize))?;
-            self.release_physical(chunk)?;
-            address += chunk.len_bytes;
+            let len_bytes = self.memory.physical(Piece::Chunk(address))?.len_bytes;
+            self.release(Piece::Chunk(address))?;
+            address += len_bytes;
         }
         Ok(())
+    }
+
+    fn release(&mut self, piece: Piece) -> Outcome {
+        let physical = self.memory.physical(piece)?;
+        for address in self.memory.mapped_at.get(&piece).cloned().unwrap_or_default() {
+            self.unmap_one(address)?;
+        }
+        self.memory.mapped_at.remove(&piece);
+        self.memory.pieces.remove(&piece);
+        self.release_physical(piece, physical)
     }
 
     pub fn create_memory(&mut self, id: Id, len_bytes: u64, properties: MemoryProperties) -> Outcome {
-        if !id.is(Kind::Memory) || self.memory.created.contains_key(&id) {
+        if !id.is(Kind::Memory) || self.memory.pieces.contains_key(&Piece::Created(id)) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         let physical = self.create_physical(len_bytes, properties)?;
-        self.memory.created.insert(id, physical);
+        self.memory.pieces.insert(Piece::Created(id), physical);
         Ok(())
-    }
-
-    pub fn created(&self, id: Id) -> Outcome<Physical> {
-        self.memory.created.get(&id).copied().ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 
     /// The client releases memory only when nothing maps it.
     pub fn release_memory(&mut self, id: Id) -> Outcome {
-        let physical = self.memory.created.remove(&id).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        self.release_physical(physical)
+        self.release(Piece::Created(id))
     }
 
     pub fn map(&mut self, id: Id, address: u64, len_bytes: u64) -> Outcome {
         self.memory.check(address, len_bytes)?;
-        let handle = self.created(id)?.handle;
-        cu!(self.driver, cuMemMap(address, len_bytes as usize, 0, handle, 0))
+        self.map_piece(Piece::Created(id), self.memory.physical(Piece::Created(id))?, address, len_bytes)
     }
 
+    fn map_piece(&mut self, piece: Piece, physical: Physical, address: u64, len_bytes: u64) -> Outcome {
+        cu!(self.driver, cuMemMap(address, len_bytes as usize, 0, physical.handle, 0))?;
+        self.memory.mappings.insert(address, Mapping { piece, len_bytes, access: Vec::new() });
+        self.memory.mapped_at.entry(piece).or_default().push(address);
+        Ok(())
+    }
+
+    /// The client unmaps what the program has mapped one mapping at a time.
     pub fn unmap(&mut self, address: u64, len_bytes: u64) -> Outcome {
-        self.memory.check(address, len_bytes)?;
-        cu!(self.driver, cuMemUnmap(address, len_bytes as usize))
+        match self.memory.mappings.get(&address) {
+            Some(Mapping { piece: Piece::Created(_), len_bytes: whole, .. }) if *whole == len_bytes => {
+                self.unmap_one(address)
+            }
+            _ => Err(CUDA_ERROR_INVALID_VALUE),
+        }
+    }
+
+    fn unmap_one(&mut self, address: u64) -> Outcome {
+        let Mapping { piece, len_bytes, .. } = self.memory.mappings.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        self.memory.mapped_at.entry(piece).or_default().retain(|other| *other != address);
+        if self.memory.physical(piece)?.away {
+            Ok(())
+        } else {
+            cu!(self.driver, cuMemUnmap(address, len_bytes as usize))
+        }
     }
 
     pub fn set_access(&mut self, address: u64, len_bytes: u64, access: &[Raw<CUmemAccessDesc>]) -> Outcome {
@@ -245,6 +311,12 @@ impl Worker {
             Ok(access)
         };
         let access = access.iter().map(renumbered).collect::<Outcome<Vec<_>>>()?;
-        cu!(self.driver, cuMemSetAccess(address, len_bytes as usize, access.as_ptr(), access.len()))
+        cu!(self.driver, cuMemSetAccess(address, len_bytes as usize, access.as_ptr(), access.len()))?;
+        let whom = |access: &CUmemAccessDesc| (access.location.type_, access.location.id());
+        for (_, mapping) in self.memory.mappings.range_mut(address..address + len_bytes) {
+            mapping.access.retain(|old| access.iter().all(|new| whom(new) != whom(old)));
+            mapping.access.extend(access.iter().filter(|new| new.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE));
+        }
+        Ok(())
     }
 }

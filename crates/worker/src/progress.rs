@@ -1,6 +1,7 @@
 //! Learns what the GPU has finished, from marker events that the worker records in each stream, and tells the client.
 
 use std::ops::{AddAssign, SubAssign};
+use std::time::Instant;
 
 use outboard_abi::cuda::*;
 use outboard_wire::notice::Notice;
@@ -59,6 +60,8 @@ pub struct Marker {
     event: CUevent,
     context: Id,
     stretch: Stretch,
+    /// When it was recorded, and behind how many calls.
+    recorded: (Instant, u32),
 }
 
 #[derive(Default)]
@@ -82,8 +85,9 @@ impl Progress {
 impl Worker {
     /// Accounts for work that is about to go into a stream.
     pub fn begin_work(&mut self, id: Id, load: Load) -> Outcome {
-        let stream = self.stream(id)?;
-        let (context, class, due) = (stream.context, stream.class, stream.unmarked.load.reaches(&MARK_EVERY));
+        let stream = self.streams.get(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let (context, class) = (stream.context, stream.class);
+        let due = stream.unmarked.load.reaches(&MARK_EVERY) || self.gate.wants_marker(stream);
         // A marker is work too, and is ordered with the legacy stream like any other. So each side is marked before
         // the other side's work goes in, or the marker would wait for work that came after what it marks.
         if class != Class::NonBlocking && std::mem::replace(&mut self.context(context)?.last_class, class) != class {
@@ -121,7 +125,12 @@ impl Worker {
 
         let stream = self.stream(id)?;
         let stretch = std::mem::take(&mut stream.unmarked);
-        stream.markers.push_back(Marker { event, context, stretch });
+        stream.markers.push_back(Marker {
+            event,
+            context,
+            stretch,
+            recorded: (Instant::now(), stream.in_driver.calls),
+        });
         if stream.markers.len() == 1 {
             self.progress.marked.push(id);
         }
@@ -179,6 +188,7 @@ impl Worker {
         let stream = self.streams.get_mut(&id)?;
         let marker = stream.markers.pop_front()?;
         stream.in_driver -= marker.stretch.load;
+        stream.window.observe(marker.recorded.1, marker.recorded.0.elapsed());
         Some(marker)
     }
 
@@ -190,7 +200,7 @@ impl Worker {
         let mut tickets = std::mem::take(&mut self.progress.passed);
         let markers = self.passed_markers();
         let any = !markers.is_empty() || !tickets.is_empty();
-        for Marker { event, context, stretch } in markers {
+        for Marker { event, context, stretch, .. } in markers {
             let Some(owner) = self.contexts.get_mut(&context) else { continue };
             if stretch.load.writers > 0 && owner.failure.is_none() {
                 // Returns at once. A wait, unlike a query, makes the driver flush what kernels printed.

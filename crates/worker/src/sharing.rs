@@ -7,7 +7,7 @@ use outboard_abi::cuda::*;
 use outboard_wire::Id;
 use outboard_wire::request::Export;
 
-use crate::memory::Physical;
+use crate::memory::{Physical, Piece};
 use crate::worker::{Outcome, Worker};
 use crate::{Parcel, ParcelKey};
 
@@ -24,7 +24,7 @@ impl Worker {
     fn import_file(&self, file: Option<&OwnedFd>, len_bytes: u64) -> Outcome<Physical> {
         let file = file.ok_or(CUDA_ERROR_INVALID_VALUE)?.as_raw_fd() as usize;
         let handle = made!(self.driver, cuMemImportFromShareableHandle(_, file as _, FILE))?;
-        Ok(Physical { handle, len_bytes, payer: None })
+        Ok(Physical::imported(handle, len_bytes))
     }
 
     pub fn export(&mut self, what: &Export) -> Outcome {
@@ -32,12 +32,15 @@ impl Worker {
         match *what {
             Export::Chunks { mut address, count } => {
                 for _ in 0..count {
-                    let chunk = *self.memory.chunks.get(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+                    let chunk = self.fix(Piece::Chunk(address))?;
                     parcel.files.push(self.export_file(chunk)?);
                     address += chunk.len_bytes;
                 }
             }
-            Export::Memory(id) => parcel.files.push(self.export_file(self.created(id)?)?),
+            Export::Memory(id) => {
+                let memory = self.fix(Piece::Created(id))?;
+                parcel.files.push(self.export_file(memory)?);
+            }
             Export::Event(id) => return self.export_event(id).and_then(|key| self.answer(key)),
         }
         let key = self.supervisor.publish(parcel).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
@@ -57,6 +60,7 @@ impl Worker {
     pub fn import_memory(&mut self, key: ParcelKey, id: Id) -> Outcome {
         let parcel = self.fetch(key)?;
         let physical = self.import_file(parcel.files.first(), 0)?;
-        self.memory.created.insert(id, physical).map_or(Ok(()), |old| self.release_physical(old))
+        let old = self.memory.pieces.insert(Piece::Created(id), physical);
+        old.map_or(Ok(()), |old| self.release_physical(Piece::Created(id), old))
     }
 }

@@ -8,6 +8,7 @@ use outboard_wire::frame::Raw;
 use outboard_wire::objects::Event;
 use outboard_wire::{Id, Kind};
 
+use crate::gate::Window;
 use crate::progress::{Load, Marker, Stretch};
 use crate::worker::{Outcome, Worker};
 
@@ -29,14 +30,15 @@ pub struct Stream {
     pub markers: VecDeque<Marker>,
     pub unmarked: Stretch,
     pub in_driver: Load,
+    pub window: Window,
     /// How many holds may go on.
     pub releases: u32,
 }
 
 impl Stream {
     pub fn new(raw: CUstream, context: Id, class: Class) -> Stream {
-        let (markers, unmarked, in_driver) = Default::default();
-        Stream { raw, context, class, markers, unmarked, in_driver, releases: 0 }
+        let (markers, unmarked, in_driver, window) = Default::default();
+        Stream { raw, context, class, markers, unmarked, in_driver, window, releases: 0 }
     }
 
     /// Unmarked work does not count: only a marker can tell that it has ended.

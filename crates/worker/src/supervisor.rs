@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
+pub use outboard_sched::Status;
 pub use outboard_wire::request::ParcelKey;
 
 /// The GPUs of one session, in the order in which its client numbers them.
@@ -18,6 +19,8 @@ pub struct GrantedDevice {
     pub ordinal: i32,
     /// The size that the client sees as the card's.
     pub memory_bytes: u64,
+    /// What the driver is taken to need for a context there.
+    pub context_bytes: u64,
 }
 
 /// Memory or an event that one session offers to the others of its tenant.
@@ -36,8 +39,12 @@ pub trait Supervisor: Send {
     fn return_memory(&mut self, device: usize, bytes: u64);
     /// The most that `request_memory` could grant now.
     fn available_memory(&mut self, device: usize) -> u64;
-    /// Reports how much of the granted memory is in use, for listings. Does not wait for an answer.
-    fn report_memory(&mut self, device: usize, used_bytes: u64);
+    /// What other sessions have been granted of a device, and could be made to take off it.
+    fn evictable_memory(&mut self, device: usize) -> u64;
+    /// Asks to keep a context, and this much of the granted memory, on the card for good. Less is never refused.
+    fn fix_memory(&mut self, device: usize, bytes: u64) -> bool;
+    /// Does not wait for an answer, which comes through [`crate::post_terms`].
+    fn report(&mut self, status: &Status);
     /// Keeps a parcel until it is withdrawn or this session ends.
     fn publish(&mut self, parcel: Parcel) -> Option<ParcelKey>;
     fn withdraw(&mut self, key: ParcelKey);

@@ -12,6 +12,7 @@ use serde::Serialize;
 use crate::callback::HostNodes;
 use crate::code::Programs;
 use crate::context::Context;
+use crate::gate::Gate;
 use crate::handles::Handles;
 use crate::host::Host;
 use crate::intake::Cache;
@@ -22,6 +23,7 @@ use crate::progress::Progress;
 use crate::shared_event::SharedEvents;
 use crate::staging::Slot;
 use crate::stream::Stream;
+use crate::swap::Swap;
 use crate::{Driver, Grant, Supervisor};
 
 pub type Outcome<T = ()> = Result<T, CUresult>;
@@ -49,6 +51,8 @@ pub struct Worker {
     pub streams: Map<Id, Stream>,
     pub progress: Progress,
     pub memory: Memory,
+    pub gate: Gate,
+    pub swap: Swap,
     pub host: Host,
     pub programs: Programs,
     pub host_nodes: HostNodes,
@@ -73,7 +77,9 @@ impl Worker {
             outbox: Outbox::new(writer, shared_file.is_none()),
             cache: grant.cache.take().map(|(file, capacity_bytes)| Cache::new(file, capacity_bytes)),
             output: Output::capture()?,
-            memory: Memory::new(grant.devices.len()),
+            memory: Memory::new(&grant),
+            gate: Gate::new(grant.devices.len()),
+            swap: Swap::new(),
             grant,
             supervisor,
             handles: Handles::default(),

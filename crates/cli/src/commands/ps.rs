@@ -38,11 +38,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let cells = rows.map(|Row { server, session }| {
             let SessionInfo { id, tenant, process, state, gpus, .. } = session.clone();
             let indices = gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",");
-            let memory = show_bytes(gpus.iter().map(|gpu| gpu.used_bytes).sum());
+            let memory = show_bytes(gpus.iter().map(|gpu| gpu.used_bytes.saturating_sub(gpu.swapped_bytes)).sum());
+            let swapped = show_bytes(gpus.iter().map(|gpu| gpu.swapped_bytes).sum());
             let (age, origin) = (show_seconds(session.age_seconds), format!("{}:{}", process.host, process.pid));
-            [id, server, indices, tenant, state, memory, age, origin, process.command]
+            [id, server, indices, tenant, state, memory, swapped, age, origin, process.command]
         });
-        output::table(["SESSION", "SERVER", "GPUS", "TENANT", "STATE", "MEMORY", "AGE", "HOST:PID", "COMMAND"], cells)?;
+        output::table(
+            ["SESSION", "SERVER", "GPUS", "TENANT", "STATE", "MEMORY", "SWAPPED", "AGE", "HOST:PID", "COMMAND"],
+            cells,
+        )?;
     }
     Ok(answers.conclude())
 }

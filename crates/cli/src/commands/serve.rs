@@ -33,6 +33,8 @@ pub struct Args {
     #[command(flatten)]
     gpus: Gpus,
     #[command(flatten)]
+    sharing: super::serve_sharing::Args,
+    #[command(flatten)]
     pub local: Local,
     /// Run workers without privileges, under Landlock and seccomp
     #[arg(long, value_name = "on|off", default_value = "off", hide_possible_values = true)]
@@ -207,6 +209,7 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
         worker,
         launcher: Box::new(move || crate::worker::command(&setup)),
         meter: Box::new(super::meter::command),
+        sharing: args.sharing.into(),
         limits: Limits {
             sessions: args.max_sessions as usize,
             sessions_per_tenant: args.max_tenant_sessions as usize,

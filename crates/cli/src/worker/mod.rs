@@ -137,7 +137,11 @@ fn serve(
     }
     .context("cannot make the link")?;
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
-    let devices = devices.iter().map(|it| GrantedDevice { ordinal: it.ordinal, memory_bytes: it.memory_bytes });
+    let devices = devices.iter().map(|it| GrantedDevice {
+        ordinal: it.ordinal,
+        memory_bytes: it.memory_bytes,
+        context_bytes: it.context_bytes,
+    });
     let grant = Grant { devices: devices.collect(), cache: files.pop().map(|file| (file.into(), cache_bytes)) };
     outboard_worker::serve(driver, link, grant, Box::new(supervisor::Server(notices))).map_err(|error| anyhow!(error))
 }
@@ -149,6 +153,8 @@ fn obey(orders: &Channel, acceptor: Option<Acceptor>) {
                 log::debug!("took a connection as descriptor {}", socket.as_raw_fd());
                 acceptor.accept(socket);
             }),
+            (Order::Terms(terms), _) => outboard_worker::post_terms(terms),
+            (Order::Spill, _) => files.into_iter().for_each(|file| outboard_worker::post_spill_file(file.into())),
             _ => log::warn!("a worker was given an order that does not apply to it"),
         }
     }

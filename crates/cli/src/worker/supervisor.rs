@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use outboard_server::channel::{Channel, Notice};
+use outboard_server::channel::{Channel, Notice, Status, Terms};
 use outboard_worker::{Parcel, ParcelKey, Supervisor};
 use serde::de::DeserializeOwned;
 
@@ -13,11 +13,18 @@ impl Server {
     fn ask<T: DeserializeOwned + Default>(&mut self, notice: Notice, files: &[OwnedFd]) -> (T, Vec<OwnedFd>) {
         self.0.send(&notice, files).ok().and_then(|()| self.0.receive().ok()).unwrap_or_default()
     }
+
+    /// The allowance comes with the answer, so that a program which fits never waits for it.
+    fn ask_with_terms<T: DeserializeOwned + Default>(&mut self, notice: Notice) -> T {
+        let ((answer, terms), _) = self.ask::<(T, Option<Terms>)>(notice, &[]);
+        terms.into_iter().for_each(outboard_worker::post_terms);
+        answer
+    }
 }
 
 impl Supervisor for Server {
     fn request_memory(&mut self, device: usize, need_bytes: u64, want_bytes: u64) -> u64 {
-        self.ask(Notice::RequestMemory { device, need_bytes, want_bytes }, &[]).0
+        self.ask_with_terms(Notice::RequestMemory { device, need_bytes, want_bytes })
     }
 
     fn return_memory(&mut self, device: usize, bytes: u64) {
@@ -28,8 +35,16 @@ impl Supervisor for Server {
         self.ask(Notice::AvailableMemory { device }, &[]).0
     }
 
-    fn report_memory(&mut self, device: usize, used_bytes: u64) {
-        let _ = self.0.tell(&Notice::ReportMemory { device, used_bytes });
+    fn evictable_memory(&mut self, device: usize) -> u64 {
+        self.ask(Notice::EvictableMemory { device }, &[]).0
+    }
+
+    fn fix_memory(&mut self, device: usize, bytes: u64) -> bool {
+        self.ask_with_terms(Notice::FixMemory { device, bytes })
+    }
+
+    fn report(&mut self, status: &Status) {
+        let _ = self.0.tell(&Notice::Status(status.clone()));
     }
 
     fn publish(&mut self, parcel: Parcel) -> Option<ParcelKey> {

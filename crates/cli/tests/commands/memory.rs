@@ -20,7 +20,7 @@ fn a_limit_is_the_cards_size_and_covers_all_of_a_tenants_processes() {
 #[test]
 fn a_client_that_ends_in_any_way_gives_everything_back() {
     let world = World::new();
-    let server = world.serve("s", "--simulate 1 --gpu-memory 1G");
+    let server = world.serve("s", "--simulate 1 --gpu-memory 1G --swap 0");
     for address in [server.unix.clone(), server.token("ada")] {
         let options = format!("--server {address}");
         for end in ["exit", "kill -9", "outboard kill", "worker killed"] {

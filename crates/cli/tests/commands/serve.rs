@@ -19,7 +19,8 @@ fn a_program_computes_over_both_links_and_ps_shows_it() {
             server.sessions()[0]["gpus"][0]["used_bytes"].as_u64() >= Some(64 << 20)
         });
         let session = &server.sessions()[0];
-        assert_eq!([&session["tenant"], &session["link"], &session["state"]], [tenant, link, "running"]);
+        assert_eq!([&session["tenant"], &session["link"]], [tenant, link]);
+        assert!(session["state"] == "running" || session["state"] == "idle");
         assert_eq!(
             (&session["process"]["pid"], &session["process"]["command"]),
             (&client.pid().into(), &puppet().into())

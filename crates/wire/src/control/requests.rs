@@ -52,11 +52,13 @@ messages! {
         pub card: Card,
         /// The size that this tenant's programs see as the card's.
         pub memory_bytes: u64,
-        /// What a new program of this tenant could allocate now.
+        /// What a new program of this tenant could allocate now, with nobody swapped out for it.
         pub free_bytes: u64,
-        /// What the programs of all tenants have allocated.
+        /// What the programs of all tenants have on the card.
         pub used_bytes: u64,
         pub sessions: u32,
+        /// Those of them that have had no work for a while, and so are in nobody's way.
+        pub resting: u32,
         /// Programs that were placed here and have not yet opened a session.
         pub expected: u32,
     }
@@ -125,7 +127,7 @@ messages! {
         pub id: String,
         pub tenant: String,
         pub process: Process,
-        /// "starting", "running" or "ending". A newer server may have more states.
+        /// "starting", "running", "waiting", "idle", "swapped" or "ending". A newer server may have more states.
         pub state: String,
         /// "shared-memory" or "tls".
         pub link: String,
@@ -134,6 +136,14 @@ messages! {
         /// Told to operators only.
         pub worker_pid: Option<u32>,
         pub gpus: Vec<SessionGpu>,
+        pub swap_ins: SwapIns,
+    }
+
+    /// How often a session's memory has been brought back to the card, and the last time's size and length.
+    pub struct SwapIns {
+        pub count: u64,
+        pub last_bytes: u64,
+        pub last_seconds: f64,
     }
 
     pub struct SessionGpu {
@@ -141,6 +151,9 @@ messages! {
         pub used_bytes: u64,
         /// What is set aside for the session: its allocations, and its credit for more.
         pub granted_bytes: u64,
+        /// Of what is used: what is on the card, and what is not.
+        pub resident_bytes: u64,
+        pub swapped_bytes: u64,
     }
 
     /// Ends a session. Answered when its memory is free.
@@ -169,6 +182,13 @@ pub struct Secret(pub serde_json::Value);
 impl std::fmt::Debug for Secret {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str("(secret)")
+    }
+}
+
+impl Gpu {
+    /// How many programs a new one may have to take turns with.
+    pub fn rivals(&self) -> u32 {
+        self.sessions.saturating_sub(self.resting).saturating_add(self.expected)
     }
 }
 

@@ -1,0 +1,336 @@
+//! The scheduler among model workers, on a clock of milliseconds. Every step checks that no card is overcommitted.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use outboard_sched::*;
+
+const POOL: u64 = 1000;
+const CONTEXT: u64 = 20;
+const SETTINGS: Settings = Settings { longest_turn: Duration::from_secs(2), deadline: Duration::from_secs(30) };
+
+/// Sizes are in units of which `SPEED` move in a millisecond, in each direction.
+#[derive(Default)]
+struct Worker {
+    gpus: Vec<usize>,
+    need: Vec<u64>,
+    resident: Vec<u64>,
+    /// What it has ever had on the card, and so must restore.
+    made: Vec<u64>,
+    terms: Terms,
+    told: Option<Status>,
+    /// Kernels that are yet to start, the milliseconds of each, and what is left of the one that runs.
+    kernels: u64,
+    kernel_ms: f64,
+    running_ms: f64,
+    started: u64,
+    /// Its kernel cannot end before this peer has started as many.
+    peer: Option<u64>,
+    served_ms: f64,
+    evicted: u64,
+}
+
+const SPEED: u64 = 20;
+
+struct World {
+    scheduler: Scheduler,
+    workers: BTreeMap<u64, Worker>,
+    now_ms: u64,
+    ended: Vec<u64>,
+    /// Terms on their way, with when they arrive.
+    post: Vec<(u64, u64, Terms)>,
+    seed: u64,
+    /// Whether terms are late, out of order, and sometimes lost.
+    rough: bool,
+    changed: bool,
+}
+
+impl World {
+    fn new(gpus: usize) -> World {
+        let (workers, ended, post) = Default::default();
+        let scheduler = Scheduler::new(vec![POOL; gpus], SETTINGS);
+        World { scheduler, workers, now_ms: 0, ended, post, seed: 1, rough: false, changed: false }
+    }
+
+    fn random(&mut self, below: u64) -> u64 {
+        self.seed = self.seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.seed >> 33) % below
+    }
+
+    /// A worker that is busy for ever, with kernels of 5 ms.
+    fn add(&mut self, id: u64, tenant: &str, weight: u32, gpus: &[usize], size: u64) -> &mut Worker {
+        self.scheduler.open(SessionId(id), tenant, weight, gpus);
+        (0..gpus.len()).for_each(|device| self.scheduler.promise(SessionId(id), device, size + CONTEXT + 10, CONTEXT));
+        let (need, none) = (vec![size + CONTEXT; gpus.len()], vec![0; gpus.len()]);
+        let terms = Terms { allowed_bytes: none.clone(), ..Terms::default() };
+        let (gpus, resident, made) = (gpus.into(), none.clone(), none);
+        let worker =
+            Worker { gpus, need, resident, made, terms, kernels: u64::MAX, kernel_ms: 5.0, ..Worker::default() };
+        self.workers.entry(id).or_insert(worker)
+    }
+
+    fn remove(&mut self, id: u64) {
+        self.workers.remove(&id);
+        self.scheduler.close(SessionId(id));
+        self.changed = true;
+    }
+
+    fn worker(&mut self, id: u64) -> &mut Worker {
+        self.workers.get_mut(&id).unwrap()
+    }
+
+    fn run(&mut self, milliseconds: u64) {
+        (0..milliseconds).for_each(|_| self.step());
+    }
+
+    fn step(&mut self) {
+        self.now_ms += 1;
+        let now = Duration::from_millis(self.now_ms);
+        for (_, id, terms) in self.post.extract_if(.., |(due, ..)| *due <= self.now_ms) {
+            let worker = self.workers.get_mut(&id).filter(|worker| worker.terms.serial < terms.serial);
+            worker.into_iter().for_each(|worker| worker.terms = terms.clone());
+        }
+        let (mut busy, mut taken) = ([0.0; 4], [0; 4]);
+        self.workers
+            .values()
+            .filter(|it| it.running_ms > 0.0)
+            .flat_map(|it| &it.gpus)
+            .for_each(|gpu| busy[*gpu] += 1.0);
+        let started = BTreeMap::from_iter(self.workers.iter().map(|(id, worker)| (*id, worker.started)));
+        for (id, worker) in &mut self.workers {
+            let blocked = worker.peer.is_some_and(|peer| started[&peer] < worker.started);
+            let status = worker.step(worker.gpus.iter().map(|gpu| busy[*gpu]).fold(1.0, f64::max), blocked);
+            worker.gpus.iter().zip(&worker.resident).for_each(|(gpu, size)| taken[*gpu] += size);
+            if worker.told.replace(status.clone()).is_none_or(|told| told != status) {
+                self.scheduler.hear(SessionId(*id), &status, now);
+                self.changed = true;
+            }
+        }
+        assert!(taken.iter().all(|size| *size <= POOL), "overcommitted at {now:?}, seed {}: {taken:?}", self.seed);
+        if !std::mem::take(&mut self.changed) && self.scheduler.next_decision().is_none_or(|next| next > now) {
+            return;
+        }
+        for action in self.scheduler.decide(now) {
+            match action {
+                Action::Tell(..) if self.rough && self.random(100) == 0 => {}
+                Action::Tell(SessionId(id), terms) => {
+                    let due = self.now_ms + if self.rough { self.random(5) } else { 0 };
+                    self.post.push((due, id, terms));
+                }
+                Action::End(SessionId(id)) => (self.ended.push(id), self.remove(id)).1,
+            }
+        }
+    }
+
+    /// How the GPU's time goes to these workers in the next while, in percent.
+    fn shares<const N: usize>(&mut self, ids: [u64; N], milliseconds: u64) -> [u64; N] {
+        self.workers.values_mut().for_each(|worker| worker.served_ms = 0.0);
+        self.run(milliseconds);
+        ids.map(|id| (self.workers[&id].served_ms * 100.0 / milliseconds as f64).round() as u64)
+    }
+
+    fn time_to_finish(&mut self, id: u64, kernels: u64) -> u64 {
+        let start = self.now_ms;
+        self.worker(id).kernels = kernels;
+        while self.worker(id).wants() {
+            assert!(self.now_ms - start < 100_000);
+            self.step();
+        }
+        self.now_ms - start
+    }
+}
+
+impl Worker {
+    fn wants(&self) -> bool {
+        self.kernels > 0 || self.running_ms > 0.0
+    }
+
+    fn step(&mut self, sharers: f64, blocked: bool) -> Status {
+        if self.running_ms > 0.0 && !blocked {
+            self.running_ms -= 1.0 / sharers;
+            self.served_ms += 1.0 / sharers;
+        }
+        for (device, resident) in self.resident.iter_mut().enumerate() {
+            let (allowed, made) = (self.terms.allowed_bytes[device], &mut self.made[device]);
+            if self.terms.gate == Gate::Evict && self.running_ms <= 0.0 && *resident > allowed {
+                let size = (*resident - allowed).min(SPEED);
+                (*resident, self.evicted) = (*resident - size, self.evicted + size);
+            } else if self.terms.gate != Gate::Evict && *resident < allowed.min(*made) {
+                *resident = (*resident + SPEED).min(allowed).min(*made);
+            } else if resident == made && self.kernels > 0 && self.need[device] <= allowed {
+                (*resident, *made) = (self.need[device], self.need[device]);
+            }
+        }
+        let open = matches!(self.terms.gate, Gate::Open | Gate::Step) && self.resident == self.need;
+        if open && self.running_ms <= 0.0 && self.kernels > 0 {
+            (self.kernels, self.started, self.running_ms) = (self.kernels - 1, self.started + 1, self.kernel_ms);
+        }
+        let usage = |device: usize| Usage {
+            swapped_bytes: self.made[device] - self.resident[device],
+            resident_bytes: self.resident[device],
+            need_bytes: if self.kernels > 0 { self.need[device] } else { self.made[device] },
+            ..Usage::default()
+        };
+        let (working, devices) =
+            (self.running_ms > 0.0 && self.terms.gate != Gate::Open, (0..self.gpus.len()).map(usage));
+        Status { serial: self.terms.serial, wants: self.wants(), working, devices: devices.collect() }
+    }
+}
+
+#[track_caller]
+fn assert_near<const N: usize>(shares: [u64; N], expected: [u64; N]) {
+    assert!(shares.iter().zip(expected).all(|(a, b)| a.abs_diff(b) <= 2), "{shares:?} is not near {expected:?}");
+}
+
+#[test]
+fn a_lone_session_and_equals_that_fit_are_left_in_peace() {
+    let mut world = World::new(1);
+    world.add(1, "a", 1, &[0], 400);
+    assert_eq!(world.shares([1], 1000), [100]);
+    assert_eq!(world.scheduler.next_decision(), None);
+    world.add(2, "b", 1, &[0], 400);
+    assert_eq!(world.shares([1, 2], 10_000), [50, 50]);
+    assert!(world.workers.values().all(|worker| worker.terms.serial == 1 && !worker.terms.paced));
+}
+
+#[test]
+fn time_goes_by_weight_to_tenants_and_not_to_processes() {
+    for size in [100, 700] {
+        let mut world = World::new(1);
+        world.add(1, "a", 1, &[0], size);
+        world.add(2, "b", 3, &[0], size);
+        assert_near(world.shares([1, 2], 200_000), [25, 74]);
+        let mut world = World::new(1);
+        [(1, "a"), (2, "a"), (3, "b")].into_iter().for_each(|(id, tenant)| _ = world.add(id, tenant, 1, &[0], size));
+        assert_near(world.shares([1, 2, 3], 200_000), [25, 25, 49]);
+    }
+}
+
+#[test]
+fn switching_overlaps_and_costs_little() {
+    let mut world = World::new(1);
+    [(1, "a"), (2, "b")].into_iter().for_each(|(id, tenant)| _ = world.add(id, tenant, 1, &[0], 900));
+    assert!(world.shares([1, 2], 60_000).iter().sum::<u64>() >= 96);
+    let switch = world.scheduler.last_switch(SessionId(1));
+    assert_eq!(switch.bytes, 2 * (900 + CONTEXT) - POOL);
+    assert!(switch.time.as_millis() as u64 <= switch.bytes / SPEED + 4, "{switch:?}");
+}
+
+#[test]
+fn idle_sessions_go_first_and_only_as_far_as_needed() {
+    let mut world = World::new(1);
+    world.add(1, "a", 1, &[0], 400).kernels = 1;
+    world.add(2, "b", 1, &[0], 300);
+    world.run(1000);
+    world.add(3, "c", 1, &[0], 400);
+    world.run(5000);
+    assert_eq!([1, 2, 3].map(|id| world.worker(id).evicted), [160, 0, 0]);
+    assert_eq!([1, 2].map(|id| world.scheduler.state(SessionId(id))), [State::Swapped, State::Running].map(Some));
+    world.remove(3);
+    world.run(100);
+    assert_eq!(world.scheduler.state(SessionId(1)), Some(State::Idle));
+}
+
+#[test]
+fn a_turn_is_kept_through_short_gaps_and_given_up_when_idle() {
+    let mut world = World::new(1);
+    world.add(1, "a", 1, &[0], 900).kernels = 1;
+    world.run(100);
+    world.add(2, "b", 1, &[0], 900);
+    world.run(5000);
+    world.time_to_finish(1, 1);
+    let before = world.worker(1).evicted;
+    for _ in 0..10 {
+        world.run(30);
+        assert!(world.time_to_finish(1, 1) <= 6);
+    }
+    assert_eq!(world.worker(1).evicted, before);
+    world.run(200);
+    assert_eq!(world.shares([2], 1000), [100]);
+}
+
+#[test]
+fn an_interactive_request_does_not_wait_out_the_queue() {
+    let mut world = World::new(1);
+    world.add(1, "notebook", 1, &[0], 850).kernels = 1;
+    (2..7).for_each(|id| _ = world.add(id, &id.to_string(), 1, &[0], 850));
+    world.run(30_000);
+    for pause_ms in [1000, 1700, 2300, 3100] {
+        world.run(pause_ms);
+        assert!(world.time_to_finish(1, 1) <= 1200);
+    }
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_take_their_turns_together() {
+    let mut world = World::new(2);
+    world.add(1, "a", 1, &[0], 700).peer = Some(2);
+    let slower = world.add(2, "a", 1, &[1], 700);
+    (slower.peer, slower.kernel_ms) = (Some(1), 7.0);
+    world.scheduler.join(SessionId(1), SessionId(2));
+    world.add(3, "b", 1, &[0], 700);
+    world.add(4, "c", 1, &[1], 700);
+    let shares = world.shares([2, 3, 4], 100_000);
+    assert!(world.ended.is_empty() && shares.iter().all(|share| *share >= 30), "{shares:?}");
+}
+
+#[test]
+fn an_endless_kernel_is_ended_only_if_others_need_its_memory() {
+    let mut world = World::new(1);
+    world.add(1, "a", 1, &[0], 600).kernel_ms = f64::INFINITY;
+    world.add(2, "b", 9, &[0], 100);
+    assert_near(world.shares([2], 60_000), [50]);
+    world.add(3, "c", 1, &[0], 600);
+    world.run(29_000);
+    assert_eq!(world.ended, []);
+    world.run(2000);
+    assert_eq!((world.ended.clone(), world.scheduler.state(SessionId(3))), (vec![1], Some(State::Running)));
+}
+
+#[test]
+fn a_card_that_turns_out_short_has_more_evicted() {
+    let mut world = World::new(1);
+    world.add(1, "a", 1, &[0], 400).kernels = 1;
+    world.add(2, "b", 1, &[0], 400);
+    world.run(100);
+    let mut status = world.worker(2).told.clone().unwrap();
+    status.devices[0].short_bytes = 200;
+    world.scheduler.hear(SessionId(2), &status, Duration::from_millis(100));
+    world.changed = true;
+    world.run(150);
+    assert_eq!(world.worker(1).evicted, 40);
+}
+
+#[test]
+fn random_crowds_never_overcommit_starve_or_deadlock() {
+    for seed in 0..40 {
+        let gpus = 1 + seed as usize % 3;
+        let mut world = World { seed, rough: true, ..World::new(gpus) };
+        for id in 0..8 {
+            let (tenant, first, count) = (world.random(4), world.random(gpus as u64), 1 + world.random(gpus as u64));
+            let used = Vec::from_iter((first..first + count).map(|gpu| gpu as usize % gpus));
+            let (size, kernels, kernel_ms) =
+                (1 + world.random(POOL - 9 * CONTEXT), world.random(100), 1 + world.random(30));
+            let worker = world.add(id, &tenant.to_string(), 1 + tenant as u32, &used, size);
+            (worker.kernels, worker.kernel_ms) = (if id % 2 == 0 { u64::MAX } else { kernels }, kernel_ms as f64);
+            let other = world.random(8);
+            match world.random(4) {
+                0 => world.remove(other.min(id)),
+                1 => world.scheduler.join(SessionId(id), SessionId(other)),
+                _ => {
+                    world.workers.get_mut(&other).into_iter().for_each(|worker| worker.kernels = worker.kernels.max(20))
+                }
+            }
+            let pause_ms = world.random(700);
+            world.run(pause_ms);
+        }
+        // Beside neighbours that never finish, everybody gets on.
+        world.workers.values_mut().for_each(|worker| worker.started = 0);
+        let give_up_ms = world.now_ms + 60_000;
+        while let Some((id, _)) = world.workers.iter().find(|(_, worker)| worker.started < 2 && worker.wants()) {
+            assert!(world.now_ms < give_up_ms, "seed {seed}: session {id} starves");
+            world.run(100);
+        }
+        assert_eq!(world.ended, [], "seed {seed}");
+    }
+}

@@ -1,0 +1,118 @@
+//! Where swapped memory goes: how much host memory there is for it, and the files for the rest.
+//!
+//! Each session has a file of its own, with no name. Its blocks are allocated before the memory that may need them is
+//! granted, so a disk that fills refuses new allocations and loses no old ones.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FallocateFlags, Mode, OFlags};
+
+use crate::sessions::SessionKey;
+
+/// Memory moves in whole chunks, so a file may get up to two more of the largest than the sums say.
+const MARGIN_BYTES: u64 = 128 << 20;
+/// Files grow in steps of this.
+const STEP_BYTES: u64 = 64 << 20;
+
+/// The machine's memory and how much of it is free, within the limits of this process's control groups.
+pub fn host_memory() -> io::Result<(u64, u64)> {
+    let info = std::fs::read_to_string("/proc/meminfo")?;
+    let field = |name: &str| {
+        let value =
+            info.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
+        value.map(|kib| kib << 10).ok_or_else(|| io::Error::other(format!("/proc/meminfo lacks {name}")))
+    };
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let group = Path::new("/sys/fs/cgroup").join(groups.lines().find_map(|it| it.strip_prefix("0::/")).unwrap_or(""));
+    let files = group.ancestors().map(|folder| folder.join("memory.max"));
+    let limits = files.chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".into()]);
+    let limit = limits.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok()).min();
+    Ok((field("MemTotal:")?.min(limit.unwrap_or(u64::MAX)), field("MemAvailable:")?.min(limit.unwrap_or(u64::MAX))))
+}
+
+#[derive(Default)]
+struct Place {
+    host_bytes: u64,
+    disk_bytes: u64,
+    file: Option<File>,
+}
+
+pub struct Spill {
+    folder: PathBuf,
+    host_bytes: u64,
+    places: BTreeMap<SessionKey, Place>,
+    /// Files that their workers have not been sent yet.
+    pub fresh: Vec<(SessionKey, File)>,
+}
+
+fn create(folder: &Path) -> io::Result<File> {
+    Ok(rustix::fs::open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+impl Spill {
+    pub fn open(folder: &Path, host_bytes: u64) -> io::Result<Spill> {
+        outboard_pool::files::create_private_dir(folder)?;
+        rustix::fs::fallocate(create(folder)?, FallocateFlags::empty(), 0, 4096)?;
+        Ok(Spill { folder: folder.into(), host_bytes, places: BTreeMap::new(), fresh: Vec::new() })
+    }
+
+    /// What host memory and the disk could hold between them.
+    pub fn capacity_bytes(&self) -> u64 {
+        let free_bytes = rustix::fs::statvfs(&self.folder).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
+        let ours_bytes: u64 = self.places.values().map(|place| place.disk_bytes).sum();
+        self.host_bytes + (ours_bytes + free_bytes).saturating_sub(2 * MARGIN_BYTES)
+    }
+
+    /// Finds each session a place for what it may have to swap: in host memory while there is some, and else on disk.
+    pub fn provide(&mut self, needs: &BTreeMap<SessionKey, u64>) -> io::Result<()> {
+        self.places.retain(|key, _| needs.contains_key(key));
+        for (key, place) in &mut self.places {
+            place.host_bytes = place.host_bytes.min(needs[key]);
+        }
+        let mut free_bytes = self.host_bytes - self.places.values().map(|place| place.host_bytes).sum::<u64>();
+        for (&key, &need_bytes) in needs {
+            let place = self.places.entry(key).or_default();
+            let more_bytes = (need_bytes - place.host_bytes).min(free_bytes);
+            (place.host_bytes, free_bytes) = (place.host_bytes + more_bytes, free_bytes - more_bytes);
+            let disk_bytes = (need_bytes - place.host_bytes + MARGIN_BYTES).next_multiple_of(STEP_BYTES);
+            if need_bytes > place.host_bytes && disk_bytes > place.disk_bytes {
+                let file = place.file.as_ref().map_or_else(|| create(&self.folder), File::try_clone)?;
+                // A failure may leave some of the blocks allocated.
+                let allocated = rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, disk_bytes);
+                allocated.inspect_err(|_| _ = file.set_len(place.disk_bytes))?;
+                if place.file.is_none() {
+                    self.fresh.push((key, file.try_clone()?));
+                }
+                (place.disk_bytes, place.file) = (disk_bytes, Some(file));
+            }
+        }
+        Ok(())
+    }
+
+    /// The host memory of each session that has a file for the rest.
+    pub fn limits(&self) -> impl Iterator<Item = (SessionKey, u64)> {
+        self.places.iter().filter(|(_, place)| place.file.is_some()).map(|(key, place)| (*key, place.host_bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_memory_comes_first_and_a_full_disk_takes_nothing_away() {
+        const MIB: u64 = 1 << 20;
+        let (folder, [a, b]) = (tempfile::tempdir().unwrap(), [1, 2].map(SessionKey));
+        let mut spill = Spill::open(folder.path(), 100 * MIB).unwrap();
+        spill.provide(&[(a, 64 * MIB), (b, 64 * MIB)].into()).unwrap();
+        assert_eq!(Vec::from_iter(spill.limits()), [(b, 36 * MIB)]);
+        assert!(spill.provide(&[(a, 64 * MIB), (b, 1 << 62)].into()).is_err());
+        assert_eq!(spill.fresh[0].1.metadata().unwrap().len(), 192 * MIB);
+        spill.provide(&[(b, 64 * MIB)].into()).unwrap();
+        assert_eq!((Vec::from_iter(spill.limits()), spill.fresh.len()), (vec![(b, 64 * MIB)], 1));
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
+}
