@@ -163,8 +163,9 @@ impl Dispatcher {
     /// The legacy stream's implicit order is a claim on its context: it writes, and blocking streams read.
     fn claims(&self, call: &Call) -> Claims {
         let Route { context, stream, reads, writes, .. } = call.route;
-        let mut claims =
-            Claims { lane: stream.some().unwrap_or(writes), reads: [reads, Id::NONE], writes: [writes, Id::NONE] };
+        // A call that names nothing has no lane. Later calls count on it, so it must never stand behind one that does.
+        let lane = stream.some().or(writes.some()).unwrap_or(reads);
+        let mut claims = Claims { lane, reads: [reads, Id::NONE], writes: [writes, Id::NONE] };
         if !matches!(call.request, Request::Fence | Request::QueryStream) {
             match self.worker.streams.get(&stream).map(|stream| stream.class) {
                 Some(Class::Legacy) => claims.writes[1] = context,
