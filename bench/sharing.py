@@ -58,7 +58,8 @@ class Bench:
         self.large_bytes = int(0.7 * self.pool_bytes)
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outboard-bench-")))
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("OUTBOARD_")}
-        self.env["OUTBOARD_CACHE_DIR"] = str(self.folder / "cache")
+        # With no saved pool and no server of the user's in sight, a plain `run` starts a private one.
+        self.env |= {f"XDG_{kind}_HOME": str(self.folder / kind.lower()) for kind in ("CACHE", "CONFIG", "STATE")}
         self.state = ["--state-dir", str(self.folder / "server")]
         self.passed = True
 
@@ -212,10 +213,8 @@ def lone(bench: Bench) -> None:
     runs = [
         [program, "run", *bench.simulation(), "--"] if program else [] for program in (bench.options.outboard, before)
     ]
-    # With no saved pool, each `run` starts a server of its own.
-    bench.env["XDG_CONFIG_HOME"] = str(bench.folder / "config")
     jobs = bench.start(*runs)
-    rounds = [[job.ask("launch_rate", 20_000) for job in jobs] for _ in range(9)]
+    rounds = [[job.ask("launch_rate", 1000 if bench.options.simulate else 20_000) for job in jobs] for _ in range(9)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     text = (
         f"lone: {ours:,.0f} launches a second, and {theirs:,.0f} {'with ' + before if before else 'on the local GPU'}"

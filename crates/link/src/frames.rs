@@ -85,7 +85,7 @@ impl Writer {
         }
         let next = self.position + footprint(len);
         if next > self.room_until {
-            self.wait_for_room(next)?;
+            self.wait_for_room(next, None)?;
         }
         let ring = &self.end.channel.outbound;
         ring.prefix(self.position).store((len as u64).to_le(), Relaxed);
@@ -101,6 +101,14 @@ impl Writer {
         Ok(())
     }
 
+    /// Whether `send` would return at once for a frame of `len_bytes`, after waiting up to `patience` for that.
+    pub fn await_room(&mut self, len_bytes: usize, patience: Duration) -> bool {
+        let next = self.position + footprint(len_bytes.min(MAX_FRAME_BYTES));
+        next <= self.room_until
+            || self.wait_for_room(next, Some(std::time::Instant::now() + patience)).is_err()
+            || next <= self.room_until
+    }
+
     #[cold]
     fn refuse(&self, len: usize) -> Closed {
         self.end.channel.end(&format!("a frame of {len} bytes passes the limit of {MAX_FRAME_BYTES}; report this bug"));
@@ -109,11 +117,11 @@ impl Writer {
     }
 
     #[cold]
-    fn wait_for_room(&mut self, next: u64) -> Result<(), Closed> {
+    fn wait_for_room(&mut self, next: u64, deadline: Option<std::time::Instant>) -> Result<(), Closed> {
         let (channel, ring) = (&self.end.channel, &self.end.channel.outbound);
         let possible = self.room_until - ring.capacity()..=self.position;
         let mut freed = 0;
-        ring.positions().room.wait(None, || {
+        ring.positions().room.wait(deadline, || {
             freed = ring.positions().freed.0.load(Acquire);
             !possible.contains(&freed) || freed + ring.capacity() >= next || channel.has_ended()
         });

@@ -168,6 +168,7 @@ impl Worker {
         match (needs(call), stream) {
             (Needs::Nothing, _) => true,
             (Needs::Stillness, _) => !self.swap.is_moving(),
+            (Needs::Turn, _) if self.outbox.is_backed_up() => false,
             (Needs::Turn, Some(stream)) => {
                 let steps = || gate.drain.as_ref().is_some_and(|drain| drain.may_step(&call.route.stream));
                 let open = match gate.terms.gate {
@@ -240,7 +241,7 @@ impl Worker {
         } else {
             self.gate.drain = None;
         }
-        active |= self.tend_swap();
+        active |= self.tend_swap() | self.outbox.flush();
         while let Some(call) = self.gate.deferred.pop_front_if(|_| self.swap.is_whole()) {
             self.execute(call, true)?;
         }
@@ -291,7 +292,9 @@ impl Worker {
     pub fn gate_timeout(&self, nap: Option<Duration>) -> Option<Duration> {
         let ours = match self.gate.last_work {
             _ if self.swap.is_moving() => Some(NAP_WHILE_MOVING),
-            _ if self.gate.waiting_since.is_some() || self.swap.is_stalled() => Some(RETRY_EVERY),
+            _ if self.gate.waiting_since.is_some() || self.swap.is_stalled() || self.outbox.is_backed_up() => {
+                Some(RETRY_EVERY)
+            }
             last => last.map(|last| GAP.saturating_sub(last.elapsed())),
         };
         nap.into_iter().chain(ours).min()

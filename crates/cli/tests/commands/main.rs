@@ -7,6 +7,7 @@ mod memory;
 mod pool;
 mod run;
 mod serve;
+mod sharing;
 mod ssh;
 mod trust;
 mod world;
