@@ -6,6 +6,7 @@ mod fan_out;
 mod finding;
 mod libraries;
 mod output;
+mod screen;
 mod ssh;
 mod supervise;
 mod target;

@@ -18,13 +18,17 @@ pub fn json(value: &impl serde::Serialize) -> Result<()> {
 }
 
 pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    table_lines(heads, rows).iter().try_for_each(line)
+}
+
+pub fn table_lines<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     let body = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
     let rows: Vec<[String; N]> = std::iter::once(heads.map(String::from)).chain(body).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
-    rows.iter().try_for_each(|row| {
-        line(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end())
-    })
+    let padded =
+        |row: &[String; N]| String::from_iter(row.iter().zip(widths).map(|(it, width)| format!("{it:width$}  ")));
+    rows.iter().map(|row| padded(row).trim_end().into()).collect()
 }
 
 /// "1 GPU", "2 GPUs".

@@ -226,6 +226,11 @@ impl Bell {
         positions.written.0.load(Acquire) != positions.freed.0.load(Relaxed) || self.0.channel.has_ended()
     }
 
+    /// Whether the link has ended. Frames may still be unread.
+    pub fn has_ended(&self) -> bool {
+        self.0.channel.has_ended()
+    }
+
     /// Sleeps until a frame arrives, the link ends, `ring` is called or `timeout` passes. One thread at a time.
     pub fn sleep(&self, timeout: Option<Duration>) {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));

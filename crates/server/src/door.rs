@@ -200,9 +200,10 @@ impl Door {
 fn route(visit: Visit, mut socket: Socket) -> io::Result<()> {
     let mut preamble = [0; PREAMBLE_BYTES];
     socket.read_exact(&mut preamble[..1])?;
-    if Preamble::may_start_with(&preamble[..1]) {
-        socket.read_exact(&mut preamble[1..])?;
+    if !Preamble::may_start_with(&preamble[..1]) {
+        return crate::web::serve(visit, socket, preamble[0]);
     }
+    socket.read_exact(&mut preamble[1..])?;
     let refusal = match Preamble::parse(&preamble) {
         Ok(Preamble::Control) => return control::converse(visit, socket),
         Ok(Preamble::Calls(link)) => {

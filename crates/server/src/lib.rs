@@ -8,6 +8,7 @@ mod caches;
 pub mod channel;
 mod control;
 mod door;
+mod history;
 mod ledger;
 mod monitor;
 mod parcels;
@@ -19,6 +20,7 @@ mod startup;
 pub mod state_dir;
 pub mod tokens;
 mod turns;
+mod web;
 mod workers;
 
 use std::net::SocketAddr;
@@ -76,6 +78,7 @@ struct Shared {
     cards: Vec<Card>,
     limits: Limits,
     tokens: tokens::Watched,
+    history: history::History,
     nursery: workers::Nursery,
     monitor: monitor::Monitor,
     table: Mutex<sessions::Table>,
@@ -143,5 +146,6 @@ impl Server {
         lock(&shared.table).end_where("the server is stopping", |_| true);
         shared.nursery.close();
         drop(shared.wait_until(Duration::from_secs(10), |table| table.sessions.is_empty()));
+        shared.history.save();
     }
 }

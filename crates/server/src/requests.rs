@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_wire::control::*;
+use outboard_wire::history::{GetSite, GetTimeline, GetUsage};
 use outboard_wire::nvml;
 use serde_json::Value;
 
@@ -38,6 +39,9 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         nvml::Describe::NAME => call(context, with, monitor::describe),
         nvml::Usage::NAME => call(context, with, monitor::usage),
         nvml::Read::NAME => call(context, with, monitor::read),
+        GetTimeline::NAME => call(context, with, crate::history::timeline),
+        GetUsage::NAME => call(context, with, crate::history::usage),
+        GetSite::NAME => call(context, with, crate::web::site),
         _ => {
             let (ask, server, client) = (sessions::clip(&ask), Versions::ours(), context.client);
             let message = format!("{server} lacks the request \"{ask}\" that {client} sent; upgrade the server");
@@ -56,7 +60,12 @@ fn call<R: Request>(
     serde_json::to_value(reply).map_err(|error| Refusal::new(Reason::Other, error.to_string()))
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    /// For a request that the server makes of itself.
+    pub fn within(shared: &'a Arc<Shared>, caller: &'a Caller, client: &'a Versions) -> Context<'a> {
+        Context { shared, caller, client, same_host: false, descriptor: None, stop: false }
+    }
+
     fn may_see(&self, session: &Session) -> bool {
         self.caller.tenant.operator || session.caller.tenant.name == self.caller.tenant.name
     }
@@ -104,7 +113,7 @@ fn open(context: &mut Context, request: Open) -> Answer<Opened> {
     Ok(opened)
 }
 
-fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
+pub fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
     let table = lock(&context.shared.table);
     let sessions = table.sessions.iter().filter(|(_, session)| context.may_see(session)).map(|(&key, session)| {
         let gpus = table.ledger.holdings(key).iter().map(|holding| SessionGpu {

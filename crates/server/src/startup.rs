@@ -97,6 +97,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     let path = state_dir.socket();
     let unix = bind_unix(&path).map_err(|cause| StartError::Socket { path, cause })?;
     let shared = Arc::new(Shared {
+        history: crate::history::History::new(state_dir.path().join("usage")),
         state_dir,
         _state_lock: state_lock,
         record,
@@ -110,6 +111,10 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         changed: Condvar::new(),
     });
     crate::turns::keep_time(shared.clone())?;
+    // A server with no port is private to one program, and its folder goes when that ends.
+    if tcp.is_some() {
+        crate::history::record(&shared)?;
+    }
     Door::open(shared.clone(), unix, tcp)?;
     Ok(shared)
 }

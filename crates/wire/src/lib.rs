@@ -5,6 +5,7 @@
 pub mod control;
 pub mod copies;
 pub mod frame;
+pub mod history;
 mod id;
 pub mod notice;
 pub mod nvml;

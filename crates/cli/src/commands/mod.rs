@@ -4,6 +4,7 @@ pub mod arch;
 pub mod bench;
 pub mod bench_program;
 pub mod build;
+pub mod dashboard;
 pub mod demo;
 pub mod demo_program;
 pub mod doctor;
@@ -29,6 +30,8 @@ pub mod servers;
 pub mod smi;
 pub mod stop;
 pub mod token;
+pub mod top;
+pub mod usage;
 pub mod worker;
 pub mod write_lib;
 
@@ -78,6 +81,12 @@ commands! {
     Gpus = gpus;
     /// List the programs that use the pool
     Ps = ps;
+    /// Watch the pool's GPUs, programs and turns
+    Top = top;
+    /// Show GPU time and memory by tenant and day
+    Usage = usage;
+    /// Show where each server's web dashboard is
+    Dashboard = dashboard;
     /// End a program's session, and free its GPU memory
     Kill = kill;
     /// Check the way from this machine to each server, and say how to mend it

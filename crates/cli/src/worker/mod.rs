@@ -137,6 +137,8 @@ fn serve(
     }
     .context("cannot make the link")?;
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
+    let bell = link.bell.clone();
+    std::thread::Builder::new().name("watchdog".into()).spawn(move || leave_after_the_client(&bell))?;
     let devices = devices.iter().map(|it| GrantedDevice {
         ordinal: it.ordinal,
         memory_bytes: it.memory_bytes,
@@ -144,6 +146,18 @@ fn serve(
     });
     let grant = Grant { devices: devices.collect(), cache: files.pop().map(|file| (file.into(), cache_bytes)) };
     outboard_worker::serve(driver, link, grant, Box::new(supervisor::Server(notices))).map_err(|error| anyhow!(error))
+}
+
+/// The dispatcher sees that its client has gone only between calls. One call that never returns would keep the session's
+/// memory for ever.
+fn leave_after_the_client(bell: &outboard_link::Bell) {
+    const LAST_CALLS: std::time::Duration = std::time::Duration::from_secs(10);
+    while !bell.has_ended() {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+    std::thread::sleep(LAST_CALLS);
+    log::warn!("a worker is still in a call {} s after its client has gone, and gives up", LAST_CALLS.as_secs());
+    exit(1)
 }
 
 fn obey(orders: &Channel, acceptor: Option<Acceptor>) {

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod browser;
 mod crowds;
 mod memory;
 mod pool;
@@ -10,4 +11,6 @@ mod serve;
 mod sharing;
 mod ssh;
 mod trust;
+mod watch;
+mod web;
 mod world;

@@ -1,0 +1,175 @@
+//! `outboard top`.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use outboard_link::Address;
+use outboard_pool::logging::printable;
+use outboard_pool::units::{parse_duration, show_bytes, show_seconds};
+use outboard_wire::control::{GpuList, ListGpus, ListSessions, Reason, SessionInfo};
+use outboard_wire::history::{GetTimeline, Timeline};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
+
+use crate::output;
+use crate::screen::Screen;
+use crate::target::{Answers, Target, ask_all};
+
+/// The turns of this many seconds are shown, one character for each.
+const TURN_SECONDS: u64 = 15;
+const BAR_CHARS: usize = 20;
+const CTRL_C: u8 = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the view once, as when the output is not a terminal
+    #[arg(long)]
+    once: bool,
+    /// The time between updates
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
+    interval: Duration,
+    #[command(flatten)]
+    target: Target,
+}
+
+fn parse_interval(text: &str) -> Result<Duration> {
+    let interval = parse_duration(text)?;
+    ensure!(!interval.is_zero(), "give a time above 0, such as 1s");
+    Ok(interval)
+}
+
+struct Seen {
+    gpus: GpuList,
+    sessions: Vec<SessionInfo>,
+    timeline: Timeline,
+}
+
+fn look(servers: &[Address]) -> Answers<Seen> {
+    ask_all(servers.to_vec(), |server| {
+        let (gpus, sessions) = (server.ask(&ListGpus {})?, server.ask(&ListSessions {})?.sessions);
+        let timeline = match server.ask(&GetTimeline { seconds: TURN_SECONDS }) {
+            Err(error) if error.reason() == Some(Reason::Unsupported) => Timeline::default(),
+            timeline => timeline?,
+        };
+        Ok(Seen { gpus, sessions, timeline })
+    })
+}
+
+fn bar(part: u64, whole: u64) -> String {
+    let filled = ((part as f64 / whole.max(1) as f64 * BAR_CHARS as f64).ceil() as usize).min(BAR_CHARS);
+    format!("[{:BAR_CHARS$}]", "|".repeat(filled))
+}
+
+/// For each second, the most active state that the session had in it.
+fn turns(timeline: &Timeline, session: &str) -> String {
+    let spans: Vec<_> = timeline.spans.iter().filter(|span| span.session == session).collect();
+    let mark = |ago: u64| {
+        let end_ms = timeline.now_ms.saturating_sub(ago * 1000);
+        let then = || spans.iter().filter(|span| span.from_ms < end_ms && span.to_ms > end_ms.saturating_sub(1000));
+        let known =
+            [("running", '#'), ("waiting", 'w')].into_iter().find(|(state, _)| then().any(|it| it.state == *state));
+        known.map_or(if then().next().is_some() { '.' } else { ' ' }, |(_, mark)| mark)
+    };
+    (0..TURN_SECONDS).rev().map(mark).collect()
+}
+
+fn view(answered: &[(Address, Seen)]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (server, Seen { gpus, sessions, timeline }) in answered {
+        let counts = [output::count(gpus.gpus.len(), "GPU"), output::count(sessions.len(), "session")].join(", ");
+        lines.push(printable(&format!("{server}: {counts}{}", if gpus.draining { ", draining" } else { "" })));
+        let rows = gpus.gpus.iter().map(|gpu| {
+            let parts = sessions.iter().flat_map(|session| &session.gpus).filter(|part| part.index == gpu.index);
+            let held_bytes = parts.fold(0u64, |sum, part| sum.saturating_add(part.used_bytes));
+            let [held, whole] = [held_bytes, gpu.memory_bytes].map(show_bytes);
+            let memory = format!("{} {held} of {whole}", bar(held_bytes, gpu.memory_bytes));
+            [gpu.index.to_string(), gpu.card.name.clone(), gpu.sessions.to_string(), memory]
+        });
+        lines.extend(output::table_lines(["GPU", "NAME", "SESSIONS", "MEMORY"], rows));
+        let rows = sessions.iter().map(|session| {
+            let SessionInfo { id, tenant, state, gpus, process, age_seconds, .. } = session.clone();
+            let indices = gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",");
+            let memory = show_bytes(gpus.iter().fold(0, |sum, gpu| gpu.used_bytes.saturating_add(sum)));
+            let turns = turns(timeline, &id);
+            [id, tenant, indices, state, turns, memory, show_seconds(age_seconds), process.command]
+        });
+        if !sessions.is_empty() {
+            lines.push(String::new());
+            let heads = ["SESSION", "TENANT", "GPUS", "STATE", "TURNS", "MEMORY", "AGE", "COMMAND"];
+            lines.extend(output::table_lines(heads, rows));
+        }
+        lines.push(String::new());
+    }
+    lines.pop();
+    lines
+}
+
+enum Event {
+    Seen(Answers<Seen>),
+    Resized,
+    Quit,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let servers = args.target.servers()?;
+    if args.once || !std::io::stdout().is_terminal() {
+        let answers = look(&servers);
+        view(&answers.answered).iter().try_for_each(output::line)?;
+        return Ok(answers.conclude());
+    }
+
+    let (looker, events) = mpsc::channel();
+    let (signaller, typist) = (looker.clone(), looker.clone());
+    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM, SIGWINCH])?;
+    std::thread::spawn(move || {
+        signals.forever().try_for_each(|it| signaller.send(if it == SIGWINCH { Event::Resized } else { Event::Quit }))
+    });
+    // On a thread of its own, so that a silent server does not hold up the keys.
+    std::thread::spawn(move || {
+        while looker.send(Event::Seen(look(&servers))).is_ok() {
+            std::thread::sleep(args.interval);
+        }
+    });
+    let screen = Screen::open(move |key| {
+        if matches!(key, b'q' | CTRL_C) {
+            let _ = typist.send(Event::Quit);
+        }
+    })?;
+    let mut lines =
+        vec![format!("q quits. Turns of the last {TURN_SECONDS} s: # running, w waiting, . idle"), String::new()];
+    loop {
+        screen.draw(&lines)?;
+        match events.recv()? {
+            Event::Seen(answers) => {
+                lines.truncate(2);
+                lines.extend(answers.unreachable.iter().map(|server| printable(&server.error)));
+                lines.extend(view(&answers.answered));
+            }
+            Event::Resized => {}
+            Event::Quit => return Ok(ExitCode::SUCCESS),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outboard_wire::history::Span;
+
+    use super::*;
+
+    #[test]
+    fn each_second_shows_its_most_active_state() {
+        let span = |(session, state, from_ms, to_ms): (&str, &str, _, _)| Span {
+            session: session.into(),
+            state: state.into(),
+            from_ms,
+            to_ms,
+            ..Span::default()
+        };
+        let spans = [("a", "idle", 7000, 9000), ("a", "waiting", 9000, 12_500), ("a", "running", 12_500, 15_000)];
+        let spans = spans.into_iter().chain([("b", "running", 0, 15_000)]).map(span).collect();
+        assert_eq!(turns(&Timeline { now_ms: 15_000, spans }, "a"), "       ..www###");
+    }
+}

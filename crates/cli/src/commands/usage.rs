@@ -1,0 +1,86 @@
+//! `outboard usage`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use outboard_pool::logging::printable;
+use outboard_pool::units::show_bytes;
+use outboard_wire::history::{GetUsage, UsageRow};
+use serde::Serialize;
+
+use crate::output;
+use crate::target::{Target, ask_all};
+
+const CSV_HEAD: &str =
+    "day,tenant,server,gpu_seconds,held_seconds,waiting_seconds,memory_gib_seconds,peak_memory_bytes";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The first day, in UTC [default: so that 30 days are shown]
+    #[arg(long, value_name = "YYYY-MM-DD")]
+    from: Option<String>,
+    /// The last day [default: today]
+    #[arg(long, value_name = "YYYY-MM-DD")]
+    to: Option<String>,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    server: String,
+    #[serde(flatten)]
+    usage: &'a UsageRow,
+}
+
+/// A field that stays one field, and that a spreadsheet does not take for a formula.
+fn csv_text(text: &str) -> String {
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    let text = format!("{guard}{}", printable(text));
+    if text.contains([',', ';', '"']) { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
+}
+
+fn clock(seconds: f64) -> String {
+    let seconds = seconds.round() as u64;
+    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let request = GetUsage { from: args.from, to: args.to };
+    let answers = ask_all(args.target.servers()?, |server| server.ask(&request));
+    let (mut rows, mut problems) = (Vec::new(), Vec::new());
+    for (server, report) in &answers.answered {
+        rows.extend(report.usage.iter().map(|usage| Row { server: server.to_string(), usage }));
+        problems.extend(report.problems.iter().map(|problem| printable(&format!("{server}: {problem}"))));
+    }
+    rows.sort_by_key(|row| (&row.usage.day, &row.usage.tenant));
+
+    if args.json {
+        output::json(&serde_json::json!({ "usage": rows, "problems": problems, "unreachable": answers.unreachable }))?;
+    } else if args.csv {
+        output::line(CSV_HEAD)?;
+        for Row { server, usage: UsageRow { day, tenant, amounts: it } } in &rows {
+            let names = [day, tenant, server].map(|text| csv_text(text)).join(",");
+            let figures = [it.gpu_seconds, it.held_seconds, it.waiting_seconds, it.memory_gib_seconds];
+            let figures = figures.map(|figure| format!("{figure:.3}")).join(",");
+            output::line(format!("{names},{figures},{}", it.peak_memory_bytes))?;
+        }
+    } else if !answers.answered.is_empty() {
+        let cells = rows.into_iter().map(|Row { server, usage: UsageRow { day, tenant, amounts: it } }| {
+            let [ran, held, waited] = [it.gpu_seconds, it.held_seconds, it.waiting_seconds].map(clock);
+            let (memory, peak) = (format!("{:.2}", it.memory_gib_seconds / 3600.0), show_bytes(it.peak_memory_bytes));
+            [day.clone(), tenant.clone(), server, ran, held, waited, memory, peak]
+        });
+        output::table(["DAY", "TENANT", "SERVER", "GPU TIME", "HELD", "WAITED", "GIB-HOURS", "PEAK MEMORY"], cells)?;
+    }
+    problems.iter().for_each(|problem| eprintln!("outboard: {problem}"));
+    let status = answers.conclude();
+    // People add these figures up, so a report with a hole in it must not pass for a whole one.
+    Ok(if problems.is_empty() && answers.unreachable.is_empty() { status } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,156 @@
+//! The dashboard, in a headless Chromium that can reach only loopback. Screenshots go to `target/tmp`.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::watch::holder;
+use crate::world::*;
+
+const FLAGS: &str = "--headless --remote-debugging-pipe --user-data-dir=chromium --no-first-run --no-sandbox \
+    --disable-gpu --disable-dev-shm-usage --disable-background-networking --disable-component-update --disable-sync \
+    --disable-breakpad --no-proxy-server --ignore-certificate-errors";
+const ONLY_LOOPBACK: &str = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";
+
+/// One tab, driven by the DevTools protocol.
+struct Browser {
+    process: Child,
+    pipe: BufReader<UnixStream>,
+    tab: Value,
+    /// Exceptions, and what the page was not allowed to do.
+    faults: Vec<Value>,
+}
+
+impl Browser {
+    fn start(world: &World) -> Option<Browser> {
+        if !world.command("sh").args(["-c", "command -v chromium"]).end().status.success() {
+            assert!(std::env::var_os("CI").is_none(), "CI needs chromium; install it");
+            eprintln!("skipped: there is no chromium");
+            return None;
+        }
+        let (near, far) = UnixStream::pair().unwrap();
+        near.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut command = world.command("sh");
+        command.args(["-c", "exec chromium \"$@\" 3<&0 4<&0 </dev/null", "sh", ONLY_LOOPBACK]).args(FLAGS.split(' '));
+        command.process_group(0).stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(Stdio::null());
+        let (process, pipe) = (command.spawn().unwrap(), BufReader::new(near));
+        let mut browser = Browser { process, pipe, tab: Value::Null, faults: Vec::new() };
+        let target = browser.call("Target.createTarget", json!({ "url": "about:blank" }))["targetId"].take();
+        browser.tab =
+            browser.call("Target.attachToTarget", json!({ "targetId": target, "flatten": true }))["sessionId"].take();
+        browser.call("Runtime.enable", json!({}));
+        browser.call("Log.enable", json!({}));
+        Some(browser)
+    }
+
+    fn call(&mut self, method: &str, params: Value) -> Value {
+        let mut message = json!({ "id": 1, "method": method, "params": params });
+        if !self.tab.is_null() {
+            message["sessionId"] = self.tab.clone();
+        }
+        self.pipe.get_mut().write_all(format!("{message}\0").as_bytes()).unwrap();
+        loop {
+            let mut bytes = Vec::new();
+            assert_ne!(self.pipe.read_until(0, &mut bytes).unwrap(), 0, "chromium has ended");
+            let mut message: Value = serde_json::from_slice(&bytes[..bytes.len() - 1]).unwrap();
+            if message["id"] == 1 {
+                return message["result"].take();
+            }
+            if message["method"] == "Runtime.exceptionThrown" || message["params"]["entry"]["source"] == "security" {
+                self.faults.push(message);
+            }
+        }
+    }
+
+    fn evaluate(&mut self, script: &str) -> Value {
+        self.call("Runtime.evaluate", json!({ "expression": script, "returnByValue": true }))["result"]["value"].take()
+    }
+
+    /// All the visible text, once it holds `parts`.
+    #[track_caller]
+    fn sees(&mut self, parts: &[&str]) -> String {
+        let mut text = String::new();
+        eventually(&format!("the page shows {parts:?}"), || {
+            text = self.evaluate("document.body.innerText").as_str().unwrap_or_default().into();
+            parts.iter().all(|part| text.contains(part))
+        });
+        text
+    }
+
+    fn sign_in(&mut self, text: &str) {
+        self.sees(&["Your address or token"]);
+        self.call("Input.insertText", json!({ "text": text }));
+        self.evaluate("document.querySelector('form button').click()");
+    }
+
+    fn photograph(&mut self, world: &World, name: &str, width: u32, scheme: &str) {
+        let screen = json!({ "width": width, "height": 760, "deviceScaleFactor": 1, "mobile": false });
+        self.call("Emulation.setDeviceMetricsOverride", screen);
+        self.call(
+            "Emulation.setEmulatedMedia",
+            json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] }),
+        );
+        assert_eq!(self.evaluate("document.documentElement.scrollWidth <= innerWidth"), true, "{name} is too wide");
+        let picture = self.call("Page.captureScreenshot", json!({}));
+        std::fs::write(world.path("picture"), picture["data"].as_str().unwrap()).unwrap();
+        let path = format!("{}/{name}.png", env!("CARGO_TARGET_TMPDIR"));
+        world.command("sh").args(["-c", "base64 -d picture >\"$0\"", &path]).ok();
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ = rustix::process::kill_process_group(rustix::process::Pid::from_child(&self.process), Signal::KILL);
+        let _ = self.process.wait();
+    }
+}
+
+#[test]
+fn the_dashboard_shows_each_token_what_it_may_see_and_names_stay_text() {
+    const MARKUP: &str = "<img src=x onerror=alert(1)></table><b>train";
+    let world = World::new();
+    let Some(mut browser) = Browser::start(&world) else { return };
+    let server = world.serve("s", "--simulate 2 --gpu-memory 1G");
+    let (_ada, ada) = holder(&world, &server, "ada", 512, MARKUP);
+    let (ben, _) = holder(&world, &server, "ben", 64, "infer");
+    let lanes = "[...document.querySelectorAll('.lane:has(i) > span')].map(it => it.innerText.slice(0, 3)).sort()";
+
+    browser.call("Page.navigate", json!({ "url": format!("https://{}/", server.endpoint) }));
+    browser.sign_in("wrong");
+    assert!(!browser.sees(&["wrong or revoked"]).contains("GPU"));
+    browser.photograph(&world, "dashboard-sign-in", 1100, "light");
+
+    browser.sign_in(token_of(&server.token("root --operator")));
+    browser.sees(&["root (operator)", "GPU 1 · Simulated GPU", "Programs hold 512 MiB of 1 GiB", MARKUP, "infer"]);
+    assert_eq!(browser.evaluate(lanes), json!(["ada", "ben"]));
+    assert_eq!(browser.evaluate("document.querySelectorAll('img, b').length"), 0);
+    assert_eq!(
+        browser.evaluate("[...new Set([...usage.rows].map(row => row.cells[1].innerText))]"),
+        json!(["ada", "ben"])
+    );
+    browser.photograph(&world, "dashboard", 1100, "light");
+    browser.photograph(&world, "dashboard-narrow", 400, "dark");
+    ben.finish();
+    eventually("the ended session leaves the page", || !browser.sees(&[MARKUP]).contains("infer"));
+    browser.evaluate("document.querySelector('#sign-out').click()");
+    assert_eq!(browser.evaluate("sessionStorage.length + document.querySelectorAll('td').length"), 0);
+
+    let url = server.outboard("dashboard").ok();
+    assert_eq!(url, format!("http://{}/\n", server.endpoint));
+    browser.call("Page.navigate", json!({ "url": url.trim() }));
+    browser.sign_in(&format!(" '{ada}' "));
+    assert!(!browser.sees(&["You hold 512 MiB of 1 GiB", MARKUP]).contains("ben"));
+    assert_eq!(browser.evaluate(lanes), json!(["ada"]));
+    server.outboard("token revoke ada").ok();
+    assert!(!browser.sees(&["wrong or revoked"]).contains("GPU"));
+
+    browser.sign_in(&server.token("cy"));
+    browser.sees(&["You hold 0 B"]);
+    server.outboard("stop").ok();
+    browser.sees(&["The server does not answer"]);
+    assert_eq!(browser.faults, [] as [Value; 0]);
+}

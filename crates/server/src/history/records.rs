@@ -1,0 +1,157 @@
+//! Usage on disk: one file for each day, replaced atomically. A file that cannot be read is never written, and what
+//! belongs in it waits in memory until it is mended or moved away.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use outboard_pool::files;
+use outboard_pool::stored::{self, StoreError, Stored, Unknown};
+use outboard_wire::control::{Answer, Reason, Refusal};
+use outboard_wire::history::{Amounts, UsageReport, UsageRow};
+use serde::{Deserialize, Serialize};
+use time::{Date, OffsetDateTime};
+
+const DEFAULT_DAYS: i64 = 30;
+
+/// By day and tenant.
+pub type Pending = BTreeMap<Date, BTreeMap<String, Amounts>>;
+
+#[derive(Default, Serialize, Deserialize)]
+struct DayFile {
+    tenants: BTreeMap<String, Entry>,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Entry {
+    #[serde(flatten)]
+    amounts: Amounts,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+impl Stored for DayFile {
+    const FORMAT: u32 = 1;
+}
+
+pub struct Records {
+    folder: PathBuf,
+    waiting: Pending,
+    /// Why each day in `waiting` could not be saved.
+    failures: BTreeMap<Date, String>,
+}
+
+pub fn day_of(since_1970: Duration) -> Date {
+    OffsetDateTime::UNIX_EPOCH.saturating_add(time::Duration::seconds(since_1970.as_secs() as i64)).date()
+}
+
+fn parse_day(text: &str) -> Option<Date> {
+    let [year, month, day] = text.split('-').collect::<Vec<_>>()[..] else { return None };
+    let month = month.parse::<u8>().ok()?.try_into().ok()?;
+    Date::from_calendar_date(year.parse().ok()?, month, day.parse().ok()?).ok().filter(|it| it.to_string() == text)
+}
+
+pub fn days(from: Option<&str>, to: Option<&str>, today: Date) -> Answer<RangeInclusive<Date>> {
+    let refuse = |message: String| Refusal::new(Reason::Malformed, message);
+    let parse = |name, text: Option<&str>, default| {
+        let day = text.map_or(Some(default), parse_day);
+        day.ok_or_else(|| refuse(format!("\"{name}\" is not a day; write it as {today}")))
+    };
+    let to = parse("to", to, today)?;
+    let from = parse("from", from, to.saturating_sub(time::Duration::days(DEFAULT_DAYS - 1)))?;
+    if from > to {
+        return Err(refuse(format!("{from} is after {to}; give \"from\" a day that is no later than \"to\"")));
+    }
+    Ok(from..=to)
+}
+
+impl Records {
+    pub fn new(folder: PathBuf) -> Records {
+        Records { folder, waiting: Pending::new(), failures: BTreeMap::new() }
+    }
+
+    fn path(&self, day: Date) -> PathBuf {
+        self.folder.join(format!("{day}.json"))
+    }
+
+    pub fn add(&mut self, more: Pending) {
+        for (day, tenants) in more {
+            let waiting = self.waiting.entry(day).or_default();
+            tenants.into_iter().for_each(|(tenant, amounts)| *waiting.entry(tenant).or_default() += amounts);
+        }
+        for (day, tenants) in std::mem::take(&mut self.waiting) {
+            let earlier = self.failures.remove(&day);
+            if let Err(error) = self.save(day, &tenants).map_err(|error| error.to_string()) {
+                if earlier.as_ref() != Some(&error) {
+                    log::error!("{error}; until then, that day's usage is kept in memory");
+                }
+                self.failures.insert(day, error);
+                self.waiting.insert(day, tenants);
+            }
+        }
+    }
+
+    fn save(&self, day: Date, tenants: &BTreeMap<String, Amounts>) -> Result<(), StoreError> {
+        let path = self.path(day);
+        files::create_private_dir(&self.folder).map_err(|cause| StoreError::Write { path: path.clone(), cause })?;
+        let mut file: DayFile = stored::load(&path)?;
+        tenants.iter().for_each(|(tenant, more)| file.tenants.entry(tenant.clone()).or_default().amounts += *more);
+        stored::save(&path, &file)
+    }
+
+    pub fn report(&self, days: RangeInclusive<Date>) -> UsageReport {
+        let mut report = UsageReport::default();
+        report.problems.extend(self.failures.range(days.clone()).map(|(_, failure)| failure.clone()));
+        let listing = std::fs::read_dir(&self.folder).inspect_err(|error| {
+            if error.kind() != std::io::ErrorKind::NotFound {
+                report.problems.push(format!("cannot read {}: {error}", self.folder.display()));
+            }
+        });
+        let stored_days = listing.into_iter().flatten().flatten().filter_map(|entry| {
+            parse_day(entry.file_name().to_str()?.strip_suffix(".json")?).filter(|day| days.contains(day))
+        });
+        for day in std::collections::BTreeSet::from_iter(stored_days) {
+            let row = |(tenant, Entry { amounts, .. })| UsageRow { day: day.to_string(), tenant, amounts };
+            match stored::load::<DayFile>(&self.path(day)) {
+                Ok(file) => report.usage.extend(file.tenants.into_iter().map(row)),
+                Err(_) if self.failures.contains_key(&day) => {}
+                Err(error) => report.problems.push(error.to_string()),
+            }
+        }
+        report
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn days_change_at_midnight_in_utc() {
+        let day = |seconds| day_of(Duration::from_secs(seconds)).to_string();
+        assert_eq!([day(1_709_251_199), day(1_709_251_200)], ["2024-02-29", "2024-03-01"]);
+        assert_eq!(["2023-02-29", "2024-3-01", "", "2024-03-01-", "+2024-03-01"].map(parse_day), [None; 5]);
+        let range = days(None, None, parse_day("2024-03-01").unwrap()).unwrap();
+        assert_eq!(range.start().to_string(), "2024-02-01");
+    }
+
+    #[test]
+    fn usage_waits_out_a_damaged_file_and_a_newer_releases_fields_are_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut records, day) = (Records::new(folder.path().into()), parse_day("2024-03-01").unwrap());
+        let more = || [(day, [("a".into(), Amounts { gpu_seconds: 2.0, ..Amounts::default() })].into())].into();
+        std::fs::write(records.path(day), "{").unwrap();
+        records.add(more());
+        assert_eq!(std::fs::read(records.path(day)).unwrap(), b"{");
+        assert_eq!(records.report(day..=day).problems.len(), 1);
+
+        std::fs::write(records.path(day), r#"{"format":1,"tenants":{"a":{"gpu_seconds":1,"joules":7}}}"#).unwrap();
+        records.add(more());
+        let report = records.report(day..=day);
+        assert_eq!((report.usage[0].amounts.gpu_seconds, report.problems.len()), (5.0, 0));
+        assert!(std::fs::read_to_string(records.path(day)).unwrap().contains("\"joules\": 7"));
+    }
+}

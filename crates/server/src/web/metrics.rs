@@ -1,0 +1,74 @@
+//! Metrics in Prometheus's text format. No label holds what a client says of itself, so clients cannot add series.
+
+use std::collections::BTreeMap;
+
+use outboard_pool::units::show_uuid;
+use outboard_wire::control::{Gpu, GpuList, RELEASE, SessionInfo};
+use outboard_wire::history::Amounts;
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn family(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (String, f64)>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        self.0 += &format!("# HELP outboard_{name} {help}\n# TYPE outboard_{name} {kind}\n");
+        self.0.extend(series.into_iter().map(|(labels, value)| format!("outboard_{name}{labels} {value}\n")));
+    }
+}
+
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let escaped = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let pairs: Vec<_> = pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
+pub fn page(list: &GpuList, sessions: &[SessionInfo], usage: &[(String, Amounts)]) -> String {
+    let mut page = Page::default();
+    page.family("build_info", "The server's release.", [(labels(&[("release", RELEASE)]), 1.0)]);
+    page.family("draining", "1 if the server takes no new sessions.", [(String::new(), f64::from(list.draining))]);
+
+    let info = |Gpu { index, card, .. }: &Gpu| {
+        let (index, uuid, simulated) = (index.to_string(), show_uuid(&card.uuid), card.simulated.to_string());
+        (labels(&[("gpu", &index), ("name", &card.name), ("uuid", &uuid), ("simulated", &simulated)]), 1.0)
+    };
+    page.family("gpu_info", "What each GPU is.", list.gpus.iter().map(info));
+    let mut by_gpu = |name, help, value: fn(&Gpu) -> u64| {
+        let series = |gpu: &Gpu| (labels(&[("gpu", &gpu.index.to_string())]), value(gpu) as f64);
+        page.family(name, help, list.gpus.iter().map(series));
+    };
+    by_gpu("gpu_memory_bytes", "The size that this token's programs see as the card's.", |gpu| gpu.memory_bytes);
+    by_gpu("gpu_memory_free_bytes", "What a new program of this token could allocate.", |gpu| gpu.free_bytes);
+    by_gpu("gpu_memory_used_bytes", "What all programs have on the card.", |gpu| gpu.used_bytes);
+    by_gpu("gpu_sessions", "Sessions of all tenants.", |gpu| gpu.sessions.into());
+
+    let (mut counts, mut memory) = (BTreeMap::<_, f64>::new(), BTreeMap::<_, f64>::new());
+    for SessionInfo { tenant, state, gpus, .. } in sessions {
+        *counts.entry(labels(&[("tenant", tenant), ("state", state)])).or_default() += 1.0;
+        for gpu in gpus {
+            let series = labels(&[("tenant", tenant), ("gpu", &gpu.index.to_string())]);
+            *memory.entry(series).or_default() += gpu.used_bytes as f64;
+        }
+    }
+    page.family("tenant_sessions", "Sessions in each state.", counts);
+    page.family("tenant_memory_bytes", "What the tenant's programs have allocated.", memory);
+
+    let mut by_tenant = |name, help, value: fn(&Amounts) -> f64| {
+        page.family(name, help, usage.iter().map(|(tenant, it)| (labels(&[("tenant", tenant)]), value(it))));
+    };
+    by_tenant("tenant_gpu_seconds_total", "Time running, split among those who ran at once.", |it| it.gpu_seconds);
+    by_tenant("tenant_held_seconds_total", "Time with a session on a GPU.", |it| it.held_seconds);
+    by_tenant("tenant_waiting_seconds_total", "Time waiting for a turn.", |it| it.waiting_seconds);
+    by_tenant("tenant_memory_byte_seconds_total", "Allocations times their lives.", |it| {
+        it.memory_gib_seconds * f64::from(1 << 30)
+    });
+    page.0
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_label_cannot_end_its_quotes_or_its_line() {
+        assert_eq!(super::labels(&[("a", "x\"} 1\ny\\"), ("b", "é")]), r#"{a="x\"} 1\ny\\",b="é"}"#);
+    }
+}

@@ -1,0 +1,116 @@
+//! Control requests about the past: whose turn it was, and who used how much. They grow as [`crate::control`] says.
+
+use serde::{Deserialize, Serialize};
+
+use crate::control::Request;
+
+/// The last `seconds`, or as much as the server remembers. An operator gets all sessions, and a tenant its own.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GetTimeline {
+    pub seconds: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timeline {
+    /// Times are milliseconds since 1970, by the server's clock.
+    pub now_ms: u64,
+    /// Ordered by their ends.
+    pub spans: Vec<Span>,
+}
+
+/// A time for which a session stayed in one state on one GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Span {
+    pub session: String,
+    pub tenant: String,
+    pub gpu: u32,
+    /// As [`crate::control::SessionInfo::state`].
+    pub state: String,
+    pub from_ms: u64,
+    pub to_ms: u64,
+}
+
+/// Days are `YYYY-MM-DD` in UTC, and both ends count. An operator gets all tenants, and a tenant itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GetUsage {
+    /// By default, so that 30 days are covered.
+    pub from: Option<String>,
+    /// By default, today.
+    pub to: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UsageReport {
+    /// By day, and then by tenant.
+    pub usage: Vec<UsageRow>,
+    /// One line for each day whose record cannot be read or written.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UsageRow {
+    pub day: String,
+    pub tenant: String,
+    #[serde(flatten)]
+    pub amounts: Amounts,
+}
+
+/// Summed over a server's GPUs. This is also what is stored, so a field never changes its name or meaning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Amounts {
+    /// Time in which the tenant ran. Tenants that ran on a GPU at once split that time evenly.
+    pub gpu_seconds: f64,
+    /// Time in which it had a session on a GPU.
+    pub held_seconds: f64,
+    /// Time in which it had work for a GPU, and none of it ran.
+    pub waiting_seconds: f64,
+    /// Its programs' allocations, wherever they were, times how long they were kept.
+    pub memory_gib_seconds: f64,
+    pub peak_memory_bytes: u64,
+}
+
+impl std::ops::AddAssign for Amounts {
+    fn add_assign(&mut self, more: Amounts) {
+        self.gpu_seconds += more.gpu_seconds;
+        self.held_seconds += more.held_seconds;
+        self.waiting_seconds += more.waiting_seconds;
+        self.memory_gib_seconds += more.memory_gib_seconds;
+        self.peak_memory_bytes = self.peak_memory_bytes.max(more.peak_memory_bytes);
+    }
+}
+
+/// Where the dashboard is, and what to trust there.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GetSite {}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Site {
+    /// The `HOST:PORT` that the server puts in addresses.
+    pub endpoint: String,
+    pub certificate_pem: String,
+    pub fingerprint: String,
+}
+
+impl Request for GetTimeline {
+    const NAME: &'static str = "timeline";
+    type Reply = Timeline;
+}
+
+impl Request for GetUsage {
+    const NAME: &'static str = "tenant-usage";
+    type Reply = UsageReport;
+}
+
+impl Request for GetSite {
+    const NAME: &'static str = "site";
+    type Reply = Site;
+}
