@@ -65,6 +65,8 @@ def run_cases(cases: list[Case], options: Options) -> bool:
                 (case, target) for case in cases for target in targets if target.server or "outboard" not in case.tags
             ]
             verdicts = run_all([run for run in runs if "alone" not in run[0].tags], options.jobs, gaps, options.verbose)
+            # These read the card's free memory, which moves while workers end and the next spare starts.
+            time.sleep(3 if way == "gpu" else 0)
             verdicts += run_all([run for run in runs if "alone" in run[0].tags], 1, gaps, options.verbose)
             if way != "native" and (status := server.process.wait(0)) is not None:
                 print(f"FAIL {way}: the server ended with status {status}\n{excerpt(server.process.output())}")

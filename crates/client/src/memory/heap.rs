@@ -17,7 +17,7 @@ pub struct Heap {
     session: &'static Session,
     index: u32,
     free: Ranges,
-    /// Making a chunk costs about the same whatever its size, but a small card cannot spare large ones.
+    /// Making or swapping a chunk costs about the same whatever its size, but a small card cannot spare large ones.
     pub chunk_bytes: u64,
     /// The bytes in use of each chunk that has memory.
     chunks: Map<u64, u64>,
@@ -42,7 +42,8 @@ pub fn shape(len_bytes: u64) -> Outcome<(u64, u64)> {
 
 impl Heap {
     pub fn new(session: &'static Session, index: u32, memory_bytes: u64, space: &mut Ranges) -> Heap {
-        let chunk_bytes = (1u64 << (memory_bytes / 512).max(1).ilog2()).clamp(GRANULE_BYTES, 64 << 20);
+        let small_bytes = (1u64 << (memory_bytes / 512).max(1).ilog2()).max(GRANULE_BYTES);
+        let chunk_bytes = if memory_bytes >= 6 << 30 { 64 << 20 } else { small_bytes };
         // Gaps cost only addresses, so there are more of them than memory, as far as the session's range allows.
         let range = [4, 2, 1]
             .into_iter()
