@@ -34,6 +34,7 @@ class Job:
         print(json.dumps(order), file=self.process.stdin, flush=True)
 
     def has_answered(self, patience_s: float = 0) -> bool:
+        assert self.process.stdout
         return bool(select.select([self.process.stdout], [], [], patience_s)[0])
 
     def answer(self, patience_s: float = 20) -> Any:
@@ -86,7 +87,7 @@ class Bench:
         command += ["--gpu-memory", str(self.pool_bytes), "--swap", str(3 * self.pool_bytes)]
         log = self.stack.enter_context(open(self.folder / "server.log", "w"))  # noqa: SIM115
         server = self.stack.enter_context(self.process(command + self.simulation(), stdout=subprocess.PIPE, stderr=log))
-        if not (select.select([server.stdout], [], [], START_S)[0] and server.stdout and server.stdout.readline()):
+        if not (server.stdout and select.select([server.stdout], [], [], START_S)[0] and server.stdout.readline()):
             raise RuntimeError("the server did not start")
 
     def simulation(self) -> list[str]:

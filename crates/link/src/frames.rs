@@ -104,9 +104,10 @@ impl Writer {
     /// Whether `send` would return at once for a frame of `len_bytes`, after waiting up to `patience` for that.
     pub fn await_room(&mut self, len_bytes: usize, patience: Duration) -> bool {
         let next = self.position + footprint(len_bytes.min(MAX_FRAME_BYTES));
-        next <= self.room_until
-            || self.wait_for_room(next, Some(std::time::Instant::now() + patience)).is_err()
-            || next <= self.room_until
+        if next <= self.room_until {
+            return true;
+        }
+        self.wait_for_room(next, Some(std::time::Instant::now() + patience)).is_err() || next <= self.room_until
     }
 
     #[cold]

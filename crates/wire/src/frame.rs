@@ -105,7 +105,9 @@ impl<'de, T: Plain> Deserialize<'de> for Raw<T> {
 mod tests {
     use super::*;
 
-    fn opened(frame: &[u8]) -> Result<((u64, Raw<[u32; 2]>), usize), Malformed> {
+    type Message = (u64, Raw<[u32; 2]>);
+
+    fn opened(frame: &[u8]) -> Result<(Message, usize), Malformed> {
         open(frame.len(), |offset, out| out.copy_from_slice(&frame[offset..][..out.len()]), &mut Vec::new())
     }
 

@@ -254,6 +254,15 @@ fn banner(server: &Server, state_dir: &StateDir) -> String {
     lines.join("\n")
 }
 
+fn parse_cache(text: &str) -> Result<u64, String> {
+    match text.parse() {
+        _ if text.trim() == "0" => Ok(0),
+        Ok(Size::Bytes(bytes)) => Ok(bytes),
+        Ok(Size::Percent(_)) => Err("a cache's size cannot be a share; write it like 16G".into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -272,14 +281,5 @@ mod tests {
             ["h:7", "h:9", "[::1]:7", "[::1]:9"].map(|it| Some(it.into()))
         );
         assert_eq!(["", "h:0", "::1"].map(advertised), [None, None, None]);
-    }
-}
-
-fn parse_cache(text: &str) -> Result<u64, String> {
-    match text.parse() {
-        _ if text.trim() == "0" => Ok(0),
-        Ok(Size::Bytes(bytes)) => Ok(bytes),
-        Ok(Size::Percent(_)) => Err("a cache's size cannot be a share; write it like 16G".into()),
-        Err(error) => Err(error.to_string()),
     }
 }
