@@ -35,6 +35,7 @@ class Job:
 
     def has_answered(self, patience_s: float = 0) -> bool:
         assert self.process.stdout
+        assert self.process.stdout
         return bool(select.select([self.process.stdout], [], [], patience_s)[0])
 
     def answer(self, patience_s: float = 20) -> Any:

@@ -104,10 +104,8 @@ impl Writer {
     /// Whether `send` would return at once for a frame of `len_bytes`, after waiting up to `patience` for that.
     pub fn await_room(&mut self, len_bytes: usize, patience: Duration) -> bool {
         let next = self.position + footprint(len_bytes.min(MAX_FRAME_BYTES));
-        if next <= self.room_until {
-            return true;
-        }
-        self.wait_for_room(next, Some(std::time::Instant::now() + patience)).is_err() || next <= self.room_until
+        let ended = next > self.room_until && self.wait_for_room(next, Some(Instant::now() + patience)).is_err();
+        ended || next <= self.room_until
     }
 
     #[cold]
@@ -118,7 +116,7 @@ impl Writer {
     }
 
     #[cold]
-    fn wait_for_room(&mut self, next: u64, deadline: Option<std::time::Instant>) -> Result<(), Closed> {
+    fn wait_for_room(&mut self, next: u64, deadline: Option<Instant>) -> Result<(), Closed> {
         let (channel, ring) = (&self.end.channel, &self.end.channel.outbound);
         let possible = self.room_until - ring.capacity()..=self.position;
         let mut freed = 0;

@@ -33,6 +33,12 @@ impl<T: PartialEq> Drain<T> {
         }
     }
 
+    /// The pause after each step. Without one, the next step would be taken before anybody had noticed that the last
+    /// was enough, and the stepper would be stuck in its turn.
+    pub fn step_pause(&self) -> Duration {
+        self.patience / 256
+    }
+
     pub fn may_step(&self, member: &T) -> bool {
         !self.stuck.is_empty() && !self.stuck.contains(member)
     }

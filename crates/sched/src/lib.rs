@@ -50,7 +50,7 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Running,
-    /// It has work, and is not wholly on the card.
+    /// It has work, and is paused or not wholly on the card.
     Waiting,
     Idle,
     /// Idle, with memory off the card.
@@ -144,7 +144,7 @@ impl Scheduler {
 
     pub fn state(&self, id: SessionId) -> Option<State> {
         self.sessions.get(&id).map(|session| match session.wants {
-            true if session.is_runnable() => State::Running,
+            true if session.is_runnable() && session.paused_since.is_none() => State::Running,
             true => State::Waiting,
             false if session.swapped_bytes() > 0 => State::Swapped,
             false => State::Idle,
@@ -193,7 +193,7 @@ impl Scheduler {
     }
 
     fn announce(&mut self, now: Duration) -> Vec<Action> {
-        let excess_bytes = Vec::from_iter((0..self.gpus.len()).map(|gpu| self.excess_bytes(gpu)));
+        let excess_bytes = Vec::from_iter((0..self.gpus.len()).map(|gpu| self.coming_excess_bytes(gpu)));
         let (mut tenants, mut weights) =
             (vec![BTreeSet::new(); self.gpus.len()], vec![BTreeSet::new(); self.gpus.len()]);
         for session in self.sessions.values() {
@@ -212,7 +212,7 @@ impl Scheduler {
             }
             let gate = match self.drains.get(&session.gang).filter(|_| session.turn.is_none()) {
                 _ if session.parts.iter().any(|part| part.evicting) => Gate::Evict,
-                Some(drain) if drain.may_step(&id) => Gate::Step,
+                Some(drain) if drain.may_step(&id) => Gate::Step(drain.step_pause()),
                 Some(_) => Gate::Closed,
                 None if session.paused_since.is_some() => Gate::Closed,
                 None if session.turn.is_none() && session.swapped_bytes() > 0 => Gate::Closed,
@@ -221,7 +221,7 @@ impl Scheduler {
             let shared = session.gpus().any(|gpu| tenants[gpu].len() > 1);
             session.was_paused &= shared;
             let evictable = |part: &Part| {
-                let bytes = part.need_bytes().saturating_sub(part.fixed_bytes).min(excess_bytes[part.gpu]);
+                let bytes = part.promised_bytes.saturating_sub(part.fixed_bytes).min(excess_bytes[part.gpu]);
                 bytes.max(part.usage.swapped_bytes)
             };
             let terms = Terms {
@@ -234,7 +234,7 @@ impl Scheduler {
             };
             let lowered = session.parts.iter().any(|part| part.lowered_in > terms.serial);
             if terms != session.terms || lowered {
-                if matches!(session.terms.gate, Gate::Open | Gate::Step) {
+                if matches!(session.terms.gate, Gate::Open | Gate::Step(_)) {
                     session.shut_in = terms.serial + 1;
                 }
                 session.terms = Terms { serial: terms.serial + 1, ..terms };

@@ -34,6 +34,12 @@ impl Scheduler {
         need_bytes.saturating_sub(self.gpus[gpu].capacity_bytes())
     }
 
+    /// By how much what they have been promised does, once their needs do. Credit shows what is about to be needed.
+    pub(crate) fn coming_excess_bytes(&self, gpu: usize) -> u64 {
+        let promised_bytes: u64 = self.on(gpu).map(|(.., part)| part.promised_bytes).sum();
+        if self.excess_bytes(gpu) == 0 { 0 } else { promised_bytes - self.gpus[gpu].capacity_bytes() }
+    }
+
     fn allow(&mut self, id: SessionId, gpu: usize, bytes: u64) {
         self.sessions.entry(id).and_modify(|session| session.allow(gpu, bytes));
     }

@@ -83,6 +83,7 @@ pub struct Session {
     /// Since when it has been held back for being ahead of its share of time.
     pub paused_since: Option<Duration>,
     pub was_paused: bool,
+    pub spared_until: Duration,
 
     pub terms: Terms,
     pub terms_sent: Duration,

@@ -14,7 +14,10 @@ const SLICE: f64 = 0.05;
 /// Work that is still running after a pause is charged for no longer than this. It may be waiting for a call that the
 /// pause holds back, and then the pause has to end.
 const CHARGED_WHILE_PAUSED: Duration = Duration::from_secs(2);
-/// Forgiving what is beyond this bounds a pause, whatever the weights.
+/// A tenant's processes on other GPUs may keep it ahead for ever, so a pause this long is broken for a moment.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const RESPITE: Duration = Duration::from_millis(50);
+/// What is beyond this is forgiven.
 const LONGEST_LEAD: f64 = 2.0;
 
 impl Scheduler {
@@ -46,8 +49,14 @@ impl Scheduler {
                 *ahead.entry(session.gang).or_insert(true) &= lead * session.weight > allowed;
             }
         }
+        let overdue = |session: &&Session| session.paused_since.is_some_and(|since| now >= since + LONGEST_PAUSE);
+        let spared_gangs = BTreeSet::from_iter(runnable().filter(overdue).map(|session| session.gang));
         for session in self.sessions.values_mut() {
-            let paused = session.is_runnable() && ahead.get(&session.gang) == Some(&true);
+            if spared_gangs.contains(&session.gang) {
+                session.spared_until = now + RESPITE;
+            }
+            let paused =
+                session.is_runnable() && now >= session.spared_until && ahead.get(&session.gang) == Some(&true);
             session.paused_since = paused.then(|| session.paused_since.unwrap_or(now));
             session.was_paused |= paused;
         }

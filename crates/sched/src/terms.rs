@@ -1,6 +1,8 @@
 //! What the scheduler and a worker tell each other. Each message is the sender's whole state, so a newer one makes up
 //! for any that was lost. Lists follow the session's own order of devices.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 /// Which of a session's work may go to the driver. None may while any of its memory is off the card.
@@ -8,8 +10,8 @@ use serde::{Deserialize, Serialize};
 pub enum Gate {
     #[default]
     Open,
-    /// One call at a time in each stream, since another process's kernel may be waiting for it.
-    Step,
+    /// One call at a time in each stream, with this pause after it, since another process's kernel may be waiting.
+    Step(Duration),
     Closed,
     /// Closed, and memory beyond the allowance is to leave the card.
     Evict,

@@ -13,7 +13,7 @@ const SHORTEST_TURN: Duration = Duration::from_millis(250);
 const TURN_BEFORE_INTERACTIVE: Duration = Duration::from_secs(1);
 /// The lead that is overlooked in an interactive session, which its last short request has given it.
 const INTERACTIVE_LEAD: f64 = 1.0;
-/// An idle holder keeps its turn for as long as a switch there and back would take, but for no longer than this.
+/// An idle holder keeps its turn for as long as its switch took, but for no longer than this.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 /// Whoever has waited for this many of the longest turns is next, whatever the weights.
 const OVERDUE_TURNS: u32 = 12;
@@ -64,7 +64,7 @@ impl Scheduler {
         let groups = self.queue(now);
         let mut taken = self.floors();
         let (mut chosen, mut occupied, mut awaited) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
-        let mut order = Vec::new();
+        let (mut order, mut loading) = (Vec::new(), BTreeSet::new());
         for group in groups {
             let with = self.with(&taken, &group.members);
             // What was promised always fits on a GPU that it has to itself.
@@ -72,19 +72,29 @@ impl Scheduler {
                 awaited.extend(group.gpus);
                 continue;
             }
+            // It may fill a gap behind somebody who has to wait, but only if that moves no memory and upsets no move.
+            let (fills, loaded) =
+                (!awaited.is_disjoint(&group.gpus), group.members.iter().all(|id| self.sessions[id].is_loaded()));
+            let harmless = loaded && (group.turn.is_some() || loading.is_disjoint(&group.gpus));
+            if fills && !harmless && group.gpus.iter().any(|gpu| self.excess_bytes(*gpu) > 0) {
+                awaited.extend(group.gpus);
+                continue;
+            }
+            loading.extend(group.gpus.iter().copied().filter(|_| !loaded));
             let mut turn =
                 group.turn.unwrap_or(Turn { began: now, cost: Duration::ZERO, used: Duration::ZERO, over: false });
-            // It may fill a gap, but must not keep out somebody who is ahead of it.
-            turn.over |= !awaited.is_disjoint(&group.gpus);
+            turn.over |= fills;
             taken = with;
             occupied.extend(group.gpus);
             chosen.extend(group.members.iter().map(|id| (*id, turn)));
             order.extend(group.members);
         }
         for (id, session) in &mut self.sessions {
-            if session.turn.is_some() {
-                (session.waiting_since, session.fresh) = (now, false);
+            // A turn that only filled a gap may end before it has been of any use, and then the wait goes on.
+            if session.turn.is_some_and(|turn| turn.used >= SHORTEST_TURN) && session.is_loaded() {
+                session.waiting_since = now;
             }
+            session.fresh &= session.turn.is_none();
             session.turn = chosen.get(id).copied();
         }
         order
@@ -109,7 +119,7 @@ impl Scheduler {
     fn queue(&self, now: Duration) -> Vec<Group> {
         let in_a_gap = |session: &Session| {
             let gap = now.saturating_sub(session.idle_since.unwrap_or(now));
-            session.turn.is_some_and(|turn| gap < (turn.cost * 2).min(LONGEST_GAP))
+            session.turn.is_some_and(|turn| gap < turn.cost.min(LONGEST_GAP))
         };
         let mut gangs = BTreeMap::<u64, Vec<SessionId>>::new();
         for (id, session) in self.sessions.iter().filter(|(_, it)| !it.leaving && (it.wants || in_a_gap(it))) {

@@ -161,7 +161,7 @@ impl Worker {
                 (*resident, *made) = (self.need[device], self.need[device]);
             }
         }
-        let open = matches!(self.terms.gate, Gate::Open | Gate::Step) && self.resident == self.need;
+        let open = matches!(self.terms.gate, Gate::Open | Gate::Step(_)) && self.resident == self.need;
         if open && self.running_ms <= 0.0 && self.kernels > 0 {
             (self.kernels, self.started, self.running_ms) = (self.kernels - 1, self.started + 1, self.kernel_ms);
         }
@@ -199,10 +199,10 @@ fn time_goes_by_weight_to_tenants_and_not_to_processes() {
         let mut world = World::new(1);
         world.add(1, "a", 1, &[0], size);
         world.add(2, "b", 3, &[0], size);
-        assert_near(world.shares([1, 2], 200_000), [25, 74]);
+        assert_near(world.shares([1, 2], 120_000), [25, 74]);
         let mut world = World::new(1);
         [(1, "a"), (2, "a"), (3, "b")].into_iter().for_each(|(id, tenant)| _ = world.add(id, tenant, 1, &[0], size));
-        assert_near(world.shares([1, 2, 3], 200_000), [25, 25, 49]);
+        assert_near(world.shares([1, 2, 3], 120_000), [25, 25, 49]);
     }
 }
 
@@ -284,7 +284,8 @@ fn an_endless_kernel_is_ended_only_if_others_need_its_memory() {
     world.run(29_000);
     assert_eq!(world.ended, []);
     world.run(2000);
-    assert_eq!((world.ended.clone(), world.scheduler.state(SessionId(3))), (vec![1], Some(State::Running)));
+    assert_eq!(world.ended, [1]);
+    assert_near(world.shares([2, 3], 10_000), [90, 10]);
 }
 
 #[test]
@@ -303,7 +304,7 @@ fn a_card_that_turns_out_short_has_more_evicted() {
 
 #[test]
 fn random_crowds_never_overcommit_starve_or_deadlock() {
-    for seed in 0..40 {
+    for seed in 0..100 {
         let gpus = 1 + seed as usize % 3;
         let mut world = World { seed, rough: true, ..World::new(gpus) };
         for id in 0..8 {

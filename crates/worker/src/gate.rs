@@ -24,6 +24,7 @@ const GAP: Duration = Duration::from_millis(25);
 const EXPLAIN_AFTER: Duration = Duration::from_secs(3);
 const RETRY_EVERY: Duration = Duration::from_millis(20);
 const NAP_WHILE_MOVING: Duration = Duration::from_micros(50);
+const NAP_WHILE_STEPPING: Duration = Duration::from_millis(1);
 /// How long an allocation waits for memory that the card should have and has not.
 const SHORTAGE_PATIENCE: Duration = Duration::from_secs(10);
 /// The work that a paced stream may have in the driver.
@@ -170,12 +171,13 @@ impl Worker {
             (Needs::Stillness, _) => !self.swap.is_moving(),
             (Needs::Turn, _) if self.outbox.is_backed_up() => false,
             (Needs::Turn, Some(stream)) => {
-                let steps = || gate.drain.as_ref().is_some_and(|drain| drain.may_step(&call.route.stream));
+                let steps = |pause| stream.in_driver.calls == 0 && stream.progressed.elapsed() >= pause;
+                let helps = |drain: &Drain<Id>| drain.may_step(&call.route.stream) && steps(drain.step_pause());
                 let open = match gate.terms.gate {
                     Position::Open if !gate.terms.paced => true,
                     Position::Open => stream.markers.is_empty() || stream.in_driver.calls < stream.window.0,
-                    Position::Step => stream.in_driver.calls == 0,
-                    Position::Closed | Position::Evict => stream.in_driver.calls == 0 && steps(),
+                    Position::Step(pause) => steps(pause),
+                    Position::Closed | Position::Evict => gate.drain.as_ref().is_some_and(helps),
                 };
                 gate.note(open && self.swap.is_whole())
             }
@@ -292,6 +294,7 @@ impl Worker {
     pub fn gate_timeout(&self, nap: Option<Duration>) -> Option<Duration> {
         let ours = match self.gate.last_work {
             _ if self.swap.is_moving() => Some(NAP_WHILE_MOVING),
+            _ if matches!(self.gate.terms.gate, Position::Step(_)) => Some(NAP_WHILE_STEPPING),
             _ if self.gate.waiting_since.is_some() || self.swap.is_stalled() || self.outbox.is_backed_up() => {
                 Some(RETRY_EVERY)
             }

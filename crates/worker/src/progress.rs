@@ -188,7 +188,8 @@ impl Worker {
         let stream = self.streams.get_mut(&id)?;
         let marker = stream.markers.pop_front()?;
         stream.in_driver -= marker.stretch.load;
-        stream.window.observe(marker.recorded.1, marker.recorded.0.elapsed());
+        stream.progressed = Instant::now();
+        stream.window.observe(marker.recorded.1, stream.progressed - marker.recorded.0);
         Some(marker)
     }
 

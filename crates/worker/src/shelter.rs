@@ -20,7 +20,7 @@ pub const SLOT_BYTES: u64 = 2 << 20;
 /// Small enough that pinning one holds up the dispatcher for only a millisecond or two.
 const BLOCK_SLOTS: u64 = 16;
 const BLOCK_BYTES: usize = (BLOCK_SLOTS * SLOT_BYTES) as usize;
-const MAKERS: usize = 4;
+const MAKERS: usize = 8;
 
 static SPILL: OnceLock<File> = OnceLock::new();
 

@@ -31,6 +31,8 @@ pub struct Stream {
     pub unmarked: Stretch,
     pub in_driver: Load,
     pub window: Window,
+    /// When a marker was last seen to have been passed.
+    pub progressed: Instant,
     /// How many holds may go on.
     pub releases: u32,
 }
@@ -38,7 +40,7 @@ pub struct Stream {
 impl Stream {
     pub fn new(raw: CUstream, context: Id, class: Class) -> Stream {
         let (markers, unmarked, in_driver, window) = Default::default();
-        Stream { raw, context, class, markers, unmarked, in_driver, window, releases: 0 }
+        Stream { raw, context, class, markers, unmarked, in_driver, window, progressed: Instant::now(), releases: 0 }
     }
 
     /// Unmarked work does not count: only a marker can tell that it has ended.

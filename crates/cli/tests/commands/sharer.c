@@ -12,6 +12,8 @@
 //   download                     queues a copy of the first allocation to the host, and stops this process
 //   endless                      starts a kernel that never ends
 //   handshake=N                  N times: a kernel that spins until a later one in another stream has run
+//   offer, accept                shares a counter with another process, through the file "handle"
+//   meet=N                       N times: adds 1 to that counter, and spins until the other process has too
 #include <dlfcn.h>
 #include <poll.h>
 #include <signal.h>
@@ -184,6 +186,34 @@ static int handshake(size_t rounds) {
     return 0;
 }
 
+static Address counter;
+
+static int share(int offers) {
+    struct Handle {
+        char bytes[64];
+    } handle;
+    FILE *file = fopen("handle", offers ? "w" : "r");
+    if (offers) {
+        CALL(cuMemAlloc_v2, P(&counter), 4);
+        CALL(cuMemsetD32_v2, counter, 0, 1);
+        CALL(cuCtxSynchronize, 0);
+        CALL(cuIpcGetMemHandle, P(&handle), counter);
+        return !fwrite(&handle, sizeof handle, 1, file) || fclose(file);
+    }
+    int (*open_handle)(Address *, struct Handle, unsigned) = dlsym(driver, "cuIpcOpenMemHandle_v2");
+    return !fread(&handle, sizeof handle, 1, file) || fclose(file) ? -1 : open_handle(&counter, handle, 1);
+}
+
+static int meet(size_t rounds) {
+    static unsigned met;
+    for (size_t round = 0; round < rounds; round++) {
+        int result = launch(bump, stream, counter, 0);
+        if (result || (result = launch(await, stream, counter, 2 * ++met))) return result;
+    }
+    CALL(cuStreamSynchronize, P(stream));
+    return 0;
+}
+
 static int perform(char *order) {
     char *equals = strchr(order, '=');
     size_t number = equals ? (*equals = 0, atol(equals + 1)) : 0;
@@ -197,6 +227,8 @@ static int perform(char *order) {
     if (!strcmp(order, "end")) return end_capture();
     if (!strcmp(order, "download")) return download();
     if (!strcmp(order, "handshake")) return handshake(number);
+    if (!strcmp(order, "offer") || !strcmp(order, "accept")) return share(*order == 'o');
+    if (!strcmp(order, "meet")) return meet(number);
     if (!strcmp(order, "endless")) return launch(await, stream, held[0].address, pattern(0, 0) + held[0].added + 1);
     if (strcmp(order, "free")) abort();
     while (count && held[count - 1].plain) CALL(cuMemFree_v2, held[--count].address);

@@ -243,3 +243,40 @@ fn processes_of_one_job_that_do_not_fit_together_take_turns() {
     let mut job = world.outboard(&format!("run --server {} --", server.unix));
     assert_eq!(job.args(["sh", "-c", script, sharer()]).ok(), "ok\n".repeat(12));
 }
+
+#[test]
+fn processes_that_share_memory_and_wait_for_each_other_take_their_turns_together() {
+    let world = World::new();
+    let server = world.serve("s", CARD);
+    let ada = server.token("ada");
+    let mut ranks = ["offer plain=20", "accept plain=20"].map(|orders| start(&world, &ada, orders));
+    let mut other = start(&world, &server.token("ben"), "plain=60");
+    let swapped = ranks.each_ref().map(|rank| swapped_mib(&server, rank));
+    assert_eq!(swapped.iter().sum::<u64>(), 38);
+    other.say("busy");
+    let swap_ins = |client: &Running| session(&server, client)["swap_ins"]["count"].as_u64().unwrap();
+    eventually("they have been interrupted", || {
+        ranks.iter_mut().for_each(|rank| rank.say("meet=500"));
+        ranks.iter_mut().for_each(|rank| assert_eq!(rank.line(), "ok"));
+        swap_ins(&other) >= 3
+    });
+    ranks.iter_mut().for_each(|rank| obey(rank, "verify"));
+    assert!(other.ask("verify").ends_with(" ok") && other.line() == "ok");
+}
+
+/// How exactly time is shared is for the scheduler's own tests and the benchmark; a loaded machine blurs it.
+#[test]
+fn a_light_tenants_graph_launches_give_way_to_a_heavy_one_also_when_both_fit() {
+    let world = World::new();
+    let server = world.serve("s", CARD);
+    let tokens = ["light", "heavy --weight 20"].map(|tenant| server.token(tenant));
+    let [mut light, mut heavy] = tokens.map(|token| start(&world, &token, "plain=2 begin end"));
+    // A kernel that never ends keeps the heavy tenant busy however seldom its process gets a core.
+    obey(&mut heavy, "endless");
+    eventually("it runs", || session(&server, &heavy)["state"] == "running");
+    light.say("busy");
+    eventually("the light one is held back", || session(&server, &light)["state"] == "waiting");
+    drop(heavy);
+    assert!(light.ask("verify").ends_with(" ok") && light.line() == "ok");
+    assert_eq!(session(&server, &light)["swap_ins"]["count"], 0);
+}
