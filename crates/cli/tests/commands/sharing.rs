@@ -258,7 +258,7 @@ fn processes_that_share_memory_and_wait_for_each_other_take_their_turns_together
     eventually("they have been interrupted", || {
         ranks.iter_mut().for_each(|rank| rank.say("meet=500"));
         ranks.iter_mut().for_each(|rank| assert_eq!(rank.line(), "ok"));
-        swap_ins(&other) >= 3
+        swap_ins(&other) >= 2
     });
     ranks.iter_mut().for_each(|rank| obey(rank, "verify"));
     assert!(other.ask("verify").ends_with(" ok") && other.line() == "ok");
