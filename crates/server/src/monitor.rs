@@ -84,14 +84,14 @@ pub fn usage(context: &mut Context, Usage { gpu, caller }: Usage) -> Answer<Used
     let gpu = sessions::check_gpus(context.shared, &[gpu])?[0];
     let (table, tenant) = (lock(&context.shared.table), &context.caller.tenant);
     let total_bytes = table.ledger.visible_bytes(gpu, tenant.memory);
-    let mut free_bytes = table.ledger.newcomers_bytes(gpu, &tenant.name, tenant.memory);
-    let (mut callers_free_bytes, mut programs) = (None, Vec::new());
+    let newcomers_bytes = table.ledger.newcomers_bytes(gpu, &tenant.name, tenant.memory);
+    let (mut callers_free_bytes, mut most_room_bytes, mut programs) = (None, None, Vec::new());
     let live = table.sessions.iter().filter(|(_, it)| it.caller.tenant.name == tenant.name && it.ending.is_none());
     for (&key, session) in live {
         let mut holdings = table.ledger.holdings(key).iter().enumerate();
         let Some((device, holding)) = holdings.find(|(_, holding)| holding.gpu == gpu) else { continue };
         let room_bytes = table.ledger.available_bytes(key, device) + holding.granted_bytes - holding.used_bytes;
-        free_bytes = free_bytes.max(room_bytes);
+        most_room_bytes = most_room_bytes.max((holding.granted_bytes > 0).then_some(room_bytes));
         if !share_process_ids(&session.process, &caller) {
             continue;
         }
@@ -103,7 +103,9 @@ pub fn usage(context: &mut Context, Usage { gpu, caller }: Usage) -> Answer<Used
             programs.push(Program { pid: session.process.pid, used_bytes: holding.used_bytes });
         }
     }
-    Ok(Used { total_bytes, free_bytes: callers_free_bytes.unwrap_or(free_bytes).min(total_bytes), programs })
+    // With swap a newcomer always has the whole card, which would hide what the tenant's programs hold.
+    let free_bytes = callers_free_bytes.or(most_room_bytes).unwrap_or(newcomers_bytes).min(total_bytes);
+    Ok(Used { total_bytes, free_bytes, programs })
 }
 
 /// Every machine's first namespace has the same number, so the host's name counts too.

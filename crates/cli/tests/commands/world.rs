@@ -192,6 +192,11 @@ pub struct World(tempfile::TempDir);
 
 impl World {
     pub fn new() -> World {
+        // A shell starts a background job with these ignored, and every program of the tests would inherit that.
+        for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP] {
+            // SAFETY: the default action needs no handler.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
         let world = World(tempfile::tempdir().unwrap());
         fs::create_dir(world.path("tmp")).unwrap();
         world
