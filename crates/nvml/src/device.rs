@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use outboard_abi::nvml::*;
-use outboard_wire::nvml::uuid_text;
+use outboard_pool::units::show_uuid;
 
 use crate::machine::{Device, device, machine};
 use crate::outputs::{check_version, field, get, get_text, put, put_text, require, version};
@@ -52,7 +52,7 @@ pub unsafe fn by_uuid(text: *const c_char, handle: *mut nvmlDevice_t) -> Outcome
     // SAFETY: the program's pointers.
     unsafe {
         let text = get_text(text)?;
-        find(handle, |device| uuid_text(&device.uuid).eq_ignore_ascii_case(&text))
+        find(handle, |device| show_uuid(&device.uuid).eq_ignore_ascii_case(&text))
     }
 }
 
@@ -98,7 +98,7 @@ pub unsafe fn name(handle: nvmlDevice_t, text: *mut c_char, room: u32) -> Outcom
 
 pub unsafe fn uuid(handle: nvmlDevice_t, text: *mut c_char, room: u32) -> Outcome {
     // SAFETY: the program's buffer.
-    unsafe { put_text(text, room, uuid_text(&device(handle)?.uuid).as_bytes()) }
+    unsafe { put_text(text, room, show_uuid(&device(handle)?.uuid).as_bytes()) }
 }
 
 pub unsafe fn capability(handle: nvmlDevice_t, major: *mut i32, minor: *mut i32) -> Outcome {

@@ -5,9 +5,11 @@
 use std::fs::File;
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::units::wall_clock;
 
 static STAMP_ALL: AtomicBool = AtomicBool::new(false);
 
@@ -92,7 +94,7 @@ impl Log for Logger {
         let line = if record.level() <= Level::Info && !STAMP_ALL.load(Relaxed) {
             format!("outboard: {message}\n")
         } else {
-            let now = show_time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+            let now = show_time(wall_clock());
             format!("outboard: [{now} {} {}] {message}\n", self.side, std::process::id())
         };
         // Not through `std::io::stderr`: a thread that a fork left behind may hold its lock.

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+
+use crate::units::wall_clock;
 
 /// The variable that names the folder of reports.
 pub const FOLDER_VARIABLE: &str = "OUTBOARD_STATS_DIR";
@@ -36,7 +37,7 @@ fn destination() -> Option<&'static (PathBuf, u128)> {
     static DESTINATION: OnceLock<Option<(PathBuf, u128)>> = OnceLock::new();
     let find = || {
         let folder = std::env::var_os(FOLDER_VARIABLE).filter(|folder| !folder.is_empty())?;
-        Some((folder.into(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos()))
+        Some((folder.into(), wall_clock().as_nanos()))
     };
     DESTINATION.get_or_init(find).as_ref()
 }

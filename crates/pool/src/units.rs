@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -114,6 +114,11 @@ pub fn show_seconds(seconds: u64) -> String {
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, 's'));
     format!("{}{unit}", seconds / length)
+}
+
+/// The time since 1970, or zero on a clock that is set earlier.
+pub fn wall_clock() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 pub fn hex(bytes: &[u8]) -> String {

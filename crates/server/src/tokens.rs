@@ -4,11 +4,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use outboard_link::{Fingerprint, Token};
 use outboard_pool::stored::{self, StoreError, Stored, Unknown};
-use outboard_pool::units::{Size, hex};
+use outboard_pool::units::{Size, hex, wall_clock};
 use outboard_wire::control::{Reason, Refusal};
 use serde::{Deserialize, Serialize};
 
@@ -72,7 +71,7 @@ pub enum TokenError {
 }
 
 pub fn now_seconds() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    wall_clock().as_secs()
 }
 
 fn hash(token: &str) -> String {

@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::control::Request;
-
 /// The last `seconds`, or as much as the server remembers. An operator gets all sessions, and a tenant its own.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -100,17 +98,8 @@ pub struct Site {
     pub fingerprint: String,
 }
 
-impl Request for GetTimeline {
-    const NAME: &'static str = "timeline";
-    type Reply = Timeline;
-}
-
-impl Request for GetUsage {
-    const NAME: &'static str = "tenant-usage";
-    type Reply = UsageReport;
-}
-
-impl Request for GetSite {
-    const NAME: &'static str = "site";
-    type Reply = Site;
+requests! {
+    "timeline" GetTimeline -> Timeline;
+    "tenant-usage" GetUsage -> UsageReport;
+    "site" GetSite -> Site;
 }

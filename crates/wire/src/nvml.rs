@@ -8,34 +8,17 @@ use std::ffi::c_char;
 use outboard_abi::nvml::*;
 use serde::{Deserialize, Serialize};
 
-use crate::control::{Process, Request};
+use crate::control::Process;
 
 /// The most items of a list, or fields, that one request carries.
 pub const MAX_ITEMS: usize = 1024;
 /// Room for any of NVML's texts.
 pub const TEXT_BYTES: usize = 256;
 
-impl Request for Describe {
-    const NAME: &'static str = "nvml-describe";
-    type Reply = Description;
-}
-
-impl Request for Usage {
-    const NAME: &'static str = "nvml-usage";
-    type Reply = Used;
-}
-
-impl Request for Read {
-    const NAME: &'static str = "nvml-read";
-    type Reply = Reading;
-}
-
-macro_rules! messages {
-    ($($item:item)*) => {$(
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-        #[serde(default)]
-        $item
-    )*};
+requests! {
+    "nvml-describe" Describe -> Description;
+    "nvml-usage" Usage -> Used;
+    "nvml-read" Read -> Reading;
 }
 
 messages! {
@@ -215,12 +198,6 @@ impl Getter {
 /// A larger one may have inputs or pointers that we know nothing of.
 pub fn versioned_len(version: u32, words: usize, len_bytes: usize) -> Option<usize> {
     Some(version as usize & 0xff_ffff).filter(|claimed| (words * 4..=len_bytes).contains(claimed))
-}
-
-/// A GPU's UUID as NVML spells it.
-pub fn uuid_text(uuid: &[u8; 16]) -> String {
-    let part = |from: usize, to: usize| uuid[from..to].iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    format!("GPU-{}-{}-{}-{}-{}", part(0, 4), part(4, 6), part(6, 8), part(8, 10), part(10, 16))
 }
 
 /// What a C type would be in a plain getter.

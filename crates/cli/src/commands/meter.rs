@@ -9,10 +9,9 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use libloading::Library;
 use outboard_abi::nvml::*;
+use outboard_pool::units::show_uuid;
 use outboard_server::channel::Channel;
-use outboard_wire::nvml::{
-    DriverVersions, FIELDS, Getter, MAX_ITEMS, Param, Read, Reading, TEXT_BYTES, uuid_text, versioned_len,
-};
+use outboard_wire::nvml::{DriverVersions, FIELDS, Getter, MAX_ITEMS, Param, Read, Reading, TEXT_BYTES, versioned_len};
 
 #[derive(clap::Args)]
 pub struct Args {}
@@ -84,7 +83,7 @@ impl Nvml {
         // SAFETY: the call takes nothing.
         unsafe { nvml.call("nvmlInit_v2", &[]) }.eq(&NVML_SUCCESS).then_some(())?;
         let device = |uuid| {
-            let (text, mut handle) = (CString::new(uuid_text(uuid)).ok()?, 0u64);
+            let (text, mut handle) = (CString::new(show_uuid(uuid)).ok()?, 0u64);
             // SAFETY: a text, and room for a handle.
             let result =
                 unsafe { nvml.call("nvmlDeviceGetHandleByUUID", &[text.as_ptr() as u64, (&raw mut handle) as u64]) };

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use libloading::Library;
 use outboard_abi::nvml::*;
+use outboard_pool::units::wall_clock;
 
 use crate::output;
 
@@ -156,7 +157,7 @@ impl Nvml {
 type Field = (Option<String>, &'static str);
 
 fn timestamp() -> String {
-    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let now = wall_clock();
     // SAFETY: zeros are a valid `tm`, and both pointers are to locals.
     let libc::tm { tm_year, tm_mon, tm_mday, tm_hour, tm_min, tm_sec, .. } = unsafe {
         let mut local = std::mem::zeroed();

@@ -8,8 +8,9 @@ mod timeline;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
+use outboard_pool::units::wall_clock;
 use outboard_wire::control::{Answer, ListSessions, SessionInfo, Versions};
 use outboard_wire::history::{Amounts, GetTimeline, GetUsage, Timeline, UsageReport};
 
@@ -35,10 +36,6 @@ struct Seen {
     timeline: timeline::Spans,
     unsaved: Pending,
     since_start: BTreeMap<String, Amounts>,
-}
-
-fn wall_clock() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
 impl History {

@@ -2,15 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-macro_rules! requests {
-    ($($name:literal $request:ident -> $reply:ident;)*) => {$(
-        impl super::Request for $request {
-            const NAME: &'static str = $name;
-            type Reply = $reply;
-        }
-    )*};
-}
-
 requests! {
     "ping" Ping -> Done;
     "gpus" ListGpus -> GpuList;
@@ -20,15 +11,6 @@ requests! {
     "kill" Kill -> Done;
     "drain" Drain -> Drained;
     "stop" Stop -> Done;
-}
-
-/// Gives each struct the defaults that let it be read from a peer that knows fewer fields.
-macro_rules! messages {
-    ($($item:item)*) => {$(
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-        #[serde(default)]
-        $item
-    )*};
 }
 
 messages! {
