@@ -91,7 +91,6 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         let (_, inventory) = nursery.take().map_err(StartError::Sandbox)?;
         log::info!("workers run {}", inventory.confinement.unwrap_or_default());
     }
-    nursery.restock();
 
     state_dir.save_record(&record)?;
     let path = state_dir.socket();
@@ -116,6 +115,8 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         crate::history::record(&shared)?;
     }
     Door::open(shared.clone(), unix, tcp)?;
+    // Last, or a start that fails could leave a worker without orders, which would add an error of its own.
+    shared.nursery.restock();
     Ok(shared)
 }
 
