@@ -153,6 +153,8 @@ impl Worker {
 
     pub fn available_memory(&mut self, device: u32) -> Outcome {
         self.memory.account(device)?;
+        // The program may ask NVML next, which must agree with this answer.
+        self.report_usage(device);
         let evictable_bytes = self.supervisor.evictable_memory(device as usize);
         let bytes = self.room_on_card(device, evictable_bytes)?.min(self.supervisor.available_memory(device as usize));
         self.answer(bytes)

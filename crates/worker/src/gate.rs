@@ -290,6 +290,16 @@ impl Worker {
         }
     }
 
+    /// Tells the server what is in use now, and not only at the end of the round. A parked call's need stays.
+    pub fn report_usage(&mut self, device: u32) {
+        let mut usage = self.memory.usage(device, 0);
+        let Some(told) = self.gate.told.devices.get_mut(device as usize) else { return };
+        usage.need_bytes = usage.need_bytes.max(told.need_bytes);
+        if std::mem::replace(told, usage) != usage {
+            self.supervisor.report(&self.gate.told);
+        }
+    }
+
     /// How long the dispatcher may sleep, given its own wish.
     pub fn gate_timeout(&self, nap: Option<Duration>) -> Option<Duration> {
         let ours = match self.gate.last_work {
