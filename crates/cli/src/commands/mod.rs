@@ -4,15 +4,18 @@ pub mod arch;
 pub mod bench;
 pub mod bench_program;
 pub mod build;
+pub mod cdi;
 pub mod dashboard;
 pub mod demo;
 pub mod demo_program;
+pub mod device_plugin;
 pub mod doctor;
 pub mod drain;
 pub mod each;
 pub mod enrol;
 pub mod env;
 pub mod gpus;
+pub mod hostfile;
 pub mod install;
 pub mod jobs;
 pub mod join;
@@ -97,6 +100,12 @@ commands! {
     Env = env;
     /// Set up this machine, an image or a Python environment, for use without `run`
     Install = install;
+    /// Write a CDI file, with which Docker and Podman give containers the pool's GPUs
+    Cdi = cdi;
+    /// Offer shares of the pool's GPUs to a Kubernetes node's pods
+    DevicePlugin = device_plugin;
+    /// Write an MPI hostfile from the running containers of a Swarm service, a Compose project or a selector
+    Hostfile = hostfile;
     /// Offer this machine's GPUs
     Serve = serve;
     /// Make, list and revoke a server's tokens
