@@ -27,6 +27,8 @@ pub struct Setup {
     pub sandbox: Option<Sandbox>,
     /// Measure each GPU's free memory, report, and exit.
     pub probe: bool,
+    /// Try the driver out, report, and exit.
+    pub trial: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,6 +47,23 @@ pub struct Sandbox {
     pub state_dir: PathBuf,
     /// The one folder that may be written.
     pub jit_cache: Option<PathBuf>,
+    /// Whether the server should rather not start than give up a layer.
+    pub required: bool,
+    pub layers: Layers,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Layers {
+    /// Root becomes `nobody`.
+    pub user: bool,
+    /// Landlock.
+    pub files: bool,
+    /// Seccomp.
+    pub calls: bool,
+}
+
+impl Layers {
+    pub const ALL: Layers = Layers { user: true, files: true, calls: true };
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,6 +103,8 @@ pub struct Inventory {
     pub free_bytes: Vec<Result<u64, String>>,
     /// What the kernel enforces of the sandbox, in words.
     pub confinement: Option<String>,
+    /// From a trial: what did not work.
+    pub trial_failure: Option<String>,
 }
 
 /// `device` indexes the devices of [`Order::Start`].

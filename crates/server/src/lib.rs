@@ -6,6 +6,7 @@
 
 mod caches;
 pub mod channel;
+mod confinement;
 mod control;
 mod door;
 mod history;

@@ -74,7 +74,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         tcp = Some((listener, identity.server_config().map_err(io::Error::other)?));
     }
 
-    let (simulated, sandboxed) = (setup.simulation.is_some(), setup.sandbox.is_some());
+    let (simulated, sandbox) = (setup.simulation.is_some(), setup.sandbox.clone());
     let nursery = Nursery::start(launcher, setup)?;
     let inventory = nursery.probe().map_err(if simulated { StartError::Simulator } else { StartError::NoDriver })?;
     let budgets = inventory.cards.iter().enumerate().map(|(gpu, card)| match inventory.free_bytes.get(gpu) {
@@ -87,9 +87,8 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     let mut ledger = Ledger::new(budgets.collect::<Result<_, _>>()?);
     let turns = Turns::new(sharing, &mut ledger)?;
     let table = Mutex::new(Table::new(ledger, turns));
-    if sandboxed {
-        let (_, inventory) = nursery.take().map_err(StartError::Sandbox)?;
-        log::info!("workers run {}", inventory.confinement.unwrap_or_default());
+    if let Some(sandbox) = sandbox {
+        crate::confinement::settle(&nursery, &sandbox, &inventory).map_err(StartError::Sandbox)?;
     }
 
     state_dir.save_record(&record)?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use outboard_wire::control::ReadError;
 
-use crate::channel::{Channel, Inventory, Setup, Started};
+use crate::channel::{Channel, Inventory, Sandbox, Setup, Started};
 
 /// A driver can take long to start on a machine with many GPUs.
 const START_TIMEOUT: Duration = Duration::from_secs(100);
@@ -64,8 +64,15 @@ impl Worker {
     }
 }
 
+enum Purpose {
+    Session,
+    Probe,
+    Trial(Option<Sandbox>),
+}
+
 enum Job {
-    Take { probe: bool, to: Sender<io::Result<Worker>> },
+    Take { purpose: Purpose, to: Sender<io::Result<Worker>> },
+    Confine(Option<Sandbox>),
     Restock,
     Close(Sender<()>),
 }
@@ -85,7 +92,17 @@ impl Nursery {
 
     /// Finds the GPUs with a worker that is outside the sandbox, as the driver may first have to make its devices.
     pub fn probe(&self) -> Started {
-        self.fetch(true)?.started()
+        self.fetch(Purpose::Probe)?.started()
+    }
+
+    /// Tries the driver out with a worker in this sandbox, or in none.
+    pub fn trial(&self, sandbox: Option<Sandbox>) -> Started {
+        self.fetch(Purpose::Trial(sandbox))?.started()
+    }
+
+    /// Sets the sandbox of the workers that are started from now on.
+    pub fn confine(&self, sandbox: Option<Sandbox>) {
+        let _ = self.0.send(Job::Confine(sandbox));
     }
 
     /// Starts a spare now.
@@ -96,7 +113,7 @@ impl Nursery {
     /// A worker whose driver has started.
     pub fn take(&self) -> Result<(Worker, Inventory), String> {
         let attempt = || {
-            let mut worker = self.fetch(false)?;
+            let mut worker = self.fetch(Purpose::Session)?;
             let inventory = worker.started()?;
             let alive = matches!(worker.process.0.try_wait(), Ok(None));
             if alive { Ok((worker, inventory)) } else { Err("the worker died while it waited".into()) }
@@ -112,9 +129,9 @@ impl Nursery {
         let _ = wait.recv();
     }
 
-    fn fetch(&self, probe: bool) -> Result<Worker, String> {
+    fn fetch(&self, purpose: Purpose) -> Result<Worker, String> {
         let (to, from) = mpsc::channel();
-        let _ = self.0.send(Job::Take { probe, to });
+        let _ = self.0.send(Job::Take { purpose, to });
         let worker = from.recv().map_err(|_| "the server is stopping")?;
         worker.map_err(|error| format!("cannot start a worker: {error}"))
     }
@@ -127,17 +144,18 @@ struct Breeder {
 }
 
 impl Breeder {
-    fn work(&self, inbox: &Receiver<Job>) {
+    fn work(mut self, inbox: &Receiver<Job>) {
         let (mut spare, mut spare_due) = (None, false);
         loop {
             match inbox.recv_timeout(if spare_due { SPARE_DELAY } else { Duration::MAX }) {
-                Ok(Job::Take { probe: true, to }) => drop(to.send(self.launch(true))),
-                Ok(Job::Take { probe: false, to }) => {
-                    drop(to.send(spare.take().map_or_else(|| self.launch(false), Ok)));
+                Ok(Job::Take { purpose: Purpose::Session, to }) => {
+                    drop(to.send(spare.take().map_or_else(|| self.launch(Purpose::Session), Ok)));
                     spare_due = true;
                 }
+                Ok(Job::Take { purpose, to }) => drop(to.send(self.launch(purpose))),
+                Ok(Job::Confine(sandbox)) => self.setup.sandbox = sandbox,
                 Ok(Job::Restock) | Err(RecvTimeoutError::Timeout) => {
-                    spare = spare.or_else(|| self.launch(false).ok());
+                    spare = spare.or_else(|| self.launch(Purpose::Session).ok());
                     spare_due = false;
                 }
                 Ok(Job::Close(done)) => {
@@ -149,10 +167,16 @@ impl Breeder {
         }
     }
 
-    fn launch(&self, probe: bool) -> io::Result<Worker> {
+    fn launch(&self, purpose: Purpose) -> io::Result<Worker> {
         let ((orders, their_orders), (notices, their_notices)) = (Channel::pair()?, Channel::pair()?);
-        let process = Process((self.launcher)().stdin(their_orders).stdout(Stdio::null()).spawn()?);
-        let setup = Setup { probe, sandbox: self.setup.sandbox.clone().filter(|_| !probe), ..self.setup.clone() };
+        let setup = match purpose {
+            Purpose::Session => self.setup.clone(),
+            Purpose::Probe => Setup { probe: true, sandbox: None, ..self.setup.clone() },
+            Purpose::Trial(sandbox) => Setup { trial: true, sandbox, ..self.setup.clone() },
+        };
+        let mut command = (self.launcher)();
+        setup.sandbox.iter().for_each(|sandbox| crate::confinement::set_environment(&mut command, sandbox));
+        let process = Process(command.stdin(their_orders).stdout(Stdio::null()).spawn()?);
         let files = [Some(their_notices.as_fd()), self.simulated_memory.as_ref().map(AsFd::as_fd)];
         orders.send(&setup, &files.into_iter().flatten().collect::<Vec<_>>())?;
         // A worker that has stopped reading must not hold up the threads that pass it connections.

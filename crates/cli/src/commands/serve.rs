@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use log::LevelFilter;
 use outboard_link::Endpoint;
 use outboard_pool::units::{Size, parse_duration, show_bytes};
-use outboard_server::channel::{Sandbox, Setup, Simulation};
+use outboard_server::channel::{Layers, Sandbox, Setup, Simulation};
 use outboard_server::state_dir::StateDir;
 use outboard_server::{Config, DEFAULT_PORT, Limits, Server};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -36,8 +36,8 @@ pub struct Args {
     sharing: super::serve_sharing::Args,
     #[command(flatten)]
     pub local: Local,
-    /// Run workers without privileges, under Landlock and seccomp
-    #[arg(long, value_name = "on|off", default_value = "off", hide_possible_values = true)]
+    /// Run workers without privileges, under Landlock and seccomp; auto gives up what this machine does not allow
+    #[arg(long, value_name = "auto|on|off", default_value = "auto", hide_possible_values = true)]
     sandbox: Switch,
     /// Let sandboxed workers keep compiled PTX here; all tenants can read and change it
     #[arg(long, value_name = "DIR")]
@@ -77,6 +77,7 @@ pub struct Gpus {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Switch {
+    Auto,
     On,
     Off,
 }
@@ -189,8 +190,11 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
         outboard_pool::files::create_private_dir(folder)
             .with_context(|| format!("cannot make {}", folder.display()))?;
     }
-    let sandbox = (args.sandbox == Switch::On).then(|| Sandbox { state_dir: state_dir.path().into(), jit_cache });
-    let worker = Setup { simulation: args.gpus.simulation(), sandbox, probe: false };
+    // A private server's only client has all of its user's rights already.
+    let confined = args.sandbox != Switch::Off && args.role != Some(Role::Private);
+    let (required, layers) = (args.sandbox == Switch::On, Layers::ALL);
+    let sandbox = confined.then(|| Sandbox { state_dir: state_dir.path().into(), jit_cache, required, layers });
+    let worker = Setup { simulation: args.gpus.simulation(), sandbox, ..Setup::default() };
     let listen = match args.listen {
         _ if args.role == Some(Role::Private) => Vec::new(),
         Some(address) => vec![address],

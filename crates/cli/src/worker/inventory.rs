@@ -40,7 +40,7 @@ pub fn take(driver: &'static Driver, simulated: bool, measure: bool) -> Result<I
     let measured = if measure { &devices[..] } else { &[] };
     let free_bytes =
         outboard_pool::at_once(measured, |&device| free_bytes(driver, device).map_err(|it| it.to_string()));
-    Ok(Inventory { cuda_version, cards, free_bytes, confinement: None })
+    Ok(Inventory { cuda_version, cards, free_bytes, confinement: None, trial_failure: None })
 }
 
 fn describe(driver: &Driver, device: CUdevice, simulated: bool) -> Result<Card> {

@@ -3,6 +3,7 @@
 mod inventory;
 mod sandbox;
 mod supervisor;
+mod trial;
 
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -16,22 +17,11 @@ use outboard_pool::{job, servers, stats};
 use outboard_server::channel::{Channel, Inventory, Notice, Order, Setup, Simulation, Started};
 use outboard_worker::{Driver, Grant, GrantedDevice};
 
-/// What a sandboxed worker's environment keeps, by prefix. The rest may hold the operator's secrets.
-const KEPT_IN_SANDBOX: [&str; 7] = ["CUDA_", "NVIDIA_", "__NV", "LD_LIBRARY_PATH", "OUTBOARD_", "RUST_", "MALLOC_"];
-
 /// The command that a server starts a worker with.
 pub fn command(setup: &Setup) -> Command {
     // Not the file's name, under which there may by now be another release.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("outboard").arg("worker");
-    if let Some(sandbox) = &setup.sandbox {
-        let kept = |name: &std::ffi::OsStr| KEPT_IN_SANDBOX.iter().any(|it| name.to_string_lossy().starts_with(it));
-        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| kept(name)));
-        match &sandbox.jit_cache {
-            Some(folder) => command.env("CUDA_CACHE_PATH", folder),
-            None => command.env("CUDA_CACHE_DISABLE", "1"),
-        };
-    }
     // These are for clients. Blocking launches would also stop the thread that must never wait.
     for name in [servers::VARIABLE, job::DEVICES_VARIABLE, stats::FOLDER_VARIABLE, "CUDA_LAUNCH_BLOCKING"] {
         command.env_remove(name);
@@ -84,7 +74,9 @@ fn live() -> Result<()> {
     let report: Started =
         started.as_ref().map(|(_, inventory)| inventory.clone()).map_err(|error| format!("{error:#}"));
     // Each of these means that the server has no more use for this worker.
-    let (Ok(()), Ok((driver, _)), false) = (notices.tell(&report), started, setup.probe) else { return Ok(()) };
+    let (Ok(()), Ok((driver, _)), false) = (notices.tell(&report), started, setup.probe || setup.trial) else {
+        return Ok(());
+    };
     let Ok((order, files)) = orders.receive() else { return Ok(()) };
 
     let error = serve(driver, order, files, orders, notices.clone()).err().map(|error| format!("{error:#}"));
@@ -103,11 +95,12 @@ fn start(setup: &Setup, counts: Option<OwnedFd>, server: rustix::process::Pid) -
     crate::supervise::die_with(server)?;
     let simulated = setup.simulation.is_some();
     let inventory = inventory::take(driver, simulated, setup.probe && !simulated)?;
-    if !setup.probe && outboard_server::channel::spare_holds_context(&inventory.cards) {
+    let trial_failure = setup.trial.then(|| trial::exercise(driver).err()).flatten().map(|error| error.to_string());
+    if !setup.probe && !setup.trial && outboard_server::channel::spare_holds_context(&inventory.cards) {
         // SAFETY: the pointer is to a temporary of the type that the call writes. If it fails, the session tries again.
         unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut std::ptr::null_mut(), 0) };
     }
-    Ok((driver, Inventory { confinement, ..inventory }))
+    Ok((driver, Inventory { confinement, trial_failure, ..inventory }))
 }
 
 fn simulator(simulation: &Simulation, counts: Option<OwnedFd>) -> &'static Driver {

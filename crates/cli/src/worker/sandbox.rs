@@ -14,7 +14,8 @@ use landlock::{
 };
 use libc::*;
 use outboard_server::channel::Sandbox;
-use rustix::process::{DumpableBehavior, Gid, Uid};
+use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
+use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -22,6 +23,7 @@ use seccompiler::{
 /// The user and group `nobody`.
 const NOBODY: u32 = 65534;
 const LANDLOCK: ABI = ABI::V6;
+const NO_LANDLOCK: &str = "WITHOUT Landlock, so they reach all of that user's files";
 
 const READABLE: &[&str] = &[
     "/proc",
@@ -64,12 +66,22 @@ pub fn enter(sandbox: &Sandbox) -> Result<String> {
     let devices: Vec<PathBuf> = std::fs::read_dir("/dev")?.flatten().map(|entry| entry.path()).collect();
     let devices: Vec<PathBuf> =
         devices.into_iter().filter(|it| it.to_string_lossy().starts_with("/dev/nvidia")).collect();
-    let landlock = restrict_files(sandbox, &devices)?;
-    let uid = give_up_root(sandbox, &devices).context("cannot become the user nobody")?;
+    let layers = sandbox.layers;
+    let landlock = if layers.files { restrict_files(sandbox, &devices)? } else { NO_LANDLOCK };
+    if layers.user {
+        give_up_root(sandbox, &devices).context("cannot become the user nobody")?;
+    }
+    // A root that stays has some, and so may another user.
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    rustix::thread::set_no_new_privs(true)?;
     // Other workers have the same user, and must not read this one's memory.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    restrict_calls().context("this kernel refuses a seccomp filter")?;
-    Ok(format!("as user {uid}, under seccomp and {landlock}"))
+    if layers.calls {
+        restrict_calls().context("this kernel refuses a seccomp filter")?;
+    }
+    let seccomp = if layers.calls { "under seccomp" } else { "WITHOUT seccomp" };
+    Ok(format!("as user {}, {seccomp} and {landlock}", rustix::process::geteuid().as_raw()))
 }
 
 fn restrict_files(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<&'static str> {
@@ -84,6 +96,8 @@ fn restrict_files(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<&'static str
     if let Some(folder) = readable.iter().chain(&sandbox.jit_cache).find(holds_state) {
         bail!("the state folder lies in {}, which workers must read; move it", folder.display());
     }
+    // A rule names an inode, and /proc makes a new one for a folder that nobody has held open.
+    std::mem::forget(std::fs::File::open("/proc/self/task")?);
     let use_only =
         AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
     let status = Ruleset::default()
@@ -99,23 +113,26 @@ fn restrict_files(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<&'static str
     Ok(match status.ruleset {
         RulesetStatus::FullyEnforced => "Landlock",
         RulesetStatus::PartiallyEnforced => "as much of Landlock as this kernel has",
-        RulesetStatus::NotEnforced => "WITHOUT Landlock, which this kernel lacks: they reach all of that user's files",
+        RulesetStatus::NotEnforced => NO_LANDLOCK,
     })
 }
 
-fn give_up_root(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<u32> {
+fn give_up_root(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<()> {
     if rustix::process::geteuid().is_root() {
         let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
         if let Some(folder) = &sandbox.jit_cache {
             std::os::unix::fs::chown(folder, Some(NOBODY), Some(NOBODY))?;
         }
+        // Root is exempt from this limit, and `nobody` shares it among the threads of all workers.
+        let maximum = rustix::process::getrlimit(Resource::Nproc).maximum;
+        rustix::process::setrlimit(Resource::Nproc, Rlimit { current: maximum, maximum })?;
         // Some systems open the GPUs to one group only.
         let groups = devices.iter().filter_map(|device| Some(device.metadata().ok()?.gid())).filter(|&gid| gid != 0);
         rustix::thread::set_thread_groups(&groups.map(Gid::from_raw).collect::<Vec<_>>())?;
         rustix::thread::set_thread_res_gid(gid, gid, gid)?;
         rustix::thread::set_thread_res_uid(uid, uid, uid)?;
     }
-    Ok(rustix::process::geteuid().as_raw())
+    Ok(())
 }
 
 fn restrict_calls() -> Result<()> {
@@ -168,7 +185,8 @@ mod tests {
         }
         let mut neighbour = process::Command::new("sleep").arg("60").spawn().unwrap();
         let neighbour_id = rustix::process::Pid::from_child(&neighbour);
-        let sandbox = Sandbox { state_dir: state.path().into(), jit_cache: Some(cache.path().into()) };
+        let (state_dir, jit_cache) = (state.path().into(), Some(cache.path().into()));
+        let sandbox = Sandbox { state_dir, jit_cache, required: true, layers: outboard_server::channel::Layers::ALL };
         let inside = thread::spawn(move || {
             let enforced = enter(&sandbox).unwrap();
             assert!(!rustix::process::geteuid().is_root());

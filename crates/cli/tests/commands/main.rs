@@ -7,6 +7,7 @@ mod crowds;
 mod memory;
 mod pool;
 mod run;
+mod sandbox;
 mod serve;
 mod sharing;
 mod ssh;

@@ -225,7 +225,7 @@ fn with_no_driver_serve_and_run_name_the_simulator() {
 fn a_worker_is_not_given_our_own_library_or_a_clients_settings() {
     let world = World::new();
     world.outboard("lib lib").ok();
-    let mut command = world.outboard("serve --simulate 2 --listen 127.0.0.1:0");
+    let mut command = world.outboard("serve --simulate 2 --listen 127.0.0.1:0 --sandbox off");
     command.env("LD_LIBRARY_PATH", format!("{}:/other", world.path("lib"))).env("CUDA_VISIBLE_DEVICES", "1");
     let server =
         world.started("s", command.env("OUTBOARD_SERVER", "outboard://secret").env("CUDA_LAUNCH_BLOCKING", "1"));

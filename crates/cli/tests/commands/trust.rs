@@ -1,4 +1,4 @@
-//! Tokens, tenants and the sandbox: the promises of `docs/security.md`.
+//! Tokens and tenants: promises of `docs/security.md`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -154,32 +154,4 @@ fn what_a_client_says_of_itself_stays_text() {
         assert_has(&text, &["a\\noutboard: forged\\u{1b}[2J outboard://TOKEN@"]);
         assert!(!text.contains('\u{1b}') && !text.contains(token_of(&address)));
     }
-}
-
-#[test]
-fn sandboxed_workers_compute_without_privileges_or_the_operators_environment() {
-    let world = World::new();
-    let mut command = world.outboard("serve --simulate 1 --listen 127.0.0.1:0 --sandbox on --jit-cache jit");
-    let server = world.started("s", command.env("CLOUD_KEY", "secret"));
-    assert_has(&server.process.errors(), &["under seccomp and "]);
-    let addresses = [server.unix.clone(), server.token("ada")];
-    for address in &addresses {
-        assert_has(&world.outboard(&format!("doctor --server {address}")).ok(), &["points match"]);
-    }
-    let client = world.client(&format!("--server {}", addresses[1]));
-    let worker = server.worker_of(&client);
-    assert_eq!(
-        ["Seccomp", "NoNewPrivs", "CapEff"].map(|field| status_of(worker, field)),
-        ["2", "1", "0000000000000000"]
-    );
-    assert!(status_of(worker, "Uid").split_whitespace().all(|uid| uid != "0"));
-    match fs::read_to_string(format!("/proc/{worker}/environ")) {
-        Ok(environment) => assert!(environment.contains("CUDA_CACHE_PATH=") && !environment.contains("secret")),
-        Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::PermissionDenied),
-    }
-    signal(server.process.pid(), Signal::KILL);
-    eventually("the worker dies with the server", || !is_running(worker));
-
-    let exposed = "serve --simulate 1 --listen 127.0.0.1:0 --sandbox on --jit-cache jit2 --state-dir jit2/state";
-    assert_has(&world.outboard(exposed).error(), &["state folder lies in", "--sandbox off"]);
 }

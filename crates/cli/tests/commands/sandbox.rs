@@ -1,0 +1,94 @@
+//! The workers' sandbox, and what a server does where the machine does not allow all of it.
+
+use std::fs;
+
+use crate::world::*;
+
+#[test]
+fn by_default_workers_compute_without_privileges_or_the_operators_environment() {
+    let world = World::new();
+    let mut command = world.outboard("serve --simulate 1 --listen 127.0.0.1:0 --jit-cache jit");
+    let server = world.started("s", command.env("CLOUD_KEY", "secret"));
+    assert_has(&server.process.errors(), &["under seccomp and "]);
+    let addresses = [server.unix.clone(), server.token("ada")];
+    for address in &addresses {
+        assert_has(&world.outboard(&format!("doctor --server {address}")).ok(), &["points match"]);
+    }
+    let client = world.client(&format!("--server {}", addresses[1]));
+    let worker = server.worker_of(&client);
+    assert_eq!(
+        ["Seccomp", "NoNewPrivs", "CapEff"].map(|field| status_of(worker, field)),
+        ["2", "1", "0000000000000000"]
+    );
+    assert!(status_of(worker, "Uid").split_whitespace().all(|uid| uid != "0"));
+    match fs::read_to_string(format!("/proc/{worker}/environ")) {
+        Ok(environment) => assert!(environment.contains("CUDA_CACHE_PATH=") && !environment.contains("secret")),
+        Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::PermissionDenied),
+    }
+    signal(server.process.pid(), Signal::KILL);
+    eventually("the worker dies with the server", || !is_running(worker));
+
+    let exposed = "serve --simulate 1 --listen 127.0.0.1:0 --sandbox on --jit-cache jit2 --state-dir jit2/state";
+    assert_has(&world.outboard(exposed).error(), &["state folder lies in", "--sandbox off"]);
+}
+
+/// A server on `mock_driver.c`, built with these definitions.
+pub fn on_mock_driver(world: &World, definitions: &[&str], options: &str) -> std::process::Command {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/commands/mock_driver.c");
+    fs::create_dir_all(world.path("driver")).unwrap();
+    for library in ["driver/libcuda.so.1", "driver/libnvidia-ml.so.1"] {
+        world.command("cc").args(["-shared", "-fPIC", source, "-o", library]).args(definitions).ok();
+    }
+    let mut command = world.outboard(&format!("serve --listen 127.0.0.1:0 {options}"));
+    command.env("LD_LIBRARY_PATH", world.path("driver"));
+    command
+}
+
+#[test]
+fn only_the_layer_that_the_driver_cannot_work_under_is_given_up_and_the_log_says_so() {
+    let world = World::new();
+    let log = |needs: &str| world.started("s", &mut on_mock_driver(&world, &[needs], "")).process.errors();
+    let whole = log("-DNOTHING");
+    assert!(whole.contains("under seccomp") && !whole.contains("does not work"), "{whole}");
+    // What fails outside too is not the sandbox's fault.
+    assert!(!log("-DTO_COMPILE=0").contains("does not work"));
+
+    let forks = "-DTO_START=system(\"true\")==0";
+    assert_has(
+        &log("-DTO_START=socket(AF_INET,SOCK_STREAM,0)>=0"),
+        &["cuInit failed", "WITHOUT seccomp", "--sandbox on"],
+    );
+    assert_has(&log("-DTO_START=getenv(\"HOME\")"), &["NO sandbox"]);
+    assert_has(&on_mock_driver(&world, &[forks], "--sandbox on").error(), &["cuInit failed", "--sandbox off"]);
+    if !whole.contains("WITHOUT Landlock") {
+        let reads = "-DTO_COMPILE=fopen(\"/etc/passwd\",\"r\")";
+        assert_has(&log(reads), &["cuModuleLoadData failed", "under seccomp and WITHOUT Landlock"]);
+    }
+}
+
+#[test]
+fn a_root_that_cannot_become_another_user_is_confined_all_the_same() {
+    let world = World::new();
+    if !world.command("unshare").args(["--map-root-user", "true"]).end().status.success() {
+        return eprintln!("skipped: this machine has no user namespaces");
+    }
+    let mut command = world.command("unshare");
+    command.args(["--map-root-user", OUTBOARD, "serve", "--simulate", "1", "--listen", "127.0.0.1:0"]);
+    let server = world.started("s", &mut command);
+    assert_has(&server.process.errors(), &["cannot become the user nobody", "as user 0, under seccomp"]);
+    let mut client = world.client(&format!("--server {}", server.token("ada")));
+    assert_eq!(client.ask("check"), "ok");
+    assert_eq!(
+        ["Seccomp", "CapEff"].map(|field| status_of(server.worker_of(&client), field)),
+        ["2", "0000000000000000"]
+    );
+}
+
+#[test]
+fn with_the_sandbox_off_a_worker_is_as_its_server() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1 --sandbox off");
+    let client = world.client(&format!("--server {}", server.unix));
+    let rights = |pid| ["Uid", "Seccomp_filters", "CapEff"].map(|field| status_of(pid, field));
+    assert_eq!(rights(server.worker_of(&client)), rights(server.process.pid()));
+}
