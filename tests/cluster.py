@@ -7,19 +7,34 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from types import ModuleType
 
 from rig import TARGET_DIR, RigError, cluster, cluster_sweeps, toolkits
 
-# Each has `cases(cluster, outboard)`, a context manager that gives its cases by name.
-SUBJECTS = {"sweeps": cluster_sweeps}
+# Each has `CASES`, and `cases(cluster, outboard)`, a context manager that gives them by name, ready to call. It may
+# have `fetch()`, which is called while there is still a network.
+SUBJECTS: dict[str, ModuleType] = {"sweeps": cluster_sweeps}
+
+
+def matches(name: str, filters: list[str]) -> bool:
+    return any(text in name for text in filters or [""])
+
+
+def subjects(filters: list[str]) -> dict[str, ModuleType]:
+    """Those with a case to run."""
+    return {
+        subject: module
+        for subject, module in SUBJECTS.items()
+        if any(matches(f"{subject}.{case.__name__}", filters) for case in module.CASES)
+    }
 
 
 def run_cases(node: cluster.Cluster, outboard: Path, filters: list[str]) -> bool:
     passed = failed = 0
-    for subject, module in SUBJECTS.items():
+    for subject, module in subjects(filters).items():
         with module.cases(node, outboard) as cases:
             for name, case in ((f"{subject}.{name}", case) for name, case in cases.items()):
-                if any(text in name for text in filters or [""]):
+                if matches(name, filters):
                     start = time.monotonic()
                     try:
                         case()
@@ -46,6 +61,8 @@ def main() -> int:
         # Inside there is no network.
         cluster.fetch()
         toolkits.default()
+        for module in subjects(arguments.filters).values():
+            getattr(module, "fetch", lambda: None)()
         return cluster.run_in_namespaces([*sys.argv, "--inside"])
     node, start = cluster.Cluster(*cluster.fetch()), time.monotonic()
     try:
