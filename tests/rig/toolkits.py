@@ -71,6 +71,15 @@ def cached(name: str, install: Callable[[Path], None]) -> Path:
     return folder
 
 
+def conda_forge(name: str, packages: list[str]) -> Path:
+    """The folder `name` of the cache, with `packages` installed in it."""
+
+    def install(folder: Path) -> None:
+        run_tool(["micromamba", "create", "--yes", "--quiet", "--prefix", folder, "-c", "conda-forge", *packages])
+
+    return cached(name, install)
+
+
 def from_wheels(version: str) -> Toolkit:
     """A CUDA 13 compiler and runtime from NVIDIA's Python wheels."""
 
@@ -87,12 +96,8 @@ def from_wheels(version: str) -> Toolkit:
 
 def from_conda_forge(version: str) -> Toolkit:
     """A CUDA 12 compiler and runtime. The wheels of CUDA 12 have no nvcc."""
-
-    def install(folder: Path) -> None:
-        packages = [f"cuda-version={version}", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static"]
-        run_tool(["micromamba", "create", "--yes", "--quiet", "--prefix", folder, "-c", "conda-forge", *packages])
-
-    folder = cached(f"cuda-{version}", install)
+    packages = [f"cuda-version={version}", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static"]
+    folder = conda_forge(f"cuda-{version}", packages)
     return Toolkit(folder / "bin/nvcc", folder / "lib")
 
 

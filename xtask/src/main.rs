@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
@@ -16,8 +17,14 @@ usage: cargo xtask COMMAND [ARGUMENT...]
   behaviour   the behaviour tests alone
   matrix      one program built with every supported CUDA toolkit, on the simulator and on a GPU if there is one
   cluster     the cases that need Kubernetes, on a one-node cluster that it starts and removes
+  dist        the packages of a release, in target/dist
+  packages    the tests of those packages, in containers
+  images      the container images, around the program that `dist` made
+  fresh       the README's two commands, in a container with only Rust, a C and C++ compiler and Python
+  licences    checks the dependencies' licences
+  workflows   checks the workflows for GitHub
 
-Arguments go to tests/run.py or tests/cluster.py; see docs/testing.md.";
+Each takes --help. See docs/testing.md and docs/releasing.md.";
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -27,6 +34,11 @@ fn main() -> ExitCode {
         Some(("test", rest)) => test_crates().and_then(|()| run_programs("behaviour", rest)),
         Some((suite @ ("behaviour" | "matrix"), rest)) => run_programs(suite, rest),
         Some(("cluster", rest)) => run_with_outboard(&mut script("tests/cluster.py"), rest),
+        Some((job @ ("dist" | "images" | "licences" | "workflows"), rest)) => {
+            run(script("deploy/packages/release.py").arg(job).args(rest)).map(drop)
+        }
+        Some(("packages", rest)) => run(script("tests/packages.py").args(rest)).map(drop),
+        Some(("fresh", rest)) => run(script("tests/fresh.py").args(rest)).map(drop),
         Some(("help" | "--help" | "-h", _)) => {
             println!("{USAGE}");
             Ok(())
@@ -69,8 +81,13 @@ fn target_dir() -> PathBuf {
 }
 
 fn cargo() -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    let mut command = plain(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(root());
+    command
+}
+
+fn plain(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     // `cargo run` describes this package in the environment. Build scripts that watch those variables would be run
     // again whenever a developer changes between `cargo xtask` and plain cargo.
     for (name, _) in env::vars_os() {
@@ -82,7 +99,7 @@ fn cargo() -> Command {
 }
 
 fn script(path: &str) -> Command {
-    let mut command = Command::new("python3");
+    let mut command = plain("python3");
     command.arg(root().join(path));
     command
 }
