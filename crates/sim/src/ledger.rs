@@ -32,8 +32,8 @@ struct Ledger {
 
 /// An anonymous file that is closed on `exec`.
 pub fn memory_file() -> io::Result<File> {
-    // SAFETY: the name is a C string.
-    let fd = unsafe { libc::memfd_create(c"simulated-gpu".as_ptr(), libc::MFD_CLOEXEC) };
+    // SAFETY: the name is a C string. The call is made by number, as glibc has a function for it only from 2.27.
+    let fd = unsafe { libc::syscall(libc::SYS_memfd_create, c"simulated-gpu".as_ptr(), libc::MFD_CLOEXEC) } as i32;
     // SAFETY: nothing else owns a new descriptor.
     if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { File::from_raw_fd(fd) }) }
 }
