@@ -16,12 +16,14 @@ use crate::space::{PAGE_BYTES, Pages};
 use crate::{MAX_DEVICES, Result, config};
 
 /// The format's version. The first slot holds it, then the number of slots and of events ever used.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const SLOTS_USED_AT: u64 = 8;
 const EVENTS_USED_AT: u64 = 16;
 const SLOT_BYTES: u64 = 8 * MAX_DEVICES as u64;
 const SLOTS: u64 = 4096;
-const EVENTS_AT: u64 = SLOTS * SLOT_BYTES;
+/// A word for each slot: the id of its process.
+const PIDS_AT: u64 = SLOTS * SLOT_BYTES;
+const EVENTS_AT: u64 = (PIDS_AT + SLOTS * 8).next_multiple_of(PAGE_BYTES);
 const EVENT_BYTES: u64 = 16;
 
 struct Ledger {
@@ -53,6 +55,7 @@ impl Ledger {
             let slot = (1..SLOTS).find(|&slot| ledger.lock(libc::F_OFD_SETLK, libc::F_WRLCK, slot).is_ok());
             ledger.slot = slot.ok_or_else(|| io::Error::other("too many processes use it"))?;
             ledger.file.write_all_at(&[0; SLOT_BYTES as usize], ledger.slot * SLOT_BYTES)?;
+            ledger.set_word(PIDS_AT + ledger.slot * 8, std::process::id().into())?;
             ledger.set_word(SLOTS_USED_AT, ledger.word(SLOTS_USED_AT)?.max(ledger.slot))
         })?;
         Ok(ledger)
@@ -100,6 +103,20 @@ impl Ledger {
     fn hold(&mut self, device: usize, len_bytes: u64) -> io::Result<()> {
         self.set_word(self.slot * SLOT_BYTES + 8 * device as u64, len_bytes).map(|()| self.held[device] = len_bytes)
     }
+}
+
+/// Each process that uses the ledger in `file`, and what it holds of a device: what NVML tells of a real one. It takes no
+/// lock, so a stopped process cannot hold it up.
+pub fn holders(file: &File, device: usize) -> io::Result<Vec<(u32, u64)>> {
+    let ledger = Ledger { file: file.try_clone()?, slot: 0, held: [0; MAX_DEVICES] };
+    let mut holders = Vec::new();
+    for slot in 1..=ledger.word(SLOTS_USED_AT)?.min(SLOTS) {
+        if ledger.lock(libc::F_OFD_GETLK, libc::F_WRLCK, slot)? != libc::F_UNLCK {
+            holders
+                .push((ledger.word(PIDS_AT + slot * 8)? as u32, ledger.word(slot * SLOT_BYTES + 8 * device as u64)?));
+        }
+    }
+    Ok(holders)
 }
 
 fn complain(error: io::Error) -> CUresult {

@@ -22,6 +22,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use api::symbol;
+pub use ledger::holders;
 
 /// The most devices that one process can have.
 pub const MAX_DEVICES: usize = 64;
