@@ -16,8 +16,8 @@ use outboard_pool::job::Job;
 use outboard_pool::units::{parse_duration, show_seconds};
 
 use crate::commands::{jobs, run};
-use crate::libraries;
 use crate::target::Target;
+use crate::{libraries, output};
 
 /// As with GNU parallel, the exit status counts the tasks that did not succeed, up to this.
 const MAX_STATUS: usize = 101;
@@ -121,11 +121,8 @@ impl Options {
             (_, true) => format!("; see `outboard jobs show {job}`"),
             (_, false) => format!("; see `outboard jobs show {job}`, and add --resume to run only those"),
         };
-        eprintln!(
-            "outboard: job {job}: {} succeeded{others} in {}{advice}",
-            summary.succeeded,
-            show_seconds(time.as_secs())
-        );
+        let time = show_seconds(time.as_secs());
+        output::note(format!("job {job}: {} succeeded{others} in {time}{advice}", summary.succeeded));
         if let Some(signal) = summary.signal {
             // Dying of it is how a shell knows to leave a loop.
             signal_hook::low_level::emulate_default_handler(signal)?;

@@ -4,6 +4,7 @@ mod background;
 mod commands;
 mod fan_out;
 mod finding;
+mod help;
 mod libraries;
 mod output;
 mod screen;
@@ -14,8 +15,8 @@ mod worker;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-use outboard_pool::logging::{printable, without_tokens};
+use clap::{FromArgMatches, Parser};
+use outboard_pool::logging::without_tokens;
 
 #[derive(Parser)]
 #[command(name = "outboard", version, about)]
@@ -25,11 +26,11 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let command = match Cli::try_parse() {
+    let command = match help::command_line().try_get_matches().and_then(|mut it| Cli::from_arg_matches_mut(&mut it)) {
         Ok(cli) => cli.command,
         // Clap quotes what it did not expect, which may be an address.
         Err(error) if error.to_string().contains("outboard://") && error.use_stderr() => {
-            eprint!("{}", without_tokens(&error.to_string()));
+            output::aside(without_tokens(&error.to_string()).trim_end());
             return ExitCode::from(2);
         }
         Err(error) => error.exit(),
@@ -39,7 +40,7 @@ fn main() -> ExitCode {
     }
     let failure = command.failure_status();
     command.run().unwrap_or_else(|error| {
-        eprintln!("outboard: {}", printable(&without_tokens(&format!("{error:#}"))));
+        output::note(format!("{error:#}"));
         ExitCode::from(failure)
     })
 }

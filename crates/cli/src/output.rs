@@ -1,9 +1,11 @@
-//! Standard output: tables for people and JSON for programs. What others wrote stays text in both.
+//! What commands print: tables for people and JSON for programs. What others wrote stays text in both.
+//!
+//! Commands print through here, since `println!` and `eprintln!` panic when the reader has gone.
 
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
-use outboard_pool::logging::printable;
+use outboard_pool::logging::{printable, without_tokens};
 
 /// Prints `text` and a newline. A reader that has gone, such as `head`, is no error.
 pub fn line(text: impl std::fmt::Display) -> Result<()> {
@@ -11,6 +13,16 @@ pub fn line(text: impl std::fmt::Display) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }
+}
+
+/// Prints `text` and a newline on standard error. If that fails, there is nowhere left to say so.
+pub fn aside(text: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+/// One line on standard error that names the program, and shows no token.
+pub fn note(text: impl AsRef<str>) {
+    aside(format!("outboard: {}", printable(&without_tokens(text.as_ref()))));
 }
 
 pub fn json(value: &impl serde::Serialize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The whole terminal, for a live view. Dropping it puts the terminal back as it was.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 
 /// The alternate screen, no cursor, and no wrapping: the terminal knows better than we how wide a character is.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
@@ -22,6 +22,11 @@ fn write(text: &str) -> io::Result<()> {
 }
 
 impl Screen {
+    /// Whether standard output is a terminal that can be steered.
+    pub fn is_available() -> bool {
+        io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
+    }
+
     /// Calls `on_key`, on another thread, with each byte that is typed. Ctrl-C is such a byte.
     pub fn open(mut on_key: impl FnMut(u8) + Send + 'static) -> io::Result<Screen> {
         // SAFETY: the structure is plain numbers, and the call writes only to it.

@@ -49,7 +49,7 @@ pub struct Answers<T> {
 impl<T> Answers<T> {
     /// Warns of each server that did not answer. The command has failed if none did.
     pub fn conclude(&self) -> ExitCode {
-        self.unreachable.iter().for_each(|server| eprintln!("outboard: {}", server.error));
+        self.unreachable.iter().for_each(|server| crate::output::note(&server.error));
         if self.answered.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
     }
 }

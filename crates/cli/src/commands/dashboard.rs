@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use outboard_link::Address;
 use outboard_pool::logging::printable;
-use outboard_wire::history::GetSite;
+use outboard_wire::history::{GetSite, Site};
+use serde_json::json;
 
 use crate::output;
 use crate::target::{Target, ask_all};
@@ -15,31 +16,44 @@ pub struct Args {
     /// Print the certificates in PEM, for curl's --cacert or Prometheus's ca_file
     #[arg(long)]
     certificate: bool,
+    /// Print JSON
+    #[arg(long, conflicts_with = "certificate")]
+    json: bool,
     #[command(flatten)]
     target: Target,
 }
 
+fn url(server: &Address, site: &Site) -> String {
+    // What this machine dials is what its browser can reach, through a tunnel too.
+    let endpoint = match server {
+        Address::Tls { endpoint, .. } => endpoint.to_string(),
+        _ => printable(&site.endpoint),
+    };
+    let local = ["127.0.0.1:", "localhost:", "[::1]:"].iter().any(|local| endpoint.starts_with(local));
+    format!("{}://{endpoint}/", if local { "http" } else { "https" })
+}
+
+fn print(server: &Address, site: &Site) -> Result<()> {
+    let (url, fingerprint) = (url(server, site), printable(&site.fingerprint));
+    output::line(&url)?;
+    if url.starts_with("https:") {
+        output::line(format!("  Your browser will warn. Go on only if the certificate's SHA-256 is {fingerprint}"))?;
+    }
+    Ok(())
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let answers = ask_all(args.target.servers()?, |server| server.ask(&GetSite {}));
-    for (server, site) in &answers.answered {
-        if args.certificate {
-            site.certificate_pem.lines().try_for_each(|line| output::line(printable(line)))?;
-            continue;
-        }
-        // What this machine dials is what its browser can reach, through a tunnel too.
-        let endpoint = match server {
-            Address::Tls { endpoint, .. } => endpoint.to_string(),
-            _ => printable(&site.endpoint),
-        };
-        if ["127.0.0.1:", "localhost:", "[::1]:"].iter().any(|local| endpoint.starts_with(local)) {
-            output::line(format!("http://{endpoint}/"))?;
-        } else {
-            output::line(format!("https://{endpoint}/"))?;
-            let fingerprint = printable(&site.fingerprint);
-            output::line(format!(
-                "  Your browser will warn. Go on only if the certificate's SHA-256 is {fingerprint}"
-            ))?;
-        }
+    let mut sites = answers.answered.iter();
+    if args.json {
+        let rows = sites.map(|(server, site)| {
+            json!({ "server": server.to_string(), "url": url(server, site), "fingerprint": site.fingerprint })
+        });
+        output::json(&json!({ "dashboards": rows.collect::<Vec<_>>(), "unreachable": answers.unreachable }))?;
+    } else if args.certificate {
+        sites.flat_map(|(_, site)| site.certificate_pem.lines()).try_for_each(|line| output::line(printable(line)))?;
+    } else {
+        sites.try_for_each(|(server, site)| print(server, site))?;
     }
     Ok(answers.conclude())
 }

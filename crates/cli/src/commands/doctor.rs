@@ -12,6 +12,7 @@ use outboard_pool::{Connection, ControlError, at_once};
 use outboard_server::tokens::now_seconds;
 use outboard_wire::control::{ListGpus, Reason, Versions};
 use outboard_worker::{Driver, LoadError};
+use serde_json::json;
 
 use crate::target::{Target, round_trip};
 use crate::{libraries, output};
@@ -22,11 +23,15 @@ const EXPIRING_SECONDS: u64 = 3 * 86_400;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     target: Target,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 enum Verdict {
     Ok,
     Note,
@@ -34,13 +39,30 @@ enum Verdict {
 }
 
 type Finding = (Verdict, &'static str, String);
+/// What was found of one server, or with none of this machine.
+type Section = (Option<String>, Vec<Finding>);
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (pool, here) = this_machine(&args.target);
-    let mut sections = vec![("This machine".to_owned(), here)];
-    sections.extend(pool.iter().map(Address::to_string).zip(at_once(&pool, examine)));
-    for (title, findings) in &sections {
-        output::line(printable(title))?;
+    let mut sections = vec![(None, here)];
+    sections.extend(pool.iter().map(|server| Some(server.to_string())).zip(at_once(&pool, examine)));
+    if args.json { print_json(&sections) } else { print(&sections) }?;
+    let failed = sections.iter().flat_map(|(_, findings)| findings).any(|(verdict, ..)| *verdict == Verdict::Fail);
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn print_json(sections: &[Section]) -> Result<()> {
+    let checks = sections.iter().flat_map(|(server, findings)| {
+        findings.iter().map(move |(verdict, subject, text)| {
+            json!({ "server": server, "subject": subject, "verdict": verdict, "text": text })
+        })
+    });
+    output::json(&json!({ "checks": checks.collect::<Vec<_>>() }))
+}
+
+fn print(sections: &[Section]) -> Result<()> {
+    for (server, findings) in sections {
+        output::line(printable(server.as_deref().unwrap_or("This machine")))?;
         for (verdict, subject, text) in findings {
             let verdict = match verdict {
                 Verdict::Ok => "ok",
@@ -50,8 +72,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             output::line(format!("  {verdict:4}  {subject:11}  {}", printable(text)))?;
         }
     }
-    let failed = sections.iter().flat_map(|(_, findings)| findings).any(|(verdict, ..)| *verdict == Verdict::Fail);
-    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(())
 }
 
 fn this_machine(target: &Target) -> (Vec<Address>, Vec<Finding>) {

@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use outboard_abi::cuda::*;
+use outboard_abi::nvml::NVML_SUCCESS;
 use outboard_link::Address;
 use outboard_pool::units::{show_bytes, show_uuid};
+use outboard_pool::{Connection, ControlError};
 use outboard_wire::control::{Gpu, GpuList, ListGpus};
+use outboard_wire::nvml::{Read, Reading};
 use serde::Serialize;
 
 use crate::output;
@@ -22,7 +25,7 @@ pub struct Args {
     target: Target,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 struct Row {
     server: String,
     index: u32,
@@ -37,6 +40,7 @@ struct Row {
     free_bytes: u64,
     used_bytes: u64,
     sessions: u32,
+    utilization_percent: Option<u32>,
     round_trip_ms: f64,
     multiprocessors: u64,
     threads_per_multiprocessor: u64,
@@ -55,6 +59,28 @@ fn suggested_block(threads: u64, blocks: u64, largest_block: u64) -> u64 {
         .filter(fills)
         .min_by_key(|size| size.abs_diff(256))
         .unwrap_or(largest_block.min(256))
+}
+
+/// How much of the last moment the card spent on kernels, where NVIDIA's NVML on the server can tell.
+fn utilization_percent(server: &mut Connection, gpu: &Gpu) -> Result<Option<u32>, ControlError> {
+    if gpu.card.simulated {
+        return Ok(None);
+    }
+    let read = Read { call: "nvmlDeviceGetUtilizationRates".into(), numbers: vec![gpu.index.into()] };
+    let Reading { result, outputs } = server.ask(&read)?;
+    let first_field = outputs.first().and_then(|rates| rates.first_chunk()).filter(|_| result == NVML_SUCCESS);
+    Ok(first_field.map(|bytes| u32::from_le_bytes(*bytes)))
+}
+
+fn rows(server: &mut Connection) -> Result<Vec<Row>, ControlError> {
+    let (list, round_trip) = (server.ask(&ListGpus {})?, round_trip(server)?);
+    let mut rows: Vec<_> = list.gpus.iter().map(|gpu| row(server.address(), &list, gpu, round_trip)).collect();
+    for (row, gpu) in rows.iter_mut().zip(&list.gpus) {
+        // An NVML that hangs would keep us waiting once for each GPU.
+        let Ok(percent) = utilization_percent(server, gpu) else { break };
+        row.utilization_percent = percent;
+    }
+    Ok(rows)
 }
 
 fn row(server: &Address, list: &GpuList, gpu: &Gpu, round_trip: Duration) -> Row {
@@ -81,6 +107,7 @@ fn row(server: &Address, list: &GpuList, gpu: &Gpu, round_trip: Duration) -> Row
         free_bytes: gpu.free_bytes,
         used_bytes: gpu.used_bytes,
         sessions: gpu.sessions,
+        utilization_percent: None,
         round_trip_ms: round_trip.as_secs_f64() * 1e3,
         multiprocessors,
         threads_per_multiprocessor: threads,
@@ -93,11 +120,8 @@ fn row(server: &Address, list: &GpuList, gpu: &Gpu, round_trip: Duration) -> Row
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let answers = ask_all(args.target.servers()?, |server| Ok((server.ask(&ListGpus {})?, round_trip(server)?)));
-    let rows = answers
-        .answered
-        .iter()
-        .flat_map(|(server, (list, round_trip))| list.gpus.iter().map(|gpu| row(server, list, gpu, *round_trip)));
+    let answers = ask_all(args.target.servers()?, rows);
+    let rows = answers.answered.iter().flat_map(|(_, rows)| rows).cloned();
     if args.json {
         output::json(&serde_json::json!({ "gpus": rows.collect::<Vec<_>>(), "unreachable": answers.unreachable }))?;
     } else if !answers.answered.is_empty() {
@@ -109,6 +133,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             "MEMORY",
             "FREE",
             "SESSIONS",
+            "LOAD",
             "ROUND TRIP",
             "SMS",
             "THREADS (/SM)",
@@ -124,6 +149,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 show_bytes(row.memory_bytes),
                 show_bytes(row.free_bytes),
                 row.sessions.to_string(),
+                row.utilization_percent.map_or("-".into(), |percent| format!("{percent}%")),
                 format!("{:.2} ms", row.round_trip_ms),
                 row.multiprocessors.to_string(),
                 format!("{} ({})", row.threads, row.threads_per_multiprocessor),

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use outboard_pool::logging::{printable, without_tokens};
+use outboard_pool::logging::without_tokens;
 use outboard_wire::control::{Kill, Reason};
 
 use crate::output;
@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         if answers.answered.iter().any(|(_, ended)| ended[index]) {
             output::line(format!("Ended session {session}"))?;
         } else {
-            eprintln!("outboard: found no session {} that you may end; `outboard ps` lists them", printable(session));
+            output::note(format!("found no session {session} that you may end; `outboard ps` lists them"));
             status = ExitCode::FAILURE;
         }
     }

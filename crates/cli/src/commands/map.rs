@@ -21,9 +21,7 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(after_help = "\
 In COMMAND, {} is the input, {.} the input without its extension, {/} its file name, {//} its folder, {/.} its bare \
-name, {2} the value of the second source, {#} the task's number and {%} its slot. No shell is run.
-
-  outboard map -- python3 train.py --rate {1} --seed {2} ::: 0.1 0.01 ::: 1 2 3")]
+name, {2} the value of the second source, {#} the task's number and {%} its slot. No shell is run.")]
 pub struct Args {
     #[command(flatten)]
     options: Options,

@@ -5,6 +5,7 @@ pub mod bench;
 pub mod bench_program;
 pub mod build;
 pub mod cdi;
+pub mod completions;
 pub mod dashboard;
 pub mod demo;
 pub mod demo_program;
@@ -23,6 +24,7 @@ pub mod keep_tasks;
 pub mod kill;
 pub mod kubernetes;
 pub mod leave;
+pub mod man;
 pub mod map;
 pub mod meter;
 pub mod ps;
@@ -114,6 +116,10 @@ commands! {
     Drain = drain;
     /// End a server and all its sessions
     Stop = stop;
+    /// Print the script with which a shell completes commands and options
+    Completions = completions;
+    /// Print the man page
+    Man = man;
     #[command(hide = true)]
     Worker = worker;
     #[command(hide = true)]

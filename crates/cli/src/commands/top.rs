@@ -1,6 +1,5 @@
 //! `outboard top`.
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -9,8 +8,9 @@ use anyhow::{Result, ensure};
 use outboard_link::Address;
 use outboard_pool::logging::printable;
 use outboard_pool::units::{parse_duration, show_bytes, show_seconds};
-use outboard_wire::control::{GpuList, ListGpus, ListSessions, Reason, SessionInfo};
+use outboard_wire::control::{Gpu, GpuList, ListGpus, ListSessions, Reason, SessionInfo};
 use outboard_wire::history::{GetTimeline, Timeline};
+use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 
 use crate::output;
@@ -27,6 +27,9 @@ pub struct Args {
     /// Print the view once, as when the output is not a terminal
     #[arg(long)]
     once: bool,
+    /// Print GPUs, sessions and turns once, as JSON
+    #[arg(long)]
+    json: bool,
     /// The time between updates
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
     interval: Duration,
@@ -106,6 +109,23 @@ fn view(answered: &[(Address, Seen)]) -> Vec<String> {
     lines
 }
 
+fn print_json(answers: &Answers<Seen>) -> Result<ExitCode> {
+    let servers = answers.answered.iter().map(|(server, Seen { gpus: list, sessions, timeline })| {
+        let gpus = list.gpus.iter().map(|Gpu { index, card, sessions, memory_bytes, used_bytes, .. }| {
+            json!({
+                "index": index, "name": card.name, "sessions": sessions,
+                "memory_bytes": memory_bytes, "used_bytes": used_bytes,
+            })
+        });
+        json!({
+            "server": server.to_string(), "draining": list.draining, "gpus": gpus.collect::<Vec<_>>(),
+            "sessions": sessions, "timeline": timeline,
+        })
+    });
+    output::json(&json!({ "servers": servers.collect::<Vec<_>>(), "unreachable": answers.unreachable }))?;
+    Ok(answers.conclude())
+}
+
 enum Event {
     Seen(Answers<Seen>),
     Resized,
@@ -114,7 +134,10 @@ enum Event {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let servers = args.target.servers()?;
-    if args.once || !std::io::stdout().is_terminal() {
+    if args.json {
+        return print_json(&look(&servers));
+    }
+    if args.once || !Screen::is_available() {
         let answers = look(&servers);
         view(&answers.answered).iter().try_for_each(output::line)?;
         return Ok(answers.conclude());

@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         });
         output::table(["DAY", "TENANT", "SERVER", "GPU TIME", "HELD", "WAITED", "GIB-HOURS", "PEAK MEMORY"], cells)?;
     }
-    problems.iter().for_each(|problem| eprintln!("outboard: {problem}"));
+    problems.iter().for_each(output::note);
     let status = answers.conclude();
     // People add these figures up, so a report with a hole in it must not pass for a whole one.
     Ok(if problems.is_empty() && answers.unreachable.is_empty() { status } else { ExitCode::FAILURE })
