@@ -61,6 +61,10 @@ impl<'a> Entry<'a> {
         &self.bytes[self.header_bytes..]
     }
 
+    pub fn unpacked_bytes(&self) -> usize {
+        if self.is_compressed() { field(self.bytes, 56, 8) as usize } else { self.payload().len() }
+    }
+
     /// The cubin or the PTX text, perhaps with NULs after it.
     #[cfg(feature = "decompress")]
     pub fn contents(&self) -> Result<Cow<'a, [u8]>, ImageError> {
@@ -71,7 +75,7 @@ impl<'a> Entry<'a> {
         }
         let bad = ImageError::Malformed("compressed entry");
         let packed = self.payload().get(..field(self.bytes, 16, 4) as usize).ok_or(bad.clone())?;
-        let len = span(0, field(self.bytes, 56, 8), "compressed entry")?.end;
+        let len = span(0, self.unpacked_bytes() as u64, "compressed entry")?.end;
         let plain = if self.flags & FLAG_ZSTD != 0 {
             let mut plain = Vec::new();
             let decoder = ruzstd::decoding::StreamingDecoder::new(packed).map_err(|_| bad.clone())?;

@@ -92,3 +92,19 @@ fn descriptions_name_every_architecture() {
     assert_eq!(describe(b"// a\n/* b */ .version 9.0\n.target sm_90a, debug\n\0"), "PTX 9.0 for compute_90");
     assert_eq!(describe(b"hello\0"), "nothing that can be read as code");
 }
+
+#[cfg(feature = "decompress")]
+#[test]
+fn code_is_taken_to_print_unless_all_of_it_was_searched() {
+    let ptx = |body: &str| format!(".version 8.0\n.target sm_90\n{body}\0").into_bytes();
+    for silent in [cubin(90), fatbin(&[(2, 80), (1, 80)]), ptx("")] {
+        assert!(!may_print(&silent, 1024));
+        assert!(may_print(&silent, 16));
+    }
+    let mut imports = fatbin(&[(1, 80), (2, 80)]);
+    let end = imports.len();
+    imports[end - 7..].copy_from_slice(b"vprintf");
+    for image in [imports, ptx(".extern .func vprintf"), fatbin(&[(8, 80)]), b"BC\xC0\xDE\0".to_vec()] {
+        assert!(may_print(&image, 1024));
+    }
+}

@@ -17,6 +17,10 @@ const FIRST_NAP: Duration = Duration::from_millis(5);
 /// A peer can write to the futex and so swallow a wake-up. This bounds the harm.
 const LONGEST_NAP: Duration = Duration::from_secs(5);
 
+const AMPLE_SPIN: Duration = Duration::from_micros(300);
+/// After this long, a wake-up is under 1% of the time.
+const LONGEST_SPIN: Duration = Duration::from_millis(15);
+
 /// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.
 #[repr(C, align(128))]
 pub(crate) struct Apart<T>(pub T);
@@ -88,6 +92,10 @@ impl Event {
         self.mutes.0.fetch_add(1, SeqCst);
     }
 
+    pub fn is_muted(&self) -> bool {
+        self.mutes.0.load(Relaxed) != 0
+    }
+
     /// Returns whether that was the last mute. If so, the caller must look for what was published meanwhile.
     pub fn unmute(&self) -> bool {
         let last = self.mutes.0.fetch_sub(1, SeqCst) == 1;
@@ -97,15 +105,18 @@ impl Event {
 }
 
 /// Polls for about as long as a few wake-ups take, if the machine has cores to spare. Returns whether it became ready.
-pub(crate) fn spin_briefly(mut ready: impl FnMut() -> bool) -> bool {
+///
+/// With 8 cores or more, that time starts anew whenever `expected` holds, up to [`LONGEST_SPIN`].
+pub(crate) fn spin_briefly(mut ready: impl FnMut() -> bool, mut expected: impl FnMut() -> bool) -> bool {
     static BUDGET: OnceLock<Duration> = OnceLock::new();
     let budget = *BUDGET.get_or_init(|| match std::thread::available_parallelism().map_or(1, usize::from) {
         ..4 => Duration::ZERO,
         4..8 => Duration::from_micros(50),
-        _ => Duration::from_micros(300),
+        _ => AMPLE_SPIN,
     });
     let start = Instant::now();
-    while start.elapsed() < budget {
+    let mut until = budget;
+    while start.elapsed() < until {
         for _ in 0..16 {
             if ready() {
                 return true;
@@ -114,6 +125,9 @@ pub(crate) fn spin_briefly(mut ready: impl FnMut() -> bool) -> bool {
         }
         // The thread that we wait for may be queued on this very core.
         std::thread::yield_now();
+        if budget == AMPLE_SPIN && until < start.elapsed() + budget / 2 && expected() {
+            until = (start.elapsed() + budget).min(LONGEST_SPIN);
+        }
     }
     false
 }

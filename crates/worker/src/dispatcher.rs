@@ -17,6 +17,8 @@ use crate::worker::{Call, Worker};
 
 /// Calls made between two looks at the GPU. A look costs about as much as a quarter of a launch.
 const BATCH_CALLS: usize = 32;
+/// About a microsecond.
+const PAUSE_LOOKS: usize = 24;
 /// Our client throttles itself far below this.
 const MAX_PARKED_BYTES: usize = 4 << 30;
 
@@ -83,7 +85,7 @@ impl Dispatcher {
             } else if last_active.elapsed()
                 < if self.worker.progress.open.is_empty() { spin.idle } else { spin.awaited }
             {
-                std::hint::spin_loop();
+                self.pause();
             } else {
                 // With all work marked, "no markers" means that the GPU is idle and only the client can wake us.
                 self.worker.mark_all();
@@ -93,6 +95,17 @@ impl Dispatcher {
                 let nap = (last_active.elapsed() / 32).clamp(Duration::from_micros(20), Duration::from_micros(500));
                 self.bell.sleep(self.worker.gate_timeout(self.worker.progress.is_busy().then_some(nap)));
             }
+        }
+    }
+
+    /// Waits a moment with loads alone. A whole round of the loop is slower to notice anything, and takes more from a
+    /// thread that shares the core.
+    fn pause(&self) {
+        for _ in 0..PAUSE_LOOKS {
+            if self.bell.has_frames() || self.worker.progress.has_raised_flag() {
+                return;
+            }
+            std::hint::spin_loop();
         }
     }
 
@@ -124,6 +137,7 @@ impl Dispatcher {
                 let request = Request::RecordEvent { event: Id::NONE, flags: 0, fence: true };
                 self.admit(Call { request, bulk: Vec::new(), staged: None, ..call })?;
             }
+            Request::LoadCode { .. } => self.worker.output.note_code(&call.bulk),
             _ => {}
         }
         let claims = self.claims(&call);

@@ -33,6 +33,7 @@ mod credit;
 mod dispatcher;
 mod driver;
 mod execute;
+mod flag;
 mod forward;
 mod gate;
 mod graph;

@@ -17,6 +17,9 @@ const WINDOW_BYTES: usize = 1 << 30;
 /// Unwritten bytes are zero. Text has one among its first that is not.
 const PEEK_BYTES: usize = 64;
 
+/// Larger code is taken to print, as searching it would delay its load by more than a millisecond or two.
+const SEARCHED_BYTES: usize = 256 << 10;
+
 /// A file and not a pipe, because the driver writes from inside our own calls and must never block.
 struct Caught {
     file: File,
@@ -54,18 +57,26 @@ impl Caught {
     }
 }
 
-/// Descriptors 1 and 2.
-pub struct Output([Caught; 2]);
+pub struct Output {
+    /// Descriptors 1 and 2.
+    caught: [Caught; 2],
+    /// Whether any code that was loaded may call `printf`. Until then, no wait pays for having the driver flush it.
+    pub expected: bool,
+}
 
 impl Output {
     pub fn capture() -> io::Result<Output> {
-        Ok(Output([Caught::new(1)?, Caught::new(2)?]))
+        Ok(Output { caught: [Caught::new(1)?, Caught::new(2)?], expected: false })
+    }
+
+    pub fn note_code(&mut self, image: &[u8]) {
+        self.expected = self.expected || outboard_image::may_print(image, SEARCHED_BYTES);
     }
 
     pub fn forward(&mut self, outbox: &mut Outbox) {
         // SAFETY: a null stream flushes all of the C library's streams.
         unsafe { libc::fflush(std::ptr::null_mut()) };
-        for (caught, stderr) in self.0.iter_mut().zip([false, true]) {
+        for (caught, stderr) in self.caught.iter_mut().zip([false, true]) {
             if let Some(text) = caught.take() {
                 outbox.send(&Notice::Output { stderr }, &text);
             }

@@ -7,12 +7,15 @@ use outboard_abi::cuda::*;
 use outboard_wire::notice::Notice;
 use outboard_wire::{Id, Set};
 
+use crate::flag::Flag;
 use crate::staging::Slot;
 use crate::stream::Class;
 use crate::worker::{Outcome, Worker};
 
 /// A stream is marked this often, so that room in it is noticed long before the GPU runs dry.
 const MARK_EVERY: Load = Load { calls: 128, writers: 0, staged_bytes: 1 << 20 };
+/// A wait for more calls than this is too long for a flag to matter.
+const FLAGGED_CALLS: u32 = 8;
 /// Keeps a list of tickets well inside a frame.
 const TICKETS_PER_NOTICE: usize = 64 << 10;
 
@@ -74,11 +77,16 @@ pub struct Progress {
     unmarked: Vec<Id>,
     /// Fences on streams that had nothing left to do.
     passed: Vec<u64>,
+    flag: Option<Flag>,
 }
 
 impl Progress {
     pub fn is_busy(&self) -> bool {
         !(self.marked.is_empty() && self.unmarked.is_empty() && self.passed.is_empty())
+    }
+
+    pub fn has_raised_flag(&self) -> bool {
+        self.flag.as_ref().is_some_and(Flag::is_raised)
     }
 }
 
@@ -143,7 +151,17 @@ impl Worker {
         }
     }
 
+    /// A fence that the program is likely to be waiting for.
     pub fn fence(&mut self, id: Id, ticket: u64) -> Outcome {
+        let stream = self.stream(id)?;
+        let short = stream.markers.is_empty() && (1..=FLAGGED_CALLS).contains(&stream.unmarked.load.calls);
+        if short && self.progress.flag.is_none() && !self.output.expected {
+            self.progress.flag = self.plant_flag(id).ok();
+        }
+        self.fence_at_leisure(id, ticket)
+    }
+
+    pub fn fence_at_leisure(&mut self, id: Id, ticket: u64) -> Outcome {
         if self.stream(id)?.unmarked.load.calls > 0 {
             self.mark(id)?;
         }
@@ -178,13 +196,19 @@ impl Worker {
 
     fn take_passed_marker(&mut self, id: Id) -> Option<Marker> {
         let &Marker { event, context, .. } = self.streams.get(&id)?.markers.front()?;
-        if !event.is_null() {
+        let flag = self.progress.flag.as_ref().filter(|flag| flag.stream == id);
+        let raised = flag.is_some_and(Flag::is_raised);
+        if !raised && flag.is_some_and(Flag::is_trusted) {
+            return None;
+        }
+        if !raised && !event.is_null() {
             match self.enter(context).and_then(|()| cu!(self.driver, cuEventQuery(event))) {
                 Ok(()) => {}
                 Err(CUDA_ERROR_NOT_READY) => return None,
                 Err(error) => self.poison(context, error, None),
             }
         }
+        self.progress.flag.take_if(|flag| flag.stream == id);
         let stream = self.streams.get_mut(&id)?;
         let marker = stream.markers.pop_front()?;
         stream.in_driver -= marker.stretch.load;
@@ -205,7 +229,7 @@ impl Worker {
             let Some(owner) = self.contexts.get_mut(&context) else { continue };
             if stretch.load.writers > 0 && owner.failure.is_none() {
                 // Returns at once. A wait, unlike a query, makes the driver flush what kernels printed.
-                let _ = cu!(self.driver, cuEventSynchronize(event));
+                let _ = self.output.expected.then(|| cu!(self.driver, cuEventSynchronize(event)));
                 self.host.touched = true;
             }
             for (slot, download) in stretch.slots {
@@ -256,6 +280,7 @@ impl Worker {
         let _ = cu!(self.driver, cuCtxSynchronize());
         self.report_all();
         self.streams.retain(|_, stream| stream.context != context);
+        self.progress.flag.take_if(|flag| !self.streams.contains_key(&flag.stream));
         self.progress.marked.retain(|id| self.streams.contains_key(id));
         self.progress.unmarked.retain(|id| self.streams.contains_key(id));
     }

@@ -87,11 +87,11 @@ impl Worker {
             let raw = self.stream(stream)?.raw;
             return self
                 .record_shared_event(raw, event)
-                .and_then(|()| fence.map_or(Ok(()), |ticket| self.fence(stream, ticket)));
+                .and_then(|()| fence.map_or(Ok(()), |ticket| self.fence_at_leisure(stream, ticket)));
         }
         let event = event.some().map(|event| self.handles.get::<Event>(event)).transpose()?;
         if let Some(ticket) = fence {
-            self.fence(stream, ticket)?;
+            self.fence_at_leisure(stream, ticket)?;
         }
         let raw = self.stream(stream)?.raw;
         event.map_or(Ok(()), |event| cu!(self.driver, cuEventRecordWithFlags(event, raw, flags)))

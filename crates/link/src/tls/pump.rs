@@ -9,7 +9,7 @@ use super::record::{Opener, Sealer, Wait};
 use super::segment::{HEADER_BYTES, Header, Kind, Lane, MAX_SEGMENT_BYTES, Report};
 use super::session::{OnBulk, Session, State, Stop, wait_while};
 use super::stream::Violation;
-use crate::ring::{PREFIX_BYTES, SPAN_BYTES, footprint};
+use crate::ring::{PREFIX_BYTES, Ring, SPAN_BYTES, footprint};
 use crate::wake::spin_briefly;
 
 /// Less than this is acknowledged only along with other traffic, or a heartbeat.
@@ -54,7 +54,7 @@ impl Session {
                 frames.unmute();
             } else {
                 let ready = || self.written() != written || self.nudged.load(SeqCst);
-                if !(busy && spin_briefly(ready)) {
+                if !(busy && spin_briefly(ready, advances(&self.channel.inbound))) {
                     busy = false;
                     frames.wait(Some(next_beat), ready);
                 }
@@ -96,7 +96,11 @@ impl Session {
 
     /// Reads on even when the generation has broken, as a goodbye may be waiting in the socket.
     pub fn receive(&self, opener: &mut Opener, lane: Lane, on_bulk: Option<&OnBulk>) -> Result<(), Stop> {
-        let mut wait = Wait { silence: MISSED_HEARTBEATS * self.state().generation.heartbeat, spin: false };
+        let spin = |ready: &dyn Fn() -> bool| {
+            let (mut sends, frames) = (advances(&self.channel.outbound), &self.channel.inbound.positions().frames);
+            spin_briefly(ready, || sends() || frames.is_muted());
+        };
+        let mut wait = Wait { silence: MISSED_HEARTBEATS * self.state().generation.heartbeat, spin: None };
         loop {
             let mut bytes = [0; HEADER_BYTES];
             opener.read_exact(&mut bytes, wait)?;
@@ -114,7 +118,7 @@ impl Session {
                 }
             }
             let range = header.offset..header.offset + u64::from(header.len);
-            wait.spin = lane == Lane::First && !range.is_empty();
+            wait.spin = (lane == Lane::First && !range.is_empty()).then_some(&spin);
 
             let mut state = self.state();
             (state.last_heard, state.generation.confirmed) = (Instant::now(), true);
@@ -198,6 +202,12 @@ impl Session {
         let positions = self.channel.inbound.positions();
         positions.written.0.load(Relaxed) != positions.freed.0.load(Relaxed)
     }
+}
+
+/// Tells whether frames have entered `ring` since it was last asked. While they do, an answer may be due at any moment.
+fn advances(ring: &Ring) -> impl FnMut() -> bool {
+    let mut seen = 0;
+    move || std::mem::replace(&mut seen, ring.positions().written.0.load(Relaxed)) != seen
 }
 
 /// Releases the lock, and asks for stripes if the first connection has carried a full segment.

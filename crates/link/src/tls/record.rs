@@ -16,7 +16,6 @@ use rustls::{ConnectionTrafficSecrets, ExtractedSecrets};
 
 use crate::guest::lock;
 use crate::socket::Socket;
-use crate::wake::spin_briefly;
 
 pub(super) const HEAD_BYTES: usize = 5;
 const TAG_BYTES: usize = 16;
@@ -136,12 +135,15 @@ impl Sealer {
     }
 }
 
+pub(super) type Spin<'a> = &'a dyn Fn(&dyn Fn() -> bool);
+
 /// How a read waits for bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Wait {
+pub(super) struct Wait<'a> {
     /// It fails with `TimedOut` when nothing at all arrives for this long.
     pub silence: Duration,
-    pub spin: bool,
+    /// Polls, before the thread sleeps, until the function that it is given finds bytes.
+    pub spin: Option<Spin<'a>>,
 }
 
 /// The receiving half. After an error it must be dropped.
@@ -215,9 +217,9 @@ impl Opener {
         }
         while self.sealed.len() < wanted_bytes {
             let now = Instant::now();
-            if wait.spin {
+            if let Some(spin) = wait.spin {
                 // Unlike `recv`, `poll` does not take the socket's lock from the thread that sends.
-                spin_briefly(|| self.socket.wait(PollFlags::IN, Some(now)).is_ok());
+                spin(&|| self.socket.wait(PollFlags::IN, Some(now)).is_ok());
             }
             let room = &mut self.buffer[self.sealed.end..];
             match self.socket.receive(room, RecvFlags::empty(), Some(now + wait.silence))? {
@@ -272,7 +274,7 @@ mod tests {
 
         let mut echo = vec![0; message.len()];
         for piece in echo.chunks_mut(40_000) {
-            connection.opener.read_exact(piece, Wait { silence: Duration::from_secs(30), spin: false }).unwrap();
+            connection.opener.read_exact(piece, Wait { silence: Duration::from_secs(30), spin: None }).unwrap();
         }
         assert!(echo == message);
         peer.join().unwrap();

@@ -115,7 +115,7 @@ impl Door {
         }
         let mut connection = handshake::as_worker(socket.clone(), self.config.clone(), deadline)?;
         let mut bytes = [0; GREETING_BYTES];
-        connection.opener.read_exact(&mut bytes, Wait { silence: ADMIT_TIMEOUT, spin: false })?;
+        connection.opener.read_exact(&mut bytes, Wait { silence: ADMIT_TIMEOUT, spin: None })?;
         let greeting = Greeting::parse(&bytes).ok_or(ErrorKind::InvalidData)?;
         if aws_lc_rs::constant_time::verify_slices_are_equal(&greeting.secret.0, &self.secret.0).is_err() {
             connection.sealer.send(&[&Header::bare(Kind::Rejected).to_bytes()])?;
