@@ -168,6 +168,11 @@ impl Worker {
         let gate = &self.gate;
         match (needs(call), stream) {
             (Needs::Nothing, _) => true,
+            // The driver would wait for the context's work, which may be a host function that waits for this thread.
+            (Needs::Stillness, _) if matches!(call.request, Request::DestroyContext) => {
+                let works = |stream: &Stream| stream.context == call.route.context && stream.in_driver.calls > 0;
+                !self.swap.is_moving() && !self.streams.values().any(works)
+            }
             (Needs::Stillness, _) => !self.swap.is_moving(),
             (Needs::Turn, _) if self.outbox.is_backed_up() => false,
             (Needs::Turn, Some(stream)) => {

@@ -126,9 +126,9 @@ impl Door {
 
     fn run(&self, grace: Duration) {
         let mut noticed_by = None;
-        while let Some(connection) = self.await_client(grace, noticed_by) {
+        while let Some((connection, tunnelled)) = self.await_client(grace, noticed_by) {
             let broken = self.session.run_first(connection, None);
-            noticed_by = broken.noticed_by;
+            noticed_by = broken.noticed_by.filter(|_| !tunnelled);
             if !self.session.channel.has_ended() {
                 log::debug!("lost the connection to the client: {}", broken.cause);
             }
@@ -139,8 +139,8 @@ impl Door {
     }
 
     /// Begins the next generation, or ends the link. A client that lives dials again as soon as it notices a
-    /// break, so a hang-up with no dialling after it gets only a short wait.
-    fn await_client(&self, grace: Duration, noticed_by: Option<Instant>) -> Option<Connection> {
+    /// break, so a hang-up with no dialling after it gets only a short wait. Also tells whether the path has a tunnel.
+    fn await_client(&self, grace: Duration, noticed_by: Option<Instant>) -> Option<(Connection, bool)> {
         let (session, channel) = (&self.session, &self.session.channel);
         let mut state = session.state();
         while !channel.has_ended() {
@@ -153,7 +153,7 @@ impl Door {
                 state.last_heard = Instant::now();
                 let heartbeat = greeting.heartbeat.clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
                 session.begin(&mut state, greeting.generation, heartbeat, &connection);
-                return Some(connection);
+                return Some((connection, greeting.tunnelled));
             }
             let long = state.last_heard + grace;
             let short = noticed_by.map(|at| arrivals.last_knock.map_or(at, |knock| knock.max(at)) + SHORT_GRACE);
