@@ -1,5 +1,6 @@
 //! What `each` and `map` share: their common options, and how a job begins and ends.
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::process::ExitCode;
@@ -58,7 +59,9 @@ fn parse_limit(text: &str) -> Result<Duration> {
 
 /// Refuses a program that every task would fail to start.
 pub fn check_program(template: &Template) -> Result<()> {
-    let Some(program) = template.program().filter(|it| find_program(Path::new(it)).is_none()) else { return Ok(()) };
+    // Tasks find a stand-in for nvidia-smi on their `PATH`, if this machine has none.
+    let missing = |name: &OsString| name != "nvidia-smi" && find_program(Path::new(name)).is_none();
+    let Some(program) = template.program().filter(missing) else { return Ok(()) };
     let (name, text) = (quoted(std::slice::from_ref(&program)), program.to_string_lossy());
     match Path::new(&program) {
         path if path.is_file() && !text.contains('/') => {
