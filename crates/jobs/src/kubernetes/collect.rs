@@ -244,3 +244,44 @@ impl<'a> Collector<'a> {
         deleted.map(drop).with_context(|| format!("the Job may be left in {kubectl}; run `kubectl delete job {name}`"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Spec;
+
+    #[test]
+    fn a_task_whose_output_did_not_all_arrive_has_failed() {
+        let lines = [frames::encode(0, b"first\n"), frames::encode(1, b"note\n"), frames::encode(0, b"last\n")];
+        let whole = lines.concat();
+        let cut = Some("its output was lost: the node cut its log; write large results to a volume");
+        // What the task said of itself, its pod's log, the error that is recorded, and the output that is kept.
+        let cases = [
+            (None, Ok(whole.clone()), None, "first\nlast\n"),
+            (None, Ok(lines[1..].concat()), cut, "last\n"),
+            (None, Ok(whole[..whole.len() - 2].into()), cut, "first\n"),
+            (None, Err(anyhow::anyhow!("no such pod")), Some("its output was lost: no such pod"), ""),
+            (Some("exit status 3"), Ok(lines[2].clone()), Some("exit status 3"), "last\n"),
+        ];
+        let records = std::env::temp_dir().join(format!("outboard-collect-{}", outboard_pool::job::Job::new_id()));
+        let mut store = Store::open(&records).unwrap();
+        let spec = Spec { kind: "map".into(), command: vec!["task".into()], marker: None, folder: ".".into() };
+        let claim = store.create(&spec).unwrap();
+        let tasks = store.enter(&claim, vec![Vec::new(); cases.len()]).unwrap();
+        let (kubectl, numbers) = (serde_json::from_str("{}").unwrap(), tasks.iter().map(|it| it.number).collect());
+        let launched = Launched { kubectl, name: "job".into(), records, job: claim.job, numbers };
+
+        for (index, (own_error, log, error, kept)) in cases.into_iter().enumerate() {
+            let outcome = Some(Outcome { error: own_error.map(Into::into), ..Outcome::default() });
+            let (report, mut told) = (Report { outcome, log_bytes: [11, 5], ..Report::default() }, Vec::new());
+            Collector::new(&launched, &store).settle(index, "pod", &report, log, &mut |it| told.push(it)).unwrap();
+            let task = store.tasks(claim.job).unwrap().swap_remove(index);
+            let state = if error.is_some() { State::Failed } else { State::Succeeded };
+            assert_eq!((task.state, task.error.as_deref()), (state, error));
+            assert!(matches!(&told[..], [News::Ended(at, it)] if *at == index && it.as_deref() == error));
+            let [out, _] = store::logs(store.folder(), claim.job, task.number);
+            assert_eq!(std::fs::read_to_string(out).unwrap_or_default(), kept);
+        }
+        std::fs::remove_dir_all(&launched.records).unwrap();
+    }
+}
