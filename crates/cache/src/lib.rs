@@ -26,7 +26,8 @@ pub fn sample(piece: &[u8]) -> u32 {
     for start in (0..=6).map(|sixth| last * sixth / 6) {
         hasher.update(&piece[start..piece.len().min(start + WINDOW_BYTES)]);
     }
-    u32::from_le_bytes(std::array::from_fn(|index| hasher.finalize().as_bytes()[index]))
+    let hash = hasher.finalize();
+    u32::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
 }
 
 /// Pieces of uploads and of code, by the hash of their content.

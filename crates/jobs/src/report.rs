@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use outboard_pool::logging::{printable, without_tokens};
+use outboard_pool::text::{printable, shell_quoted, without_tokens};
 
 use crate::kubernetes::frames;
 
@@ -38,7 +38,7 @@ pub fn quoted(words: &[OsString]) -> String {
     let quote = |word: &OsString| {
         let word = word.to_string_lossy();
         let plain = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,+@%{}".contains(c));
-        if plain { word.into_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+        if plain { word.into_owned() } else { shell_quoted(&word) }
     };
     without_tokens(&words.iter().map(quote).collect::<Vec<_>>().join(" "))
 }

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use outboard_link::Address;
+use outboard_link::{Address, DEFAULT_GRACE};
 use outboard_pool::choose::{self, Choice, Wanted};
 use outboard_pool::job::Job;
 use outboard_pool::units::show_seconds;
@@ -26,8 +26,6 @@ use crate::watch::{self, Health};
 
 /// A task that brings servers down must not go round the pool for ever.
 const MAX_MOVES: u32 = 5;
-/// How long servers keep a session whose connection has broken, unless they are asked for more.
-const DEFAULT_KEEP: Duration = Duration::from_secs(60);
 
 /// A GPU that takes tasks.
 #[derive(Clone)]
@@ -232,7 +230,7 @@ impl Runner<'_> {
         let id = if plan.ranks || plan.tasks.len() == 1 { plan.id.clone() } else { Job::new_id() };
         let choices = vec![Choice { server: server.clone(), gpu: gpu.index }];
         let mut environment =
-            Job { id, servers: vec![server], choices, keep: Some(plan.lost_after).filter(|it| *it > DEFAULT_KEEP) }
+            Job { id, servers: vec![server], choices, keep: Some(plan.lost_after).filter(|it| *it > DEFAULT_GRACE) }
                 .environment();
         environment.push(("OUTBOARD_TASK", number.to_string()));
         if plan.ranks {

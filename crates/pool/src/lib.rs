@@ -15,6 +15,7 @@ mod note;
 pub mod servers;
 pub mod stats;
 pub mod stored;
+pub mod text;
 pub mod units;
 
 pub use attach::{AttachError, Attached, Device, Session, attach, chosen, distinct_ids};

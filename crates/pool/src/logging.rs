@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+pub use crate::text::{printable, without_tokens};
 use crate::units::wall_clock;
 
 static STAMP_ALL: AtomicBool = AtomicBool::new(false);
@@ -58,32 +59,6 @@ fn show_time(time: Duration) -> String {
     format!("{year}-{:02}-{:02}T{hour:02}:{minute:02}:{second:02}.{micros:06}Z", month + 1, day + 1)
 }
 
-/// `text` with its control characters spelt out, so that what others wrote cannot forge a line or steer a terminal.
-pub fn printable(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
-    for character in text.chars() {
-        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders {
-            out.extend(character.escape_default());
-        } else {
-            out.push(character);
-        }
-    }
-    out
-}
-
-/// `text` with the token of every address in it left out.
-pub fn without_tokens(text: &str) -> String {
-    const SCHEME: &str = "outboard://";
-    let mut parts = text.split(SCHEME);
-    let mut out = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let rest = part.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "-._~".contains(c));
-        out.extend([SCHEME, if rest.len() < part.len() { "TOKEN" } else { "" }, rest]);
-    }
-    out
-}
-
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.level() <= log::max_level()
@@ -115,16 +90,5 @@ mod tests {
     fn times_are_shown_in_utc() {
         let shown = [1_709_251_199_000_007, 1_798_761_600_000_000].map(std::time::Duration::from_micros);
         assert_eq!(shown.map(super::show_time), ["2024-02-29T23:59:59.000007Z", "2027-01-01T00:00:00.000000Z"]);
-    }
-
-    #[test]
-    fn tokens_are_left_out() {
-        let text = "a outboard://s3-cret@h:1/ff,outboard://cut";
-        assert_eq!(super::without_tokens(text), "a outboard://TOKEN@h:1/ff,outboard://TOKEN");
-    }
-
-    #[test]
-    fn control_characters_are_spelt_out() {
-        assert_eq!(super::printable("a\nb\u{1b}[2J é\u{202e}"), "a\\nb\\u{1b}[2J é\\u{202e}");
     }
 }

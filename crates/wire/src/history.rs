@@ -2,61 +2,67 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The last `seconds`, or as much as the server remembers. An operator gets all sessions, and a tenant its own.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct GetTimeline {
-    pub seconds: u64,
+requests! {
+    "timeline" GetTimeline -> Timeline;
+    "tenant-usage" GetUsage -> UsageReport;
+    "site" GetSite -> Site;
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Timeline {
-    /// Times are milliseconds since 1970, by the server's clock.
-    pub now_ms: u64,
-    /// Ordered by their ends.
-    pub spans: Vec<Span>,
-}
+messages! {
+    /// The last `seconds`, or as much as the server remembers. An operator gets all sessions, and a tenant its own.
+    pub struct GetTimeline {
+        pub seconds: u64,
+    }
 
-/// A time for which a session stayed in one state on one GPU.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Span {
-    pub session: String,
-    pub tenant: String,
-    pub gpu: u32,
-    /// As [`crate::control::SessionInfo::state`].
-    pub state: String,
-    pub from_ms: u64,
-    pub to_ms: u64,
-}
+    pub struct Timeline {
+        /// Times are milliseconds since 1970, by the server's clock.
+        pub now_ms: u64,
+        /// Ordered by their ends.
+        pub spans: Vec<Span>,
+    }
 
-/// Days are `YYYY-MM-DD` in UTC, and both ends count. An operator gets all tenants, and a tenant itself.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct GetUsage {
-    /// By default, so that 30 days are covered.
-    pub from: Option<String>,
-    /// By default, today.
-    pub to: Option<String>,
-}
+    /// A time for which a session stayed in one state on one GPU.
+    pub struct Span {
+        pub session: String,
+        pub tenant: String,
+        pub gpu: u32,
+        /// As [`crate::control::SessionInfo::state`].
+        pub state: String,
+        pub from_ms: u64,
+        pub to_ms: u64,
+    }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct UsageReport {
-    /// By day, and then by tenant.
-    pub usage: Vec<UsageRow>,
-    /// One line for each day whose record cannot be read or written.
-    pub problems: Vec<String>,
-}
+    /// Days are `YYYY-MM-DD` in UTC, and both ends count. An operator gets all tenants, and a tenant itself.
+    pub struct GetUsage {
+        /// By default, so that 30 days are covered.
+        pub from: Option<String>,
+        /// By default, today.
+        pub to: Option<String>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct UsageRow {
-    pub day: String,
-    pub tenant: String,
-    #[serde(flatten)]
-    pub amounts: Amounts,
+    pub struct UsageReport {
+        /// By day, and then by tenant.
+        pub usage: Vec<UsageRow>,
+        /// One line for each day whose record cannot be read or written.
+        pub problems: Vec<String>,
+    }
+
+    pub struct UsageRow {
+        pub day: String,
+        pub tenant: String,
+        #[serde(flatten)]
+        pub amounts: Amounts,
+    }
+
+    /// Where the dashboard is, and what to trust there.
+    pub struct GetSite {}
+
+    pub struct Site {
+        /// The `HOST:PORT` that the server puts in addresses.
+        pub endpoint: String,
+        pub certificate_pem: String,
+        pub fingerprint: String,
+    }
 }
 
 /// Summed over a server's GPUs. This is also what is stored, so a field never changes its name or meaning.
@@ -82,24 +88,4 @@ impl std::ops::AddAssign for Amounts {
         self.memory_gib_seconds += more.memory_gib_seconds;
         self.peak_memory_bytes = self.peak_memory_bytes.max(more.peak_memory_bytes);
     }
-}
-
-/// Where the dashboard is, and what to trust there.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct GetSite {}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Site {
-    /// The `HOST:PORT` that the server puts in addresses.
-    pub endpoint: String,
-    pub certificate_pem: String,
-    pub fingerprint: String,
-}
-
-requests! {
-    "timeline" GetTimeline -> Timeline;
-    "tenant-usage" GetUsage -> UsageReport;
-    "site" GetSite -> Site;
 }
