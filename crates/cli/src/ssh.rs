@@ -1,15 +1,15 @@
 //! Reaching machines with the user's own `ssh`, so that their keys, agent and configuration apply.
 
+mod tunnel;
+
 use std::fs::File;
 use std::net::TcpListener;
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_link::{Address, Endpoint};
-use outboard_pool::servers::{self, Saved, Tunnel};
-use outboard_pool::{files, folders};
+use outboard_link::Endpoint;
+use outboard_pool::servers::Tunnel;
+pub use tunnel::{close_tunnel, keep_open, open_tunnels};
 
 use crate::commands::enrol::{self, Enrolment};
 
@@ -57,6 +57,9 @@ impl Machine {
              if [ \"$kind\" != '{machine}' ]; then \
              echo \"outboard: that machine is $kind, and this program is for {machine}; install Outboard there\" >&2; \
              exit 1; fi; \
+             if ldd --version 2>&1 | grep -q musl; then \
+             echo 'outboard: that machine has musl, as Alpine does, and Outboard needs glibc; use Debian or Ubuntu' >&2; \
+             exit 1; fi; \
              d={}; mkdir -p \"$d\"; cat > \"$d/.new$$\"; chmod 700 \"$d/.new$$\"; mv \"$d/.new$$\" \"$d/outboard\"; \
              exec \"$d/outboard\" enrol {} -- {}",
             quote(folder),
@@ -82,64 +85,7 @@ impl Machine {
         let near_end = Endpoint::from(TcpListener::bind("127.0.0.1:0")?.local_addr()?);
         let tunnel =
             Tunnel { ssh: self.ssh.clone(), destination: self.destination.clone(), far_end: far_end.to_string() };
-        open_tunnel(&tunnel, &near_end)?;
+        tunnel::open(&tunnel, &near_end, &[])?;
         Ok((near_end, tunnel))
-    }
-}
-
-fn machine_of(tunnel: &Tunnel) -> Machine {
-    Machine { ssh: tunnel.ssh.clone(), destination: tunnel.destination.clone() }
-}
-
-/// The socket by which the tunnel's `ssh` is found again.
-fn control_socket(near_end: &Endpoint) -> Result<PathBuf> {
-    Ok(folders::config()?.join(format!("ssh-{}", near_end.port)))
-}
-
-fn open_tunnel(tunnel: &Tunnel, near_end: &Endpoint) -> Result<()> {
-    let socket = control_socket(near_end)?;
-    files::create_private_dir(&folders::config()?)?;
-    let _lock = files::lock(&socket.with_extension("lock"))?;
-    if UnixStream::connect(&socket).is_ok() {
-        return Ok(());
-    }
-    let _ = std::fs::remove_file(&socket);
-    let (forward, log) = (format!("{near_end}:{}", tunnel.far_end), socket.with_extension("log"));
-    let path = socket.to_string_lossy().replace('%', "%%");
-    let settings = ["ExitOnForwardFailure=yes", "ServerAliveInterval=15", "ControlPersist=no"];
-    let mut options = vec!["-f", "-N", "-M", "-S", &path, "-L", &forward];
-    options.extend(settings.iter().flat_map(|setting| ["-o", setting]));
-    // It stays in the background, where it must not hold a pipe of ours open.
-    let mut command = machine_of(tunnel).command(&options);
-    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?).status()?;
-    let said = std::fs::read_to_string(&log).unwrap_or_default();
-    let said = said.lines().next_back().unwrap_or("ssh failed");
-    ensure!(
-        status.success(),
-        "cannot open a tunnel through {0}: {said}; check that `ssh {0}` works",
-        tunnel.destination
-    );
-    Ok(())
-}
-
-pub fn close_tunnel(tunnel: &Tunnel, address: &Address) {
-    let Address::Tls { endpoint, .. } = address else { return };
-    let Ok(socket) = control_socket(endpoint) else { return };
-    let path = socket.to_string_lossy().replace('%', "%%");
-    let _ = machine_of(tunnel).command(&["-S", &path, "-O", "exit"]).stdin(Stdio::null()).output();
-    ["lock", "log"].iter().for_each(|kind| drop(std::fs::remove_file(socket.with_extension(kind))));
-}
-
-/// Opens again those tunnels to servers of `pool` that have closed, as they do when either machine restarts.
-pub fn open_tunnels(pool: &[Address]) {
-    for entry in Saved::load().map(|saved| saved.servers).unwrap_or_default() {
-        if let Some(tunnel) = &entry.tunnel
-            && let Ok(address) = servers::parse(&entry.address)
-            && let Address::Tls { endpoint, .. } = &address
-            && pool.contains(&address)
-            && let Err(error) = open_tunnel(tunnel, endpoint)
-        {
-            log::warn!("{error:#}");
-        }
     }
 }

@@ -53,11 +53,16 @@ impl Address {
     }
 }
 
+/// `text` without the white space, quotes, brackets and invisible marks that mail, chat and editors put round an address.
+pub fn unwrap_pasted(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || "\"'`‘’“”„«»<>\u{feff}\u{200b}\u{200e}\u{200f}".contains(c))
+}
+
 impl FromStr for Address {
     type Err = AddressError;
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
-        let text = text.trim_matches(|c: char| c.is_whitespace() || "\"'`‘’“”\u{feff}".contains(c));
+        let text = unwrap_pasted(text);
         if let Some(path) = text.strip_prefix("unix:") {
             // An address pasted after `unix:` would be displayed with its token.
             let usable = (1..=MAX_PATH_BYTES).contains(&path.len()) && !path.contains('\0') && !path.contains(SCHEME);

@@ -49,6 +49,10 @@ impl Channel {
         self.ending().is_some() || self.origin.is_forgotten()
     }
 
+    pub fn await_end(&self) {
+        self.ending.wait();
+    }
+
     /// Why the link has ended, once it has.
     #[cold]
     pub fn reason(&self) -> Closed {

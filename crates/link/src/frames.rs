@@ -230,6 +230,11 @@ impl Bell {
         self.0.channel.has_ended()
     }
 
+    /// Returns once the link has ended. Any number of threads may wait.
+    pub fn await_end(&self) {
+        self.0.channel.await_end();
+    }
+
     /// Sleeps until a frame arrives, the link ends, `ring` is called or `timeout` passes. One thread at a time.
     pub fn sleep(&self, timeout: Option<Duration>) {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));

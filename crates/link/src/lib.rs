@@ -21,7 +21,7 @@ mod socket;
 mod tls;
 mod wake;
 
-pub use address::{Address, AddressError, Endpoint, Fingerprint, Token};
+pub use address::{Address, AddressError, Endpoint, Fingerprint, Token, unwrap_pasted};
 pub use channel::Closed;
 pub use descriptors::{MAX_DESCRIPTORS, receive_with_descriptors, send_with_descriptors};
 pub use dial::{Control, DIAL_TIMEOUT, DialError, DialFailure, dial};

@@ -8,7 +8,7 @@ use outboard_wire::control::{Card, Open, Process};
 
 use crate::choose::{self, Choice, ChooseError, Wanted};
 use crate::job::{self, Job};
-use crate::servers::{self, PoolError};
+use crate::servers::{self, PoolError, Tunnel};
 use crate::{Connection, ControlError, at_once, note, units};
 
 /// A server that has said hello is alive, but a driver can take long to start on a large or busy machine.
@@ -141,7 +141,8 @@ fn open(
         Address::Tls { endpoint, .. } => {
             let ticket = serde_json::from_value(opened.ticket.0).map_err(|_| failed(&"its ticket is malformed"))?;
             let grace = Duration::from_secs(opened.keep_seconds.min(u32::MAX.into()));
-            Link::tls_client(endpoint, &ticket, grace).map_err(ControlError::from)?
+            let dial = if Tunnel::use_if_at(endpoint) { Link::tunnelled_client } else { Link::tls_client };
+            dial(endpoint, &ticket, grace).map_err(ControlError::from)?
         }
         _ => {
             let socket = descriptors.pop().ok_or_else(|| failed(&"no socket came with the reply"))?;

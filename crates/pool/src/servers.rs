@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use outboard_link::{Address, AddressError};
+use outboard_link::{Address, AddressError, Endpoint};
 use serde::{Deserialize, Serialize};
 
 use crate::folders::{self, NoHome};
@@ -45,6 +45,23 @@ pub struct Tunnel {
     pub far_end: String,
 }
 
+impl Tunnel {
+    /// Exists while the tunnel that starts at this port of loopback is in the pool. Programs that use it hold a shared
+    /// lock on it, and the tunnel is opened again and again for as long as any does.
+    pub fn users_file(port: u16) -> Result<PathBuf, NoHome> {
+        Ok(folders::config()?.join(format!("ssh-{port}.users")))
+    }
+
+    /// If `endpoint` is the near end of a tunnel, this process counts as its user from now on.
+    pub fn use_if_at(endpoint: &Endpoint) -> bool {
+        let path = Tunnel::users_file(endpoint.port).ok().filter(|_| endpoint.host == "127.0.0.1");
+        let Some(file) = path.and_then(|path| std::fs::File::open(path).ok()) else { return false };
+        let _ = file.lock_shared();
+        std::mem::forget(file);
+        true
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum PoolError {
     #[error(transparent)]
@@ -79,7 +96,7 @@ impl Saved {
 impl Entry {
     /// Whether `name` is this server's whole address, its `HOST:PORT`, its host, or the `ssh://` address it came by.
     pub fn is_called(&self, name: &str) -> bool {
-        let name = parse(name).map_or(name.trim().to_owned(), |address| address.to_string());
+        let name = parse(name).map_or(outboard_link::unwrap_pasted(name).to_owned(), |address| address.to_string());
         let by_address = parse(&self.address).is_ok_and(|address| {
             address.to_string() == name || matches!(&address, Address::Tls { endpoint, .. } if endpoint.host == name)
         });
@@ -98,7 +115,7 @@ pub fn parse(text: &str) -> Result<Address, AddressError> {
 /// Parses comma-separated addresses, or names of saved servers. `place` says where the text came from.
 pub fn parse_list(text: &str, place: &str) -> Result<Vec<Address>, PoolError> {
     let mut addresses: Vec<Address> = Vec::new();
-    for (index, item) in text.split(',').filter(|item| !item.trim().is_empty()).enumerate() {
+    for (index, item) in text.split(',').filter(|item| !outboard_link::unwrap_pasted(item).is_empty()).enumerate() {
         let found = match parse(item) {
             Err(AddressError::Scheme) => {
                 let named = Saved::load()?.servers.into_iter().filter(|entry| entry.is_called(item));

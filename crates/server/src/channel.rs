@@ -25,9 +25,9 @@ const MAX_FILES: usize = 200;
 pub struct Setup {
     pub simulation: Option<Simulation>,
     pub sandbox: Option<Sandbox>,
-    /// Measure each GPU's free memory, report, and exit.
+    /// Measure each GPU's free memory too. No order follows.
     pub probe: bool,
-    /// Try the driver out, report, and exit.
+    /// Try the driver out too. No order follows.
     pub trial: bool,
 }
 
@@ -70,7 +70,13 @@ impl Layers {
 pub enum Order {
     /// With no credentials the client is on this host, and a socket to it comes along. Otherwise the file of the
     /// tenant's cache may.
-    Start { devices: Vec<GrantedDevice>, credentials: Option<WorkerCredentials>, grace: Duration, cache_bytes: u64 },
+    Start {
+        devices: Vec<GrantedDevice>,
+        credentials: Option<WorkerCredentials>,
+        grace: Duration,
+        cache_bytes: u64,
+        max_handles: usize,
+    },
     /// Comes with a TCP connection for the session's link.
     Connection,
     /// The scheduler's newest word.
@@ -133,6 +139,17 @@ pub enum Notice {
         device: usize,
         bytes: u64,
     },
+    /// What the driver is about to hold of a device for stacks, heaps and further contexts. Answered with a `bool`.
+    Overhead {
+        device: usize,
+        bytes: u64,
+    },
+    /// All that the session is about to pin or mirror. Answered with a `Result<(), String>`, whose error names the limit.
+    HostMemory {
+        bytes: u64,
+    },
+    /// The client has gone, and the worker is making the last of its calls.
+    Finishing,
     Status(Status),
     /// Comes with the files. Answered with an `Option<[u8; 16]>`.
     Publish {
@@ -149,6 +166,15 @@ pub enum Notice {
     Leaving {
         error: Option<String>,
     },
+}
+
+/// What a server asks the process that reads NVML.
+#[derive(Serialize, Deserialize)]
+pub enum Question {
+    /// Answered with a `Reading`.
+    Read(outboard_wire::nvml::Read),
+    /// Answered with each process that uses this GPU and its bytes, as an `Option<Vec<(u32, u64)>>`.
+    Holders(usize),
 }
 
 /// Messages with descriptors. One thread at a time may send, and one may receive.

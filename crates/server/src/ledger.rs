@@ -4,6 +4,8 @@
 //! what they take off has a place to go. A tenant's grants on one GPU never pass its limit. What does not fit is
 //! refused: nothing is taken back from a live session.
 
+mod overhead;
+
 use std::collections::BTreeMap;
 
 use outboard_pool::units::Size;
@@ -32,17 +34,28 @@ pub struct Holding {
     pub fixed_bytes: u64,
     /// Counted from the first use: a process that is given eight GPUs often touches only one.
     context_bytes: u64,
+    /// What the driver holds beyond that and the grant: as the worker has declared, and as the audit has measured.
+    declared_bytes: u64,
+    measured_bytes: u64,
+    /// The most that was granted since the audit began.
+    peak_bytes: u64,
+    /// The most that it may have mapped of other sessions' memory, which NVML may count as its own.
+    imported_bytes: u64,
 }
 
 impl Holding {
+    fn overhead_bytes(&self) -> u64 {
+        self.declared_bytes.max(self.measured_bytes)
+    }
+
     /// The most that it can have on the card.
     pub fn promised_bytes(&self) -> u64 {
-        self.granted_bytes + self.context_bytes
+        self.granted_bytes + self.context_bytes + self.overhead_bytes()
     }
 
     /// The least.
     pub fn floor_bytes(&self) -> u64 {
-        self.fixed_bytes + self.context_bytes
+        self.fixed_bytes + self.context_bytes + self.overhead_bytes()
     }
 
     fn movable_bytes(&self) -> u64 {
@@ -128,6 +141,10 @@ impl Ledger {
         self.accounts.entry(session).and_modify(|account| account.ending = true);
     }
 
+    pub fn is_closing(&self, session: SessionKey) -> bool {
+        self.accounts.get(&session).is_none_or(|account| account.ending)
+    }
+
     /// Frees all that a session held. Its worker must be gone.
     pub fn close(&mut self, session: SessionKey) {
         self.accounts.remove(&session);
@@ -163,7 +180,7 @@ impl Ledger {
         let others = self
             .on(holding.gpu, true)
             .filter(|(key, account, _)| *key != session && (account.ending || self.swap_bytes > 0));
-        others.map(|(.., holding)| holding.movable_bytes()).sum()
+        others.map(|(_, account, it)| if account.ending { it.promised_bytes() } else { it.movable_bytes() }).sum()
     }
 
     /// Whether a request would be refused now, but granted when the sessions that are ending have gone.
@@ -186,6 +203,7 @@ impl Ledger {
         let credit_bytes = (room_bytes - need_bytes) / 2 / GRANULE_BYTES * GRANULE_BYTES;
         let bytes = want_bytes.clamp(need_bytes, need_bytes + credit_bytes);
         holding.granted_bytes += bytes;
+        holding.peak_bytes = holding.peak_bytes.max(holding.granted_bytes);
         self.holding(session, device).filter(|_| bytes > 0).into_iter().for_each(|old| *old = holding.clone());
         bytes
     }
@@ -277,7 +295,8 @@ impl Ledger {
     /// With no limit, each of a tenant's processes may have the whole card.
     fn within_limit(&self, gpu: usize, tenant: &str, limit: Option<Size>, count_ending: bool) -> u64 {
         let ours = self.on(gpu, count_ending).filter(|(_, account, _)| limit.is_some() && account.tenant == tenant);
-        self.visible_bytes(gpu, limit).saturating_sub(ours.map(|(.., holding)| holding.granted_bytes).sum())
+        let taken_bytes = ours.map(|(.., holding)| holding.granted_bytes + holding.overhead_bytes()).sum();
+        self.visible_bytes(gpu, limit).saturating_sub(taken_bytes)
     }
 
     fn room_for(&self, session: SessionKey, device: usize, count_ending: bool) -> u64 {
@@ -361,6 +380,34 @@ mod tests {
         assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 0);
         ledger.close(A);
         assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 900 * MIB);
+    }
+
+    #[test]
+    fn what_the_driver_takes_is_granted_afterwards_as_far_as_a_limit_and_other_promises_allow() {
+        let mut ledger = ledger();
+        ledger.open(A, "a", Some(Size::Bytes(500 * MIB)), &[1]);
+        ledger.open(B, "b", None, &[1]);
+        ledger.request(A, 0, 300 * MIB, 0);
+        assert!(ledger.audit(A, 1, 600 * MIB) && !ledger.audit(A, 1, 601 * MIB));
+        assert_eq!([A, B].map(|session| ledger.available_bytes(session, 0)), [0, 400 * MIB]);
+        assert!(ledger.audit(A, 1, 400 * MIB));
+        assert_eq!(ledger.request(B, 0, 550 * MIB, 0), 550 * MIB);
+        assert!(ledger.audit(A, 1, 450 * MIB) && !ledger.audit(A, 1, 451 * MIB));
+        assert!(!ledger.declare_overhead(B, 0, 1) && !ledger.declare_overhead(B, 0, u64::MAX));
+    }
+
+    #[test]
+    fn memory_that_was_freed_during_a_reading_or_is_another_sessions_is_no_excess() {
+        let (mut ledger, limit) = (ledger(), Some(Size::Bytes(500 * MIB)));
+        [A, B].into_iter().for_each(|session| ledger.open(session, "a", limit, &[0]));
+        ledger.request(A, 0, 500 * MIB, 0);
+        ledger.give_back(A, 0, 500 * MIB);
+        ledger.request(B, 0, 500 * MIB, 0);
+        assert!(ledger.audit(A, 0, 600 * MIB));
+        assert!(ledger.begin_audit(0) && !ledger.audit(A, 0, 600 * MIB));
+        ledger.fix(B, 0, 500 * MIB);
+        ledger.note_import(A, B);
+        assert!(ledger.audit(A, 0, 600 * MIB));
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! The server: it checks tokens, starts a worker for each session, and shares out the GPUs' memory.
 //!
 //! It never loads CUDA and never sees a call. Each connection and each session has a blocking thread, and all of them
-//! decide under the one lock of [`Shared::table`], which is never held during I/O.
+//! decide under the one lock of [`Shared::table`], which is never held while a socket is waited on. Only the tokens' file
+//! and the allocation of spill files touch a disk under it.
 #![forbid(unsafe_code)]
 
+mod audit;
 mod caches;
 pub mod channel;
 mod confinement;
@@ -51,6 +53,8 @@ pub struct Config {
     pub launcher: Launcher,
     /// Makes the command of the process that reads NVML.
     pub meter: Launcher,
+    /// What stands in for NVML when simulated GPUs are audited.
+    pub simulated_holders: audit::SimulatedHolders,
     pub limits: Limits,
     pub sharing: Sharing,
 }
@@ -63,6 +67,10 @@ pub struct Limits {
     pub keep: Duration,
     /// The most that is kept on disk of each tenant's uploads and code.
     pub cache_bytes: u64,
+    /// The most of this machine's memory that one tenant's sessions may pin or mirror.
+    pub host_memory: Size,
+    /// The most objects of the driver that one session may have.
+    pub handles: usize,
 }
 
 /// A running server. Its threads last as long as the process.
@@ -78,6 +86,8 @@ struct Shared {
     cuda_version: i32,
     cards: Vec<Card>,
     limits: Limits,
+    /// This machine's memory.
+    host_bytes: u64,
     tokens: tokens::Watched,
     history: history::History,
     nursery: workers::Nursery,

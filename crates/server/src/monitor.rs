@@ -8,7 +8,8 @@ use std::time::Duration;
 use outboard_wire::control::{Answer, Card, Process, Reason, Refusal};
 use outboard_wire::nvml::{Describe, Description, DriverVersions, Program, Read, Reading, Usage, Used};
 
-use crate::channel::Channel;
+use crate::audit::Holders;
+use crate::channel::{Channel, Question};
 use crate::requests::Context;
 use crate::{Launcher, lock, sessions};
 
@@ -16,7 +17,7 @@ use crate::{Launcher, lock, sessions};
 const METER_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// The meter is started by the first question. On its standard input it gets the GPUs' UUIDs, and answers with an
-/// `Option<DriverVersions>`. Then it answers each [`Read`] with a [`Reading`], and exits when the socket closes.
+/// `Option<DriverVersions>`. Then it answers each [`Question`], and exits when the socket closes.
 pub struct Monitor(Mutex<(Launcher, Option<Meter>)>);
 
 struct Meter {
@@ -57,6 +58,10 @@ impl Monitor {
         Monitor(Mutex::new((launcher, None)))
     }
 
+    pub fn holders(&self, cards: &[Card], gpu: usize) -> Option<Holders> {
+        self.with(cards, |meter| meter.ask(&Question::Holders(gpu))).ok()?
+    }
+
     /// A meter that fails is ended, and the next question starts another.
     fn with<T>(&self, cards: &[Card], work: impl FnOnce(&Meter) -> Result<T, String>) -> Answer<T> {
         let (launcher, kept) = &mut *lock(&self.0);
@@ -76,7 +81,7 @@ pub fn describe(context: &mut Context, _: Describe) -> Answer<Description> {
 }
 
 pub fn read(context: &mut Context, read: Read) -> Answer<Reading> {
-    context.shared.monitor.with(&context.shared.cards, |meter| meter.ask(&read))
+    context.shared.monitor.with(&context.shared.cards, |meter| meter.ask(&Question::Read(read)))
 }
 
 /// What is free is what `cuMemGetInfo` would say in the caller, or else in the tenant's program that has most room.

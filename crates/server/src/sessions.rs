@@ -1,28 +1,31 @@
 //! A session's life: it is opened, its worker's questions are answered, and when the worker is gone, however that
 //! came about, all that it held is given back.
 
+mod attendant;
+
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use outboard_link::{DEFAULT_GRACE, SessionId};
 use outboard_pool::units::hex;
-use outboard_wire::control::{Open, Opened, Process, ReadError, Reason, Refusal, Secret};
+use outboard_wire::control::{Open, Opened, Process, Reason, Refusal, Secret};
 
-use crate::channel::{Channel, GrantedDevice, Notice, Order};
+use crate::channel::{Channel, GrantedDevice, Order};
 use crate::ledger::Ledger;
-use crate::parcels::{Parcel, Parcels};
+use crate::parcels::Parcels;
 use crate::placement::Placement;
 use crate::tokens::Caller;
-use crate::turns::{self, Turns};
+use crate::turns::Turns;
 use crate::{Shared, lock, workers};
 
 /// How long a new session or an allocation waits for the memory of a program that has just ended.
-pub const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
+pub const RELEASE_TIMEOUT: Duration = LAST_CALLS.saturating_add(Duration::from_secs(5));
+/// How long a worker may go on after its client has gone. One call that never returns would keep its memory for ever.
+const LAST_CALLS: Duration = Duration::from_secs(10);
 const MAX_TEXT_CHARS: usize = 512;
 
 /// Counts up, so it orders sessions by age.
@@ -54,6 +57,8 @@ pub struct Session {
     pub worker: Option<Arc<WorkerHandle>>,
     /// Why it is being ended.
     pub ending: Option<String>,
+    /// What it has pinned or mirrored of this machine's memory.
+    host_bytes: u64,
 }
 
 pub struct WorkerHandle {
@@ -188,7 +193,8 @@ pub fn open(
     };
     let devices = gpus.iter().map(device).collect();
     let (caller, link, opened) = (caller.clone(), ticket.as_ref().map(|ticket| ticket.session), Instant::now());
-    let session = Session { id: id.clone(), caller, process, opened, keep, link, worker: None, ending: None };
+    let session =
+        Session { id: id.clone(), caller, process, opened, keep, link, worker: None, ending: None, host_bytes: 0 };
     table.sessions.insert(key, session);
     drop(table);
     let row = Row { shared: shared.clone(), key, id: id.clone(), tenant: tenant.name.clone() };
@@ -203,14 +209,15 @@ pub fn open(
     let (ours, theirs) = sockets.map(|(ours, theirs)| (OwnedFd::from(ours), OwnedFd::from(theirs))).unzip();
     let cache_bytes = shared.limits.cache_bytes;
     let file = ours.or_else(|| crate::caches::open(&shared.state_dir, &tenant.name, cache_bytes));
-    orders.send(&Order::Start { devices, credentials, grace: keep, cache_bytes }, file.as_slice()).map_err(fault)?;
+    let start = Order::Start { devices, credentials, grace: keep, cache_bytes, max_handles: shared.limits.handles };
+    orders.send(&start, file.as_slice()).map_err(fault)?;
     let worker = Arc::new(WorkerHandle { pid: process.id(), orders: Mutex::new(orders), notices });
     match lock(&shared.table).sessions.get_mut(&key) {
         Some(Session { ending: Some(why), .. }) => return Err(Refusal::new(Reason::Other, why.clone())),
         session => session.into_iter().for_each(|session| session.worker = Some(worker.clone())),
     }
     log::info!("session {id} opened by {summary}");
-    let attendant = Attendant { process, worker, row };
+    let attendant = attendant::Attendant { process, worker, row };
     crate::spawn("session", move || attendant.run()).map_err(fault)?;
 
     let ticket = Secret(serde_json::to_value(ticket).unwrap_or_default());
@@ -224,84 +231,5 @@ pub fn end_those_without_a_token(shared: &Shared) {
         // Read under the lock, or a session could open with a token that is newer than the snapshot.
         let tokens = shared.tokens.current();
         table.end_where("its token was revoked or has expired", |session| tokens.confirm(&session.caller).is_err());
-    }
-}
-
-/// The thread that answers one worker. The fields drop in this order: the process before its row.
-struct Attendant {
-    process: workers::Process,
-    worker: Arc<WorkerHandle>,
-    row: Row,
-}
-
-impl Attendant {
-    fn run(mut self) {
-        let outcome = self.answer_until_it_leaves();
-        let Row { shared, key, id, .. } = &self.row;
-        let mut table = lock(&shared.table);
-        let ordered = table.sessions.get(key).and_then(|session| session.ending.clone());
-        table.sessions.entry(*key).and_modify(|session| _ = session.ending.get_or_insert_default());
-        table.ledger.begin_closing(*key);
-        table.turns.begin_closing(*key);
-        drop(table);
-        let status = self.process.end();
-        match (ordered, outcome) {
-            (Some(why), _) => log::info!("session {id} ended: {why}"),
-            (None, Ok(None)) => log::info!("session {id} ended"),
-            (None, Ok(Some(error))) => log::warn!("session {id} ended: {}", clip(&error)),
-            (None, Err(ReadError::Io(error))) if error.kind() != ErrorKind::Other => {
-                let how = match status.map(|status| (status.signal(), status.code())) {
-                    Ok((Some(signal), _)) => format!("was killed by signal {signal}"),
-                    Ok((_, Some(code))) => format!("exited with status {code}"),
-                    _ => "vanished".into(),
-                };
-                log::warn!("session {id} ended: its worker {how}");
-            }
-            (None, Err(error)) => log::warn!("session {id} ended, as its worker misbehaved: {error}"),
-        }
-    }
-
-    /// Returns the error that the worker left with, if any.
-    fn answer_until_it_leaves(&self) -> Result<Option<String>, ReadError> {
-        let (Row { shared, key: session, tenant, .. }, channel) = (&self.row, &self.worker.notices);
-        let (session, table) = (*session, || lock(&shared.table));
-        loop {
-            let (notice, files) = channel.receive()?;
-            match notice {
-                Notice::RequestMemory { device, need_bytes, want_bytes } => {
-                    channel.tell(&turns::request_memory(shared, session, device, need_bytes, want_bytes))?;
-                }
-                Notice::ReturnMemory { device, bytes } => turns::return_memory(shared, session, device, bytes),
-                Notice::AvailableMemory { device } => {
-                    let bytes = table().ledger.available_bytes(session, device);
-                    channel.tell(&bytes)?;
-                }
-                Notice::EvictableMemory { device } => {
-                    let bytes = table().ledger.evictable_bytes(session, device);
-                    channel.tell(&bytes)?;
-                }
-                Notice::FixMemory { device, bytes } => {
-                    channel.tell(&turns::fix_memory(shared, session, device, bytes))?
-                }
-                Notice::Status(status) => turns::hear(shared, session, &status),
-                Notice::Publish { note } => {
-                    let key = outboard_pool::random()?;
-                    let published = table().parcels.publish(tenant, session, key, Parcel { files, note });
-                    channel.tell(&published.then_some(key))?;
-                }
-                Notice::Withdraw { key } => {
-                    let parcel = table().parcels.withdraw(tenant, session, key);
-                    drop(parcel);
-                }
-                Notice::Fetch { key } => {
-                    let owner = table().parcels.owner(tenant, key);
-                    owner.into_iter().for_each(|owner| table().turns.join(session, owner));
-                    let parcel = table().parcels.fetch(tenant, key);
-                    let parcel = parcel.as_deref();
-                    channel.send(&parcel.map(|it| &it.note), parcel.map_or(&[][..], |it| &it.files))?;
-                }
-                Notice::Leaving { error } => return Ok(error),
-            }
-        }
     }
 }

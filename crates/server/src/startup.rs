@@ -13,6 +13,7 @@ use outboard_pool::units::{Size, show_bytes};
 use outboard_wire::control::Card;
 use rustix::process::{Resource, Rlimit};
 
+use crate::audit::Source;
 use crate::door::Door;
 use crate::ledger::{Budget, Ledger};
 use crate::sessions::Table;
@@ -53,8 +54,18 @@ pub enum StartError {
 }
 
 pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
-    let Config { state_dir, listen, advertise, gpu_memory, worker: mut setup, launcher, meter, limits, sharing } =
-        config;
+    let Config {
+        state_dir,
+        listen,
+        advertise,
+        gpu_memory,
+        worker: mut setup,
+        launcher,
+        meter,
+        simulated_holders,
+        limits,
+        sharing,
+    } = config;
     // Each session takes a few descriptors, and memory shared between processes takes many.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -75,8 +86,15 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     }
 
     let (simulated, sandbox) = (setup.simulation.is_some(), setup.sandbox.clone());
-    let nursery = Nursery::start(launcher, setup)?;
-    let inventory = nursery.probe().map_err(if simulated { StartError::Simulator } else { StartError::NoDriver })?;
+    let (nursery, simulated_memory) = Nursery::start(launcher, setup)?;
+    let (probe, inventory) =
+        nursery.probe().map_err(if simulated { StartError::Simulator } else { StartError::NoDriver })?;
+    let monitor = crate::monitor::Monitor::new(meter);
+    let source = simulated_memory.map_or(Source::Nvml, |file| Source::Simulator(file.into(), simulated_holders));
+    // A server with no port is private to one program, which has nobody to cheat.
+    let (pid, audited) = (probe.process.id(), if tcp.is_some() { &inventory.cards[..] } else { &[] });
+    let shown_alive = source.shows(&monitor, audited, pid);
+    drop(probe);
     let budgets = inventory.cards.iter().enumerate().map(|(gpu, card)| match inventory.free_bytes.get(gpu) {
         Some(free_bytes) => {
             let held_bytes = if crate::channel::spare_holds_context(&inventory.cards) { CONTEXT_BYTES } else { 0 };
@@ -91,6 +109,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         crate::confinement::settle(&nursery, &sandbox, &inventory).map_err(StartError::Sandbox)?;
     }
 
+    let audited = crate::audit::auditable(&shown_alive, &source.shows(&monitor, audited, pid));
     state_dir.save_record(&record)?;
     let path = state_dir.socket();
     let unix = bind_unix(&path).map_err(|cause| StartError::Socket { path, cause })?;
@@ -102,13 +121,15 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         cuda_version: inventory.cuda_version,
         cards: inventory.cards,
         limits,
+        host_bytes: crate::spill::host_memory()?.0,
         tokens,
         nursery,
-        monitor: crate::monitor::Monitor::new(meter),
+        monitor,
         table,
         changed: Condvar::new(),
     });
     crate::turns::keep_time(shared.clone())?;
+    crate::audit::start(shared.clone(), source, audited)?;
     // A server with no port is private to one program, and its folder goes when that ends.
     if tcp.is_some() {
         crate::history::record(&shared)?;

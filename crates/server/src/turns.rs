@@ -111,7 +111,7 @@ impl Turns {
 
 impl Table {
     /// Sets aside the disk that the ledger's promises need. False if it is full.
-    fn provide_spill(&mut self) -> bool {
+    pub fn provide_spill(&mut self) -> bool {
         let Some(spill) = &mut self.turns.spill else { return true };
         let provided = spill.provide(&self.ledger.swap_by_session());
         self.ledger.swap_bytes = spill.capacity_bytes();
@@ -119,7 +119,7 @@ impl Table {
         provided.inspect_err(|error| log::debug!("cannot set space aside to spill to: {error}")).is_ok()
     }
 
-    fn pass_on_promises(&mut self, session: SessionKey) {
+    pub fn pass_on_promises(&mut self, session: SessionKey) {
         for (device, holding) in self.ledger.holdings(session).iter().enumerate() {
             self.turns.scheduler.promise(id(session), device, holding.promised_bytes(), holding.floor_bytes());
         }
@@ -199,6 +199,15 @@ pub fn fix_memory(shared: &Shared, session: SessionKey, device: usize, bytes: u6
     table.provide_spill();
     table.pass_on_promises(session);
     (fixed, settle(table, Some(session)))
+}
+
+pub fn declare_overhead(shared: &Shared, session: SessionKey, device: usize, bytes: u64) -> bool {
+    let mut table = lock(&shared.table);
+    let agreed = table.ledger.declare_overhead(session, device, bytes);
+    table.provide_spill();
+    table.pass_on_promises(session);
+    settle(table, None);
+    agreed
 }
 
 pub fn return_memory(shared: &Shared, session: SessionKey, device: usize, bytes: u64) {

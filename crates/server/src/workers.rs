@@ -82,17 +82,21 @@ enum Job {
 pub struct Nursery(Sender<Job>);
 
 impl Nursery {
-    pub fn start(launcher: Launcher, setup: Setup) -> io::Result<Nursery> {
+    /// With a simulation, it also returns the file in which that counts memory.
+    pub fn start(launcher: Launcher, setup: Setup) -> io::Result<(Nursery, Option<OwnedFd>)> {
         let counts = || rustix::fs::memfd_create("outboard-simulated-memory", rustix::fs::MemfdFlags::CLOEXEC);
         let simulated_memory = setup.simulation.is_some().then(counts).transpose()?;
+        let copy = simulated_memory.as_ref().map(OwnedFd::try_clone).transpose()?;
         let (jobs, inbox) = mpsc::channel();
         crate::spawn("nursery", move || Breeder { launcher, setup, simulated_memory }.work(&inbox))?;
-        Ok(Nursery(jobs))
+        Ok((Nursery(jobs), copy))
     }
 
     /// Finds the GPUs with a worker that is outside the sandbox, as the driver may first have to make its devices.
-    pub fn probe(&self) -> Started {
-        self.fetch(Purpose::Probe)?.started()
+    /// It holds a context on each until it is dropped.
+    pub fn probe(&self) -> Result<(Worker, Inventory), String> {
+        let mut worker = self.fetch(Purpose::Probe)?;
+        worker.started().map(|inventory| (worker, inventory))
     }
 
     /// Tries the driver out with a worker in this sandbox, or in none.

@@ -179,6 +179,8 @@ impl Worker {
             self.handles.vacant(Kind::Function, id)?;
             self.handles.insert(id, function as usize, [code, self.current]);
             self.programs.layouts.insert(id, info.params.clone());
+            self.overhead
+                .note_function(id, info.attributes[CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES as usize].unwrap_or(0) as u64);
         }
         self.answer(info)
     }

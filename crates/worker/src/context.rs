@@ -103,9 +103,13 @@ impl Worker {
         let (driver, ordinal) = (self.driver, self.ordinal(device)?);
         self.memory.admit_context(device)?;
         let raw = match kind {
-            ContextKind::Primary => made!(driver, cuDevicePrimaryCtxRetain(_, ordinal))?,
+            ContextKind::Primary => {
+                self.with_context(id, device, || made!(driver, cuDevicePrimaryCtxRetain(_, ordinal)))?
+            }
             // How a thread waits is the client's business.
-            ContextKind::Created { flags } => made!(driver, cuCtxCreate_v2(_, flags & !CU_CTX_SCHED_MASK, ordinal))?,
+            ContextKind::Created { flags } => {
+                self.with_context(id, device, || made!(driver, cuCtxCreate_v2(_, flags & !CU_CTX_SCHED_MASK, ordinal)))?
+            }
             ContextKind::Green { id: green_id, resources, flags } => {
                 self.handles.vacant(Kind::GreenContext, green_id)?;
                 let resources = self.handles.get::<ResourceSet>(resources)?;
@@ -137,6 +141,7 @@ impl Worker {
         let raw = self.handles.get::<objects::Context>(id)?;
         let context = self.contexts.remove(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
         self.forget_managed_variables(id);
+        self.forget_overhead_of(id, context.device);
         context.staging.free(self.driver);
         self.handles.remove(id);
         self.programs.forget_dead(&self.handles);

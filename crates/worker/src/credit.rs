@@ -1,5 +1,7 @@
 //! What a session has been granted of each device, what it has spent, and how much of that is on the card.
 
+pub mod overhead;
+
 use outboard_abi::cuda::*;
 use outboard_sched::Usage;
 use outboard_wire::Id;

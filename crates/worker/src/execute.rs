@@ -39,6 +39,7 @@ impl Worker {
         log::trace!("{} {} -> {}", call.ticket, call.request.name(), result.err().unwrap_or(CUDA_SUCCESS));
 
         if let Err(error) = result {
+            self.explain_lack_of_handles();
             if is_sticky(error) {
                 self.poison(route.context, error, None);
             } else if !route.reply && route.captured {

@@ -142,7 +142,10 @@ type Made<O> = Found<O, false>;
 type Part<O> = Found<O, true>;
 impl<O: Object, const PART: bool> Argument for Found<O, PART> {
     type Raw = *mut *mut O::Target;
-    fn take(_: &mut Arguments<'_>) -> Outcome<Self> {
+    fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
+        if !PART {
+            from.worker.handles.check_room()?;
+        }
         Ok(Found(std::ptr::null_mut(), PhantomData))
     }
     fn raw(&mut self) -> Self::Raw {
@@ -174,6 +177,13 @@ outboard_abi::for_each_call!(dispatch);
 
 impl Worker {
     pub fn forward(&mut self, opcode: u16, stream: CUstream, bytes: &[u8]) -> Outcome {
-        dispatch(opcode, &mut Arguments { worker: self, stream, bytes, last: Id::NONE })
+        /// `cuCtxSetLimit`, which may take device memory.
+        const SET_LIMIT: u16 = 0x202;
+        let mut arguments = Arguments { worker: self, stream, bytes, last: Id::NONE };
+        if opcode == SET_LIMIT {
+            let (limit, value) = (arguments.plain()?, arguments.plain()?);
+            return self.set_limit(limit, value);
+        }
+        dispatch(opcode, &mut arguments)
     }
 }

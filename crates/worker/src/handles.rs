@@ -1,5 +1,8 @@
 //! The driver's handles behind the client's ids. Only a handle found here is ever given to the driver.
 
+use std::cell::Cell;
+
+use outboard_abi::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use outboard_wire::objects::Object;
 use outboard_wire::{Id, Kind, Map, Set};
 
@@ -18,9 +21,22 @@ pub struct Handles {
     entries: Map<Id, Entry>,
     ids: Map<usize, Id>,
     found: u64,
+    limit: usize,
+    /// Whether the limit has refused a call that has not been explained yet.
+    pub refused: Cell<bool>,
 }
 
 impl Handles {
+    pub fn with_room_for(limit: usize) -> Handles {
+        Handles { limit, ..Handles::default() }
+    }
+
+    /// Comes before each call that makes an object.
+    pub fn check_room(&self) -> Outcome {
+        self.refused.set(self.entries.len() >= self.limit);
+        if self.refused.get() { Err(CUDA_ERROR_OUT_OF_MEMORY) } else { Ok(()) }
+    }
+
     pub fn raw(&self, kind: Kind, id: Id) -> Outcome<usize> {
         self.entries.get(&id).filter(|_| id.is(kind)).map(|entry| entry.raw).ok_or(kind.invalid())
     }
@@ -39,7 +55,7 @@ impl Handles {
 
     /// Checks an id that the client made for a new object.
     pub fn vacant(&self, kind: Kind, id: Id) -> Outcome {
-        if id.is(kind) && !self.contains(id) { Ok(()) } else { Err(kind.invalid()) }
+        if id.is(kind) && !self.contains(id) { self.check_room() } else { Err(kind.invalid()) }
     }
 
     pub fn insert(&mut self, id: Id, raw: usize, owners: [Id; 2]) {

@@ -112,8 +112,17 @@ impl Host {
     }
 }
 
+/// What pinned memory costs the host. A mirror has a twin.
+fn price(len_bytes: u64, mirror: bool) -> u64 {
+    len_bytes.saturating_mul(1 + u64::from(mirror))
+}
+
 impl Worker {
     pub fn pin(&mut self, address: u64, len_bytes: u64, mirror: bool) -> Outcome {
+        self.with_host_memory(price(len_bytes, mirror), |worker| worker.map_and_register(address, len_bytes, mirror))
+    }
+
+    fn map_and_register(&mut self, address: u64, len_bytes: u64, mirror: bool) -> Outcome {
         let host = &mut self.host;
         let end = address.saturating_add(len_bytes);
         if address < host.range.start || end > host.range.end || !(address | len_bytes).is_multiple_of(8) {
@@ -146,7 +155,9 @@ impl Worker {
     }
 
     pub fn unpin(&mut self, address: u64) -> Outcome {
-        let pages = pages(address, self.host.pinned.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?);
+        let len_bytes = self.host.pinned.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let pages = pages(address, len_bytes);
+        self.free_host_memory(price(len_bytes, self.host.mirrors.contains_key(&address)));
         self.host.forget_mirror(address);
         let unregistered = cu!(self.driver, cuMemHostUnregister(pages.start as _));
         fence_off(pages, true).and(unregistered)

@@ -140,7 +140,10 @@ impl Worker {
         let physical = Physical { handle: 0, len_bytes, properties: Some(wanted), away: false, fixed: false };
         let (payer, price) = (physical.payer(), i64::try_from(len_bytes).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?);
         payer.map_or(Ok(()), |device| self.charge(device, price))?;
-        let handle = self.create_handle(len_bytes, wanted);
+        let handle = match payer {
+            Some(_) => self.create_handle(len_bytes, wanted),
+            None => self.with_host_memory(len_bytes, |worker| worker.create_handle(len_bytes, wanted)),
+        };
         let handle = handle.inspect_err(|_| _ = payer.map(|device| self.charge(device, -price)))?;
         Ok(Physical { handle, ..physical })
     }
@@ -149,7 +152,10 @@ impl Worker {
         if !physical.away {
             cu!(self.driver, cuMemRelease(physical.handle))?;
         }
-        let Some(device) = physical.payer() else { return Ok(()) };
+        let Some(device) = physical.payer() else {
+            physical.properties.inspect(|_| self.free_host_memory(physical.len_bytes));
+            return Ok(());
+        };
         if physical.away {
             self.swap.forget(device, piece);
             self.memory.account(device)?.away_bytes -= physical.len_bytes;

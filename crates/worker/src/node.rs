@@ -89,6 +89,7 @@ impl Worker {
     }
 
     pub fn add_node(&mut self, graph: Id, edges: &Edges, wanted: &NodeParams) -> Outcome {
+        self.handles.check_room()?;
         self.host_nodes.exist |= matches!(wanted, NodeParams::Host { .. });
         let (raw, mut edges) = (self.handles.get::<Graph>(graph)?, self.raw_edges(edges)?);
         let (after, data, count) = edges.raw();

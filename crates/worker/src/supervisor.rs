@@ -11,6 +11,7 @@ pub struct Grant {
     pub devices: Vec<GrantedDevice>,
     /// The file of the tenant's cache, and how many bytes it may hold.
     pub cache: Option<(std::fs::File, u64)>,
+    pub max_handles: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -43,6 +44,10 @@ pub trait Supervisor: Send {
     fn evictable_memory(&mut self, device: usize) -> u64;
     /// Asks to keep a context, and this much of the granted memory, on the card for good. Less is never refused.
     fn fix_memory(&mut self, device: usize, bytes: u64) -> bool;
+    /// Asks that the driver may hold this much of a device for stacks, heaps and further contexts. Less is never refused.
+    fn declare_overhead(&mut self, device: usize, bytes: u64) -> bool;
+    /// Asks to hold this much of the host's memory in all. Less is never refused. An error is a line for the user.
+    fn hold_host_memory(&mut self, bytes: u64) -> Result<(), String>;
     /// Does not wait for an answer, which comes through [`crate::post_terms`].
     fn report(&mut self, status: &Status);
     /// Keeps a parcel until it is withdrawn or this session ends.

@@ -1,5 +1,7 @@
 //! All that a worker knows of its session.
 
+mod limits;
+
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -9,9 +11,11 @@ use outboard_wire::request::{Request, Route};
 use outboard_wire::{Id, Map, frame};
 use serde::Serialize;
 
+use self::limits::Limits;
 use crate::callback::HostNodes;
 use crate::code::Programs;
 use crate::context::Context;
+use crate::credit::overhead::Overhead;
 use crate::gate::Gate;
 use crate::handles::Handles;
 use crate::host::Host;
@@ -51,6 +55,8 @@ pub struct Worker {
     pub streams: Map<Id, Stream>,
     pub progress: Progress,
     pub memory: Memory,
+    pub overhead: Overhead,
+    pub limits: Limits,
     pub gate: Gate,
     pub swap: Swap,
     pub host: Host,
@@ -80,9 +86,11 @@ impl Worker {
             memory: Memory::new(&grant),
             gate: Gate::new(grant.devices.len()),
             swap: Swap::new(),
+            overhead: Overhead::default(),
+            limits: Limits::default(),
+            handles: Handles::with_room_for(grant.max_handles),
             grant,
             supervisor,
-            handles: Handles::default(),
             contexts: Map::default(),
             current: Id::NONE,
             streams: Map::default(),

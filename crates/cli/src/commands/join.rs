@@ -27,9 +27,15 @@ pub struct Args {
     /// For ssh://, options of `outboard serve`
     #[arg(last = true, value_name = "SERVE OPTIONS")]
     serve: Vec<String>,
+    /// The address is the near end of a tunnel, which this process is to keep open
+    #[arg(long, hide = true)]
+    keep_tunnel: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    if args.keep_tunnel {
+        return ssh::keep_open(&args.address.parse()?).map(|()| ExitCode::SUCCESS);
+    }
     let mut text = args.address.clone();
     if text == "-" {
         text.clear();
@@ -37,7 +43,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     // A damaged pool file is found before anything is set up.
     Saved::load()?.addresses()?;
-    let text = text.trim_matches(|c: char| c.is_whitespace() || "\"'".contains(c));
+    let text = outboard_link::unwrap_pasted(&text);
     let (address, entry) = if text.starts_with("ssh://") {
         by_ssh(&Machine::new(&args.ssh, text)?, &args)?
     } else {
@@ -61,6 +67,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok::<_, PoolError>(replaced)
     })?;
     replaced.iter().for_each(close_tunnel);
+    ssh::open_tunnels(std::slice::from_ref(&address));
 
     let through = entry.tunnel.map_or(String::new(), |tunnel| format!(", a tunnel through {}", tunnel.destination));
     output::line(format!("Joined {address}{through}"))?;

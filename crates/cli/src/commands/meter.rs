@@ -10,7 +10,7 @@ use anyhow::Result;
 use libloading::Library;
 use outboard_abi::nvml::*;
 use outboard_pool::units::show_uuid;
-use outboard_server::channel::Channel;
+use outboard_server::channel::{Channel, Question};
 use outboard_wire::nvml::{DriverVersions, FIELDS, Getter, MAX_ITEMS, Param, Read, Reading, TEXT_BYTES, versioned_len};
 
 #[derive(clap::Args)]
@@ -33,9 +33,14 @@ pub fn run(_: Args) -> Result<ExitCode> {
     let (uuids, _): (Vec<[u8; 16]>, _) = channel.receive()?;
     let nvml = Nvml::open(&uuids);
     channel.tell(&nvml.as_ref().and_then(Nvml::versions))?;
-    while let Ok((read, _)) = channel.receive::<Read>() {
-        let reading = nvml.as_ref().map_or(Err(NVML_ERROR_NOT_SUPPORTED), |nvml| nvml.read(&read));
-        channel.tell(&reading.unwrap_or_else(Reading::failed))?;
+    while let Ok((question, _)) = channel.receive() {
+        match question {
+            Question::Read(read) => {
+                let reading = nvml.as_ref().map_or(Err(NVML_ERROR_NOT_SUPPORTED), |nvml| nvml.read(&read));
+                channel.tell(&reading.unwrap_or_else(Reading::failed))?;
+            }
+            Question::Holders(gpu) => channel.tell(&nvml.as_ref().and_then(|nvml| nvml.holders(gpu)))?,
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -171,6 +176,18 @@ impl Nvml {
             bytes
         });
         Ok(Reading { result, outputs: outputs.collect() })
+    }
+
+    /// `None` also where NVML lists processes without their memory, as under WSL.
+    fn holders(&self, gpu: usize) -> Option<Vec<(u32, u64)>> {
+        /// Far more processes than there is room for contexts on a GPU.
+        const ROOM: u32 = 4096;
+        let (mut count, mut list) = (ROOM, vec![nvmlProcessInfo_t::default(); ROOM as usize]);
+        let arguments = [self.device(gpu as u64).ok()?, (&raw mut count) as u64, list.as_mut_ptr() as u64];
+        // SAFETY: NVML's own handle, and a count of the records that the list has room for.
+        unsafe { self.call("nvmlDeviceGetComputeRunningProcesses_v3", &arguments) }.eq(&NVML_SUCCESS).then_some(())?;
+        let known = |it: &nvmlProcessInfo_t| (it.usedGpuMemory != u64::MAX).then_some((it.pid, it.usedGpuMemory));
+        list.iter().take(count as usize).map(known).collect()
     }
 
     fn fields(&self, numbers: &[u64]) -> Result<Reading, nvmlReturn_t> {

@@ -48,6 +48,12 @@ pub struct Args {
     /// The most sessions of one tenant at once
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     max_tenant_sessions: u32,
+    /// The most of this machine's memory that one tenant may hold as pinned and managed memory, such as 32G or 25%
+    #[arg(long, value_name = "SIZE", default_value = "90%")]
+    max_host_memory: Size,
+    /// The most events, streams, functions, graph nodes and other handles that one process may have
+    #[arg(long, value_name = "N", default_value_t = 4_000_000, value_parser = clap::value_parser!(u32).range(100..))]
+    max_handles: u32,
     /// The longest that a session may outlive its connection
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
     max_keep: Duration,
@@ -213,12 +219,15 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
         worker,
         launcher: Box::new(move || crate::worker::command(&setup)),
         meter: Box::new(super::meter::command),
+        simulated_holders: outboard_sim::holders,
         sharing: args.sharing.into(),
         limits: Limits {
             sessions: args.max_sessions as usize,
             sessions_per_tenant: args.max_tenant_sessions as usize,
             keep: args.max_keep.max(Duration::from_secs(1)),
             cache_bytes: args.cache,
+            host_memory: args.max_host_memory,
+            handles: args.max_handles as usize,
         },
     })?;
     let (mut signals, stopper) = (signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?, server.clone());

@@ -8,7 +8,6 @@ mod trial;
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 pub use inventory::check;
@@ -68,13 +67,13 @@ fn live() -> Result<()> {
     let orders = Channel::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let (setup, files) = orders.receive::<Setup>().context("a worker is started by a server, not by hand")?;
     let mut files = files.into_iter();
-    let notices = Arc::new(Channel::from(files.next().context("the server sent no socket")?));
+    let notices = supervisor::Server::new(files.next().context("the server sent no socket")?.into());
 
     let started = start(&setup, files.next(), server);
     let report: Started =
         started.as_ref().map(|(_, inventory)| inventory.clone()).map_err(|error| format!("{error:#}"));
     // Each of these means that the server has no more use for this worker.
-    let (Ok(()), Ok((driver, _)), false) = (notices.tell(&report), started, setup.probe || setup.trial) else {
+    let (Ok(()), Ok((driver, _))) = (notices.tell(&report), started) else {
         return Ok(());
     };
     let Ok((order, files)) = orders.receive() else { return Ok(()) };
@@ -119,9 +118,9 @@ fn serve(
     order: Order,
     mut files: Vec<OwnedFd>,
     orders: Channel,
-    notices: Arc<Channel>,
+    notices: supervisor::Server,
 ) -> Result<()> {
-    let Order::Start { devices, credentials, grace, cache_bytes } = order else {
+    let Order::Start { devices, credentials, grace, cache_bytes, max_handles } = order else {
         bail!("the first order was not to start")
     };
     let (link, acceptor) = match credentials {
@@ -130,27 +129,20 @@ fn serve(
     }
     .context("cannot make the link")?;
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
-    let bell = link.bell.clone();
-    std::thread::Builder::new().name("watchdog".into()).spawn(move || leave_after_the_client(&bell))?;
+    // The dispatcher sees that its client has gone only after all the calls that it left.
+    let (bell, server) = (link.bell.clone(), notices.clone());
+    std::thread::Builder::new().name("watchdog".into()).spawn(move || {
+        bell.await_end();
+        server.tell(&Notice::Finishing)
+    })?;
     let devices = devices.iter().map(|it| GrantedDevice {
         ordinal: it.ordinal,
         memory_bytes: it.memory_bytes,
         context_bytes: it.context_bytes,
     });
-    let grant = Grant { devices: devices.collect(), cache: files.pop().map(|file| (file.into(), cache_bytes)) };
-    outboard_worker::serve(driver, link, grant, Box::new(supervisor::Server(notices))).map_err(|error| anyhow!(error))
-}
-
-/// The dispatcher sees that its client has gone only between calls. One call that never returns would keep the session's
-/// memory for ever.
-fn leave_after_the_client(bell: &outboard_link::Bell) {
-    const LAST_CALLS: std::time::Duration = std::time::Duration::from_secs(10);
-    while !bell.has_ended() {
-        std::thread::sleep(std::time::Duration::from_secs(1));
-    }
-    std::thread::sleep(LAST_CALLS);
-    log::warn!("a worker is still in a call {} s after its client has gone, and gives up", LAST_CALLS.as_secs());
-    exit(1)
+    let cache = files.pop().map(|file| (file.into(), cache_bytes));
+    let grant = Grant { devices: devices.collect(), cache, max_handles };
+    outboard_worker::serve(driver, link, grant, Box::new(notices)).map_err(|error| anyhow!(error))
 }
 
 fn obey(orders: &Channel, acceptor: Option<Acceptor>) {

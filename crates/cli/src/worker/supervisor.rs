@@ -1,17 +1,36 @@
 //! A session's questions to the server. If the server has gone, nothing is granted, and the process is about to end.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use outboard_server::channel::{Channel, Notice, Status, Terms};
 use outboard_worker::{Parcel, ParcelKey, Supervisor};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub struct Server(pub Arc<Channel>);
+/// Any thread may tell, but only the dispatcher asks.
+#[derive(Clone)]
+pub struct Server {
+    channel: Arc<Channel>,
+    sending: Arc<Mutex<()>>,
+}
 
 impl Server {
+    pub fn new(channel: Channel) -> Server {
+        Server { channel: Arc::new(channel), sending: Arc::default() }
+    }
+
+    fn send(&self, message: &impl Serialize, files: &[OwnedFd]) -> std::io::Result<()> {
+        let _alone = self.sending.lock();
+        self.channel.send(message, files)
+    }
+
+    pub fn tell(&self, message: &impl Serialize) -> std::io::Result<()> {
+        self.send(message, &[])
+    }
+
     fn ask<T: DeserializeOwned + Default>(&mut self, notice: Notice, files: &[OwnedFd]) -> (T, Vec<OwnedFd>) {
-        self.0.send(&notice, files).ok().and_then(|()| self.0.receive().ok()).unwrap_or_default()
+        self.send(&notice, files).ok().and_then(|()| self.channel.receive().ok()).unwrap_or_default()
     }
 
     /// The allowance comes with the answer, so that a program which fits never waits for it.
@@ -28,7 +47,7 @@ impl Supervisor for Server {
     }
 
     fn return_memory(&mut self, device: usize, bytes: u64) {
-        let _ = self.0.tell(&Notice::ReturnMemory { device, bytes });
+        let _ = self.tell(&Notice::ReturnMemory { device, bytes });
     }
 
     fn available_memory(&mut self, device: usize) -> u64 {
@@ -43,8 +62,16 @@ impl Supervisor for Server {
         self.ask_with_terms(Notice::FixMemory { device, bytes })
     }
 
+    fn declare_overhead(&mut self, device: usize, bytes: u64) -> bool {
+        self.ask(Notice::Overhead { device, bytes }, &[]).0
+    }
+
+    fn hold_host_memory(&mut self, bytes: u64) -> Result<(), String> {
+        self.ask::<Option<_>>(Notice::HostMemory { bytes }, &[]).0.unwrap_or(Err("the server has gone".into()))
+    }
+
     fn report(&mut self, status: &Status) {
-        let _ = self.0.tell(&Notice::Status(status.clone()));
+        let _ = self.tell(&Notice::Status(status.clone()));
     }
 
     fn publish(&mut self, parcel: Parcel) -> Option<ParcelKey> {
@@ -52,7 +79,7 @@ impl Supervisor for Server {
     }
 
     fn withdraw(&mut self, key: ParcelKey) {
-        let _ = self.0.tell(&Notice::Withdraw { key });
+        let _ = self.tell(&Notice::Withdraw { key });
     }
 
     fn fetch(&mut self, key: ParcelKey) -> Option<Parcel> {

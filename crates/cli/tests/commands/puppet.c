@@ -5,6 +5,9 @@
 //   use=N      makes device N current
 //   memory     free and total MiB
 //   hold=MIB   allocates, and keeps it
+//   pin=MIB    allocates pinned memory, and keeps it until "unpin"; managed=MIB does so for managed memory
+//   heap=MIB   sets the size of the device heap; stack=KIB sets that of each thread's stack
+//   graphs=N   makes N empty graphs, and events=N makes N events
 //   check      copies a pattern to the device and back
 #include <dlfcn.h>
 #include <stdio.h>
@@ -60,7 +63,13 @@ static int check(void) {
     return memcmp(sent, received, sizeof sent) ? -1 : 0;
 }
 
+static int set_limit(int which, size_t value) {
+    CALL(cuCtxSetLimit, (int, size_t), which, value);
+    return 0;
+}
+
 static int perform(const char *order) {
+    static void *pinned;
     size_t number, free_bytes, total_bytes;
     Address address;
     if (!strcmp(order, "ids")) return ids();
@@ -70,6 +79,28 @@ static int perform(const char *order) {
         CALL(cuMemAlloc_v2, (Address *, size_t), &address, number << 20);
         CALL(cuCtxSynchronize, (void));
         return 0;
+    }
+    if (sscanf(order, "pin=%zu", &number) == 1) {
+        CALL(cuMemHostAlloc, (void **, size_t, unsigned), &pinned, number << 20, 0);
+        return 0;
+    }
+    if (!strcmp(order, "unpin")) {
+        CALL(cuMemFreeHost, (void *), pinned);
+        return 0;
+    }
+    if (sscanf(order, "managed=%zu", &number) == 1) {
+        CALL(cuMemAllocManaged, (Address *, size_t, unsigned), &address, number << 20, 1);
+        return 0;
+    }
+    if (sscanf(order, "heap=%zu", &number) == 1) return set_limit(2, number << 20);
+    if (sscanf(order, "stack=%zu", &number) == 1) return set_limit(0, number << 10);
+    if (sscanf(order, "graphs=%zu", &number) == 1) {
+        for (void *graph; number--;) CALL(cuGraphCreate, (void **, unsigned), &graph, 0);
+        return 0;
+    }
+    if (sscanf(order, "events=%zu", &number) == 1) {
+        for (void *event; number--;) CALL(cuEventCreate, (void **, unsigned), &event, 0);
+        return check();
     }
     if (strcmp(order, "memory")) abort();
     CALL(cuMemGetInfo_v2, (size_t *, size_t *), &free_bytes, &total_bytes);

@@ -11,7 +11,7 @@ const SSHD: &str = "/usr/sbin/sshd";
 /// The other machine: an sshd, and a folder for what is installed there.
 struct Remote<'a> {
     world: &'a World,
-    _sshd: Running,
+    sshd: Option<Running>,
     port: u16,
 }
 
@@ -39,9 +39,31 @@ impl Remote<'_> {
         fs::write(world.path("sshd_config"), server)
             .and_then(|()| fs::write(world.path("ssh_config"), client))
             .unwrap();
-        let sshd = world.command(SSHD).args(["-D", "-e", "-f", &world.path("sshd_config")]).start();
-        eventually("sshd listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-        Some(Remote { world, _sshd: sshd, port })
+        let mut remote = Remote { world, sshd: None, port };
+        remote.start_sshd();
+        Some(remote)
+    }
+
+    fn start_sshd(&mut self) {
+        self.sshd = Some(self.world.command(SSHD).args(["-D", "-e", "-f", &self.world.path("sshd_config")]).start());
+        eventually("sshd listens", || TcpStream::connect(("127.0.0.1", self.port)).is_ok());
+    }
+
+    /// Joins a server that only a tunnel reaches, and returns the tunnel's near end.
+    fn join_by_tunnel(&self) -> String {
+        let (closed, _held) = dead_port();
+        let joined = self.join(&format!("--simulate 1 --advertise 127.0.0.1:{closed}")).ok();
+        assert_has(&joined, &["a tunnel through ssh://"]);
+        self.world.outboard("servers --json").json()["servers"][0]["server"].as_str().unwrap().into()
+    }
+
+    fn tunnel_file(&self, near_end: &str, extension: &str) -> String {
+        self.world.path(&format!(".config/outboard/ssh-{}{extension}", near_end.split_once(':').unwrap().1))
+    }
+
+    fn drop_tunnel(&self, near_end: &str) {
+        let socket = self.tunnel_file(near_end, "");
+        self.world.command("ssh").args(["-F", "none", "-S", &socket, "-O", "exit", "127.0.0.1"]).ok();
     }
 
     fn destination(&self) -> String {
@@ -87,26 +109,31 @@ fn join_sets_up_a_server_and_dials_it_directly_if_it_can() {
     assert_eq!(world.outboard("gpus --json").json()["gpus"].as_array().unwrap().len(), 2);
 }
 
+/// Whether a process holds the lock of a tunnel's keeper.
+fn is_held(lock: &fs::File) -> bool {
+    lock.try_lock().map(|()| lock.unlock().unwrap()).is_err()
+}
+
 #[test]
 fn with_no_open_port_join_tunnels_and_the_tunnel_comes_back() {
     let world = World::new();
-    let Some(remote) = Remote::start(&world) else { return };
-    let (closed, _held) = dead_port();
-    assert_has(
-        &remote.join(&format!("--simulate 1 --advertise 127.0.0.1:{closed}")).ok(),
-        &["a tunnel through ssh://"],
-    );
-    let near_end = world.outboard("servers --json").json()["servers"][0]["server"].as_str().unwrap().to_owned();
+    let Some(mut remote) = Remote::start(&world) else { return };
+    let near_end = remote.join_by_tunnel();
     assert_ne!(near_end, remote.listens_on());
     assert_eq!(world.run("", "check").ok(), "ok\nok\n");
 
-    let socket = world.path(&format!(".config/outboard/ssh-{}", near_end.split_once(':').unwrap().1));
-    world.command("ssh").args(["-F", "none", "-S", &socket, "-O", "exit", "127.0.0.1"]).ok();
-    eventually("the tunnel is closed", || TcpStream::connect(&near_end).is_err());
+    // While no program needs it, nothing goes on trying a machine that is down. The next command does.
+    let keeper = fs::File::open(remote.tunnel_file(&near_end, ".keeper")).unwrap();
+    eventually("the tunnel has a keeper", || is_held(&keeper));
+    remote.sshd = None;
+    remote.drop_tunnel(&near_end);
+    eventually("the keeper gives up", || !is_held(&keeper));
+    remote.start_sshd();
     assert_eq!(world.run("", "check").ok(), "ok\nok\n");
+    assert!(is_held(&keeper));
 
     world.outboard(&format!("leave {}", remote.destination())).ok();
-    eventually("the tunnel is closed for good", || TcpStream::connect(&near_end).is_err());
+    eventually("the tunnel is closed for good", || !is_held(&keeper) && TcpStream::connect(&near_end).is_err());
 }
 
 #[test]

@@ -156,3 +156,29 @@ fn what_a_client_says_of_itself_stays_text() {
         assert!(!text.contains('\u{1b}') && !text.contains(token_of(&address)));
     }
 }
+
+#[test]
+fn tokens_the_key_and_the_pool_file_are_whole_wherever_a_command_is_killed() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let (address, start) = (server.token("ada"), std::time::Instant::now());
+    world.outboard(&format!("join {address}")).ok();
+    let whole_run = start.elapsed();
+    for step in 0..40 {
+        let fresh = format!("--state-dir fresh{step} --advertise x.invalid:1");
+        let makers = [
+            server.outboard(&format!("token create t{step}")),
+            world.outboard(&format!("token create first {fresh}")),
+            world.outboard(&format!("join {address}")),
+        ];
+        let running = makers.map(|mut command| command.start());
+        std::thread::sleep(whole_run * step / 25);
+        running.iter().for_each(|command| signal(command.pid(), Signal::KILL));
+        let [token, ..] = running.map(Running::wait);
+        // An address that was printed works.
+        let printed = token.out.lines().flat_map(|address| ["--server", address]);
+        assert_eq!(world.outboard("gpus --json").args(printed).json()["gpus"].as_array().unwrap().len(), 1);
+        world.outboard(&format!("token create second {fresh}")).ok();
+    }
+    assert_eq!(world.run("", "check").ok(), "ok\nok\n");
+}

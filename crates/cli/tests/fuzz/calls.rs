@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
 use outboard_abi::table::CALLS;
-use outboard_link::Link;
+use outboard_link::{Address, Link};
 use outboard_wire::control::Open;
 use outboard_wire::notice::Notice;
 use outboard_wire::request::{ContextKind, Edges, NodeList, Request, Route};
@@ -27,10 +27,10 @@ const DEVICE: u64 = 0x2000_0000_0000;
 const RANGE_BYTES: u64 = 64 << 20;
 const HOST: u64 = DEVICE + RANGE_BYTES;
 const CHUNK_BYTES: u64 = 2 << 20;
-const CONTEXT: Id = Id::new(Kind::Context, 0, 1);
-const LEGACY: Id = Id::new(Kind::Stream, 0, 2);
-const STREAM: Id = Id::new(Kind::Stream, 0, 3);
-const EVENT: Id = Id::new(Kind::Event, 0, 4);
+pub const CONTEXT: Id = Id::new(Kind::Context, 0, 1);
+pub const LEGACY: Id = Id::new(Kind::Stream, 0, 2);
+pub const STREAM: Id = Id::new(Kind::Stream, 0, 3);
+pub const EVENT: Id = Id::new(Kind::Event, 0, 4);
 const CODE: Id = Id::new(Kind::Code, 0, 5);
 const FUNCTION: Id = Id::new(Kind::Function, 0, 6);
 const EXEC: Id = Id::new(Kind::GraphExec, 0, 7);
@@ -39,7 +39,7 @@ const PTX: &str = ".version 8.0\n.target sm_90\n.address_size 64\n.global .u32 s
     .visible .entry mark(.param .u64 word) { .reg .b64 a; ld.param.u64 a, [word]; st.global.u32 [a], 7; }\n\0";
 
 #[derive(Clone)]
-struct Call {
+pub struct Call {
     message: Vec<u8>,
     bulk: Vec<u8>,
 }
@@ -54,37 +54,49 @@ fn route(context: Id, stream: Id) -> Route {
     Route { context, stream, reply: true, ..Route::default() }
 }
 
-fn call(stream: Id, request: Request, bulk: &[u8]) -> Call {
+pub fn call(stream: Id, request: Request, bulk: &[u8]) -> Call {
     let in_context =
         !matches!(request, Request::Hello { .. } | Request::CreateContext { .. } | Request::Stepped { .. });
     Call { message: encoded(&(route(if in_context { CONTEXT } else { Id::NONE }, stream), request)), bulk: bulk.into() }
 }
 
-fn driver(name: &str) -> Request {
+pub fn driver(name: &str) -> Request {
     Request::Driver { opcode: CALLS.iter().find(|call| call.name == name).unwrap().opcode.unwrap() }
 }
 
-struct Session {
-    link: Link,
+pub struct Session {
+    pub link: Link,
     tickets: u64,
 }
 
 impl Session {
-    fn open(server: &Server) -> Session {
+    pub fn open(address: &str) -> Session {
         let (open, mut sockets) = (Open { gpus: vec![0], ..Open::default() }, Vec::new());
-        let mut connection = outboard_pool::Connection::open(&server.unix.parse().unwrap()).unwrap();
-        connection.ask_within(&open, PATIENCE, &mut sockets).unwrap();
-        Session { link: Link::shared_client(sockets.pop().unwrap(), PATIENCE).unwrap(), tickets: 0 }
+        let mut connection = outboard_pool::Connection::open(&address.parse().unwrap()).unwrap();
+        let ticket = connection.ask_within(&open, PATIENCE, &mut sockets).unwrap().ticket.0;
+        let link = match connection.address() {
+            Address::Tls { endpoint, .. } => {
+                Link::tls_client(endpoint, &serde_json::from_value(ticket).unwrap(), PATIENCE).unwrap()
+            }
+            _ => Link::shared_client(sockets.pop().unwrap(), PATIENCE).unwrap(),
+        };
+        Session { link, tickets: 0 }
     }
 
-    fn send(&mut self, Call { message, bulk }: &Call) {
+    /// Makes a call, and gives its result.
+    pub fn make(&mut self, stream: Id, request: Request, bulk: &[u8]) -> Option<CUresult> {
+        self.send(&call(stream, request, bulk));
+        self.reply(PATIENCE).map(|(result, _)| result)
+    }
+
+    pub fn send(&mut self, Call { message, bulk }: &Call) {
         self.tickets +=
             u64::from(!matches!(frame::decode::<(Route, _)>(&mut &message[..]), Ok((_, Request::Piece(_)))));
         let _ = self.link.writer.send(&[&(message.len() as u32).to_le_bytes(), message, bulk]);
     }
 
     /// The result of the last call and its answer, unless the session ends or patience runs out first.
-    fn reply(&mut self, patience: Duration) -> Option<(CUresult, Vec<u8>)> {
+    pub fn reply(&mut self, patience: Duration) -> Option<(CUresult, Vec<u8>)> {
         let start = Instant::now();
         while start.elapsed() < patience {
             let Some(frame) = self.link.reader.try_next().ok()? else {
@@ -104,9 +116,9 @@ impl Session {
     }
 
     /// Makes honest calls, which must all succeed. Returns them, and the numbers that mean something after them.
-    fn set_up(&mut self) -> (Vec<Call>, Vec<u64>) {
+    pub fn set_up(&mut self) -> (Vec<Call>, Vec<u64>) {
         use Request::*;
-        let mut made = Vec::new();
+        let (mut made, remote) = (Vec::new(), self.link.shared_file.is_none());
         let mut make = |stream, request: Request, bulk: &[u8]| {
             let (name, call) = (request.name(), call(stream, request, bulk));
             self.send(&call);
@@ -127,7 +139,7 @@ impl Session {
         make(none, driver("cuEventCreate"), &[&EVENT.0.to_le_bytes()[..], &[0; 4]].concat());
         make(none, AskCredit { device: 0, need_bytes: 2 * CHUNK_BYTES, want_bytes: 4 * CHUNK_BYTES }, &[]);
         make(none, Back { device: 0, address: DEVICE, chunk_bytes: CHUNK_BYTES, count: 2 }, &[]);
-        make(none, Pin { address: HOST, len_bytes: CHUNK_BYTES, mirror: false }, &[]);
+        make(none, Pin { address: HOST, len_bytes: CHUNK_BYTES, mirror: remote }, &[]);
         make(none, Pin { address: HOST + CHUNK_BYTES, len_bytes: CHUNK_BYTES, mirror: true }, &[]);
         make(none, LoadCode { id: CODE, library: false, options: Default::default() }, PTX.as_bytes());
         make(none, FindFunction { code: CODE, name: c"mark".into(), id: FUNCTION }, &[]);
@@ -222,21 +234,6 @@ fn a_patch_is_refused_or_stays_within_its_mirror() {
 }
 
 #[test]
-fn a_worker_that_is_stuck_in_a_call_leaves_after_its_client() {
-    let world = World::new();
-    let server = world.serve("s", "--simulate 1");
-    let mut session = Session::open(&server);
-    session.set_up();
-    // Destroying the context waits for a host function that the client never runs.
-    session.send(&call(STREAM, Request::HostFunction { callback: 1 }, &[]));
-    assert_eq!(session.reply(PATIENCE).unwrap().0, CUDA_SUCCESS);
-    session.send(&call(Id::NONE, Request::DestroyContext, &[]));
-    session.link.bell.close(PATIENCE);
-    eventually("the session ends", || server.sessions().is_empty());
-    assert_eq!(server.gpus()[0]["used_bytes"], 0);
-}
-
-#[test]
 fn hostile_calls_end_at_most_their_own_session() {
     let world = World::new();
     // So that a worker which believes a length fails, and does not take the machine's memory.
@@ -245,7 +242,7 @@ fn hostile_calls_end_at_most_their_own_session() {
     let mut bystander = Bystander::on(&world, &server);
     let (mut answered, mut crashes) = (0, Vec::new());
     for (case, mut dice) in Dice::for_cases(SESSIONS).enumerate() {
-        let (log_start, mut session) = (server.process.errors().len(), Session::open(&server));
+        let (log_start, mut session) = (server.process.errors().len(), Session::open(&server.unix));
         let (honest, known) = session.set_up();
         let mut last = None;
         // An urgent call is answered even while others are parked, so it shows that the worker has lived through one.

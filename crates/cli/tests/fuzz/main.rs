@@ -2,6 +2,7 @@
 //! `OUTBOARD_FUZZ_SEED` chooses other inputs or `OUTBOARD_FUZZ_SCALE` multiplies their number.
 
 mod calls;
+mod cheating;
 mod code;
 mod connections;
 mod mutate;

@@ -99,6 +99,12 @@ impl Client {
 
     /// If an address is in host memory of this session, lets the GPU reach that memory from now on.
     pub fn reach_address(&mut self, session: &Session, address: u64) -> Outcome {
+        self.reach(session, address, false)
+    }
+
+    /// With `wait`, a server that has no room refuses this call, and not the context's later work. No other thread may
+    /// know the address then.
+    pub(super) fn reach(&mut self, session: &Session, address: u64, wait: bool) -> Outcome {
         let unreached =
             |region: &&Region| region.reach == Reach::None && region.context.session.number == session.number;
         while let Some(mut region) = self.host.find(address).map(|found| found.0).filter(unreached).cloned() {
@@ -112,7 +118,10 @@ impl Client {
             let words = region.device_words();
             log::debug!("keeping {} bytes of host memory at {:#x} in step", region.len_bytes, region.address);
             let request = Request::Pin { address: words.start, len_bytes: words.end - words.start, mirror: true };
-            self.send(region.context.target(), &request, &[])?;
+            match wait {
+                true => self.ask(region.context.target(), &request)?,
+                false => self.send(region.context.target(), &request, &[])?,
+            }
             self.start_mirror(&region);
             region.reach = Reach::Mirrored;
             self.host.regions.insert(region.address, region);

@@ -13,6 +13,8 @@ use crate::prelude::*;
 
 /// No smaller than a page at either end.
 const BLOCK_BYTES: u64 = 64 << 10;
+/// Managed memory from this size on is worth a round trip, to learn whether the server has room for its mirror.
+const CONFIRMED_BYTES: u64 = 16 << 20;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static KEEP_ALL_IN_STEP: LazyLock<bool> =
@@ -127,8 +129,10 @@ impl Client {
             Reach::None => mirror::note_unreached(1),
             _ => self.host.reached += 1,
         }
+        let wait = region.source == Source::Managed && region.len_bytes >= CONFIRMED_BYTES;
         self.host.regions.insert(address, region);
-        if wanted { self.reach_address(session, address) } else { Ok(()) }
+        let reached = if wanted { self.reach(session, address, wait) } else { Ok(()) };
+        reached.inspect_err(|_| _ = self.drop_region(address))
     }
 
     /// Waits for all work that may use a region, then drops it.

@@ -32,11 +32,26 @@ impl Link {
         credentials: &ClientCredentials,
         grace: Duration,
     ) -> Result<Link, DialError> {
-        start(endpoint, credentials, grace.min(LONGEST_WAIT)).map_err(|cause| cause.at(endpoint))
+        start(endpoint, credentials, grace.min(LONGEST_WAIT), false).map_err(|cause| cause.at(endpoint))
+    }
+
+    /// The same, where `endpoint` is the near end of a tunnel that may close and be opened again. Neither end then takes
+    /// a hang-up or a refusing port for the other's death.
+    pub fn tunnelled_client(
+        endpoint: &Endpoint,
+        credentials: &ClientCredentials,
+        grace: Duration,
+    ) -> Result<Link, DialError> {
+        start(endpoint, credentials, grace.min(LONGEST_WAIT), true).map_err(|cause| cause.at(endpoint))
     }
 }
 
-fn start(endpoint: &Endpoint, credentials: &ClientCredentials, grace: Duration) -> Result<Link, DialFailure> {
+fn start(
+    endpoint: &Endpoint,
+    credentials: &ClientCredentials,
+    grace: Duration,
+    tunnelled: bool,
+) -> Result<Link, DialFailure> {
     let deadline = Instant::now() + DIAL_TIMEOUT;
     let [outbound, inbound] =
         [OUTBOUND_BYTES, INBOUND_BYTES].map(|bytes| Ring::private(bytes).map_err(DialFailure::Local));
@@ -47,6 +62,7 @@ fn start(endpoint: &Endpoint, credentials: &ClientCredentials, grace: Duration) 
         config: Pin::RawKey(credentials.worker).client_config().map_err(DialFailure::Handshake)?,
         credentials: credentials.clone(),
         grace,
+        tunnelled,
         heartbeat: (grace / 8).clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT),
         stripes: Mutex::default(),
     });
@@ -62,6 +78,7 @@ struct Dialler {
     config: Arc<ClientConfig>,
     credentials: ClientCredentials,
     grace: Duration,
+    tunnelled: bool,
     heartbeat: Duration,
     stripes: Mutex<Stripes>,
 }
@@ -81,7 +98,8 @@ impl Dialler {
         lock(&self.addresses).sort_by_key(|&address| address != answered);
         let mut connection = handshake::as_client(socket, self.config.clone(), self.credentials.session, deadline)?;
         let (report, secret) = (self.session.report(&self.session.state()), self.credentials.secret.clone());
-        let greeting = Greeting { lane, heartbeat: self.heartbeat, generation, report, secret };
+        let greeting =
+            Greeting { lane, tunnelled: self.tunnelled, heartbeat: self.heartbeat, generation, report, secret };
         connection.sealer.send(&[&greeting.to_bytes()]).map_err(DialFailure::of_exchange)?;
         log::debug!("connected to {}: generation {generation}, {lane:?}", self.session.channel.peer);
         Ok(connection)
@@ -139,6 +157,7 @@ impl Dialler {
             log::debug!("cannot reach {}: {cause}", session.channel.peer);
             match cause {
                 DialFailure::SessionGone | DialFailure::Version(_) => return Err(cause),
+                DialFailure::Refused if self.tunnelled => {}
                 DialFailure::Refused if now - *refused_since.get_or_insert(now) >= SHORT_GRACE => return Err(cause),
                 DialFailure::Refused => {}
                 _ => refused_since = None,

@@ -64,6 +64,8 @@ impl Header {
 
 pub(super) struct Greeting {
     pub lane: Lane,
+    /// The path has a tunnel, whose hang-ups say nothing of the client's life.
+    pub tunnelled: bool,
     pub heartbeat: Duration,
     pub generation: u64,
     pub report: Report,
@@ -80,6 +82,7 @@ impl Greeting {
             self.generation,
             self.report,
         ));
+        fields[1] = self.tunnelled.into();
         secret.copy_from_slice(&self.secret.0);
         bytes
     }
@@ -88,7 +91,14 @@ impl Greeting {
         let (code, heartbeat_ms, generation, report) = decode(&field(bytes, 0));
         let lane = [Lane::First, Lane::Stripe].into_iter().find(|&lane| lane as u8 == code)?;
         let heartbeat = Duration::from_millis(heartbeat_ms.into());
-        Some(Self { lane, heartbeat, generation, report, secret: Secret(field(bytes, HEADER_BYTES)) })
+        Some(Self {
+            lane,
+            tunnelled: bytes[1] & 1 != 0,
+            heartbeat,
+            generation,
+            report,
+            secret: Secret(field(bytes, HEADER_BYTES)),
+        })
     }
 }
 

@@ -1,0 +1,85 @@
+//! Chosen calls that our own client would not make, on the real worker.
+
+use outboard_abi::Plain;
+use outboard_abi::cuda::*;
+use outboard_wire::request::{ContextKind, Piece, Request};
+use outboard_wire::{Id, Kind};
+
+use crate::calls::{CONTEXT, EVENT, LEGACY, STREAM, Session, call, driver};
+use crate::world::*;
+
+const OK: Option<CUresult> = Some(CUDA_SUCCESS);
+
+/// A session whose stream stands at a host function that the client has not run.
+fn held(address: &str) -> Session {
+    let mut session = Session::open(address);
+    session.set_up();
+    assert_eq!(session.make(STREAM, Request::HostFunction { callback: 1 }, &[]), OK);
+    session
+}
+
+/// Leaves calls behind that take the worker so many seconds, as it waits one for each event that is not reached.
+fn leave_with_work(mut session: Session, seconds: usize) {
+    assert_eq!(session.make(STREAM, Request::RecordEvent { event: EVENT, flags: 0, fence: false }, &[]), OK);
+    (0..seconds).for_each(|_| session.send(&call(Id::NONE, Request::ElapsedTime { start: EVENT, end: EVENT }, &[])));
+    session.link.bell.close(PATIENCE);
+}
+
+#[test]
+fn a_worker_that_takes_memory_without_asking_is_charged_and_past_its_limit_ended() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1 --gpu-memory 2G");
+    let mut honest = world.client(&format!("--server {}", server.token("ben --memory 512M")));
+    assert_eq!(honest.ask("hold=500"), "ok");
+    let address = server.token("ada --memory 512M");
+    let mut session = Session::open(&address);
+    session.set_up();
+    let mut take_256_mib = |number| {
+        let (format, side) = (CU_AD_FORMAT_UNSIGNED_INT8, 16 << 10);
+        let shape =
+            CUDA_ARRAY3D_DESCRIPTOR { Width: side, Height: side, Depth: 0, Format: format, NumChannels: 1, Flags: 0 };
+        let arguments = [Id::new(Kind::Array, 0, number).0.bytes(), shape.bytes()].concat();
+        assert_eq!(session.make(Id::NONE, driver("cuArray3DCreate_v2"), &arguments), OK);
+    };
+    take_256_mib(100);
+    let listing = format!("gpus --json --server {address}");
+    eventually("it is charged", || world.outboard(&listing).json()["gpus"][0]["free_bytes"].as_u64() < Some(320 << 20));
+    take_256_mib(101);
+    take_256_mib(102);
+    eventually("it is ended", || server.process.errors().contains("ended: its worker held 772 MiB of GPU 0"));
+    eventually("its memory is back", || world.outboard(&listing).json()["gpus"][0]["free_bytes"] == 512 << 20);
+    assert_eq!((honest.ask("check").as_str(), server.sessions().len()), ("ok", 1));
+}
+
+#[test]
+fn a_worker_that_is_stuck_in_a_call_leaves_after_its_client() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    leave_with_work(held(&server.unix), 1000);
+    eventually("the session ends", || server.sessions().is_empty());
+    assert_has(&server.process.errors(), &["still in a call 10 s after its client"]);
+    assert_eq!(server.gpus()[0]["used_bytes"], 0);
+}
+
+#[test]
+fn an_allocation_waits_for_the_memory_of_a_worker_whose_client_has_gone() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1 --gpu-memory 1G --swap 0");
+    let mut next = world.client(&format!("--server {}", server.unix));
+    let mut session = held(&server.unix);
+    let most = Request::AskCredit { device: 0, need_bytes: 700 << 20, want_bytes: 0 };
+    assert_eq!((session.make(Id::NONE, most, &[]), next.ask("hold=700").as_str()), (OK, "error 2"));
+    leave_with_work(session, 7);
+    eventually("the server knows that the client has gone", || server.gpus()[0]["sessions"] == 1);
+    assert_eq!(server.sessions().len(), 2);
+    assert_eq!([next.ask("hold=700"), next.ask("check")], ["ok", "ok"]);
+}
+
+#[test]
+fn a_call_past_the_limit_on_size_ends_its_session_with_the_limit() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let mut session = Session::open(&server.unix);
+    assert_eq!(session.make(Id::NONE, Request::Piece(Piece::Packed { len_bytes: u32::MAX, keep: false }), &[]), None);
+    eventually("the server says why", || server.process.errors().contains("longer than the limit of 2 GiB"));
+}

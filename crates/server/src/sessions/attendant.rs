@@ -1,0 +1,139 @@
+//! Answers a worker's questions, and ends its process when it has no more.
+
+use std::io::ErrorKind;
+use std::os::unix::process::ExitStatusExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outboard_pool::units::show_bytes;
+use outboard_wire::control::ReadError;
+
+use super::{LAST_CALLS, RELEASE_TIMEOUT, Row, SessionKey, Table, WorkerHandle, clip};
+use crate::channel::Notice;
+use crate::parcels::Parcel;
+use crate::{Shared, lock, turns, workers};
+
+/// The thread that answers one worker. The fields drop in this order: the process before its row.
+pub(super) struct Attendant {
+    pub process: workers::Process,
+    pub worker: Arc<WorkerHandle>,
+    pub row: Row,
+}
+
+impl Attendant {
+    pub fn run(mut self) {
+        let outcome = self.answer_until_it_leaves();
+        let Row { shared, key, id, .. } = &self.row;
+        let mut table = lock(&shared.table);
+        let ordered = table.sessions.get(key).and_then(|session| session.ending.clone());
+        table.sessions.entry(*key).and_modify(|session| _ = session.ending.get_or_insert_default());
+        table.ledger.begin_closing(*key);
+        table.turns.begin_closing(*key);
+        drop(table);
+        let status = self.process.end();
+        match (ordered, outcome) {
+            (Some(why), _) => log::info!("session {id} ended: {why}"),
+            (None, Ok(None)) => log::info!("session {id} ended"),
+            (None, Ok(Some(error))) => log::warn!("session {id} ended: {}", clip(&error)),
+            (None, Err(ReadError::Io(error))) if error.kind() != ErrorKind::Other => {
+                let how = match status.map(|status| (status.signal(), status.code())) {
+                    Ok((Some(signal), _)) => format!("was killed by signal {signal}"),
+                    Ok((_, Some(code))) => format!("exited with status {code}"),
+                    _ => "vanished".into(),
+                };
+                log::warn!("session {id} ended: its worker {how}");
+            }
+            (None, Err(error)) => log::warn!("session {id} ended, as its worker misbehaved: {error}"),
+        }
+    }
+
+    /// Returns the error that the worker left with, if any.
+    fn answer_until_it_leaves(&self) -> Result<Option<String>, ReadError> {
+        let (Row { shared, key: session, tenant, .. }, channel) = (&self.row, &self.worker.notices);
+        let (session, table) = (*session, || lock(&shared.table));
+        let mut deadline: Option<Instant> = None;
+        loop {
+            if let Some(deadline) = deadline {
+                let left = deadline.saturating_duration_since(Instant::now());
+                channel.socket().set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
+            }
+            let received = channel.receive();
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                let seconds = LAST_CALLS.as_secs();
+                return Ok(Some(format!("a worker was still in a call {seconds} s after its client had gone")));
+            }
+            let (notice, files) = match received {
+                // The timer's ticks are coarser than the clock's.
+                Err(ReadError::Io(error)) if error.kind() == ErrorKind::WouldBlock => continue,
+                received => received?,
+            };
+            match notice {
+                Notice::RequestMemory { device, need_bytes, want_bytes } => {
+                    channel.tell(&turns::request_memory(shared, session, device, need_bytes, want_bytes))?;
+                }
+                Notice::ReturnMemory { device, bytes } => turns::return_memory(shared, session, device, bytes),
+                Notice::AvailableMemory { device } => {
+                    let bytes = table().ledger.available_bytes(session, device);
+                    channel.tell(&bytes)?;
+                }
+                Notice::EvictableMemory { device } => {
+                    let bytes = table().ledger.evictable_bytes(session, device);
+                    channel.tell(&bytes)?;
+                }
+                Notice::FixMemory { device, bytes } => {
+                    channel.tell(&turns::fix_memory(shared, session, device, bytes))?
+                }
+                Notice::Overhead { device, bytes } => {
+                    channel.tell(&turns::declare_overhead(shared, session, device, bytes))?
+                }
+                Notice::HostMemory { bytes } => channel.tell(&hold_host_memory(shared, session, tenant, bytes))?,
+                // From now on others wait for its memory, and are not refused.
+                Notice::Finishing => {
+                    deadline.get_or_insert(Instant::now() + LAST_CALLS);
+                    table().ledger.begin_closing(session);
+                }
+                Notice::Status(status) => turns::hear(shared, session, &status),
+                Notice::Publish { note } => {
+                    let key = outboard_pool::random()?;
+                    let published = table().parcels.publish(tenant, session, key, Parcel { files, note });
+                    channel.tell(&published.then_some(key))?;
+                }
+                Notice::Withdraw { key } => {
+                    let parcel = table().parcels.withdraw(tenant, session, key);
+                    drop(parcel);
+                }
+                Notice::Fetch { key } => {
+                    let owner = table().parcels.owner(tenant, key);
+                    if let Some(owner) = owner {
+                        table().turns.join(session, owner);
+                        table().ledger.note_import(session, owner);
+                    }
+                    let parcel = table().parcels.fetch(tenant, key);
+                    let parcel = parcel.as_deref();
+                    channel.send(&parcel.map(|it| &it.note), parcel.map_or(&[][..], |it| &it.files))?;
+                }
+                Notice::Leaving { error } => return Ok(error),
+            }
+        }
+    }
+}
+
+/// Lets a session hold `bytes` of this machine's memory in all, unless its tenant would pass the limit.
+fn hold_host_memory(shared: &Shared, key: SessionKey, tenant: &str, bytes: u64) -> Result<(), String> {
+    let limit_bytes = shared.limits.host_memory.of(shared.host_bytes);
+    let fits = |table: &Table, count_closing: bool| {
+        let counted = |other: SessionKey| other != key && (count_closing || !table.ledger.is_closing(other));
+        let others = table.sessions.iter().filter(|(other, it)| it.caller.tenant.name == tenant && counted(**other));
+        bytes <= limit_bytes.saturating_sub(others.map(|(_, session)| session.host_bytes).sum())
+    };
+    let mut table = shared.wait_until(RELEASE_TIMEOUT, |table| fits(table, true) || !fits(table, false));
+    if !fits(&table, true) {
+        return Err(format!(
+            "{tenant} would pass the limit of {} of pinned and managed memory on the server (serve --max-host-memory); \
+             pin less, or ask its operator for more",
+            show_bytes(limit_bytes)
+        ));
+    }
+    table.sessions.entry(key).and_modify(|session| session.host_bytes = bytes);
+    Ok(())
+}

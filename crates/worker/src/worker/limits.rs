@@ -1,0 +1,51 @@
+//! The limits on what a session takes of the server's machine. A program sees only "out of memory", so each refusal
+//! comes with a line that names the limit.
+
+use outboard_abi::cuda::*;
+use outboard_wire::notice::Notice;
+
+use crate::worker::{Outcome, Worker};
+
+#[derive(Default)]
+pub struct Limits {
+    /// Pinned, managed and mirrored memory, and what `cuMemCreate` has put on the host.
+    host_bytes: u64,
+    /// The last line, as a program may try again and again.
+    said: String,
+}
+
+impl Worker {
+    fn explain(&mut self, refusal: String) {
+        if self.limits.said != refusal {
+            self.outbox.send(&Notice::Output { stderr: true }, format!("outboard: {refusal}\n").as_bytes());
+            self.limits.said = refusal;
+        }
+    }
+
+    /// Runs `call`, which takes `bytes` of host memory if it succeeds.
+    pub fn with_host_memory<T>(&mut self, bytes: u64, call: impl FnOnce(&mut Worker) -> Outcome<T>) -> Outcome<T> {
+        let total_bytes = self.limits.host_bytes.saturating_add(bytes);
+        if let Err(refusal) = self.supervisor.hold_host_memory(total_bytes) {
+            self.explain(refusal);
+            return Err(CUDA_ERROR_OUT_OF_MEMORY);
+        }
+        self.limits.host_bytes = total_bytes;
+        call(self).inspect_err(|_| self.free_host_memory(bytes))
+    }
+
+    pub fn free_host_memory(&mut self, bytes: u64) {
+        self.limits.host_bytes = self.limits.host_bytes.saturating_sub(bytes);
+        let _ = self.supervisor.hold_host_memory(self.limits.host_bytes);
+    }
+
+    /// After a call has failed: says so if it was for want of a handle.
+    pub fn explain_lack_of_handles(&mut self) {
+        if self.handles.refused.take() {
+            self.explain(format!(
+                "this process is at the limit of {} handles (serve --max-handles); destroy the events, streams and \
+                 graphs that it no longer needs",
+                self.grant.max_handles
+            ));
+        }
+    }
+}
