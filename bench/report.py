@@ -62,7 +62,9 @@ def tables(samples: Samples) -> str:
         for name, unit in (COSTS | dict.fromkeys(RATES, "GB/s")).items()
         if name in samples
     ]
-    return f"{table(['Workload', 'local', *PATHS], workloads)}\n\n{table(['Operation', *paths], operations)}"
+    growth = [[name, spread(samples[name]["same host"])] for name in samples if name.startswith("tenfold-")]
+    heads = [["Workload", "local", *PATHS], ["Operation", *paths], ["Call", "same host"]]
+    return "\n\n".join(map(table, heads, [workloads, operations, growth]))
 
 
 def chart(samples: Samples, gpu: str) -> str:

@@ -58,7 +58,7 @@ class Rig:
     """A server, relays that add delay in front of it, and the command prefix for each path to the GPU."""
 
     def __init__(self, stack: ExitStack, options: argparse.Namespace) -> None:
-        self.stack, self.programs, self.rounds = stack, options.programs, options.rounds
+        self.stack, self.programs, self.rounds, self.turns = stack, options.programs, options.rounds, options.turns
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.samples: Samples = {}
         self.results: dict[str, dict[str, str]] = {}
@@ -114,14 +114,14 @@ class Rig:
 
     def steady(self) -> None:
         with ExitStack() as stack:
-            processes = {path: self.start(stack, path, self.rounds, STEADY) for path in self.prefixes}
+            processes = {path: self.start(stack, path, self.turns, STEADY) for path in self.prefixes}
             for path, process in processes.items():
                 self.read_turn(path, process)
             for _ in STEADY:
                 # All build their models at once, and none while another is measured.
                 with ThreadPoolExecutor(len(processes)) as pool:
                     list(pool.map(self.take_turn, processes, processes.values()))
-                for path, process in list(processes.items()) * self.rounds:
+                for path, process in list(processes.items()) * self.turns:
                     for line in self.take_turn(path, process):
                         self.record(path, line)
 
@@ -146,6 +146,12 @@ class Rig:
             if path in report.DELAYS_MS:
                 self.record(path, f"plain-tcp {self.tcp_rate(path):.3f} GB/s")
 
+    def scale(self) -> None:
+        output("nvcc", "-O2", "-arch=native", HERE / "scale.cu", "-o", self.folder / "scale")
+        for path in [path for path in self.prefixes if path == "same host"] * self.rounds:
+            for line in output(*self.prefixes[path], self.folder / "scale").splitlines():
+                self.record(path, line)
+
     def tcp_rate(self, path: str) -> float:
         """What one unencrypted stream carries on a path, from a buffer as large as micro.cu's into another."""
         source, sink = bytearray(b"x") * (256 << 20), memoryview(bytearray(b"y") * (256 << 20))
@@ -164,11 +170,12 @@ class Rig:
 
 
 def main() -> None:
-    parts = {"first-result": Rig.first_result, "steady": Rig.steady, "micro": Rig.micro}
+    parts = {"first-result": Rig.first_result, "steady": Rig.steady, "micro": Rig.micro, "scale": Rig.scale}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--outboard", type=Path, default=HERE.parent / "target/release/outboard")
     parser.add_argument("--out", type=Path, default=HERE / "speed.json", help="where the samples go")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of what takes a new process for each sample")
+    parser.add_argument("--turns", type=int, default=7, help="of each steady workload on each path")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--paths", nargs="+", choices=report.PATHS, default=report.PATHS)
     parser.add_argument("--programs", type=Path, default=HERE, help="holds workloads.py, micro.cu and the tools")

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+# The machine's speed drifts within seconds, so many short turns compare better than a few long ones.
+TURN_SECONDS = 0.7
+
 
 def await_turn() -> None:
     print("ready", flush=True)
@@ -31,7 +34,7 @@ def main(folder: str, rounds: int, names: list[str]) -> None:
             torch.cuda.empty_cache()
             torch.cuda.synchronize()
 
-    workloads.measure = in_turns
+    workloads.measure, workloads.SECONDS = in_turns, TURN_SECONDS
     for name in names:
         torch.manual_seed(0)
         await_turn()

@@ -63,10 +63,12 @@ def warm_start_costs_three_round_trips(program: str, target: Target) -> str:
 
 
 def weights_cross_the_network_once(program: str, target: Target) -> str:
-    load = [program, "load_model", "8"]
+    # The simulator's tests run unoptimised builds, so they take an eighth of the model.
+    divisor = 1 if target.way == "gpu" else 8
+    load, model_bytes = [program, "load_model", str(divisor)], 1728 * MIB // divisor
     with over_the_network(target) as (server, target):
         whole = counts(server, target, *load)["sent_bytes"]
-        expect_between("bytes of a first load", whole, 216 * MIB, 220 * MIB)
+        expect_between("bytes of a first load", whole, model_bytes, model_bytes + 4 * MIB)
         expect_between("bytes of a second load", counts(server, target, *load)["sent_bytes"], 0, whole / 100)
         stranger = replace(target, address=server.create_token("stranger"))
         expect("bytes of another tenant's first load", counts(server, stranger, *load)["sent_bytes"], whole)
