@@ -68,7 +68,7 @@ macro_rules! signatures {
 outboard_abi::for_each_nvml_function!(signatures);
 
 fn main() -> std::io::Result<()> {
-    for flag in ["-soname,libnvidia-ml.so.1", "-Bsymbolic-functions", "-z,nodelete"] {
+    for flag in ["-soname,libnvidia-ml.so.1", "-Bsymbolic", "-z,nodelete"] {
         println!("cargo::rustc-link-arg-cdylib=-Wl,{flag}");
     }
     println!("cargo::rerun-if-changed=build.rs");
