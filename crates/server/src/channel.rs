@@ -45,8 +45,11 @@ pub struct Simulation {
 pub struct Sandbox {
     /// A folder that must stay out of reach.
     pub state_dir: PathBuf,
-    /// The one folder that may be written.
+    /// A cache of compiled code for all tenants, and the one folder that may be written.
     pub jit_cache: Option<PathBuf>,
+    /// Or else each tenant has its own. This is the one beside theirs that a worker uses until it has a tenant. Set by
+    /// the server.
+    pub spare_jit_cache: Option<PathBuf>,
     /// Whether the server should rather not start than give up a layer.
     pub required: bool,
     pub layers: Layers,
@@ -69,13 +72,14 @@ impl Layers {
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// With no credentials the client is on this host, and a socket to it comes along. Otherwise the file of the
-    /// tenant's cache may.
+    /// tenant's cache may. With `jit_cache`, the tenant's folder for compiled code comes after that.
     Start {
         devices: Vec<GrantedDevice>,
         credentials: Option<WorkerCredentials>,
         grace: Duration,
         cache_bytes: u64,
         max_handles: usize,
+        jit_cache: bool,
     },
     /// Comes with a TCP connection for the session's link.
     Connection,

@@ -28,13 +28,15 @@ pub fn set_environment(command: &mut Command, sandbox: &Sandbox) {
     }
     match &sandbox.jit_cache {
         Some(folder) => command.env("CUDA_CACHE_PATH", folder),
+        None if sandbox.spare_jit_cache.is_some() => command,
         None => command.env("CUDA_CACHE_DISABLE", "1"),
     };
 }
 
 /// Sets the nursery to the tightest sandbox in which a worker can do what it can do outside. `outside` is what the probe
-/// found. The error is why the whole sandbox does not work, and is returned only if that is required.
-pub fn settle(nursery: &Nursery, wanted: &Sandbox, outside: &Inventory) -> Result<(), String> {
+/// found. The error is why the whole sandbox does not work, and is returned only if that is required. Otherwise it tells
+/// whether there is a sandbox.
+pub fn settle(nursery: &Nursery, wanted: &Sandbox, outside: &Inventory) -> Result<bool, String> {
     // A GPU that is full, say, is no reason to give up a layer.
     let fails_outside = std::cell::LazyCell::new(|| !nursery.trial(None).is_ok_and(|it| it.trial_failure.is_none()));
     let attempt = |layers| {
@@ -49,14 +51,15 @@ pub fn settle(nursery: &Nursery, wanted: &Sandbox, outside: &Inventory) -> Resul
     };
     let cause = match attempt(Layers::ALL) {
         Err(cause) if !wanted.required => cause,
-        whole => return whole.map(|how| log::info!("workers run {how}")),
+        whole => return whole.inspect(|how| log::info!("workers run {how}")).map(|_| true),
     };
-    let how = LADDER[1..].iter().find_map(|&layers| attempt(layers).ok()).unwrap_or_else(|| {
+    let partial = LADDER[1..].iter().find_map(|&layers| attempt(layers).ok());
+    let how = partial.clone().unwrap_or_else(|| {
         nursery.confine(None);
         "with NO sandbox, and have all the rights of this user".into()
     });
     log::warn!(
         "the whole sandbox does not work here ({cause}), so workers run {how}; to refuse that, give --sandbox on"
     );
-    Ok(())
+    Ok(partial.is_some())
 }

@@ -194,13 +194,18 @@ impl Ledger {
         ending.map(|(.., holding)| holding.granted_bytes).sum::<u64>() > self.budgets[gpu].pool_bytes / 8
     }
 
-    /// Grants between `need_bytes` and `want_bytes`, or 0. Credit never takes more than half of what is left.
+    /// Grants between `need_bytes` and `want_bytes`, or 0. Credit never takes more than half of what is left, and where
+    /// much lies unspent, no more than half of what the session uses.
     pub fn request(&mut self, session: SessionKey, device: usize, need_bytes: u64, want_bytes: u64) -> u64 {
         let room_bytes = self.room_for(session, device, true);
         let Some(mut holding) = self.with_context(session, device).filter(|_| need_bytes <= room_bytes) else {
             return 0;
         };
-        let credit_bytes = (room_bytes - need_bytes) / 2 / GRANULE_BYTES * GRANULE_BYTES;
+        // Credit is never taken back, so a crowd of small programs must not sit on the whole card.
+        let unspent = self.on(holding.gpu, false).map(|(.., other)| other.granted_bytes - other.used_bytes);
+        let crowded = unspent.sum::<u64>() > self.budgets[holding.gpu].pool_bytes / 8;
+        let fair_bytes = if crowded { holding.used_bytes } else { u64::MAX };
+        let credit_bytes = (room_bytes - need_bytes).min(fair_bytes) / 2 / GRANULE_BYTES * GRANULE_BYTES;
         let bytes = want_bytes.clamp(need_bytes, need_bytes + credit_bytes);
         holding.granted_bytes += bytes;
         holding.peak_bytes = holding.peak_bytes.max(holding.granted_bytes);
@@ -366,6 +371,17 @@ mod tests {
         ledger.open(A, "a", None, &[0]);
         assert_eq!(ledger.request(A, 0, 8 * MIB, 64 * MIB), 64 * MIB);
         assert_eq!(ledger.request(A, 0, 136 * MIB, u64::MAX), 536 * MIB);
+    }
+
+    #[test]
+    fn a_crowds_credit_does_not_fill_the_card() {
+        let mut ledger = Ledger::new(vec![Budget { pool_bytes: 1000 * MIB, context_bytes: 0 }]);
+        for session in (0..200).map(SessionKey) {
+            ledger.open(session, "a", None, &[0]);
+            assert!(ledger.request(session, 0, 4 * MIB, 32 * MIB) >= 4 * MIB);
+            ledger.report(session, 0, 4 * MIB, 0);
+        }
+        assert_eq!(ledger.free_bytes(0, "a", None), (1000 - 200 * 4 - 5 * 28) * MIB);
     }
 
     #[test]

@@ -88,6 +88,8 @@ struct Shared {
     limits: Limits,
     /// This machine's memory.
     host_bytes: u64,
+    /// Whether workers expect their tenant's folder for compiled code.
+    jit_caches: bool,
     tokens: tokens::Watched,
     history: history::History,
     nursery: workers::Nursery,

@@ -209,8 +209,10 @@ pub fn open(
     let (ours, theirs) = sockets.map(|(ours, theirs)| (OwnedFd::from(ours), OwnedFd::from(theirs))).unzip();
     let cache_bytes = shared.limits.cache_bytes;
     let file = ours.or_else(|| crate::caches::open(&shared.state_dir, &tenant.name, cache_bytes));
-    let start = Order::Start { devices, credentials, grace: keep, cache_bytes, max_handles: shared.limits.handles };
-    orders.send(&start, file.as_slice()).map_err(fault)?;
+    let jit_folder = shared.jit_caches.then(|| crate::caches::open_jit(&shared.state_dir, &tenant.name)).flatten();
+    let (max_handles, jit_cache) = (shared.limits.handles, jit_folder.is_some());
+    let start = Order::Start { devices, credentials, grace: keep, cache_bytes, max_handles, jit_cache };
+    orders.send(&start, &Vec::from_iter(file.into_iter().chain(jit_folder))).map_err(fault)?;
     let worker = Arc::new(WorkerHandle { pid: process.id(), orders: Mutex::new(orders), notices });
     match lock(&shared.table).sessions.get_mut(&key) {
         Some(Session { ending: Some(why), .. }) => return Err(Refusal::new(Reason::Other, why.clone())),

@@ -105,8 +105,13 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     let mut ledger = Ledger::new(budgets.collect::<Result<_, _>>()?);
     let turns = Turns::new(sharing, &mut ledger)?;
     let table = Mutex::new(Table::new(ledger, turns));
-    if let Some(sandbox) = sandbox {
-        crate::confinement::settle(&nursery, &sandbox, &inventory).map_err(StartError::Sandbox)?;
+    let mut jit_caches = false;
+    if let Some(mut sandbox) = sandbox {
+        if sandbox.jit_cache.is_none() && limits.cache_bytes > 0 {
+            sandbox.spare_jit_cache = Some(crate::caches::jit_folder(&state_dir, "")?);
+        }
+        let confined = crate::confinement::settle(&nursery, &sandbox, &inventory).map_err(StartError::Sandbox)?;
+        jit_caches = confined && sandbox.spare_jit_cache.is_some();
     }
 
     let audited = crate::audit::auditable(&shown_alive, &source.shows(&monitor, audited, pid));
@@ -122,6 +127,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         cards: inventory.cards,
         limits,
         host_bytes: crate::spill::host_memory()?.0,
+        jit_caches,
         tokens,
         nursery,
         monitor,

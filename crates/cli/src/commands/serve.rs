@@ -39,7 +39,7 @@ pub struct Args {
     /// Run workers without privileges, under Landlock and seccomp; auto gives up what this machine does not allow
     #[arg(long, value_name = "auto|on|off", default_value = "auto", hide_possible_values = true)]
     sandbox: Switch,
-    /// Let sandboxed workers keep compiled PTX here; all tenants can read and change it
+    /// Keep sandboxed workers' compiled PTX here, where all tenants can read and change it [default: a cache for each]
     #[arg(long, value_name = "DIR")]
     jit_cache: Option<PathBuf>,
     /// The most sessions at once
@@ -199,7 +199,13 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
     // A private server's only client has all of its user's rights already.
     let confined = args.sandbox != Switch::Off && args.role != Some(Role::Private);
     let (required, layers) = (args.sandbox == Switch::On, Layers::ALL);
-    let sandbox = confined.then(|| Sandbox { state_dir: state_dir.path().into(), jit_cache, required, layers });
+    let sandbox = confined.then(|| Sandbox {
+        state_dir: state_dir.path().into(),
+        jit_cache,
+        spare_jit_cache: None,
+        required,
+        layers,
+    });
     let worker = Setup { simulation: args.gpus.simulation(), sandbox, ..Setup::default() };
     let listen = match args.listen {
         _ if args.role == Some(Role::Private) => Vec::new(),

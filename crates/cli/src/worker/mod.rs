@@ -1,6 +1,7 @@
 //! A worker process: it starts the driver, waits as a spare, serves one session, and exits. It never outlives its server.
 
 mod inventory;
+mod jit_cache;
 mod sandbox;
 mod supervisor;
 mod trial;
@@ -11,6 +12,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail};
 pub use inventory::check;
+use jit_cache::JitCache;
 use outboard_link::{Acceptor, Link};
 use outboard_pool::{job, servers, stats};
 use outboard_server::channel::{Channel, Inventory, Notice, Order, Setup, Simulation, Started};
@@ -69,6 +71,9 @@ fn live() -> Result<()> {
     let mut files = files.into_iter();
     let notices = supervisor::Server::new(files.next().context("the server sent no socket")?.into());
 
+    let spare_jit_cache = setup.sandbox.as_ref().and_then(|sandbox| sandbox.spare_jit_cache.as_deref());
+    // SAFETY: no thread has been started yet.
+    let jit_cache = spare_jit_cache.map(|folder| unsafe { JitCache::start_with(folder) }).transpose()?;
     let started = start(&setup, files.next(), server);
     let report: Started =
         started.as_ref().map(|(_, inventory)| inventory.clone()).map_err(|error| format!("{error:#}"));
@@ -76,7 +81,9 @@ fn live() -> Result<()> {
     let (Ok(()), Ok((driver, _))) = (notices.tell(&report), started) else {
         return Ok(());
     };
-    let Ok((order, files)) = orders.receive() else { return Ok(()) };
+    let Ok((order, mut files)) = orders.receive() else { return Ok(()) };
+    let tenants_folder = files.pop_if(|_| matches!(order, Order::Start { jit_cache: true, .. }));
+    jit_cache.map_or(Ok(()), |cache| cache.turn_to(tenants_folder))?;
 
     let error = serve(driver, order, files, orders, notices.clone()).err().map(|error| format!("{error:#}"));
     let _ = notices.tell(&Notice::Leaving { error });
@@ -120,7 +127,7 @@ fn serve(
     orders: Channel,
     notices: supervisor::Server,
 ) -> Result<()> {
-    let Order::Start { devices, credentials, grace, cache_bytes, max_handles } = order else {
+    let Order::Start { devices, credentials, grace, cache_bytes, max_handles, .. } = order else {
         bail!("the first order was not to start")
     };
     let (link, acceptor) = match credentials {

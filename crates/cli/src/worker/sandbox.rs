@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
+    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope, make_bitflags,
     path_beneath_rules,
 };
 use libc::*;
@@ -47,7 +47,7 @@ const DENIED: &[c_long] = &[
     SYS_pidfd_send_signal, SYS_tkill,
     // What Landlock does not govern, or not on every kernel.
     SYS_fchmod, SYS_fchmodat, FCHMODAT2, SYS_fchown, SYS_fchownat, SYS_truncate, SYS_setxattr, SYS_lsetxattr,
-    SYS_removexattr, SYS_lremovexattr, SYS_open_by_handle_at,
+    SYS_removexattr, SYS_lremovexattr, SYS_open_by_handle_at, SYS_inotify_add_watch, SYS_fanotify_mark,
     // The kernel's wider surface. Calls through io_uring would pass this filter by.
     SYS_io_uring_setup, SYS_bpf, SYS_perf_event_open, SYS_unshare, SYS_setns, SYS_mount, SYS_umount2, SYS_pivot_root,
     SYS_chroot, SYS_fsopen, SYS_open_tree, SYS_keyctl, SYS_add_key, SYS_request_key, SYS_init_module,
@@ -100,6 +100,9 @@ fn restrict_files(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<&'static str
     std::mem::forget(std::fs::File::open("/proc/self/task")?);
     let use_only =
         AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
+    // A worker reaches its own tenant's folder of compiled code, and must not learn the names of the others.
+    let blind_use =
+        make_bitflags!(AccessFs::{ReadFile | WriteFile | Truncate | MakeReg | MakeDir | RemoveFile | RemoveDir});
     let status = Ruleset::default()
         .handle_access(AccessFs::from_all(LANDLOCK))?
         .handle_access(AccessNet::from_all(LANDLOCK))?
@@ -109,6 +112,7 @@ fn restrict_files(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<&'static str
         .add_rules(path_beneath_rules(["/dev"], AccessFs::ReadDir))?
         .add_rules(path_beneath_rules(WRITABLE.iter().map(Path::new).chain(devices.iter().map(|it| &**it)), use_only))?
         .add_rules(path_beneath_rules(&sandbox.jit_cache, AccessFs::from_all(LANDLOCK)))?
+        .add_rules(path_beneath_rules(sandbox.spare_jit_cache.as_deref().and_then(Path::parent), blind_use))?
         .restrict_self()?;
     Ok(match status.ruleset {
         RulesetStatus::FullyEnforced => "Landlock",
@@ -180,13 +184,22 @@ mod tests {
         let (key, socket) = (state.path().join("key"), state.path().join("socket"));
         fs::write(&key, "key").unwrap();
         let (_unix, tcp) = (UnixListener::bind(&socket).unwrap(), net::TcpListener::bind("127.0.0.1:0").unwrap());
-        for path in [state.path(), &key, &socket] {
+        let (all, own) = (state.path().join("jit"), state.path().join("jit/own"));
+        fs::create_dir_all(&own).unwrap();
+        for path in [state.path(), &key, &socket, &all, &own] {
             fs::set_permissions(path, fs::Permissions::from_mode(0o777)).unwrap();
         }
         let mut neighbour = process::Command::new("sleep").arg("60").spawn().unwrap();
         let neighbour_id = rustix::process::Pid::from_child(&neighbour);
         let (state_dir, jit_cache) = (state.path().into(), Some(cache.path().into()));
-        let sandbox = Sandbox { state_dir, jit_cache, required: true, layers: outboard_server::channel::Layers::ALL };
+        let spare_jit_cache = Some(own.clone());
+        let sandbox = Sandbox {
+            state_dir,
+            jit_cache,
+            spare_jit_cache,
+            required: true,
+            layers: outboard_server::channel::Layers::ALL,
+        };
         let inside = thread::spawn(move || {
             let enforced = enter(&sandbox).unwrap();
             assert!(!rustix::process::geteuid().is_root());
@@ -201,8 +214,10 @@ mod tests {
             if !enforced.contains("WITHOUT Landlock") {
                 assert_eq!(fs::read(&key).unwrap_err().kind(), PermissionDenied);
                 assert_eq!(fs::write(key.with_extension("new"), "").unwrap_err().kind(), PermissionDenied);
+                assert_eq!(fs::read_dir(all).unwrap_err().kind(), PermissionDenied);
             }
 
+            fs::create_dir(own.join("a")).and_then(|()| fs::write(own.join("a/compiled"), "code")).unwrap();
             fs::write(sandbox.jit_cache.unwrap().join("compiled"), "code").unwrap();
             assert!(fs::read_to_string("/proc/meminfo").unwrap().contains("MemTotal"));
             rustix::fs::memfd_create("memory", rustix::fs::MemfdFlags::CLOEXEC).unwrap();

@@ -41,6 +41,8 @@ int cuDevicePrimaryCtxRetain(void) {
 }
 
 int nvmlInit_v2(void) { return 0; }
+int nvmlSystemGetDriverVersion(void) { return 0; }
+int nvmlSystemGetNVMLVersion(void) { return 0; }
 int nvmlDeviceGetHandleByUUID(void) { return 0; }
 
 struct Process {

@@ -92,3 +92,21 @@ fn with_the_sandbox_off_a_worker_is_as_its_server() {
     let rights = |pid| ["Uid", "Seccomp_filters", "CapEff"].map(|field| status_of(pid, field));
     assert_eq!(rights(server.worker_of(&client)), rights(server.process.pid()));
 }
+
+#[test]
+fn each_tenant_has_a_folder_of_its_own_for_compiled_code_which_outlasts_the_server() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: only root can look into a sandboxed worker");
+    }
+    let world = World::new();
+    let folders_of = |options: &str, tenant: &str| {
+        let server = world.serve("s", &format!("--simulate 1 {options}"));
+        let client = world.client(&format!("--server {}", server.token(&format!("{tenant} --replace"))));
+        let open = fs::read_dir(format!("/proc/{}/fd", server.worker_of(&client))).unwrap();
+        let open = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        Vec::from_iter(open.filter(|path| path.starts_with(world.path("s/jit"))))
+    };
+    let [ada, ben, again] = ["ada", "ben", "ada"].map(|tenant| folders_of("", tenant));
+    assert!(ada.len() == 1 && ben.len() == 1 && ada != ben && ada == again, "{ada:?} {ben:?} {again:?}");
+    assert!(folders_of("--cache 0", "ada").is_empty());
+}

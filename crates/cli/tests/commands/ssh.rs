@@ -137,6 +137,28 @@ fn with_no_open_port_join_tunnels_and_the_tunnel_comes_back() {
 }
 
 #[test]
+fn a_running_program_outlives_its_tunnel() {
+    let world = World::new();
+    let Some(mut remote) = Remote::start(&world) else { return };
+    let near_end = remote.join_by_tunnel();
+    let mut client = world.client("");
+    assert_eq!([client.ask("hold=64"), client.ask("check")], ["ok", "ok"]);
+    remote.drop_tunnel(&near_end);
+    assert_eq!(client.ask("check"), "ok");
+
+    // For longer than either end would wait after a hang-up with no tunnel in between.
+    remote.sshd = None;
+    remote.drop_tunnel(&near_end);
+    eventually("the tunnel is closed", || TcpStream::connect(&near_end).is_err());
+    client.say("check");
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    remote.start_sshd();
+    assert_eq!([client.line(), client.ask("check")], ["ok", "ok"]);
+    assert_eq!(client.finish().err, "");
+    eventually("the session ends", || world.outboard("ps --json").json()["sessions"] == serde_json::json!([]));
+}
+
+#[test]
 fn a_machine_that_cannot_be_reached_is_named() {
     let (world, (port, _held)) = (World::new(), dead_port());
     let join =

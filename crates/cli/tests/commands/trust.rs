@@ -20,7 +20,8 @@ fn tokens_are_stored_hashed_in_private_files_and_listed_without_their_secret() {
     assert_eq!(fs::metadata(&server.state).unwrap().permissions().mode() & 0o777, 0o700);
     // That folder is for mounting into containers, and holds only a socket.
     for entry in fs::read_dir(&server.state).unwrap().flatten().filter(|entry| entry.file_name() != "guests") {
-        assert_eq!(entry.metadata().unwrap().permissions().mode() & 0o777, 0o600, "{entry:?}");
+        let private = if entry.path().is_dir() { 0o700 } else { 0o600 };
+        assert_eq!(entry.metadata().unwrap().permissions().mode() & 0o777, private, "{entry:?}");
         if entry.path().extension().is_some_and(|extension| extension == "json") {
             let content = fs::read_to_string(entry.path()).unwrap();
             assert_has(&content, &["\"format\": 1"]);

@@ -52,6 +52,23 @@ fn a_worker_that_takes_memory_without_asking_is_charged_and_past_its_limit_ended
 }
 
 #[test]
+fn a_context_is_destroyed_only_after_its_host_function_and_the_worker_listens_meanwhile() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let mut session = held(&server.unix);
+    session.send(&call(Id::NONE, Request::DestroyContext, &[]));
+    eventually("the host function is let go", || session.make(Id::NONE, Request::HostNodeDone { run: 1 }, &[]) == OK);
+    let again = Request::CreateContext { id: CONTEXT, legacy_stream: LEGACY, device: 0, kind: ContextKind::Primary };
+    assert_eq!(session.make(Id::NONE, again, &[]), OK);
+
+    let mut deserter = held(&server.unix);
+    deserter.send(&call(Id::NONE, Request::DestroyContext, &[]));
+    deserter.link.bell.close(PATIENCE);
+    eventually("its session ends", || server.sessions().len() == 1);
+    assert!(!server.process.errors().contains("still in a call"));
+}
+
+#[test]
 fn a_worker_that_is_stuck_in_a_call_leaves_after_its_client() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
