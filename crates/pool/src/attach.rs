@@ -8,7 +8,7 @@ use outboard_wire::control::{Card, Open, Process};
 
 use crate::choose::{self, Choice, ChooseError, Wanted};
 use crate::job::{self, Job};
-use crate::servers::{self, PoolError, Tunnel};
+use crate::servers::{self, DEVICE_VARIABLE_PREFIX, PoolError, Tunnel};
 use crate::{Connection, ControlError, at_once, note, units};
 
 /// A server that has said hello is alive, but a driver can take long to start on a large or busy machine.
@@ -65,7 +65,7 @@ fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> 
     if servers.is_empty() {
         return Err(AttachError::NoPool);
     }
-    if let Some(text) = job::variable(job::DEVICES_VARIABLE) {
+    if let Some(text) = job::variable(job::DEVICES_VARIABLE).or_else(devices_one_by_one) {
         let cause = "it names a GPU that is not in OUTBOARD_SERVER; unset it to choose again".into();
         let choices = job::parse_choices(&text, &servers);
         return Ok((choices.ok_or(AttachError::Variable { name: job::DEVICES_VARIABLE, cause })?, Vec::new()));
@@ -78,6 +78,15 @@ fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> 
     let choices = choose::choose(&mut offers, &Wanted { count, ..Wanted::default() }, job)?;
     note::leave(&job::spell_choices(&choices));
     Ok((choices, offers.into_iter().map(|offer| offer.connection).collect()))
+}
+
+/// The GPUs of the variables with [`DEVICE_VARIABLE_PREFIX`], by their numbers, as [`job::DEVICES_VARIABLE`] has them.
+fn devices_one_by_one() -> Option<String> {
+    let numbered = std::env::vars_os().filter_map(|(name, value)| {
+        Some((name.to_str()?.strip_prefix(DEVICE_VARIABLE_PREFIX)?.parse().ok()?, value.into_string().ok()?))
+    });
+    let numbered: std::collections::BTreeMap<u32, String> = numbered.collect();
+    numbered.into_values().reduce(|list, device| format!("{list},{device}"))
 }
 
 fn setting<T, E: ToString>(name: &'static str, parse: fn(&str) -> Result<T, E>) -> Result<Option<T>, AttachError> {

@@ -9,6 +9,8 @@ use crate::folders::{self, NoHome};
 use crate::stored::{self, StoreError, Stored, Unknown};
 
 pub const VARIABLE: &str = "OUTBOARD_SERVER";
+/// With a number after it, a variable that names one GPU. A container gets one for each device that it was given.
+pub const DEVICE_VARIABLE_PREFIX: &str = "OUTBOARD_DEVICE_";
 
 /// The pool file. It holds tokens, so it is private and this is not `Debug`.
 #[derive(Default, Serialize, Deserialize)]
@@ -136,6 +138,12 @@ pub fn parse_list(text: &str, place: &str) -> Result<Vec<Address>, PoolError> {
 /// The address of the server that keeps its state in `state_dir`.
 pub fn in_state_dir(state_dir: &Path) -> Address {
     Address::Unix(std::path::absolute(state_dir).unwrap_or(state_dir.into()).join(folders::SOCKET_NAME))
+}
+
+/// Whether another machine, or a container with a network of its own, would not find the server at this address.
+pub fn is_only_local(address: &Address) -> bool {
+    let Address::Tls { endpoint, .. } = address else { return true };
+    endpoint.host == "localhost" || endpoint.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
 }
 
 /// The pool of this process, which may be empty.
