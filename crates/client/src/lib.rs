@@ -36,6 +36,7 @@ mod stats;
 mod stream;
 mod tensor_map;
 mod texture;
+mod thread_exit;
 mod threads;
 mod values;
 
