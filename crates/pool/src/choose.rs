@@ -1,5 +1,7 @@
 //! Choosing GPUs. The client picks servers from what they report, and each server picks among its own GPUs.
 
+pub mod spread;
+
 use std::cmp::Reverse;
 use std::str::FromStr;
 
@@ -40,6 +42,13 @@ pub struct Wanted {
     pub model: Option<String>,
     /// The least size that the program should see as the card's.
     pub memory_bytes: u64,
+}
+
+impl Wanted {
+    fn suits(&self, gpu: &Gpu) -> bool {
+        let model = self.model.as_deref().unwrap_or_default().to_lowercase();
+        gpu.memory_bytes >= self.memory_bytes && gpu.card.name.to_lowercase().contains(&model)
+    }
 }
 
 /// One GPU of one server.
@@ -122,8 +131,7 @@ fn cost(gpus: &[&Gpu]) -> impl Ord + use<> {
 }
 
 fn plan(lists: &[&[Gpu]], wanted: &Wanted) -> Result<Vec<Share>, ChooseError> {
-    let model = wanted.model.as_deref().unwrap_or_default().to_lowercase();
-    let suits = |gpu: &&Gpu| gpu.memory_bytes >= wanted.memory_bytes && gpu.card.name.to_lowercase().contains(&model);
+    let suits = |gpu: &&Gpu| wanted.suits(gpu);
     let mut ranked: Vec<Vec<&Gpu>> = lists.iter().map(|list| list.iter().filter(suits).collect()).collect();
     ranked.iter_mut().for_each(|gpus| gpus.sort_by_key(|gpu| cost(&[gpu])));
     let suitable = ranked.iter().map(Vec::len).sum::<usize>();

@@ -2,6 +2,8 @@
 //!
 //! A program and its libraries can be of different releases, so these formats may only grow.
 
+mod rank;
+
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use outboard_wire::control::Process;
 
 use crate::choose::Choice;
 use crate::servers;
+pub use rank::Rank;
 
 /// The chosen GPUs, as comma-separated `SERVER#INDEX`. A server is written without its token.
 pub const DEVICES_VARIABLE: &str = "OUTBOARD_DEVICES";

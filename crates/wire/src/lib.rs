@@ -8,6 +8,7 @@ mod macros;
 pub mod control;
 pub mod copies;
 pub mod frame;
+pub mod gang;
 pub mod history;
 mod id;
 pub mod notice;

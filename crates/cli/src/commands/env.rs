@@ -3,28 +3,23 @@
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
-use outboard_pool::choose::{Count, Wanted};
 use outboard_pool::servers;
 
+use super::run::{Wish, prepare};
 use crate::output;
 use crate::target::Target;
 
 #[derive(clap::Args)]
-#[command(after_help = "Use it as: eval \"$(outboard env)\"")]
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// How many GPUs the shell's programs get
-    #[arg(long, value_name = "N|all", default_value = "1", env = "OUTBOARD_GPUS")]
-    gpus: Count,
-    /// Take only GPUs with this in their name, such as H100
-    #[arg(long, value_name = "TEXT")]
-    model: Option<String>,
+    #[command(flatten)]
+    wanted: Wish,
 }
 
-pub fn run(Args { target, gpus, model }: Args) -> Result<ExitCode> {
+pub fn run(Args { target, wanted }: Args) -> Result<ExitCode> {
     let (pool, mut shell) = (target.servers()?, Command::new("sh"));
-    super::run::prepare(&mut shell, &pool, &Wanted { count: gpus, model, ..Wanted::default() }, None)?;
+    prepare(&mut shell, &pool, &wanted.into(), None)?;
     // Addresses hold tokens, so they are printed only if programs would not find them anyway.
     let known = servers::find().is_ok_and(|found| found == pool);
     let settings = shell.get_envs().filter(|(name, _)| !known || *name != servers::VARIABLE).map(|(name, value)| {

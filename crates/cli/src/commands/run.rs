@@ -8,31 +8,23 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use outboard_link::Address;
-use outboard_pool::choose::{self, Count, Wanted};
-use outboard_pool::job::Job;
-use outboard_pool::logging::{printable, without_tokens};
+use outboard_pool::choose::{self, Count, Wanted, spread};
+use outboard_pool::job::{Job, Rank};
 use outboard_pool::stats;
 use outboard_pool::units::{Size, parse_duration};
 
 use super::serve::Gpus;
 use crate::background::{PrivateServer, temporary_folder};
 use crate::target::Target;
-use crate::{libraries, supervise};
+use crate::{libraries, output, supervise};
 
 #[derive(clap::Args)]
 #[command(mut_arg("simulate", |simulate| simulate.conflicts_with_all(["server", "state_dir"])))]
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// How many GPUs the program gets
-    #[arg(long, value_name = "N|all", default_value = "1", env = "OUTBOARD_GPUS")]
-    gpus: Count,
-    /// Take only GPUs with this in their name, such as H100
-    #[arg(long, value_name = "TEXT")]
-    model: Option<String>,
-    /// Take only GPUs of which you may use this much, such as 40G
-    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
-    min_memory: Option<u64>,
+    #[command(flatten)]
+    wanted: Wish,
     /// How long the server should wait if the connection breaks, such as 10m [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     keep: Option<Duration>,
@@ -46,6 +38,26 @@ pub struct Args {
     private: Gpus,
 }
 
+/// Which GPUs to choose. `env` takes these too.
+#[derive(clap::Args)]
+pub struct Wish {
+    /// How many GPUs to take; under mpirun, for each rank
+    #[arg(long, value_name = "N|all", default_value = "1", env = "OUTBOARD_GPUS")]
+    gpus: Count,
+    /// Take only GPUs with this in their name, such as H100
+    #[arg(long, value_name = "TEXT")]
+    model: Option<String>,
+    /// Take only GPUs of which you may use this much, such as 40G
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    min_memory: Option<u64>,
+}
+
+impl From<Wish> for Wanted {
+    fn from(Wish { gpus, model, min_memory }: Wish) -> Wanted {
+        Wanted { count: gpus, model, memory_bytes: min_memory.unwrap_or(0) }
+    }
+}
+
 pub fn parse_bytes(text: &str) -> Result<u64> {
     match text.parse()? {
         Size::Bytes(bytes) => Ok(bytes),
@@ -56,9 +68,9 @@ pub fn parse_bytes(text: &str) -> Result<u64> {
 /// Chooses GPUs among `servers`, and sets `command` up to use them.
 pub fn prepare(command: &mut Command, servers: &[Address], wanted: &Wanted, keep: Option<Duration>) -> Result<Job> {
     let folder = libraries::cached()?;
-    let (id, mut offers) = (Job::new_id(), choose::survey(servers)?);
-    let choices = choose::choose(&mut offers, wanted, &id)?;
+    let (id, mut offers) = (spread::job_id(), choose::survey(servers)?);
     let servers = offers.iter().map(|offer| offer.connection.address().clone()).collect();
+    let choices = spread::choose(&mut offers, wanted, &id)?;
     let job = Job { id, servers, choices, keep };
     job.choices.iter().for_each(|choice| log::debug!("chose GPU {} of {}", choice.gpu, choice.server));
     command.envs(libraries::environment(&folder)).envs(job.environment());
@@ -75,12 +87,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Some(_) => private?,
         None => private.context("you have joined no server (`outboard join ADDRESS`), and cannot run here")?,
     };
+    if private.is_some() && Rank::of_this_process().is_some_and(|rank| rank.number == 0) {
+        log::warn!("each rank has a private server, so they take no turns together; start one with `outboard serve`");
+    }
     servers.extend(private.as_ref().map(PrivateServer::address));
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    let wanted = Wanted { count: args.gpus, model: args.model, memory_bytes: args.min_memory.unwrap_or(0) };
-    prepare(&mut command, &servers, &wanted, args.keep)?;
+    prepare(&mut command, &servers, &args.wanted.into(), args.keep)?;
     let reports = args.stats.then(temporary_folder).transpose()?;
     command.envs(reports.as_ref().map(|folder| (stats::FOLDER_VARIABLE, folder.path())));
 
@@ -90,15 +104,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     match ended {
         Ok(status) => {
             if let Some(folder) = reports {
-                eprint!("{}", stats::Total::of_folder(folder.path()));
+                output::aside(stats::Total::of_folder(folder.path()).to_string().trim_end());
             }
             Ok(supervise::end_like(status))
         }
         Err(error) => {
-            eprintln!(
-                "outboard: cannot run {}: {error}",
-                printable(&without_tokens(&args.command[0].to_string_lossy()))
-            );
+            output::note(format!("cannot run {}: {error}", args.command[0].display()));
             Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
         }
     }

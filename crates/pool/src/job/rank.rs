@@ -1,0 +1,123 @@
+//! Which rank of which job this process is, from what MPI's launchers put in its environment.
+
+use std::fs;
+use std::sync::OnceLock;
+
+use crate::job::variable;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rank {
+    /// From 0, among all the job's processes on all hosts.
+    pub number: usize,
+    pub size: usize,
+    /// The same for all ranks, and for no other job.
+    pub job: String,
+}
+
+/// The variables of one family of launchers.
+struct Launcher {
+    rank: &'static str,
+    size: &'static str,
+    /// Together they tell one job from another. Any may be absent.
+    job: &'static [&'static str],
+}
+
+/// Slurm is last: an `mpirun` inside an allocation hands down the Slurm rank of its own daemon.
+const LAUNCHERS: [Launcher; 3] = [
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        // Before Open MPI 5 the namespace has only 16 bits that vary. The other is random.
+        job: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
+    },
+    Launcher {
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        job: &["PMI_JOBID", "PMI_KVSNAME", "SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+    // A batch script has a rank too, but no step.
+    Launcher {
+        rank: "SLURM_PROCID",
+        size: "SLURM_STEP_NUM_TASKS",
+        job: &["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+];
+
+/// Room for the shells and wrappers between a launcher and its rank.
+const MAX_ANCESTORS: usize = 16;
+
+impl Rank {
+    /// `None` outside a job of two ranks or more.
+    pub fn of_this_process() -> Option<&'static Rank> {
+        static RANK: OnceLock<Option<Rank>> = OnceLock::new();
+        let folder = || Some(std::env::current_dir().ok()?.display().to_string());
+        RANK.get_or_init(|| Rank::read(variable, || hydra_address().or_else(folder))).as_ref()
+    }
+
+    /// `unnamed` stands for the job where no variable does.
+    fn read(variable: impl Fn(&str) -> Option<String>, unnamed: impl FnOnce() -> Option<String>) -> Option<Rank> {
+        let (launcher, rank, size) = LAUNCHERS
+            .iter()
+            .find_map(|launcher| Some((launcher, variable(launcher.rank)?, variable(launcher.size)?)))?;
+        let numbers = rank.trim().parse().ok().zip(size.trim().parse().ok());
+        let Some((number, size)) = numbers.filter(|(number, size)| number < size) else {
+            let Launcher { rank: rank_name, size: size_name, .. } = launcher;
+            log::warn!("{rank_name}={rank} is no rank of {size_name}={size}, so this process chooses its GPUs alone");
+            return None;
+        };
+        if size == 1 {
+            return None;
+        }
+        let mut names: Vec<String> = launcher.job.iter().filter_map(|name| variable(name)).collect();
+        if names.is_empty() {
+            names.extend(unnamed());
+        }
+        // Listings show a job, and Open MPI's random name is also a key of its fabric.
+        let hash = blake3::hash(format!("{size} {names:?}").as_bytes());
+        Some(Rank { number, size, job: crate::units::hex(&hash.as_bytes()[..8]) })
+    }
+}
+
+/// MPICH's launcher names the job in no variable, but its proxy on each host is given the launcher's own address.
+fn hydra_address() -> Option<String> {
+    let parent = |pid: &String| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
+    };
+    std::iter::successors(parent(&"self".into()), parent).take(MAX_ANCESTORS).find_map(|pid| {
+        let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
+        let mut words = command.split('\0');
+        words.next().filter(|program| program.ends_with("hydra_pmi_proxy"))?;
+        words.skip_while(|word| *word != "--control-port").nth(1).map(String::from)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(settings: &str) -> Option<Rank> {
+        let variable =
+            |name: &str| settings.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()));
+        Rank::read(variable, || None)
+    }
+
+    #[test]
+    fn mpirun_comes_before_the_allocation_that_it_runs_in() {
+        let slurm = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=7";
+        let place = |settings: &str| read(settings).map(|rank| (rank.number, rank.size));
+        assert_eq!(place(slurm), Some((1, 2)));
+        assert_eq!(place(&format!("{slurm} OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8")), Some((5, 8)));
+        assert_eq!(place(&format!("{slurm} PMI_RANK=3 PMI_SIZE=4")), Some((3, 4)));
+        assert_eq!(place(&format!("{slurm} PMI_RANK=0 PMI_SIZE=1")), None);
+    }
+
+    #[test]
+    fn a_batch_script_and_nonsense_are_no_ranks() {
+        for settings in
+            ["SLURM_PROCID=0 SLURM_NTASKS=4", "PMI_RANK=4 PMI_SIZE=4", "PMI_RANK=-1 PMI_SIZE=4", "PMI_SIZE=2"]
+        {
+            assert_eq!(read(settings), None, "{settings}");
+        }
+    }
+}
