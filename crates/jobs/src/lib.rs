@@ -6,6 +6,7 @@
 
 pub mod arch;
 pub mod compile;
+pub mod hosts;
 pub mod inputs;
 pub mod keeper;
 pub mod kubernetes;

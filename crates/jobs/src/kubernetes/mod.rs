@@ -5,7 +5,7 @@
 
 mod collect;
 pub(crate) mod frames;
-mod kubectl;
+pub(crate) mod kubectl;
 mod manifests;
 pub mod pod;
 
