@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Runs the three examples as their instructions say, over two servers on loopback, and checks their results.
+"""Runs the examples as their instructions say, over two servers on loopback, and checks their results.
 
-Both servers offer this machine's first GPU. It needs nvcc, and PyTorch in the Python that runs it, but no cargo and no
-network. It works in a temporary folder, and leaves your pool and your jobs alone.
+Both servers offer this machine's first GPU. It needs nvcc, Open MPI, and PyTorch in the Python that runs it, but no
+cargo and no network. Kokkos's example is left to `cargo xtask cluster`.
+
+It works in a temporary folder, and leaves your pool and your jobs alone.
 """
 
 import argparse
@@ -44,10 +46,11 @@ class Bench:
     simulate: bool
     timeout: float
 
-    def run(self, example: str, *arguments: str) -> str:
-        """The standard output of `outboard ARGUMENTS`, run in an example's folder."""
+    def run(self, example: str, *arguments: str, ranks: int = 0) -> str:
+        """The standard output of `outboard ARGUMENTS`, run in an example's folder, and with `ranks` under mpirun."""
         limit = ["timeout", "--kill-after=2", str(self.timeout)]
-        command = [*limit, *self.prefix, str(self.outboard), *arguments]
+        mpirun = f"mpirun --allow-run-as-root --oversubscribe --bind-to none -np {ranks}".split() if ranks else []
+        command = [*limit, *self.prefix, *mpirun, str(self.outboard), *arguments]
         done = subprocess.run(command, cwd=self.folder / example, env=self.env, text=True, capture_output=True)
         if done.returncode != 0:
             raise Failed(f"`outboard {' '.join(arguments)}` gave {done.returncode}:\n{done.stdout}{done.stderr}")
@@ -110,7 +113,31 @@ def data_parallel(bench: Bench) -> str:
     return "".join(outs)
 
 
-EXAMPLES: dict[str, Callable[[Bench], str]] = {"kmeans": kmeans, "sweep": sweep, "data_parallel": data_parallel}
+def mpi(bench: Bench) -> str:
+    bench.run("mpi", "build", "where.cu", "--", "-ccbin", "mpicxx")
+    bench.run("mpi", "build", "heat.cu", "--", "-ccbin", "mpicxx", "-Xcompiler", "-fopenmp")
+    one_card = ["--state-dir", str(bench.folder / "a")]
+    out = bench.run("mpi", "run", *one_card, "--", "./where", ranks=4)
+    shared = len(out.splitlines()) == 4 and len({line.split(" has ")[-1] for line in out.splitlines()}) == 1
+    require(shared, "four ranks had one GPU", out)
+    # The digest does not depend on how the rows are divided, so one rank must give it too.
+    columns, rows, steps = (64, 64, 10) if bench.simulate else (2048, 2048, 100)
+    digests = set()
+    for ranks, target in (4, one_card), (4, []), (1, one_card):
+        heat = bench.run("mpi", "run", *target, "--", "./heat", *map(str, (columns, rows // ranks, steps)), ranks=ranks)
+        require(heat.startswith(f"{ranks} ranks") and "Every cell matches" in heat, "the CPU's result came out", heat)
+        digests.add(heat.split("digest ")[1])
+        out += heat
+    require(len(digests) == 1, "all runs gave one digest", out)
+    return out
+
+
+EXAMPLES: dict[str, Callable[[Bench], str]] = {
+    "kmeans": kmeans,
+    "sweep": sweep,
+    "data_parallel": data_parallel,
+    "mpi": mpi,
+}
 
 
 def attempt(bench: Bench, name: str) -> bool:
@@ -143,6 +170,7 @@ def main() -> None:
             shutil.copytree(Path(__file__).parent / name, folder / name)
         env = {name: value for name, value in os.environ.items() if name != "OUTBOARD_SERVER"}
         env |= {f"OUTBOARD_{kind}_DIR": str(folder / kind.lower()) for kind in ("CONFIG", "CACHE", "JOBS")}
+        env.setdefault("OMP_NUM_THREADS", "2")
         bench = Bench(args.outboard.resolve(), folder, env, prefix, args.simulate, args.timeout)
         servers = {name: stack.enter_context(bench.server(name)) for name in ("a", "b")}
         passed = False
