@@ -1,7 +1,8 @@
 //! The saved list of servers, talking to them, and choosing GPUs.
 //!
 //! This crate runs inside other people's processes: it has no async runtime, installs no signal handler, and keeps
-//! no thread or descriptor beyond the values that it returns and one note of the GPUs that it chose.
+//! no thread or descriptor beyond the values that it returns, one note of the GPUs that it chose, and a lock for
+//! each tunnel that it uses.
 #![forbid(unsafe_code)]
 
 mod attach;
