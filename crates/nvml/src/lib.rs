@@ -13,6 +13,8 @@ mod machine;
 mod outputs;
 mod smi;
 mod system;
+#[path = "../../client/src/thread_exit.rs"]
+mod thread_exit;
 mod topology;
 mod usage;
 
