@@ -1,10 +1,14 @@
 //! Which of this server's GPUs a new job gets. It does no I/O, and is told the time.
 
+mod agreements;
+
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outboard_wire::control::Gpu;
+
+use agreements::Agreements;
 
 /// Long enough for a large Python program to reach its first CUDA call.
 const EXPECTED_FOR: Duration = Duration::from_secs(30);
@@ -14,6 +18,7 @@ const MAX_EXPECTED: usize = 4096;
 #[derive(Default)]
 pub struct Placement {
     expected: VecDeque<Expected>,
+    pub agreements: Agreements,
 }
 
 struct Expected {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_wire::control::*;
+use outboard_wire::gang::{Agree, Agreed};
 use outboard_wire::history::{GetSite, GetTimeline, GetUsage};
 use outboard_wire::nvml;
 use serde_json::Value;
@@ -31,6 +32,7 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Ping::NAME => call(context, with, |_, Ping {}| Ok(Done {})),
         ListGpus::NAME => call(context, with, list_gpus),
         Place::NAME => call(context, with, place),
+        Agree::NAME => call(context, with, agree),
         Open::NAME => call(context, with, open),
         ListSessions::NAME => call(context, with, list_sessions),
         Kill::NAME => call(context, with, kill),
@@ -105,6 +107,11 @@ fn place(context: &mut Context, Place { candidates, count, job }: Place) -> Answ
     table.check_open()?;
     let candidates = candidates.into_iter().map(|gpu| context.describe(&table, gpu, now)).collect();
     Ok(Placed { gpus: table.placement.place(candidates, count as usize, sessions::clip(&job), now) })
+}
+
+fn agree(context: &mut Context, Agree { topic, proposal }: Agree) -> Answer<Agreed> {
+    let agreements = &mut lock(&context.shared.table).placement.agreements;
+    Ok(Agreed { decision: agreements.decide(&context.caller.tenant.name, topic, proposal, Instant::now()) })
 }
 
 fn open(context: &mut Context, request: Open) -> Answer<Opened> {
