@@ -1,45 +1,40 @@
-//! A stand-in for nvidia-smi: its table, `-L`, and its queries of GPUs and programs. It reads the NVML that the loader
-//! finds, as nvidia-smi does, and refuses whatever else it is asked.
+//! The fields that nvidia-smi knows by name, read from the NVML that the loader finds.
 
 use std::ffi::CStr;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use libloading::Library;
 use outboard_abi::nvml::*;
 use outboard_pool::units::wall_clock;
 
-use crate::output;
-
-#[derive(clap::Args)]
-#[command(name = "nvidia-smi", about = "Outboard's stand-in for nvidia-smi", long_about = None)]
-pub struct Args {
-    /// List the GPUs
-    #[arg(short = 'L', long, conflicts_with_all = ["query_gpu", "query_compute_apps"])]
-    list_gpus: bool,
-    /// Show only these GPUs, by index, UUID or PCI id
-    #[arg(short, long, value_delimiter = ',')]
-    id: Vec<String>,
-    /// Print these fields of each GPU
-    #[arg(long, value_delimiter = ',', value_name = "FIELDS", conflicts_with = "query_compute_apps")]
-    query_gpu: Vec<String>,
-    /// Print these fields of each program
-    #[arg(long, value_delimiter = ',', value_name = "FIELDS")]
-    query_compute_apps: Vec<String>,
-    #[arg(long, value_delimiter = ',', value_parser = ["csv", "noheader", "nounits"])]
-    format: Vec<String>,
-    /// Repeat after this many seconds
-    #[arg(short = 'l', long = "loop", value_name = "SECONDS", num_args = 0..=1, default_missing_value = "5")]
-    every: Option<u64>,
-}
-
 /// A call's first output, and what follows it.
 #[repr(C, align(8))]
 struct Output([u8; 256]);
 
-struct Nvml(Library);
+pub struct Nvml(Library);
 
 impl Nvml {
+    pub fn start() -> Result<Nvml> {
+        // SAFETY: the library of this name is Outboard's or NVIDIA's, and loading either runs nothing of ours.
+        let library = unsafe { Library::new("libnvidia-ml.so.1") };
+        let nvml = Nvml(library.context("cannot load NVML; use `outboard run -- nvidia-smi`")?);
+        nvml.get_with("Init_v2", &[], 0).context("nvidia-smi has failed, as NVML did not start")?;
+        Ok(nvml)
+    }
+
+    /// The handles of all GPUs.
+    pub fn gpus(&self) -> Result<Vec<u64>> {
+        let count = self.number::<4>("DeviceGetCount_v2", &[], 0).context("cannot count the GPUs")?;
+        Ok((0..count).filter_map(|index| self.number::<8>("DeviceGetHandleByIndex_v2", &[index], 0)).collect())
+    }
+
+    /// The driver's, and CUDA's.
+    pub fn versions(&self) -> (String, String) {
+        let driver = self.text("SystemGetDriverVersion", &[], 0).unwrap_or_default();
+        let cuda = self.number::<4>("SystemGetCudaDriverVersion_v2", &[], 0).unwrap_or(0);
+        (driver, format!("{}.{}", cuda / 1000, cuda % 1000 / 10))
+    }
+
     /// Calls `nvml{name}` with `inputs`, a buffer, and then `last`. `None` if it fails.
     fn get_with(&self, name: &str, inputs: &[u64], last: u64) -> Option<Output> {
         let mut output = Output([0; 256]);
@@ -65,7 +60,7 @@ impl Nvml {
         Some(CStr::from_bytes_until_nul(&bytes[offset..]).ok()?.to_string_lossy().into_owned())
     }
 
-    fn programs(&self, gpu: u64) -> Result<Vec<nvmlProcessInfo_t>> {
+    pub fn programs(&self, gpu: u64) -> Result<Vec<nvmlProcessInfo_t>> {
         let mut programs = vec![nvmlProcessInfo_t::default(); 4096];
         let mut count = programs.len() as u32;
         type List = unsafe extern "C" fn(u64, *mut u32, *mut nvmlProcessInfo_t) -> u32;
@@ -78,8 +73,8 @@ impl Nvml {
         Ok(programs)
     }
 
-    /// A field of `--query-gpu`: its value if the GPU has one, and its unit.
-    fn gpu_field(&self, gpu: u64, name: &str) -> Result<Field> {
+    /// A field of `--query-gpu`.
+    pub fn gpu_field(&self, gpu: u64, name: &str) -> Result<Field> {
         let word = |call: &str| self.number::<4>(&format!("DeviceGet{call}"), &[gpu], 0);
         let word_of = |call: &str, of: u32| self.number::<4>(&format!("DeviceGet{call}"), &[gpu, of.into()], 0);
         let text = |call: &str| (self.text(&format!("DeviceGet{call}"), &[gpu], 0), "");
@@ -136,7 +131,7 @@ impl Nvml {
         })
     }
 
-    fn program_field(&self, gpu: u64, program: &nvmlProcessInfo_t, name: &str) -> Result<Field> {
+    pub fn program_field(&self, gpu: u64, program: &nvmlProcessInfo_t, name: &str) -> Result<Field> {
         Ok(match name {
             "pid" => (Some(program.pid.to_string()), ""),
             "name" | "process_name" => (self.text("SystemGetProcessName", &[program.pid.into()], 0), ""),
@@ -146,7 +141,7 @@ impl Nvml {
     }
 
     /// The value with its unit, for people.
-    fn show(&self, gpu: u64, name: &str) -> String {
+    pub fn show(&self, gpu: u64, name: &str) -> String {
         match self.gpu_field(gpu, name) {
             Ok((Some(value), unit)) => value + unit,
             _ => "N/A".into(),
@@ -154,7 +149,8 @@ impl Nvml {
     }
 }
 
-type Field = (Option<String>, &'static str);
+/// A value, if there is one, and its unit.
+pub type Field = (Option<String>, &'static str);
 
 fn timestamp() -> String {
     let now = wall_clock();
@@ -166,95 +162,4 @@ fn timestamp() -> String {
     };
     let (year, month, millis) = (tm_year + 1900, tm_mon + 1, now.subsec_millis());
     format!("{year}/{month:02}/{tm_mday:02} {tm_hour:02}:{tm_min:02}:{tm_sec:02}.{millis:03}")
-}
-
-pub fn run(mut args: Args) -> Result<ExitCode> {
-    // SAFETY: the library of this name is Outboard's or NVIDIA's, and loading either runs nothing of ours.
-    let library = unsafe { Library::new("libnvidia-ml.so.1") };
-    let nvml = Nvml(library.context("cannot load NVML; use `outboard run -- nvidia-smi`")?);
-    nvml.get_with("Init_v2", &[], 0).context("nvidia-smi has failed, as NVML did not start")?;
-    let count = nvml.number::<4>("DeviceGetCount_v2", &[], 0).context("cannot count the GPUs")?;
-    let all: Vec<_> =
-        (0..count).filter_map(|index| nvml.number::<8>("DeviceGetHandleByIndex_v2", &[index], 0)).collect();
-    let find = |id: &String| {
-        let is_it =
-            |gpu: &u64| ["index", "uuid", "bus_id"].iter().any(|it| nvml.show(*gpu, it).eq_ignore_ascii_case(id));
-        all.iter().copied().find(is_it).with_context(|| format!("there is no GPU \"{id}\"; `nvidia-smi -L` lists them"))
-    };
-    let gpus = if args.id.is_empty() { all.clone() } else { args.id.iter().map(find).collect::<Result<_>>()? };
-    args.query_gpu.iter_mut().chain(&mut args.query_compute_apps).for_each(|name| *name = name.trim().into());
-    loop {
-        print(&nvml, &gpus, &args)?;
-        let Some(seconds) = args.every else { return Ok(ExitCode::SUCCESS) };
-        // Sleeps, unless the reader has gone, as after `| head`.
-        let mut out = libc::pollfd { fd: libc::STDOUT_FILENO, events: 0, revents: 0 };
-        // SAFETY: the pointer is to the one entry that the call is told of.
-        if unsafe { libc::poll(&mut out, 1, seconds.clamp(1, 1 << 20) as i32 * 1000) } > 0 {
-            return Ok(ExitCode::SUCCESS);
-        }
-        args.format.push("noheader".into());
-    }
-}
-
-fn print(nvml: &Nvml, gpus: &[u64], args: &Args) -> Result<()> {
-    if args.list_gpus {
-        return gpus.iter().try_for_each(|&gpu| {
-            let [index, name, uuid] = ["index", "name", "uuid"].map(|field| nvml.show(gpu, field));
-            output::line(format!("GPU {index}: {name} (UUID: {uuid})"))
-        });
-    }
-    let (names, of_gpus) = match (&args.query_gpu[..], &args.query_compute_apps[..]) {
-        ([], []) => return table(nvml, gpus),
-        ([], names) => (names, false),
-        (names, _) => (names, true),
-    };
-    let row = |gpu, program: &nvmlProcessInfo_t| -> Result<Vec<Field>> {
-        let field =
-            |name: &String| if of_gpus { nvml.gpu_field(gpu, name) } else { nvml.program_field(gpu, program, name) };
-        names.iter().map(field).collect()
-    };
-    let (nobody, has) = (nvmlProcessInfo_t::default(), |word| args.format.iter().any(|given| given == word));
-    let units = row(*gpus.first().context("there is no GPU")?, &nobody)?;
-    if !has("noheader") {
-        let head = |(name, (_, unit)): (&String, Field)| {
-            if unit.is_empty() { name.clone() } else { format!("{name} [{unit}]") }
-        };
-        output::line(names.iter().zip(units).map(head).collect::<Vec<_>>().join(", "))?;
-    }
-    let cell = |field: Field| match field {
-        (None, _) => "[N/A]".into(),
-        (Some(value), unit) if unit.is_empty() || has("nounits") => value,
-        (Some(value), unit) => format!("{value} {unit}"),
-    };
-    for &gpu in gpus {
-        for program in if of_gpus { vec![nobody] } else { nvml.programs(gpu)? } {
-            output::line(row(gpu, &program)?.into_iter().map(cell).collect::<Vec<_>>().join(", "))?;
-        }
-    }
-    Ok(())
-}
-
-/// Scripts look for the versions in the first line, and for memory as `USEDMiB / TOTALMiB`.
-fn table(nvml: &Nvml, gpus: &[u64]) -> Result<()> {
-    let driver = nvml.text("SystemGetDriverVersion", &[], 0).unwrap_or_default();
-    let cuda = nvml.number::<4>("SystemGetCudaDriverVersion_v2", &[], 0).unwrap_or(0);
-    let (major, minor) = (cuda / 1000, cuda % 1000 / 10);
-    output::line(format!("Outboard's nvidia-smi    Driver Version: {driver}    CUDA Version: {major}.{minor}\n"))?;
-    let row = |&gpu: &u64| {
-        let show = |name| nvml.show(gpu, name);
-        let (power, memory) = (["power.draw", "power.limit"].map(show), ["memory.used", "memory.total"].map(show));
-        let [index, name, bus, heat, load] =
-            ["index", "name", "bus_id", "temperature.gpu", "utilization.gpu"].map(show);
-        [index, name, bus, heat, power.join(" / "), memory.join(" / "), load]
-    };
-    output::table(["GPU", "Name", "Bus-Id", "Temp", "Power", "Memory-Usage", "GPU-Util"], gpus.iter().map(row))?;
-    let mut rows = Vec::new();
-    for &gpu in gpus {
-        for program in nvml.programs(gpu)? {
-            let show = |name| nvml.program_field(gpu, &program, name).map(|(it, unit)| it.unwrap_or_default() + unit);
-            rows.push([show("index")?, show("pid")?, show("name")?, show("used_memory")?]);
-        }
-    }
-    output::line(if rows.is_empty() { "\nNo running processes found" } else { "" })?;
-    if rows.is_empty() { Ok(()) } else { output::table(["GPU", "PID", "Process name", "GPU Memory"], rows) }
 }
