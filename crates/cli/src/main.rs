@@ -1,5 +1,8 @@
 //! The one program, `outboard`. Each command is a file in [`commands`]; what they share lies beside this one.
 
+// They panic when the reader has gone; `output` does not.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
+
 mod background;
 mod commands;
 mod fan_out;
