@@ -5,8 +5,10 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use outboard_link::{Address, Control, DialError};
-use outboard_wire::control::{self, Answer, Hello, ReadError, Reason, Refusal, Request, Versions, Welcome};
+use outboard_wire::control::{self, Answer, Hello, Ping, ReadError, Reason, Refusal, Request, Versions, Welcome};
 use serde::de::DeserializeOwned;
+
+use crate::job::{Rank, insist};
 
 /// From dialling to the server's welcome, so that any bad address has failed within five seconds.
 const WELCOME_TIMEOUT: Duration = Duration::from_millis(4500);
@@ -46,8 +48,16 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Dials. The hello leaves with the first request, which saves a round trip.
+    /// Dials. The hello leaves with the first request, which saves a round trip. A rank of an MPI job spends that,
+    /// so that it can try again until it has been welcomed.
     pub fn open(address: &Address) -> Result<Connection, ControlError> {
+        if Rank::of_this_process().is_none() {
+            return Connection::dial(address);
+        }
+        insist(|| Connection::dial(address).and_then(|mut connection| connection.ask(&Ping {}).map(|_| connection)))
+    }
+
+    fn dial(address: &Address) -> Result<Connection, ControlError> {
         let dialled = Instant::now();
         let control = outboard_link::dial(address)?;
         Ok(Connection { address: address.clone(), control, welcome: None, dialled, last_used: Some(dialled) })

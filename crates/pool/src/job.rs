@@ -2,6 +2,7 @@
 //!
 //! A program and its libraries can be of different releases, so these formats may only grow.
 
+mod patience;
 mod rank;
 
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +13,7 @@ use outboard_wire::control::Process;
 
 use crate::choose::Choice;
 use crate::servers;
+pub(crate) use patience::insist;
 pub use rank::Rank;
 
 /// The chosen GPUs, as comma-separated `SERVER#INDEX`. A server is written without its token.
