@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use outboard_link::{DEFAULT_GRACE, SessionId};
@@ -23,7 +23,7 @@ use crate::turns::Turns;
 use crate::{Shared, lock, workers};
 
 /// How long a new session or an allocation waits for the memory of a program that has just ended.
-pub const RELEASE_TIMEOUT: Duration = LAST_CALLS.saturating_add(Duration::from_secs(5));
+const RELEASE_TIMEOUT: Duration = LAST_CALLS.saturating_add(Duration::from_secs(5));
 /// How long a worker may go on after its client has gone. One call that never returns would keep its memory for ever.
 const LAST_CALLS: Duration = Duration::from_secs(10);
 const MAX_TEXT_CHARS: usize = 512;
@@ -225,6 +225,12 @@ pub fn open(
     let ticket = Secret(serde_json::to_value(ticket).unwrap_or_default());
     let cards = gpus.iter().map(|&gpu| shared.cards[gpu].clone()).collect();
     Ok((Opened { session: id, ticket, keep_seconds: keep.as_secs(), cards }, theirs))
+}
+
+/// Waits, up to [`RELEASE_TIMEOUT`], until `settled` holds. A session that is itself ending does not, as it might be
+/// waiting for its own memory.
+pub fn await_release(shared: &Shared, key: SessionKey, settled: impl Fn(&Table) -> bool) -> MutexGuard<'_, Table> {
+    shared.wait_until(RELEASE_TIMEOUT, |table| table.ledger.is_closing(key) || settled(table))
 }
 
 pub fn end_those_without_a_token(shared: &Shared) {

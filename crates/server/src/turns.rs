@@ -14,7 +14,7 @@ use outboard_wire::control::SwapIns;
 
 use crate::channel::Order;
 use crate::ledger::Ledger;
-use crate::sessions::{RELEASE_TIMEOUT, SessionKey, Table};
+use crate::sessions::{SessionKey, Table, await_release};
 use crate::spill::{self, Spill};
 use crate::tokens::Tenant;
 use crate::{Shared, StartError, lock};
@@ -181,8 +181,7 @@ pub fn request_memory(
     need_bytes: u64,
     want_bytes: u64,
 ) -> (u64, Option<Terms>) {
-    let mut table =
-        shared.wait_until(RELEASE_TIMEOUT, |table| !table.ledger.worth_waiting(session, device, need_bytes));
+    let mut table = await_release(shared, session, |table| !table.ledger.worth_waiting(session, device, need_bytes));
     table.provide_spill();
     let mut granted_bytes = table.ledger.request(session, device, need_bytes, want_bytes);
     if !table.provide_spill() {
@@ -194,7 +193,7 @@ pub fn request_memory(
 
 pub fn fix_memory(shared: &Shared, session: SessionKey, device: usize, bytes: u64) -> (bool, Option<Terms>) {
     let could = |table: &Table, count_ending| table.ledger.could_fix(session, device, bytes, count_ending);
-    let mut table = shared.wait_until(RELEASE_TIMEOUT, |table| could(table, true) || !could(table, false));
+    let mut table = await_release(shared, session, |table| could(table, true) || !could(table, false));
     let fixed = table.ledger.fix(session, device, bytes);
     table.provide_spill();
     table.pass_on_promises(session);

@@ -62,9 +62,11 @@ fn a_large_heap_or_stack_counts_against_the_limit_and_is_refused_past_it() {
         ("hold=600", "ok"),
         ("stack=16", "ok"),
         ("check", "ok"),
+        ("deep", OUT_OF_MEMORY),
     ] {
         assert_eq!(client.ask(order), answer, "{order}");
     }
+    assert_eq!(world.run(&format!("--server {}", server.unix), "deep check").ok(), "ok\nok\nok\n");
 }
 
 #[test]

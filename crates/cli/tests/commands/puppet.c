@@ -7,6 +7,8 @@
 //   hold=MIB   allocates, and keeps it
 //   pin=MIB    allocates pinned memory, and keeps it until "unpin"; managed=MIB does so for managed memory
 //   heap=MIB   sets the size of the device heap; stack=KIB sets that of each thread's stack
+//   deep       runs a kernel that has 64 KiB of stack
+//   share      prints an interprocess handle of memory that holds its process id; open=HANDLE prints what that holds
 //   graphs=N   makes N empty graphs, and events=N makes N events
 //   check      copies a pattern to the device and back
 #include <dlfcn.h>
@@ -63,6 +65,44 @@ static int check(void) {
     return memcmp(sent, received, sizeof sent) ? -1 : 0;
 }
 
+static int deep(void) {
+    void *module, *function;
+    CALL(cuModuleLoadData, (void **, char *), &module,
+         ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry deep() { .local .b8 room[65536]; ret; }");
+    CALL(cuModuleGetFunction, (void **, void *, char *), &function, module, "deep");
+    CALL(cuLaunchKernel, (void *, int, int, int, int, int, int, int, void *, void *, void *), function, 1, 1, 1, 1, 1, 1,
+         0, NULL, NULL, NULL);
+    CALL(cuCtxSynchronize, (void));
+    return 0;
+}
+
+typedef struct {
+    unsigned char bytes[64];
+} Handle;
+
+static int share(void) {
+    Address address;
+    Handle handle;
+    int pid = getpid();
+    CALL(cuMemAlloc_v2, (Address *, size_t), &address, sizeof pid);
+    CALL(cuMemcpyHtoD_v2, (Address, void *, size_t), address, &pid, sizeof pid);
+    CALL(cuIpcGetMemHandle, (Handle *, Address), &handle, address);
+    for (int i = 0; i < 64; i++) printf("%02x", handle.bytes[i]);
+    printf(" ");
+    return 0;
+}
+
+static int open_shared(const char *text) {
+    Address address;
+    Handle handle;
+    int pid;
+    for (int i = 0; i < 64; i++) sscanf(text + 2 * i, "%2hhx", &handle.bytes[i]);
+    CALL(cuIpcOpenMemHandle_v2, (Address *, Handle, unsigned), &address, handle, 1);
+    CALL(cuMemcpyDtoH_v2, (void *, Address, size_t), &pid, address, sizeof pid);
+    printf("%d ", pid);
+    return 0;
+}
+
 static int set_limit(int which, size_t value) {
     CALL(cuCtxSetLimit, (int, size_t), which, value);
     return 0;
@@ -92,6 +132,9 @@ static int perform(const char *order) {
         CALL(cuMemAllocManaged, (Address *, size_t, unsigned), &address, number << 20, 1);
         return 0;
     }
+    if (!strcmp(order, "deep")) return deep();
+    if (!strcmp(order, "share")) return share();
+    if (!strncmp(order, "open=", 5)) return open_shared(order + 5);
     if (sscanf(order, "heap=%zu", &number) == 1) return set_limit(2, number << 20);
     if (sscanf(order, "stack=%zu", &number) == 1) return set_limit(0, number << 10);
     if (sscanf(order, "graphs=%zu", &number) == 1) {

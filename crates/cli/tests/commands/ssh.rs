@@ -156,6 +156,25 @@ fn a_running_program_outlives_its_tunnel() {
     assert_eq!([client.line(), client.ask("check")], ["ok", "ok"]);
     assert_eq!(client.finish().err, "");
     eventually("the session ends", || world.outboard("ps --json").json()["sessions"] == serde_json::json!([]));
+
+    // A login that is refused is not tried again and again.
+    let (_client, keeper) = (world.client(""), fs::File::open(remote.tunnel_file(&near_end, ".keeper")).unwrap());
+    assert!(is_held(&keeper));
+    fs::remove_file(world.path("user_key.pub")).unwrap();
+    remote.drop_tunnel(&near_end);
+    eventually("the keeper gives up", || !is_held(&keeper));
+}
+
+#[test]
+fn a_machine_with_musl_is_refused_by_name() {
+    let world = World::new();
+    // In place of ssh, the last argument runs here, where `ldd` answers as Alpine's does.
+    fs::write(world.path("ssh"), "for script; do :; done; PATH=$PWD:$PATH sh -c \"$script\"").unwrap();
+    fs::write(world.path("ldd"), "echo 'musl libc' >&2").unwrap();
+    world.command("chmod").args(["+x", "ldd"]).ok();
+    let ended = world.outboard("join ssh://me@host.invalid").env("OUTBOARD_SSH", "sh ssh").end();
+    assert_has(&ended.err, &["has musl", "needs glibc"]);
+    assert!(!ended.status.success() && !Path::new(&world.path(".local")).exists());
 }
 
 #[test]

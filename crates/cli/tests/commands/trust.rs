@@ -183,3 +183,17 @@ fn tokens_the_key_and_the_pool_file_are_whole_wherever_a_command_is_killed() {
     }
     assert_eq!(world.run("", "check").ok(), "ok\nok\n");
 }
+
+#[test]
+fn an_interprocess_handle_opens_for_its_own_tenant_only() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let [ada, ben, ops] = ["ada", "ben", "ops --operator"].map(|name| format!("--server {}", server.token(name)));
+    let mut owner = world.client(&ada);
+    let open = format!("open={}", owner.ask("share").strip_suffix(" ok").unwrap());
+    for stranger in [ben, ops] {
+        let answers = world.run(&stranger, &format!("{open} check")).ok();
+        assert!(answers.starts_with("ok\nerror ") && answers.ends_with("\nok\n"), "{answers}");
+    }
+    assert_eq!(world.run(&ada, &open).ok(), format!("ok\n{} ok\n", owner.pid()));
+}

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use outboard_pool::units::show_bytes;
 use outboard_wire::control::ReadError;
 
-use super::{LAST_CALLS, RELEASE_TIMEOUT, Row, SessionKey, Table, WorkerHandle, clip};
+use super::{LAST_CALLS, Row, SessionKey, Table, WorkerHandle, await_release, clip};
 use crate::channel::Notice;
 use crate::parcels::Parcel;
 use crate::{Shared, lock, turns, workers};
@@ -126,7 +126,7 @@ fn hold_host_memory(shared: &Shared, key: SessionKey, tenant: &str, bytes: u64) 
         let others = table.sessions.iter().filter(|(other, it)| it.caller.tenant.name == tenant && counted(**other));
         bytes <= limit_bytes.saturating_sub(others.map(|(_, session)| session.host_bytes).sum())
     };
-    let mut table = shared.wait_until(RELEASE_TIMEOUT, |table| fits(table, true) || !fits(table, false));
+    let mut table = await_release(shared, key, |table| fits(table, true) || !fits(table, false));
     if !fits(&table, true) {
         return Err(format!(
             "{tenant} would pass the limit of {} of pinned and managed memory on the server (serve --max-host-memory); \
