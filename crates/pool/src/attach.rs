@@ -6,8 +6,8 @@ use std::time::Duration;
 use outboard_link::{Address, Link};
 use outboard_wire::control::{Card, Open, Process};
 
-use crate::choose::{self, Choice, ChooseError, Wanted};
-use crate::job::{self, Job};
+use crate::choose::{self, Choice, ChooseError, Wanted, spread};
+use crate::job;
 use crate::servers::{self, DEVICE_VARIABLE_PREFIX, PoolError, Tunnel};
 use crate::{Connection, ControlError, at_once, note, units};
 
@@ -56,7 +56,7 @@ pub enum AttachError {
 
 /// The GPUs of this process: those that `run` chose, or else a choice made now as `run` would.
 pub fn chosen() -> Result<Vec<Choice>, AttachError> {
-    Ok(choose_for(&Job::new_id())?.0)
+    Ok(choose_for(&spread::job_id())?.0)
 }
 
 /// Also gives the connections that choosing took, which are worth using again.
@@ -75,7 +75,7 @@ fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> 
     }
     let count = setting(job::COUNT_VARIABLE, str::parse)?.unwrap_or_default();
     let mut offers = choose::survey(&servers)?;
-    let choices = choose::choose(&mut offers, &Wanted { count, ..Wanted::default() }, job)?;
+    let choices = spread::choose(&mut offers, &Wanted { count, ..Wanted::default() }, job)?;
     note::leave(&job::spell_choices(&choices));
     Ok((choices, offers.into_iter().map(|offer| offer.connection).collect()))
 }
@@ -96,7 +96,7 @@ fn setting<T, E: ToString>(name: &'static str, parse: fn(&str) -> Result<T, E>) 
 
 /// Opens one session on each server that holds one of this process's GPUs.
 pub fn attach() -> Result<Attached, AttachError> {
-    let process = job::this_process(job::variable(job::ID_VARIABLE).unwrap_or_else(Job::new_id));
+    let process = job::this_process(job::variable(job::ID_VARIABLE).unwrap_or_else(spread::job_id));
     let keep = setting(job::KEEP_VARIABLE, units::parse_duration)?;
     let (choices, connections) = choose_for(&process.job)?;
 
@@ -151,7 +151,7 @@ fn open(
             let ticket = serde_json::from_value(opened.ticket.0).map_err(|_| failed(&"its ticket is malformed"))?;
             let grace = Duration::from_secs(opened.keep_seconds.min(u32::MAX.into()));
             let dial = if Tunnel::use_if_at(endpoint) { Link::tunnelled_client } else { Link::tls_client };
-            dial(endpoint, &ticket, grace).map_err(ControlError::from)?
+            job::insist(|| Ok(dial(endpoint, &ticket, grace)?))?
         }
         _ => {
             let socket = descriptors.pop().ok_or_else(|| failed(&"no socket came with the reply"))?;
