@@ -9,11 +9,11 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from rig import TARGET_DIR, RigError, cluster, cluster_sweeps, toolkits
+from rig import TARGET_DIR, RigError, cluster, cluster_sweeps, swarm, swarm_launchers, toolkits
 
 # Each has `CASES`, and `cases(cluster, outboard)`, a context manager that gives them by name, ready to call. It may
 # have `fetch()`, which is called while there is still a network.
-SUBJECTS: dict[str, ModuleType] = {"sweeps": cluster_sweeps}
+SUBJECTS: dict[str, ModuleType] = {"sweeps": cluster_sweeps, "mpi": swarm_launchers, "swarm": swarm}
 
 
 def matches(name: str, filters: list[str]) -> bool:
