@@ -31,8 +31,11 @@ fn export(symbol: &str) -> String {
         return format!("extern \"C\" fn {symbol}() -> CUresult {{ entry::unsupported(\"{symbol}\") }}");
     };
     let list = |each: &dyn Fn(usize) -> String| Vec::from_iter((0..types.len()).map(each)).join(", ");
-    let (params, arguments) =
-        (list(&|n| format!("a{n}: {}", types[n])), list(&|n| format!("FromRaw::from_raw(a{n})?")));
+    let argument = |n: usize| match types[n] {
+        "CUgraphExec" => format!("graph::from_device::id_of(a{n} as u64)"),
+        _ => format!("FromRaw::from_raw(a{n})?"),
+    };
+    let (params, arguments) = (list(&|n| format!("a{n}: {}", types[n])), list(&argument));
     let mut body = match call.handler {
         Some(handler) => format!("{handler}({arguments})"),
         None => format!("remote::{}({arguments}).relay()", call.name),

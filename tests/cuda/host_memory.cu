@@ -202,6 +202,33 @@ CASE(pinned_memory_behind_a_stored_pointer_is_never_stale) {
     HOLDS(b, N, i);
 }
 
+CASE(small_mapped_memory_is_found_through_a_stored_pointer) {
+  int *a = pinned(64, cudaHostAllocMapped), *b = on_device(64);
+  for (int i = 0; i < 64; i++) a[i] = i;
+  sum_into_b<<<1, 64>>>(upload(std::vector<Sum>{{64, a, b}}));
+  HOLDS(b, 64, i);
+}
+
+// Where it can, Outboard compares only the pages that have been written.
+CASE(scattered_stores_to_large_managed_memory) {
+  constexpr int COUNT = 4 * MiB + 3, PLACES[] = {0, 1023, 600000, COUNT - 2};
+  int *memory = managed(COUNT), *seen = on_device(2), file = scratch_file();
+  for (int round = 1; round <= 6; round++) {
+    EQ(pwrite(file, &round, 4, 0), 4);
+    // Two rounds in the middle leave the page alone that the others write.
+    for (int place : PLACES) {
+      if (place == 600000 && round / 2 == 1) continue;
+      memory[place] = round + place;
+      EQ(pread(file, memory + place + 1, 4, 0), 4);
+      add(memory + place, 2, 100);
+      copy_by_kernel(seen, memory + place, 2);
+      HOLDS(seen, 2, 100 + round + (i ? 0 : place));
+      OK(cudaDeviceSynchronize());
+      EQ(memory[place + 1], 100 + round);
+    }
+  }
+}
+
 CASE(registered_memory) {
   // It starts and ends inside a page, and the bytes beside it are the program's own.
   int *pages = fresh_pages(MiB), *host = pages + 25, *device = on_device(N);

@@ -49,6 +49,7 @@ CASE(ptx_and_fatbin) {
       function(GET(CUmodule, D(cuModuleLoadFatBinary)(&out, built_file("sample.fatbin").data())), "scale"));
 }
 
+// It is built with line information, which keeps its PTX. The simulator runs that, and a GPU the machine code.
 CASE(cubin) { expect_image_works("sample.cubin"); }
 
 CASE(each_load_has_its_own_globals) {

@@ -83,6 +83,12 @@ HELPER(cannot_start) {
   TRUE(cudaMalloc(&block, 16) != cudaSuccess);
 }
 
+// As the children of Python's multiprocessing do.
+HELPER(ends_abruptly) {
+  EQ(value_at(on_device(N)), 0);
+  _exit(0);
+}
+
 HELPER(too_new) { FAILS(cudaFree(nullptr), cudaErrorInsufficientDriver); }
 
 // Works until its worker goes away, and must then get errors.

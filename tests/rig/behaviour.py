@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import TARGET_DIR, TESTS_DIR, costs, network, product
+from . import TARGET_DIR, TESTS_DIR, costs, nccl, network, product
 from .build import Builder, code_for
 from .cases import Case, cases_of
 from .toolkits import Toolkit
@@ -14,7 +14,8 @@ SUPPORT_DIR = SOURCE_DIR / "support"
 
 # Subjects that are also run with the shared runtime, under the name SUBJECT-shared.
 ALSO_SHARED = {"kernels"}
-# Subjects that are built with relocatable device code.
+# Subjects that are built with relocatable device code. Each is also built for an older GPU, under the name
+# SUBJECT-older, so that the driver has to link it again.
 RELOCATABLE = {"linked"}
 
 
@@ -36,10 +37,15 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Ca
         if source.stem in ALSO_SHARED:
             shared = [*link, "-cudart", "shared", "-Xlinker", f"-rpath={toolkit.library_dir}"]
             found += cases_of(builder.make(f"{source.stem}-shared", shared, objects))
+        if source.stem in RELOCATABLE:
+            objects[0] = builder.make(f"{source.stem}-older.o", ["-dc", "-std=c++17", *code_for(75)], [source], headers)
+            found += cases_of(builder.make(f"{source.stem}-older", ["-ldl", "-lpthread", *code_for(75)], objects))
         if source.stem == "product":
             found += product.cases(program)
         if source.stem == "costs":
             found += costs.cases(program)
+        if source.stem == "nccl":
+            found += nccl.cases(program)
         if source.stem == "network":
             found += network.cases(program)
         return found
@@ -54,13 +60,14 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Ca
 
 def may_match(subject: str, filters: list[str]) -> bool:
     """A filter with a dot in it spells out the end of a subject, so the other subjects need not be built."""
-    prefixes = [text.partition(".")[0].removesuffix("-shared") if "." in text else "" for text in filters]
+    prefixes = [text.partition(".")[0].partition("-")[0] if "." in text else "" for text in filters]
     return any(subject.endswith(prefix) for prefix in prefixes or [""])
 
 
 def build_images(builder: Builder, arch: int) -> None:
     """Builds one source into each kind of code image, beside the programs that load them."""
-    ptx = builder.make("sample.ptx", ["-ptx", "-arch=compute_75"], [SOURCE_DIR / "images/sample.cu"])
-    builder.make("sample.cubin", ["-cubin", f"-arch=sm_{arch}"], [ptx])
+    source = SOURCE_DIR / "images/sample.cu"
+    ptx = builder.make("sample.ptx", ["-ptx", "-arch=compute_75"], [source])
+    builder.make("sample.cubin", ["-cubin", "-lineinfo", f"-arch=sm_{arch}"], [source])
     builder.make("sample.fatbin", ["-fatbin", *code_for(arch)], [ptx])
     builder.make("foreign.cubin", ["-cubin", "-arch=sm_75" if arch >= 80 else "-arch=sm_90"], [ptx])

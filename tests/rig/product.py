@@ -27,6 +27,7 @@ def cases(program: Path) -> list[Case]:
     checks = [
         step_costs_one_round_trip,
         polling_and_local_calls_cost_no_round_trip,
+        counts_outlive_a_process_that_runs_no_exit_handlers,
         trace_shows_calls_on_both_sides,
         killed_client_gives_memory_back,
         killed_client_gives_memory_back_despite_its_children,
@@ -69,6 +70,14 @@ def extra_round_trips(program: str, target: Target, helper: str, few: int, many:
 def step_costs_one_round_trip(program: str, target: Target) -> str:
     with own_server(target) as (_, target):
         expect("round trips of 10 more steps", extra_round_trips(program, target, "steps", 3, 13), 10)
+    return ""
+
+
+def counts_outlive_a_process_that_runs_no_exit_handlers(program: str, target: Target) -> str:
+    output = checked_output(target, [program, "ends_abruptly"], ["--stats"], {})
+    counts = "".join(rf" {name}=[1-9]\d*" for name in ("calls", "round_trips", "sent_bytes", "received_bytes"))
+    if not re.search(f"processes=1{counts}", output) or "call=cuMemcpyDtoH_v2 count=1 " not in output:
+        raise Failed(f"expected the process's counts, got:\n{output}")
     return ""
 
 

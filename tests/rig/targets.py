@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +47,7 @@ class Server:
 
 
 @contextmanager
-def serve(outboard: Path, way: str, env: dict[str, str] | None = None) -> Iterator[Server]:
+def serve(outboard: Path, way: str, env: dict[str, str] | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
     """A server on a Unix socket and a loopback port. It and its clients keep their files in a temporary folder."""
     if not outboard.is_file():
         raise RigError(f"{outboard} does not exist; build it with `cargo build`, or name another with --outboard")
@@ -56,7 +56,7 @@ def serve(outboard: Path, way: str, env: dict[str, str] | None = None) -> Iterat
         client_env = clean_environment() | homes
         state_dir = Path(folder, "server")
         port = free_port()
-        command = [str(outboard), "serve", "--listen", f"127.0.0.1:{port}", "--state-dir", str(state_dir)]
+        command = [str(outboard), "serve", "--listen", f"127.0.0.1:{port}", "--state-dir", str(state_dir), *flags]
         with Process(command + (SIMULATOR_FLAGS if way == "sim" else []), client_env | (env or {})) as process:
 
             def ready() -> bool:

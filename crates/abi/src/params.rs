@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use crate::cuda::*;
 
 /// The most bytes of parameters that a kernel can have.
-const MAX_BYTES: usize = 32 << 10;
+pub const MAX_BYTES: usize = 32 << 10;
 
 /// Makes `out` the parameters, laid out as the kernel wants them. `layout` has each one's offset and size.
 ///

@@ -49,6 +49,8 @@ plain!(u8, u16, u32, u64, usize, i32, f32);
 plain!(CUDA_ARRAY3D_DESCRIPTOR, CUDA_ARRAY_MEMORY_REQUIREMENTS, CUDA_RESOURCE_DESC, CUDA_RESOURCE_VIEW_DESC);
 plain!(CUDA_TEXTURE_DESC, CUDA_MEMSET_NODE_PARAMS, CUgraphEdgeData, CUlaunchAttributeValue, CUdevResource);
 plain!(CUipcEventHandle, CUmemcpy3DOperand, CUmemAccessDesc, CUstreamBatchMemOpParams, CUtensorMap);
+plain!(CUDA_ARRAY_DESCRIPTOR, CUDA_ARRAY_SPARSE_PROPERTIES, CUarrayMapInfo, CUexecAffinityParam);
+plain!(CU_DEV_SM_RESOURCE_GROUP_PARAMS);
 
 // SAFETY: an array has no bytes but its items'.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}

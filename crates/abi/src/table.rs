@@ -43,6 +43,11 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuProfilerStop => diagnostics::switch_profiler;
     Early cuLogsCurrent => diagnostics::log_position;
     Early cuLogsDumpToMemory => diagnostics::log_to_memory;
+    Early cuLogsDumpToFile => diagnostics::log_to_file;
+    Early cuLogsRegisterCallback => diagnostics::listen_to_log;
+    Early cuLogsUnregisterCallback => diagnostics::stop_listening_to_log;
+    Local cuDeviceRegisterAsyncNotification => diagnostics::listen_to_device;
+    Local cuDeviceUnregisterAsyncNotification => diagnostics::stop_listening_to_device;
 
     Local cuDeviceGet => device::get;
     Local cuDeviceGetCount => device::count;
@@ -60,6 +65,7 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuDeviceGetExecAffinitySupport => device::affinity_support;
     Waiting cuDeviceGetP2PAttribute = 0x101(value: Out<i32>, which: u32, from: Device, to: Device) => device::peer_attribute;
     Waiting cuDeviceGetTexture1DLinearMaxWidth = 0x102(width: Out<usize>, format: u32, channels: u32, device: Device);
+    Waiting cuDeviceGetP2PAtomicCapabilities = 0x103(found: Out<u32>, operation: In<u32>, count: One, from: Device, to: Device) => device::peer_atomics;
 
     Waiting cuDevicePrimaryCtxRetain => context::primary::retain;
     Waiting cuDevicePrimaryCtxRelease => context::primary::release_v1;
@@ -74,7 +80,8 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuCtxCreate_v4 => context::life::create_v4;
     Waiting cuCtxDestroy => context::life::destroy;
     Waiting cuCtxDestroy_v2 => context::life::destroy;
-    Waiting cuCtxDetach => context::life::destroy;
+    Local cuCtxAttach => context::life::attach;
+    Waiting cuCtxDetach => context::life::detach;
     Local cuCtxGetCurrent => context::current::get;
     Local cuCtxSetCurrent => context::current::set;
     Local cuCtxPushCurrent => context::current::push;
@@ -97,6 +104,7 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuCtxResetPersistingL2Cache = 0x207();
     Waiting cuCtxEnablePeerAccess = 0x208(peer: Handle<Context>, flags: u32) => context::settings::enable_peer;
     Waiting cuCtxDisablePeerAccess = 0x209(peer: Handle<Context>) => context::settings::disable_peer;
+    Waiting cuCtxGetExecAffinity = 0x20a(affinity: Out<CUexecAffinityParam>, kind: u32);
     Waiting cuCtxSynchronize => order::synchronize_current;
     Waiting cuCtxSynchronize_v2 => order::synchronize_context;
     Queued cuCtxRecordEvent => event::record_context;
@@ -106,6 +114,8 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuCtxGetDevResource = 0x282(context: Handle<Context>, resource: Out<CUdevResource>, kind: u32);
     Waiting cuGreenCtxGetDevResource = 0x283(green: Handle<GreenContext>, resource: Out<CUdevResource>, kind: u32);
     Waiting cuDevSmResourceSplitByCount => context::green::split;
+    Waiting cuDevSmResourceSplit => context::green::split_as;
+    Waiting cuStreamGetDevResource => context::green::resource_of_stream;
     Waiting cuDevResourceGenerateDesc => context::green::describe;
     Waiting cuGreenCtxCreate => context::green::create;
     Waiting cuGreenCtxDestroy => context::green::destroy;
@@ -279,6 +289,12 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuMipmappedArrayCreate = 0x604(mipmap: New<Mipmap>, shape: In<CUDA_ARRAY3D_DESCRIPTOR>, levels: u32) => array::create_mipmap;
     Waiting cuMipmappedArrayDestroy = 0x605(mipmap: Gone<Mipmap>) => array::destroy_mipmap;
     Waiting cuMipmappedArrayGetLevel = 0x606(level: Part<Array>, mipmap: Handle<Mipmap>, index: u32) => array::level;
+    Waiting cuArrayGetPlane = 0x60b(plane: Part<Array>, array: Handle<Array>, index: u32) => array::plane;
+    Waiting cuArrayGetMemoryRequirements = 0x60c(needs: Out<CUDA_ARRAY_MEMORY_REQUIREMENTS>, array: Handle<Array>, device: Device);
+    Waiting cuMipmappedArrayGetMemoryRequirements = 0x60d(needs: Out<CUDA_ARRAY_MEMORY_REQUIREMENTS>, mipmap: Handle<Mipmap>, device: Device);
+    Waiting cuArrayGetSparseProperties = 0x60e(tiles: Out<CUDA_ARRAY_SPARSE_PROPERTIES>, array: Handle<Array>);
+    Waiting cuMipmappedArrayGetSparseProperties = 0x60f(tiles: Out<CUDA_ARRAY_SPARSE_PROPERTIES>, mipmap: Handle<Mipmap>);
+    Waiting cuMemMapArrayAsync => array::map;
     Waiting cuTexObjectCreate => texture::create;
     Waiting cuTexObjectDestroy = 0x607(texture: u64) => texture::destroy;
     Local cuTexObjectGetResourceDesc => texture::resource;
@@ -287,6 +303,39 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuSurfObjectCreate => texture::create_surface;
     Waiting cuSurfObjectDestroy = 0x60a(surface: u64) => texture::destroy_surface;
     Local cuSurfObjectGetResourceDesc => texture::surface_resource;
+
+    Remembered cuModuleGetTexRef => code::module::texture;
+    Remembered cuModuleGetSurfRef => code::module::surface;
+    Waiting cuTexRefCreate = 0x680(texture: Made<TextureRef>);
+    Waiting cuTexRefDestroy = 0x681(texture: Gone<TextureRef>) => reference::destroy;
+    Waiting cuTexRefSetAddress_v2 = 0x682(offset: Out<usize>, texture: Handle<TextureRef>, address: u64, len: usize) => reference::bind_line;
+    Waiting cuTexRefSetAddress2D_v2 => reference::bind_plane;
+    Waiting cuTexRefSetAddress2D_v3 = 0x683(texture: Handle<TextureRef>, shape: In<CUDA_ARRAY_DESCRIPTOR>, address: u64, pitch: usize) => reference::bind_plane;
+    Waiting cuTexRefSetArray = 0x684(texture: Handle<TextureRef>, array: Handle<Array>, flags: u32) => reference::bind_array;
+    Waiting cuTexRefSetMipmappedArray = 0x685(texture: Handle<TextureRef>, mipmap: Handle<Mipmap>, flags: u32) => reference::bind_mipmap;
+    Waiting cuTexRefSetFormat = 0x686(texture: Handle<TextureRef>, format: u32, channels: i32) => reference::set_format;
+    Waiting cuTexRefSetAddressMode = 0x687(texture: Handle<TextureRef>, axis: i32, mode: u32) => reference::set_address_mode;
+    Waiting cuTexRefSetFilterMode = 0x688(texture: Handle<TextureRef>, mode: u32) => reference::set_filter;
+    Waiting cuTexRefSetMipmapFilterMode = 0x689(texture: Handle<TextureRef>, mode: u32) => reference::set_level_filter;
+    Waiting cuTexRefSetMipmapLevelBias = 0x68a(texture: Handle<TextureRef>, bias: f32) => reference::set_level_bias;
+    Waiting cuTexRefSetMipmapLevelClamp = 0x68b(texture: Handle<TextureRef>, least: f32, most: f32) => reference::set_level_clamp;
+    Waiting cuTexRefSetMaxAnisotropy = 0x68c(texture: Handle<TextureRef>, most: u32) => reference::set_anisotropy;
+    Waiting cuTexRefSetBorderColor = 0x68d(texture: Handle<TextureRef>, colour: Colour) => reference::set_border;
+    Waiting cuTexRefSetFlags = 0x68e(texture: Handle<TextureRef>, flags: u32) => reference::set_flags;
+    Waiting cuTexRefGetAddress_v2 = 0x690(address: Out<u64>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetArray = 0x691(array: Made<Array>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetMipmappedArray = 0x692(mipmap: Made<Mipmap>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetFormat = 0x693(format: Out<u32>, channels: Out<i32>, texture: Handle<TextureRef>) => reference::format;
+    Waiting cuTexRefGetAddressMode = 0x694(mode: Out<u32>, texture: Handle<TextureRef>, axis: i32);
+    Waiting cuTexRefGetFilterMode = 0x695(mode: Out<u32>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetMipmapFilterMode = 0x696(mode: Out<u32>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetMipmapLevelBias = 0x697(bias: Out<f32>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetMipmapLevelClamp = 0x698(least: Out<f32>, most: Out<f32>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetMaxAnisotropy = 0x699(most: Out<i32>, texture: Handle<TextureRef>);
+    Waiting cuTexRefGetBorderColor = 0x69a(colour: Colour, texture: Handle<TextureRef>) => reference::border;
+    Waiting cuTexRefGetFlags = 0x69b(flags: Out<u32>, texture: Handle<TextureRef>);
+    Waiting cuSurfRefSetArray = 0x69c(surface: Handle<SurfaceRef>, array: Handle<Array>, flags: u32) => reference::bind_surface;
+    Waiting cuSurfRefGetArray = 0x69d(array: Made<Array>, surface: Handle<SurfaceRef>);
 
     Early cuModuleGetLoadingMode => code::module::loading_mode;
     Waiting cuModuleLoad => code::module::load_file;
@@ -338,6 +387,16 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Queued cuLaunchKernel => launch::plain;
     Queued cuLaunchKernelEx => launch::configured;
     Remembered cuLaunchCooperativeKernel => launch::cooperative;
+    Local cuFuncSetBlockShape => code::stepwise::set_block;
+    Local cuFuncSetSharedSize => code::stepwise::set_shared;
+    Local cuParamSetSize => code::stepwise::set_size;
+    Local cuParamSeti => code::stepwise::set_number::<u32>;
+    Local cuParamSetf => code::stepwise::set_number::<f32>;
+    Local cuParamSetv => code::stepwise::set_bytes;
+    Local cuParamSetTexRef => code::stepwise::set_texture;
+    Queued cuLaunch => code::stepwise::launch;
+    Queued cuLaunchGrid => code::stepwise::launch_grid;
+    Queued cuLaunchGridAsync => code::stepwise::launch_in;
     Remembered cuOccupancyMaxActiveBlocksPerMultiprocessor => occupancy::blocks;
     Remembered cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags = 0x801(blocks: Out<i32>, function: Handle<Function>, threads: i32, shared: usize, flags: u32) => occupancy::blocks_with_flags;
     Remembered cuOccupancyAvailableDynamicSMemPerBlock = 0x802(shared: Out<usize>, function: Handle<Function>, blocks: i32, threads: i32) => occupancy::shared_memory;
@@ -349,6 +408,7 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Remembered cuTensorMapEncodeIm2col => tensor_map::im2col;
     Remembered cuTensorMapEncodeIm2colWide => tensor_map::im2col_wide;
     Remembered cuTensorMapReplaceAddress = 0x804(map: InOut<CUtensorMap>, address: DeviceAddress) => tensor_map::replace_address;
+    Remembered cuTensorMapSetAllocationClass = 0x805(map: InOut<CUtensorMap>, wanted: u32, granted: Out<u32>) => tensor_map::set_class;
 
     Local cuThreadExchangeStreamCaptureMode => graph::capture::exchange_mode;
     Queued cuStreamBeginCapture => graph::capture::begin_v1;
@@ -371,7 +431,7 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuGraphChildGraphNodeGetGraph = 0x907(node: Handle<Node>, child: Part<Graph>);
     Waiting cuGraphConditionalHandleCreate = 0x908(handle: Out<u64>, graph: Handle<Graph>, context: Handle<Context>, initial: u32, flags: u32);
     Waiting cuGraphKernelNodeGetAttribute = 0x909(node: Handle<Node>, which: Attribute, value: Out<CUlaunchAttributeValue>);
-    Waiting cuGraphKernelNodeSetAttribute = 0x90a(node: Handle<Node>, which: Attribute, value: In<CUlaunchAttributeValue>);
+    Waiting cuGraphKernelNodeSetAttribute = 0x90a(node: Handle<Node>, which: Attribute, value: In<CUlaunchAttributeValue>) => graph::from_device::set_attribute;
     Waiting cuGraphKernelNodeCopyAttributes = 0x90b(to: Handle<Node>, from: Handle<Node>);
     Waiting cuGraphGetId = 0x90c(graph: Handle<Graph>, id: Out<u32>);
     Waiting cuGraphNodeGetLocalId = 0x90d(node: Handle<Node>, id: Out<u32>);
@@ -397,6 +457,7 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuGraphNodeSetParams => graph::nodes::set_any;
     Waiting cuGraphNodeSetParams_v2 => graph::nodes::set_any;
     Waiting cuGraphExecNodeSetParams => graph::nodes::update_any;
+    Waiting cuGraphNodeGetParams => graph::queries::any;
     Waiting cuGraphAddEmptyNode => graph::nodes::add_empty;
     Waiting cuGraphAddKernelNode => graph::nodes::add::<&CUDA_KERNEL_NODE_PARAMS_v1>;
     Waiting cuGraphAddKernelNode_v2 => graph::nodes::add::<&CUDA_KERNEL_NODE_PARAMS>;

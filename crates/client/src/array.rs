@@ -1,5 +1,7 @@
 //! Arrays and mipmaps. The driver allocates their memory itself, so it is counted by an estimate of its size.
 
+use std::mem::offset_of;
+
 use crate::client::State;
 use crate::order::Scope;
 use crate::prelude::*;
@@ -10,20 +12,34 @@ pub struct Array {
     pub context: &'static Context,
     shape: CUDA_ARRAY3D_DESCRIPTOR,
     charged_bytes: u64,
-    /// For a level, the mipmap that it dies with.
-    mipmap: Id,
+    /// For a level or a plane, the mipmap or array that it dies with.
+    whole: Id,
 }
 
 impl Array {
-    pub fn item_bytes(&self) -> u64 {
+    /// `None` for a format whose elements are not each their own bytes, such as a compressed or planar one.
+    fn element_bytes(&self) -> Option<u64> {
         let channel_bytes = match self.shape.Format {
             CU_AD_FORMAT_UNSIGNED_INT32 | CU_AD_FORMAT_SIGNED_INT32 | CU_AD_FORMAT_FLOAT => 4,
             CU_AD_FORMAT_UNSIGNED_INT16 | CU_AD_FORMAT_SIGNED_INT16 | CU_AD_FORMAT_HALF => 2,
             CU_AD_FORMAT_UNORM_INT16X1..=CU_AD_FORMAT_UNORM_INT16X4
             | CU_AD_FORMAT_SNORM_INT16X1..=CU_AD_FORMAT_SNORM_INT16X4 => 2,
-            _ => 1,
+            CU_AD_FORMAT_UNSIGNED_INT8 | CU_AD_FORMAT_SIGNED_INT8 | CU_AD_FORMAT_UNORM_INT_101010_2 => 1,
+            CU_AD_FORMAT_UNORM_INT8X1..=CU_AD_FORMAT_UNORM_INT8X4
+            | CU_AD_FORMAT_SNORM_INT8X1..=CU_AD_FORMAT_SNORM_INT8X4 => 1,
+            _ => return None,
         };
-        channel_bytes * u64::from(self.shape.NumChannels)
+        Some(channel_bytes * u64::from(self.shape.NumChannels))
+    }
+
+    /// An estimate, where there is nothing exact.
+    pub fn item_bytes(&self) -> u64 {
+        self.element_bytes().unwrap_or(self.shape.NumChannels.into())
+    }
+
+    /// For copies that count in elements.
+    pub fn exact_item_bytes(&self) -> Outcome<u64> {
+        self.element_bytes().map_or_else(|| refuse("a batched copy of an array in a compressed or video format"), Ok)
     }
 }
 
@@ -47,6 +63,7 @@ impl Client {
 
     fn forget_array(&mut self, id: Id) -> Outcome {
         let array = self.arrays.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        self.release_array_memory(id)?;
         self.charge(&array, -(array.charged_bytes as i64))?;
         self.refund(array.context.ordinal, array.charged_bytes)
     }
@@ -61,15 +78,17 @@ impl Client {
 fn make<'a>(kind: Kind, shape: &CUDA_ARRAY3D_DESCRIPTOR, call: impl FnOnce(Id) -> Forward<'a>) -> Outcome<Id> {
     let (context, mut client) = (current()?, lock()?);
     client.forbid_in_capture()?;
-    if shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) != 0 {
-        return refuse("a sparse array, or one that is mapped later,");
-    }
-    let mut array = Array { context, shape: *shape, charged_bytes: 0, mipmap: Id::NONE };
+
+    let mut array = Array { context, shape: *shape, charged_bytes: 0, whole: Id::NONE };
     let bytes = [shape.Width, shape.Height, shape.Depth]
         .iter()
         .fold(array.item_bytes(), |bytes, length| bytes.saturating_mul(*length.max(&1) as u64));
     // Each level of a mipmap is at most half of the one before.
     array.charged_bytes = bytes.saturating_mul(if kind == Kind::Mipmap { 2 } else { 1 });
+    if shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) != 0 {
+        // The program brings the memory.
+        array.charged_bytes = 0;
+    }
     let id = client.new_id(kind, context.session);
     // Paid for first, which makes room on a shared card.
     let paid = client.pay_for(&array);
@@ -91,14 +110,12 @@ fn unmake(kind: Kind, id: Id) -> Outcome {
     let array = client
         .array(id)
         .ok()
-        .filter(|array| id.is(kind) && array.mipmap == Id::NONE)
+        .filter(|array| id.is(kind) && array.whole == Id::NONE)
         .ok_or(CUDA_ERROR_INVALID_HANDLE)?;
     // The driver would wait for the GPU here, and the worker must not.
     client.order_after(Scope::Context(array.context))?;
     destruction(id).queue(&mut client, array.context.target())?;
-    if kind == Kind::Mipmap {
-        client.arrays.retain(|_, level| level.mipmap != id);
-    }
+    client.arrays.retain(|_, part| part.whole != id);
     client.forget_array(id)
 }
 
@@ -133,13 +150,43 @@ pub fn destroy_mipmap(id: Id) -> Outcome {
     unmake(Kind::Mipmap, id)
 }
 
-pub fn level(out: &mut Id, mipmap: Id, index: u32) -> Outcome {
+/// `find` is the call that names a part of `whole`.
+fn part(out: &mut Id, whole: Id, find: impl FnOnce(&mut Id) -> Forward<'_>) -> Outcome {
     let mut client = lock()?;
-    let mut level = Array { charged_bytes: 0, mipmap, ..client.array(mipmap)? };
-    remote::cuMipmappedArrayGetLevel(out, mipmap, index).wait(&mut client, level.context.target())?;
-    remote::cuArray3DGetDescriptor_v2(&mut level.shape, *out).wait(&mut client, level.context.target())?;
-    client.arrays.insert(*out, level);
+    let mut part = Array { charged_bytes: 0, whole, ..client.array(whole)? };
+    find(out).wait(&mut client, part.context.target())?;
+    remote::cuArray3DGetDescriptor_v2(&mut part.shape, *out).wait(&mut client, part.context.target())?;
+    client.arrays.insert(*out, part);
     Ok(())
+}
+
+pub fn level(out: &mut Id, mipmap: Id, index: u32) -> Outcome {
+    part(out, mipmap, |out| remote::cuMipmappedArrayGetLevel(out, mipmap, index))
+}
+
+pub fn plane(out: &mut Id, array: Id, index: u32) -> Outcome {
+    part(out, array, |out| remote::cuArrayGetPlane(out, array, index))
+}
+
+/// Gives memory to sparse arrays, or to those that are mapped later, or takes it away.
+pub fn map(list: Items<CUarrayMapInfo>, count: u32, stream: Id) -> Outcome {
+    let (mut list, mut client) = (list.read(count as usize)?, lock()?);
+    let (lane, mut used) = (client.work_lane(stream)?, Vec::new());
+    for item in &mut list {
+        let array = Id(item.field(offset_of!(CUarrayMapInfo, resource)));
+        let device =
+            process()?.device(item.deviceBitMask.trailing_zeros() as CUdevice).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+        let sessions = [client.array(array)?.context.session.number, device.session.number];
+        require(item.deviceBitMask.is_power_of_two() && sessions == [lane.context.session.number; 2])?;
+        item.deviceBitMask = 1 << device.index;
+        if let Some(memory) = Id(item.field(offset_of!(CUarrayMapInfo, memHandle))).some() {
+            client.memory.mappings.get(memory)?;
+            used.push((array, memory));
+        }
+    }
+    // First, as the program may release the memory while the call is still parked.
+    used.into_iter().for_each(|(array, memory)| client.memory.mappings.lend_to_array(array, memory));
+    client.submit(lane.target(), &Request::MapArrays { list: list.into_iter().map(Raw).collect() }, &[], false)
 }
 
 pub fn shape(out: &mut CUDA_ARRAY3D_DESCRIPTOR, id: Id) -> Outcome {

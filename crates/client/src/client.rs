@@ -10,7 +10,9 @@ use serde::de::DeserializeOwned;
 
 use crate::prelude::*;
 use crate::session::{self, Fence, Outbox, Reply};
-use crate::{array, code, context, event, graph, host, memo, memory, order, stream, texture, threads};
+use crate::{
+    array, code, context, event, graph, host, memo, memory, order, reference, stats, stream, texture, threads,
+};
 
 #[derive(Default)]
 pub struct State {
@@ -25,6 +27,7 @@ pub struct State {
     pub host: host::Host,
     pub arrays: Map<Id, array::Array>,
     pub textures: texture::Textures,
+    pub references: reference::References,
     pub code: code::Programs,
     pub graphs: graph::Graphs,
     pub memo: memo::Memo,
@@ -134,6 +137,7 @@ impl Client {
             session.inbox.lock().fences.insert(ticket.number, fence);
         }
         outbox.send(&state.scratch, bulk, reusable)?;
+        stats::note_sent(&state.outboxes);
         if route.stream != Id::NONE && !route.captured {
             state.note_work(route.stream, request, bulk_bytes, ticket);
         }

@@ -8,7 +8,7 @@ use crate::client::State;
 use crate::prelude::*;
 
 /// What a remote GPU cannot do, whatever the card says of itself.
-const NOT_OFFERED: [CUdevice_attribute; 30] = [
+const NOT_OFFERED: [CUdevice_attribute; 24] = [
     CU_DEVICE_ATTRIBUTE_INTEGRATED,
     CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_ONLY_PARTIAL_HOST_NATIVE_ATOMIC_SUPPORTED,
@@ -19,8 +19,6 @@ const NOT_OFFERED: [CUdevice_attribute; 30] = [
     CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
     CU_DEVICE_ATTRIBUTE_COOPERATIVE_MULTI_DEVICE_LAUNCH,
     CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES,
-    CU_DEVICE_ATTRIBUTE_SPARSE_CUDA_ARRAY_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_DEFERRED_MAPPING_CUDA_ARRAY_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_TIMELINE_SEMAPHORE_INTEROP_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
@@ -34,11 +32,7 @@ const NOT_OFFERED: [CUdevice_attribute; 30] = [
     CU_DEVICE_ATTRIBUTE_UNIFIED_FUNCTION_POINTERS,
     CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK,
     CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_MAXIMUM_LENGTH,
-    CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_HOST_NUMA_MULTINODE_IPC_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
 ];
 
 pub struct Device {
@@ -205,6 +199,18 @@ pub fn peer_attribute(out: &mut i32, which: u32, from: CUdevice, to: CUdevice) -
         return Ok(());
     }
     remote::cuDeviceGetP2PAttribute(out, which, from, to).relay()
+}
+
+pub fn peer_atomics(out: Items<u32>, operations: Items<u32>, count: u32, from: CUdevice, to: CUdevice) -> Outcome {
+    let together = device(from)?.session.number == device(to)?.session.number;
+    require(count > 0)?;
+    (0..count as usize).try_for_each(|index| {
+        let (operation, mut found) = (operations.get(index)?, 0);
+        if together {
+            remote::cuDeviceGetP2PAtomicCapabilities(&mut found, &operation, (), from, to).relay()?;
+        }
+        out.set(index, found)
+    })
 }
 
 /// No operation is atomic between a remote GPU and this host.

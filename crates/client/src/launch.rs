@@ -23,7 +23,7 @@ fn value_bytes(id: CUlaunchAttributeID) -> Outcome<usize> {
         CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION | CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION => 12,
         CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT => 12,
         CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP => 2,
-        CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE => return refuse("a kernel node that the device can update"),
+
         ..CU_LAUNCH_ATTRIBUTE_MAX => 4,
         _ => return Err(CUDA_ERROR_INVALID_VALUE),
     })
@@ -173,5 +173,6 @@ pub fn cooperative(
 }
 
 pub fn configured(config: &CUlaunchConfig, function: Id, list: *mut *mut c_void, extra: *mut *mut c_void) -> Outcome {
-    run(from_config(config, function)?, Id(config.hStream as u64), Params(list, extra))
+    run(from_config(config, function)?, Id(config.hStream as u64), Params(list, extra))?;
+    crate::graph::from_device::after_launch(config)
 }

@@ -104,6 +104,7 @@ fn open() -> Result<Process, String> {
         ));
     }
     let devices = device::visible(&sessions, &attached.devices, &mut state);
+    stats::publish();
     let launch_blocking = std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| value == "1");
     Ok(Process { sessions, devices, driver_version, launch_blocking, state: Mutex::new(state), ours: wiped_on_fork()? })
 }
@@ -170,12 +171,8 @@ extern "C" fn at_exit() {
         let process = process()?;
         entry::set_detour(entry::EXITED, true);
         // Another thread may be in the middle of a call for good.
-        let sent_bytes = process
-            .state
-            .try_lock_for(Duration::from_millis(100))
-            .map_or(0, |state| state.outboxes.iter().map(|outbox| outbox.sent_bytes).sum());
-        if outboard_pool::stats::wanted() {
-            stats::save(sent_bytes);
+        if let Some(state) = process.state.try_lock_for(Duration::from_millis(100)) {
+            stats::note_sent(&state.outboxes);
         }
         process.sessions.iter().for_each(|session| session.close());
         Ok(())

@@ -42,6 +42,11 @@ impl Forward<'_> {
         Ok(())
     }
 
+    /// Equal for calls that differ at most in their handles.
+    pub fn question(&self) -> &[u8] {
+        &self.question
+    }
+
     pub fn queue(self, client: &mut Client, target: Target) -> Outcome {
         self.submit(client, target, true)
     }
@@ -110,6 +115,9 @@ arguments! {
     // It travels in the call's route.
     Stream = (), |(), _| ();
     NoCallback = (), |(), _| ();
+    // The length of a list that is one `In` or `Out`.
+    One = (), |(), _| ();
+    Colour = &'a mut [f32; 4], |colour, call| InOut::<[f32; 4]>::put(colour, call);
     Device = CUdevice, |ordinal, call| {
         let device = process().and_then(|process| process.device(ordinal));
         call.belongs_to(device.map(|device| device.session));

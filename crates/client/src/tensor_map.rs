@@ -114,3 +114,14 @@ pub fn replace_address(map: &mut CUtensorMap, address: u64) -> Outcome {
     client.reach_address(context.session, address)?;
     remote::cuTensorMapReplaceAddress(map, address).remember(&mut client, context.target(), &context.device()?.model)
 }
+
+pub fn set_class(map: &mut CUtensorMap, wanted: u32, granted: Option<&mut u32>) -> Outcome {
+    let (context, mut ignored) = (current()?, 0);
+    let granted = granted.unwrap_or(&mut ignored);
+    *granted = CU_TENSOR_MAP_ALLOC_CLASS_SMALL;
+    remote::cuTensorMapSetAllocationClass(map, wanted, granted).remember(
+        &mut lock()?,
+        context.target(),
+        &context.device()?.model,
+    )
+}

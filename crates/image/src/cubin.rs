@@ -45,6 +45,8 @@ pub struct Global {
 pub struct Contents {
     pub kernels: Vec<Kernel>,
     pub globals: Vec<Global>,
+    /// The PTX that it was compiled from, which a build with line information keeps.
+    pub ptx: Option<String>,
 }
 
 struct Section {
@@ -137,7 +139,10 @@ pub fn contents(cubin: &[u8]) -> Result<Contents, ImageError> {
         sections.iter().map(|section| string(section_names, section.name_offset)).collect::<Result<_, _>>()?;
     let by_name: HashMap<&str, &Section> = names.iter().copied().zip(&sections).collect();
 
-    let mut contents = Contents::default();
+    // Each line ends in a NUL.
+    let ptx = by_name.get(".nv_debug_ptx_txt").map(|section| bytes(section)).transpose()?;
+    let ptx = ptx.map(|lines| String::from_utf8_lossy(lines).replace('\0', "\n"));
+    let mut contents = Contents { ptx, ..Contents::default() };
     let Some(symbols) = sections.iter().find(|section| section.kind == SECTION_SYMBOLS) else { return Ok(contents) };
     let symbol_names = table(symbols.link)?;
     for symbol in bytes(symbols)?.chunks_exact(SYMBOL_BYTES) {

@@ -134,6 +134,17 @@ pub fn entries(fatbin: &[u8]) -> Result<Vec<Entry<'_>>, ImageError> {
     Ok(entries)
 }
 
+/// Where each of some fatbins in a row starts. Each is checked, and whatever follows the last is ignored.
+pub fn starts(mut row: &[u8]) -> Result<Vec<usize>, ImageError> {
+    let (mut starts, len) = (Vec::new(), row.len());
+    while let Some(header) = row.first_chunk().filter(|_| kind_of(row) == Kind::Fatbin) {
+        entries(row)?;
+        starts.push(len - row.len());
+        row = &row[extent(header)?.end..];
+    }
+    Ok(starts)
+}
+
 /// The fatbin less the entries that a GPU of architecture `sm` (90 for 9.0) can never use.
 ///
 /// An image that is no fatbin, or of which nothing would be left, is returned whole, so that the driver judges it.

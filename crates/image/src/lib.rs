@@ -14,6 +14,10 @@ pub use printing::may_print;
 /// No image is longer than this. The largest seen, NCCL's, has 168 MiB.
 pub const MAX_IMAGE_BYTES: usize = 4 << 30;
 
+/// The first word of the wrapper of device-linked code. Its third points to a list of the fatbins that were linked,
+/// which ends in a null.
+pub const LINKED_WRAPPER: u64 = 2 << 32 | 0x4662_43B1;
+
 /// What a load call's pointer leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -28,14 +28,17 @@ pub unsafe fn old_remote_pci(handle: nvmlDevice_t, link: u32, info: *mut nvmlPci
     unsafe { put_old_pci(info, far_end(handle, link)?) }
 }
 
+pub fn level(one: nvmlDevice_t, other: nvmlDevice_t) -> Outcome<u32> {
+    let mut found = 0u32;
+    let arguments = [one as u64, other as u64, (&raw mut found) as u64];
+    // SAFETY: a local of the type that the call writes.
+    unsafe { forward::call("nvmlDeviceGetTopologyCommonAncestor", &arguments) }.map(|()| found)
+}
+
 pub unsafe fn nearest(handle: nvmlDevice_t, level: u32, count: *mut u32, handles: *mut nvmlDevice_t) -> Outcome {
     let (index, mut near) = (device(handle)?.index, Vec::new());
     for other in machine()?.devices.iter().filter(|other| other.index != index) {
-        let mut found = 0u32;
-        let arguments = [handle as u64, other.handle() as u64, (&raw mut found) as u64];
-        // SAFETY: a local of the type that the call writes.
-        unsafe { forward::call("nvmlDeviceGetTopologyCommonAncestor", &arguments)? };
-        near.extend((found <= level).then(|| other.handle()));
+        near.extend((self::level(handle, other.handle())? <= level).then(|| other.handle()));
     }
     // SAFETY: the program's pointers. A count of zero asks only how many there are.
     unsafe { if get(count)? == 0 { put(count, near.len() as u32) } else { put_list(count, handles, near) } }

@@ -1,4 +1,5 @@
-//! What `run --stats` prints. Each client process saves a report in a folder that `run` names, and `run` adds them up.
+//! What `run --stats` prints. Each client process counts in a file of a folder that `run` names, and `run` adds them
+//! up. The file is mapped, so it is complete however the process ends.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -47,7 +48,31 @@ pub fn wanted() -> bool {
     destination().is_some()
 }
 
+/// A tally is words in the machine's byte order: a report's four totals in order, then a record for each call that has
+/// waited. That holds its name, padded with zeros, then its count and its nanoseconds.
+pub const TALLY_TOTALS: usize = 4;
+pub const TALLY_NAME_WORDS: usize = 8;
+pub const TALLY_RECORD_WORDS: usize = TALLY_NAME_WORDS + 2;
+const TALLY_EXTENSION: &str = "tally";
+
+/// Where this process should keep its tally, if anywhere.
+pub fn tally_path() -> Option<PathBuf> {
+    destination().map(|(folder, stamp)| folder.join(format!("{}-{stamp}.{TALLY_EXTENSION}", std::process::id())))
+}
+
 impl Report {
+    fn of_tally(bytes: &[u8]) -> Option<Report> {
+        let (totals, records) = bytes.as_chunks::<8>().0.split_first_chunk::<TALLY_TOTALS>()?;
+        let [calls, round_trips, sent_bytes, received_bytes] = totals.map(u64::from_ne_bytes);
+        let wait = |[name @ .., count, nanoseconds]: &[[u8; 8]; TALLY_RECORD_WORDS]| Wait {
+            call: String::from_utf8_lossy(name.as_flattened()).trim_end_matches('\0').into(),
+            count: u64::from_ne_bytes(*count),
+            nanoseconds: u64::from_ne_bytes(*nanoseconds),
+        };
+        let waits = records.as_chunks().0.iter().map(wait).filter(|wait| wait.count > 0).collect();
+        Some(Report { calls, round_trips, sent_bytes, received_bytes, waits })
+    }
+
     /// Hands this process's figures to `run`, in place of any that it saved before.
     pub fn save(&self) {
         let Some((folder, stamp)) = destination() else { return };
@@ -70,8 +95,11 @@ pub struct Total {
 impl Total {
     pub fn of_folder(folder: &Path) -> Total {
         let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let saved = paths.filter(|path| path.extension().is_some_and(|extension| extension == "json"));
-        Total::of(saved.filter_map(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok()))
+        Total::of(paths.filter_map(|path| match path.extension()?.to_str()? {
+            "json" => serde_json::from_slice(&std::fs::read(&path).ok()?).ok(),
+            TALLY_EXTENSION => Report::of_tally(&std::fs::read(&path).ok()?),
+            _ => None,
+        }))
     }
 
     pub fn of(reports: impl IntoIterator<Item = Report>) -> Total {

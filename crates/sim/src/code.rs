@@ -97,16 +97,31 @@ pub fn check(text: &str) -> std::result::Result<(), Refusal> {
     ptx::compile(text, false).map(drop).map_err(|log| Refusal(CUDA_ERROR_INVALID_PTX, log))
 }
 
+fn from_ptx(text: &str) -> std::result::Result<Program, Refusal> {
+    let program = ptx::compile(text, true).map_err(|log| Refusal(CUDA_ERROR_INVALID_PTX, log))?;
+    Ok(Program { sm: outboard_image::ptx::header(text.as_bytes()).map_or(0, |header| header.sm), ..program })
+}
+
+/// Links device-linked code again, from the PTX of the fatbins that it was linked from.
+pub fn link(parts: &[&[u8]]) -> Option<Program> {
+    let texts =
+        parts.iter().filter_map(|part| if let Ok(Choice::Ptx(text)) = choose(part) { Some(text + "\n") } else { None });
+    // NVIDIA's device runtime calls into its driver. The simulator has a runtime of its own.
+    let text: String = texts.filter(|text| !text.contains("__cuda_syscall")).collect();
+    let linked = (!text.is_empty()).then(|| from_ptx(&text))?;
+    linked.map_err(|Refusal(_, line)| log::info!("the simulated GPU cannot link a program's PTX: {line}")).ok()
+}
+
 pub fn compile(image: &[u8]) -> std::result::Result<Program, Refusal> {
     match choose(image)? {
-        Choice::Ptx(text) => {
-            let program = ptx::compile(&text, true).map_err(|log| Refusal(CUDA_ERROR_INVALID_PTX, log))?;
-            Ok(Program { sm: outboard_image::ptx::header(text.as_bytes()).map_or(0, |header| header.sm), ..program })
-        }
+        Choice::Ptx(text) => from_ptx(&text),
         Choice::Cubin(cubin) => {
             let contents = cubin::contents(&cubin)?;
+            if let Some(Ok(program)) = contents.ptx.as_deref().map(from_ptx) {
+                return Ok(program);
+            }
             let obstacle = format!(
-                "it runs PTX, and the program has only machine code for this device; build with -arch=compute_{}",
+                "it runs PTX, and the program has only machine code for this device; build with -arch=compute_{} or -lineinfo",
                 device::sm()
             );
             let kernel = |it: cubin::Kernel| Kernel {
@@ -124,6 +139,7 @@ pub fn compile(image: &[u8]) -> std::result::Result<Program, Refusal> {
                 initial,
                 managed,
                 relocations: Vec::new(),
+                reference: None,
             };
             Ok(Program {
                 kernels: contents.kernels.into_iter().map(kernel).collect(),

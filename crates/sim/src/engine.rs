@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 use outboard_abi::cuda::*;
 
 use crate::Result;
+use crate::run::nested::{self, Child};
 use crate::run::{Fault, Grid, Progress};
-use crate::state::{self, Context, Guard};
+use crate::state::{self, Context, Guard, Handle, State};
 use crate::work::{ValueOp, Work};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -26,7 +27,16 @@ static TO_HOST: OnceLock<mpsc::Sender<(Option<TaskId>, Work)>> = OnceLock::new()
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TaskId(u64);
 
+/// One launch of a graph.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Flight {
+    pub number: Handle,
+    /// The instance, if kernels can launch it.
+    pub exec: Handle,
+}
+
 struct Job {
+    flight: Flight,
     context: Arc<Context>,
     work: Work,
     /// How many bytes or operations are done.
@@ -49,6 +59,10 @@ pub struct Tasks {
     ready: VecDeque<TaskId>,
     engine_sleeps: bool,
     waiters: usize,
+    /// What new tasks are part of.
+    flight: Flight,
+    /// The instances that kernels have asked to be launched when a flight ends.
+    tails: HashMap<Flight, Vec<Handle>>,
 }
 
 impl Tasks {
@@ -56,7 +70,7 @@ impl Tasks {
         self.created += 1;
         let id = TaskId(self.created);
         self.all.insert(id, Task { job: None, blockers: 0, dependents: Vec::new() });
-        self.schedule(id, Job { context: context.clone(), work, done: 0, grid: None }, after);
+        self.schedule(id, Job { flight: self.flight, context: context.clone(), work, done: 0, grid: None }, after);
         id
     }
 
@@ -96,6 +110,36 @@ impl Tasks {
         if self.waiters > 0 {
             FINISHED.notify_all();
         }
+    }
+}
+
+impl State {
+    /// Makes the tasks that `spawn` adds part of a flight.
+    pub fn in_flight<T>(&mut self, flight: Flight, spawn: impl FnOnce(&mut State) -> T) -> T {
+        let outer = std::mem::replace(&mut self.tasks.flight, flight);
+        let spawned = spawn(self);
+        self.tasks.flight = outer;
+        spawned
+    }
+
+    /// Spawns what a job's kernels have launched, one after another, and gives the last task.
+    fn spawn_children(&mut self, job: &Job, mut children: Vec<(Child, bool)>) -> Vec<TaskId> {
+        let mut after = Vec::new();
+        children.sort_by_key(|(_, is_tail)| *is_tail);
+        for child in children {
+            match child {
+                (Child::Kernel(launch), _) => after = vec![self.tasks.add(&job.context, Work::Kernel(launch), &after)],
+                // Only a graph's kernels may launch graphs, and only those made for it.
+                (Child::Graph(exec), _)
+                    if job.flight.number == 0 || !self.exec(exec).is_ok_and(|it| it.is_for_kernels()) =>
+                {
+                    job.context.fail(CUDA_ERROR_LAUNCH_FAILED)
+                }
+                (Child::Graph(exec), true) => self.tasks.tails.entry(job.flight).or_default().push(exec),
+                (Child::Graph(exec), false) => after = Vec::from_iter(self.spawn_flight(exec, &job.context, after)),
+            }
+        }
+        after
     }
 }
 
@@ -171,7 +215,7 @@ fn run() {
             Work::Branch(conditional, bodies) => match bodies.get(conditional.choose()) {
                 None => Progress::Done,
                 Some(body) => {
-                    after = state.spawn_plan(body, &[]);
+                    after = state.in_flight(job.flight, |state| state.spawn_plan(body, &[]));
                     if conditional.kind != CU_GRAPH_COND_TYPE_WHILE {
                         job.work = Work::Nothing;
                     }
@@ -179,11 +223,23 @@ fn run() {
                 }
             },
             Work::Nothing => Progress::Done,
+            Work::Keep { .. } => {
+                let tails = state.tasks.tails.remove(&job.flight).unwrap_or_default();
+                after = state.spawn_children(&job, tails.into_iter().map(|exec| (Child::Graph(exec), false)).collect());
+                if after.is_empty() { Progress::Done } else { Progress::Working }
+            }
             _ => {
                 drop(state);
                 let progress = job.advance();
+                let children = job.grid.take_if(|_| progress == Progress::Done).map(|grid| grid.into_children());
                 state = state::always();
-                progress
+                after = state.spawn_children(&job, children.unwrap_or_default());
+                if after.is_empty() {
+                    progress
+                } else {
+                    job.work = Work::Nothing;
+                    Progress::Working
+                }
             }
         };
         (fruitless, nap) = if progress == Progress::Waiting { (fruitless + 1, nap) } else { (0, SHORTEST_NAP) };
@@ -216,7 +272,10 @@ impl Job {
             (_, Some(grid)) => grid.advance(),
             // Such a launch is accepted only when unknown kernels are to be skipped.
             (Work::Kernel(launch), _) if launch.function.kernel().obstacle.is_some() => Ok(Progress::Done),
-            (Work::Kernel(launch), grid) => grid.insert(Box::new(Grid::new(launch.clone())?)).advance(),
+            (Work::Kernel(launch), grid) => match nested::updated(launch) {
+                Some(launch) => grid.insert(Box::new(Grid::new(launch, self.flight.exec)?)).advance(),
+                None => Ok(Progress::Done),
+            },
             (Work::Copy(copy), _) => copy.advance(&mut self.done),
             (Work::Fill(fill), _) => fill.advance(&mut self.done),
             (Work::Values(ops), _) => ValueOp::advance(ops, &mut self.done),

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use outboard_abi::cuda::*;
 
-use crate::engine::TaskId;
+use crate::engine::{Flight, TaskId};
 use crate::space::Allocation;
-use crate::state::{Context, Handle, State};
+use crate::state::{self, Context, Handle, State};
 use crate::work::{Fill, Given, Work};
 use crate::{Result, require};
 
@@ -148,6 +148,10 @@ pub struct Exec {
 }
 
 impl Exec {
+    pub fn is_for_kernels(&self) -> bool {
+        self.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0
+    }
+
     pub fn step(&mut self, node: Handle) -> Result<&mut Step> {
         Arc::make_mut(&mut self.plan).step(node).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
@@ -239,6 +243,23 @@ impl State {
         let node =
             self.nodes.add(Node { graph, context, work, after, cloned_from: None, local_id, hints, lent: Vec::new() });
         self.graph(graph).map(|graph| graph.nodes.push(node)).map(|()| node)
+    }
+
+    /// Adds a node that owns a graph which had no owner.
+    pub fn move_into(&mut self, graph: Handle, after: &[Dependency], child: Handle) -> Result<Handle> {
+        let (deeper, mut family, mut next) = (self.graph(graph)?.depth + 1, vec![child], 0);
+        require(self.graph(child)?.depth == 0, CUDA_ERROR_INVALID_VALUE)?;
+        while let Some(&member) = family.get(next) {
+            require(member != graph, CUDA_ERROR_INVALID_VALUE)?;
+            require(self.graph(member)?.depth + deeper <= MAX_DEPTH, CUDA_ERROR_NOT_SUPPORTED)?;
+            for node in self.graph(member)?.nodes.clone() {
+                family.extend(self.node(node)?.work.inner_graphs());
+            }
+            next += 1;
+        }
+        let node = self.add_node(graph, after, None, Work::Nothing)?;
+        self.node(node)?.work = Work::Child(child);
+        family.into_iter().try_for_each(|member| self.graph(member).map(|it| it.depth += deeper)).map(|()| node)
     }
 
     fn adopt(&mut self, graph: Handle, work: Work) -> Result<Work> {
@@ -364,12 +385,11 @@ impl State {
         after.iter().copied().chain(tasks.into_iter().flatten()).collect()
     }
 
-    pub fn launch_graph(&mut self, exec: Handle, stream: Handle) -> Result {
-        self.forbid_capture(stream)?;
-        let Exec { plan, last, .. } = self.exec(exec)?;
-        let (plan, last) = (plan.clone(), *last);
-        let task = self.append(stream, |state, context, mut after| {
-            after.extend(last);
+    /// Makes the tasks of one launch, and gives the last.
+    pub fn spawn_flight(&mut self, exec: Handle, context: &Arc<Context>, mut after: Vec<TaskId>) -> Result<TaskId> {
+        let (plan, for_kernels) = self.exec(exec).map(|it| (it.plan.clone(), it.is_for_kernels()))?;
+        let flight = Flight { number: state::new_handle(), exec: if for_kernels { exec } else { 0 } };
+        Ok(self.in_flight(flight, |state| {
             for condition in &plan.conditions {
                 let Some(value) = condition.default else { continue };
                 let dst = condition.memory.address();
@@ -378,6 +398,15 @@ impl State {
             }
             let all = state.spawn_plan(&plan, &after);
             state.tasks.add(context, Work::Keep { _plan: plan }, &all)
+        }))
+    }
+
+    pub fn launch_graph(&mut self, exec: Handle, stream: Handle) -> Result {
+        self.forbid_capture(stream)?;
+        let last = self.exec(exec)?.last;
+        let task = self.append(stream, |state, context, mut after| {
+            after.extend(last);
+            state.spawn_flight(exec, context, after).expect("the instance was found under the same lock")
         })?;
         self.exec(exec).map(|exec| exec.last = Some(task))
     }

@@ -109,6 +109,7 @@ pub enum Special {
     Timer(u32),
     Workspace(u32),
     GridId,
+    Graph,
     DynamicShared,
     TotalShared,
 }
@@ -152,6 +153,34 @@ pub enum Builtin {
     Malloc,
     Free,
     SetConditional,
+    Runtime(Runtime),
+}
+
+/// The functions of the device's runtime that the simulator has.
+#[derive(Clone, Copy, Debug)]
+pub enum Runtime {
+    PrepareLaunch,
+    Launch,
+    LaunchGraph,
+    SetParam,
+    SetEnabled,
+    SetGrid,
+    LastError,
+}
+
+impl Runtime {
+    pub fn named(name: &str) -> Option<Runtime> {
+        Some(match name.strip_prefix("__cudaCDP2").or(name.strip_prefix("cuda"))? {
+            "GetParameterBufferV2" => Runtime::PrepareLaunch,
+            "LaunchDeviceV2" | "LaunchDeviceV2_ptsz" => Runtime::Launch,
+            "GraphLaunch" => Runtime::LaunchGraph,
+            "GraphKernelNodeSetParam" => Runtime::SetParam,
+            "GraphKernelNodeSetEnabled" => Runtime::SetEnabled,
+            "GraphKernelNodeSetGridDim" => Runtime::SetGrid,
+            "GetLastError" | "PeekAtLastError" => Runtime::LastError,
+            _ => return None,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -345,6 +374,12 @@ pub struct Relocation {
     pub shift: u32,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reference {
+    Texture,
+    Surface,
+}
+
 #[derive(Default)]
 pub struct Global {
     pub name: String,
@@ -353,6 +388,8 @@ pub struct Global {
     /// Zeros follow.
     pub initial: Vec<u8>,
     pub relocations: Vec<Relocation>,
+    /// Its address is then the handle of that texture or surface.
+    pub reference: Option<Reference>,
 }
 
 #[derive(Default)]

@@ -187,7 +187,17 @@ pub struct Array {
     pub context: Handle,
     pub descriptor: CUDA_ARRAY3D_DESCRIPTOR,
     pub layout: Texture,
+    pub planes: Vec<Handle>,
     pub _memory: (Allocation, Share),
+}
+
+/// A texture or surface reference.
+#[derive(Clone)]
+pub struct Reference {
+    /// What it is bound to. Linear memory takes its format from the reference.
+    pub source: Option<Given<CUDA_RESOURCE_DESC>>,
+    pub format: (CUarray_format, u32),
+    pub sampling: CUDA_TEXTURE_DESC,
 }
 
 pub struct Module {
@@ -230,6 +240,8 @@ pub struct State {
     /// The arrays that are its levels.
     pub mipmaps: Table<Vec<Handle>>,
     pub samplings: Table<CUDA_TEXTURE_DESC>,
+    /// Those of a module by their addresses.
+    pub references: Table<Reference>,
     pub modules: Table<Module>,
     pub functions: Table<Arc<Function>>,
     pub libraries: Table<Library>,
@@ -277,6 +289,13 @@ impl State {
     /// Unloads modules. Work that is already queued keeps what it needs of them.
     pub fn unload(&mut self, chosen: impl Fn(Handle, &Module) -> bool) {
         for (_, module) in self.modules.0.extract_if(|handle, module| chosen(*handle, module)) {
+            let globals = module.instance.program.globals.iter().enumerate();
+            for address in
+                globals.filter(|(_, it)| it.reference.is_some()).map(|(index, _)| module.instance.address(index))
+            {
+                self.references.0.remove(&(address as Handle));
+                space::write().textures.remove(&address);
+            }
             for function in module.functions.values() {
                 self.functions.0.remove(function);
                 self.attributes.0.remove(function);

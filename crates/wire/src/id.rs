@@ -29,6 +29,8 @@ pub enum Kind {
     GreenContext = 17,
     /// Stands for an ordering rule, not an object.
     Rule = 18,
+    TextureRef = 19,
+    SurfaceRef = 20,
 }
 
 /// From the lowest bit: four zeros, so that it passes for an aligned pointer; the kind (6 bits); the session (6);

@@ -32,6 +32,8 @@ objects! {
     Node = Node, CUgraphNode_st;
     OtherStream = Stream, CUstream_st;
     ResourceSet = ResourceSet, CUdevResourceDesc_st;
+    SurfaceRef = SurfaceRef, CUsurfref_st;
+    TextureRef = TextureRef, CUtexref_st;
     UserObject = UserObject, CUuserObject_st;
 }
 

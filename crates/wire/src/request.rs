@@ -210,7 +210,8 @@ pub enum Request {
         operations: Vec<Raw<CUstreamBatchMemOpParams>>,
     },
 
-    /// The bulk is the image. Answers [`crate::shapes::JitReport`], also on failure.
+    /// The bulk is the image, and after a linked fatbin those that it was linked from.
+    /// Answers [`crate::shapes::JitReport`], also on failure.
     LoadCode {
         id: Id,
         library: bool,
@@ -345,6 +346,33 @@ pub enum Request {
     DescribeResources {
         id: Id,
         resources: Vec<Raw<CUdevResource>>,
+    },
+
+    /// A texture or surface reference of some code, as the kind of `id` says.
+    FindReference {
+        code: Id,
+        name: CString,
+        id: Id,
+    },
+    /// Gives the host access to a mapping of host memory, and mirrors it from now on. With no access, stops that.
+    MirrorMapping {
+        address: u64,
+        access: Raw<CUmemAccessDesc>,
+    },
+    /// Answers the groups as the driver completed them, their resources if `make`, and the rest.
+    SplitResourceAs {
+        input: Box<Raw<CUdevResource>>,
+        groups: Vec<Raw<CU_DEV_SM_RESOURCE_GROUP_PARAMS>>,
+        flags: u32,
+        make: bool,
+    },
+    /// Arrays and memory in it are named by their ids, and devices by their numbers in the session.
+    MapArrays {
+        list: Vec<Raw<CUarrayMapInfo>>,
+    },
+    /// Answers the value by which kernels launch an instance (u64).
+    DeviceHandle {
+        exec: Id,
     },
 }
 

@@ -151,6 +151,7 @@ pub enum NodeParams {
     WaitEvent { event: Id },
     MemoryOperations { operations: Vec<Raw<CUstreamBatchMemOpParams>>, context: Id },
     Conditional { handle: u64, kind: u32, bodies: u32, context: Id },
+    MovedChild { graph: Id },
 }
 
 /// The most dimensions of a tensor map.

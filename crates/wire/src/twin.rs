@@ -20,6 +20,11 @@ pub const PATCH_WORDS: usize = 32 << 10;
 /// Memory up to this size is also refreshed while kernels run, since programs poll it.
 pub const POLLED_BYTES: usize = 64 << 10;
 
+/// Cuts a range of words into ranges for [`Twin::diff`].
+pub fn pieces_of(words: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    words.clone().step_by(PATCH_WORDS).map(move |start| start..words.end.min(start + PATCH_WORDS))
+}
+
 pub struct Twin {
     memory: &'static [AtomicU64],
     known: Vec<u64>,
@@ -37,8 +42,7 @@ impl Twin {
 
     /// Ranges of words for [`Twin::diff`] that cover the memory.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let words = self.known.len();
-        (0..words).step_by(PATCH_WORDS).map(move |start| start..words.min(start + PATCH_WORDS))
+        pieces_of(0..self.known.len())
     }
 
     /// Appends to `patch` what changed here in a range of words, and takes it as sent.

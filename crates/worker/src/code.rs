@@ -7,6 +7,7 @@ use outboard_wire::shapes::{FunctionInfo, Global, JitOptions, JitReport};
 use outboard_wire::{Id, Kind, Map};
 
 use crate::handles::Handles;
+use crate::linked::Linked;
 use crate::worker::{Outcome, Worker};
 
 const MAX_LOG_BYTES: u32 = 16 << 20;
@@ -60,6 +61,8 @@ pub struct Programs {
     /// The offset and size of each parameter, by function.
     pub layouts: Map<Id, Vec<(u32, u32)>>,
     linkers: Map<Id, Jit>,
+    /// The driver may read these until their code is unloaded.
+    linked: Map<Id, Linked>,
     /// Mirrored pages of managed variables, with the code and the context that each was first found through.
     managed_pages: Map<u64, [Id; 2]>,
 }
@@ -67,6 +70,7 @@ pub struct Programs {
 impl Programs {
     pub fn forget_dead(&mut self, handles: &Handles) {
         self.code.retain(|id, _| handles.contains(*id));
+        self.linked.retain(|id, _| handles.contains(*id));
         self.layouts.retain(|id, _| handles.contains(*id));
     }
 }
@@ -105,15 +109,19 @@ impl Worker {
         let (count, names, values) = jit.parts();
         let (count, names, values) =
             (count - outputs as u32, names.wrapping_add(outputs), values.wrapping_add(outputs));
-        let (image, none) = (image.as_ptr().cast(), std::ptr::null_mut());
-        let loaded = match library {
+        let (linked, none) = (Linked::new(image)?, std::ptr::null_mut());
+        let load = |image| match library {
             true => made!(self.driver, cuLibraryLoadData(_, image, names, values, count, none, none.cast(), 0))
                 .map(|raw| (Code::Library(raw), raw as usize, Id::NONE)),
             false => made!(self.driver, cuModuleLoadDataEx(_, image, count, names, values))
                 .map(|raw| (Code::Module(raw), raw as usize, self.current)),
         };
+        // No driver promises to take a wrapper, so if it does not, the linked image still gets its chance.
+        let loaded = linked.as_ref().and_then(|linked| load(linked.wrapper()).ok());
+        let loaded = loaded.map_or_else(|| load(image.as_ptr().cast()), Ok);
         self.answer(jit.report())?;
         let (code, raw, owner) = loaded?;
+        self.programs.linked.extend(linked.map(|linked| (id, linked)));
         self.handles.insert(id, raw, [owner, Id::NONE]);
         self.programs.code.insert(id, code);
         Ok(())
@@ -121,6 +129,7 @@ impl Worker {
 
     pub fn unload_code(&mut self, id: Id) -> Outcome {
         let code = self.code(id)?;
+        let _until_unloaded = self.programs.linked.remove(&id);
         self.forget_managed_variables(id);
         self.handles.remove(id);
         self.programs.forget_dead(&self.handles);
@@ -205,6 +214,21 @@ impl Worker {
             }
         }
         self.answer(global)
+    }
+
+    pub fn find_reference(&mut self, code: Id, name: &CStr, id: Id) -> Outcome {
+        let (driver, is_surface) = (self.driver, id.is(Kind::SurfaceRef));
+        self.handles.vacant(if is_surface { Kind::SurfaceRef } else { Kind::TextureRef }, id)?;
+        let module = match self.code(code)? {
+            Code::Module(module) => module,
+            Code::Library(library) => made!(driver, cuLibraryGetModule(_, library))?,
+        };
+        let raw = match is_surface {
+            true => made!(driver, cuModuleGetSurfRef(_, module, name.as_ptr())).map(|raw: CUsurfref| raw as usize),
+            false => made!(driver, cuModuleGetTexRef(_, module, name.as_ptr())).map(|raw: CUtexref| raw as usize),
+        };
+        self.handles.insert(id, raw?, [code, self.current]);
+        Ok(())
     }
 
     /// Mirrors a page of a managed variable, once the client has a page of its own there, and sends what it holds.

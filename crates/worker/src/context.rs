@@ -197,6 +197,29 @@ impl Worker {
         self.answer((count, Vec::from_iter(parts.into_iter().take(count as usize).map(Raw)), Raw(rest)))
     }
 
+    pub fn split_resource_as(
+        &mut self,
+        mut input: CUdevResource,
+        groups: &[Raw<CU_DEV_SM_RESOURCE_GROUP_PARAMS>],
+        flags: u32,
+        make: bool,
+    ) -> Outcome {
+        input.nextResource = std::ptr::null_mut();
+        let mut groups = Vec::from_iter(groups.iter().map(|group| group.0));
+        let (mut parts, mut rest) =
+            (vec![CUdevResource::zeroed(); if make { groups.len() } else { 0 }], CUdevResource::zeroed());
+        let (out, count) = (if make { parts.as_mut_ptr() } else { std::ptr::null_mut() }, groups.len() as u32);
+        cu!(
+            self.driver,
+            cuDevSmResourceSplit(out, count, &raw const input, &raw mut rest, flags, groups.as_mut_ptr())
+        )?;
+        self.answer((
+            Vec::from_iter(groups.into_iter().map(Raw)),
+            Vec::from_iter(parts.into_iter().map(Raw)),
+            Raw(rest),
+        ))
+    }
+
     pub fn describe_resources(&mut self, id: Id, resources: &[Raw<CUdevResource>]) -> Outcome {
         self.handles.vacant(Kind::ResourceSet, id)?;
         let unlinked = |resource: &Raw<_>| CUdevResource { nextResource: std::ptr::null_mut(), ..resource.0 };

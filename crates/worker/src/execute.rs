@@ -17,7 +17,10 @@ impl Worker {
             // Loading code may wait for the GPU, which may be waiting at a host node for this very thread.
             let loads = matches!(
                 call.request,
-                Request::LoadCode { .. } | Request::FindFunction { .. } | Request::FindGlobal { .. }
+                Request::LoadCode { .. }
+                    | Request::FindFunction { .. }
+                    | Request::FindGlobal { .. }
+                    | Request::FindReference { .. }
             );
             return !(loads && self.host_nodes.exist && self.progress.is_busy()) && self.passes_gate(call, None);
         };
@@ -104,6 +107,7 @@ impl Worker {
             SplitResource { input, groups, flags, min_count } => {
                 self.split_resource(input.0, *groups, *flags, *min_count)
             }
+            SplitResourceAs { input, groups, flags, make } => self.split_resource_as(input.0, groups, *flags, *make),
             DescribeResources { id, resources } => self.describe_resources(*id, resources),
             &CreateStream { id, flags, priority } => self.create_stream(route.context, id, flags, priority),
             DestroyStream => self.destroy_stream(route.stream),
@@ -124,6 +128,9 @@ impl Worker {
             &Map { id, address, len_bytes } => self.map(id, address, len_bytes),
             &Unmap { address, len_bytes } => self.unmap(address, len_bytes),
             SetAccess { address, len_bytes, access } => self.set_access(*address, *len_bytes, access),
+
+            &MirrorMapping { address, access } => self.mirror_mapping(address, access.0),
+            MapArrays { list } => self.map_arrays(stream, list),
 
             Export(what) => self.export(what),
             &Withdraw { key } => {
@@ -152,6 +159,7 @@ impl Worker {
             &ListKernels { code } => self.list_kernels(code),
             FindFunction { code, name, id } => self.find_function(*code, name, *id),
             FindGlobal { code, name, managed } => self.find_global(*code, name, *managed),
+            FindReference { code, name, id } => self.find_reference(*code, name, *id),
             &MirrorVariable { page } => self.mirror_variable(page),
             CreateLinker { id, options } => self.create_linker(*id, options),
             AddToLinker { id, kind, name, options } => self.add_to_linker(*id, *kind, name.as_deref(), options, bulk),
@@ -174,6 +182,7 @@ impl Worker {
             &ListNodes { of, which } => self.list_nodes(of, which),
             ChangeEdges { graph, from, to, add } => self.change_edges(*graph, from, to, *add),
             &Instantiate { id, graph, flags } => self.instantiate(id, graph, flags),
+            &DeviceHandle { exec } => self.device_handle(exec),
             &UpdateExec { exec, graph } => self.update_exec(exec, graph),
             &CreateUserObject { id, callback, count } => self.create_user_object(id, callback, count),
             &PrintGraph { graph, flags } => self.print_graph(graph, flags),

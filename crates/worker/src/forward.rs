@@ -55,6 +55,7 @@ by_value! {
     Device: CUdevice = |from| from.plain().and_then(|device| from.worker.ordinal(device));
     DeviceAddress: *mut std::ffi::c_void = |from| from.plain::<u64>().map(|address| address as _);
     NoCallback: CUoccupancyB2DSize = |_| Ok(None);
+    One: u32 = |_| Ok(1);
     Attribute: CUlaunchAttributeID = |from| match from.plain()? {
         id if attribute_names_event(id) => Err(CUDA_ERROR_INVALID_VALUE),
         id => Ok(id),
@@ -94,6 +95,21 @@ impl<T: Plain, const READ: bool> Argument for Written<T, READ> {
     }
     fn raw(&mut self) -> *mut T {
         &raw mut self.0
+    }
+    fn finish(self, to: &mut Arguments<'_>) {
+        to.worker.answer.extend_from_slice(self.0.bytes());
+    }
+}
+
+/// Four channels, which the driver reads or writes.
+struct Colour([f32; 4]);
+impl Argument for Colour {
+    type Raw = *mut f32;
+    fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
+        from.plain().map(Colour)
+    }
+    fn raw(&mut self) -> *mut f32 {
+        self.0.as_mut_ptr()
     }
     fn finish(self, to: &mut Arguments<'_>) {
         to.worker.answer.extend_from_slice(self.0.bytes());

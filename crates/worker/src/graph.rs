@@ -150,6 +150,11 @@ impl Worker {
         Ok(())
     }
 
+    pub fn device_handle(&mut self, exec: Id) -> Outcome {
+        let exec = self.handles.get::<GraphExec>(exec)?;
+        self.answer(exec as u64)
+    }
+
     pub fn update_exec(&mut self, exec: Id, graph: Id) -> Outcome {
         let (exec, raw) = (self.handles.get::<GraphExec>(exec)?, self.handles.get::<Graph>(graph)?);
         let mut info = CUgraphExecUpdateResultInfo::default();

@@ -85,6 +85,12 @@ impl Handles {
         })
     }
 
+    /// For an object that had no owner, and dies with `owner` from now on.
+    pub fn hand_over(&mut self, id: Id, owner: Id) {
+        self.entries.entry(id).and_modify(|entry| entry.owners[0] = owner);
+        self.entries.entry(owner).and_modify(|entry| _ = entry.owned.insert(id));
+    }
+
     pub fn owner(&self, id: Id) -> Id {
         self.entries.get(&id).map_or(Id::NONE, |entry| entry.owners[0])
     }

@@ -41,6 +41,7 @@ mod handles;
 mod host;
 mod intake;
 mod launch;
+mod linked;
 mod memory;
 mod node;
 mod outbox;

@@ -300,6 +300,7 @@ impl Worker {
 
     fn unmap_one(&mut self, address: u64) -> Outcome {
         let Mapping { piece, len_bytes, .. } = self.memory.mappings.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        self.host.forget_mirror(address);
         self.memory.mapped_at.entry(piece).or_default().retain(|other| *other != address);
         if self.memory.physical(piece)?.away {
             Ok(())
@@ -308,12 +309,35 @@ impl Worker {
         }
     }
 
+    pub fn mirror_mapping(&mut self, address: u64, mut access: CUmemAccessDesc) -> Outcome {
+        let &Mapping { piece, len_bytes, .. } = self.memory.mappings.get(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        if access.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE {
+            self.host.forget_mirror(address);
+            return Ok(());
+        }
+        let is_host = |kind| matches!(kind, CU_MEM_LOCATION_TYPE_HOST | CU_MEM_LOCATION_TYPE_HOST_NUMA);
+        let properties = self.memory.physical(piece)?.properties;
+        if !(properties.is_some_and(|it| is_host(it.location_type)) && is_host(access.location.type_)) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        // Patches are stored here, whatever the program may do.
+        access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        cu!(self.driver, cuMemSetAccess(address, len_bytes as usize, &raw const access, 1))?;
+        // SAFETY: the driver has just opened the mapping to the host. Nothing else changes the host's access, and
+        // `unmap_one` forgets the mirror first.
+        unsafe { self.host.mirror(address, len_bytes) };
+        self.report_all();
+        Ok(())
+    }
+
+    /// For devices only.
     pub fn set_access(&mut self, address: u64, len_bytes: u64, access: &[Raw<CUmemAccessDesc>]) -> Outcome {
         self.memory.check(address, len_bytes)?;
         let renumbered = |&Raw(mut access): &Raw<CUmemAccessDesc>| {
-            if access.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE {
-                access.location = CUmemLocation::new(access.location.type_, self.ordinal(access.location.id() as u32)?);
+            if access.location.type_ != CU_MEM_LOCATION_TYPE_DEVICE {
+                return Err(CUDA_ERROR_INVALID_VALUE);
             }
+            access.location = CUmemLocation::new(access.location.type_, self.ordinal(access.location.id() as u32)?);
             Ok(access)
         };
         let access = access.iter().map(renumbered).collect::<Outcome<Vec<_>>>()?;

@@ -64,6 +64,11 @@ impl Worker {
                     CUDA_CHILD_GRAPH_NODE_PARAMS { graph: self.handles.get::<Graph>(graph)?, ..Default::default() };
                 CU_GRAPH_NODE_TYPE_GRAPH
             }
+            &NodeParams::MovedChild { graph } => {
+                let (graph, ownership) = (self.handles.get::<Graph>(graph)?, CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE);
+                out.graph = CUDA_CHILD_GRAPH_NODE_PARAMS { graph, ownership };
+                CU_GRAPH_NODE_TYPE_GRAPH
+            }
             &NodeParams::RecordEvent { event } => {
                 let event = self.handles.get::<Event>(event)?;
                 out.eventRecord = CUDA_EVENT_RECORD_NODE_PARAMS { event, ..Default::default() };
@@ -100,12 +105,18 @@ impl Worker {
             Ok((node, unsafe { items(params.__bindgen_anon_1.conditional.phGraph_out, bodies as usize) }.to_vec()))
         })?;
         let node = self.handles.found::<Node>(node, graph);
+        if let &NodeParams::MovedChild { graph } = wanted {
+            self.handles.hand_over(graph, node);
+        }
         let bodies = Vec::from_iter(bodies.into_iter().map(|body| self.handles.found::<Graph>(body, node)));
         self.answer((node, bodies))
     }
 
     pub fn set_node_params(&mut self, exec: Id, node: Id, wanted: &NodeParams) -> Outcome {
         self.host_nodes.exist |= matches!(wanted, NodeParams::Host { .. });
+        if matches!(wanted, NodeParams::MovedChild { .. }) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
         let exec = exec.some().map(|exec| self.handles.get::<GraphExec>(exec)).transpose()?;
         let node = self.handles.get::<Node>(node)?;
         self.with_params(wanted, |params| match exec {

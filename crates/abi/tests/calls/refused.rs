@@ -40,18 +40,8 @@ pub const REASONS: &[Reason] = &[
             cuMemHostGetDevicePointer cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync
             cuMemcpyAtoA cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync cuMemcpyDtoA cuMemcpyDtoD cuMemcpyDtoDAsync
             cuMemcpyDtoH cuMemcpyDtoHAsync cuMemcpyHtoA cuMemcpyHtoAAsync cuMemcpyHtoD cuMemcpyHtoDAsync cuMemsetD16
-            cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8 cuModuleGetGlobal",
-    },
-    Reason {
-        title: "Texture and surface references",
-        text: "CUDA 12 removed them from the language. Texture and surface objects are built.",
-        names: "cuTexRef* cuSurfRef* cuModuleGetTexRef cuModuleGetSurfRef cuParamSetTexRef",
-    },
-    Reason {
-        title: "Deprecated ways to launch and to attach",
-        text: "Use `cuLaunchKernel`, `cuLaunchCooperativeKernel` and `cuCtxGetCurrent`.",
-        names: "cuLaunch cuLaunchGrid cuLaunchGridAsync cuFuncSetBlockShape cuFuncSetSharedSize cuParamSetSize
-            cuParamSetf cuParamSeti cuParamSetv cuLaunchCooperativeKernelMultiDevice cuCtxAttach",
+            cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8 cuModuleGetGlobal
+            cuTexRefGetAddress cuTexRefSetAddress cuTexRefSetAddress2D",
     },
     Reason {
         title: "Checkpointing",
@@ -59,10 +49,9 @@ pub const REASONS: &[Reason] = &[
         names: "cuCheckpoint*",
     },
     Reason {
-        title: "Profiling, core dumps and the driver's logs",
+        title: "Profiling and core dumps",
         text: "They would act on the worker, and leave their results on the server.",
-        names: "cuProfilerInitialize cuCoredump* cuLogsDumpToFile cuLogsRegisterCallback cuLogsUnregisterCallback
-            cuDeviceRegisterAsyncNotification cuDeviceUnregisterAsyncNotification",
+        names: "cuProfilerInitialize cuCoredump*",
     },
     Reason {
         title: "Multicast, fabrics and GPUDirect RDMA",
@@ -73,10 +62,11 @@ pub const REASONS: &[Reason] = &[
     },
     Reason {
         title: "Other features whose device attribute is 0",
-        text: "Sparse arrays, arrays that are mapped later, the decompression engine and unified function pointers.",
-        names: "cuArrayGetSparseProperties cuMipmappedArrayGetSparseProperties cuArrayGetMemoryRequirements
-            cuMipmappedArrayGetMemoryRequirements cuMemMapArrayAsync cuMemBatchDecompressAsync
-            cuLibraryGetUnifiedFunction",
+        text: "The decompression engine needs memory of its own kind, unified function pointers need the program's \
+            addresses on the server, and residency is told only where managed memory migrates. A cooperative launch \
+            on several devices is deprecated, and would tie streams together that the worker parks one by one.",
+        names: "cuMemBatchDecompressAsync cuLibraryGetUnifiedFunction cuMemGetLocationInfo
+            cuLaunchCooperativeKernelMultiDevice",
     },
     Reason {
         title: "In no public header",
@@ -84,10 +74,9 @@ pub const REASONS: &[Reason] = &[
         names: "cuMemGetAttribute cuMemGetAttribute_v2",
     },
     Reason {
-        title: "Not built",
-        text: "Nothing in Outboard's design rules these out.",
-        names: "cuArrayGetPlane cuCtxGetExecAffinity cuDevSmResourceSplit cuStreamGetDevResource
-            cuDeviceGetP2PAtomicCapabilities cuGraphNodeGetParams
-            cuStreamBeginRecaptureToGraph cuMemGetLocationInfo cuTensorMapSetAllocationClass",
+        title: "Capturing over an existing graph",
+        text: "The driver would call the program back from inside each captured call, and those are queued. Capture \
+            a new graph, and use `cuGraphExecUpdate`.",
+        names: "cuStreamBeginRecaptureToGraph",
     },
 ];

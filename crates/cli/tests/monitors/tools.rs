@@ -49,6 +49,13 @@ os.kill(pid, 9)";
 }
 
 #[test]
+#[ignore = "downloads nvidia-smi"]
+fn the_topology_of_several_gpus_is_shown() {
+    let matrix = under(&World::new(), "--simulate 2 --gpus 2", &[&tool("nvidia-smi"), "topo", "-m"]).ok();
+    assert_has(&matrix, &["GPU0\t X \tSYS\t", "GPU1\tSYS\t X \t"]);
+}
+
+#[test]
 #[ignore = "downloads JAX"]
 fn jax_tries_its_cuda_backend_without_a_device_node() {
     let script = "import jax

@@ -6,6 +6,7 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 
 use outboard_image::Kind;
+use outboard_image::fatbin::{self, Entry, EntryKind};
 use rustix::mm::{self, MsyncFlags};
 
 use super::jit::Options;
@@ -13,6 +14,32 @@ use super::{Fingerprint, fingerprint, fingerprint_of_bytes};
 use crate::device::Device;
 use crate::errors::say_once;
 use crate::prelude::{CUDA_ERROR_FILE_NOT_FOUND, CUDA_ERROR_INVALID_IMAGE, Items, Outcome, require};
+
+/// An image as the program has it.
+pub struct Found<'a> {
+    whole: &'a [u8],
+    /// For device-linked code, the fatbins that were linked. The driver links their PTX for a GPU that the linker did
+    /// not know of.
+    parts: Vec<&'a [u8]>,
+}
+
+impl<'a> Found<'a> {
+    pub fn alone(whole: &'a [u8]) -> Found<'a> {
+        Found { whole, parts: Vec::new() }
+    }
+
+    pub fn at(address: u64) -> Outcome<Found<'a>> {
+        let (mut found, words) = (Found::alone(at(address)?), Items::<u64>::at(address));
+        // Only a wrapper leads elsewhere.
+        if found.whole.as_ptr() as u64 != address && words.get(0)? == outboard_image::LINKED_WRAPPER {
+            let list = Items::<u64>::at(words.get(2)?);
+            let addresses = (0..).map_while(|index| list.get(index).ok().filter(|part| *part != 0));
+            found.parts = addresses.map(at).collect::<Outcome<_>>()?;
+            found.parts.retain(|part| outboard_image::kind_of(part) == Kind::Fatbin);
+        }
+        Ok(found)
+    }
+}
 
 /// An image as it is sent.
 pub struct Image<'a> {
@@ -25,13 +52,18 @@ pub struct Image<'a> {
 
 impl<'a> Image<'a> {
     /// Leaves out what the devices could never use, which is most of a library.
-    pub fn for_devices(whole: &'a [u8], devices: &[Device], options: &Options) -> Outcome<Image<'a>> {
+    pub fn for_devices(Found { whole, parts }: Found<'a>, devices: &[Device], options: &Options) -> Outcome<Image<'a>> {
         let mut architectures = Vec::from_iter(devices.iter().map(Device::architecture));
         architectures.dedup();
-        let bytes = match architectures[..] {
-            [only] => outboard_image::for_architecture(whole, only).map_err(damaged)?,
-            _ => whole.into(),
+        let slim = |image: &'a [u8]| match architectures[..] {
+            [only] => outboard_image::for_architecture(image, only).map_err(damaged),
+            _ => Ok(Cow::from(image)),
         };
+        let mut bytes = slim(whole)?;
+        let suits = |entry: Entry| entry.kind == EntryKind::Ptx && architectures.iter().any(|sm| entry.may_suit(*sm));
+        if parts.iter().flat_map(|part| fatbin::entries(part).unwrap_or_default()).any(suits) {
+            parts.into_iter().try_for_each(|part| slim(part).map(|part| bytes.to_mut().extend_from_slice(&part)))?;
+        }
         let fingerprint = fingerprint(&(fingerprint_of_bytes(&bytes), &options.wanted.values));
         Ok(Image { bytes, fingerprint, contents: outboard_image::describe(whole) })
     }
@@ -65,7 +97,7 @@ fn damaged(cause: impl std::fmt::Display) -> u32 {
 }
 
 /// The image at an address. Of a runtime's wrapper, the fatbin that it points to.
-pub fn at<'a>(address: u64) -> Outcome<&'a [u8]> {
+fn at<'a>(address: u64) -> Outcome<&'a [u8]> {
     require(address != 0)?;
     let mut magic = [0; 4];
     // Text may end before its fourth byte.

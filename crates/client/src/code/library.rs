@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use super::image::Found;
 use super::jit::Options;
 use super::{give_variable, image};
 use crate::prelude::*;
@@ -18,7 +19,7 @@ pub fn load(
     _: u64,
     _: u32,
 ) -> Outcome {
-    let (image, options) = (image::at(address)?, Options::read(count, names, values)?);
+    let (image, options) = (Found::at(address)?, Options::read(count, names, values)?);
     lock()?.load(None, image, &options).map(|id| *out = id)
 }
 
@@ -33,7 +34,7 @@ pub fn load_file(
     _: u32,
 ) -> Outcome {
     let (image, options) = (image::in_file(path)?, Options::read(count, names, values)?);
-    lock()?.load(None, &image, &options).map(|id| *out = id)
+    lock()?.load(None, Found::alone(&image), &options).map(|id| *out = id)
 }
 
 /// The client's lock, if `id` is a library.

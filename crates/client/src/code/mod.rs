@@ -10,6 +10,7 @@ mod jit;
 pub mod library;
 pub mod linker;
 pub mod module;
+pub mod stepwise;
 
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
@@ -76,6 +77,7 @@ pub struct Function {
     unset: Fingerprint,
     /// Stands for its code, its GPU and its settings.
     pub fingerprint: Fingerprint,
+    steps: Option<Box<stepwise::Steps>>,
 }
 
 impl Function {
@@ -168,10 +170,15 @@ impl Client {
     }
 
     /// Loads a module into a context, or with none a library.
-    fn load(&mut self, context: Option<&'static Context>, whole: &[u8], options: &jit::Options) -> Outcome<Id> {
+    fn load(
+        &mut self,
+        context: Option<&'static Context>,
+        found: image::Found<'_>,
+        options: &jit::Options,
+    ) -> Outcome<Id> {
         let process = process()?;
         let session = context.or(current().ok()).map_or(process.device(0)?.session, |context| context.session);
-        let image = self.unlocked(|| Image::for_devices(whole, &process.devices, options))?;
+        let image = self.unlocked(|| Image::for_devices(found, &process.devices, options))?;
         let id = self.new_id(Kind::Code, session);
         self.send_image(context.map_or(session.target(), Context::target), id, &image, options)?;
         let (fingerprint, contents, loaded) = (image.fingerprint, image.contents.clone(), vec![session.number]);
@@ -205,6 +212,7 @@ impl Client {
         for (_, variable) in Vec::from_iter(self.code.variables.extract_if(|(code, ..), _| *code == id)) {
             self.memory.allocations.remove(&variable.address);
         }
+        self.references.forget(id);
         self.code.forget(id);
         sessions.into_iter().try_for_each(|session| {
             self.send(context.map_or(session.target(), Context::target).writing(id), &Request::UnloadCode { id }, &[])
@@ -250,7 +258,15 @@ impl Client {
         let unset = fingerprint(&(self.code.code(code)?.fingerprint, name, context.device()?.model, unique));
         self.code.functions.insert(
             id,
-            Function { kernel, context, attributes: Vec::new(), settings: Vec::new(), unset, fingerprint: unset },
+            Function {
+                kernel,
+                context,
+                attributes: Vec::new(),
+                settings: Vec::new(),
+                unset,
+                fingerprint: unset,
+                steps: None,
+            },
         );
         Ok(id)
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use super::image::Found;
 use super::jit::Options;
 use super::{give_variable, image};
 use crate::prelude::*;
@@ -12,7 +13,7 @@ pub fn loading_mode(out: &mut CUmoduleLoadingMode) -> Outcome {
     Ok(())
 }
 
-fn load_image(out: &mut Id, image: &[u8], options: &Options) -> Outcome {
+fn load_image(out: &mut Id, image: Found<'_>, options: &Options) -> Outcome {
     let context = current()?;
     context.check()?;
     lock()?.load(Some(context), image, options).map(|id| *out = id)
@@ -23,11 +24,11 @@ pub fn load(out: &mut Id, address: u64) -> Outcome {
 }
 
 pub fn load_with_options(out: &mut Id, address: u64, count: u32, names: Items<u32>, values: Items<u64>) -> Outcome {
-    load_image(out, image::at(address)?, &Options::read(count, names, values)?)
+    load_image(out, Found::at(address)?, &Options::read(count, names, values)?)
 }
 
 pub fn load_file(out: &mut Id, path: &CStr) -> Outcome {
-    load_image(out, &image::in_file(path)?, &Options::default())
+    load_image(out, Found::alone(&image::in_file(path)?), &Options::default())
 }
 
 impl Client {
@@ -71,4 +72,19 @@ pub fn global(address: Option<&mut u64>, len_bytes: Option<&mut usize>, handle: 
     let mut client = lock()?;
     let (code, context) = client.module(handle)?;
     give_variable(client.variable(code, context, name, false)?, address, len_bytes)
+}
+
+fn reference(out: &mut Id, handle: Id, name: &CStr, kind: Kind) -> Outcome {
+    let mut client = lock()?;
+    let (code, context) = client.module(handle)?;
+    client.load_on(code, context.session)?;
+    client.find_reference(code, context, name, kind).map(|id| *out = id)
+}
+
+pub fn texture(out: &mut Id, handle: Id, name: &CStr) -> Outcome {
+    reference(out, handle, name, Kind::TextureRef)
+}
+
+pub fn surface(out: &mut Id, handle: Id, name: &CStr) -> Outcome {
+    reference(out, handle, name, Kind::SurfaceRef)
 }

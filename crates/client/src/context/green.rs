@@ -30,6 +30,33 @@ pub fn split(
     Ok(())
 }
 
+pub fn split_as(
+    out: Items<CUdevResource>,
+    count: u32,
+    input: &CUdevResource,
+    rest: Option<&mut CUdevResource>,
+    flags: u32,
+    groups: Items<CU_DEV_SM_RESOURCE_GROUP_PARAMS>,
+) -> Outcome {
+    let wanted = groups.read(count as usize)?.into_iter().map(Raw).collect();
+    let request =
+        Request::SplitResourceAs { input: Box::new(Raw(*input)), groups: wanted, flags, make: !out.is_null() };
+    let (completed, parts, Raw(left)): (Vec<Raw<_>>, Vec<Raw<_>>, _) =
+        lock()?.ask(resource_session()?.target(), &request)?;
+    groups.write(completed.into_iter().take(count as usize).map(|group| group.0))?;
+    rest.into_iter().for_each(|rest| *rest = left);
+    out.write(parts.into_iter().take(count as usize).map(|part| part.0))
+}
+
+pub fn resource_of_stream(stream: Id, out: &mut CUdevResource, kind: CUdevResourceType) -> Outcome {
+    let mut client = lock()?;
+    let context = client.lane(stream)?.context;
+    if kind != CU_DEV_RESOURCE_TYPE_SM {
+        return Err(CUDA_ERROR_INVALID_RESOURCE_TYPE);
+    }
+    remote::cuCtxGetDevResource(context.id, out, kind).wait(&mut client, context.target())
+}
+
 pub fn describe(out: &mut Id, resources: Items<CUdevResource>, count: u32) -> Outcome {
     let (mut client, session) = (lock()?, resource_session()?);
     let id = client.new_id(Kind::ResourceSet, session);

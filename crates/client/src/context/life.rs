@@ -52,6 +52,7 @@ pub fn stop(context: &'static Context) -> Outcome {
     client.textures.retain(|(_, owner, _), _| *owner != context.id);
     client.events.retain(|_, event| event.context.id != context.id);
     client.code.forget_context(context);
+    client.references.forget(context.id);
     client.forget_streams_of(context);
     // Mostly the process is exiting, and need not wait. A failure, though, must not be heard of after it is cleared.
     let destroyed = client.submit(context.target(), &Request::DestroyContext, &[], context.check().is_ok());
@@ -107,4 +108,23 @@ pub fn create_v4(out: &mut Id, params: Option<&CUctxCreateParams>, flags: u32, o
 pub fn destroy(handle: Id) -> Outcome {
     let context = lock()?.record(handle.some().ok_or(CUDA_ERROR_INVALID_VALUE)?)?.context;
     if context.is_primary || context.green != Id::NONE { Err(CUDA_ERROR_INVALID_CONTEXT) } else { unmake(context) }
+}
+
+pub fn attach(out: &mut Id, flags: u32) -> Outcome {
+    let context = require(flags == 0).and(current())?;
+    lock()?.record(context.id)?.attached += 1;
+    *out = context.id;
+    Ok(())
+}
+
+/// Whoever made a context is attached to it too.
+pub fn detach(handle: Id) -> Outcome {
+    let mut client = lock()?;
+    let record = client.record(handle.some().ok_or(CUDA_ERROR_INVALID_VALUE)?)?;
+    let Some(others) = record.attached.checked_sub(1) else {
+        drop(client);
+        return destroy(handle);
+    };
+    record.attached = others;
+    Ok(())
 }

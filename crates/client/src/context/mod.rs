@@ -45,6 +45,8 @@ pub struct Record {
     pub info: ContextInfo,
     pub legacy_stream: Id,
     pub retained: u32,
+    /// By `cuCtxAttach`.
+    pub attached: u32,
     pub slots: crate::copy::bounce::Slots,
     /// An event of ours that all its future work must follow.
     pub awaited: Id,
@@ -83,6 +85,7 @@ impl Context {
                 info: Default::default(),
                 legacy_stream: Id::NONE,
                 retained: 0,
+                attached: 0,
                 slots: Default::default(),
                 awaited: Id::NONE,
             },

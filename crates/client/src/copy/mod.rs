@@ -77,10 +77,10 @@ impl Client {
         require((fits_row || extent[1..] == [1, 1]) && (fits_layer || extent[2] == 1))?;
         let span = side.span(extent).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         if let Some((region, offset)) = self.host.find(address) {
-            require(matches!(region.source, Source::Variables(_)) || span.end - address <= region.len_bytes - offset)?;
+            require(region.source.is_drivers() || span.end - address <= region.len_bytes - offset)?;
             let reached = region.reach != Reach::None && region.context.session.number == context.session.number;
             side.place = match region.source {
-                Source::Variables(_) if reached => Place::Device(address),
+                source if source.is_drivers() && reached => Place::Device(address),
                 _ => Place::Host(if reached { region.device_address } else { region.address } + offset),
             };
             return Ok(if reached {

@@ -77,7 +77,7 @@ pub fn with_attributes(copy: &CUDA_MEMCPY3D_BATCH_OP, flags: u64, stream: Id) ->
     let (from, to) = (operand(&copy.src), operand(&copy.dst));
     // Lengths are in an array's elements if there is an array, and else in bytes.
     let array = [from, to].into_iter().find(|(is_array, _)| *is_array);
-    let item_bytes = array.map_or(Ok(1), |(_, words)| lock()?.array(Id(words[0])).map(|array| array.item_bytes()))?;
+    let item_bytes = array.map_or(Ok(1), |(_, words)| lock()?.array(Id(words[0]))?.exact_item_bytes())?;
     let [width, height, depth] = [copy.extent.width, copy.extent.height, copy.extent.depth].map(|length| length as u64);
     let side = |(is_array, [base, first, second, third]): (bool, [u64; 4])| match is_array {
         true => {

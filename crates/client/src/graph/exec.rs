@@ -1,15 +1,12 @@
 //! Instances of graphs: making, updating and launching them.
 
-use super::target;
+use super::{from_device, target};
 use crate::client::decode;
 use crate::order::{ANYWHERE, Scope};
 use crate::prelude::*;
 
 /// Gives the instance, the node at fault and the driver's reason.
 fn make(graph: Id, flags: u64) -> Outcome<(Outcome<Id>, Id, CUgraphInstantiateResult)> {
-    if flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0 {
-        return refuse("launching a graph from the device");
-    }
     let (target, mut client) = (target(graph, Kind::Graph)?, lock()?);
     client.restore_graph_memory(graph)?;
     let id = client.new_id(Kind::GraphExec, target.session);
@@ -17,6 +14,9 @@ fn make(graph: Id, flags: u64) -> Outcome<(Outcome<Id>, Id, CUgraphInstantiateRe
     let (at_fault, reason) = decode(&mut &reply.answer[..]).unwrap_or((Id::NONE, CUDA_GRAPH_INSTANTIATE_ERROR));
     let made = reply.result.and_then(|()| client.share_graph_memory(id, graph, Some(flags)));
     client.graphs.instances.extend(made.ok().map(|()| id));
+    if made.is_ok() && flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0 {
+        return Ok((from_device::handle_of(&mut client, target, id), at_fault, reason));
+    }
     Ok((made.map(|()| id), at_fault, reason))
 }
 
@@ -37,7 +37,11 @@ pub fn instantiate_with_params(out: &mut Id, graph: Id, params: &mut CUDA_GRAPH_
     let (made, at_fault, reason) = make(graph, params.flags & !upload_flag)?;
     (params.hErrNode_out, params.result_out) = (at_fault.0 as _, reason);
     *out = made?;
-    if params.flags & upload_flag == 0 { Ok(()) } else { upload(*out, Id(params.hUploadStream as u64)) }
+    if params.flags & upload_flag == 0 {
+        Ok(())
+    } else {
+        upload(from_device::id_of(out.0), Id(params.hUploadStream as u64))
+    }
 }
 
 pub fn update(exec: Id, graph: Id, info: &mut CUgraphExecUpdateResultInfo) -> Outcome {
@@ -92,6 +96,7 @@ pub fn upload(exec: Id, stream: Id) -> Outcome {
 pub fn destroy(exec: Id) -> Outcome {
     let mut client = lock()?;
     require(client.graphs.instances.remove(&exec))?;
+    from_device::forget(exec);
     remote::cuGraphExecDestroy(exec).queue(&mut client, target(exec, Kind::GraphExec)?)?;
     client.release_graph_memory(exec)
 }

@@ -7,8 +7,8 @@ use outboard_wire::shapes::NodeParams;
 
 use super::{StandIn, nodes, read_edges};
 use crate::device::device;
-use crate::memory::pool_settings::device_at;
-use crate::memory::pools::Gauge;
+use crate::memory::location::Home;
+use crate::memory::pools::{Gauge, HOSTED_IN_GRAPH};
 use crate::memory::{Allocation, Origin, heap};
 use crate::order::Scope;
 use crate::prelude::*;
@@ -39,6 +39,11 @@ impl GraphMemory {
 
     pub fn holds_any(&self, graph: Id) -> bool {
         self.held.contains_key(&graph)
+    }
+
+    /// For a graph that has been moved into another.
+    pub fn hand_over(&mut self, child: Id, parent: Id) {
+        self.held.remove(&child).into_iter().for_each(|holdings| self.add_to(parent, holdings));
     }
 
     pub fn add_to(&mut self, graph: Id, more: Holdings) {
@@ -172,7 +177,8 @@ pub(super) fn add_allocation_with(
     pool: &CUmemPoolProps,
     len_bytes: usize,
 ) -> Outcome<u64> {
-    let (ordinal, len_bytes, mut client) = (device_at(&pool.location, pool.allocType)?, len_bytes as u64, lock()?);
+    let ordinal = Home::new(&pool.location, pool.allocType)?.device().map_or_else(|| refuse(HOSTED_IN_GRAPH), Ok)?;
+    let (len_bytes, mut client) = (len_bytes as u64, lock()?);
     require(len_bytes > 0)?;
     let address = client.allocate_for_graph(ordinal, len_bytes)?;
     let holdings = Holdings { made: vec![address], ..Default::default() };

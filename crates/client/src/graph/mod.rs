@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod exec;
+pub mod from_device;
 pub mod memory;
 pub mod nodes;
 pub mod params;
@@ -9,7 +10,7 @@ pub mod queries;
 pub mod structure;
 
 use outboard_wire::request::Edges;
-use outboard_wire::shapes::Transfer;
+use outboard_wire::shapes::{NodeParams, Transfer};
 
 use crate::prelude::*;
 
@@ -33,6 +34,8 @@ pub struct Kept {
     stand_in: Option<StandIn>,
     bytes: Vec<u8>,
     words: Vec<u64>,
+    /// The driver cannot be asked for these.
+    conditional: Option<NodeParams>,
 }
 
 #[derive(Default)]

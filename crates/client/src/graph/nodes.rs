@@ -41,9 +41,14 @@ fn after_event(target: Target, params: &NodeParams) -> Target {
 pub(super) fn send_add(client: &mut Client, graph: Id, edges: Edges, params: NodeParams) -> Outcome<Id> {
     let target = after_event(target(graph, Kind::Graph)?, &params);
     let (node, bodies): (Id, Vec<Id>) =
-        client.ask(target, &Request::AddNode { graph, edges, params: Box::new(params) })?;
-    if !bodies.is_empty() {
-        client.graphs.nodes.entry(node).or_default().words = bodies.iter().map(|body| body.0).collect();
+        client.ask(target, &Request::AddNode { graph, edges, params: Box::new(params.clone()) })?;
+    match params {
+        NodeParams::Conditional { .. } => {
+            let kept = client.graphs.nodes.entry(node).or_default();
+            (kept.words, kept.conditional) = (bodies.iter().map(|body| body.0).collect(), Some(params));
+        }
+        NodeParams::MovedChild { graph: child } => client.graphs.memory.hand_over(child, graph),
+        _ => {}
     }
     Ok(node)
 }

@@ -160,7 +160,8 @@ impl Describes for &CUgraphNodeParams {
                 CU_GRAPH_NODE_TYPE_GRAPH if any.graph.ownership == CU_GRAPH_CHILD_GRAPH_OWNERSHIP_CLONE => {
                     Child(Id(any.graph.graph as u64)).describe(client, Id::NONE)
                 }
-                CU_GRAPH_NODE_TYPE_GRAPH => refuse("moving a child graph into its parent"),
+                CU_GRAPH_NODE_TYPE_GRAPH => require(any.graph.ownership == CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE)
+                    .map(|()| NodeParams::MovedChild { graph: Id(any.graph.graph as u64) }.into()),
                 CU_GRAPH_NODE_TYPE_EVENT_RECORD => Record(Id(any.eventRecord.event as u64)).describe(client, Id::NONE),
                 CU_GRAPH_NODE_TYPE_WAIT_EVENT => Wait(Id(any.eventWait.event as u64)).describe(client, Id::NONE),
                 CU_GRAPH_NODE_TYPE_CONDITIONAL => {

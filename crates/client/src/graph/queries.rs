@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use outboard_wire::copies;
 use outboard_wire::shapes::{NodeParams, Place};
 
-use super::{StandIn, target};
+use super::{Kept, StandIn, memory, structure, target};
 use crate::callback::Callback;
 use crate::prelude::*;
 
@@ -51,7 +51,7 @@ pub fn kernel_v1(node: Id, out: &mut CUDA_KERNEL_NODE_PARAMS_v1) -> Outcome {
 
 pub fn kernel(node: Id, out: &mut CUDA_KERNEL_NODE_PARAMS) -> Outcome {
     // SAFETY: the newer description begins with the older one.
-    kernel_v1(node, unsafe { &mut *std::ptr::from_mut(out).cast() })?;
+    kernel_v1(node, unsafe { older(out) })?;
     let mut client = lock()?;
     let function = client.code.function(Id(out.func as u64))?;
     (out.kern, out.ctx) = (function.kernel.0 as _, function.context.id.0 as _);
@@ -108,4 +108,48 @@ pub fn recorded_event(node: Id, out: &mut Id) -> Outcome {
 pub fn awaited_event(node: Id, out: &mut Id) -> Outcome {
     let NodeParams::WaitEvent { event } = ask(&mut lock()?, node)? else { return WRONG_KIND };
     lock()?.event_behind(event).map(|event| *out = event)
+}
+
+/// # Safety
+/// `Old` must be how `New` begins.
+unsafe fn older<New, Old>(new: &mut New) -> &mut Old {
+    // SAFETY: the caller vouches for the layout.
+    unsafe { &mut *std::ptr::from_mut(new).cast() }
+}
+
+fn conditional(node: Id, out: &mut CUDA_CONDITIONAL_NODE_PARAMS) -> Outcome {
+    let mut client = lock()?;
+    let Some(Kept { conditional: Some(NodeParams::Conditional { handle, kind, bodies, context }), words, .. }) =
+        client.graphs.nodes.get_mut(&node)
+    else {
+        return WRONG_KIND;
+    };
+    (out.handle, out.type_, out.size, out.ctx) = (*handle, *kind, *bodies, context.0 as _);
+    out.phGraph_out = words.as_mut_ptr().cast();
+    Ok(())
+}
+
+pub fn any(node: Id, out: &mut CUgraphNodeParams) -> Outcome {
+    *out = CUgraphNodeParams::default();
+    structure::node_type(node, &mut out.type_)?;
+    let any = &mut out.__bindgen_anon_1;
+    // SAFETY: every member of the union is made of integers and addresses, and begins with its older form. A member
+    // that describes a graph or an event begins with its handle.
+    unsafe {
+        match out.type_ {
+            CU_GRAPH_NODE_TYPE_EMPTY => Ok(()),
+            CU_GRAPH_NODE_TYPE_KERNEL => kernel(node, older(&mut any.kernel)),
+            CU_GRAPH_NODE_TYPE_MEMCPY => copy(node, &mut any.memcpy.copyParams),
+            CU_GRAPH_NODE_TYPE_MEMSET => memset(node, older(&mut any.memset)),
+            CU_GRAPH_NODE_TYPE_HOST => host(node, older(&mut any.host)),
+            CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => memory_operations(node, older(&mut any.memOp)),
+            CU_GRAPH_NODE_TYPE_GRAPH => remote::cuGraphChildGraphNodeGetGraph(node, older(&mut any.graph)).relay(),
+            CU_GRAPH_NODE_TYPE_EVENT_RECORD => recorded_event(node, older(&mut any.eventRecord)),
+            CU_GRAPH_NODE_TYPE_WAIT_EVENT => awaited_event(node, older(&mut any.eventWait)),
+            CU_GRAPH_NODE_TYPE_MEM_ALLOC => memory::allocation_params(node, older(&mut any.alloc)),
+            CU_GRAPH_NODE_TYPE_MEM_FREE => memory::free_params(node, &mut any.free.dptr),
+            CU_GRAPH_NODE_TYPE_CONDITIONAL => conditional(node, &mut any.conditional),
+            kind => refuse(format_args!("a graph node of type {kind}")),
+        }
+    }
 }

@@ -9,9 +9,10 @@ use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use outboard_wire::frame::Malformed;
-use outboard_wire::twin::{POLLED_BYTES, Twin};
+use outboard_wire::twin::{self, POLLED_BYTES, Twin};
 
-use super::{Reach, Region};
+use super::dirty::{self, Watch};
+use super::{Reach, Region, Source};
 use crate::errors::say_once;
 use crate::order::ANYWHERE;
 use crate::prelude::*;
@@ -43,6 +44,8 @@ struct Mirror {
     inline: bool,
     /// Tells it from an earlier mirror at its address.
     serial: u64,
+    /// Tells which of its pages need comparing. Without one, all do.
+    watch: Option<Watch>,
 }
 
 /// One session's mirrors, by device address. Locked after the client's lock, and never while sending.
@@ -87,7 +90,9 @@ impl Client {
         } else {
             steps.others += 1
         }
-        session.mirrors.lock().all.insert(words.start, Mirror { twin: Twin::new(memory), inline, serial });
+        // The program's own pages may be shared with whatever writes them behind this process's back.
+        let watch = (region.source != Source::Registered).then(|| Watch::new(region.address, len_bytes)).flatten();
+        session.mirrors.lock().all.insert(words.start, Mirror { twin: Twin::new(memory), inline, serial, watch });
     }
 
     pub(super) fn stop_mirror(&mut self, session: &Session, address: u64) {
@@ -155,6 +160,13 @@ impl Client {
         Ok(())
     }
 
+    /// Sends all of the program's stores so far.
+    pub(super) fn flush_mirrors(&mut self, session: &'static Session) -> Outcome {
+        let (done, sent) = std::sync::mpsc::channel();
+        FEEDER.post(move || _ = done.send(send_changes(session, usize::MAX)));
+        self.unlocked(|| sent.recv()).unwrap_or(Err(CUDA_ERROR_UNKNOWN))
+    }
+
     /// Sees that the next work in a stream finds the program's stores so far in the mirrors.
     pub fn step_before(&mut self, lane: Lane) -> Outcome {
         let session = lane.context.session;
@@ -181,12 +193,23 @@ impl Client {
 /// client's lock: nobody else can find a change gone from a twin before it has been sent.
 fn send_changes(session: &'static Session, max_bytes: usize) -> Outcome {
     lock()?.send_inline_changes(session)?;
-    let chosen = |(address, mirror): (&u64, &Mirror)| {
-        (!mirror.inline && mirror.twin.len_bytes() <= max_bytes)
-            .then(|| (*address, mirror.serial, mirror.twin.pieces()))
-    };
-    let (mirrors, mut patch) = (Vec::from_iter(session.mirrors.lock().all.iter().filter_map(chosen)), Vec::new());
-    for (address, serial, pieces) in mirrors {
+    let (mut due, mut patch, mut any_watched) = (Vec::new(), Vec::new(), false);
+    let mut mirrors = session.mirrors.lock();
+    for (&address, mirror) in mirrors.all.iter_mut().filter(|(_, it)| !it.inline && it.twin.len_bytes() <= max_bytes) {
+        any_watched |= mirror.watch.is_some();
+        let pieces = match mirror.watch.as_mut().and_then(Watch::take_written) {
+            Some(written) => {
+                written.into_iter().flat_map(|bytes| twin::pieces_of(bytes.start / 8..bytes.end / 8)).collect()
+            }
+            None => Vec::from_iter(mirror.twin.pieces()),
+        };
+        due.push((address, mirror.serial, pieces));
+    }
+    if any_watched && dirty::devices_may_write() {
+        mirrors.all.values_mut().filter_map(|mirror| mirror.watch.as_mut()).for_each(Watch::doubt);
+    }
+    drop(mirrors);
+    for (address, serial, pieces) in due {
         for words in pieces {
             if let Some(mirror) = session.mirrors.lock().all.get_mut(&address).filter(|mirror| mirror.serial == serial)
             {

@@ -4,7 +4,9 @@
 //! copies carry its bytes, and a kernel that touches it faults. Once a kernel may have been told of it, the worker
 //! holds a mirror that is kept in step.
 
+mod dirty;
 pub mod managed;
+pub mod mapped;
 pub mod mirror;
 pub mod pinned;
 
@@ -21,6 +23,15 @@ pub enum Source {
     Registered,
     /// A page of managed variables of this module or library.
     Variables(Id),
+    /// A mapping of host memory from `cuMemCreate`.
+    Mapping,
+}
+
+impl Source {
+    /// Whether the worker's driver placed it, and so knows it as a device's. One such region may continue another.
+    pub fn is_drivers(self) -> bool {
+        matches!(self, Source::Variables(_) | Source::Mapping)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

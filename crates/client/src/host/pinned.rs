@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use outboard_wire::twin::POLLED_BYTES;
 use rustix::fs::FallocateFlags;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::{Reach, Region, Source, mirror};
-use crate::errors::say_once;
+use crate::nccl;
 use crate::order::Scope;
 use crate::prelude::*;
 
@@ -15,7 +16,7 @@ use crate::prelude::*;
 const BLOCK_BYTES: u64 = 64 << 10;
 /// Managed memory from this size on is worth a round trip, to learn whether the server has room for its mirror.
 const CONFIRMED_BYTES: u64 = 16 << 20;
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+pub(super) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static KEEP_ALL_IN_STEP: LazyLock<bool> =
     LazyLock::new(|| std::env::var(mirror::SETTING).is_ok_and(|value| value == "all"));
@@ -48,17 +49,6 @@ fn fits_in_memory(len_bytes: u64) -> bool {
     // SAFETY: always safe to call.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
     len_bytes / (rustix::param::page_size() as u64) < pages as u64
-}
-
-/// Without peer access, NCCL's ranks meet in a shared file that their kernels poll. Each worker would hold a mirror of
-/// its own, and the kernels would wait for each other for ever.
-fn is_nccl_channel(address: u64) -> bool {
-    let holds = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?).contains(&address))
-    };
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    maps.lines().any(|line| line.contains("/dev/shm/nccl-") && holds(line) == Some(true))
 }
 
 impl Client {
@@ -123,8 +113,12 @@ impl Client {
     }
 
     fn add_region(&mut self, region: Region) -> Outcome {
+        // Kernels find flags, such as NCCL's for aborting, through stored pointers.
+        let is_flag = region.source == Source::Allocated
+            && region.flags & CU_MEMHOSTALLOC_DEVICEMAP != 0
+            && region.len_bytes <= POLLED_BYTES as u64;
         let (address, session, wanted) =
-            (region.address, region.context.session, region.is_managed() || *KEEP_ALL_IN_STEP);
+            (region.address, region.context.session, region.is_managed() || is_flag || *KEEP_ALL_IN_STEP);
         match region.reach {
             Reach::None => mirror::note_unreached(1),
             _ => self.host.reached += 1,
@@ -143,7 +137,7 @@ impl Client {
         self.drop_region(address).and(waited)
     }
 
-    pub(super) fn drop_region(&mut self, address: u64) -> Outcome {
+    pub fn drop_region(&mut self, address: u64) -> Outcome {
         let region = self.host.regions.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         let (session, pinned_at) = (region.context.session, region.device_words().start);
         self.host.aliases.remove(&region.device_address);
@@ -152,6 +146,10 @@ impl Client {
             _ => self.host.reached -= 1,
         }
         self.stop_mirror(session, pinned_at);
+        self.memory.pools.forget_hosted(address);
+        if region.source == Source::Mapping {
+            return self.close_mapping(&region);
+        }
         if let Source::Variables(_) = region.source {
             // SAFETY: we mapped this page, and its variables have gone.
             return unsafe { mm::munmap(address as _, region.len_bytes as usize) }
@@ -168,7 +166,7 @@ impl Client {
 
     /// The context's work has finished.
     pub fn free_host_memory_of(&mut self, context: &Context) -> Outcome {
-        self.drop_regions(|region| region.context.id == context.id)
+        self.drop_regions(|region| region.context.id == context.id && region.source != Source::Mapping)
     }
 
     fn region_at(&self, address: u64, source: Source) -> Option<&Region> {
@@ -177,8 +175,10 @@ impl Client {
 }
 
 pub fn allocate(out: &mut u64, len_bytes: usize, flags: u32) -> Outcome {
-    let (context, mut client) = (current()?, lock()?);
+    let context = current()?;
     require(flags < 8)?;
+    nccl::check_allocation(context.session, len_bytes, flags)?;
+    let mut client = lock()?;
     client.forbid_in_capture()?;
     *out = match len_bytes {
         0 => 0,
@@ -215,12 +215,7 @@ pub fn register(address: u64, len_bytes: usize, flags: u32) -> Outcome {
         return Err(if registered { CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED } else { CUDA_ERROR_INVALID_VALUE });
     }
     require(!process()?.is_reserved(address))?;
-    if is_nccl_channel(address) {
-        say_once(
-            "NCCL's ranks can reach each other only by peer access between GPUs of one server, and these cannot; give the job one server's GPUs (`outboard run --server ... --gpus N`), or use gloo",
-        );
-        return Err(CUDA_ERROR_NOT_SUPPORTED);
-    }
+    nccl::check_registration(address)?;
     // At the same offset in a block, so that the device address is as well aligned as the host's.
     let offset = address % BLOCK_BYTES;
     let mut region = client.new_region(context, Source::Registered, address, len_bytes, flags);

@@ -1,6 +1,8 @@
 //! Device memory. The client chooses every address, and keeps the one table of what lies where.
 
 pub mod heap;
+pub mod host_pools;
+pub mod location;
 pub mod mapping;
 pub mod plain;
 pub mod pointers;
@@ -78,7 +80,9 @@ pub struct Memory {
     heaps: Vec<heap::Heap>,
     pub allocations: BTreeMap<u64, Allocation>,
     pub pools: pools::Pools,
-    mappings: mapping::Mappings,
+    pub mappings: mapping::Mappings,
+    /// The buffer ids of allocations that have `SYNC_MEMOPS` set.
+    strict: outboard_wire::Set<u64>,
 }
 
 impl Memory {

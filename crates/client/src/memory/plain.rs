@@ -34,7 +34,7 @@ pub fn free(address: u64) -> Outcome {
         return current()?.check();
     }
     client.forbid_in_capture()?;
-    if client.host.is_managed(address) {
+    if client.host.is_managed(address) || client.memory.pools.is_hosted(address) {
         return client.free_host_memory(address);
     }
     let ordinal = client.freeable(address)?.ordinal;

@@ -1,6 +1,7 @@
 //! What the program can ask about an address. The worker's driver knows only chunks, so all is answered from our tables.
 
 use super::{GRANULE_BYTES, Origin};
+use crate::host::Source;
 use crate::prelude::*;
 
 /// The device of an address that CUDA does not know.
@@ -26,7 +27,7 @@ struct Facts {
 
 fn facts(client: &Client, address: u64) -> Option<Facts> {
     let access = CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE;
-    if let Some((region, offset)) = client.host.find(address) {
+    if let Some((region, offset)) = client.host.find(address).filter(|(region, _)| region.source != Source::Mapping) {
         return Some(Facts {
             context: region.context.id,
             memory_type: if region.is_managed() { CU_MEMORYTYPE_DEVICE } else { CU_MEMORYTYPE_HOST },
@@ -38,7 +39,8 @@ fn facts(client: &Client, address: u64) -> Option<Facts> {
             start: address - offset,
             len_bytes: region.len_bytes,
             access,
-            strict: client.order.strict,
+            pool: client.memory.pools.hosted.get(&region.address).map_or(Id::NONE, |hosted| hosted.pool),
+            strict: client.memory.strict.contains(&region.buffer_id),
             ..Default::default()
         });
     }
@@ -52,7 +54,7 @@ fn facts(client: &Client, address: u64) -> Option<Facts> {
         start: allocation.address,
         len_bytes: allocation.len_bytes,
         access,
-        strict: client.order.strict,
+        strict: client.memory.strict.contains(&allocation.buffer_id),
         ..Default::default()
     };
     match &allocation.origin {
@@ -62,6 +64,9 @@ fn facts(client: &Client, address: u64) -> Option<Facts> {
             let asking = current().map_or(allocation.ordinal, |context| context.ordinal);
             facts.access = access.iter().find(|(device, _)| *device == asking).map_or(0, |(_, flags)| *flags);
             facts.handle_types = client.memory.mappings.handle_types(*memory);
+            if client.memory.mappings.is_on_host(*memory) {
+                (facts.memory_type, facts.host_pointer) = (CU_MEMORYTYPE_HOST, address);
+            }
         }
         _ => {}
     }
@@ -111,11 +116,17 @@ pub fn attributes(count: u32, which: Items<CUpointer_attribute>, outs: Items<u64
     (0..count as usize).try_for_each(|index| write(&facts, which.get(index)?, outs.get(index)?))
 }
 
-/// Once it is set on any allocation, it holds for all.
+/// While it is set on any allocation, blocking copies and memsets of all are really waited for.
 pub fn set_attribute(value: u64, which: CUpointer_attribute, address: u64) -> Outcome {
     let mut client = lock()?;
-    require(which == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && facts(&client, address).is_some())?;
-    client.order.strict |= Items::<u8>::at(value).get(0)? != 0;
+    let facts = facts(&client, address)
+        .filter(|_| which == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
+        .ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    match Items::<u8>::at(value).get(0)? {
+        0 => client.memory.strict.remove(&facts.buffer_id),
+        _ => client.memory.strict.insert(facts.buffer_id),
+    };
+    client.order.strict = !client.memory.strict.is_empty();
     Ok(())
 }
 

@@ -1,79 +1,61 @@
 //! Making memory pools, choosing them, and their attributes.
 
+use super::location::{HOST, Home, check_handle_types, grant, user_at};
 use super::pools::Pool;
 use crate::device::device;
 use crate::prelude::*;
 
 impl Client {
     pub(super) fn add_pool(&mut self, pool: Pool) -> Outcome<Id> {
-        let id = self.new_id(Kind::Pool, device(pool.ordinal)?.session);
+        let id = self.new_id(Kind::Pool, device(pool.home.device().unwrap_or(0))?.session);
         self.memory.pools.all.insert(id, pool);
         Ok(id)
     }
 
-    /// A device's default pool and its current one.
-    pub(super) fn pools_of(&mut self, ordinal: CUdevice) -> Outcome<(Id, Id)> {
-        if let Some(pools) = self.memory.pools.of_device.get(&ordinal) {
+    /// A home's default pool and its current one.
+    pub(super) fn pools_of(&mut self, home: Home) -> Outcome<(Id, Id)> {
+        if let Some(pools) = self.memory.pools.of_home.get(&home) {
             return Ok(*pools);
         }
-        let id = self.add_pool(Pool::new(ordinal, CU_MEM_HANDLE_TYPE_NONE, 0, true))?;
-        self.memory.pools.of_device.insert(ordinal, (id, id));
+        let id = self.add_pool(Pool::new(home, CU_MEM_HANDLE_TYPE_NONE, 0, true))?;
+        self.memory.pools.of_home.insert(home, (id, id));
         Ok((id, id))
     }
-}
 
-/// The device of a place for pinned device memory, the only kind of pool that is offered.
-pub fn device_at(location: &CUmemLocation, kind: CUmemAllocationType) -> Outcome<CUdevice> {
-    match (location.type_, kind) {
-        (CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_ALLOCATION_TYPE_PINNED) => {
-            device(location.id()).map(|device| device.ordinal).map_err(|_| CUDA_ERROR_INVALID_VALUE)
-        }
-        (_, CU_MEM_ALLOCATION_TYPE_MANAGED) => refuse("a pool of managed memory"),
-        (CU_MEM_LOCATION_TYPE_HOST..=CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT, CU_MEM_ALLOCATION_TYPE_PINNED) => {
-            // NCCL tries this at every start, and does without.
-            log::debug!("host memory from a pool or from cuMemCreate is not supported");
-            Err(CUDA_ERROR_NOT_SUPPORTED)
-        }
-        _ => Err(CUDA_ERROR_INVALID_VALUE),
+    fn choose_pool(&mut self, home: Home, id: Id) -> Outcome {
+        let (default, _) = self.pools_of(home)?;
+        require(self.memory.pools.get(id)?.home == home)?;
+        self.memory.pools.of_home.insert(home, (default, id));
+        Ok(())
     }
-}
 
-/// Programs try the other kinds of handle, and fall back when refused.
-pub fn check_handle_types(types: CUmemAllocationHandleType) -> Outcome {
-    if types & !CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR == 0 { Ok(()) } else { Err(CUDA_ERROR_NOT_SUPPORTED) }
-}
-
-/// Sets a device's entry in a list of who has access to memory of `owner`.
-pub fn grant(access: &mut Vec<(CUdevice, CUmemAccess_flags)>, owner: CUdevice, wanted: &CUmemAccessDesc) -> Outcome {
-    let user = device_at(&wanted.location, CU_MEM_ALLOCATION_TYPE_PINNED)?;
-    require(matches!(
-        wanted.flags,
-        CU_MEM_ACCESS_FLAGS_PROT_NONE | CU_MEM_ACCESS_FLAGS_PROT_READ | CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    ))?;
-    if user != owner && !device(user)?.reaches(device(owner)?) {
-        return Err(CUDA_ERROR_INVALID_DEVICE);
+    /// Gives back what a pool no longer wants, beyond `keep_bytes`.
+    fn tidy_pool(&mut self, id: Id, home: Home, keep_bytes: u64) -> Outcome {
+        match home.device() {
+            Some(ordinal) => self.tidy_heap(ordinal),
+            None => self.trim_hosted(|pool, _| if pool == id { keep_bytes } else { u64::MAX }),
+        }
     }
-    access.retain(|(device, _)| *device != user);
-    access.push((user, wanted.flags));
-    Ok(())
 }
 
 pub fn create(out: &mut Id, properties: &CUmemPoolProps) -> Outcome {
-    let ordinal = device_at(&properties.location, properties.allocType)?;
+    let home = Home::new(&properties.location, properties.allocType)?;
+    let can_be_shared = home.kind == CU_MEM_ALLOCATION_TYPE_PINNED && home.location_type != CU_MEM_LOCATION_TYPE_HOST;
+    require(can_be_shared || properties.handleTypes == CU_MEM_HANDLE_TYPE_NONE)?;
     check_handle_types(properties.handleTypes)?;
-    lock()?.add_pool(Pool::new(ordinal, properties.handleTypes, properties.maxSize as u64, false)).map(|id| *out = id)
+    lock()?.add_pool(Pool::new(home, properties.handleTypes, properties.maxSize as u64, false)).map(|id| *out = id)
 }
 
 /// Its allocations live on until they are freed.
 pub fn destroy(id: Id) -> Outcome {
     let mut client = lock()?;
-    let &mut Pool { ordinal, is_default, .. } = client.memory.pools.get(id)?;
+    let &mut Pool { home, is_default, .. } = client.memory.pools.get(id)?;
     require(!is_default)?;
     client.memory.pools.all.remove(&id);
-    for (default, current) in client.memory.pools.of_device.values_mut().filter(|pools| pools.1 == id) {
+    for (default, current) in client.memory.pools.of_home.values_mut().filter(|pools| pools.1 == id) {
         *current = *default;
     }
-    client.tidy_heap(ordinal)
+    client.tidy_pool(id, home, 0)
 }
 
 pub fn attribute(id: Id, which: CUmemPool_attribute, out: u64) -> Outcome {
@@ -83,10 +65,10 @@ pub fn attribute(id: Id, which: CUmemPool_attribute, out: u64) -> Outcome {
         CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES..=CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES => {
             return word(pool.policies[which as usize - 1] as u32);
         }
-        CU_MEMPOOL_ATTR_ALLOCATION_TYPE => return word(CU_MEM_ALLOCATION_TYPE_PINNED),
+        CU_MEMPOOL_ATTR_ALLOCATION_TYPE => return word(pool.home.kind),
         CU_MEMPOOL_ATTR_EXPORT_HANDLE_TYPES => return word(pool.handle_types),
-        CU_MEMPOOL_ATTR_LOCATION_ID => return word(pool.ordinal as u32),
-        CU_MEMPOOL_ATTR_LOCATION_TYPE => return word(CU_MEM_LOCATION_TYPE_DEVICE),
+        CU_MEMPOOL_ATTR_LOCATION_ID => return word(pool.home.id as u32),
+        CU_MEMPOOL_ATTR_LOCATION_TYPE => return word(pool.home.location_type),
         CU_MEMPOOL_ATTR_HW_DECOMPRESS_ENABLED => return word(0),
         CU_MEMPOOL_ATTR_MAX_POOL_SIZE => pool.max_bytes,
         CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => pool.release_threshold,
@@ -117,55 +99,55 @@ pub fn set_attribute(id: Id, which: CUmemPool_attribute, value: u64) -> Outcome 
 }
 
 pub fn access(out: &mut CUmemAccess_flags, id: Id, location: &CUmemLocation) -> Outcome {
-    let (user, mut client) = (device_at(location, CU_MEM_ALLOCATION_TYPE_PINNED)?, lock()?);
+    let (user, mut client) = (user_at(location)?, lock()?);
     let pool = client.memory.pools.get(id)?;
     let granted =
         pool.access.iter().find(|(device, _)| *device == user).map_or(CU_MEM_ACCESS_FLAGS_PROT_NONE, |entry| entry.1);
-    *out = if user == pool.ordinal { CU_MEM_ACCESS_FLAGS_PROT_READWRITE } else { granted };
+    let owns = pool.home.kind == CU_MEM_ALLOCATION_TYPE_MANAGED || user == pool.home.device().unwrap_or(HOST);
+    *out = if owns { CU_MEM_ACCESS_FLAGS_PROT_READWRITE } else { granted };
     Ok(())
 }
 
-/// Only recorded: a heap is open to every device that can reach it.
+/// Only recorded: a heap is open to every device that can reach it, and so is host memory.
 pub fn set_access(id: Id, wanted: Items<CUmemAccessDesc>, count: usize) -> Outcome {
     let mut client = lock()?;
     let pool = client.memory.pools.get(id)?;
-    wanted.read(count)?.iter().try_for_each(|wanted| grant(&mut pool.access, pool.ordinal, wanted))
+    wanted
+        .read(count)?
+        .iter()
+        .try_for_each(|wanted| grant(&mut pool.access, pool.home.device().unwrap_or(HOST), wanted))
 }
 
 pub fn trim_to(id: Id, keep_bytes: usize) -> Outcome {
     let mut client = lock()?;
     let pool = client.memory.pools.get(id)?;
     pool.shrink_to(keep_bytes as u64);
-    let ordinal = pool.ordinal;
+    let home = pool.home;
     client.prune();
     client.sweep_freed()?;
-    client.tidy_heap(ordinal)
+    client.tidy_pool(id, home, keep_bytes as u64)
 }
 
 pub fn default_of_device(out: &mut Id, ordinal: CUdevice) -> Outcome {
-    lock()?.pools_of(ordinal).map(|(default, _)| *out = default)
+    lock()?.pools_of(Home::on_device(ordinal)).map(|(default, _)| *out = default)
 }
 
 pub fn current_of_device(out: &mut Id, ordinal: CUdevice) -> Outcome {
-    lock()?.pools_of(ordinal).map(|(_, current)| *out = current)
+    lock()?.pools_of(Home::on_device(ordinal)).map(|(_, current)| *out = current)
 }
 
 pub fn set_for_device(ordinal: CUdevice, id: Id) -> Outcome {
-    let mut client = lock()?;
-    let (default, _) = client.pools_of(ordinal)?;
-    require(client.memory.pools.get(id)?.ordinal == ordinal)?;
-    client.memory.pools.of_device.insert(ordinal, (default, id));
-    Ok(())
+    lock()?.choose_pool(Home::on_device(ordinal), id)
 }
 
 pub fn default_at(out: &mut Id, location: &CUmemLocation, kind: CUmemAllocationType) -> Outcome {
-    default_of_device(out, device_at(location, kind)?)
+    lock()?.pools_of(Home::new(location, kind)?).map(|(default, _)| *out = default)
 }
 
 pub fn current_at(out: &mut Id, location: &CUmemLocation, kind: CUmemAllocationType) -> Outcome {
-    current_of_device(out, device_at(location, kind)?)
+    lock()?.pools_of(Home::new(location, kind)?).map(|(_, current)| *out = current)
 }
 
 pub fn set_at(location: &CUmemLocation, kind: CUmemAllocationType, id: Id) -> Outcome {
-    set_for_device(device_at(location, kind)?, id)
+    lock()?.choose_pool(Home::new(location, kind)?, id)
 }

@@ -2,13 +2,18 @@
 //!
 //! What a stream frees is at once free for that stream, and for the others when the stream has got there.
 
+use super::host_pools::Hosted;
+use super::location::Home;
 use super::ranges::Ranges;
 use super::{Allocation, Origin, heap};
 use crate::order::Scope;
 use crate::prelude::*;
+use crate::stream::Lane;
+
+pub const HOSTED_IN_GRAPH: &str = "allocating host or managed memory in a graph";
 
 pub struct Pool {
-    pub ordinal: CUdevice,
+    pub home: Home,
     pub handle_types: u32,
     pub max_bytes: u64,
     pub is_default: bool,
@@ -33,10 +38,10 @@ impl Gauge {
 }
 
 impl Pool {
-    pub fn new(ordinal: CUdevice, handle_types: u32, max_bytes: u64, is_default: bool) -> Pool {
+    pub fn new(home: Home, handle_types: u32, max_bytes: u64, is_default: bool) -> Pool {
         let (used, reserved, access) = Default::default();
         Pool {
-            ordinal,
+            home,
             handle_types,
             max_bytes,
             is_default,
@@ -48,16 +53,21 @@ impl Pool {
         }
     }
 
+    /// A pool on the host counts what it really holds.
     pub fn shrink_to(&mut self, bytes: u64) {
-        self.reserved.now = self.reserved.now.min(bytes).max(self.used.now);
+        if self.home.device().is_some() {
+            self.reserved.now = self.reserved.now.min(bytes).max(self.used.now);
+        }
     }
 }
 
 #[derive(Default)]
 pub struct Pools {
     pub all: Map<Id, Pool>,
-    /// Each device's default pool and current one.
-    pub of_device: Map<CUdevice, (Id, Id)>,
+    /// Each home's default pool and current one.
+    pub of_home: Map<Home, (Id, Id)>,
+    /// What pools on the host hold, by address.
+    pub hosted: Map<u64, Hosted>,
     /// By stream and device.
     freed: Map<(Id, CUdevice), Ranges>,
     /// No longer for one stream, and for all when the ticket is done.
@@ -71,7 +81,11 @@ impl Pools {
 
     /// Unused memory that the device's pools wish to keep.
     pub fn retained_bytes(&self, ordinal: CUdevice) -> u64 {
-        self.all.values().filter(|pool| pool.ordinal == ordinal).map(|pool| pool.reserved.now - pool.used.now).sum()
+        self.all
+            .values()
+            .filter(|pool| pool.home.device() == Some(ordinal))
+            .map(|pool| pool.reserved.now - pool.used.now)
+            .sum()
     }
 }
 
@@ -83,6 +97,15 @@ impl Client {
             Origin::Graph { .. } => self.graphs.memory.gauge(allocation.ordinal).now -= allocation.len_bytes,
             _ => {}
         }
+    }
+
+    /// A free also follows the work that its stream is implicitly ordered with, which a fence alone would not.
+    fn follow_implicit_order(&mut self, lane: Lane) -> Outcome {
+        let ordered = lane.is_legacy || self.streams.get(lane.id)?.is_blocking();
+        if ordered && self.busy_in(Scope::Context(lane.context)).iter().any(|busy| *busy != lane.id) {
+            self.send(lane.target(), &Request::RecordEvent { event: Id::NONE, flags: 0, fence: true }, &[])?;
+        }
+        Ok(())
     }
 
     /// Gives up a stream's first claim on what it has freed.
@@ -129,6 +152,7 @@ impl Client {
 
     /// After a wait, pools give up what exceeds their thresholds.
     pub fn release_freed(&mut self) -> Outcome {
+        self.trim_hosted(|_, pool| pool.release_threshold)?;
         if self.memory.pools.freed.is_empty() && self.memory.pools.cooling.is_empty() {
             return Ok(());
         }
@@ -147,7 +171,7 @@ pub fn allocate(out: &mut u64, len_bytes: usize, stream: Id) -> Outcome {
     let pool = {
         let mut client = lock()?;
         let ordinal = client.lane(stream)?.context.ordinal;
-        client.pools_of(ordinal)?.1
+        client.pools_of(Home::on_device(ordinal))?.1
     };
     allocate_from(out, len_bytes, pool, stream)
 }
@@ -155,17 +179,21 @@ pub fn allocate(out: &mut u64, len_bytes: usize, stream: Id) -> Outcome {
 pub fn allocate_from(out: &mut u64, len_bytes: usize, id: Id, stream: Id) -> Outcome {
     let (mut client, len_bytes) = (lock()?, len_bytes as u64);
     let lane = client.work_lane(stream)?;
-    let &mut Pool { ordinal, max_bytes, used, .. } = client.memory.pools.get(id)?;
+    let &mut Pool { home, max_bytes, used, .. } = client.memory.pools.get(id)?;
     if len_bytes == 0 {
         *out = 0;
         return Ok(());
     }
     if lane.capture.is_some() {
+        let ordinal = home.device().map_or_else(|| refuse(HOSTED_IN_GRAPH), Ok)?;
         return client.allocate_in_capture(lane, ordinal, len_bytes).map(|address| *out = address);
     }
     if max_bytes != 0 && used.now.saturating_add(len_bytes) > max_bytes {
         return Err(CUDA_ERROR_OUT_OF_MEMORY);
     }
+    let Some(ordinal) = home.device() else {
+        return client.allocate_hosted(lane, id, len_bytes).map(|address| *out = address);
+    };
     let (len, alignment) = heap::shape(len_bytes)?;
     let address =
         match client.memory.pools.freed.get_mut(&(lane.id, ordinal)).and_then(|freed| freed.take(len, alignment)) {
@@ -188,6 +216,10 @@ pub fn free(address: u64, stream: Id) -> Outcome {
     if lane.capture.is_some() {
         return client.free_in_capture(lane, address);
     }
+    if client.memory.pools.is_hosted(address) {
+        client.follow_implicit_order(lane)?;
+        return client.free_hosted(lane, address);
+    }
     if !matches!(client.freeable(address)?.origin, Origin::Plain | Origin::Pool(_) | Origin::Graph { holders: 1.., .. })
     {
         client.synchronize(Scope::Stream(lane))?;
@@ -198,13 +230,7 @@ pub fn free(address: u64, stream: Id) -> Outcome {
     }
     let allocation = client.remove_allocation(address)?;
     client.uncount(&allocation);
-    if lane.is_legacy || client.streams.get(lane.id)?.is_blocking() {
-        // The free also follows the work that its stream is implicitly ordered with, which a fence alone would not.
-        let request = Request::RecordEvent { event: Id::NONE, flags: 0, fence: true };
-        if client.busy_in(Scope::Context(lane.context)).iter().any(|busy| *busy != lane.id) {
-            client.send(lane.target(), &request, &[])?;
-        }
-    }
+    client.follow_implicit_order(lane)?;
     client.memory.pools.freed.entry((lane.id, allocation.ordinal)).or_default().give(heap::extent(&allocation));
     Ok(())
 }

@@ -9,12 +9,14 @@ use rustix::fs::MemfdFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::mapping::Physical;
+use super::location::Home;
+use super::mapping::{Physical, SHARED_WITH_HOST};
 use super::pools::Pool;
 use super::{Allocation, Origin, heap};
 use crate::device::device;
 use crate::errors::say_once;
 use crate::event::Event;
+use crate::nccl;
 use crate::order::Scope;
 use crate::prelude::*;
 
@@ -78,16 +80,17 @@ impl Client {
 
     fn redeem(&mut self, target: Target, request: &Request) -> Outcome {
         self.order.shares = true;
-        self.ask(target, request).map_err(|error| {
-            if error != CUDA_ERROR_NOT_FOUND {
-                return error;
+        match self.ask(target, request) {
+            Err(CUDA_ERROR_NOT_FOUND) if self.unlocked(nccl::is_calling) => nccl::refuse_other_server(),
+            Err(CUDA_ERROR_NOT_FOUND) => {
+                say_once(format_args!(
+                    "cannot open shared GPU memory or an event at {}: its owner has freed it, or uses another server or token; processes that share must use one server and one token",
+                    target.session.server
+                ));
+                Err(CUDA_ERROR_INVALID_HANDLE)
             }
-            say_once(format_args!(
-                "cannot open shared GPU memory or an event at {}: its owner has freed it, or uses another server or token; processes that share must use one server and one token",
-                target.session.server
-            ));
-            CUDA_ERROR_INVALID_HANDLE
-        })
+            other => other,
+        }
     }
 
     fn export_allocation(&mut self, allocation: Allocation) -> Outcome<NoteBytes> {
@@ -189,6 +192,9 @@ pub fn export_file(out: u64, id: Id, kind: CUmemAllocationHandleType, flags: u64
     let mut client = lock()?;
     let &mut Physical { len_bytes, ordinal, properties, exported, .. } = client.memory.mappings.get(id)?;
     require(flags == 0 && properties.handle_types & kind != 0)?;
+    if client.is_open_to_host(id) {
+        return refuse(SHARED_WITH_HOST);
+    }
     let key = exported.map_or_else(|| client.offer(device(ordinal)?.session.target(), Export::Memory(id)), Ok)?;
     client.memory.mappings.get(id)?.exported = Some(key);
     note_to_file(out, &(key, len_bytes, mark_of(ordinal)?, properties), kind)
@@ -208,15 +214,16 @@ pub fn import_file(out: &mut Id, file: u64, kind: CUmemAllocationHandleType) -> 
 
 /// A pool's memory is shared allocation by allocation, so the pool's own note only names its device.
 pub fn export_pool(out: u64, id: Id, kind: CUmemAllocationHandleType, flags: u64) -> Outcome {
-    let &mut Pool { ordinal, handle_types, .. } = lock()?.memory.pools.get(id)?;
+    let &mut Pool { home, handle_types, .. } = lock()?.memory.pools.get(id)?;
     require(flags == 0 && handle_types & kind != 0)?;
+    let ordinal = home.device().map_or_else(|| refuse("sharing a pool of host memory with another process"), Ok)?;
     note_to_file(out, &mark_of(ordinal)?, kind)
 }
 
 pub fn import_pool(out: &mut Id, file: u64, kind: CUmemAllocationHandleType, flags: u64) -> Outcome {
     require(flags == 0)?;
     let ordinal = device_marked(note_from_file(file, kind)?)?;
-    lock()?.add_pool(Pool::new(ordinal, kind, 0, false)).map(|id| *out = id)
+    lock()?.add_pool(Pool::new(Home::on_device(ordinal), kind, 0, false)).map(|id| *out = id)
 }
 
 pub fn export_from_pool(out: &mut CUmemPoolPtrExportData, address: u64) -> Outcome {

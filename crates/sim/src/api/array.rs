@@ -6,12 +6,12 @@ use crate::run::{Texture, element_bytes};
 use crate::space::{self, Allocation};
 use crate::state::Array;
 
-const TEXTURE_ALIGNMENT: u64 = 512;
+pub const TEXTURE_ALIGNMENT: u64 = 512;
 const PITCH_ALIGNMENT: usize = 32;
 const MAX_LINEAR_WIDTH: usize = 1 << 28;
 
 /// Tightly packed rows, read with no filter.
-fn layout(address: u64, size: [usize; 3], format: CUarray_format, channels: c_uint) -> Result<Texture> {
+pub fn layout(address: u64, size: [usize; 3], format: CUarray_format, channels: c_uint) -> Result<Texture> {
     let channel_bytes = element_bytes(format).ok_or(CUDA_ERROR_NOT_SUPPORTED)?;
     valid(matches!(channels, 1 | 2 | 4))?;
     Ok(Texture {
@@ -38,11 +38,21 @@ pub unsafe fn cuArray3DCreate_v2(out: *mut CUarray, descriptor: *const CUDA_ARRA
         (false, _) => [1..=16384, 1..=16384, 1..=16384],
     };
     valid(ranges.iter().zip(&size).all(|(range, len)| range.contains(len)) && !out.is_null())?;
-    let mut layout = layout(0, size, it.Format, it.NumChannels)?;
+    let is_planar = it.Format == CU_AD_FORMAT_NV12;
+    valid(!is_planar || (it.NumChannels == 3 && it.Depth == 0 && (it.Width | it.Height) % 2 == 0))?;
+    let Format = if is_planar { CU_AD_FORMAT_UNSIGNED_INT8 } else { it.Format };
+    let mut layout = layout(0, size, Format, if is_planar { 1 } else { it.NumChannels })?;
     let len_bytes = layout.pitch_bytes * layout.size[1] * layout.size[2];
     let (share, memory) = (Share::take(context.device, len_bytes)?, Allocation::new(len_bytes)?);
     layout.address = memory.address();
-    let array = Array { context: context.handle, descriptor: it, layout, _memory: (memory, share) };
+    // Each plane is an array of its own. The second has two channels, for every other row and column.
+    let plane = |step: usize| {
+        let (Width, Height, NumChannels, mut plane) = (it.Width / step, it.Height / step, step as c_uint, null_mut());
+        cuArray3DCreate_v2(&mut plane, &CUDA_ARRAY3D_DESCRIPTOR { Width, Height, Format, NumChannels, ..it })
+            .map(|()| plane.addr())
+    };
+    let planes = if is_planar { vec![plane(1)?, plane(2)?] } else { Vec::new() };
+    let array = Array { context: context.handle, descriptor: it, layout, planes, _memory: (memory, share) };
     put(out, enter()?.arrays.add(array) as CUarray)
 }
 
@@ -54,7 +64,13 @@ pub unsafe fn cuArray3DGetDescriptor_v2(descriptor: *mut CUDA_ARRAY3D_DESCRIPTOR
 pub unsafe fn cuArrayDestroy(array: CUarray) -> Result {
     let context = enter()?.arrays.get(array.addr())?.context;
     let waited = super::device::cuCtxSynchronize_v2(context as CUcontext);
-    enter()?.arrays.remove(array.addr()).and(waited)
+    let mut state = enter()?;
+    state.arrays.remove(array.addr())?.planes.into_iter().for_each(|plane| _ = state.arrays.remove(plane));
+    waited
+}
+
+pub unsafe fn cuArrayGetPlane(out: *mut CUarray, array: CUarray, index: c_uint) -> Result {
+    put(out, *enter()?.arrays.get(array.addr())?.planes.get(index as usize).ok_or(CUDA_ERROR_INVALID_VALUE)? as CUarray)
 }
 
 /// Its levels are ordinary arrays. Textures cannot be made of the whole.
@@ -98,7 +114,7 @@ pub unsafe fn cuDeviceGetTexture1DLinearMaxWidth(
     put(width, MAX_LINEAR_WIDTH)
 }
 
-unsafe fn resource(state: &State, it: &CUDA_RESOURCE_DESC) -> Result<Texture> {
+pub unsafe fn resource(state: &State, it: &CUDA_RESOURCE_DESC) -> Result<Texture> {
     let texture = match it.resType {
         CU_RESOURCE_TYPE_ARRAY => return Ok(state.arrays.get(it.res.array.hArray.addr())?.layout),
         CU_RESOURCE_TYPE_LINEAR => {

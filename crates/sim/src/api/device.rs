@@ -209,3 +209,24 @@ pub unsafe fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) -> Result {
 pub unsafe fn cuCtxDisablePeerAccess(peer: CUcontext) -> Result {
     require(lock(&current()?.settings).peers.remove(&peer.addr()), CUDA_ERROR_PEER_ACCESS_NOT_ENABLED)
 }
+
+/// It needs NVIDIA's multi-process service.
+pub unsafe fn cuCtxGetExecAffinity(_: *mut CUexecAffinityParam, _: CUexecAffinityType) -> Result {
+    current().and(Err(CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY))
+}
+
+/// A kernel's atomics work alike on every device's memory.
+pub unsafe fn cuDeviceGetP2PAtomicCapabilities(
+    out: *mut c_uint,
+    operations: *const CUatomicOperation,
+    count: c_uint,
+    from: CUdevice,
+    to: CUdevice,
+) -> Result {
+    require(ordinal(from)? != ordinal(to)?, CUDA_ERROR_INVALID_DEVICE)?;
+    let operations = list(operations, count as usize)?;
+    valid(count > 0 && operations.iter().all(|operation| *operation < CU_ATOMIC_OPERATION_MAX))?;
+    let kinds = CU_ATOMIC_CAPABILITY_SIGNED | CU_ATOMIC_CAPABILITY_UNSIGNED | CU_ATOMIC_CAPABILITY_REDUCTION;
+    let all = kinds | CU_ATOMIC_CAPABILITY_SCALAR_32 | CU_ATOMIC_CAPABILITY_SCALAR_64;
+    (0..operations.len()).try_for_each(|index| put(out.wrapping_add(index), all))
+}

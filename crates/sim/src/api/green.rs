@@ -65,6 +65,35 @@ pub unsafe fn cuDevSmResourceSplitByCount(
     put(groups, count)
 }
 
+/// A group that asks for no count gets all that is left, in whole steps.
+pub unsafe fn cuDevSmResourceSplit(
+    parts: *mut CUdevResource,
+    count: c_uint,
+    input: *const CUdevResource,
+    rest: *mut CUdevResource,
+    flags: c_uint,
+    groups: *mut CU_DEV_SM_RESOURCE_GROUP_PARAMS,
+) -> Result {
+    let mut left = state::usable().and_then(|()| count_of(&get(input)?))?;
+    valid(flags == 0 && count > 0)?;
+    for (index, mut group) in list(groups, count as usize)?.to_vec().into_iter().enumerate() {
+        let step = if group.coscheduledSmCount == 0 { GROUP } else { group.coscheduledSmCount };
+        if group.smCount == 0 {
+            group.smCount = left / step * step;
+        }
+        let fits =
+            group.smCount <= left && group.smCount.is_multiple_of(step) && (group.smCount > 0 || parts.is_null());
+        require(fits, CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION)?;
+        left -= group.smCount;
+        offer(groups.add(index), group);
+        if !parts.is_null() {
+            offer(parts.add(index), resource(group.smCount));
+        }
+    }
+    offer(rest, resource(left));
+    Ok(())
+}
+
 pub unsafe fn cuDevResourceGenerateDesc(
     out: *mut CUdevResourceDesc,
     parts: *mut CUdevResource,

@@ -4,13 +4,14 @@ use super::function::Subject;
 use super::*;
 use crate::device::{MAX_BLOCK, MAX_GRID};
 use crate::program::Kernel;
-use crate::run::Launch;
+use crate::run::{Launch, nested};
 
 /// The launch attributes that change what happens here. The rest are hints.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes {
     pub cooperative: bool,
     pub cluster: Option<[u32; 3]>,
+    updatable: Option<Handle>,
     /// Events to record. They fire when the kernel ends, which is as late as CUDA allows.
     events: [Option<Handle>; 2],
 }
@@ -23,7 +24,12 @@ impl Attributes {
     }
 
     pub fn of_launch(launch: &Launch) -> Attributes {
-        Attributes { cooperative: launch.cooperative, cluster: launch.cluster, ..Attributes::default() }
+        Attributes {
+            cooperative: launch.cooperative,
+            cluster: launch.cluster,
+            updatable: launch.updatable,
+            events: [None; 2],
+        }
     }
 
     pub unsafe fn set(&mut self, id: CUlaunchAttributeID, value: &CUlaunchAttributeValue) -> Result {
@@ -40,7 +46,7 @@ impl Attributes {
             CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE
                 if value.deviceUpdatableKernelNode.deviceUpdatable != 0 =>
             {
-                return Err(CUDA_ERROR_NOT_SUPPORTED);
+                self.updatable.get_or_insert_with(state::new_handle);
             }
             _ => valid(id < CU_LAUNCH_ATTRIBUTE_MAX)?,
         }
@@ -51,6 +57,7 @@ impl Attributes {
     pub fn apply(self, state: &State, mut launch: Launch) -> Result<Launch> {
         launch.cluster = Subject::of(&launch.function).cluster(state, self.cluster)?;
         launch.cooperative = self.cooperative;
+        launch.updatable = self.updatable.inspect(|node| nested::allow_updates(*node));
         let divides = |size: [u32; 3]| launch.grid.iter().zip(size).all(|(grid, size)| grid.is_multiple_of(size));
         require(launch.cluster.is_none_or(divides), CUDA_ERROR_INVALID_CLUSTER_SIZE)?;
         require(!self.cooperative || launch.blocks() <= launch.capacity(), CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)?;
@@ -103,7 +110,16 @@ pub unsafe fn prepare(
         return Err(CUDA_ERROR_NOT_SUPPORTED);
     }
     let params = arguments(kernel, it.kernelParams, it.extra)?;
-    let launch = Launch { function, grid, block, cluster: None, dynamic_shared_bytes, cooperative: false, params };
+    let launch = Launch {
+        function,
+        grid,
+        block,
+        cluster: None,
+        dynamic_shared_bytes,
+        cooperative: false,
+        updatable: None,
+        params,
+    };
     Ok(Work::Kernel(Arc::new(attributes.apply(state, launch)?)))
 }
 
@@ -132,6 +148,7 @@ unsafe fn launch(
     let is_foreign =
         state.functions.get(func.addr()).is_ok_and(|it| it.instance.context.handle != context.home().handle);
     require(!is_foreign, CUDA_ERROR_INVALID_HANDLE)?;
+    valid(attributes.updatable.is_none() || state.is_capturing(stream)?)?;
     let work = prepare(&mut state, &params, attributes, |_| Ok(context))?;
     state.submit(stream, work)?;
     attributes.events.into_iter().flatten().try_for_each(|event| state.record_event(event, stream, false))

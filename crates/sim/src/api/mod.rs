@@ -16,6 +16,7 @@ mod launch;
 mod memory;
 mod module;
 mod node;
+mod reference;
 mod stream;
 mod tensor_map;
 mod user_object;
@@ -102,19 +103,19 @@ macro_rules! exports {
 }
 
 exports! {
-    array: cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuDeviceGetTexture1DLinearMaxWidth
-        cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel cuSurfObjectCreate cuSurfObjectDestroy
-        cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetTextureDesc;
+    array: cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuArrayGetPlane
+        cuDeviceGetTexture1DLinearMaxWidth cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel
+        cuSurfObjectCreate cuSurfObjectDestroy cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetTextureDesc;
     copy: cuMemcpy3DAsync_v2 cuMemcpyAsync cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2
         cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2 cuMemsetD16Async cuMemsetD2D16Async cuMemsetD2D32Async cuMemsetD2D8Async
         cuMemsetD32Async cuMemsetD8Async;
     device: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxDisablePeerAccess cuCtxEnablePeerAccess cuCtxGetCacheConfig
-        cuCtxGetCurrent cuCtxGetDevice cuCtxGetLimit cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange
-        cuCtxResetPersistingL2Cache cuCtxSetCacheConfig cuCtxSetCurrent cuCtxSetLimit cuCtxSetSharedMemConfig
-        cuCtxSynchronize cuCtxSynchronize_v2 cuDeviceCanAccessPeer cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount
-        cuDeviceGetName cuDeviceGetP2PAttribute cuDeviceGetPCIBusId cuDeviceGetUuid cuDeviceGetUuid_v2
-        cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2 cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2
-        cuDriverGetVersion cuGetErrorName cuInit;
+        cuCtxGetCurrent cuCtxGetDevice cuCtxGetExecAffinity cuCtxGetLimit cuCtxGetSharedMemConfig
+        cuCtxGetStreamPriorityRange cuCtxResetPersistingL2Cache cuCtxSetCacheConfig cuCtxSetCurrent cuCtxSetLimit
+        cuCtxSetSharedMemConfig cuCtxSynchronize cuCtxSynchronize_v2 cuDeviceCanAccessPeer cuDeviceGet
+        cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName cuDeviceGetP2PAtomicCapabilities cuDeviceGetP2PAttribute
+        cuDeviceGetPCIBusId cuDeviceGetUuid cuDeviceGetUuid_v2 cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2
+        cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuGetErrorName cuInit;
     function: cuFuncGetAttribute cuFuncGetModule cuFuncGetName cuFuncGetParamInfo cuFuncLoad cuFuncSetAttribute
         cuFuncSetCacheConfig cuFuncSetSharedMemConfig cuKernelGetAttribute cuKernelGetName cuKernelGetParamInfo
         cuKernelSetAttribute cuKernelSetCacheConfig cuOccupancyAvailableDynamicSMemPerBlock
@@ -127,8 +128,8 @@ exports! {
         cuGraphInstantiateWithParams cuGraphLaunch cuGraphNodeFindInClone cuGraphNodeGetContainingGraph
         cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled cuGraphNodeGetLocalId
         cuGraphNodeGetToolsId cuGraphNodeGetType cuGraphNodeSetEnabled cuGraphRemoveDependencies_v2 cuGraphUpload;
-    green: cuCtxFromGreenCtx cuCtxGetDevResource cuDevResourceGenerateDesc cuDevSmResourceSplitByCount
-        cuDeviceGetDevResource cuGreenCtxCreate cuGreenCtxDestroy cuGreenCtxGetDevResource;
+    green: cuCtxFromGreenCtx cuCtxGetDevResource cuDevResourceGenerateDesc cuDevSmResourceSplit
+        cuDevSmResourceSplitByCount cuDeviceGetDevResource cuGreenCtxCreate cuGreenCtxDestroy cuGreenCtxGetDevResource;
     launch: cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx;
     memory: cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemExportToShareableHandle cuMemFreeHost
         cuMemFree_v2 cuMemGetAllocationGranularity cuMemGetAllocationPropertiesFromHandle cuMemGetInfo_v2 cuMemHostAlloc
@@ -149,6 +150,13 @@ exports! {
         cuGraphKernelNodeGetAttribute cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute
         cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeGetParams cuGraphMemcpyNodeSetParams cuGraphMemsetNodeGetParams
         cuGraphMemsetNodeSetParams cuGraphNodeSetParams;
+    reference: cuModuleGetSurfRef cuModuleGetTexRef cuSurfRefGetArray cuSurfRefSetArray cuTexRefCreate cuTexRefDestroy
+        cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor cuTexRefGetFilterMode
+        cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy cuTexRefGetMipmapFilterMode
+        cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp cuTexRefGetMipmappedArray cuTexRefSetAddress2D_v3
+        cuTexRefSetAddressMode cuTexRefSetAddress_v2 cuTexRefSetArray cuTexRefSetBorderColor cuTexRefSetFilterMode
+        cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode
+        cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp cuTexRefSetMipmappedArray;
     stream: cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventElapsedTime_v2 cuEventQuery cuEventRecord
         cuEventRecordWithFlags cuEventSynchronize cuIpcGetEventHandle cuIpcOpenEventHandle cuLaunchHostFunc
         cuStreamBatchMemOp_v2 cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamCopyAttributes cuStreamCreate
@@ -156,7 +164,7 @@ exports! {
         cuStreamGetPriority cuStreamIsCapturing cuStreamQuery cuStreamSetAttribute cuStreamSynchronize
         cuStreamUpdateCaptureDependencies_v2 cuStreamWaitEvent cuStreamWaitValue32_v2 cuStreamWaitValue64_v2
         cuStreamWriteValue32_v2 cuStreamWriteValue64_v2 cuThreadExchangeStreamCaptureMode;
-    tensor_map: cuTensorMapEncodeIm2col cuTensorMapEncodeTiled cuTensorMapReplaceAddress;
+    tensor_map: cuTensorMapEncodeIm2col cuTensorMapEncodeTiled cuTensorMapReplaceAddress cuTensorMapSetAllocationClass;
     user_object: cuGraphReleaseUserObject cuGraphRetainUserObject cuUserObjectCreate cuUserObjectRelease
         cuUserObjectRetain;
 }

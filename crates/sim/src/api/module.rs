@@ -33,6 +33,18 @@ unsafe fn image<'a>(mut start: *const c_void) -> Result<&'a [u8]> {
     list(start.cast(), outboard_image::measure(read).or(Err(CUDA_ERROR_INVALID_IMAGE))?)
 }
 
+/// For the wrapper of device-linked code, the fatbins that were linked. `image` has accepted `start`.
+unsafe fn parts<'a>(start: *const c_void, whole: &[u8]) -> Result<Vec<&'a [u8]>> {
+    if whole.as_ptr() == start.cast() || get(start.cast::<u64>())? != outboard_image::LINKED_WRAPPER {
+        return Ok(Vec::new());
+    }
+    let list: *const *const c_void = get(start.byte_add(16).cast())?;
+    (0..)
+        .map_while(|index| get(list.wrapping_add(index)).ok().filter(|part| !part.is_null()))
+        .map(|part| image(part))
+        .collect()
+}
+
 /// The caller's JIT options. Only the logs and the time mean anything here.
 #[derive(Clone, Copy)]
 struct Options {
@@ -71,7 +83,9 @@ impl Options {
     }
 
     unsafe fn compile(self, start: *const c_void) -> Result<(Arc<Program>, Arc<Variables>)> {
-        let program = self.report(self.log_sizes(), code::compile(image(start)?))?;
+        let whole = image(start)?;
+        let program = code::link(&parts(start, whole)?).map_or_else(|| code::compile(whole), Ok);
+        let program = self.report(self.log_sizes(), program)?;
         let managed = Variables::new(&program, true)?;
         Ok((Arc::new(program), Arc::new(managed)))
     }

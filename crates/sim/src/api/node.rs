@@ -164,6 +164,11 @@ pub unsafe fn cuGraphAddNode_v2(
     params: *mut CUgraphNodeParams,
 ) -> Result {
     let after = dependencies(after, edges, count)?;
+    let child = get(params)?.__bindgen_anon_1.graph;
+    if get(params)?.type_ == CU_GRAPH_NODE_TYPE_GRAPH && child.ownership == CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE {
+        valid(!out.is_null())?;
+        return put(out, enter()?.move_into(graph.addr(), &after, child.graph.addr())? as CUgraphNode);
+    }
     if get(params)?.type_ != CU_GRAPH_NODE_TYPE_CONDITIONAL {
         return add(out, graph, after, params);
     }
@@ -274,6 +279,10 @@ pub unsafe fn cuGraphKernelNodeGetAttribute(
     };
     let mut value = node.hints.0.get(&id).copied().unwrap_or_default();
     match (id, launch.cluster) {
+        (CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE, _) => {
+            value.deviceUpdatableKernelNode.deviceUpdatable = launch.updatable.is_some().into();
+            value.deviceUpdatableKernelNode.devNode = launch.updatable.unwrap_or(0) as CUgraphDeviceNode;
+        }
         (CU_LAUNCH_ATTRIBUTE_COOPERATIVE, _) => value.cooperative = launch.cooperative.into(),
         (CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, Some(size)) => {
             [value.clusterDim.x, value.clusterDim.y, value.clusterDim.z] = size

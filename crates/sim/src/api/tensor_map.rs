@@ -116,3 +116,13 @@ pub unsafe fn cuTensorMapReplaceAddress(map: *mut CUtensorMap, address: *mut c_v
     check_map(map).and(valid(address.addr().is_multiple_of(16)))?;
     put(map.cast(), address)
 }
+
+/// The class changes nothing here, as on every card before those that have two.
+pub unsafe fn cuTensorMapSetAllocationClass(
+    map: *mut CUtensorMap,
+    wanted: CUtensorMapAllocClass,
+    granted: *mut CUtensorMapAllocClass,
+) -> Result {
+    offer(granted, CU_TENSOR_MAP_ALLOC_CLASS_SMALL);
+    current().and(valid(!map.is_null() && wanted <= CU_TENSOR_MAP_ALLOC_CLASS_LARGE))
+}

@@ -180,7 +180,7 @@ pub fn image<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
     };
     let Operand::Address(inner) = line.operand(usize::from(!is_store))? else { return Err(Error::Lacking) };
     let [object, Operand::List(position)] = &inner[..] else { return Err(Error::Lacking) };
-    let object = Src::Reg(body.destination(object).map_err(|_| Error::Lacking)?);
+    let object = body.source(object, U64).map_err(|_| Error::Lacking)?;
     let (layer, position) = position.split_at_checked(usize::from(geometry.len() == 3)).ok_or(Error::Lacking)?;
     let layer = layer.first().map(|it| body.source(it, U32)).transpose()?;
     let position = position.get(..dimensions).ok_or(Error::Lacking)?;

@@ -443,6 +443,7 @@ impl<'a> Body<'_, 'a> {
             "envreg1" => Special::Workspace(32),
             "envreg2" => Special::Workspace(0),
             "gridid" => Special::GridId,
+            "current_graph_exec" => Special::Graph,
             "dynamic_smem_size" => Special::DynamicShared,
             "total_smem_size" => Special::TotalShared,
             "nsmid" => return Ok(Some(self.value(MULTIPROCESSORS.into()))),

@@ -74,7 +74,11 @@ fn call<'a>(body: &mut Body<'_, 'a>, line: &Line<'a>) -> Result<()> {
             body.uses.heap = true;
             Callee::Builtin(if name == "free" { Builtin::Free } else { Builtin::Malloc })
         }
-        // The device runtime, which a real driver supplies.
+        (None, _) if Runtime::named(name).is_some() => {
+            body.uses.heap = true;
+            Callee::Builtin(Builtin::Runtime(Runtime::named(name).ok_or(Error::Lacking)?))
+        }
+        // The rest of the device's runtime, which a real driver supplies.
         (None, _) if name.trim_start_matches('_').starts_with("cuda") || !body.module.is_whole => {
             body.lacks(format!("the device function {name}"));
             return Ok(());

@@ -41,6 +41,7 @@ pub struct Declaration<'a> {
     /// The `N` of `name<N>`.
     pub copies: Option<usize>,
     managed: bool,
+    reference: Option<Reference>,
     initial: Option<Operand<'a>>,
 }
 
@@ -175,6 +176,7 @@ impl<'a> Module<'a> {
 
     fn shape(&mut self, space: &'a str) -> Result<Declaration<'a>> {
         let (mut scalar, mut align, mut elements, mut managed, mut is_pointer) = (None, 1, 1, false, false);
+        let mut reference = None;
         while self.tokens.peek().starts_with('.') {
             match self.tokens.next()? {
                 // After `.ptr`, an alignment is that of what the pointer leads to.
@@ -184,7 +186,9 @@ impl<'a> Module<'a> {
                 ".global" | ".const" | ".shared" | ".local" if is_pointer => {}
                 ".v2" => elements = 2,
                 ".v4" => elements = 4,
-                ".texref" | ".surfref" | ".samplerref" => {}
+                ".texref" => reference = Some(Reference::Texture),
+                ".surfref" => reference = Some(Reference::Surface),
+                ".samplerref" => {}
                 ".attribute" => {
                     managed = self.tokens.at(self.tokens.position + 1) == ".managed";
                     self.tokens.skip_past(")")?;
@@ -197,7 +201,7 @@ impl<'a> Module<'a> {
         }
         let len_bytes = scalar.map_or(0, Type::bytes) * elements;
         let (scalar, align) = (scalar.filter(|_| elements == 1), align.max(len_bytes));
-        Ok(Declaration { space, name: "", scalar, align, len_bytes, copies: None, managed, initial: None })
+        Ok(Declaration { space, name: "", scalar, align, len_bytes, copies: None, managed, reference, initial: None })
     }
 
     fn declarator(&mut self, mut it: Declaration<'a>) -> Result<Declaration<'a>> {
@@ -223,7 +227,7 @@ impl<'a> Module<'a> {
 
     /// Makes room for a variable that outlives a call.
     pub fn variable(&mut self, variable: &Declaration) -> Symbol {
-        let Declaration { len_bytes, managed, .. } = *variable;
+        let Declaration { len_bytes, managed, reference, .. } = *variable;
         if variable.space == ".shared" {
             self.shared.push((variable.align, len_bytes));
             return Symbol::Shared(self.shared.len() - 1);
@@ -231,7 +235,13 @@ impl<'a> Module<'a> {
         if variable.space == ".const" {
             self.program.constant_bytes += len_bytes;
         }
-        self.program.globals.push(Global { name: variable.name.into(), len_bytes, managed, ..Global::default() });
+        self.program.globals.push(Global {
+            name: variable.name.into(),
+            len_bytes,
+            managed,
+            reference,
+            ..Global::default()
+        });
         Symbol::Global(self.program.globals.len() - 1)
     }
 

@@ -1,4 +1,4 @@
-//! The functions that the driver supplies to kernels: `printf`, `assert`, the heap, and graph conditions.
+//! The functions that the driver supplies to kernels: `printf`, `assert`, the heap, graph conditions, and its runtime.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
@@ -29,7 +29,7 @@ impl Heap {
         Ok(Heap { memory: Allocation::new(len_bytes)?, len_bytes, used: BTreeMap::new() })
     }
 
-    fn allocate(&mut self, len_bytes: u64) -> Option<u64> {
+    pub(super) fn allocate(&mut self, len_bytes: u64) -> Option<u64> {
         let len_bytes = len_bytes.max(1).checked_next_multiple_of(16)?;
         // From the top down, since that is where room usually is.
         let starts = self.used.values().rev().copied().chain([0]);
@@ -39,7 +39,7 @@ impl Heap {
         Some(self.memory.address() + start)
     }
 
-    fn free(&mut self, address: u64) -> bool {
+    pub(super) fn free(&mut self, address: u64) -> bool {
         self.used.remove(&address.wrapping_sub(self.memory.address())).is_some()
     }
 }
@@ -53,9 +53,17 @@ impl Warp {
             for (argument, place) in arguments.iter_mut().zip(&call.arguments) {
                 *argument = self.fetch(env, path.frame, lane, *place, 0)?;
             }
+            if let Builtin::Runtime(which) = builtin {
+                let mut words = arguments.map(|word| [word, 0]);
+                for (words, place) in words.iter_mut().zip(&call.arguments) {
+                    words[1] = self.fetch(env, path.frame, lane, *place, 8)?;
+                }
+                arguments[0] = super::nested::call(env, &mut self.local[lane], which, words)?;
+            }
             let (block, thread) = (env.block(), env.thread(self.index, lane));
             let mut reader = Reader { memory: &mut env.memory, local: &mut self.local[lane], next: arguments[1] };
             let result = match builtin {
+                Builtin::Runtime(_) => arguments[0],
                 Builtin::Printf if arguments[0] == 0 => u64::MAX,
                 Builtin::Printf => reader.format(arguments[0], &mut text)?,
                 Builtin::AssertFail => {

@@ -6,19 +6,22 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::{Instant, SystemTime};
 
 use outboard_abi::cuda::*;
 
 use super::collective::{open_barriers, open_cluster_barrier};
 use super::memory::Memory;
+use super::nested::{Child, Children};
 use super::warp::{Wait, Warp};
 use super::{Fault, Progress};
 use crate::code::Function;
 use crate::device::{self, CLOCK_KHZ, MULTIPROCESSORS};
+use crate::lock;
 use crate::program::*;
 use crate::space::{self, Allocation, Space};
+use crate::state::Handle;
 
 /// How many instructions of warps a kernel runs before other work gets a turn.
 const SLICE: usize = 8192;
@@ -32,6 +35,8 @@ pub struct Launch {
     pub cluster: Option<[u32; 3]>,
     pub dynamic_shared_bytes: usize,
     pub cooperative: bool,
+    /// The handle by which kernels may update it.
+    pub updatable: Option<Handle>,
     /// Words keep them aligned.
     pub params: Vec<u64>,
 }
@@ -95,6 +100,9 @@ struct Fixed {
     threads: Vec<[Row; 3]>,
     /// Holds the barrier of a cooperative launch.
     workspace: Option<Allocation>,
+    /// The instance that it is part of, if kernels can launch that.
+    graph: Handle,
+    children: Mutex<Children>,
 }
 
 pub struct Grid {
@@ -107,7 +115,7 @@ pub struct Grid {
 }
 
 impl Grid {
-    pub fn new(launch: Arc<Launch>) -> Result<Grid, Fault> {
+    pub fn new(launch: Arc<Launch>, graph: Handle) -> Result<Grid, Fault> {
         static LAUNCHES: AtomicU64 = AtomicU64::new(1);
         let no_memory = |code| Fault(code, "the host has no memory for the launch".into());
         let workspace = launch.cooperative.then(|| Allocation::new(256)).transpose().map_err(no_memory)?;
@@ -117,8 +125,18 @@ impl Grid {
         let thread = |warp: u64, lane: usize| coordinates(warp * WARP_SIZE as u64 + lane as u64, launch.block);
         let warp = |warp| std::array::from_fn(|axis| std::array::from_fn(|lane| thread(warp, lane)[axis]));
         let threads = (0..volume(launch.block).div_ceil(WARP_SIZE as u64)).map(warp).collect();
-        let fixed = Fixed { id: LAUNCHES.fetch_add(1, Ordering::Relaxed), threads, workspace };
+        let fixed = Fixed {
+            id: LAUNCHES.fetch_add(1, Ordering::Relaxed),
+            threads,
+            workspace,
+            graph,
+            children: Mutex::default(),
+        };
         Ok(Grid { launch, fixed, started: 0, resident: VecDeque::new(), width: 1 })
+    }
+
+    pub fn into_children(self) -> Vec<(Child, bool)> {
+        std::mem::take(&mut lock(&self.fixed.children).launched)
     }
 
     pub fn advance(&mut self) -> Result<Progress, Fault> {
@@ -215,6 +233,10 @@ struct Round {
 }
 
 impl Env<'_> {
+    pub fn children(&self) -> MutexGuard<'_, Children> {
+        lock(&self.fixed.children)
+    }
+
     pub fn block(&self) -> [u64; 3] {
         let size = self.launch.cluster_size();
         let (cluster, within) =
@@ -254,6 +276,7 @@ impl Env<'_> {
             Special::Timer(shift) => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64 >> shift,
             Special::Workspace(shift) => self.fixed.workspace.as_ref().map_or(0, Allocation::address) >> shift,
             Special::GridId => self.fixed.id,
+            Special::Graph => self.fixed.graph as u64,
             Special::DynamicShared => launch.dynamic_shared_bytes as u64,
             Special::TotalShared => (launch.function.kernel().shared_bytes + launch.dynamic_shared_bytes) as u64,
         };

@@ -5,6 +5,7 @@ mod collective;
 mod grid;
 mod matrix;
 mod memory;
+pub mod nested;
 mod texture;
 mod warp;
 

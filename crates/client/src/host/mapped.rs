@@ -1,0 +1,54 @@
+//! The program's access to host memory from `cuMemCreate`. That memory is the server's, so over either link the
+//! program gets pages of its own at the mapping's address, which are kept in step.
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::pinned::READ_WRITE;
+use super::{Reach, Region, Source};
+use crate::prelude::*;
+
+/// Puts new pages at a mapping's address, or with no `access` takes them away.
+fn place_pages(region: &Region, access: ProtFlags) -> Outcome {
+    // SAFETY: the range is part of our own reservation, and the program has no access to it at the moment.
+    let mapped = unsafe {
+        mm::mmap_anonymous(region.address as _, region.len_bytes as usize, access, MapFlags::PRIVATE | MapFlags::FIXED)
+    };
+    mapped.map(drop).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)
+}
+
+impl Client {
+    /// `context` only names the server. The mapping does not die with it.
+    pub fn open_to_host(
+        &mut self,
+        context: &'static Context,
+        address: u64,
+        len_bytes: u64,
+        access: CUmemAccessDesc,
+    ) -> Outcome {
+        if self.host.regions.contains_key(&address) {
+            return Ok(());
+        }
+        let region =
+            Region { reach: Reach::Mirrored, ..self.new_region(context, Source::Mapping, address, len_bytes, 0) };
+        place_pages(&region, READ_WRITE)?;
+        self.start_mirror(&region);
+        self.host.regions.insert(address, region);
+        self.host.reached += 1;
+        let opened = self.ask(context.session.target(), &Request::MirrorMapping { address, access: Raw(access) });
+        opened.inspect_err(|_| _ = self.drop_region(address))
+    }
+
+    /// The memory outlives the mapping, so it first gets the program's last stores.
+    pub fn close_to_host(&mut self, address: u64) -> Outcome {
+        let Some(session) = self.host.regions.get(&address).map(|region| region.context.session) else { return Ok(()) };
+        self.flush_mirrors(session).and(self.drop_region(address))
+    }
+
+    /// For a region whose mirror has been stopped.
+    pub(super) fn close_mapping(&mut self, region: &Region) -> Outcome {
+        // Waited for, so that no patch of an old mirror arrives once the address has a new one.
+        let request = Request::MirrorMapping { address: region.address, access: Raw(Plain::zeroed()) };
+        let closed = self.ask(region.context.session.target(), &request);
+        place_pages(region, ProtFlags::empty()).and(closed)
+    }
+}

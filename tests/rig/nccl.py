@@ -1,0 +1,98 @@
+"""Two ranks of NVIDIA's NCCL over each of its transports. Their program is tests/cuda/nccl.cu.
+
+A GPU runs NCCL's kernels, and the sums are checked. The simulator cannot, so there the cases show only that the ranks
+connect in the way expected, or are refused.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from .cases import Case, Failed, Skipped, checked_output
+from .targets import Target, serve
+from .toolkits import cached, run_tool
+
+WHEEL = "nvidia-nccl-cu13==2.32.7"
+IN_WHEEL = "nvidia/nccl/lib/libnccl.so.2"
+SETTINGS = {"NCCL_DEBUG": "INFO", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+REFUSAL = "outboard: NCCL cannot connect these ranks: "
+
+
+def cases(program: Path) -> list[Case]:
+    checks = [peer_access, host_memory, network_transport, shared_file_is_refused, two_servers_are_refused]
+    return [Case(f"nccl.{check.__name__}", partial(check, str(program)), frozenset({"outboard"})) for check in checks]
+
+
+@cache
+def library() -> Path:
+    """The one that OUTBOARD_NCCL names, else one that pip has installed, else a fetched one."""
+    if named := os.environ.get("OUTBOARD_NCCL"):
+        return Path(named).resolve()
+    if installed := [Path(folder, IN_WHEEL) for folder in sys.path if Path(folder, IN_WHEEL).exists()]:
+        return installed[0]
+
+    def install(folder: Path) -> None:
+        run_tool([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, WHEEL])
+
+    return cached(WHEEL.replace("==", "-"), install) / IN_WHEEL
+
+
+@contextmanager
+def own_servers(target: Target, count: int = 1) -> Iterator[Target]:
+    assert target.server
+    flags = ["--skip-unknown-kernels"] if target.way == "sim" else []
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serve(target.server.outboard, target.way, flags=flags)) for _ in range(count)]
+        yield replace(target, server=servers[0], address=",".join(server.address(target.link) for server in servers))
+
+
+def run_ranks(program: str, target: Target, modes: str, env: dict[str, str], wanted: str, lines: int) -> str:
+    """The ranks' output must hold `wanted`, and that many lines of Outboard's."""
+    modes += " unchecked" if target.way == "sim" else ""
+    try:
+        said = checked_output(target, [program, "ranks", str(library()), modes], ["--gpus", "all"], SETTINGS | env)
+    except Failed as failure:
+        if "Duplicate GPU detected" in str(failure):
+            raise Skipped("there is one GPU, and this NCCL does not let ranks share it") from None
+        raise Failed("\n".join(line for line in str(failure).splitlines() if "NCCL INFO" not in line)) from None
+    if "Duplicate GPU detected" in said:
+        raise Skipped("there is one GPU, and this NCCL does not let ranks share it")
+    ours = [line for line in said.splitlines() if "outboard: " in line]
+    telling = "\n".join(line for line in said.splitlines() if line in ours or " via " in line or "WARN" in line)
+    if wanted not in said or len(ours) != lines:
+        raise Failed(f"expected {wanted!r}, and {lines} lines of Outboard's, in:\n{telling}")
+    return telling
+
+
+def peer_access(program: str, target: Target) -> str:
+    with own_servers(target) as target:
+        return run_ranks(program, target, "", {}, "via P2P", 0)
+
+
+def host_memory(program: str, target: Target) -> str:
+    with own_servers(target) as target:
+        return run_ranks(program, target, "", {"NCCL_P2P_DISABLE": "1"}, "via SHM", 0)
+
+
+def network_transport(program: str, target: Target) -> str:
+    with own_servers(target) as target:
+        if target.link == "unix":
+            return run_ranks(program, target, "apart", {}, "via NET", 0)
+        return run_ranks(program, target, "apart refused", {}, f"{REFUSAL}its network transport", 2)
+
+
+def shared_file_is_refused(program: str, target: Target) -> str:
+    env = {"NCCL_P2P_DISABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "0"}
+    with own_servers(target) as target:
+        return run_ranks(program, target, "refused", env, f"{REFUSAL}their GPUs have no peer access", 2)
+
+
+def two_servers_are_refused(program: str, target: Target) -> str:
+    # A simulated server has two GPUs.
+    env = {"CUDA_VISIBLE_DEVICES": "0,2" if target.way == "sim" else "0,1"}
+    with own_servers(target, 2) as target:
+        return run_ranks(program, target, "refused", env, f"{REFUSAL}their GPUs are on different servers", 2)
