@@ -8,6 +8,7 @@ use std::str::FromStr;
 use outboard_link::Address;
 use outboard_wire::control::{Gpu, GpuList, ListGpus, Place};
 
+use crate::job::insist;
 use crate::units::show_bytes;
 use crate::{Connection, ControlError, at_once};
 
@@ -78,7 +79,7 @@ pub struct Offer {
 pub fn survey(servers: &[Address]) -> Result<Vec<Offer>, ChooseError> {
     let ask = |address: &Address| -> Result<(Connection, GpuList), ControlError> {
         let mut connection = Connection::open(address)?;
-        let list = connection.ask(&ListGpus {})?;
+        let list = insist(|| connection.ask(&ListGpus {}))?;
         Ok((connection, list))
     };
     let (mut offers, mut skipped) = (Vec::new(), Vec::new());

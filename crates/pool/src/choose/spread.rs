@@ -7,7 +7,7 @@ use outboard_wire::control::{Gpu, Place, Reason};
 use outboard_wire::gang::Agree;
 
 use crate::choose::{self, Choice, ChooseError, Count, Offer, Wanted};
-use crate::job::{self, Job, Rank};
+use crate::job::{self, Job, Rank, insist};
 
 /// A GPU, after its server's place among the offers.
 type Found<'a> = (usize, &'a Gpu);
@@ -43,7 +43,7 @@ pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Ch
         let proposal = spell(least_busy(gpus, each, rank.size));
         // The programs of one `mpirun` may each ask for other GPUs.
         let request = Agree { topic: format!("{} {wanted:?}", rank.job), proposal: job::spell_choices(&proposal) };
-        match offers[0].connection.ask(&request) {
+        match insist(|| offers[0].connection.ask(&request)) {
             Ok(agreed) => {
                 let decided = job::parse_choices(&agreed.decision, &servers);
                 plan = decided.filter(|decided| decided.len() == proposal.len()).unwrap_or(plan);
@@ -58,7 +58,8 @@ pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Ch
         let here = mine.iter().filter(|choice| choice.server == *offer.connection.address());
         let candidates: Vec<u32> = here.map(|choice| choice.gpu).collect();
         if !candidates.is_empty() {
-            offer.connection.ask(&Place { count: candidates.len() as u32, candidates, job: job.into() })?;
+            let place = Place { count: candidates.len() as u32, candidates, job: job.into() };
+            insist(|| offer.connection.ask(&place))?;
         }
     }
     Ok(mine.into())
