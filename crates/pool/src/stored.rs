@@ -20,13 +20,20 @@ pub type Unknown = serde_json::Map<String, serde_json::Value>;
 pub enum StoreError {
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
-    #[error("cannot write {}: {cause}", path.display())]
+    #[error("cannot write {}: {cause}; {}", path.display(), another_place(path))]
     Write { path: PathBuf, cause: io::Error },
     /// Says where and not what, since the text could be a token.
     #[error("{} is damaged at line {line}, column {column}; mend it, or move it away to start afresh", path.display())]
     Damaged { path: PathBuf, line: usize, column: usize },
     #[error("{} has format {found}, and this Outboard reads up to format {known}; upgrade Outboard", path.display())]
     Newer { path: PathBuf, found: u32, known: u32 },
+}
+
+fn another_place(path: &Path) -> &'static str {
+    match crate::folders::config().is_ok_and(|config| path.starts_with(config)) {
+        true => "set OUTBOARD_CONFIG_DIR to a folder that can be written, or give addresses in OUTBOARD_SERVER",
+        false => "make room or allow writing there, or name another folder",
+    }
 }
 
 #[derive(Serialize, Deserialize)]

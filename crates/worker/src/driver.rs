@@ -1,18 +1,43 @@
 //! The function table of a CUDA driver: NVIDIA's, or the simulated one.
 
 use std::ffi::c_void;
+use std::path::Path;
 
+use libloading::Library;
 use outboard_abi::cuda::*;
 
-/// Where NVIDIA's library is looked for. WSL keeps it in a folder of its own.
-const LIBRARIES: [&str; 2] = ["libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"];
+/// WSL keeps NVIDIA's libraries in a folder of its own, which the loader does not always know.
+const WSL_FOLDER: &str = "/usr/lib/wsl/lib";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
-    #[error("cannot load NVIDIA's driver: {0}")]
+    #[error("cannot load NVIDIA's driver: {0}; {remedy}", remedy = remedy_for_absence())]
     Absent(String),
     #[error("libcuda.so.1 here is Outboard's own client, not NVIDIA's driver; take its folder out of LD_LIBRARY_PATH")]
     OurOwn,
+}
+
+fn remedy_for_absence() -> &'static str {
+    match Path::new(WSL_FOLDER).is_dir() {
+        true => "under WSL, install it in Windows and not in Linux",
+        false => "install it, or start this container with `--gpus all`",
+    }
+}
+
+/// Loads the library `name` of NVIDIA's driver. Outboard's stand-in for it is known by the symbol `our_mark`.
+pub fn load_nvidia_library(name: &str, our_mark: &str) -> Result<Library, LoadError> {
+    let open = |path: &str| {
+        // SAFETY: loading runs the library's constructors, which is what any CUDA program does.
+        let library = unsafe { Library::new(path) }.map_err(|error| {
+            LoadError::Absent(std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
+        })?;
+        // SAFETY: the symbol is only looked for.
+        if unsafe { library.get::<*const c_void>(our_mark) }.is_ok() { Err(LoadError::OurOwn) } else { Ok(library) }
+    };
+    match open(name) {
+        Err(absent @ LoadError::Absent(_)) => open(&format!("{WSL_FOLDER}/{name}")).map_err(|_| absent),
+        found => found,
+    }
 }
 
 macro_rules! driver {
@@ -47,17 +72,9 @@ outboard_abi::for_each_cuda_function!(driver);
 impl Driver {
     /// Loads NVIDIA's driver, without initialising it.
     pub fn nvidia() -> Result<&'static Driver, LoadError> {
-        // SAFETY: loading runs the library's constructors, which is what any CUDA program does.
-        let open = |name| unsafe { libloading::Library::new(name) };
-        let library = open(LIBRARIES[0]).or_else(|first| open(LIBRARIES[1]).map_err(|_| first)).map_err(|error| {
-            LoadError::Absent(std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
-        })?;
-        let library = &*Box::leak(Box::new(library));
+        let library = &*Box::leak(Box::new(load_nvidia_library("libcuda.so.1", "outboardClientVersion")?));
         // SAFETY: only the address is taken here.
         let symbol = |name: &str| unsafe { library.get::<*const c_void>(name) }.ok().map(|address| *address);
-        if symbol("outboardClientVersion").is_some() {
-            return Err(LoadError::OurOwn);
-        }
         // SAFETY: NVIDIA's library implements its header, and is never unloaded.
         Ok(unsafe { Driver::from_symbols(symbol) })
     }

@@ -6,7 +6,8 @@ import os
 def _load() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     folder = os.path.join(here, "lib")
-    has_driver = os.path.exists("/proc/driver/nvidia/version") or os.path.exists("/dev/dxg")
+    # WSL has its /dev/dxg with any maker's GPU, so there only the library tells.
+    has_driver = os.path.exists("/proc/driver/nvidia/version") or os.path.exists("/usr/lib/wsl/lib/libcuda.so.1")
     if has_driver and not os.path.exists(os.path.join(here, "hide-driver")):
         return
     others = [path for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path and path != folder]
