@@ -2,7 +2,7 @@
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::request::{ContextKind, Piece, Request};
+use outboard_wire::request::{ContextKind, MemoryProperties, Piece, Request};
 use outboard_wire::{Id, Kind};
 
 use crate::calls::{CONTEXT, EVENT, LEGACY, STREAM, Session, call, driver};
@@ -99,4 +99,19 @@ fn a_call_past_the_limit_on_size_ends_its_session_with_the_limit() {
     let mut session = Session::open(&server.unix);
     assert_eq!(session.make(Id::NONE, Request::Piece(Piece::Packed { len_bytes: u32::MAX, keep: false }), &[]), None);
     eventually("the server says why", || server.process.errors().contains("longer than the limit of 2 GiB"));
+}
+
+#[test]
+fn memory_that_is_created_on_the_host_counts_against_that_limit() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1 --max-host-memory 100M");
+    let mut session = Session::open(&server.unix);
+    session.set_up();
+    let location_type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    let properties =
+        MemoryProperties { location_type, location_id: 0, handle_types: 0, compression: 0, rdma: 0, usage: 0 };
+    let [first, second] = [100, 101].map(|number| Id::new(Kind::Memory, 0, number));
+    let create = |id| Request::CreateMemory { id, len_bytes: 60 << 20, properties };
+    let calls = [create(first), create(second), Request::ReleaseMemory { id: first }, create(second)];
+    assert_eq!(calls.map(|it| session.make(Id::NONE, it, &[])), [OK, Some(CUDA_ERROR_OUT_OF_MEMORY), OK, OK]);
 }
