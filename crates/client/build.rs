@@ -7,7 +7,7 @@ use outboard_abi::table::{self, Cost, SIGNATURES};
 fn main() -> std::io::Result<()> {
     // With its own name the library is found by a later `dlopen`; it binds to itself, so `cuGetProcAddress` never hands
     // out somebody else's function; and it cannot be unloaded from under its threads.
-    for flag in ["-soname,libcuda.so.1", "-Bsymbolic-functions", "-z,nodelete"] {
+    for flag in ["-soname,libcuda.so.1", "-Bsymbolic", "-z,nodelete"] {
         println!("cargo::rustc-link-arg-cdylib=-Wl,{flag}");
     }
     println!("cargo::rerun-if-changed=build.rs");

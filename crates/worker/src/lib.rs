@@ -58,7 +58,7 @@ mod swap;
 mod texture;
 mod worker;
 
-pub use driver::{Driver, LoadError};
+pub use driver::{Driver, LoadError, load_nvidia_library};
 pub use gate::post_terms;
 pub use shelter::post_spill_file;
 pub use supervisor::{Grant, GrantedDevice, Parcel, ParcelKey, Status, Supervisor};
