@@ -1,9 +1,11 @@
 //! Where Outboard keeps its files: where its own variable says, else where the XDG convention does.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The name of a server's Unix socket, in its state folder.
 pub const SOCKET_NAME: &str = "outboard.sock";
+/// Where a container has the pool that the device plugin or a CDI file gave it.
+pub const MOUNTED_POOL: &str = "/.outboard/pool";
 
 #[derive(Debug, thiserror::Error)]
 #[error("this user has no home folder; set HOME or {0}")]
@@ -22,6 +24,11 @@ pub fn state() -> Result<PathBuf, NoHome> {
 /// Holds what can be made again, such as the client libraries.
 pub fn cache() -> Result<PathBuf, NoHome> {
     find("OUTBOARD_CACHE_DIR", "XDG_CACHE_HOME", ".cache")
+}
+
+/// The address of a Unix socket holds no token. If this file exists, its token is shown there.
+pub fn token_beside(socket: &Path) -> PathBuf {
+    socket.with_added_extension("token")
 }
 
 fn find(own: &'static str, xdg: &str, in_home: &str) -> Result<PathBuf, NoHome> {

@@ -9,6 +9,7 @@
 //!
 //! Anything else needs a new [`VERSION`].
 
+pub mod pods;
 pub mod requests;
 
 use std::io::{self, Read};
