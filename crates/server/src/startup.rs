@@ -71,6 +71,9 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
     let state_lock = state_dir.claim()?;
+    // The socket is made last, as it shows that the server is ready. A path that cannot work need not wait for the driver.
+    let path = state_dir.socket();
+    std::os::unix::net::SocketAddr::from_pathname(&path).map_err(|cause| StartError::Socket { path, cause })?;
     let tokens = tokens::Watched::open(state_dir.tokens())?;
     let mut record = Record { pid: std::process::id(), ..Record::default() };
     let mut tcp = None;
