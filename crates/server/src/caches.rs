@@ -9,8 +9,14 @@ use std::path::PathBuf;
 
 use outboard_pool::files;
 use outboard_pool::units::hex;
+use outboard_wire::control::pods::{pod_of_tenant, tenant_of_pod};
 
 use crate::state_dir::StateDir;
+
+/// Pods come and go, so those of one namespace share their caches.
+fn file_name(tenant: &str) -> String {
+    hex(pod_of_tenant(tenant).map_or(tenant.into(), |(namespace, _)| tenant_of_pod(namespace, "")).as_bytes())
+}
 
 /// `None` if there is to be no cache, or there cannot be one, which costs only time.
 pub fn open(state_dir: &StateDir, tenant: &str, capacity_bytes: u64) -> Option<OwnedFd> {
@@ -18,7 +24,7 @@ pub fn open(state_dir: &StateDir, tenant: &str, capacity_bytes: u64) -> Option<O
         return None;
     }
     let folder = state_dir.path().join("caches");
-    let name = hex(tenant.as_bytes());
+    let name = file_name(tenant);
     let file = files::create_private_dir(&folder).and_then(|()| files::open_lock(&folder.join(name)));
     file.inspect_err(|error| log::warn!("cannot use {}: {error}; uploads will be sent again", folder.display()))
         .ok()
@@ -33,7 +39,7 @@ pub fn jit_folder(state_dir: &StateDir, tenant: &str) -> io::Result<PathBuf> {
     static MAKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let (_alone, all) = (crate::lock(&MAKING), state_dir.path().join("jit"));
     files::create_private_dir(&all)?;
-    let prefix = format!("{}-", hex(tenant.as_bytes()));
+    let prefix = format!("{}-", file_name(tenant));
     let is_its = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(&prefix);
     if let Some(entry) = fs::read_dir(&all)?.flatten().find(is_its) {
         return Ok(entry.path());
