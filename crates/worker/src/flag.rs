@@ -1,5 +1,5 @@
-//! Ends a short wait sooner. Asking the driver about an event takes about 2 µs each time, so the stream also writes a
-//! word of pinned memory, which can be watched for nothing. A fault writes no word, so the event is still needed.
+//! Ends a short wait sooner. Asking the driver about an event takes about 2 µs each time, so the stream writes a word of
+//! pinned memory instead, which can be watched for nothing. A fault writes no word, so a late flag gives way to an event.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -10,7 +10,7 @@ use outboard_wire::Id;
 
 use crate::worker::{Outcome, Worker};
 
-/// After this long the driver is asked too, and its cost no longer matters.
+/// After this long, the cost of an event no longer matters.
 const TRUSTED_FOR: Duration = Duration::from_micros(50);
 
 /// Stands for the first marker of its stream, and must be dropped with it: the word is in that marker's staging.

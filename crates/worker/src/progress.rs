@@ -121,7 +121,11 @@ impl Worker {
 
     /// Records a marker after a stream's work.
     pub fn mark(&mut self, id: Id) -> Outcome {
-        self.progress.unmarked.retain(|other| *other != id);
+        let event = self.record_marker_event(id)?;
+        self.push_marker(id, event)
+    }
+
+    fn record_marker_event(&mut self, id: Id) -> Outcome<CUevent> {
         let stream = self.stream(id)?;
         let (context, raw) = (stream.context, stream.raw);
         self.enter(context)?;
@@ -129,10 +133,13 @@ impl Worker {
         let event = spare.map_or_else(|| made!(self.driver, cuEventCreate(_, CU_EVENT_DISABLE_TIMING)), Ok);
         let event = event.and_then(|event| cu!(self.driver, cuEventRecord(event, raw)).map(|()| event));
         // Without an event the stretch counts as passed, so that whoever waits for it learns of the failure.
-        let event = event.inspect_err(|error| self.poison(context, *error, None)).unwrap_or_default();
+        Ok(event.inspect_err(|error| self.poison(context, *error, None)).unwrap_or_default())
+    }
 
+    fn push_marker(&mut self, id: Id, event: CUevent) -> Outcome {
+        self.progress.unmarked.retain(|other| *other != id);
         let stream = self.stream(id)?;
-        let stretch = std::mem::take(&mut stream.unmarked);
+        let (context, stretch) = (stream.context, std::mem::take(&mut stream.unmarked));
         stream.markers.push_back(Marker {
             event,
             context,
@@ -145,6 +152,16 @@ impl Worker {
         Ok(())
     }
 
+    /// Gives the flag's marker its event instead. This must come before any other call, which might begin a capture or
+    /// destroy the stream.
+    pub fn replace_flag(&mut self) {
+        let Some(Flag { stream: id, .. }) = self.progress.flag.take() else { return };
+        let event = self.record_marker_event(id).unwrap_or_default();
+        if let Some(marker) = self.streams.get_mut(&id).and_then(|stream| stream.markers.front_mut()) {
+            marker.event = event;
+        }
+    }
+
     pub fn mark_all(&mut self) {
         while let Some(&id) = self.progress.unmarked.last() {
             let _ = self.mark(id);
@@ -155,8 +172,12 @@ impl Worker {
     pub fn fence(&mut self, id: Id, ticket: u64) -> Outcome {
         let stream = self.stream(id)?;
         let short = stream.markers.is_empty() && (1..=FLAGGED_CALLS).contains(&stream.unmarked.load.calls);
-        if short && self.progress.flag.is_none() && !self.output.expected {
-            self.progress.flag = self.plant_flag(id).ok();
+        if short
+            && !self.output.expected
+            && let Ok(flag) = self.plant_flag(id)
+        {
+            self.progress.flag = Some(flag);
+            self.push_marker(id, std::ptr::null_mut())?;
         }
         self.fence_at_leisure(id, ticket)
     }
@@ -195,20 +216,20 @@ impl Worker {
     }
 
     fn take_passed_marker(&mut self, id: Id) -> Option<Marker> {
-        let &Marker { event, context, .. } = self.streams.get(&id)?.markers.front()?;
-        let flag = self.progress.flag.as_ref().filter(|flag| flag.stream == id);
-        let raised = flag.is_some_and(Flag::is_raised);
-        if !raised && flag.is_some_and(Flag::is_trusted) {
-            return None;
+        match self.progress.flag.as_ref().filter(|flag| flag.stream == id) {
+            Some(flag) if flag.is_raised() => self.progress.flag = None,
+            Some(flag) if flag.is_trusted() => return None,
+            Some(_) => self.replace_flag(),
+            None => {}
         }
-        if !raised && !event.is_null() {
+        let &Marker { event, context, .. } = self.streams.get(&id)?.markers.front()?;
+        if !event.is_null() {
             match self.enter(context).and_then(|()| cu!(self.driver, cuEventQuery(event))) {
                 Ok(()) => {}
                 Err(CUDA_ERROR_NOT_READY) => return None,
                 Err(error) => self.poison(context, error, None),
             }
         }
-        self.progress.flag.take_if(|flag| flag.stream == id);
         let stream = self.streams.get_mut(&id)?;
         let marker = stream.markers.pop_front()?;
         stream.in_driver -= marker.stretch.load;
@@ -254,7 +275,9 @@ impl Worker {
     /// Sends what finished kernels have left for the host: their output, and their stores to mirrors.
     fn report_effects(&mut self) {
         if std::mem::take(&mut self.host.touched) {
-            self.output.forward(&mut self.outbox);
+            if self.output.expected {
+                self.output.forward(&mut self.outbox);
+            }
             self.host.send_changes(usize::MAX, &mut self.outbox);
         }
     }
@@ -280,7 +303,6 @@ impl Worker {
         let _ = cu!(self.driver, cuCtxSynchronize());
         self.report_all();
         self.streams.retain(|_, stream| stream.context != context);
-        self.progress.flag.take_if(|flag| !self.streams.contains_key(&flag.stream));
         self.progress.marked.retain(|id| self.streams.contains_key(id));
         self.progress.unmarked.retain(|id| self.streams.contains_key(id));
     }
