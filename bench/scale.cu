@@ -24,6 +24,9 @@ static void launch(cudaKernel_t kernel, cudaStream_t stream) {
   launched++;
 }
 
+// Calls go round 100 objects, spread over all that exist. More would measure the processor's caches.
+template <class T> static T one_of(const std::vector<T> &all, size_t i) { return all[i % 100 * (all.size() / 100)]; }
+
 // Leaves `units` times 2,000 allocations with holes between them, 50 streams and 100 kernels, all of them used once.
 static void resize(size_t units) {
   for (; allocations.size() > units * 2000; allocations.pop_back()) CHECK(cudaFree(allocations.back()));
@@ -60,13 +63,13 @@ int main() {
   CHECK(cudaMemset(total, 0, 4));
   CHECK(cudaEventCreate(&event));
   struct Call { const char *name; std::function<void(size_t)> make; double least[2] = {1e9, 1e9}; } calls[] = {
-    {"launch", [&](size_t i) { launch(kernels[i % kernels.size()], streams[0]); }},
+    {"launch", [&](size_t i) { launch(one_of(kernels, i), streams[0]); }},
     {"launch-and-sync", [&](size_t) { launch(kernels[0], 0); CHECK(cudaDeviceSynchronize()); }},
     {"event-record", [&](size_t) { CHECK(cudaEventRecord(event, streams[0])); }},
     {"malloc-free", [&](size_t) { CHECK(cudaMalloc(&pointer, 4096)); CHECK(cudaFree(pointer)); }},
     {"malloc-free-async", [&](size_t) { CHECK(cudaMallocAsync(&pointer, 4096, streams[0])); CHECK(cudaFreeAsync(pointer, streams[0])); }},
-    {"pointer-attributes", [&](size_t i) { CHECK(cudaPointerGetAttributes(&attributes, allocations[i % allocations.size()])); }},
-    {"memset", [&](size_t i) { CHECK(cudaMemsetAsync(allocations[i % allocations.size()], 0, 4, streams[0])); }},
+    {"pointer-attributes", [&](size_t i) { CHECK(cudaPointerGetAttributes(&attributes, one_of(allocations, i))); }},
+    {"memset", [&](size_t i) { CHECK(cudaMemsetAsync(one_of(allocations, i), 0, 4, streams[0])); }},
   };
   // The least of many short samples, in interleaved rounds, is the one that the machine's noise has spared.
   size_t made = 0;

@@ -135,7 +135,9 @@ fn a_limit_covers_swapped_memory_too() {
     let server = world.serve("s", CARD);
     let ada = server.token("ada --memory 40M");
     let (_first, _other) = (start(&world, &ada, "plain=30"), start(&world, &server.unix, "plain=60"));
-    assert_eq!(start(&world, &ada, "").ask("plain=12"), OUT_OF_MEMORY);
+    let mut second = start(&world, &ada, "");
+    assert_eq!(["plain=12", "pooled=12", "mapped=12", "array=12"].map(|order| second.ask(order)), [OUT_OF_MEMORY; 4]);
+    obey(&mut second, "plain=4 verify");
 }
 
 #[test]
@@ -154,6 +156,54 @@ fn what_host_memory_may_not_hold_spills_to_disk() {
         assert!(clients.iter().any(written));
         assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
     }
+}
+
+#[test]
+fn a_spill_disk_that_fills_refuses_new_memory_and_loses_none() {
+    let world = World::new();
+    let can_mount = |flags: &&str| world.command("unshare").args([flags, "true"]).end().status.success();
+    let Some(flags) = ["-m", "-rm"].into_iter().find(can_mount) else {
+        return eprintln!("skipped: this machine allows no mount namespace, in which to make a small disk");
+    };
+    let (folder, mut serve) = (world.path("spill"), world.command("unshare"));
+    let script = r#"mkdir "$0" && mount -t tmpfs -o size=768M spill "$0" && exec "$@""#;
+    serve.args([flags, "sh", "-c", script, &folder, OUTBOARD, "serve", "--spill", &folder]);
+    let server = world.started("s", serve.args(format!("{CARD} --swap 0 --listen 127.0.0.1:0").split(' ')));
+    let mut clients = [(); 2].map(|()| start(&world, &server.unix, "plain=48"));
+
+    let filler = format!("/proc/{}/root{folder}/filler", server.process.pid());
+    let filled = std::io::copy(&mut std::io::repeat(1), &mut std::fs::File::create(&filler).unwrap());
+    assert_eq!(filled.unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+    let mut late = start(&world, &server.unix, "");
+    assert_eq!(late.ask("plain=48"), OUT_OF_MEMORY);
+    take_turns(&server, &mut clients);
+
+    std::fs::remove_file(filler).unwrap();
+    obey(&mut late, "plain=48 verify");
+    clients.iter_mut().for_each(|client| obey(client, "verify"));
+}
+
+#[test]
+fn two_hundred_programs_start_at_once() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1 --gpu-memory 64G");
+    let mut clients = Vec::from_iter((0..200).map(|_| world.bare(&server.unix, "").start()));
+    clients.iter_mut().for_each(|client| assert_eq!([client.line(), client.ask("check")], ["ok"; 2]));
+    assert_eq!(server.sessions().len(), 200);
+}
+
+#[test]
+fn a_lone_program_keeps_the_card_through_its_gaps() {
+    let world = World::new();
+    let server = world.serve("s", CARD);
+    let _idle = start(&world, &server.token("ben --weight 20"), "plain=48");
+    let mut job = start(&world, &server.token("ada"), "plain=48");
+    for _ in 0..200 {
+        obey(&mut job, "work=1");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    obey(&mut job, "verify");
+    assert_eq!((session(&server, &job)["swap_ins"]["count"].as_u64(), job.errors().as_str()), (Some(0), ""));
 }
 
 #[test]
