@@ -10,6 +10,7 @@ use super::Rank;
 use crate::ControlError;
 
 const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE_PER_RANK: Duration = Duration::from_millis(400);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
@@ -19,7 +20,7 @@ pub(crate) fn insist<T>(mut attempt: impl FnMut() -> Result<T, ControlError>) ->
     let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
     loop {
         match attempt() {
-            Err(error) if may_be_a_crowd(&error) && start.elapsed() < PATIENCE => {
+            Err(error) if start.elapsed() < patience(&error, rank.size) => {
                 let level = if rank.number == 0 && pause == FIRST_PAUSE { log::Level::Warn } else { log::Level::Debug };
                 log::log!(level, "{error}; as {} ranks are starting, each keeps trying", rank.size);
             }
@@ -32,15 +33,19 @@ pub(crate) fn insist<T>(mut attempt: impl FnMut() -> Result<T, ControlError>) ->
     }
 }
 
-fn may_be_a_crowd(error: &ControlError) -> bool {
+fn patience(error: &ControlError, ranks: usize) -> Duration {
     match error {
-        ControlError::Silent { .. } | ControlError::Broken { .. } => true,
-        ControlError::Refused { .. } => false,
+        ControlError::Silent { .. } | ControlError::Broken { .. } => PATIENCE,
+        ControlError::Refused { .. } => Duration::ZERO,
         ControlError::Dial(error) => match &error.cause {
-            DialFailure::Silent | DialFailure::HungUp | DialFailure::Busy => true,
+            DialFailure::Silent | DialFailure::HungUp | DialFailure::Busy => PATIENCE,
             // The lookup ran out of time. A name that is not known is another kind.
-            DialFailure::UnknownHost(cause) => cause.kind() == ErrorKind::Other,
-            _ => false,
+            DialFailure::UnknownHost(cause) if cause.kind() == ErrorKind::Other => PATIENCE,
+            // A host that is down looks the same, and should not hold up a job that is too small to be the cause.
+            DialFailure::Unreachable(cause) if cause.kind() == ErrorKind::TimedOut => {
+                PATIENCE.min(PATIENCE_PER_RANK.saturating_mul(ranks.try_into().unwrap_or(u32::MAX)))
+            }
+            _ => Duration::ZERO,
         },
     }
 }
