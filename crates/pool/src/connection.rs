@@ -8,6 +8,7 @@ use outboard_link::{Address, Control, DialError};
 use outboard_wire::control::{self, Answer, Hello, Ping, ReadError, Reason, Refusal, Request, Versions, Welcome};
 use serde::de::DeserializeOwned;
 
+use crate::folders::token_beside;
 use crate::job::{Rank, insist};
 
 /// From dialling to the server's welcome, so that any bad address has failed within five seconds.
@@ -90,7 +91,10 @@ impl Connection {
         self.last_used = None;
         let mut bytes = Vec::new();
         if self.welcome.is_none() {
-            let token = self.address.token().map(|token| token.reveal().to_owned());
+            let token = match &self.address {
+                Address::Unix(socket) => std::fs::read_to_string(token_beside(socket)).ok().map(|it| it.trim().into()),
+                address => address.token().map(|token| token.reveal().to_owned()),
+            };
             control::encode(&Hello { versions: Versions::ours(), token }, &mut bytes);
         }
         control::encode_request(request, &mut bytes);

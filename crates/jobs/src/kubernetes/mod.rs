@@ -10,14 +10,13 @@ mod manifests;
 pub mod pod;
 
 use std::io::Write;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use outboard_link::Address;
+use outboard_pool::servers;
 
 use self::collect::{Collector, Launched, News};
 use self::kubectl::Kubectl;
@@ -43,14 +42,8 @@ pub struct Cluster {
 /// Refuses addresses that would mean the pod itself.
 pub fn check_reach(seats: &[Seat]) -> Result<()> {
     for Seat { server, .. } in seats {
-        let local = match server {
-            Address::Tls { endpoint, .. } => {
-                endpoint.host == "localhost" || endpoint.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-            }
-            _ => true,
-        };
         ensure!(
-            !local,
+            !servers::is_only_local(server),
             "pods cannot reach {server}, which is on this machine only; start that server with --listen and join the \
              address that the cluster can reach, or name other servers with --server"
         );
