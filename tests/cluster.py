@@ -9,11 +9,27 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from rig import TARGET_DIR, RigError, cluster, cluster_sweeps, swarm, swarm_launchers, toolkits
+from rig import (
+    TARGET_DIR,
+    RigError,
+    cluster,
+    cluster_containers,
+    cluster_plugin,
+    cluster_sweeps,
+    swarm,
+    swarm_launchers,
+    toolkits,
+)
 
 # Each has `CASES`, and `cases(cluster, outboard)`, a context manager that gives them by name, ready to call. It may
 # have `fetch()`, which is called while there is still a network.
-SUBJECTS: dict[str, ModuleType] = {"sweeps": cluster_sweeps, "mpi": swarm_launchers, "swarm": swarm}
+SUBJECTS: dict[str, ModuleType] = {
+    "sweeps": cluster_sweeps,
+    "mpi": swarm_launchers,
+    "swarm": swarm,
+    "plugin": cluster_plugin,
+    "containers": cluster_containers,
+}
 
 
 def matches(name: str, filters: list[str]) -> bool:

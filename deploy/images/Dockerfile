@@ -1,5 +1,5 @@
 # Outboard's two images. `deploy/images/build` makes both, and docs/containers.md says how to use them.
-# The context holds `outboard`, built for the image's architecture, and `register` from this folder.
+# The context holds `outboard`, built for the image's architecture, `register` from this folder, and `notices/`.
 
 # Any image with glibc and a shell.
 ARG BASE=ubuntu:24.04
@@ -8,6 +8,7 @@ FROM ${BASE} AS program
 COPY outboard /usr/local/bin/outboard
 RUN outboard --version || { \
       echo "outboard: the base image's C library cannot run Outboard; give a BASE with a newer glibc" >&2; exit 1; }
+COPY notices /usr/share/doc/outboard
 LABEL org.opencontainers.image.licenses="MIT OR Apache-2.0"
 
 # In place of a CUDA base image: its programs use the pool that OUTBOARD_SERVER names.

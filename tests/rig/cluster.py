@@ -22,12 +22,14 @@ from pathlib import Path
 from typing import Any
 
 from . import RigError
-from .toolkits import cached, run_tool
+from .toolkits import cached, conda_forge, run_tool
 
 KUBERNETES = "1.34.3"
 DEBIAN_PACKAGES = ["etcd-server", "containerd", "runc", "containernetworking-plugins", "busybox-static"]
 # Where pods reach what listens on the node.
 NODE_ADDRESS = "192.0.2.1"
+# The address of the `kubernetes` Service, at which the API server itself listens, as no proxy runs.
+API_ADDRESS = "10.96.0.1"
 BASE_IMAGE = "localhost/busybox:test"
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 # Private to the cluster, and gone with it.
@@ -46,22 +48,24 @@ def obstacle() -> str | None:
 
 def fetch() -> tuple[Path, Path]:
     """The folders of Kubernetes and of the unpacked Debian packages. No service is installed."""
+    packages = [f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")]
+    return conda_forge(f"kubernetes-{KUBERNETES}", packages), unpacked("kubernetes-node", DEBIAN_PACKAGES)
 
-    def from_conda_forge(folder: Path) -> None:
-        packages = [f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")]
-        run_tool(["micromamba", "create", "--yes", "--quiet", "--prefix", folder, "-c", "conda-forge", *packages])
 
-    def from_debian(folder: Path) -> None:
+def unpacked(name: str, packages: list[str]) -> Path:
+    """The folder `name` of the cache, with the files of Debian's `packages`, and not those that they depend on."""
+
+    def install(folder: Path) -> None:
         apt = folder / "apt"
         (apt / "lists/partial").mkdir(parents=True)
         apt_get: list[str | Path] = ["apt-get", "-qq", f"-oDir::State::lists={apt}/lists", f"-oDir::Cache={apt}"]
         run_tool([*apt_get, "update"])
-        run_tool([*apt_get, "download", *DEBIAN_PACKAGES], cwd=apt)
+        run_tool([*apt_get, "download", *packages], cwd=apt)
         for package in apt.glob("*.deb"):
             run_tool(["dpkg-deb", "--extract", package, folder])
         shutil.rmtree(apt)
 
-    return cached(f"kubernetes-{KUBERNETES}", from_conda_forge), cached("kubernetes-node", from_debian)
+    return cached(name, install)
 
 
 def run_in_namespaces(arguments: list[str]) -> int:
@@ -158,6 +162,10 @@ class Cluster:
                 entry = tarfile.TarInfo(path)
                 entry.size = len(content)
                 tar.addfile(entry, io.BytesIO(content))
+        self.import_image(archive)
+
+    def import_image(self, archive: Path) -> None:
+        """Gives the node the image in `archive`, and removes that."""
         run_tool(["ctr", "--address", CONTAINERD_SOCKET, "-n", "k8s.io", "images", "import", archive], env=self.env)
         archive.unlink()
 
@@ -181,7 +189,8 @@ class Cluster:
 
     def _isolate(self) -> None:
         run_tool([self.busybox, "ip", "link", "set", "lo", "up"])
-        run_tool([self.busybox, "ip", "address", "add", f"{NODE_ADDRESS}/32", "dev", "lo"])
+        for address in NODE_ADDRESS, API_ADDRESS:
+            run_tool([self.busybox, "ip", "address", "add", f"{address}/32", "dev", "lo"])
         for folder in "/run", "/var/log", "/var/lib", CGROUPS:
             mount("-t", "tmpfs", "tmpfs", folder)
         SCRATCH.mkdir()
@@ -198,7 +207,7 @@ class Cluster:
         mount("--make-rshared", "/")
 
     def _start_containerd(self) -> None:
-        addresses = {"type": "host-local", "subnet": "198.51.100.0/24", "routes": [{"dst": f"{NODE_ADDRESS}/32"}]}
+        addresses = {"type": "host-local", "subnet": "198.51.100.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
         network = {"type": "ptp", "ipMasq": False, "ipam": addresses}
         self._write("cni/pods.conflist", {"cniVersion": "1.0.0", "name": "pods", "plugins": [network]})
         config = f"""
@@ -218,7 +227,7 @@ class Cluster:
     def _start_api(self) -> None:
         token, key, certificate = secrets.token_hex(16), SCRATCH / "accounts.key", SCRATCH / "certs/apiserver.crt"
         run_tool(["openssl", "genrsa", "-out", key, "2048"])
-        cluster = {"server": "https://127.0.0.1:6443", "certificate-authority": str(certificate)}
+        cluster = {"server": f"https://{API_ADDRESS}", "certificate-authority": str(certificate)}
         kubeconfig = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -232,7 +241,7 @@ class Cluster:
         urls = [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"]
         self._spawn("etcd", f"--data-dir={SCRATCH}/etcd", "--listen-peer-urls=http://127.0.0.1:2380", *urls)
         flags = f"""
-            --bind-address=127.0.0.1 --secure-port=6443 --advertise-address={NODE_ADDRESS} --etcd-servers={etcd}
+            --bind-address={API_ADDRESS} --secure-port=443 --advertise-address={NODE_ADDRESS} --etcd-servers={etcd}
             --endpoint-reconciler-type=none --authorization-mode=RBAC --service-cluster-ip-range=10.96.0.0/24
             --allow-privileged --kubelet-preferred-address-types=Hostname --cert-dir={certificate.parent}
             --token-auth-file={self._write("tokens", f"{token},admin,1,system:masters")}
@@ -255,6 +264,7 @@ class Cluster:
             "kind": "KubeletConfiguration",
             "address": "127.0.0.1",
             "readOnlyPort": 0,
+            "nodeStatusUpdateFrequency": "1s",
             # Acceptable only because nothing outside the namespace can connect.
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},

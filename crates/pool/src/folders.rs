@@ -11,8 +11,11 @@ pub const MOUNTED_POOL: &str = "/.outboard/pool";
 #[error("this user has no home folder; set HOME or {0}")]
 pub struct NoHome(&'static str);
 
-/// Holds the saved pool.
+/// Holds the saved pool. A container's needs no variable, which `podman exec`, `sshd` and `sudo` would not pass on.
 pub fn config() -> Result<PathBuf, NoHome> {
+    if std::env::var_os("OUTBOARD_CONFIG_DIR").is_none() && Path::new(MOUNTED_POOL).exists() {
+        return Ok(MOUNTED_POOL.into());
+    }
     find("OUTBOARD_CONFIG_DIR", "XDG_CONFIG_HOME", ".config")
 }
 

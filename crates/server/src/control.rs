@@ -67,7 +67,7 @@ impl Stream {
 
 pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
     let (peer, shared) = (visit.peer, visit.door.shared.clone());
-    let same_host = matches!(peer, Peer::Unix { .. });
+    let same_host = matches!(peer, Peer::Unix { .. } | Peer::Guest);
     let tls = visit.door.tls.clone().filter(|_| !same_host).map(rustls::ServerConnection::new);
     let mut stream = Stream { socket, tls: tls.transpose().map_err(io::Error::other)? };
 

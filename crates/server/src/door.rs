@@ -23,7 +23,11 @@ const MAX_CONNECTIONS_PER_TENANT: usize = 1024;
 #[derive(Clone, Copy, Debug)]
 pub enum Peer {
     Tcp(SocketAddr),
-    Unix { uid: u32 },
+    Unix {
+        uid: u32,
+    },
+    /// On the socket that containers are given, where nobody comes without a token.
+    Guest,
 }
 
 impl std::fmt::Display for Peer {
@@ -31,6 +35,7 @@ impl std::fmt::Display for Peer {
         match self {
             Peer::Tcp(address) => address.fmt(out),
             Peer::Unix { uid } => write!(out, "user {uid} on the Unix socket"),
+            Peer::Guest => out.write_str("a client on the guests' socket"),
         }
     }
 }
@@ -145,7 +150,7 @@ impl Visitors {
         }
         let source = match peer {
             Peer::Tcp(address) => Some(address.ip()),
-            Peer::Unix { .. } => None,
+            Peer::Unix { .. } | Peer::Guest => None,
         };
         self.arrived += 1;
         self.strangers.insert(self.arrived, (source, socket));
@@ -166,6 +171,10 @@ impl Door {
             Ok((Peer::Unix { uid: sockopt::socket_peercred(&socket)?.uid.as_raw() }, socket.into()))
         })?;
         let Some(tcp) = tcp else { return Ok(()) };
+        match door.shared.state_dir.bind_guests() {
+            Ok(guests) => door.clone().listen(move || Ok((Peer::Guest, guests.accept()?.0.into())))?,
+            Err(error) => log::warn!("cannot make the guests' socket, so containers must use the port: {error}"),
+        }
         door.listen(move || {
             let (socket, address) = tcp.accept()?;
             socket.set_nodelay(true)?;

@@ -1,9 +1,12 @@
 //! What the server answers to each control request. A tenant sees and ends only its own sessions.
 
+mod pods;
+
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outboard_wire::control::pods::SetPodTokens;
 use outboard_wire::control::*;
 use outboard_wire::gang::{Agree, Agreed};
 use outboard_wire::history::{GetSite, GetTimeline, GetUsage};
@@ -38,6 +41,7 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Kill::NAME => call(context, with, kill),
         Drain::NAME => call(context, with, drain),
         Stop::NAME => call(context, with, stop),
+        SetPodTokens::NAME => call(context, with, pods::set_tokens),
         nvml::Describe::NAME => call(context, with, monitor::describe),
         nvml::Usage::NAME => call(context, with, monitor::usage),
         nvml::Read::NAME => call(context, with, monitor::read),
@@ -68,8 +72,24 @@ impl<'a> Context<'a> {
         Context { shared, caller, client, same_host: false, descriptor: None, stop: false }
     }
 
-    fn may_see(&self, session: &Session) -> bool {
+    fn may_end(&self, session: &Session) -> bool {
         self.caller.tenant.operator || session.caller.tenant.name == self.caller.tenant.name
+    }
+
+    fn may_see(&self, session: &Session) -> bool {
+        self.caller.sees_all_tenants() || self.may_end(session)
+    }
+
+    /// Refuses to run a program on GPUs that are not the caller's.
+    fn require_gpus(&self, gpus: &[u32]) -> Answer<()> {
+        let message = match gpus.iter().find(|&&gpu| !self.caller.sees_gpu(gpu)) {
+            _ if self.caller.scope.issuer || self.caller.scope.observer => {
+                "an issuer's or observer's token runs no programs; ask the operator for an address".into()
+            }
+            Some(gpu) => format!("this token is not for GPU {gpu}; `outboard gpus` lists the ones that it is for"),
+            None => return Ok(()),
+        };
+        Err(Refusal::new(Reason::Forbidden, message))
     }
 
     fn require_operator(&self) -> Answer<()> {
@@ -94,11 +114,13 @@ impl<'a> Context<'a> {
 
 fn list_gpus(context: &mut Context, _: ListGpus) -> Answer<GpuList> {
     let (table, now) = (lock(&context.shared.table), Instant::now());
-    let gpus = (0..context.shared.cards.len()).map(|gpu| context.describe(&table, gpu, now)).collect();
+    let seen = (0..context.shared.cards.len()).filter(|&gpu| context.caller.sees_gpu(gpu as u32));
+    let gpus = seen.map(|gpu| context.describe(&table, gpu, now)).collect();
     Ok(GpuList { cuda_version: context.shared.cuda_version, draining: table.check_open().is_err(), gpus })
 }
 
 fn place(context: &mut Context, Place { candidates, count, job }: Place) -> Answer<Placed> {
+    context.require_gpus(&candidates)?;
     let candidates = sessions::check_gpus(context.shared, &candidates)?;
     if !(1..=candidates.len()).contains(&(count as usize)) {
         return Err(Refusal::new(Reason::Malformed, format!("cannot pick {count} of {} GPUs", candidates.len())));
@@ -115,6 +137,7 @@ fn agree(context: &mut Context, Agree { topic, proposal }: Agree) -> Answer<Agre
 }
 
 fn open(context: &mut Context, request: Open) -> Answer<Opened> {
+    context.require_gpus(&request.gpus)?;
     let (opened, socket) = sessions::open(context.shared, context.caller, request, context.same_host)?;
     context.descriptor = socket;
     Ok(opened)
@@ -153,7 +176,7 @@ pub fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionLi
 
 fn kill(context: &mut Context, Kill { session: id }: Kill) -> Answer<Done> {
     let why = format!("{} killed it", context.caller.tenant.name);
-    let ended = lock(&context.shared.table).end_where(&why, |session| session.id == id && context.may_see(session));
+    let ended = lock(&context.shared.table).end_where(&why, |session| session.id == id && context.may_end(session));
     if ended.is_empty() {
         return Err(Refusal::new(Reason::NotFound, "there is no such session; `outboard ps` lists them"));
     }

@@ -1,8 +1,10 @@
 //! A server's folder: its key, its tokens, its socket, and the record of where it listens.
 
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use outboard_link::{Identity, IdentityError};
@@ -61,6 +63,21 @@ impl StateDir {
 
     pub fn socket(&self) -> PathBuf {
         self.0.join(folders::SOCKET_NAME)
+    }
+
+    /// Holds only a second socket, on which even root needs a token, so it can be mounted into containers.
+    pub fn guests(&self) -> PathBuf {
+        self.0.join("guests")
+    }
+
+    /// The caller holds the folder's lock. The folder itself is kept, as containers may have it mounted.
+    pub(crate) fn bind_guests(&self) -> io::Result<UnixListener> {
+        let (folder, path) = (self.guests(), self.guests().join(folders::SOCKET_NAME));
+        fs::create_dir_all(&folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+        let _ = fs::remove_file(&path);
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o666)).map(|()| listener)
     }
 
     pub fn tokens(&self) -> PathBuf {

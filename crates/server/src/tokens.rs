@@ -13,7 +13,10 @@ use serde::{Deserialize, Serialize};
 
 /// The tenant of the server's own user, who needs no token on the Unix socket.
 pub const LOCAL_TENANT: &str = "local";
+pub const MAX_WEIGHT: u32 = 10_000;
 const MAX_NAME_BYTES: usize = 128;
+/// The shortest token that may be brought from elsewhere. Its hash is fast, so it must not be guessable.
+const MIN_TOKEN_BYTES: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tenant {
@@ -31,16 +34,53 @@ pub struct Tenant {
     pub expires: Option<u64>,
 }
 
+/// How a token differs from an ordinary tenant's. Only what is set is stored.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scope {
+    /// It may make the tokens of pods, and runs no program.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub issuer: bool,
+    /// It sees every tenant, changes nothing and runs no program.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub observer: bool,
+    /// The only GPUs that it sees.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<Vec<u32>>,
+    /// The name of the token that made it, and without which it does not hold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub issued_by: Option<String>,
+    /// The node of the pod that has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     #[serde(flatten)]
     pub tenant: Tenant,
+    #[serde(flatten)]
+    pub scope: Scope,
     /// Seconds since 1970.
     pub created: u64,
     /// Tokens are 192 random bits, so a fast hash with no salt is enough.
     sha256: String,
     #[serde(flatten)]
     unknown: Unknown,
+}
+
+impl Entry {
+    pub(crate) fn new(tenant: Tenant, scope: Scope, sha256: String) -> Entry {
+        Entry { tenant, scope, created: now_seconds(), sha256, unknown: Unknown::new() }
+    }
+
+    pub fn admits(&self, token: &Token) -> bool {
+        self.sha256 == hash(token.reveal()) && !self.has_expired()
+    }
+
+    fn has_expired(&self) -> bool {
+        self.tenant.expires.is_some_and(|expiry| expiry <= now_seconds())
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -66,6 +106,10 @@ pub enum TokenError {
     Exists(String),
     #[error("there is no token of that name; `outboard token list` shows the names")]
     Unknown,
+    #[error("a token must have at least {MIN_TOKEN_BYTES} characters; make one with `openssl rand -hex 24`")]
+    Short,
+    #[error("that token is already {0}'s; give each tenant its own")]
+    Taken(String),
     #[error("cannot make a token: {0}")]
     Random(#[from] std::io::Error),
 }
@@ -78,8 +122,18 @@ fn hash(token: &str) -> String {
     Fingerprint::of(token.as_bytes()).to_string()
 }
 
+pub fn generate() -> std::io::Result<Token> {
+    hex(&outboard_pool::random::<24>()?).parse().map_err(std::io::Error::other)
+}
+
 /// Stores a new token for `tenant`, and returns it. It cannot be had again.
 pub fn create(path: &Path, tenant: Tenant, replace: bool) -> Result<Token, TokenError> {
+    let token = generate()?;
+    store(path, tenant, Scope::default(), &token, replace).map(|()| token)
+}
+
+/// Makes `token` the one of `tenant`.
+pub fn store(path: &Path, tenant: Tenant, scope: Scope, token: &Token, replace: bool) -> Result<(), TokenError> {
     let name = &tenant.name;
     let plain = name.chars().all(|c| c.is_alphanumeric() || "-._@/".contains(c));
     if !plain || !name.starts_with(char::is_alphanumeric) || name.len() > MAX_NAME_BYTES {
@@ -88,26 +142,41 @@ pub fn create(path: &Path, tenant: Tenant, replace: bool) -> Result<Token, Token
     if name == LOCAL_TENANT {
         return Err(TokenError::Reserved);
     }
-    let token: Token = hex(&outboard_pool::random::<24>()?).parse().map_err(std::io::Error::other)?;
+    if token.reveal().len() < MIN_TOKEN_BYTES {
+        return Err(TokenError::Short);
+    }
+    let sha256 = hash(token.reveal());
     stored::update(path, |file: &mut TokenFile| {
         if !replace && file.tokens.iter().any(|entry| entry.tenant.name == tenant.name) {
             return Err(TokenError::Exists(tenant.name));
         }
         file.tokens.retain(|entry| entry.tenant.name != tenant.name);
-        file.tokens.push(Entry {
-            tenant,
-            created: now_seconds(),
-            sha256: hash(token.reveal()),
-            unknown: Unknown::new(),
-        });
-        Ok(token)
+        if let Some(other) = file.tokens.iter().find(|entry| entry.sha256 == sha256) {
+            return Err(TokenError::Taken(other.tenant.name.clone()));
+        }
+        file.tokens.push(Entry::new(tenant, scope, sha256));
+        Ok(())
     })
 }
 
+/// Puts `entries` in place of those with the issuer and the node of `scope`, and drops issued ones that have expired.
+pub(crate) fn replace_issued(path: &Path, scope: &Scope, mut entries: Vec<Entry>) -> Result<(), StoreError> {
+    stored::update(path, |file: &mut TokenFile| {
+        let replaced = |old: &mut Entry| (&old.scope.issued_by, &old.scope.node) == (&scope.issued_by, &scope.node);
+        for old in file.tokens.extract_if(.., replaced) {
+            entries.iter_mut().filter(|new| new.sha256 == old.sha256).for_each(|new| new.created = old.created);
+        }
+        file.tokens.retain(|entry| entry.scope.issued_by.is_none() || !entry.has_expired());
+        file.tokens.append(&mut entries);
+        Ok(())
+    })
+}
+
+/// Revokes the tokens of that name, and those that they have issued.
 pub fn revoke(path: &Path, name: &str) -> Result<(), TokenError> {
     stored::update(path, |file: &mut TokenFile| {
-        let index = file.tokens.iter().position(|entry| entry.tenant.name == name).ok_or(TokenError::Unknown)?;
-        file.tokens.remove(index);
+        file.tokens.iter().find(|entry| entry.tenant.name == name).ok_or(TokenError::Unknown)?;
+        file.tokens.retain(|entry| entry.tenant.name != name && entry.scope.issued_by.as_deref() != Some(name));
         Ok(())
     })
 }
@@ -120,6 +189,7 @@ pub fn list(path: &Path) -> Result<Vec<Entry>, StoreError> {
 #[derive(Clone, Debug)]
 pub(crate) struct Caller {
     pub tenant: Tenant,
+    pub scope: Scope,
     /// Absent for the server's own user.
     sha256: Option<String>,
 }
@@ -127,7 +197,15 @@ pub(crate) struct Caller {
 impl Caller {
     pub fn local() -> Caller {
         let tenant = Tenant { name: LOCAL_TENANT.into(), memory: None, weight: 1, operator: true, expires: None };
-        Caller { tenant, sha256: None }
+        Caller { tenant, scope: Scope::default(), sha256: None }
+    }
+
+    pub fn sees_all_tenants(&self) -> bool {
+        self.tenant.operator || self.scope.observer
+    }
+
+    pub fn sees_gpu(&self, gpu: u32) -> bool {
+        self.scope.gpus.as_ref().is_none_or(|gpus| gpus.contains(&gpu))
     }
 }
 
@@ -137,7 +215,12 @@ pub(crate) struct Snapshot(Vec<Entry>);
 impl Snapshot {
     pub fn identify(&self, token: &str) -> Result<Caller, Refusal> {
         let sha256 = hash(token);
-        Ok(Caller { tenant: self.find(&sha256)?.clone(), sha256: Some(sha256) })
+        let Entry { tenant, scope, .. } = self.find(&sha256)?.clone();
+        Ok(Caller { tenant, scope, sha256: Some(sha256) })
+    }
+
+    pub fn has_tenant(&self, name: &str) -> bool {
+        self.0.iter().any(|entry| entry.tenant.name == name)
     }
 
     /// Whether a caller's token still holds.
@@ -146,14 +229,15 @@ impl Snapshot {
     }
 
     /// The time that comparing takes can only tell about hashes, which do not help to find a token.
-    fn find(&self, sha256: &str) -> Result<&Tenant, Refusal> {
+    fn find(&self, sha256: &str) -> Result<&Entry, Refusal> {
         let refuse =
             |what| Refusal::new(Reason::Token, format!("the token {what}; ask the operator for a new address"));
         let entry = self.0.iter().find(|entry| entry.sha256 == sha256).ok_or_else(|| refuse("is wrong or revoked"))?;
-        match entry.tenant.expires {
-            Some(expiry) if expiry <= now_seconds() => Err(refuse("has expired")),
-            _ => Ok(&entry.tenant),
+        let issuer = entry.scope.issued_by.as_ref().and_then(|name| self.0.iter().find(|it| it.tenant.name == *name));
+        if entry.has_expired() || issuer.is_some_and(Entry::has_expired) {
+            return Err(refuse("has expired"));
         }
+        Ok(entry)
     }
 }
 

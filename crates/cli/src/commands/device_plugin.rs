@@ -1,12 +1,113 @@
 //! `outboard device-plugin`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use log::LevelFilter;
+use outboard_kube::plugin::{self, Discovery, Policy, Settings};
+use outboard_link::Fingerprint;
+use outboard_pool::servers;
+use outboard_pool::units::Size;
+use outboard_server::DEFAULT_PORT;
+use outboard_server::tokens::MAX_WEIGHT;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::libraries;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The name of this node
+    #[arg(long, value_name = "NAME", env = "NODE_NAME")]
+    node: String,
+    /// How many of this node's containers may have each GPU at once
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=1000))]
+    shares: u32,
+    /// Whose GPUs to offer
+    #[arg(long, value_name = "WHOSE", default_value = "nearest")]
+    offer: Offer,
+    /// The memory limit of a pod with no annotation for it, such as 8G or 25% [default: none]
+    #[arg(long, value_name = "SIZE")]
+    default_memory: Option<Size>,
+    /// The highest weight that a pod may ask for
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
+    max_weight: u32,
+    /// Servers outside the cluster, by comma-separated addresses with an issuer's tokens
+    #[arg(long, value_name = "ADDRESS", env = servers::VARIABLE, hide_env_values = true)]
+    server: Vec<String>,
+    /// The plugin's folder, which must have the same path on the node
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/outboard-plugin")]
+    dir: PathBuf,
+    /// Holds the kubelet's device-plugins and pod-resources
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
+    kubelet_dir: PathBuf,
+    #[command(flatten, next_help_heading = "Servers that are pods")]
+    pods: ServerPods,
+}
 
-pub fn run(Args {}: Args) -> Result<ExitCode> {
-    bail!("`outboard device-plugin` is not implemented")
+#[derive(clap::Args)]
+struct ServerPods {
+    /// Their labels, in the plugin's own namespace
+    #[arg(long, value_name = "LABELS", requires_all = ["token_file", "fingerprint"])]
+    selector: Option<String>,
+    /// The port on which they listen
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    port: u16,
+    /// Holds the issuer's token that they all know
+    #[arg(long, value_name = "FILE", requires = "selector")]
+    token_file: Option<PathBuf>,
+    /// The SHA-256 of the certificate that they all have
+    #[arg(long, value_name = "HEX", requires = "selector")]
+    fingerprint: Option<Fingerprint>,
+    /// On the node, their state folder, so that pods beside one can use shared memory
+    #[arg(long, value_name = "DIR", requires = "selector")]
+    state_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Offer {
+    /// This node's server's if it has one, and else every server's
+    Nearest,
+    /// Only this node's server's
+    Local,
+    /// Every server's
+    All,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let Args { node, shares, offer, default_memory, max_weight, server, dir, kubelet_dir, pods } = args;
+    let ServerPods { selector, port, token_file, fingerprint, state_dir } = pods;
+    outboard_pool::logging::init_with("plugin", LevelFilter::Info, None);
+    let servers = servers::parse_list(&server.join(","), "--server")?;
+    for server in &servers {
+        ensure!(
+            !servers::is_only_local(server),
+            "pods cannot reach {server}; give the address that other machines use"
+        );
+    }
+    let token = token_file.as_deref().map(super::token::read).transpose()?;
+    let discovery = selector.zip(token).zip(fingerprint);
+    let discovery = discovery.map(|((selector, token), fingerprint)| Discovery { selector, port, token, fingerprint });
+    ensure!(discovery.is_some() || !servers.is_empty(), "no server is named; give --server or --selector");
+    let offer = match offer {
+        Offer::Nearest => plugin::Offer::Nearest,
+        Offer::Local => plugin::Offer::Local,
+        Offer::All => plugin::Offer::All,
+    };
+    // The first process of a container ignores the signals that it does not handle. All that matters is on disk.
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    std::thread::spawn(move || signals.forever().next().map(|_| std::process::exit(0)));
+    let settings = Settings {
+        node,
+        shares,
+        offer,
+        policy: Policy { default_memory, max_weight },
+        servers,
+        discovery,
+        folder: std::path::absolute(dir)?,
+        kubelet_folder: kubelet_dir,
+        guests: state_dir.map(|folder| outboard_server::state_dir::StateDir::new(&folder).guests()),
+    };
+    match plugin::run(settings, libraries::write)? {}
 }

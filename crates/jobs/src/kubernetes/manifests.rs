@@ -17,6 +17,8 @@ pub const LABEL: &str = "outboard-job";
 pub const CONTAINER: &str = "task";
 /// A Secret holds at most 1 MiB.
 const SECRET_BYTES: usize = 900_000;
+/// With the device plugin, how many pods there are at once. Those that find no share wait for one.
+const DEFAULT_PODS: usize = 100;
 
 fn secret_name(job: &str, part: usize) -> String {
     format!("{job}-{part}")
@@ -35,7 +37,20 @@ fn job(name: &str, plan: &Plan, seats: &[Seat], cluster: &Cluster) -> Value {
         json!({ "name": "install", "image": image, "command": ["outboard", "kubernetes", "install"],
                 "volumeMounts": [work], "terminationMessagePolicy": "FallbackToLogsOnError" })
     };
-    let program = if cluster.outboard_image.is_some() { pod::INSTALLED } else { "outboard" };
+    // With no seats, each pod asks the device plugin for its GPU, and no token travels.
+    let device_plugin = seats.is_empty();
+    let program = match cluster.outboard_image {
+        Some(_) => pod::INSTALLED,
+        None if device_plugin => pod::FROM_PLUGIN,
+        None => "outboard",
+    };
+    let (room, resources) = match device_plugin {
+        false => (seats.len() * plan.per_gpu, json!({})),
+        true => {
+            let room = if plan.at_once == usize::MAX { DEFAULT_PODS } else { plan.at_once };
+            (room, json!({ "limits": { "outboard.dev/gpu": 1 } }))
+        }
+    };
     json!({
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -43,7 +58,7 @@ fn job(name: &str, plan: &Plan, seats: &[Seat], cluster: &Cluster) -> Value {
         "spec": {
             "completionMode": "Indexed",
             "completions": plan.tasks.len(),
-            "parallelism": (seats.len() * plan.per_gpu).min(plan.at_once).min(plan.tasks.len()),
+            "parallelism": room.min(plan.at_once).min(plan.tasks.len()),
             // Until its Secrets exist, which cannot name their owner before it does.
             "suspend": true,
             // Only a pod that was ended from outside is replaced.
@@ -66,6 +81,7 @@ fn job(name: &str, plan: &Plan, seats: &[Seat], cluster: &Cluster) -> Value {
                         "image": cluster.image,
                         "command": [program, "kubernetes", "task"],
                         "env": [{ "name": "OUTBOARD_CACHE_DIR", "value": format!("{}/cache", pod::WORK) }],
+                        "resources": resources,
                         "volumeMounts": [work, sweep],
                         "terminationMessagePolicy": "FallbackToLogsOnError",
                     }],

@@ -9,11 +9,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use outboard_link::Address;
 use outboard_pool::choose::{Count, Wanted};
 use outboard_pool::job::Job;
 use outboard_pool::logging::without_tokens;
-use outboard_pool::{Connection, servers};
+use outboard_pool::{Connection, folders, servers};
 use outboard_wire::control::Place;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +25,8 @@ use crate::template::Template;
 pub(super) const SWEEP: &str = "/.outboard/sweep";
 pub(super) const WORK: &str = "/.outboard/work";
 pub(super) const INSTALLED: &str = "/.outboard/work/outboard";
+/// Where the device plugin mounts this program.
+pub(super) const FROM_PLUGIN: &str = "/usr/bin/outboard";
 /// The exit status of a pod that was told to end, whose task should run again.
 pub(super) const INTERRUPTED: u8 = 143;
 const FORMAT: u32 = 1;
@@ -78,9 +79,11 @@ impl Sweep {
     }
 
     /// The sweep's GPUs that can be reached, the least busy first. Pods that start together begin at different ones.
+    /// A pod that has a share from the device plugin takes that GPU, and so stays within its limit.
     fn seats(&self, index: usize) -> Result<Vec<Seat>> {
-        let (pool, start): (Vec<Address>, _) =
-            (servers::parse_list(&self.servers.join(","), "the sweep")?, Instant::now());
+        let (has_share, start) = (Path::new(folders::MOUNTED_POOL).exists(), Instant::now());
+        let pool =
+            if has_share { servers::find()? } else { servers::parse_list(&self.servers.join(","), "the sweep")? };
         let mut seats = loop {
             match runner::seats(&pool, &Wanted { count: Count::All, ..Wanted::default() }) {
                 Err(_) if start.elapsed().as_secs() < self.lost_after_seconds => {
@@ -91,7 +94,7 @@ impl Sweep {
         };
         let place =
             |seat: &Seat| self.gpus.iter().position(|it| (&it.server, it.index) == (&seat.gpu.server, seat.gpu.index));
-        seats.retain(|seat| place(seat).is_some());
+        seats.retain(|seat| has_share || place(seat).is_some());
         seats.sort_by_key(|seat| (seat.load, place(seat).map(|place| (place + index) % self.gpus.len())));
         ensure!(!seats.is_empty(), "a pod finds none of the sweep's GPUs");
         Ok(seats)

@@ -75,7 +75,7 @@ impl History {
 }
 
 fn may_see(caller: &Caller, tenant: &str) -> bool {
-    caller.tenant.operator || caller.tenant.name == tenant
+    caller.sees_all_tenants() || caller.tenant.name == tenant
 }
 
 /// Starts the threads that look and that save.

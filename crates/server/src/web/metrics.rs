@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use outboard_pool::units::show_uuid;
+use outboard_wire::control::pods::pod_of_tenant;
 use outboard_wire::control::{Gpu, GpuList, RELEASE, SessionInfo};
 use outboard_wire::history::Amounts;
 
@@ -21,6 +22,12 @@ fn labels(pairs: &[(&str, &str)]) -> String {
     let escaped = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     let pairs: Vec<_> = pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).collect();
     format!("{{{}}}", pairs.join(","))
+}
+
+/// The labels of a tenant, with a pod's namespace and name, and then `others`.
+fn tenant_labels(tenant: &str, others: &[(&str, &str)]) -> String {
+    let pod = pod_of_tenant(tenant).into_iter().flat_map(|(namespace, pod)| [("namespace", namespace), ("pod", pod)]);
+    labels(&[("tenant", tenant)].into_iter().chain(pod).chain(others.iter().copied()).collect::<Vec<_>>())
 }
 
 pub fn page(list: &GpuList, sessions: &[SessionInfo], usage: &[(String, Amounts)]) -> String {
@@ -44,9 +51,9 @@ pub fn page(list: &GpuList, sessions: &[SessionInfo], usage: &[(String, Amounts)
 
     let (mut counts, mut memory) = (BTreeMap::<_, f64>::new(), BTreeMap::<_, f64>::new());
     for SessionInfo { tenant, state, gpus, .. } in sessions {
-        *counts.entry(labels(&[("tenant", tenant), ("state", state)])).or_default() += 1.0;
+        *counts.entry(tenant_labels(tenant, &[("state", state)])).or_default() += 1.0;
         for gpu in gpus {
-            let series = labels(&[("tenant", tenant), ("gpu", &gpu.index.to_string())]);
+            let series = tenant_labels(tenant, &[("gpu", &gpu.index.to_string())]);
             *memory.entry(series).or_default() += gpu.used_bytes as f64;
         }
     }
@@ -54,7 +61,7 @@ pub fn page(list: &GpuList, sessions: &[SessionInfo], usage: &[(String, Amounts)
     page.family("tenant_memory_bytes", "What the tenant's programs have allocated.", memory);
 
     let mut by_tenant = |name, help, value: fn(&Amounts) -> f64| {
-        page.family(name, help, usage.iter().map(|(tenant, it)| (labels(&[("tenant", tenant)]), value(it))));
+        page.family(name, help, usage.iter().map(|(tenant, it)| (tenant_labels(tenant, &[]), value(it))));
     };
     by_tenant("tenant_gpu_seconds_total", "Time running, split among those who ran at once.", |it| it.gpu_seconds);
     by_tenant("tenant_held_seconds_total", "Time with a session on a GPU.", |it| it.held_seconds);

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use outboard_pool::units::show_uuid;
+use outboard_wire::control::pods::pod_of_tenant;
 use outboard_wire::control::{self, Answer, Envelope, Kill, ListGpus, ListSessions, Reason, Refusal, Versions};
 use outboard_wire::history::{GetTimeline, GetUsage};
 use serde_json::{Value, json};
@@ -122,6 +123,9 @@ fn usage(context: &mut Context, request: &Request) -> Answer<Response> {
 
 fn metrics(context: &mut Context, _: &Request) -> Answer<Response> {
     let (gpus, sessions) = (ask(context, ListGpus {})?, ask(context, ListSessions {})?.sessions);
-    let text = metrics::page(&gpus, &sessions, &context.shared.history.since_start(context.caller));
+    let (mut usage, tokens) = (context.shared.history.since_start(context.caller), context.shared.tokens.current());
+    // Every pod that has ever run would otherwise keep its series.
+    usage.retain(|(tenant, _)| pod_of_tenant(tenant).is_none() || tokens.has_tenant(tenant));
+    let text = metrics::page(&gpus, &sessions, &usage);
     Ok(Response::new(200, "text/plain; version=0.0.4; charset=utf-8", text))
 }
