@@ -88,6 +88,9 @@ struct ClusterArgs {
     /// A patch for the Job, as for `kubectl patch`: volumes, resources, variables. The container is named "task"
     #[arg(long, value_name = "FILE", requires = "kubernetes")]
     patch: Option<PathBuf>,
+    /// Have each pod ask the cluster for outboard.dev/gpu; you then need no pool, nor outboard in the image
+    #[arg(long, requires = "kubernetes", conflicts_with_all = ["server", "state_dir", "gpus", "model", "min_memory", "per_gpu"])]
+    device_plugin: bool,
 }
 
 impl ClusterArgs {
@@ -140,8 +143,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         (1..).zip(&inputs).try_for_each(|(number, input)| output::line(quoted(&template.expand(input, number, 1))))?;
         return Ok(ExitCode::SUCCESS);
     }
-    let (mut store, servers) = (Store::usual()?, args.options.target.servers()?);
-    let (cluster, seats) = (args.cluster.cluster()?, runner::seats(&servers, &args.options.wanted())?);
+    let mut store = Store::usual()?;
+    let seats = if args.cluster.device_plugin { Vec::new() } else { args.options.seats()? };
+    let cluster = args.cluster.cluster()?;
     if cluster.is_some() {
         kubernetes::check_reach(&seats)?;
     } else {

@@ -140,7 +140,7 @@ commands! {
 
 impl Command {
     pub fn starts_its_own_log(&self) -> bool {
-        matches!(self, Command::Serve(_) | Command::Worker(_))
+        matches!(self, Command::Serve(_) | Command::Worker(_) | Command::DevicePlugin(_))
     }
 
     /// These keep the low statuses for their programs, as `env` and `timeout` do.
