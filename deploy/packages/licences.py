@@ -6,6 +6,7 @@ import subprocess
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from compiling import ARCHITECTURES, ROOT, tools, triple
 from rig import RigError
@@ -24,12 +25,25 @@ class Crate:
     # With its version, as `cargo tree` spells it.
     name: str
     licence: str
+    repository: str | None
     folder: Path
 
-    def notices(self) -> list[Path]:
+    @staticmethod
+    def of(package: dict[str, Any]) -> "Crate":
+        name, folder = f"{package['name']} v{package['version']}", Path(package["manifest_path"]).parent
+        return Crate(name, package["license"] or "", package["repository"], folder)
+
+    def own_notices(self) -> list[Path]:
         """With those of the C code that it carries."""
         named = (path for path in self.folder.rglob("*") if NOTICE_NAME.match(path.name))
         return sorted(path for path in named if path.is_file() and path.suffix != ".rs")
+
+    def notices(self, others: list["Crate"]) -> list[Path]:
+        """A project of several crates may put its licence into only one of them."""
+        kin = (
+            it for it in others if self.repository and (it.repository, it.licence) == (self.repository, self.licence)
+        )
+        return self.own_notices() or [path for crate in kin for path in crate.own_notices()]
 
 
 def is_allowed(expression: str) -> bool:
@@ -71,10 +85,7 @@ def crates(workspace: Path, edges: str) -> list[Crate]:
     flags = ["--format-version=1", *(f"--filter-platform={target}" for target in TARGETS)]
     metadata = json.loads(cargo(workspace, "metadata", *flags))
     others = (package for package in metadata["packages"] if package["id"] not in metadata["workspace_members"])
-    found = (
-        Crate(f"{it['name']} v{it['version']}", it["license"] or "", Path(it["manifest_path"]).parent) for it in others
-    )
-    return [crate for crate in found if crate.name in used]
+    return [crate for crate in map(Crate.of, others) if crate.name in used]
 
 
 def shipped(workspace: Path = ROOT) -> list[Crate]:
@@ -84,7 +95,7 @@ def shipped(workspace: Path = ROOT) -> list[Crate]:
 def check(workspace: Path = ROOT) -> str:
     every, linked = crates(workspace, "normal,build,dev"), shipped(workspace)
     faults = [f"{it.name} has the licence '{it.licence}'" for it in every if not is_allowed(it.licence)]
-    faults += [f"{it.name} has no licence file to ship" for it in linked if not it.notices()]
+    faults += [f"{it.name} has no licence file to ship" for it in linked if not it.notices(linked)]
     if faults:
         raise RigError("\n".join([*faults, "Use another crate, or extend ALLOWED in deploy/packages/licences.py"]))
     return f"The licences of {len(every)} crates are allowed; {len(linked)} of them are linked into the packages"
@@ -93,7 +104,8 @@ def check(workspace: Path = ROOT) -> str:
 def notices() -> str:
     """Each distinct text once, under the names of all that carry it."""
     zig = next(tools().parent.glob("lib/python*/site-packages/ziglang"))
-    files = [(crate.name, path) for crate in shipped() for path in crate.notices()]
+    linked = shipped()
+    files = [(crate.name, path) for crate in linked for path in crate.notices(linked)]
     files += [("Zig's compiler runtime", zig / "LICENSE"), ("LLVM's libunwind", zig / "lib/libunwind/LICENSE.TXT")]
     files += [("Rust's standard library (The Rust Project Developers)", ROOT / "LICENSE-APACHE")]
     carriers: dict[str, list[str]] = defaultdict(list)
