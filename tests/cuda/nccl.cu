@@ -2,6 +2,7 @@
 // are:
 //   unchecked  the sums are not compared, as the simulator does not run NCCL's kernels
 //   apart      the ranks tell NCCL that they are on different machines
+//   narrow     each rank sees only its own of the two GPUs in CUDA_VISIBLE_DEVICES
 //   refused    connecting must fail
 
 #include <dlfcn.h>
@@ -23,9 +24,10 @@ template <class... A> int nccl(const char *name, A... arguments) {
 }
 
 static void be_rank(int rank, UniqueId id, Peer &other) {
+  setlinebuf(stdout);
   MUST(cudaSetDevice(rank % GET(int, cudaGetDeviceCount(&out))));
   cudaStream_t stream = new_stream();
-  void *ranks;
+  void *ranks = nullptr;
   int status = nccl("ncclCommInitRank", &ranks, 2, id, rank);
   // Small and large messages take different protocols, and the largest goes round its buffers several times.
   for (int count : {8, 100000, 3000000}) {
@@ -39,12 +41,20 @@ static void be_rank(int rank, UniqueId id, Peer &other) {
   EQ(status != 0, has_mode("refused"));
   other.signal();
   other.await();
-  if (!status) OK(nccl("ncclCommDestroy", ranks));
+  // Where the kernels have not run, NCCL's threads still wait for them. They crash if they outlive its CUDA runtime.
+  if (ranks) OK(nccl(status || has_mode("unchecked") ? "ncclCommAbort" : "ncclCommDestroy", ranks));
+}
+
+static void narrow(int rank) {
+  if (!has_mode("narrow")) return;
+  std::string both = getenv("CUDA_VISIBLE_DEVICES");
+  setenv("CUDA_VISIBLE_DEVICES", both.substr(2 * rank, 1).c_str(), 1);
 }
 
 HELPER(ranks) {
   if (has_mode("apart")) setenv("NCCL_HOSTID", "first", 1);
   Peer second({"second_rank", check::argument(0), check::argument(1)});
+  narrow(0);
   UniqueId id = GET(UniqueId, nccl("ncclGetUniqueId", &out));
   second.send(id);
   be_rank(0, id, second);
@@ -52,6 +62,7 @@ HELPER(ranks) {
 
 HELPER(second_rank) {
   if (has_mode("apart")) setenv("NCCL_HOSTID", "second", 1);
+  narrow(1);
   Peer first = Peer::parent();
   be_rank(1, first.receive<UniqueId>(), first);
 }

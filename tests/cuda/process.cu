@@ -58,6 +58,26 @@ CASE(fork_before_initialising) {
   EQ(wait_for_exit(child), 0);
 }
 
+// PyTorch counts devices through NVML, so that it can still fork.
+CASE(fork_after_using_only_nvml) {
+  void *nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+  MUST(nvml ? 0 : -1);
+  auto count = (int (*)(unsigned *))dlsym(nvml, "nvmlDeviceGetCount_v2");
+  OK(((int (*)())dlsym(nvml, "nvmlInit_v2"))());
+  unsigned before = GET(unsigned, count(&out));
+  TRUE(before > 0);
+  pid_t child = fork();
+  if (child == 0) compute(2), exit(check::failures());
+  EQ(wait_for_exit(child), 0);
+  EQ(GET(unsigned, count(&out)), before);
+}
+
+CASE(the_loader_is_left_alone) {
+  compute(1);
+  void *libc = dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
+  for (const char *name : {"malloc", "mmap", "fork", "malloc"}) TRUE(dlsym(RTLD_NEXT, name) == dlsym(libc, name));
+}
+
 CASE(spawned_program_has_its_own_session) {
   int *device = on_device(N);
   fill(device, N, 9);

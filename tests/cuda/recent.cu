@@ -99,8 +99,8 @@ CASE(listeners_and_affinity) {
   auto notice = [](CUasyncNotificationInfo *, void *, CUasyncCallbackHandle) {};
   auto handle = GET(CUasyncCallbackHandle, D(cuDeviceRegisterAsyncNotification)(0, notice, nullptr, &out));
   OK(D(cuDeviceUnregisterAsyncNotification)(0, handle));
-  CUexecAffinityParam affinity;
-  FAILS(D(cuCtxGetExecAffinity)(&affinity, CU_EXEC_AFFINITY_TYPE_SM_COUNT), CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY);
+  auto affinity = GET(CUexecAffinityParam, D(cuCtxGetExecAffinity)(&out, CU_EXEC_AFFINITY_TYPE_SM_COUNT));
+  EQ((int)affinity.param.smCount.val, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
 }
 
 CASE(synchronous_memory_operations_are_set_for_one_allocation) {

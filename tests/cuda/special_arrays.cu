@@ -25,7 +25,11 @@ static auto write_rows(CUarray array, size_t row_bytes, size_t rows, unsigned se
 
 CASE(planes) {
   start_driver();
-  CUarray whole = new_array(SIDE, CU_AD_FORMAT_NV12, 3, 0), absent;
+  CUDA_ARRAY3D_DESCRIPTOR video = {
+      SIDE, SIDE, 0, CU_AD_FORMAT_NV12, 3, CUDA_ARRAY3D_SURFACE_LDST | CUDA_ARRAY3D_VIDEO_ENCODE_DECODE};
+  CUarray whole, absent;
+  FAILS(D(cuArrayGetPlane)(&absent, new_array(SIDE, CU_AD_FORMAT_FLOAT, 1, 0), 0), CUDA_ERROR_INVALID_VALUE);
+  if (D(cuArray3DCreate)(&whole, &video) == CUDA_ERROR_INVALID_VALUE) check::skip("the GPU has no arrays in planes");
   CUarray light = GET(CUarray, D(cuArrayGetPlane)(&out, whole, 0)),
           colour = GET(CUarray, D(cuArrayGetPlane)(&out, whole, 1));
   auto shape = GET(CUDA_ARRAY_DESCRIPTOR, D(cuArrayGetDescriptor)(&out, colour));
@@ -35,7 +39,6 @@ CASE(planes) {
   light_is_kept();
   colour_is_kept();
   FAILS(D(cuArrayGetPlane)(&absent, whole, 2), CUDA_ERROR_INVALID_VALUE);
-  FAILS(D(cuArrayGetPlane)(&absent, new_array(SIDE, CU_AD_FORMAT_FLOAT, 1, 0), 0), CUDA_ERROR_INVALID_VALUE);
   OK(D(cuArrayDestroy)(whole));
 }
 

@@ -51,6 +51,31 @@ static void use(cudaArray_t array) {
     TRUE(free_bytes() + SLACK >= before);        \
   } while (0)
 
+// CUDA 12 took texture references out of the language.
+#if CUDART_VERSION < 12000
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+#pragma nv_diag_suppress 1215
+
+texture<int> reference;
+
+__global__ void fetch(int *out) { out[threadIdx.x] = tex1Dfetch(reference, threadIdx.x); }
+
+static void use_as_texture(int *memory) {
+  // Each launch must read what was bound when it was made.
+  for (int part = 1; part <= 2; part++) {
+    fill<<<1, N>>>(memory + 1024 * part, part * N);
+    OK(cudaBindTexture(nullptr, &reference, memory + 1024 * part, &reference.channelDesc, N * sizeof(int)));
+    fetch<<<1, N>>>(memory + (part - 1) * N);
+  }
+  OK(cudaUnbindTexture(&reference));
+  int host[2 * N] = {};
+  OK(cudaMemcpy(host, memory, sizeof host, cudaMemcpyDefault));
+  EACH(2 * N, host[i], N + i);
+}
+#else
+static void use_as_texture(int *) {}
+#endif
+
 static int map_new_memory(CUdeviceptr base) {
   CUmemAllocationProp properties = {
       CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
@@ -84,6 +109,7 @@ CASE(allocators, "alone") {
   MUST(cudaMalloc(&memory, SIZE));
   // The first launch loads code, which takes memory too.
   use(memory);
+  use_as_texture((int *)memory);
   OK(cudaFree(memory));
 
   size_t pitch;

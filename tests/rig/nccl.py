@@ -5,6 +5,7 @@ connect in the way expected, or are refused.
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -50,6 +51,17 @@ def own_servers(target: Target, count: int = 1) -> Iterator[Target]:
         yield replace(target, server=servers[0], address=",".join(server.address(target.link) for server in servers))
 
 
+def reached_twice(target: Target) -> Target:
+    """Each card then appears twice, with no peer access to itself. So one card is enough for two ranks."""
+    alias = target.address.replace("127.0.0.1", "localhost").replace("/server/", "/server/../server/")
+    return replace(target, address=f"{target.address},{alias}")
+
+
+def first_of_each(target: Target) -> dict[str, str]:
+    """A GPU from each of two addresses. A simulated server has two."""
+    return {"CUDA_VISIBLE_DEVICES": "0,2" if target.way == "sim" else "0,1", "NCCL_P2P_DISABLE": "1"}
+
+
 def run_ranks(program: str, target: Target, modes: str, env: dict[str, str], wanted: str, lines: int) -> str:
     """The ranks' output must hold `wanted`, and that many lines of Outboard's."""
     modes += " unchecked" if target.way == "sim" else ""
@@ -61,8 +73,8 @@ def run_ranks(program: str, target: Target, modes: str, env: dict[str, str], wan
         raise Failed("\n".join(line for line in str(failure).splitlines() if "NCCL INFO" not in line)) from None
     if "Duplicate GPU detected" in said:
         raise Skipped("there is one GPU, and this NCCL does not let ranks share it")
-    ours = [line for line in said.splitlines() if "outboard: " in line]
-    telling = "\n".join(line for line in said.splitlines() if line in ours or " via " in line or "WARN" in line)
+    ours = re.findall("outboard: .*", said)
+    telling = "\n".join([*sorted(set(re.findall(r"via (?:P2P|SHM|NET)\S*", said))), *ours])
     if wanted not in said or len(ours) != lines:
         raise Failed(f"expected {wanted!r}, and {lines} lines of Outboard's, in:\n{telling}")
     return telling
@@ -75,7 +87,7 @@ def peer_access(program: str, target: Target) -> str:
 
 def host_memory(program: str, target: Target) -> str:
     with own_servers(target) as target:
-        return run_ranks(program, target, "", {"NCCL_P2P_DISABLE": "1"}, "via SHM", 0)
+        return run_ranks(program, reached_twice(target), "narrow", first_of_each(target), "via SHM", 0)
 
 
 def network_transport(program: str, target: Target) -> str:
@@ -86,13 +98,12 @@ def network_transport(program: str, target: Target) -> str:
 
 
 def shared_file_is_refused(program: str, target: Target) -> str:
-    env = {"NCCL_P2P_DISABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "0"}
+    env = first_of_each(target) | {"NCCL_CUMEM_HOST_ENABLE": "0"}
     with own_servers(target) as target:
-        return run_ranks(program, target, "refused", env, f"{REFUSAL}their GPUs have no peer access", 2)
+        return run_ranks(program, reached_twice(target), "refused", env, f"{REFUSAL}their GPUs have no peer access", 2)
 
 
 def two_servers_are_refused(program: str, target: Target) -> str:
-    # A simulated server has two GPUs.
-    env = {"CUDA_VISIBLE_DEVICES": "0,2" if target.way == "sim" else "0,1"}
+    env = first_of_each(target)
     with own_servers(target, 2) as target:
         return run_ranks(program, target, "refused", env, f"{REFUSAL}their GPUs are on different servers", 2)

@@ -62,6 +62,8 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuDeviceGetByPCIBusId => device::by_bus_id;
     Local cuDeviceCanAccessPeer => device::can_access_peer;
     Local cuDeviceGetHostAtomicCapabilities => device::host_atomics;
+    Local cuDeviceGetCliqueCount => device::clique_count;
+    Local cuDeviceGetCliqueInfo => device::cliques;
     Local cuDeviceGetExecAffinitySupport => device::affinity_support;
     Waiting cuDeviceGetP2PAttribute = 0x101(value: Out<i32>, which: u32, from: Device, to: Device) => device::peer_attribute;
     Waiting cuDeviceGetTexture1DLinearMaxWidth = 0x102(width: Out<usize>, format: u32, channels: u32, device: Device);

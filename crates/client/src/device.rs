@@ -213,6 +213,15 @@ pub fn peer_atomics(out: Items<u32>, operations: Items<u32>, count: u32, from: C
     })
 }
 
+/// No fabric is offered, so a GPU belongs to no clique.
+pub fn clique_count(out: &mut usize, ordinal: CUdevice) -> Outcome {
+    device(ordinal).map(|_| *out = 0)
+}
+
+pub fn cliques(_: Items<CUcliqueInfo>, count: &mut usize, ordinal: CUdevice) -> Outcome {
+    clique_count(count, ordinal)
+}
+
 /// No operation is atomic between a remote GPU and this host.
 pub fn host_atomics(out: Items<u32>, _: Items<u32>, count: u32, ordinal: CUdevice) -> Outcome {
     device(ordinal).and(require(count > 0))?;

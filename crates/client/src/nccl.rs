@@ -62,14 +62,23 @@ pub fn check_allocation(session: &Session, len_bytes: usize, flags: u32) -> Outc
     refuse_because("its network transport works only on a GPU's own machine, over a unix: address", ONE_SERVER)
 }
 
-/// Ranks that have no better way meet in a shared file. Each worker would hold a mirror of its own.
-pub fn check_registration(address: u64) -> Outcome {
+/// Whether an address lies in a mapped file whose path holds `name`. It takes no lock of the loader's.
+fn is_in_file(address: u64, name: &str) -> bool {
     let holds = |line: &str| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?).contains(&address))
     };
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    if !maps.lines().any(|line| line.contains("/dev/shm/nccl-") && holds(line) == Some(true)) {
+    maps.lines().any(|line| line.contains(name) && holds(line) == Some(true))
+}
+
+pub fn is_in_library(address: u64) -> bool {
+    is_in_file(address, "/libnccl")
+}
+
+/// Ranks that have no better way meet in a shared file. Each worker would hold a mirror of its own.
+pub fn check_registration(address: u64) -> Outcome {
+    if !is_in_file(address, "/dev/shm/nccl-") {
         return Ok(());
     }
     refuse_because(

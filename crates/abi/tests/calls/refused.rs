@@ -57,8 +57,8 @@ pub const REASONS: &[Reason] = &[
         title: "Multicast, fabrics and GPUDirect RDMA",
         text: "They tie a GPU to switches or network cards of its own machine. The device attributes for multicast, \
             fabric handles, RDMA and dma-buf are 0.",
-        names: "cuMulticast* cuLogicalEndpoint* cuFabricCpyBatchAsync cuDeviceGetCliqueCount cuDeviceGetCliqueInfo
-            cuDeviceGetFabricClusterUuid cuFlushGPUDirectRDMAWrites cuMemGetHandleForAddressRange",
+        names: "cuMulticast* cuLogicalEndpoint* cuFabricCpyBatchAsync cuDeviceGetFabricClusterUuid
+            cuFlushGPUDirectRDMAWrites cuMemGetHandleForAddressRange",
     },
     Reason {
         title: "Other features whose device attribute is 0",

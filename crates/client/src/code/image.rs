@@ -46,8 +46,15 @@ pub struct Image<'a> {
     pub bytes: Cow<'a, [u8]>,
     /// Of the bytes and the compiler's options.
     pub fingerprint: Fingerprint,
-    /// The architectures that the program's image holds, for messages.
-    pub contents: String,
+    pub contents: Contents,
+}
+
+/// What messages need to know of the program's image.
+#[derive(Clone)]
+pub struct Contents {
+    pub architectures: String,
+    /// Where the program had it. It is never read.
+    pub address: u64,
 }
 
 impl<'a> Image<'a> {
@@ -65,7 +72,8 @@ impl<'a> Image<'a> {
             parts.into_iter().try_for_each(|part| slim(part).map(|part| bytes.to_mut().extend_from_slice(&part)))?;
         }
         let fingerprint = fingerprint(&(fingerprint_of_bytes(&bytes), &options.wanted.values));
-        Ok(Image { bytes, fingerprint, contents: outboard_image::describe(whole) })
+        let contents = Contents { architectures: outboard_image::describe(whole), address: whole.as_ptr() as u64 };
+        Ok(Image { bytes, fingerprint, contents })
     }
 
     pub fn into_owned(self) -> Image<'static> {

@@ -28,7 +28,7 @@ use crate::order::Scope;
 use crate::prelude::*;
 use crate::process::dotted;
 use attributes::Setting;
-use image::Image;
+use image::{Contents, Image};
 
 /// Names something by its content, for remembering answers about it.
 pub type Fingerprint = [u8; 16];
@@ -48,8 +48,7 @@ pub struct Code {
     /// A module's. A library belongs to the process.
     context: Option<&'static Context>,
     fingerprint: Fingerprint,
-    /// The architectures that it holds, for messages.
-    contents: String,
+    contents: Contents,
     /// The sessions that have it, and what the others would need to load it.
     loaded: Vec<usize>,
     source: Option<Arc<(Image<'static>, jit::Options)>>,
@@ -134,10 +133,13 @@ impl Programs {
 }
 
 /// Tells the user why a GPU cannot take some code, which the error's number alone does not.
-fn explain(error: CUresult, contents: &str, session: &Session) -> CUresult {
+fn explain(error: CUresult, contents: &Contents, session: &Session) -> CUresult {
+    let Contents { architectures: contents, address } = contents;
     let gpu = session.devices().next();
     let (server, result) = (&session.server, spelt(error));
     match (error, gpu) {
+        // NCCL tries each of its kernels at the start, and does without those that are for other GPUs.
+        (CUDA_ERROR_NO_BINARY_FOR_GPU, _) if crate::nccl::is_in_library(*address) => {}
         (CUDA_ERROR_NO_BINARY_FOR_GPU, Some(gpu)) => say_once(format_args!(
             "{result}: the code holds {contents}, but the {} at {server} is sm_{}; build for that, as `outboard arch` prints it",
             gpu.info.name,

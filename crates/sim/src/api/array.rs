@@ -29,7 +29,11 @@ pub fn layout(address: u64, size: [usize; 3], format: CUarray_format, channels: 
 
 pub unsafe fn cuArray3DCreate_v2(out: *mut CUarray, descriptor: *const CUDA_ARRAY3D_DESCRIPTOR) -> Result {
     let (context, it) = (current()?, get(descriptor)?);
-    let known = CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_SURFACE_LDST | CUDA_ARRAY3D_CUBEMAP | CUDA_ARRAY3D_TEXTURE_GATHER;
+    let known = CUDA_ARRAY3D_LAYERED
+        | CUDA_ARRAY3D_SURFACE_LDST
+        | CUDA_ARRAY3D_CUBEMAP
+        | CUDA_ARRAY3D_TEXTURE_GATHER
+        | CUDA_ARRAY3D_VIDEO_ENCODE_DECODE;
     require(it.Flags & !known == 0, CUDA_ERROR_NOT_SUPPORTED)?;
     let (size, is_layered) = ([it.Width, it.Height, it.Depth], it.Flags & CUDA_ARRAY3D_LAYERED != 0);
     let ranges = match (is_layered, it.Depth) {

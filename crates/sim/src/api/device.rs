@@ -210,9 +210,11 @@ pub unsafe fn cuCtxDisablePeerAccess(peer: CUcontext) -> Result {
     require(lock(&current()?.settings).peers.remove(&peer.addr()), CUDA_ERROR_PEER_ACCESS_NOT_ENABLED)
 }
 
-/// It needs NVIDIA's multi-process service.
-pub unsafe fn cuCtxGetExecAffinity(_: *mut CUexecAffinityParam, _: CUexecAffinityType) -> Result {
-    current().and(Err(CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY))
+pub unsafe fn cuCtxGetExecAffinity(out: *mut CUexecAffinityParam, kind: CUexecAffinityType) -> Result {
+    current().and(require(kind == CU_EXEC_AFFINITY_TYPE_SM_COUNT, CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY))?;
+    let mut affinity = CUexecAffinityParam { type_: kind, ..Default::default() };
+    affinity.param.smCount.val = crate::device::MULTIPROCESSORS as c_uint;
+    put(out, affinity)
 }
 
 /// A kernel's atomics work alike on every device's memory.

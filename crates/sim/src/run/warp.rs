@@ -475,7 +475,7 @@ fn active(values: &Row, mask: u32) -> Row {
 
 /// The generic address, size and shift of the aligned pieces that make up one word of a place in a frame.
 fn pieces(frame: Frame, place: Param, offset: usize) -> impl Iterator<Item = (u64, usize, usize)> {
-    let (start, len) = (frame.local + place.offset + offset, (place.len_bytes - offset).min(8));
+    let (start, len) = (frame.local + place.offset + offset, place.len_bytes.saturating_sub(offset).min(8));
     let size = 1 << (start | len | 8).trailing_zeros();
     (0..len).step_by(size).map(move |at| (LOCAL_WINDOW + (start + at) as u64, size, 8 * at))
 }
