@@ -45,7 +45,7 @@ CASE(nccl_without_peer_access_is_refused, "outboard") {
   void *channel = mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   Capture errors(STDERR_FILENO);
   FAILS(cudaHostRegister(channel, 4096, cudaHostRegisterMapped), cudaErrorNotSupported);
-  EQ(count_of(errors.finish(), "NCCL"), 1);
+  EQ(count_of(errors.finish(), "NCCL cannot connect"), 1);
 }
 
 CASE(log_is_empty_and_nothing_is_atomic_with_the_host, "outboard") {
