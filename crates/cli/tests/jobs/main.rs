@@ -6,6 +6,7 @@ mod examples;
 mod faults;
 mod inputs;
 mod map;
+mod ranks;
 mod records;
 mod support;
 #[allow(dead_code)]
