@@ -74,6 +74,10 @@ class Pod:
         wait_for(f"{self.name} answers", lambda: len(self.answers()) >= before + len(orders.split()))
         return self.answers()[before:]
 
+    def crash(self) -> None:
+        """Aborts the program, and waits until the kubelet has started its container again."""
+        assert self.ask("unknown") == ["ok"]
+
     def ready(self) -> "Pod":
         wait_for(f"{self.name}'s program starts", self.answers)
         assert self.answers() == ["ok"], self.answers()

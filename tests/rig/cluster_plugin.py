@@ -92,9 +92,7 @@ def annotations_set_a_limit_and_a_weight_that_the_pod_cannot_change(site: Site) 
     }
 
     pod.kubectl("annotate", "--overwrite", "outboard.dev/memory=200Mi")
-    before = len(pod.answers())
-    pod.tell("end")
-    wait_for("its container has started again", lambda: pod.answers()[before:] == ["ok"])
+    pod.crash()
     assert pod.ask("memory") == ["64 64 ok"] and "pod:team/other" in site.sessions()
 
 
@@ -245,7 +243,7 @@ def a_node_without_gpus_reaches_servers_in_and_outside_the_cluster(site: Site) -
         site.system("patch", "daemonset/outboard-plugin", "--type=json", f"--patch={json.dumps(name)}")
         site.await_plugin((GPUS + 1) * SHARES)
 
-        pod = site.start("far", "puppet", gpus=GPUS + 1).ready()
+        pod = site.start("far", "OUTBOARD_KEEP=1h puppet", gpus=GPUS + 1, restartPolicy="Always").ready()
         assert pod.ask("memory hold=64 check use=2 hold=64 hold=96") == [
             "128 128 ok",
             "ok",
@@ -260,6 +258,9 @@ def a_node_without_gpus_reaches_servers_in_and_outside_the_cluster(site: Site) -
             "tls",
             "tls",
         )
+
+        pod.crash()
+        wait_for("the crashed container's memory is free", lambda: pod.ask("use=2 hold=96") == ["ok", "ok"])
 
         old = site.own_pod("server")
         site.system("delete", "pod", old["metadata"]["name"])

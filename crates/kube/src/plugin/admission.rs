@@ -90,7 +90,11 @@ impl Plugin {
             "the plugin's records of it are gone from the node; delete the pod, and make it again"
         );
         for (id, grant) in own {
-            let holder = grant.holder.clone().map_or_else(|| self.new_holder(&grants, shares, pod), Ok)?;
+            let mut holder = grant.holder.clone().map_or_else(|| self.new_holder(&grants, shares, pod), Ok)?;
+            // New ones for every start. That ends the sessions that a crashed container has left on other nodes, which
+            // would wait for it to come back and meanwhile count against the pod's limit.
+            let token = |gpu: &GpuId| Ok((gpu.server.clone(), hex(&outboard_pool::random::<24>()?)));
+            holder.tokens = holder.gpus.iter().map(token).collect::<Result<_>>()?;
             grants.save(&id, Grant { holder: Some(holder.clone()), ..grant })?;
             self.write_pool(&grants, &id, &holder)?;
             servers.extend(holder.tokens.into_keys());
@@ -103,8 +107,6 @@ impl Plugin {
         let settled = grants.holders().find(|(_, holder)| holder.uid == pod.uid).map(|(_, holder)| holder.terms);
         let terms = settled.map_or_else(|| self.settings.policy.terms(&pod.annotations), Ok)?;
         let gpus = shares::distinct(shares, &self.loads())?;
-        let token = |gpu: &GpuId| Ok((gpu.server.clone(), hex(&outboard_pool::random::<24>()?)));
-        let tokens = gpus.iter().map(token).collect::<Result<_>>()?;
         let named: Vec<_> = gpus.iter().map(|gpu| format!("GPU {} of {}", gpu.index, gpu.server)).collect();
         log::info!("pod {}/{} gets {}", pod.namespace, pod.name, named.join(", "));
         Ok(Holder {
@@ -113,7 +115,7 @@ impl Plugin {
             uid: pod.uid.clone(),
             terms,
             gpus,
-            tokens,
+            tokens: Default::default(),
         })
     }
 }
