@@ -228,9 +228,8 @@ def a_node_without_gpus_reaches_servers_in_and_outside_the_cluster(site: Site) -
         wait_for("it listens", lambda: "Listening on" in outside.output())
         address = run_tool([site.program, "token", "create", "cluster", "--issuer", state]).strip()
         site.system("create", "secret", "generic", "outside", f"--from-literal=addresses={address}")
-        # The node has a server, so by default it would offer no other.
-        site.install("plugin.externalServersSecret=outside")
         site.install("plugin.externalServersSecret=outside", "plugin.offer=all", "plugin.shares=1", shares=GPUS + 1)
+        # The node has a server, so by default it offers no other.
         site.install("plugin.externalServersSecret=outside", "plugin.defaultMemory=128M")
         # There is only one node, so the plugin is told that it is on another.
         name = [
@@ -288,7 +287,7 @@ def the_chart_has_few_privileges_and_refuses_bad_values(site: Site) -> None:
         account = f"--as=system:serviceaccount:{SYSTEM}:outboard-plugin"
         rules = site.cluster.kubectl("auth", "can-i", "--list", f"--namespace={namespace}", account)
         own = re.findall(r"(?m)^(?!selfsubject|Resources)(\S+) .*\[(.*)\]$", rules)
-        assert sorted(own) == [("pods", verb) for verb in verbs], rules
+        assert sorted((kind, it) for kind, its in own for it in its.split()) == [("pods", it) for it in verbs], rules
 
     real = site.helm("template", "real", str(CHART), "--set=metrics.serviceMonitor.enabled=true,server.hostPort=true")
     assert all(part in real for part in ('runtimeClassName: "nvidia"', "kind: ServiceMonitor", "hostPort: 7462"))

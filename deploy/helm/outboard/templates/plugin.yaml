@@ -39,7 +39,6 @@ spec:
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - {name: OUTBOARD_LOG, value: info}
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
             {{- if .Values.server.enabled }}
             - name: FINGERPRINT
