@@ -3,7 +3,7 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::{env, fs};
 
 const LIBRARIES: &[Library] = &[
@@ -19,7 +19,16 @@ struct Library {
     name: &'static str,
 }
 
+/// Without it, aws-lc gathers CPU jitter for 10-50 ms in each process that opens a connection.
+const NO_JITTER: &str = "AWS_LC_SYS_NO_JITTER_ENTROPY";
+
 fn main() {
+    if !env::var("TARGET").is_ok_and(|target| target.ends_with("-linux-gnu")) {
+        return println!(
+            "cargo::error=Outboard and CUDA programs need Linux with glibc. On a Mac, on Windows or with musl \
+             (Alpine), build it in a container such as Debian; see docs/install.md"
+        );
+    }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     println!("cargo::rerun-if-env-changed=OUTBOARD_CLIENT_DIR");
     let prebuilt = env::var_os("OUTBOARD_CLIENT_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
@@ -61,9 +70,34 @@ fn build(out: &Path) -> PathBuf {
     cargo.arg("--target-dir").arg(&target_dir).env("CARGO_BUILD_BUILD_DIR", &target_dir);
     // Under clippy these would lint the libraries, and make the next plain build start over.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env_remove("CLIPPY_ARGS");
-    assert!(cargo.status().expect("cargo can be run").success(), "the client libraries did not build");
+    cargo.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
+    let built = cargo.output().expect("cargo can be run");
+    assert!(built.status.success(), "the client libraries did not build");
+    println!("cargo::rerun-if-env-changed={NO_JITTER}");
+    if env::var_os(NO_JITTER).is_none() {
+        link_same_cryptography(&String::from_utf8_lossy(&built.stdout), out);
+    }
     ["Cargo.toml", "Cargo.lock"].iter().for_each(|name| watch(&workspace().join(name)));
     target_dir.join(target).join(folder)
+}
+
+/// `cargo install --git` ignores `.cargo/config.toml`, which sets [`NO_JITTER`]. The libraries' cargo does read it, so
+/// the program links the aws-lc that was built for them. Taken whole, it leaves nothing to be taken from the other.
+fn link_same_cryptography(messages: &str, out: &Path) {
+    let folder = messages.lines().filter(|line| line.contains("#aws-lc-sys@")).find_map(|line| {
+        let (_, rest) = line.split_once(r#""out_dir":""#)?;
+        Some(rest.split_once('"')?.0)
+    });
+    let files = folder.into_iter().flat_map(fs::read_dir).flatten().flatten();
+    match files.map(|file| file.path()).find(|path| path.to_string_lossy().ends_with("_crypto.a")) {
+        Some(archive) => {
+            // Under its own name, the linker would find the other one first.
+            fs::copy(archive, out.join("libcrypto_without_jitter.a")).expect("OUT_DIR is writable");
+            println!("cargo::rustc-link-search=native={}", out.display());
+            println!("cargo::rustc-link-lib=static:+whole-archive=crypto_without_jitter");
+        }
+        None => println!("cargo::warning=connections will open more slowly; build with {NO_JITTER}=1"),
+    }
 }
 
 /// Watches every source in cargo's Makefile rule for a library, and the manifests beside them.
