@@ -72,6 +72,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(driver) = real_driver(machine).filter(|_| !args.hide_driver) {
         bail!("{} is NVIDIA's driver; use `outboard run`, or give --hide-driver to hide it", driver.display());
     }
+    ensure!(
+        !has_only_musl(machine),
+        "{} has musl, as Alpine does. Outboard and CUDA programs need glibc; use an image such as Debian or Ubuntu",
+        machine.display()
+    );
     let files = place.files(args.hide_driver, before.as_ref())?;
     for (path, ..) in &files {
         let ours = before.as_ref().is_some_and(|record| record.files.contains(path));
@@ -236,6 +241,13 @@ impl Place {
 fn ldconfig(root: &Path, flag: &str) -> std::io::Result<std::process::Output> {
     let program = ["/sbin/ldconfig", "/usr/sbin/ldconfig"].into_iter().find(|path| Path::new(path).exists());
     Command::new(program.unwrap_or("ldconfig")).arg("-r").arg(root).arg(flag).output()
+}
+
+fn has_only_musl(root: &Path) -> bool {
+    // In an image these may be links that lead nowhere from here.
+    let has = |path: &str| root.join(path).symlink_metadata().is_ok();
+    let glibc = ["lib64/ld-linux-x86-64.so.2", "lib/ld-linux-aarch64.so.1"];
+    has(&format!("lib/ld-musl-{}.so.1", std::env::consts::ARCH)) && !glibc.into_iter().any(has)
 }
 
 /// A `libcuda.so.1` below `root` that programs would load and that is not ours.

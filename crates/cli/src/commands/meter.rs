@@ -78,12 +78,8 @@ struct Nvml {
 impl Nvml {
     /// `None` unless NVIDIA's library is there and knows one of the GPUs.
     fn open(uuids: &[[u8; 16]]) -> Option<Nvml> {
-        // SAFETY: the library that the operator installed under this name is trusted, as the driver is.
-        let library = unsafe { Library::new("libnvidia-ml.so.1") }.ok()?;
-        // SAFETY: the symbol is only looked for. Our own library would ask this server, and wait for itself.
-        if unsafe { library.get::<*const ()>("outboardRelease") }.is_ok() {
-            return None;
-        }
+        // Our own library would ask this server, and wait for itself.
+        let library = outboard_worker::load_nvidia_library("libnvidia-ml.so.1", "outboardRelease").ok()?;
         let mut nvml = Nvml { library, devices: Vec::new() };
         // SAFETY: the call takes nothing.
         unsafe { nvml.call("nvmlInit_v2", &[]) }.eq(&NVML_SUCCESS).then_some(())?;
