@@ -7,6 +7,16 @@ use serde_json::{Value, json};
 use crate::watch::holder;
 use crate::world::*;
 
+fn world_with_curl() -> Option<World> {
+    let world = World::new();
+    if !world.command("sh").args(["-c", "command -v curl"]).end().status.success() {
+        assert!(std::env::var_os("CI").is_none(), "CI needs curl; install it");
+        eprintln!("skipped: there is no curl");
+        return None;
+    }
+    Some(world)
+}
+
 /// The status, the headers and the body.
 fn curl(world: &World, arguments: &[&str]) -> (u16, String, String) {
     let answer = world.command("curl").args(["-qsSi", "--noproxy", "*"]).args(arguments).ok();
@@ -54,7 +64,7 @@ fn assert_fits(value: &Value, schema: &Value, document: &Value) {
 
 #[test]
 fn every_route_answers_as_the_openapi_document_says_and_needs_the_token_it_says() {
-    let world = World::new();
+    let Some(world) = world_with_curl() else { return };
     let server = world.serve("s", "--simulate 2");
     let (_ada, address) = holder(&world, &server, "ada", 64, "train");
     let document: Value = serde_json::from_str(&call(&world, &server, "", "GET", "/openapi.json").1).unwrap();
@@ -77,7 +87,7 @@ fn every_route_answers_as_the_openapi_document_says_and_needs_the_token_it_says(
 
 #[test]
 fn over_http_a_tenant_sees_and_ends_only_its_own_and_an_operator_everything() {
-    let world = World::new();
+    let Some(world) = world_with_curl() else { return };
     let server = world.serve("s", "--simulate 1");
     let (_ada, ada) = holder(&world, &server, "ada", 64, "train\"} 1\nforged");
     let (mut ben, _) = holder(&world, &server, "ben", 32, "infer");
@@ -110,7 +120,7 @@ fn over_http_a_tenant_sees_and_ends_only_its_own_and_an_operator_everything() {
 
 #[test]
 fn without_tls_a_token_and_the_page_stay_on_this_host() {
-    let world = World::new();
+    let Some(world) = world_with_curl() else { return };
     let server = world.serve("s", "--simulate 1 --advertise gpu.example");
     let address = server.token("ada");
     let plain = |host: &str, path: &str, more: &[&str]| {
@@ -133,7 +143,7 @@ fn without_tls_a_token_and_the_page_stay_on_this_host() {
 
 #[test]
 fn health_follows_draining_and_bad_requests_are_told_why() {
-    let world = World::new();
+    let Some(world) = world_with_curl() else { return };
     let server = world.serve("s", "--simulate 1");
     let address = server.token("ada");
     let ask = |method, path| call(&world, &server, &address, method, path);
