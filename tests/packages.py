@@ -9,7 +9,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rig import TARGET_DIR, RigError, containers, packages_clients, packages_installs, packages_programs
+from rig import (
+    TARGET_DIR,
+    RigError,
+    containers,
+    packages_clients,
+    packages_installs,
+    packages_programs,
+    packages_release,
+)
 from rig.cases import Case
 from rig.runner import Options, run_cases
 from rig.targets import LINKS
@@ -51,7 +59,9 @@ def main() -> int:
         programs = packages_programs.for_containers(arguments.arch)
         mounts = [f"--volume={arguments.dist.resolve()}:/dist:ro", f"--volume={programs}:/programs:ro"]
         clients = chosen(packages_clients.cases(mounts, aarch64, arguments.arch, arguments.filters))
-        installs = chosen(packages_installs.cases(mounts, arguments.git))
+        installs = chosen(
+            packages_installs.cases(mounts, arguments.git) + packages_release.cases(arguments.dist, mounts)
+        )
         if not clients and not installs:
             raise RigError("no case matches")
         options = Options([arguments.on], list(LINKS), native / "bin/outboard", [], 2, 300, arguments.verbose, None)

@@ -23,7 +23,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/tools
-      - run: apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core openssh-server
+      - run: apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core openssh-server groff-base zsh fish
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE" && rustup component add clippy rustfmt
       - run: cargo fmt --all --check
       - run: cargo clippy --workspace --all-targets --locked -- -D warnings

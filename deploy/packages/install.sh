@@ -56,8 +56,10 @@ main() {
   sum=$(cd "$stage" && sha256sum "$name.tar.gz")
   grep -qxF "$sum" "$stage/SHA256SUMS" || fail "$name.tar.gz does not match its checksum; download it again"
   tar -xzf "$stage/$name.tar.gz" -C "$stage"
-  [ -x "$stage/$name/bin/outboard" ] || fail "$prefix is mounted noexec, so programs cannot run there; $elsewhere"
-  installed=$("$stage/$name/bin/outboard" --version) || fail "the program does not run here; it needs glibc 2.17 or later"
+  installed=$("$stage/$name/bin/outboard" --version 2>&1) || case $? in
+    126) fail "$prefix is mounted noexec, so programs cannot run there; $elsewhere" ;;
+    *) fail "the program does not run here ($installed); it needs glibc 2.17 or later" ;;
+  esac
 
   (cd "$stage/$name" && find . -type f) | while read -r file; do
     mkdir -p "$prefix/${file%/*}"

@@ -61,11 +61,11 @@ def write_installer(url: str) -> Path:
     return path
 
 
-def write_checksums() -> Path:
-    files = sorted(file for file in FOLDER.iterdir() if file.name != CHECKSUMS)
+def write_checksums(folder: Path) -> Path:
+    files = sorted(file for file in folder.iterdir() if file.name != CHECKSUMS)
     lines = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n" for file in files]
-    (FOLDER / CHECKSUMS).write_text("".join(lines))
-    return FOLDER / CHECKSUMS
+    (folder / CHECKSUMS).write_text("".join(lines))
+    return folder / CHECKSUMS
 
 
 def make(architectures: list[str], url: str) -> None:
@@ -76,7 +76,7 @@ def make(architectures: list[str], url: str) -> None:
     for old in FOLDER.iterdir():
         old.unlink()
     files = [kind(release, built) for built in builds for kind in formats.ALL]
-    print(*files, write_installer(url), write_checksums(), sep="\n")
+    print(*files, write_installer(url), write_checksums(FOLDER), sep="\n")
 
 
 def check_workflows() -> None:
@@ -94,11 +94,12 @@ def parse_arguments() -> argparse.Namespace:
         job.add_argument("--arch", action="append", choices=ARCHITECTURES, help="only this one (default: all)")
     dist.add_argument("--url", default="", help="where the files will be published, for install.sh to fetch them")
     dist.add_argument("--tag", help="fail unless this is the version's tag, such as v1.2.3")
+    image.add_argument("--dist", type=Path, default=FOLDER, help="the folder of the packages")
     image.add_argument("--repository", default="outboard", help="they are called NAME/server and NAME/client")
     image.add_argument("--base", help="the image that they start from (default: the Dockerfile's)")
     image.add_argument("--save", action="store_true", help="add them to the packages, as files for `docker load`")
     image.add_argument("--push", action="store_true", help="publish them, with all architectures under the version")
-    jobs.add_parser("licences")
+    jobs.add_parser("licences").add_argument("--workspace", type=Path, default=ROOT, help="check another one")
     jobs.add_parser("workflows")
     return parser.parse_args()
 
@@ -114,14 +115,14 @@ def main() -> None:
         # Registries take only lower case, and the names of GitHub's repositories need not be.
         repository = arguments.repository.lower()
         for architecture in architectures:
-            images.build(FOLDER, version(), architecture, repository, arguments.base)
+            images.build(arguments.dist, version(), architecture, repository, arguments.base)
             if arguments.save:
-                images.save(FOLDER, version(), architecture, repository)
-                write_checksums()
+                images.save(arguments.dist, version(), architecture, repository)
+                write_checksums(arguments.dist)
         if arguments.push:
             images.push(version(), architectures, repository)
     elif arguments.job == "licences":
-        print(licences.check())
+        print(licences.check(arguments.workspace))
     else:
         check_workflows()
 
