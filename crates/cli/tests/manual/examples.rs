@@ -26,7 +26,6 @@ const OUT_OF_REACH: &[&str] = &[
     " /",
     "=/",
     "--kubernetes",
-    "outboard cdi",
     "device-plugin",
     "hostfile",
     "tests/",
@@ -51,7 +50,8 @@ fn runnable(line: &str) -> Option<String> {
         "--listen" | "--advertise" => !pair[1].starts_with("127.0.0.1"),
         _ => false,
     });
-    let changes_the_machine = line.contains("outboard install") && !line.contains("--python .venv");
+    let changes_the_machine = line.contains("outboard install") && !line.contains("--python .venv")
+        || line.contains("outboard cdi") && !(line.contains("--output ~/") && line.contains("--dir ~/"));
     let allowed = PROGRAMS.contains(words.iter().find(|word| !word.contains('='))?);
     (allowed && !names_a_host && !changes_the_machine && !OUT_OF_REACH.iter().any(|it| line.contains(it)))
         .then_some(line)
@@ -89,7 +89,7 @@ fn the_examples_in_the_help_work() {
         lines.split("\n#").map(|it| (format!("{} --help", help.path), format!("#{it}"))).collect::<Vec<_>>()
     }));
     let unrun = ALL.iter().filter(|help| !ran.iter().any(|line| line.contains(&format!("outboard {}", help.path))));
-    assert_eq!(unrun.map(|help| &help.path).collect::<Vec<_>>(), ["cdi", "device-plugin", "hostfile", "man"]);
+    assert_eq!(unrun.map(|help| &help.path).collect::<Vec<_>>(), ["device-plugin", "hostfile", "man"]);
 }
 
 #[test]

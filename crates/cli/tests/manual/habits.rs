@@ -38,6 +38,7 @@ const USES: &[(&str, i32, Option<&str>)] = &[
     ("lib folder", 0, None),
     ("env", 0, None),
     ("install --python missing", 1, None),
+    ("cdi --output cdi.json --dir mounts", 0, None),
     ("completions bash", 0, None),
     ("man", 0, None),
     ("drain", 0, None),
@@ -46,7 +47,7 @@ const USES: &[(&str, i32, Option<&str>)] = &[
 ];
 
 /// These need a container engine or a cluster, and have tests of their own.
-const ELSEWHERE: &[&str] = &["cdi", "device-plugin", "hostfile"];
+const ELSEWHERE: &[&str] = &["device-plugin", "hostfile"];
 
 /// Stops the server that a test has detached.
 pub struct Detached(pub World);
