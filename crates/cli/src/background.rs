@@ -5,6 +5,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
@@ -21,6 +22,18 @@ const MAX_TEMPORARY_PATH_BYTES: usize = 70;
 
 pub fn this_program() -> Result<Command> {
     Ok(Command::new(std::env::current_exe().context("cannot find this program's own file")?))
+}
+
+/// A hidden command of this program, for a server to start. It finds NVIDIA's libraries, and never ours.
+pub fn beside_the_driver(hidden_command: &str) -> Command {
+    // Not the file's name, under which there may by now be another release.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("outboard").arg(hidden_command);
+    match crate::libraries::search_path_without_ours() {
+        Some(path) => command.env("LD_LIBRARY_PATH", path),
+        None => command.env_remove("LD_LIBRARY_PATH"),
+    };
+    command
 }
 
 /// Leaves the terminal and the process group, and closes what the starter left open. It must come first in `main`.

@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use outboard_link::Endpoint;
 use outboard_pool::servers::Tunnel;
+use outboard_pool::text::shell_quoted;
 pub use tunnel::{close_tunnel, keep_open, open_tunnels};
 
 use crate::commands::enrol::{self, Enrolment};
@@ -19,10 +20,6 @@ pub struct Machine {
     pub ssh: Vec<String>,
     /// `ssh://[USER@]HOST[:PORT]`.
     pub destination: String,
-}
-
-fn quote(word: &str) -> String {
-    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 impl Machine {
@@ -51,7 +48,7 @@ impl Machine {
     /// Copies this program to `folder`, starts a server unless one runs, and makes a token. It logs in only once.
     pub fn enrol(&self, folder: &str, name: &str, serve_arguments: &[String]) -> Result<Enrolment> {
         let machine = format!("Linux {}", std::env::consts::ARCH);
-        let arguments: Vec<_> = serve_arguments.iter().map(|word| quote(word)).collect();
+        let arguments: Vec<_> = serve_arguments.iter().map(|word| shell_quoted(word)).collect();
         let script = format!(
             "set -e; umask 077; kind=$(uname -sm); \
              if [ \"$kind\" != '{machine}' ]; then \
@@ -62,12 +59,15 @@ impl Machine {
              exit 1; fi; \
              d={}; mkdir -p \"$d\"; cat > \"$d/.new$$\"; chmod 700 \"$d/.new$$\"; mv \"$d/.new$$\" \"$d/outboard\"; \
              exec \"$d/outboard\" enrol {} -- {}",
-            quote(folder),
-            quote(name),
+            shell_quoted(folder),
+            shell_quoted(name),
             arguments.join(" ")
         );
         let mut command = self.command(&["-T"]);
-        command.arg(format!("sh -c {}", quote(&script))).stdin(File::open("/proc/self/exe")?).stderr(Stdio::inherit());
+        command
+            .arg(format!("sh -c {}", shell_quoted(&script)))
+            .stdin(File::open("/proc/self/exe")?)
+            .stderr(Stdio::inherit());
         let output = command.output().context("cannot run ssh; install OpenSSH's client, or name it with --ssh")?;
         // A login script may print too.
         let printed = String::from_utf8_lossy(&output.stdout);

@@ -30,7 +30,6 @@ pub mod meter;
 pub mod ps;
 pub mod run;
 pub mod serve;
-pub mod serve_sharing;
 pub mod servers;
 pub mod smi;
 pub mod stop;

@@ -1,20 +1,25 @@
 //! `outboard serve`.
 
-use std::ffi::OsString;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+mod advertise;
+mod gpus;
+mod sharing;
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use log::LevelFilter;
-use outboard_link::Endpoint;
 use outboard_pool::units::{Size, parse_duration, show_bytes};
-use outboard_server::channel::{Layers, Sandbox, Setup, Simulation};
+use outboard_server::channel::{Layers, Sandbox, Setup};
 use outboard_server::state_dir::StateDir;
 use outboard_server::{Config, DEFAULT_PORT, Limits, Server};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use self::advertise::reachable;
+pub use self::advertise::{Advertised, parse_advertise};
+pub use self::gpus::Gpus;
 use crate::background::{self, Report};
 use crate::output;
 use crate::target::Local;
@@ -33,7 +38,7 @@ pub struct Args {
     #[command(flatten)]
     gpus: Gpus,
     #[command(flatten)]
-    sharing: super::serve_sharing::Args,
+    sharing: sharing::Args,
     #[command(flatten)]
     pub local: Local,
     /// Run workers without privileges, under Landlock and seccomp; auto gives up what this machine does not allow
@@ -64,23 +69,6 @@ pub struct Args {
     role: Option<Role>,
 }
 
-/// What a server offers. `run` takes these too, for its private server.
-#[derive(clap::Args, Default)]
-pub struct Gpus {
-    /// Use N simulated GPUs, which run on the CPU, and no real ones
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
-    pub simulate: Option<u8>,
-    /// How much of each GPU to use, such as 20G or 50% [default: what is free]; a simulated GPU's size [default: 4G]
-    #[arg(long, value_name = "SIZE")]
-    pub gpu_memory: Option<Size>,
-    /// The simulated GPUs' compute capability, such as 8.6 or sm_86 [default: 9.0]
-    #[arg(long, value_name = "ARCH", requires = "simulate", value_parser = parse_architecture)]
-    pub simulate_arch: Option<(u32, u32)>,
-    /// For Outboard's developers: accept kernels that the simulator cannot run, and skip them. Results will be wrong
-    #[arg(long, requires = "simulate")]
-    pub skip_unknown_kernels: bool,
-}
-
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Switch {
     Auto,
@@ -95,58 +83,10 @@ enum Role {
     Private,
 }
 
-#[derive(Clone)]
-pub struct Advertised {
-    host: String,
-    port: Option<u16>,
-}
-
-impl Advertised {
-    pub fn or_port(&self, port: u16) -> Endpoint {
-        Endpoint { host: self.host.clone(), port: self.port.unwrap_or(port) }
-    }
-}
-
-pub fn parse_advertise(text: &str) -> Result<Advertised, outboard_link::AddressError> {
-    let bare = format!("{text}:1").parse().map(|Endpoint { host, .. }| Advertised { host, port: None });
-    bare.or_else(|_| text.parse().map(|Endpoint { host, port }| Advertised { host, port: Some(port) }))
-}
-
 fn parse_listen(text: &str) -> Result<SocketAddr, String> {
     let text = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
     let found = text.to_socket_addrs().map_err(|error| format!("{error}; write it like 0.0.0.0:{DEFAULT_PORT}"))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address".into())
-}
-
-fn parse_architecture(text: &str) -> Result<(u32, u32), &'static str> {
-    let digits = text.trim_start_matches("sm_");
-    let parts = digits.split_once('.').or_else(|| digits.split_at_checked(digits.len().checked_sub(1)?));
-    let numbers = parts.and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?)));
-    numbers.filter(|(major, minor)| (5..100).contains(major) && *minor < 10).ok_or("write it like 8.6 or sm_86")
-}
-
-impl Gpus {
-    /// These settings as the arguments of another `serve`.
-    pub fn arguments(&self) -> Vec<OsString> {
-        let given = [
-            self.simulate.map(|count| format!("--simulate={count}")),
-            self.gpu_memory.map(|size| format!("--gpu-memory={}", size.exact())),
-            self.simulate_arch.map(|(major, minor)| format!("--simulate-arch={major}.{minor}")),
-            self.skip_unknown_kernels.then(|| "--skip-unknown-kernels".into()),
-        ];
-        given.into_iter().flatten().map(Into::into).collect()
-    }
-
-    fn simulation(&self) -> Option<Simulation> {
-        let default = outboard_sim::Config::default();
-        Some(Simulation {
-            devices: self.simulate?.into(),
-            memory_bytes: self.gpu_memory.map_or(default.memory_bytes, |size| size.of(default.memory_bytes)),
-            compute_capability: self.simulate_arch.unwrap_or(default.compute_capability),
-            identity: default.identity,
-            skip_unknown_kernels: self.skip_unknown_kernels,
-        })
-    }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -241,21 +181,6 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
     Ok(server)
 }
 
-/// What others are most likely to reach `bound` by: for a wildcard, the address on the way out of this machine.
-fn reachable(bound: SocketAddr) -> Endpoint {
-    if !bound.ip().is_unspecified() {
-        return bound.into();
-    }
-    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
-    let way_out =
-        routes.lines().find_map(|line| Some(line.split_once("\t00000000\t")?.0).filter(|it| !it.contains('\t')));
-    let usable =
-        |it: &if_addrs::Interface| !it.is_loopback() && !it.is_link_local() && (it.ip().is_ipv4() || bound.is_ipv6());
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter().filter(usable);
-    let best = interfaces.min_by_key(|it| (Some(it.name.as_str()) != way_out, it.ip().is_ipv6()));
-    SocketAddr::new(best.map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |it| it.ip()), bound.port()).into()
-}
-
 fn banner(server: &Server, state_dir: &StateDir) -> String {
     let gpus = server.gpus().into_iter().enumerate();
     let mut lines: Vec<_> =
@@ -279,26 +204,5 @@ fn parse_cache(text: &str) -> Result<u64, String> {
         Ok(Size::Bytes(bytes)) => Ok(bytes),
         Ok(Size::Percent(_)) => Err("a cache's size cannot be a share; write it like 16G".into()),
         Err(error) => Err(error.to_string()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn architectures_take_both_spellings() {
-        assert_eq!(["8.6", "sm_86", "120", "10.3"].map(parse_architecture), [(8, 6), (8, 6), (12, 0), (10, 3)].map(Ok));
-        assert!(["", "9", "sm_", "é", "8.66"].map(parse_architecture).iter().all(Result::is_err));
-    }
-
-    #[test]
-    fn an_advertised_port_is_optional() {
-        let advertised = |text| parse_advertise(text).map(|it| it.or_port(7).to_string()).ok();
-        assert_eq!(
-            ["h", "h:9", "[::1]", "[::1]:9"].map(advertised),
-            ["h:7", "h:9", "[::1]:7", "[::1]:9"].map(|it| Some(it.into()))
-        );
-        assert_eq!(["", "h:0", "::1"].map(advertised), [None, None, None]);
     }
 }

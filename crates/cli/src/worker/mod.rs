@@ -7,7 +7,6 @@ mod supervisor;
 mod trial;
 
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -20,9 +19,7 @@ use outboard_worker::{Driver, Grant, GrantedDevice};
 
 /// The command that a server starts a worker with.
 pub fn command(setup: &Setup) -> Command {
-    // Not the file's name, under which there may by now be another release.
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("outboard").arg("worker");
+    let mut command = crate::background::beside_the_driver("worker");
     // These are for clients. Blocking launches would also stop the thread that must never wait.
     for name in [servers::VARIABLE, job::DEVICES_VARIABLE, stats::FOLDER_VARIABLE, "CUDA_LAUNCH_BLOCKING"] {
         command.env_remove(name);
@@ -33,10 +30,6 @@ pub fn command(setup: &Setup) -> Command {
         // As nvidia-smi numbers them.
         command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
     }
-    match crate::libraries::search_path_without_ours() {
-        Some(path) => command.env("LD_LIBRARY_PATH", path),
-        None => command.env_remove("LD_LIBRARY_PATH"),
-    };
     command
 }
 
