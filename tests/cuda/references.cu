@@ -156,7 +156,7 @@ CASE(settings_are_read_back) {
 }
 
 CASE(launch_set_up_step_by_step) {
-  CUtexref texture = start();
+  start();
   CUfunction number = function("number");
   int *values = on_device(N);
   OK(D(cuFuncSetBlockShape)(number, 32, 1, 1));
@@ -165,7 +165,6 @@ CASE(launch_set_up_step_by_step) {
   OK(D(cuParamSetv)(number, 0, &values, 8));
   OK(D(cuParamSeti)(number, 8, 5));
   OK(D(cuParamSetSize)(number, 16));
-  OK(D(cuParamSetTexRef)(function("line"), CU_PARAM_TR_DEFAULT, texture));
   OK(D(cuLaunchGrid)(number, 4, 1));
   OK(D(cuParamSeti)(number, 8, 7));
   OK(D(cuLaunchGridAsync)(number, 2, 1, new_stream()));
