@@ -3,7 +3,6 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
@@ -17,13 +16,7 @@ use outboard_wire::nvml::{DriverVersions, FIELDS, Getter, MAX_ITEMS, Param, Read
 pub struct Args {}
 
 pub fn command() -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("outboard").arg("meter");
-    match crate::libraries::search_path_without_ours() {
-        Some(path) => command.env("LD_LIBRARY_PATH", path),
-        None => command.env_remove("LD_LIBRARY_PATH"),
-    };
-    command
+    crate::background::beside_the_driver("meter")
 }
 
 pub fn run(_: Args) -> Result<ExitCode> {
