@@ -2,7 +2,6 @@
 """Starts a one-node Kubernetes cluster, runs the cases that need one, and leaves nothing behind."""
 
 import argparse
-import signal
 import sys
 import time
 import traceback
@@ -16,6 +15,7 @@ from rig import (
     cluster_containers,
     cluster_plugin,
     cluster_sweeps,
+    exit_with,
     swarm,
     swarm_launchers,
     toolkits,
@@ -90,11 +90,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    # Unwind on SIGTERM as on Ctrl-C, so that the cluster's cgroups are removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(main())
-    except RigError as error:
-        sys.exit(f"tests/cluster.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    exit_with(main)

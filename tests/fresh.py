@@ -8,13 +8,11 @@ machine's network and certificates, to fetch crates and a CUDA compiler.
 import argparse
 import os
 import re
-import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from rig import TARGET_DIR, TESTS_DIR, RigError, containers
+from rig import TARGET_DIR, TESTS_DIR, RigError, containers, exit_with
 from rig.toolkits import run_tool
 
 PACKAGES = ["gcc", "g++", "libc6-dev", "python3", "python3-pip", "ca-certificates"]
@@ -55,11 +53,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    # Unwind on SIGTERM as on Ctrl-C, so that the container is removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(main())
-    except RigError as error:
-        sys.exit(f"tests/fresh.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    exit_with(main)

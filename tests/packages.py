@@ -4,8 +4,6 @@
 import argparse
 import dataclasses
 import platform
-import signal
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from rig import (
     TARGET_DIR,
     RigError,
     containers,
+    exit_with,
     packages_clients,
     packages_installs,
     packages_programs,
@@ -72,11 +71,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    # Unwind on SIGTERM as on Ctrl-C, so that containers are removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(main())
-    except RigError as error:
-        sys.exit(f"tests/packages.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    exit_with(main)

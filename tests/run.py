@@ -7,11 +7,9 @@ It needs Python's standard library, nvcc and a built `outboard` program, and nei
 import argparse
 import os
 import shlex
-import signal
-import sys
 from pathlib import Path
 
-from rig import TARGET_DIR, RigError, behaviour, matrix, toolkits
+from rig import TARGET_DIR, RigError, behaviour, exit_with, matrix, toolkits
 from rig.cases import Case
 from rig.runner import Options, run_cases
 from rig.targets import LINKS, WAYS, has_gpu
@@ -99,11 +97,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    # Unwind on SIGTERM as on Ctrl-C, so that servers and cases are stopped.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(main())
-    except RigError as error:
-        sys.exit(f"tests/run.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    exit_with(main)
