@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FallocateFlags, Mode, OFlags};
+use rustix::fs::{FallocateFlags, Mode};
 
 use crate::sessions::SessionKey;
 
@@ -48,8 +48,11 @@ pub struct Spill {
     pub fresh: Vec<(SessionKey, File)>,
 }
 
+/// A container's file system may have no unnamed files. The file then loses its name before anything is in it.
 fn create(folder: &Path) -> io::Result<File> {
-    Ok(rustix::fs::open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
+    let file = tempfile::tempfile_in(folder)?;
+    rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    Ok(file)
 }
 
 impl Spill {

@@ -148,12 +148,10 @@ fn what_host_memory_may_not_hold_spills_to_disk() {
         let server = world.serve(swap, &format!("{CARD} --swap {swap} --spill {folder}"));
         let mut clients = [(); 2].map(|()| start(&world, &server.unix, "plain=40 mapped=16"));
         take_turns(&server, &mut clients);
-        let written = |client| {
-            let counts = std::fs::read_dir(format!("/proc/{}/fd", server.worker_of(client))).unwrap().flatten();
-            let spilled = counts.filter(|file| file.path().read_link().is_ok_and(|to| to.starts_with(&folder)));
-            spilled.into_iter().any(|file| std::fs::read(file.path()).unwrap()[..4096].iter().any(|byte| *byte != 0))
-        };
-        assert!(clients.iter().any(written));
+        // The server holds the files too. Only root may look into a sandboxed worker.
+        let open = std::fs::read_dir(format!("/proc/{}/fd", server.process.pid())).unwrap().flatten();
+        let mut spilled = open.filter(|file| file.path().read_link().is_ok_and(|to| to.starts_with(&folder)));
+        assert!(spilled.any(|file| std::fs::read(file.path()).unwrap()[..4096].iter().any(|byte| *byte != 0)));
         assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
     }
 }
