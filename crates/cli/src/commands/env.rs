@@ -4,6 +4,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use outboard_pool::servers;
+use outboard_pool::text::shell_quoted;
 
 use super::run::{Wish, prepare};
 use crate::output;
@@ -24,7 +25,7 @@ pub fn run(Args { target, wanted }: Args) -> Result<ExitCode> {
     let known = servers::find().is_ok_and(|found| found == pool);
     let settings = shell.get_envs().filter(|(name, _)| !known || *name != servers::VARIABLE).map(|(name, value)| {
         let text = value.unwrap_or_default().to_str().with_context(|| format!("{} is not UTF-8", name.display()))?;
-        Ok(format!("export {}='{}'", name.display(), text.replace('\'', r"'\''")))
+        Ok(format!("export {}={}", name.display(), shell_quoted(text)))
     });
     output::line(settings.collect::<Result<Vec<_>>>()?.join("\n"))?;
     Ok(ExitCode::SUCCESS)

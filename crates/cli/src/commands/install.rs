@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
+use outboard_pool::text::shell_quoted;
 use serde::{Deserialize, Serialize};
 
 use crate::finding::{self, JAX_PLUGIN, JAX_PLUGIN_PATH};
@@ -160,8 +161,8 @@ impl Place {
         let system = if self.packages.is_some() { Path::new("/") } else { &self.base };
         let taken = self.base.join(&smi).exists() && before.is_none_or(|record| !record.files.contains(&smi));
         if !taken && !system.join("usr/bin/nvidia-smi").exists() {
-            let home = home.replace('\'', r"'\''");
-            let script = format!("#!/bin/sh\nLD_LIBRARY_PATH='{home}/lib' exec '{home}/outboard' smi \"$@\"\n");
+            let [libraries, program] = ["lib", "outboard"].map(|name| shell_quoted(&format!("{home}/{name}")));
+            let script = format!("#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {program} smi \"$@\"\n");
             files.push((smi, script.into(), 0o755));
             files.push((self.home.join("outboard"), fs::read("/proc/self/exe")?, 0o755));
         }

@@ -110,16 +110,7 @@ pub unsafe fn prepare(
         return Err(CUDA_ERROR_NOT_SUPPORTED);
     }
     let params = arguments(kernel, it.kernelParams, it.extra)?;
-    let launch = Launch {
-        function,
-        grid,
-        block,
-        cluster: None,
-        dynamic_shared_bytes,
-        cooperative: false,
-        updatable: None,
-        params,
-    };
+    let launch = Launch::plain(function, grid, block, dynamic_shared_bytes, params);
     Ok(Work::Kernel(Arc::new(attributes.apply(state, launch)?)))
 }
 

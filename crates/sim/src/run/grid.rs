@@ -51,6 +51,26 @@ fn coordinates(index: u64, size: [u32; 3]) -> [u64; 3] {
 }
 
 impl Launch {
+    /// With no attributes.
+    pub fn plain(
+        function: Arc<Function>,
+        grid: [u32; 3],
+        block: [u32; 3],
+        dynamic_shared_bytes: usize,
+        params: Vec<u64>,
+    ) -> Launch {
+        Launch {
+            function,
+            grid,
+            block,
+            cluster: None,
+            dynamic_shared_bytes,
+            cooperative: false,
+            updatable: None,
+            params,
+        }
+    }
+
     fn cluster_size(&self) -> [u32; 3] {
         self.cluster.unwrap_or([1; 3])
     }

@@ -99,16 +99,7 @@ fn prepare(env: &Env, [[address, _], grid, block, [shared_bytes, _]]: [[u64; 2];
         index,
         constants: Default::default(),
     });
-    let launch = Launch {
-        function,
-        grid,
-        block,
-        cluster: None,
-        dynamic_shared_bytes,
-        cooperative: false,
-        updatable: None,
-        params,
-    };
+    let launch = Launch::plain(function, grid, block, dynamic_shared_bytes, params);
     env.children().prepared.insert(buffer, launch);
     Ok(buffer)
 }
