@@ -11,6 +11,7 @@ mod engine;
 mod graph;
 mod ledger;
 mod number;
+mod plan;
 mod program;
 mod ptx;
 mod run;

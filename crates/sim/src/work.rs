@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use outboard_abi::cuda::*;
 
-use crate::graph::{Conditional, Plan};
+use crate::graph::Conditional;
 use crate::ledger::SharedEvent;
+use crate::plan::Plan;
 use crate::run::{Fault, Launch, Progress};
 use crate::space::{self, ALL_DEVICES, Space};
 use crate::state::Handle;

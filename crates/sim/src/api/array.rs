@@ -67,7 +67,7 @@ pub unsafe fn cuArray3DGetDescriptor_v2(descriptor: *mut CUDA_ARRAY3D_DESCRIPTOR
 /// Like the real one, it first waits for the work that may be using the array.
 pub unsafe fn cuArrayDestroy(array: CUarray) -> Result {
     let context = enter()?.arrays.get(array.addr())?.context;
-    let waited = super::device::cuCtxSynchronize_v2(context as CUcontext);
+    let waited = super::context::synchronize(context);
     let mut state = enter()?;
     state.arrays.remove(array.addr())?.planes.into_iter().for_each(|plane| _ = state.arrays.remove(plane));
     waited

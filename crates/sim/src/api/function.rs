@@ -1,7 +1,5 @@
-//! What functions and kernels say of themselves, their settings, and occupancy.
+//! What functions and kernels say of themselves, and their settings.
 
-use super::device::ordinal;
-use super::launch::Attributes;
 use super::*;
 use crate::code::Function;
 use crate::device::{self, *};
@@ -33,11 +31,11 @@ impl Subject {
         })
     }
 
-    fn of_either(state: &mut State, function: CUfunction) -> Result<Subject> {
+    pub fn of_either(state: &mut State, function: CUfunction) -> Result<Subject> {
         super::module::function(state, function.addr(), State::current).map(|function| Subject::of(&function))
     }
 
-    fn kernel(&self) -> &Kernel {
+    pub fn kernel(&self) -> &Kernel {
         &self.program.kernels[self.index]
     }
 
@@ -96,7 +94,7 @@ impl Subject {
             && dynamic_shared_bytes <= self.get(state, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)? as usize)
     }
 
-    fn occupancy(&self, state: &State, threads: u64, dynamic_shared_bytes: usize) -> Result<u32> {
+    pub fn occupancy(&self, state: &State, threads: u64, dynamic_shared_bytes: usize) -> Result<u32> {
         valid(threads > 0)?;
         if !self.admits(state, threads, dynamic_shared_bytes)? {
             return Ok(0);
@@ -104,7 +102,7 @@ impl Subject {
         Ok(blocks_per_multiprocessor(threads as u32, self.kernel().shared_bytes + dynamic_shared_bytes))
     }
 
-    fn largest_cluster(&self, state: &State) -> Result<u32> {
+    pub fn largest_cluster(&self, state: &State) -> Result<u32> {
         let beyond_portable = self.get(state, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)? != 0;
         Ok(if device::sm() < 90 { 1 } else { 8 << u32::from(beyond_portable) })
     }
@@ -135,10 +133,6 @@ fn only_kernel(kernel: CUkernel) -> Result<Subject> {
     Subject::of_kernel(&*enter()?, kernel.addr(), 0)
 }
 
-pub unsafe fn cuFuncLoad(function: CUfunction) -> Result {
-    only_function(function).map(drop)
-}
-
 pub unsafe fn cuFuncGetModule(module: *mut CUmodule, function: CUfunction) -> Result {
     put(module, enter()?.functions.get(function.addr())?.module as CUmodule)
 }
@@ -155,10 +149,6 @@ pub unsafe fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mu
     only_function(function)?.param_info(index, offset, len)
 }
 
-pub unsafe fn cuKernelGetParamInfo(kernel: CUkernel, index: usize, offset: *mut usize, len: *mut usize) -> Result {
-    only_kernel(kernel)?.param_info(index, offset, len)
-}
-
 pub unsafe fn cuFuncGetAttribute(value: *mut c_int, attribute: CUfunction_attribute, function: CUfunction) -> Result {
     let mut state = enter()?;
     put(value, Subject::of_either(&mut state, function)?.get(&state, attribute)?)
@@ -169,140 +159,12 @@ pub unsafe fn cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_att
     Subject::of_either(&mut state, function)?.set(&mut state, attribute, value)
 }
 
-pub unsafe fn cuKernelGetAttribute(
-    value: *mut c_int,
-    attribute: CUfunction_attribute,
-    kernel: CUkernel,
-    device: CUdevice,
-) -> Result {
-    let state = enter()?;
-    put(value, Subject::of_kernel(&state, kernel.addr(), ordinal(device)?)?.get(&state, attribute)?)
-}
-
-pub unsafe fn cuKernelSetAttribute(
-    attribute: CUfunction_attribute,
-    value: c_int,
-    kernel: CUkernel,
-    device: CUdevice,
-) -> Result {
-    let mut state = enter()?;
-    Subject::of_kernel(&state, kernel.addr(), ordinal(device)?)?.set(&mut state, attribute, value)
-}
-
 // There are no caches or banks to configure.
 
 pub unsafe fn cuFuncSetCacheConfig(function: CUfunction, cache: CUfunc_cache) -> Result {
     Subject::of_either(&mut *enter()?, function).and(valid(cache <= CU_FUNC_CACHE_PREFER_EQUAL))
 }
 
-pub unsafe fn cuKernelSetCacheConfig(kernel: CUkernel, cache: CUfunc_cache, device: CUdevice) -> Result {
-    only_kernel(kernel).and(ordinal(device)).and(valid(cache <= CU_FUNC_CACHE_PREFER_EQUAL))
-}
-
 pub unsafe fn cuFuncSetSharedMemConfig(function: CUfunction, banks: CUsharedconfig) -> Result {
     Subject::of_either(&mut *enter()?, function).and(valid(banks <= CU_SHARED_MEM_CONFIG_EIGHT_BYTE_BANK_SIZE))
-}
-
-pub unsafe fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
-    blocks: *mut c_int,
-    function: CUfunction,
-    threads: c_int,
-    shared: usize,
-) -> Result {
-    let mut state = enter()?;
-    put(blocks, Subject::of_either(&mut state, function)?.occupancy(&state, threads.max(0) as u64, shared)? as c_int)
-}
-
-pub unsafe fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
-    blocks: *mut c_int,
-    function: CUfunction,
-    threads: c_int,
-    shared: usize,
-    flags: c_uint,
-) -> Result {
-    valid(flags <= CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE)?;
-    cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared)
-}
-
-pub unsafe fn cuOccupancyMaxPotentialBlockSize(
-    grid: *mut c_int,
-    block: *mut c_int,
-    function: CUfunction,
-    shared_for: CUoccupancyB2DSize,
-    shared: usize,
-    limit: c_int,
-) -> Result {
-    let mut most = 0;
-    valid(limit >= 0)
-        .and_then(|()| cuFuncGetAttribute(&mut most, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function))?;
-    let (most, mut best) = (if limit > 0 { limit.min(most) } else { most }, (0, 0));
-    for threads in (1..=(most + 31) / 32).rev().map(|warps| most.min(warps * 32)) {
-        let (mut blocks, shared) = (0, shared_for.map_or(shared, |shared_for| shared_for(threads)));
-        cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function, threads, shared)?;
-        if blocks * threads > best.0 * best.1 {
-            best = (blocks, threads);
-        }
-    }
-    put(grid, best.0 * MULTIPROCESSORS as c_int).and_then(|()| put(block, best.1))
-}
-
-pub unsafe fn cuOccupancyMaxPotentialBlockSizeWithFlags(
-    grid: *mut c_int,
-    block: *mut c_int,
-    function: CUfunction,
-    shared_for: CUoccupancyB2DSize,
-    shared: usize,
-    limit: c_int,
-    flags: c_uint,
-) -> Result {
-    valid(flags <= CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE)?;
-    cuOccupancyMaxPotentialBlockSize(grid, block, function, shared_for, shared, limit)
-}
-
-pub unsafe fn cuOccupancyAvailableDynamicSMemPerBlock(
-    shared: *mut usize,
-    function: CUfunction,
-    blocks: c_int,
-    threads: c_int,
-) -> Result {
-    let mut state = enter()?;
-    let subject = Subject::of_either(&mut state, function)?;
-    valid((1..=subject.occupancy(&state, threads.max(0) as u64, 0)? as c_int).contains(&blocks))?;
-    let share = SHARED_BYTES_PER_MULTIPROCESSOR / blocks as usize / 128 * 128 - 1024 - subject.kernel().shared_bytes;
-    put(shared, share.min(subject.get(&state, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)? as usize))
-}
-
-/// How many blocks of a launch the device holds.
-fn capacity(state: &State, subject: &Subject, config: &CUlaunchConfig) -> Result<u32> {
-    let threads = [config.blockDimX, config.blockDimY, config.blockDimZ].into_iter().fold(1, u32::saturating_mul);
-    Ok(subject.occupancy(state, threads.into(), config.sharedMemBytes as usize)? * MULTIPROCESSORS)
-}
-
-pub unsafe fn cuOccupancyMaxActiveClusters(
-    out: *mut c_int,
-    function: CUfunction,
-    config: *const CUlaunchConfig,
-) -> Result {
-    let (mut state, config) = (enter()?, get(config)?);
-    let subject = Subject::of_either(&mut state, function)?;
-    let asked = Attributes::of(&config)?.cluster;
-    // cuBLAS asks about sizes up to 32, and reads the answer whatever the result.
-    if asked.is_some_and(|size| {
-        size.into_iter().fold(1, u32::saturating_mul) > subject.largest_cluster(&state).unwrap_or(0)
-    }) {
-        return put(out, 0);
-    }
-    let size = subject.cluster(&state, asked)?.ok_or(CUDA_ERROR_INVALID_CLUSTER_SIZE)?;
-    put(out, (capacity(&state, &subject, &config)? / size.iter().product::<u32>()) as c_int)
-}
-
-pub unsafe fn cuOccupancyMaxPotentialClusterSize(
-    out: *mut c_int,
-    function: CUfunction,
-    config: *const CUlaunchConfig,
-) -> Result {
-    let (mut state, config) = (enter()?, get(config)?);
-    let subject = Subject::of_either(&mut state, function)?;
-    let size = subject.cluster(&state, None)?.map_or(subject.largest_cluster(&state)?, |it| it.iter().product());
-    put(out, size.min(capacity(&state, &subject, &config)?) as c_int)
 }

@@ -1,7 +1,8 @@
 //! Green contexts. Each uses its device's primary context's code, and reports its share of the multiprocessors,
 //! but its kernels run as any others do.
 
-use super::device::{cuDevicePrimaryCtxRelease_v2, cuDevicePrimaryCtxRetain, ordinal};
+use super::context::{cuDevicePrimaryCtxRelease_v2, cuDevicePrimaryCtxRetain};
+use super::device::ordinal;
 use super::*;
 use crate::device::MULTIPROCESSORS;
 

@@ -1,4 +1,4 @@
-//! Device memory, by the virtual memory calls, and pinned host memory.
+//! Device memory, and the virtual memory calls.
 //!
 //! A device address is not a host address: as with a real card, the host crashes if it touches one.
 
@@ -35,15 +35,6 @@ unsafe fn device_of(location: CUmemLocation) -> Result<Option<usize>> {
 
 fn in_granules(values: &[u64]) -> Result {
     valid(values.iter().all(|value| value.is_multiple_of(GRANULE_BYTES)))
-}
-
-pub unsafe fn cuMemGetAllocationGranularity(
-    granularity: *mut usize,
-    properties: *const CUmemAllocationProp,
-    option: CUmemAllocationGranularity_flags,
-) -> Result {
-    device_of(get(properties)?.location)?;
-    valid(option <= CU_MEM_ALLOC_GRANULARITY_RECOMMENDED).and_then(|()| put(granularity, GRANULE_BYTES as usize))
 }
 
 pub unsafe fn cuMemAddressReserve(
@@ -114,13 +105,6 @@ fn physical(state: &State, handle: CUmemGenericAllocationHandle) -> Result<Arc<P
 pub unsafe fn cuMemRelease(handle: CUmemGenericAllocationHandle) -> Result {
     let released = enter()?.physical.remove(handle as Handle);
     valid(released.is_ok())
-}
-
-pub unsafe fn cuMemGetAllocationPropertiesFromHandle(
-    properties: *mut CUmemAllocationProp,
-    handle: CUmemGenericAllocationHandle,
-) -> Result {
-    put(properties, physical(&*enter()?, handle)?.properties.0)
 }
 
 pub unsafe fn cuMemMap(
@@ -257,65 +241,8 @@ pub unsafe fn cuMemAlloc_v2(out: *mut CUdeviceptr, len: usize) -> Result {
 }
 
 pub unsafe fn cuMemFree_v2(address: CUdeviceptr) -> Result {
-    super::device::cuCtxSynchronize()?;
+    super::context::cuCtxSynchronize()?;
     valid(address == 0 || enter()?.allocations.remove(address as Handle).is_ok())
-}
-
-pub unsafe fn cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: c_uint) -> Result {
-    let (context, address) = (current()?, start as u64);
-    valid(len > 0 && flags < 16 && address.checked_add(len as u64).is_some())?;
-    valid(!is_reserved(&*enter()?, address, 1))?;
-    // This fails, and does nothing else, if any page of the range is not mapped.
-    let skipped = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-    valid(libc::msync(start.wrapping_byte_sub(skipped), len + skipped, libc::MS_ASYNC) == 0)?;
-    let mut region = Region::identity(address, len as u64, Origin::Registered(context.handle));
-    if flags & CU_MEMHOSTREGISTER_READ_ONLY != 0 {
-        region.writers = 0;
-    }
-    let mut space = space::write();
-    require(!space.overlaps(address, len as u64), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)?;
-    space.regions.insert(address, region);
-    Ok(())
-}
-
-/// Takes out the region that starts at an address, if it is of the right origin.
-fn take_region(start: *mut c_void, is_right: fn(Origin) -> bool, otherwise: CUresult) -> Result {
-    state::usable()?;
-    let mut space = space::write();
-    let (found, _) = space.find(start as u64).filter(|(_, region)| is_right(region.origin)).ok_or(otherwise)?;
-    valid(found == start as u64 && space.regions.remove(&found).is_some())
-}
-
-pub unsafe fn cuMemHostUnregister(start: *mut c_void) -> Result {
-    take_region(start, |origin| matches!(origin, Origin::Registered(_)), CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
-}
-
-pub unsafe fn cuMemHostAlloc(out: *mut *mut c_void, len: usize, flags: c_uint) -> Result {
-    let context = current()?;
-    valid(flags < 8).and_then(|()| enter()?.forbid_by_mode())?;
-    if len == 0 {
-        return put(out, std::ptr::null_mut());
-    }
-    let pages = Pages::zeroed(len as u64)?;
-    let (address, origin) = (pages.address, Origin::HostAllocated(context.handle));
-    put(out, address as *mut c_void)?;
-    let region = Region { owner: Some(Arc::new(pages)), ..Region::identity(address, len as u64, origin) };
-    space::write().regions.insert(address, region);
-    Ok(())
-}
-
-pub unsafe fn cuMemFreeHost(start: *mut c_void) -> Result {
-    if start.is_null() {
-        return state::usable();
-    }
-    take_region(start, |origin| matches!(origin, Origin::HostAllocated(_)), CUDA_ERROR_INVALID_VALUE)
-}
-
-pub unsafe fn cuMemHostGetDevicePointer_v2(out: *mut CUdeviceptr, host: *mut c_void, flags: c_uint) -> Result {
-    current()?;
-    let origin = space::read().find(host as u64).map(|(_, region)| region.origin);
-    valid(flags == 0 && matches!(origin, Some(Origin::Registered(_) | Origin::HostAllocated(_))))?;
-    put(out, host as CUdeviceptr)
 }
 
 /// Answers only whether memory is managed, which only variables here are.

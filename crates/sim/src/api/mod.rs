@@ -7,19 +7,28 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "the whole module is the edge, under the one contract above")]
 
 mod array;
+mod capture;
+mod context;
 mod copy;
 mod device;
+mod event;
+mod exec;
 mod function;
 mod graph;
 mod green;
+mod host;
+mod jit;
 mod launch;
+mod link;
 mod memory;
 mod module;
 mod node;
+mod occupancy;
 mod reference;
 mod stream;
 mod tensor_map;
 mod user_object;
+mod value;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -106,50 +115,49 @@ exports! {
     array: cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuArrayGetPlane
         cuDeviceGetTexture1DLinearMaxWidth cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel
         cuSurfObjectCreate cuSurfObjectDestroy cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetTextureDesc;
+    capture: cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamGetCaptureInfo_v3
+        cuStreamIsCapturing cuStreamUpdateCaptureDependencies_v2 cuThreadExchangeStreamCaptureMode;
+    context: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxDisablePeerAccess cuCtxEnablePeerAccess cuCtxGetCacheConfig
+        cuCtxGetExecAffinity cuCtxGetLimit cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange
+        cuCtxResetPersistingL2Cache cuCtxSetCacheConfig cuCtxSetCurrent cuCtxSetLimit cuCtxSetSharedMemConfig
+        cuCtxSynchronize cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2 cuDevicePrimaryCtxRetain;
     copy: cuMemcpy3DAsync_v2 cuMemcpyAsync cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2
         cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2 cuMemsetD16Async cuMemsetD2D16Async cuMemsetD2D32Async cuMemsetD2D8Async
         cuMemsetD32Async cuMemsetD8Async;
-    device: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxDisablePeerAccess cuCtxEnablePeerAccess cuCtxGetCacheConfig
-        cuCtxGetCurrent cuCtxGetDevice cuCtxGetExecAffinity cuCtxGetLimit cuCtxGetSharedMemConfig
-        cuCtxGetStreamPriorityRange cuCtxResetPersistingL2Cache cuCtxSetCacheConfig cuCtxSetCurrent cuCtxSetLimit
-        cuCtxSetSharedMemConfig cuCtxSynchronize cuCtxSynchronize_v2 cuDeviceCanAccessPeer cuDeviceGet
-        cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName cuDeviceGetP2PAtomicCapabilities cuDeviceGetP2PAttribute
-        cuDeviceGetPCIBusId cuDeviceGetUuid cuDeviceGetUuid_v2 cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2
-        cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuGetErrorName cuInit;
-    function: cuFuncGetAttribute cuFuncGetModule cuFuncGetName cuFuncGetParamInfo cuFuncLoad cuFuncSetAttribute
-        cuFuncSetCacheConfig cuFuncSetSharedMemConfig cuKernelGetAttribute cuKernelGetName cuKernelGetParamInfo
-        cuKernelSetAttribute cuKernelSetCacheConfig cuOccupancyAvailableDynamicSMemPerBlock
-        cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
-        cuOccupancyMaxActiveClusters cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags
-        cuOccupancyMaxPotentialClusterSize;
+    device: cuDeviceCanAccessPeer cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName
+        cuDeviceGetP2PAtomicCapabilities cuDeviceGetP2PAttribute cuDeviceGetPCIBusId cuDeviceGetUuid cuDeviceGetUuid_v2
+        cuDeviceTotalMem_v2 cuDriverGetVersion cuInit;
+    event: cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventQuery cuEventRecord cuEventRecordWithFlags
+        cuEventSynchronize cuIpcGetEventHandle cuIpcOpenEventHandle;
+    exec: cuGraphExecDestroy cuGraphExecGetFlags cuGraphExecUpdate_v2 cuGraphInstantiateWithFlags
+        cuGraphInstantiateWithParams cuGraphLaunch cuGraphNodeGetEnabled cuGraphNodeSetEnabled cuGraphUpload;
+    function: cuFuncGetAttribute cuFuncGetModule cuFuncGetName cuFuncGetParamInfo cuFuncSetAttribute
+        cuFuncSetCacheConfig cuFuncSetSharedMemConfig cuKernelGetName;
     graph: cuGraphAddDependencies_v2 cuGraphClone cuGraphConditionalHandleCreate cuGraphCreate cuGraphDebugDotPrint
-        cuGraphDestroy cuGraphDestroyNode cuGraphExecDestroy cuGraphExecGetFlags cuGraphExecGetId cuGraphExecUpdate_v2
-        cuGraphGetEdges_v2 cuGraphGetId cuGraphGetNodes cuGraphGetRootNodes cuGraphInstantiateWithFlags
-        cuGraphInstantiateWithParams cuGraphLaunch cuGraphNodeFindInClone cuGraphNodeGetContainingGraph
-        cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled cuGraphNodeGetLocalId
-        cuGraphNodeGetToolsId cuGraphNodeGetType cuGraphNodeSetEnabled cuGraphRemoveDependencies_v2 cuGraphUpload;
+        cuGraphDestroy cuGraphDestroyNode cuGraphExecGetId cuGraphGetEdges_v2 cuGraphGetId cuGraphGetNodes
+        cuGraphGetRootNodes cuGraphNodeFindInClone cuGraphNodeGetContainingGraph cuGraphNodeGetDependencies_v2
+        cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetLocalId cuGraphNodeGetToolsId cuGraphNodeGetType
+        cuGraphRemoveDependencies_v2;
     green: cuCtxFromGreenCtx cuCtxGetDevResource cuDevResourceGenerateDesc cuDevSmResourceSplit
         cuDevSmResourceSplitByCount cuDeviceGetDevResource cuGreenCtxCreate cuGreenCtxDestroy cuGreenCtxGetDevResource;
+    host: cuMemFreeHost cuMemHostAlloc cuMemHostRegister_v2 cuMemHostUnregister;
     launch: cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx;
-    memory: cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemExportToShareableHandle cuMemFreeHost
-        cuMemFree_v2 cuMemGetAllocationGranularity cuMemGetAllocationPropertiesFromHandle cuMemGetInfo_v2 cuMemHostAlloc
-        cuMemHostGetDevicePointer_v2 cuMemHostRegister_v2 cuMemHostUnregister cuMemImportFromShareableHandle cuMemMap
-        cuMemRelease cuMemSetAccess cuMemUnmap cuPointerGetAttribute;
+    link: cuLinkAddData_v2 cuLinkComplete cuLinkCreate_v2 cuLinkDestroy;
+    memory: cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemExportToShareableHandle cuMemFree_v2
+        cuMemGetInfo_v2 cuMemImportFromShareableHandle cuMemMap cuMemRelease cuMemSetAccess cuMemUnmap
+        cuPointerGetAttribute;
     module: cuKernelGetFunction cuLibraryEnumerateKernels cuLibraryGetGlobal cuLibraryGetKernel cuLibraryGetKernelCount
-        cuLibraryGetManaged cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuLinkAddData_v2 cuLinkComplete
-        cuLinkCreate_v2 cuLinkDestroy cuModuleEnumerateFunctions cuModuleGetFunction cuModuleGetFunctionCount
-        cuModuleGetGlobal_v2 cuModuleLoadData cuModuleLoadDataEx cuModuleUnload;
-    node: cuGraphAddBatchMemOpNode cuGraphAddChildGraphNode cuGraphAddEmptyNode cuGraphAddEventRecordNode
-        cuGraphAddEventWaitNode cuGraphAddHostNode cuGraphAddKernelNode_v2 cuGraphAddMemcpyNode cuGraphAddMemsetNode
-        cuGraphAddNode_v2 cuGraphBatchMemOpNodeGetParams cuGraphBatchMemOpNodeSetParams cuGraphChildGraphNodeGetGraph
-        cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent cuGraphEventWaitNodeGetEvent
-        cuGraphEventWaitNodeSetEvent cuGraphExecBatchMemOpNodeSetParams cuGraphExecChildGraphNodeSetParams
-        cuGraphExecEventRecordNodeSetEvent cuGraphExecEventWaitNodeSetEvent cuGraphExecHostNodeSetParams
-        cuGraphExecKernelNodeSetParams_v2 cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams
-        cuGraphExecNodeSetParams cuGraphHostNodeGetParams cuGraphHostNodeSetParams cuGraphKernelNodeCopyAttributes
-        cuGraphKernelNodeGetAttribute cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute
-        cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeGetParams cuGraphMemcpyNodeSetParams cuGraphMemsetNodeGetParams
-        cuGraphMemsetNodeSetParams cuGraphNodeSetParams;
+        cuLibraryGetManaged cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuModuleEnumerateFunctions
+        cuModuleGetFunction cuModuleGetFunctionCount cuModuleGetGlobal_v2 cuModuleLoadData cuModuleLoadDataEx
+        cuModuleUnload;
+    node: cuGraphAddChildGraphNode cuGraphAddNode_v2 cuGraphBatchMemOpNodeGetParams cuGraphChildGraphNodeGetGraph
+        cuGraphEventRecordNodeGetEvent cuGraphEventWaitNodeGetEvent cuGraphExecKernelNodeSetParams_v2
+        cuGraphExecNodeSetParams cuGraphHostNodeGetParams cuGraphKernelNodeCopyAttributes cuGraphKernelNodeGetAttribute
+        cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute cuGraphKernelNodeSetParams_v2
+        cuGraphMemcpyNodeGetParams cuGraphMemsetNodeGetParams cuGraphNodeSetParams;
+    occupancy: cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveBlocksPerMultiprocessor
+        cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags cuOccupancyMaxActiveClusters
+        cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize;
     reference: cuModuleGetSurfRef cuModuleGetTexRef cuSurfRefGetArray cuSurfRefSetArray cuTexRefCreate cuTexRefDestroy
         cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor cuTexRefGetFilterMode
         cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy cuTexRefGetMipmapFilterMode
@@ -157,14 +165,10 @@ exports! {
         cuTexRefSetAddressMode cuTexRefSetAddress_v2 cuTexRefSetArray cuTexRefSetBorderColor cuTexRefSetFilterMode
         cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode
         cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp cuTexRefSetMipmappedArray;
-    stream: cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventElapsedTime_v2 cuEventQuery cuEventRecord
-        cuEventRecordWithFlags cuEventSynchronize cuIpcGetEventHandle cuIpcOpenEventHandle cuLaunchHostFunc
-        cuStreamBatchMemOp_v2 cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamCopyAttributes cuStreamCreate
-        cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamEndCapture cuStreamGetAttribute cuStreamGetCaptureInfo_v3
-        cuStreamGetPriority cuStreamIsCapturing cuStreamQuery cuStreamSetAttribute cuStreamSynchronize
-        cuStreamUpdateCaptureDependencies_v2 cuStreamWaitEvent cuStreamWaitValue32_v2 cuStreamWaitValue64_v2
-        cuStreamWriteValue32_v2 cuStreamWriteValue64_v2 cuThreadExchangeStreamCaptureMode;
+    stream: cuLaunchHostFunc cuStreamCopyAttributes cuStreamCreate cuStreamCreateWithPriority cuStreamDestroy_v2
+        cuStreamGetAttribute cuStreamQuery cuStreamSetAttribute cuStreamSynchronize cuStreamWaitEvent;
     tensor_map: cuTensorMapEncodeIm2col cuTensorMapEncodeTiled cuTensorMapReplaceAddress cuTensorMapSetAllocationClass;
     user_object: cuGraphReleaseUserObject cuGraphRetainUserObject cuUserObjectCreate cuUserObjectRelease
         cuUserObjectRetain;
+    value: cuStreamBatchMemOp_v2 cuStreamWaitValue32_v2 cuStreamWriteValue32_v2 cuStreamWriteValue64_v2;
 }

@@ -1,95 +1,12 @@
-//! Modules, libraries and the linker.
+//! Modules and libraries.
 
 use std::collections::HashMap;
 
-use outboard_image::Kind;
-
+use super::jit::Options;
 use super::*;
-use crate::code::{self, Choice, Function, Instance, Refusal, Variables};
+use crate::code::{Function, Instance, Variables};
 use crate::program::Program;
-use crate::state::{Library, Link, Module};
-use crate::work::Given;
-
-/// The bytes of an image, for which load calls give no length.
-unsafe fn image<'a>(mut start: *const c_void) -> Result<&'a [u8]> {
-    valid(!start.is_null())?;
-    let kind = |start: *const c_void| {
-        // Text may be shorter than a magic number, none of which holds a zero.
-        let (mut magic, len) = ([0; 4], libc::strnlen(start.cast(), 4));
-        magic.as_mut_ptr().copy_from(start.cast(), len);
-        outboard_image::kind(magic)
-    };
-    if kind(start) == Kind::Wrapper {
-        start = get(start.byte_add(8).cast())?;
-        require(!start.is_null(), CUDA_ERROR_INVALID_IMAGE)?;
-    }
-    if kind(start) == Kind::Ptx {
-        return Ok(CStr::from_ptr(start.cast()).to_bytes());
-    }
-    let read = |offset, buffer: &mut [u8]| {
-        buffer.as_mut_ptr().copy_from(start.byte_add(offset).cast(), buffer.len());
-        true
-    };
-    list(start.cast(), outboard_image::measure(read).or(Err(CUDA_ERROR_INVALID_IMAGE))?)
-}
-
-/// For the wrapper of device-linked code, the fatbins that were linked. `image` has accepted `start`.
-unsafe fn parts<'a>(start: *const c_void, whole: &[u8]) -> Result<Vec<&'a [u8]>> {
-    if whole.as_ptr() == start.cast() || get(start.cast::<u64>())? != outboard_image::LINKED_WRAPPER {
-        return Ok(Vec::new());
-    }
-    let list: *const *const c_void = get(start.byte_add(16).cast())?;
-    (0..)
-        .map_while(|index| get(list.wrapping_add(index)).ok().filter(|part| !part.is_null()))
-        .map(|part| image(part))
-        .collect()
-}
-
-/// The caller's JIT options. Only the logs and the time mean anything here.
-#[derive(Clone, Copy)]
-struct Options {
-    count: c_uint,
-    names: *mut CUjit_option,
-    values: *mut *mut c_void,
-}
-
-impl Options {
-    unsafe fn value(self, name: CUjit_option) -> Option<*mut *mut c_void> {
-        let index = list(self.names, self.count as usize).ok()?.iter().position(|&it| it == name)?;
-        (!self.values.is_null()).then(|| self.values.add(index))
-    }
-
-    /// The sizes of the buffers of the information log and the error log.
-    unsafe fn log_sizes(self) -> [usize; 2] {
-        let size = |name| self.value(name).map_or(0, |value| (*value).addr() as c_uint as usize);
-        [CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES].map(size)
-    }
-
-    unsafe fn report<T>(self, sizes: [usize; 2], outcome: std::result::Result<T, Refusal>) -> Result<T> {
-        let error = outcome.as_ref().err().map_or(String::new(), |Refusal(_, line)| format!("simulated JIT, {line}\n"));
-        let logs = [
-            (CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, ""),
-            (CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, &error),
-        ];
-        for ((buffer, size, text), room) in logs.into_iter().zip(sizes) {
-            let written = self.value(buffer).and_then(|buffer| put_text((*buffer).cast(), room, text).ok());
-            self.value(size).inspect(|&size| offer(size, written.unwrap_or(0) as *mut c_void));
-        }
-        self.value(CU_JIT_WALL_TIME).inspect(|&time| offer(time, null_mut()));
-        outcome.map_err(|Refusal(code, line)| {
-            log::info!("the simulated GPU refused a code image: {line}");
-            code
-        })
-    }
-
-    unsafe fn compile(self, start: *const c_void) -> Result<(Arc<Program>, Arc<Variables>)> {
-        let whole = image(start)?;
-        let program = code::link(&parts(start, whole)?).map_or_else(|| code::compile(whole), Ok);
-        let program = self.report(self.log_sizes(), program)?;
-        let managed = Variables::new(&program, true)?;
-        Ok((Arc::new(program), Arc::new(managed)))
-    }
-}
+use crate::state::{Library, Module};
 
 fn load(
     state: &mut State,
@@ -282,60 +199,4 @@ pub unsafe fn cuKernelGetFunction(out: *mut CUfunction, kernel: CUkernel) -> Res
     let mut state = enter()?;
     state.kernels.get(kernel.addr())?;
     put(out, function(&mut state, kernel.addr(), State::current)?.handle as CUfunction)
-}
-
-pub unsafe fn cuLinkCreate_v2(
-    count: c_uint,
-    names: *mut CUjit_option,
-    values: *mut *mut c_void,
-    out: *mut CUlinkState,
-) -> Result {
-    current().and(valid(!out.is_null()))?;
-    let log_sizes = Options { count, names, values }.log_sizes();
-    let link = Link { text: String::new(), output: Vec::new(), options: Given((count, names, values)), log_sizes };
-    put(out, enter()?.links.add(link) as CUlinkState)
-}
-
-unsafe fn report<T>(link: &Link, outcome: std::result::Result<T, Refusal>) -> Result<T> {
-    let (count, names, values) = link.options.0;
-    Options { count, names, values }.report(link.log_sizes, outcome)
-}
-
-pub unsafe fn cuLinkAddData_v2(
-    link: CUlinkState,
-    kind: CUjitInputType,
-    data: *mut c_void,
-    len: usize,
-    _name: *const c_char,
-    _: c_uint,
-    _: *mut CUjit_option,
-    _: *mut *mut c_void,
-) -> Result {
-    let mut state = enter()?;
-    let link = state.links.get_mut(link.addr())?;
-    valid(kind < CU_JIT_NUM_INPUT_TYPES && len > 0)?;
-    let data = list(data.cast(), len)?;
-    let text = match matches!(kind, CU_JIT_INPUT_PTX | CU_JIT_INPUT_FATBINARY).then(|| code::choose(data)) {
-        Some(Ok(Choice::Ptx(text))) => code::check(&text).map(|()| text),
-        Some(Err(Refusal(CUDA_ERROR_INVALID_IMAGE, line))) if kind == CU_JIT_INPUT_PTX => {
-            Err(Refusal(CUDA_ERROR_INVALID_PTX, line))
-        }
-        Some(Err(refusal)) => Err(refusal),
-        _ => Err(Refusal(CUDA_ERROR_NOT_SUPPORTED, "the simulated GPU links only PTX".into())),
-    };
-    report(link, text).map(|text| link.text.extend([&text, "\n"]))
-}
-
-/// The result is the inputs one after another, which the simulator loads as one module.
-pub unsafe fn cuLinkComplete(link: CUlinkState, out: *mut *mut c_void, len: *mut usize) -> Result {
-    let mut state = enter()?;
-    let link = state.links.get_mut(link.addr())?;
-    report(link, code::compile(link.text.as_bytes()))?;
-    link.output = [link.text.as_bytes(), b"\0"].concat();
-    offer(len, link.output.len());
-    put(out, link.output.as_mut_ptr().cast())
-}
-
-pub unsafe fn cuLinkDestroy(link: CUlinkState) -> Result {
-    enter()?.links.remove(link.addr()).map(drop)
 }

@@ -3,7 +3,8 @@
 use super::copy::{copy, fill};
 use super::graph::dependencies;
 use super::launch::{Attributes, prepare};
-use super::stream::{host, values};
+use super::stream::host;
+use super::value::values;
 use super::*;
 use crate::graph::{Conditional, Dependency};
 
@@ -104,55 +105,26 @@ unsafe fn set_in_exec(exec: CUgraphExec, node: CUgraphNode, what: impl Descripti
     state.exec(exec.addr())?.step(node.addr()).map(|old| *old = step)
 }
 
-/// The calls that add a kind of node, change it in a graph, and change it in an executable graph.
-macro_rules! kinds {
-    ($($add:ident $($set:ident)?, $exec:ident($given:ident: $ty:ty $(, $context:ty)?) => $what:expr;)*) => {$(
-        pub unsafe fn $add(
-            out: *mut CUgraphNode,
-            graph: CUgraph,
-            after: *const CUgraphNode,
-            count: usize,
-            $given: $ty,
-            $(_: $context,)?
-        ) -> Result {
-            add(out, graph, dependencies(after, std::ptr::null(), count)?, $what)
-        }
-
-        $(pub unsafe fn $set(node: CUgraphNode, $given: $ty) -> Result {
-            set(node, $what)
-        })?
-
-        pub unsafe fn $exec(exec: CUgraphExec, node: CUgraphNode, $given: $ty, $(_: $context,)?) -> Result {
-            set_in_exec(exec, node, $what)
-        }
-    )*};
-}
-kinds! {
-    cuGraphAddKernelNode_v2 cuGraphKernelNodeSetParams_v2,
-        cuGraphExecKernelNodeSetParams_v2(params: *const CUDA_KERNEL_NODE_PARAMS) => params;
-    cuGraphAddMemcpyNode cuGraphMemcpyNodeSetParams,
-        cuGraphExecMemcpyNodeSetParams(params: *const CUDA_MEMCPY3D, CUcontext) => params;
-    cuGraphAddMemsetNode cuGraphMemsetNodeSetParams,
-        cuGraphExecMemsetNodeSetParams(params: *const CUDA_MEMSET_NODE_PARAMS, CUcontext) => params;
-    cuGraphAddHostNode cuGraphHostNodeSetParams,
-        cuGraphExecHostNodeSetParams(params: *const CUDA_HOST_NODE_PARAMS) => params;
-    cuGraphAddBatchMemOpNode cuGraphBatchMemOpNodeSetParams,
-        cuGraphExecBatchMemOpNodeSetParams(params: *const CUDA_BATCH_MEM_OP_NODE_PARAMS) => params;
-    cuGraphAddEventRecordNode cuGraphEventRecordNodeSetEvent,
-        cuGraphExecEventRecordNodeSetEvent(event: CUevent) => Work::Record(event.addr());
-    cuGraphAddEventWaitNode cuGraphEventWaitNodeSetEvent,
-        cuGraphExecEventWaitNodeSetEvent(event: CUevent) => Work::Wait(event.addr());
-    cuGraphAddChildGraphNode,
-        cuGraphExecChildGraphNodeSetParams(child: CUgraph) => Work::Child(child.addr());
-}
-
-pub unsafe fn cuGraphAddEmptyNode(
+pub unsafe fn cuGraphAddChildGraphNode(
     out: *mut CUgraphNode,
     graph: CUgraph,
     after: *const CUgraphNode,
     count: usize,
+    child: CUgraph,
 ) -> Result {
-    add(out, graph, dependencies(after, std::ptr::null(), count)?, Work::Nothing)
+    add(out, graph, dependencies(after, std::ptr::null(), count)?, Work::Child(child.addr()))
+}
+
+pub unsafe fn cuGraphKernelNodeSetParams_v2(node: CUgraphNode, params: *const CUDA_KERNEL_NODE_PARAMS) -> Result {
+    set(node, params)
+}
+
+pub unsafe fn cuGraphExecKernelNodeSetParams_v2(
+    exec: CUgraphExec,
+    node: CUgraphNode,
+    params: *const CUDA_KERNEL_NODE_PARAMS,
+) -> Result {
+    set_in_exec(exec, node, params)
 }
 
 pub unsafe fn cuGraphAddNode_v2(

@@ -1,7 +1,9 @@
 //! Runs kernels, a short slice at a time, so that all streams make progress on one thread.
 
 mod builtin;
+mod call;
 mod collective;
+mod execute;
 mod grid;
 mod matrix;
 mod memory;

@@ -21,13 +21,11 @@ const PATIENCE: u32 = 16;
 /// Shorter sleeps are only a way to give way.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
-const MAX_CALL_DEPTH: usize = 1024;
-const MAX_STACK_BYTES: usize = 1 << 20;
 
 /// Where a running function keeps its registers and its local memory.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Frame {
-    function: usize,
+    pub function: usize,
     pub registers: usize,
     pub local: usize,
 }
@@ -49,7 +47,7 @@ pub struct Path {
     pub pc: usize,
     pub frame: Frame,
     /// The call instruction and the frame of each caller.
-    callers: Vec<(usize, Frame)>,
+    pub callers: Vec<(usize, Frame)>,
     pub wait: Wait,
 }
 
@@ -95,7 +93,7 @@ pub struct Warp {
     pub paths: Vec<Path>,
     pub registers: Vec<Row>,
     /// Holds a result until the operands, one of which it may replace, are done with.
-    result: Row,
+    pub result: Row,
     pub local: [Local; WARP_SIZE],
     pub arrivals: [Arrival; BARRIERS],
     /// The barriers at which it has lanes, a bit each.
@@ -114,29 +112,8 @@ impl Warp {
         Ok(())
     }
 
-    /// Makes room for a frame, and gives its function's first instruction.
-    fn enter(&mut self, program: &Program, frame: Frame, mask: u32) -> Result<usize, Fault> {
-        let function = &program.functions[frame.function];
-        if frame.local + function.frame_bytes > MAX_STACK_BYTES {
-            return Err(stack_overflow());
-        }
-        self.registers.resize(self.registers.len().max(frame.registers + function.registers), [0; WARP_SIZE]);
-        let words = (frame.local + function.frame_bytes).div_ceil(8);
-        for lane in lanes(mask) {
-            self.registers[frame.registers + FRAME as usize][lane] = frame.local as u64;
-            if self.local[lane].len() < words {
-                self.local[lane].resize(words, 0);
-            }
-        }
-        Ok(function.start)
-    }
-
     pub fn row<'a>(&'a self, env: &Env<'a>, frame: Frame, source: Src) -> &'a Row {
         row(&self.registers, env.constants, frame, source)
-    }
-
-    fn assign(&mut self, frame: Frame, register: Reg, mask: u32, values: &Row) {
-        merge(&mut self.registers[frame.registers + register as usize], mask, values);
     }
 
     pub fn set(&mut self, frame: Frame, register: Reg, lane: usize, value: u64) {
@@ -224,110 +201,6 @@ impl Warp {
         Ok(())
     }
 
-    pub fn addresses(&self, env: &Env, frame: Frame, at: &Address) -> Row {
-        let bits = if at.space == StateSpace::Shared { u32::MAX.into() } else { u64::MAX };
-        self.row(env, frame, at.base).map(|base| base.wrapping_add(at.offset) & bits)
-    }
-
-    fn execute(&mut self, env: &mut Env, frame: Frame, mask: u32, op: &Op) -> Result<(), Fault> {
-        match op {
-            Op::Alu { f, to, from } => {
-                let source = |index: usize| row(&self.registers, env.constants, frame, from[index]);
-                f(&mut self.result, mask, [source(0), source(1), source(2), source(3)]);
-                merge(&mut self.registers[frame.registers + *to as usize], mask, &self.result);
-            }
-            Op::Special { to, which } => {
-                let row = env.special(*which, self.index, mask);
-                self.assign(frame, *to, mask, &row);
-            }
-            Op::Load { at, bytes, signed, to, polls } => {
-                env.polls += u64::from(*polls);
-                let addresses = active(&self.addresses(env, frame, at), mask);
-                let sign = u64::from(*signed) << (8 * bytes - 1);
-                if let Some((place, low)) = env.memory.locate_all(at.space, &addresses, bytes * to.len(), false) {
-                    for (index, register) in to.iter().enumerate() {
-                        let offsets = addresses.map(|address| address - low + (index * bytes) as u64);
-                        let values = place.gather(*bytes, &offsets).map(|value| (value ^ sign).wrapping_sub(sign));
-                        self.assign(frame, *register, mask, &values);
-                    }
-                    return Ok(());
-                }
-                for lane in lanes(mask) {
-                    let place =
-                        env.memory.locate(&mut self.local[lane], at.space, addresses[lane], bytes * to.len(), false)?;
-                    for (index, register) in to.iter().enumerate() {
-                        let value = (place.load(index, *bytes) ^ sign).wrapping_sub(sign);
-                        self.registers[frame.registers + *register as usize][lane] = value;
-                    }
-                }
-            }
-            Op::Store { at, bytes, from } => {
-                env.changed |= !matches!(at.space, StateSpace::Local | StateSpace::Param);
-                let addresses = self.addresses(env, frame, at);
-                let constants = env.constants;
-                if let Some((place, low)) =
-                    env.memory.locate_all(at.space, &active(&addresses, mask), bytes * from.len(), true)
-                {
-                    for (index, source) in from.iter().enumerate() {
-                        let (values, shift) = (row(&self.registers, constants, frame, *source), bytes.ilog2());
-                        lanes(mask).for_each(|lane| {
-                            place.store(((addresses[lane] - low) >> shift) as usize + index, *bytes, values[lane])
-                        });
-                    }
-                    return Ok(());
-                }
-                for lane in lanes(mask) {
-                    let place = env.memory.locate(
-                        &mut self.local[lane],
-                        at.space,
-                        addresses[lane],
-                        bytes * from.len(),
-                        true,
-                    )?;
-                    for (index, source) in from.iter().enumerate() {
-                        place.store(index, *bytes, row(&self.registers, constants, frame, *source)[lane]);
-                    }
-                }
-            }
-            Op::Atomic { at, bytes, update, to, from } => {
-                let (addresses, [b, c]) = (self.addresses(env, frame, at), from.map(|it| *self.row(env, frame, it)));
-                let mut changed = false;
-                for lane in lanes(mask) {
-                    let place = env.memory.locate(&mut self.local[lane], at.space, addresses[lane], *bytes, true)?;
-                    let old = place.update(&|old| update(old, b[lane], c[lane]));
-                    changed |= place.load(0, *bytes) != old;
-                    self.set(frame, *to, lane, old);
-                }
-                env.changed |= changed;
-                env.polls += 1;
-            }
-            Op::Copy { to, from, piece_bytes: size, len, valid } => {
-                let (targets, sources) = (self.addresses(env, frame, to), self.addresses(env, frame, from));
-                for lane in lanes(mask) {
-                    let [len, valid] = [len, valid].map(|it| self.row(env, frame, *it)[lane] as u32 as usize);
-                    for done in (0..len).step_by(*size) {
-                        let [source, target] = [sources[lane], targets[lane]].map(|it| it.wrapping_add(done as u64));
-                        let (local, mut data) = (&mut self.local[lane], [0; 16]);
-                        if valid > done {
-                            let source = env.memory.locate(local, from.space, source, *size, false)?;
-                            (0..*size.min(&(valid - done))).for_each(|index| data[index] = source.load(index, 1));
-                        }
-                        let target = env.memory.locate(local, to.space, target, *size, true)?;
-                        (0..*size).for_each(|index| target.store(index, 1, data[index]));
-                    }
-                }
-            }
-            Op::Matrix(matrix) => self.matrix(env, frame, matrix)?,
-            Op::Image(access) => lanes(mask).try_for_each(|lane| self.image(env, frame, lane, access))?,
-            Op::Fence => {
-                std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-                env.polls += 1;
-            }
-            Op::Flow(_) => unreachable!("`follow` handles these"),
-        }
-        Ok(())
-    }
-
     /// Executes an instruction that moves the whole path on, or makes it wait.
     fn steer(&mut self, env: &mut Env, path: &mut Path, flow: &Flow) -> Result<(), Fault> {
         let first_lane = path.mask.trailing_zeros() as usize;
@@ -371,115 +244,11 @@ impl Warp {
         }
         Ok(())
     }
-
-    fn call(&mut self, env: &mut Env, path: &mut Path, call: &Call) -> Result<(), Fault> {
-        let program = env.program;
-        let function = match call.callee {
-            Callee::Builtin(builtin) => return self.builtin(env, path, builtin, call).map(|()| path.resume()),
-            Callee::Function(function) => function,
-            Callee::Pointer(pointer) => {
-                let targets = self.row(env, path.frame, pointer);
-                let target = targets[path.mask.trailing_zeros() as usize];
-                let others =
-                    lanes(path.mask).filter(|&lane| targets[lane] != target).fold(0, |it, lane| it | 1 << lane);
-                if others != 0 {
-                    self.paths.push(path.split(others));
-                }
-                target.wrapping_sub(CODE_WINDOW) as usize
-            }
-        };
-        let Some(callee) = program.functions.get(function) else {
-            return Err(Fault(CUDA_ERROR_INVALID_PC, "a call through a bad pointer".into()));
-        };
-        if path.callers.len() == MAX_CALL_DEPTH {
-            return Err(stack_overflow());
-        }
-        let caller = &program.functions[path.frame.function];
-        let local = (path.frame.local + caller.frame_bytes).next_multiple_of(64);
-        let frame = Frame { function, registers: path.frame.registers + caller.registers, local };
-        let start = self.enter(program, frame, path.mask)?;
-        self.pass(env, path.mask, (path.frame, &call.arguments), (frame, &callee.parameters))?;
-        path.callers.push((path.pc, path.frame));
-        (path.pc, path.frame) = (start, frame);
-        Ok(())
-    }
-
-    /// Copies arguments or results from one frame to another.
-    fn pass(&mut self, env: &mut Env, mask: u32, from: (Frame, &[Place]), to: (Frame, &[Place])) -> Result<(), Fault> {
-        for (source, target) in from.1.iter().zip(to.1) {
-            let len_bytes = |place: &Place| if let Place::Frame(place) = place { place.len_bytes } else { 8 };
-            for offset in (0..len_bytes(source).min(len_bytes(target))).step_by(8) {
-                for lane in lanes(mask) {
-                    let word = self.fetch(env, from.0, lane, *source, offset)?;
-                    self.deliver(env, to.0, lane, *target, offset, word)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Up to eight bytes of an argument or a result, from `offset` on.
-    pub fn fetch(
-        &mut self,
-        env: &mut Env,
-        frame: Frame,
-        lane: usize,
-        place: Place,
-        offset: usize,
-    ) -> Result<u64, Fault> {
-        match place {
-            Place::Value(source) => Ok(self.row(env, frame, source)[lane]),
-            Place::Frame(place) => pieces(frame, place, offset).try_fold(0, |word, (address, size, shift)| {
-                Ok(word | env.memory.read(&mut self.local[lane], address, size)? << shift)
-            }),
-        }
-    }
-
-    pub fn deliver(
-        &mut self,
-        env: &mut Env,
-        frame: Frame,
-        lane: usize,
-        place: Place,
-        offset: usize,
-        word: u64,
-    ) -> Result<(), Fault> {
-        match place {
-            Place::Value(Src::Reg(register)) => self.set(frame, register, lane, word),
-            Place::Value(Src::Const(_)) => {}
-            Place::Frame(place) => pieces(frame, place, offset).try_for_each(|(address, size, shift)| {
-                env.memory.write(&mut self.local[lane], address, size, word >> shift)
-            })?,
-        }
-        Ok(())
-    }
 }
 
-fn row<'a>(registers: &'a [Row], constants: &'a [Row], frame: Frame, source: Src) -> &'a Row {
+pub fn row<'a>(registers: &'a [Row], constants: &'a [Row], frame: Frame, source: Src) -> &'a Row {
     match source {
         Src::Reg(register) => &registers[frame.registers + register as usize],
         Src::Const(index) => &constants[index as usize],
     }
-}
-
-fn merge(row: &mut Row, mask: u32, values: &Row) {
-    if mask == u32::MAX { *row = *values } else { lanes(mask).for_each(|lane| row[lane] = values[lane]) }
-}
-
-/// Gives the lanes outside a mask the value of one inside it, so that all can be treated alike.
-fn active(values: &Row, mask: u32) -> Row {
-    let mut row = [values[mask.trailing_zeros() as usize]; WARP_SIZE];
-    merge(&mut row, mask, values);
-    row
-}
-
-/// The generic address, size and shift of the aligned pieces that make up one word of a place in a frame.
-fn pieces(frame: Frame, place: Param, offset: usize) -> impl Iterator<Item = (u64, usize, usize)> {
-    let (start, len) = (frame.local + place.offset + offset, place.len_bytes.saturating_sub(offset).min(8));
-    let size = 1 << (start | len | 8).trailing_zeros();
-    (0..len).step_by(size).map(move |at| (LOCAL_WINDOW + (start + at) as u64, size, 8 * at))
-}
-
-fn stack_overflow() -> Fault {
-    Fault(CUDA_ERROR_ILLEGAL_ADDRESS, "a thread's stack overflowed".into())
 }
