@@ -49,6 +49,28 @@ CASE(host_memory_is_read_and_written_at_every_launch) {
   }
 }
 
+CASE(capturing_copies_of_pageable_memory_again_takes_no_more_memory) {
+  constexpr int COUNT = MiB / sizeof(int), ROUNDS = 40;
+  std::vector<int> input(COUNT), output(COUNT);
+  int *device = on_device(COUNT);
+  size_t before = 0;
+  for (int round = 1; round <= ROUNDS; round++) {
+    cudaGraph_t graph = capture([&](cudaStream_t stream) {
+      OK(cudaMemcpyAsync(device, input.data(), MiB, cudaMemcpyHostToDevice, stream));
+      add(device, N, 1, stream);
+      OK(cudaMemcpyAsync(output.data(), device, MiB, cudaMemcpyDeviceToHost, stream));
+    });
+    cudaGraphExec_t executable = instantiate(graph);
+    input[0] = round, input[COUNT - 1] = -round;
+    launch_and_wait(executable);
+    TRUE(output[0] == round + 1 && output[COUNT - 1] == -round);
+    OK(cudaGraphExecDestroy(executable));
+    OK(cudaGraphDestroy(graph));
+    if (round == 2) before = status_bytes("VmRSS");
+  }
+  TRUE(status_bytes("VmRSS") < before + ROUNDS * MiB / 2);
+}
+
 CASE(host_function_between_a_download_and_an_upload) {
   int *staging = pinned(N), *device = on_device(N);
   cudaGraphExec_t executable = instantiate(capture([&](cudaStream_t stream) {

@@ -2,17 +2,6 @@
 
 #include "support/gpu.h"
 
-// A figure of /proc/self/status, such as VmHWM, in bytes.
-static size_t status_bytes(const char *field) {
-  FILE *status = fopen("/proc/self/status", "r");
-  char line[256];
-  size_t kibibytes = 0;
-  while (fgets(line, sizeof line, status))
-    if (!strncmp(line, field, strlen(field))) kibibytes = atol(line + strlen(field) + 1);
-  fclose(status);
-  return kibibytes << 10;
-}
-
 static void fill_with_noise(std::vector<unsigned long long> &words, unsigned long long seed) {
   unsigned long long state = seed * 0x9e3779b97f4a7c15ull + 1;
   for (auto &word : words) state ^= state << 13, state ^= state >> 7, state ^= state << 17, word = state;

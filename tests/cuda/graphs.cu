@@ -148,6 +148,23 @@ CASE(edges_clones_and_removal) {
   SAME_TEXT(text, "digraph");
 }
 
+CASE(a_copy_of_pageable_memory_is_still_one_in_a_clone) {
+  int *device = on_device(N), first[N] = {}, second[N] = {};
+  Chain chain;
+  chain.then_add(device, 4);
+  cudaGraphNode_t down = chain.then_copy(first, device);
+  auto clone = GET(cudaGraph_t, cudaGraphClone(&out, chain.graph));
+  auto twin = GET(cudaGraphNode_t, cudaGraphNodeFindInClone(&out, down, clone));
+  EQ(type_of(twin), cudaGraphNodeTypeMemcpy);
+  EQ(GET(cudaMemcpy3DParms, cudaGraphMemcpyNodeGetParams(twin, &out)).dstPtr.ptr, &first[0]);
+  OK(cudaGraphMemcpyNodeSetParams1D(twin, second, device, BYTES, cudaMemcpyDefault));
+  launch_and_wait(instantiate(clone));
+  EACH(N, first[i], 0);
+  EACH(N, second[i], 4);
+  launch_and_wait(instantiate(chain.graph));
+  EACH(N, first[i], 8);
+}
+
 CASE(updating_single_nodes) {
   int *device = on_device(N), *first = pinned(N), *second = pinned(N);
   std::atomic<int> early(0), late(0);

@@ -1,8 +1,8 @@
 //! Functions of the program that run when a stream or a graph reaches them, and destructors of user objects.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
+use outboard_wire::shapes::Transfer;
 use parking_lot::Mutex;
 
 use crate::host::mirror;
@@ -13,17 +13,20 @@ use crate::stream::Lane;
 use crate::threads::{self, CALLBACKS};
 
 /// What a graph calls. The worker knows it only by its position here, counted from 1.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub enum Callback {
     Program(unsafe extern "C" fn(*mut c_void), u64),
-    Ours(Arc<dyn Fn() + Send + Sync>),
+    /// Both sides are in the program's own memory.
+    Copy(Transfer),
 }
 
+/// Equal callbacks have one number, so that capturing the same step again and again adds nothing.
 #[derive(Default)]
 struct Registry {
     all: Vec<Callback>,
-    /// By function and argument, so that capturing the same step again and again adds nothing.
-    numbers: Map<(usize, u64), u64>,
+    /// By function and argument.
+    functions: Map<(usize, u64), u64>,
+    copies: Map<Transfer, u64>,
 }
 
 static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);
@@ -35,25 +38,25 @@ impl Callback {
 
     pub fn register(self) -> u64 {
         let mut registry = REGISTRY.lock();
-        let Registry { all, numbers } = registry.get_or_insert_default();
+        let Registry { all, functions, copies } = registry.get_or_insert_default();
         let next = all.len() as u64 + 1;
         let number = match self {
-            Callback::Program(function, argument) => *numbers.entry((function as usize, argument)).or_insert(next),
-            Callback::Ours(_) => next,
+            Callback::Program(function, argument) => *functions.entry((function as usize, argument)).or_insert(next),
+            Callback::Copy(transfer) => *copies.entry(transfer).or_insert(next),
         };
         all.extend((number == next).then_some(self));
         number
     }
 
     pub fn find(number: u64) -> Option<Callback> {
-        REGISTRY.lock().as_ref()?.all.get(number.checked_sub(1)? as usize).cloned()
+        REGISTRY.lock().as_ref()?.all.get(number.checked_sub(1)? as usize).copied()
     }
 
     fn run(&self) {
-        match self {
+        match *self {
             // SAFETY: the program gave us this function to be called with this argument.
-            &Callback::Program(function, argument) => threads::call_program(|| unsafe { function(argument as _) }),
-            Callback::Ours(function) => function(),
+            Callback::Program(function, argument) => threads::call_program(|| unsafe { function(argument as _) }),
+            Callback::Copy(transfer) => crate::copy::copy_here(transfer),
         }
     }
 }

@@ -93,7 +93,7 @@ pub fn attribute_names_event(id: CUlaunchAttributeID) -> bool {
     matches!(id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT | CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Place {
     Device(u64),
     /// Pinned memory that the worker holds, or in the client any host address.
@@ -102,7 +102,7 @@ pub enum Place {
 }
 
 /// One end of a copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Side {
     pub place: Place,
     /// Bytes, rows and layers.
@@ -114,6 +114,11 @@ pub struct Side {
 impl Side {
     pub fn linear(place: Place) -> Side {
         Side { place, origin: [0; 3], pitch_bytes: 0, layer_rows: 0 }
+    }
+
+    /// Host memory that holds exactly the rows of `extent`.
+    pub fn packed(address: u64, extent: [u64; 3]) -> Side {
+        Side { place: Place::Host(address), origin: [0; 3], pitch_bytes: extent[0], layer_rows: extent[1] }
     }
 
     /// The offset of a byte, row and layer from the place's address. `None` if it overflows.
@@ -131,7 +136,7 @@ impl Side {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer {
     pub from: Side,
     pub to: Side,

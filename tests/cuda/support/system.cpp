@@ -2,6 +2,7 @@
 
 #include <spawn.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -148,4 +149,14 @@ std::string built_file(const char *name) {
   std::string text = contents(fileno(file));
   fclose(file);
   return text;
+}
+
+size_t status_bytes(const char *field) {
+  FILE *status = fopen("/proc/self/status", "r");
+  char line[256];
+  size_t kibibytes = 0;
+  while (fgets(line, sizeof line, status))
+    if (!strncmp(line, field, strlen(field))) kibibytes = atol(line + strlen(field) + 1);
+  fclose(status);
+  return kibibytes << 10;
 }

@@ -88,3 +88,6 @@ int scratch_file();
 // The path and the contents of a file that was built beside this program.
 std::string built_path(const char *name);
 std::string built_file(const char *name);
+
+// A figure of /proc/self/status, such as VmHWM, in bytes.
+size_t status_bytes(const char *field);

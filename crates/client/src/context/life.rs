@@ -26,6 +26,7 @@ pub fn start(context: &'static Context, kind: ContextKind) -> Outcome {
     client.collect_refill(context.ordinal, false)?;
     let info = reply.result.and_then(|()| decode(&mut &reply.answer[..]))?;
     let record = client.record(context.id)?;
+    record.replay_buffers.clear();
     (record.info, record.legacy_stream, record.awaited) = (info, legacy_stream, Id::NONE);
     client.streams.add_legacy(legacy_stream, context);
     context.alive.store(true, Release);

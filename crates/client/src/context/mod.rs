@@ -9,7 +9,7 @@ pub mod settings;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 
 use outboard_wire::request::Route;
-use outboard_wire::shapes::ContextInfo;
+use outboard_wire::shapes::{ContextInfo, Transfer};
 use parking_lot::Mutex;
 
 use crate::client::State;
@@ -48,6 +48,8 @@ pub struct Record {
     /// By `cuCtxAttach`.
     pub attached: u32,
     pub slots: crate::copy::bounce::Slots,
+    /// The addresses through which graphs copy pageable memory.
+    pub replay_buffers: Map<Transfer, u64>,
     /// An event of ours that all its future work must follow.
     pub awaited: Id,
 }
@@ -87,6 +89,7 @@ impl Context {
                 retained: 0,
                 attached: 0,
                 slots: Default::default(),
+                replay_buffers: Map::default(),
                 awaited: Id::NONE,
             },
         );

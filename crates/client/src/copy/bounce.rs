@@ -8,8 +8,8 @@ use std::sync::{Arc, LazyLock};
 
 use outboard_wire::shapes::{Side, Transfer};
 
+use super::copy_here;
 use super::through::{pieces, shifted};
-use super::{copy_here, packed};
 use crate::prelude::*;
 use crate::session;
 use crate::stream::Lane;
@@ -104,7 +104,7 @@ impl Client {
     pub(super) fn bounce_up(&mut self, lane: Lane, Transfer { from, to, extent }: Transfer) -> Option<Outcome> {
         self.with_bounce(lane, extent, |client, bounce| {
             pieces(extent, SLOT_BYTES).try_for_each(|(at, extent)| {
-                let slot = packed(client.next_slot(bounce)?, extent);
+                let slot = Side::packed(client.next_slot(bounce)?, extent);
                 client.unlocked(|| copy_together(Transfer { from: shifted(from, at), to: slot, extent }));
                 client.use_slot(bounce, lane, Transfer { from: slot, to: shifted(to, at), extent })
             })
@@ -120,14 +120,14 @@ impl Client {
                 let address = client.next_slot(bounce)?;
                 if let Some((to, extent)) = due.pop_front().flatten() {
                     lane.context.check()?;
-                    client.unlocked(|| copy_together(Transfer { from: packed(address, extent), to, extent }));
+                    client.unlocked(|| copy_together(Transfer { from: Side::packed(address, extent), to, extent }));
                 }
                 due.push_back(piece.map(|(at, extent)| (shifted(to, at), extent)));
                 match piece {
                     Some((at, extent)) => client.use_slot(
                         bounce,
                         lane,
-                        Transfer { from: shifted(from, at), to: packed(address, extent), extent },
+                        Transfer { from: shifted(from, at), to: Side::packed(address, extent), extent },
                     )?,
                     None => bounce.slots.rotate_left(1),
                 }

@@ -3,15 +3,13 @@
 
 pub mod bounce;
 pub mod linear;
+pub mod replay;
 pub mod shaped;
 mod through;
 
-use std::sync::Arc;
-
 use outboard_wire::shapes::{Place, Side, Transfer};
 
-use crate::callback::Callback;
-use crate::host::{Reach, Source};
+use crate::host::Reach;
 use crate::order::Scope;
 use crate::prelude::*;
 use crate::stream::Lane;
@@ -24,21 +22,12 @@ pub fn rows(side: Side, extent: [u64; 3]) -> impl Iterator<Item = Items<u8>> {
     starts.map(move |offset| Items::at(base + offset))
 }
 
-/// A side that holds exactly the rows of `extent`.
-fn packed(address: u64, extent: [u64; 3]) -> Side {
-    Side { place: Place::Host(address), origin: [0; 3], pitch_bytes: extent[0], layer_rows: extent[1] }
-}
-
 /// Both sides are in the program's own memory.
-fn copy_here(Transfer { from, to, extent }: Transfer) {
+pub fn copy_here(Transfer { from, to, extent }: Transfer) {
     for (from, to) in rows(from, extent).zip(rows(to, extent)) {
         // SAFETY: the program vouches for both sides of its copy; they may overlap.
         unsafe { std::ptr::copy(from.address() as *const u8, to.address() as *mut u8, extent[0] as usize) };
     }
-}
-
-fn callback_for(transfer: Transfer) -> Callback {
-    Callback::Ours(Arc::new(move || copy_here(transfer)))
 }
 
 #[derive(Clone, Copy)]
@@ -54,13 +43,6 @@ impl End {
         let (End::There { side, .. } | End::Here { side, .. }) = self;
         matches!(side.place, Place::Host(_))
     }
-}
-
-/// A copy as a graph can hold it: the worker's part, and what this process must copy before and after.
-pub struct Replayed {
-    pub before: Option<Callback>,
-    pub transfer: Option<Transfer>,
-    pub after: Option<Callback>,
 }
 
 impl Client {
@@ -163,7 +145,7 @@ impl Client {
         let mut buffer = Vec::<u8>::new();
         for (at, part) in through::pieces(extent, 16 << 20) {
             buffer.resize(part.iter().product::<u64>() as usize, 0);
-            let between = packed(buffer.as_mut_ptr() as u64, part);
+            let between = Side::packed(buffer.as_mut_ptr() as u64, part);
             for (end, side, inward) in [(from, transfer.from, true), (to, transfer.to, false)] {
                 let side = through::shifted(side, at);
                 let (from, to) = if inward { (side, between) } else { (between, side) };
@@ -176,50 +158,6 @@ impl Client {
             }
         }
         Ok(())
-    }
-
-    /// A graph reads and writes host memory at every launch. Pinned memory is therefore kept in step, and other memory
-    /// is copied by a host node, through pinned memory that lives as long as the context.
-    pub fn replayed(&mut self, context: &'static Context, transfer: Transfer) -> Outcome<Replayed> {
-        let (extent, mut ends) = (transfer.extent, Vec::new());
-        for side in [transfer.from, transfer.to] {
-            if let Place::Device(address) | Place::Host(address) = side.place {
-                self.reach_address(context.session, address)?;
-            }
-            ends.push(match self.find_end(side, extent, context)? {
-                End::There { home, .. } if home.session.number != context.session.number => {
-                    return refuse("a graph across servers");
-                }
-                end => end,
-            });
-        }
-        let here = Transfer { from: self.as_host(transfer.from), to: self.as_host(transfer.to), extent };
-        let mut buffer = || {
-            let address = self.allocate_host_memory(context, Source::Allocated, extent.iter().product(), 0)?;
-            self.reach_address(context.session, address).map(|()| packed(address, extent))
-        };
-        let (before, transfer, after) = match (ends[0], ends[1]) {
-            (End::There { side: from, .. }, End::There { side: to, .. }) => {
-                (None, Some(Transfer { from, to, extent }), None)
-            }
-            (from, to) if from.is_host() && to.is_host() => (Some(here), None, None),
-            (End::There { side: from, .. }, _) => {
-                let to = buffer()?;
-                (None, Some(Transfer { from, to, extent }), Some(Transfer { from: to, ..here }))
-            }
-            (_, End::There { side: to, .. } | End::Here { side: to, .. }) => {
-                let from = buffer()?;
-                (Some(Transfer { to: from, ..here }), Some(Transfer { from, to, extent }), None)
-            }
-        };
-        Ok(Replayed { before: before.map(callback_for), transfer, after: after.map(callback_for) })
-    }
-
-    fn capture_copy(&mut self, lane: Lane, transfer: Transfer) -> Outcome {
-        let Replayed { before, transfer, after } = self.replayed(lane.context, transfer)?;
-        before.map_or(Ok(()), |callback| self.queue_callback(lane, callback))?;
-        transfer.map_or(Ok(()), |transfer| self.send(lane.target(), &Request::Copy(transfer), &[]))?;
-        after.map_or(Ok(()), |callback| self.queue_callback(lane, callback))
     }
 }
 

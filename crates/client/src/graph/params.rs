@@ -6,7 +6,8 @@ use outboard_wire::shapes::{Launch, NodeParams};
 use super::{StandIn, nodes};
 use crate::args::FromRaw;
 use crate::callback::Callback;
-use crate::copy::{Replayed, shaped};
+use crate::copy::replay::Replayed;
+use crate::copy::shaped;
 use crate::launch::Params;
 use crate::prelude::*;
 

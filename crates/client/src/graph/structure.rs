@@ -89,19 +89,29 @@ pub fn remove_edges(graph: Id, from: Items<Id>, to: Items<Id>, data: EdgeData, c
     change_edges(graph, from, to, data, count, false)
 }
 
+/// A graph's nodes, unless nothing is kept here for any node.
+fn kept_nodes(client: &mut Client, graph: Id) -> Outcome<Vec<Id>> {
+    if client.graphs.nodes.is_empty() { Ok(Vec::new()) } else { Ok(ask(client, graph, NodeList::Nodes)?.0.nodes) }
+}
+
 /// As with NVIDIA's driver, a graph with memory nodes cannot be cloned.
 pub fn clone(out: &mut Id, graph: Id) -> Outcome {
     let mut client = lock()?;
     if client.graphs.memory.holds_any(graph) {
         return Err(CUDA_ERROR_NOT_SUPPORTED);
     }
-    remote::cuGraphClone(out, graph).wait_there(&mut client)
+    remote::cuGraphClone(&mut *out, graph).wait_there(&mut client)?;
+    for node in kept_nodes(&mut client, graph)? {
+        let (Some(stand_in), mut twin) = (client.stand_in(node), Id::NONE) else { continue };
+        remote::cuGraphNodeFindInClone(&mut twin, node, *out).wait_there(&mut client)?;
+        client.graphs.nodes.entry(twin).or_default().stand_in = Some(stand_in);
+    }
+    Ok(())
 }
 
 pub fn destroy(graph: Id) -> Outcome {
     let mut client = lock()?;
-    let nodes =
-        if client.graphs.nodes.is_empty() { Vec::new() } else { ask(&mut client, graph, NodeList::Nodes)?.0.nodes };
+    let nodes = kept_nodes(&mut client, graph)?;
     remote::cuGraphDestroy(graph).wait_there(&mut client)?;
     nodes.iter().for_each(|node| _ = client.graphs.nodes.remove(node));
     client.release_graph_memory(graph)

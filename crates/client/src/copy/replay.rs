@@ -1,0 +1,68 @@
+//! Copies in graphs, which read and write host memory at every launch.
+
+use outboard_wire::shapes::{Place, Side, Transfer};
+
+use super::End;
+use crate::callback::Callback;
+use crate::host::Source;
+use crate::prelude::*;
+use crate::stream::Lane;
+
+/// A copy as a graph can hold it: the worker's part, and what this process must copy before and after.
+pub struct Replayed {
+    pub before: Option<Callback>,
+    pub transfer: Option<Transfer>,
+    pub after: Option<Callback>,
+}
+
+impl Client {
+    /// Pinned memory that lives as long as the context. Equal copies share it, so that capturing one step again and
+    /// again takes no more. Two of them that ran at once would race for their destination anyway.
+    fn buffer_for(&mut self, context: &'static Context, copy: Transfer) -> Outcome<Side> {
+        let address = match self.record(context.id)?.replay_buffers.get(&copy) {
+            Some(&address) => address,
+            None => self.allocate_host_memory(context, Source::Allocated, copy.extent.iter().product(), 0)?,
+        };
+        self.record(context.id)?.replay_buffers.insert(copy, address);
+        self.reach_address(context.session, address).map(|()| Side::packed(address, copy.extent))
+    }
+
+    /// Pinned memory is kept in step. Other host memory is copied by a host node, through a buffer.
+    pub fn replayed(&mut self, context: &'static Context, transfer: Transfer) -> Outcome<Replayed> {
+        let (extent, mut ends) = (transfer.extent, Vec::new());
+        for side in [transfer.from, transfer.to] {
+            if let Place::Device(address) | Place::Host(address) = side.place {
+                self.reach_address(context.session, address)?;
+            }
+            ends.push(match self.find_end(side, extent, context)? {
+                End::There { home, .. } if home.session.number != context.session.number => {
+                    return refuse("a graph across servers");
+                }
+                end => end,
+            });
+        }
+        let here = Transfer { from: self.as_host(transfer.from), to: self.as_host(transfer.to), extent };
+        let (before, transfer, after) = match (ends[0], ends[1]) {
+            (End::There { side: from, .. }, End::There { side: to, .. }) => {
+                (None, Some(Transfer { from, to, extent }), None)
+            }
+            (from, to) if from.is_host() && to.is_host() => (Some(here), None, None),
+            (End::There { side: from, .. }, _) => {
+                let to = self.buffer_for(context, here)?;
+                (None, Some(Transfer { from, to, extent }), Some(Transfer { from: to, ..here }))
+            }
+            (_, End::There { side: to, .. } | End::Here { side: to, .. }) => {
+                let from = self.buffer_for(context, here)?;
+                (Some(Transfer { to: from, ..here }), Some(Transfer { from, to, extent }), None)
+            }
+        };
+        Ok(Replayed { before: before.map(Callback::Copy), transfer, after: after.map(Callback::Copy) })
+    }
+
+    pub(super) fn capture_copy(&mut self, lane: Lane, transfer: Transfer) -> Outcome {
+        let Replayed { before, transfer, after } = self.replayed(lane.context, transfer)?;
+        before.map_or(Ok(()), |callback| self.queue_callback(lane, callback))?;
+        transfer.map_or(Ok(()), |transfer| self.send(lane.target(), &Request::Copy(transfer), &[]))?;
+        after.map_or(Ok(()), |callback| self.queue_callback(lane, callback))
+    }
+}
