@@ -1,53 +1,15 @@
-//! Modules, libraries, their kernels and variables, and the linker.
+//! Modules, libraries, and their kernels and variables.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char};
 
 use outboard_abi::cuda::*;
-use outboard_wire::shapes::{FunctionInfo, Global, JitOptions, JitReport};
+use outboard_wire::shapes::{FunctionInfo, Global, JitOptions};
 use outboard_wire::{Id, Kind, Map};
 
 use crate::handles::Handles;
+use crate::jit::{Jit, Outputs};
 use crate::linked::Linked;
 use crate::worker::{Outcome, Worker};
-
-const MAX_LOG_BYTES: u32 = 16 << 20;
-
-/// Options in the driver's form. The driver keeps writing to a linker's for as long as the linker lives.
-struct Jit {
-    options: Vec<CUjit_option>,
-    values: Vec<*mut c_void>,
-    logs: [Vec<u8>; 2],
-}
-
-impl Jit {
-    fn new(wanted: &JitOptions) -> Outcome<Jit> {
-        if !wanted.values.iter().all(|(option, _)| JitOptions::is_plain(*option)) {
-            return Err(CUDA_ERROR_INVALID_VALUE);
-        }
-        let mut logs =
-            [wanted.info_log_bytes, wanted.error_log_bytes].map(|len| vec![0; len.min(MAX_LOG_BYTES) as usize]);
-        let mut all = vec![(CU_JIT_WALL_TIME, 0)];
-        for (log, option) in logs.iter_mut().zip([CU_JIT_INFO_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER]) {
-            if !log.is_empty() {
-                // Each buffer's option is followed by the one for its size.
-                all.extend([(option, log.as_mut_ptr() as u64), (option + 1, log.len() as u64)]);
-            }
-        }
-        let (options, values) =
-            all.iter().chain(&wanted.values).map(|&(option, value)| (option, value as *mut c_void)).unzip();
-        Ok(Jit { options, values, logs })
-    }
-
-    fn parts(&mut self) -> (u32, *mut CUjit_option, *mut *mut c_void) {
-        (self.options.len() as u32, self.options.as_mut_ptr(), self.values.as_mut_ptr())
-    }
-
-    fn report(&self) -> JitReport {
-        let text = |log: &Vec<u8>| log.iter().copied().take_while(|byte| *byte != 0).collect();
-        let milliseconds = f32::from_bits(self.values[0] as usize as u32);
-        JitReport { milliseconds, info_log: text(&self.logs[0]), error_log: text(&self.logs[1]) }
-    }
-}
 
 #[derive(Clone, Copy)]
 enum Code {
@@ -60,7 +22,6 @@ pub struct Programs {
     code: Map<Id, Code>,
     /// The offset and size of each parameter, by function.
     pub layouts: Map<Id, Vec<(u32, u32)>>,
-    linkers: Map<Id, Jit>,
     /// The driver may read these until their code is unloaded.
     linked: Map<Id, Linked>,
     /// Mirrored pages of managed variables, with the code and the context that each was first found through.
@@ -105,10 +66,7 @@ impl Worker {
         outboard_image::validate(image).map_err(|_| CUDA_ERROR_INVALID_IMAGE)?;
         let mut jit = Jit::new(options)?;
         // A library is compiled at its first use, when our logs are gone, so it is given none.
-        let outputs = if library { jit.options.len() - options.values.len() } else { 0 };
-        let (count, names, values) = jit.parts();
-        let (count, names, values) =
-            (count - outputs as u32, names.wrapping_add(outputs), values.wrapping_add(outputs));
+        let (count, names, values) = jit.parts(if library { Outputs::None } else { Outputs::All });
         let (linked, none) = (Linked::new(image)?, std::ptr::null_mut());
         let load = |image| match library {
             true => made!(self.driver, cuLibraryLoadData(_, image, names, values, count, none, none.cast(), 0))
@@ -238,63 +196,6 @@ impl Worker {
         // or context goes.
         unsafe { self.host.mirror(page, rustix::param::page_size() as u64) };
         self.report_all();
-        Ok(())
-    }
-
-    fn linker(&self, id: Id) -> Outcome<CUlinkState> {
-        self.handles.raw(Kind::Linker, id).map(|raw| raw as _)
-    }
-
-    fn answer_linker_report(&mut self, id: Id) -> Outcome {
-        self.answer(self.programs.linkers.get(&id).map(Jit::report).unwrap_or_default())
-    }
-
-    pub fn create_linker(&mut self, id: Id, options: &JitOptions) -> Outcome {
-        self.handles.vacant(Kind::Linker, id)?;
-        let (mut jit, mut linker) = (Jit::new(options)?, std::ptr::null_mut());
-        let (count, names, values) = jit.parts();
-        cu!(self.driver, cuLinkCreate_v2(count, names, values, &raw mut linker))?;
-        self.handles.insert(id, linker as usize, Default::default());
-        self.programs.linkers.insert(id, jit);
-        self.answer_linker_report(id)
-    }
-
-    pub fn add_to_linker(
-        &mut self,
-        id: Id,
-        kind: u32,
-        name: Option<&CStr>,
-        options: &JitOptions,
-        input: &mut Vec<u8>,
-    ) -> Outcome {
-        let (linker, mut jit, len) = (self.linker(id)?, Jit::new(options)?, input.len());
-        // PTX is read up to its NUL, whatever its length is said to be.
-        input.push(0);
-        let (name, (count, names, values)) = (name.map_or(std::ptr::null(), CStr::as_ptr), jit.parts());
-        // The time is an option of the linker as a whole.
-        let (count, names, values) = (count - 1, names.wrapping_add(1), values.wrapping_add(1));
-        let added = cu!(
-            self.driver,
-            cuLinkAddData_v2(linker, kind, input.as_mut_ptr().cast(), len, name, count, names, values)
-        );
-        self.answer_linker_report(id)?;
-        self.answer(jit.report()).and(added)
-    }
-
-    pub fn complete_linker(&mut self, id: Id) -> Outcome {
-        let (linker, mut image, mut len) = (self.linker(id)?, std::ptr::null_mut(), 0);
-        let completed = cu!(self.driver, cuLinkComplete(linker, &raw mut image, &raw mut len));
-        self.answer_linker_report(id).and(completed)?;
-        // SAFETY: the linker owns these bytes until it is destroyed.
-        self.answer.extend_from_slice(unsafe { std::slice::from_raw_parts(image.cast::<u8>(), len) });
-        Ok(())
-    }
-
-    pub fn destroy_linker(&mut self, id: Id) -> Outcome {
-        let linker = self.linker(id)?;
-        self.handles.remove(id);
-        cu!(self.driver, cuLinkDestroy(linker))?;
-        self.programs.linkers.remove(&id);
         Ok(())
     }
 }

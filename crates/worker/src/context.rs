@@ -1,26 +1,17 @@
-//! The greeting, contexts, and their failure.
+//! Contexts, and their failure.
 
-use std::ffi::CStr;
-
-use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
 use outboard_wire::notice::Notice;
 use outboard_wire::objects::{self, GreenContext, ResourceSet};
 use outboard_wire::request::ContextKind;
-use outboard_wire::shapes::{ContextInfo, DeviceInfo, Welcome};
+use outboard_wire::shapes::ContextInfo;
 use outboard_wire::{Id, Kind};
 
-use crate::GrantedDevice;
 use crate::staging::Staging;
 use crate::stream::{Class, Stream};
 use crate::worker::{Outcome, Worker};
 
 const LEGACY_STREAM: CUstream = 1 as _;
-/// More than any header lists, so that a newer driver's attributes reach a program that knows them.
-const DEVICE_ATTRIBUTES: u32 = 256;
-/// More than a GPU has multiprocessors.
-const MAX_GROUPS: u32 = 1024;
 
 pub struct Context {
     raw: CUcontext,
@@ -48,42 +39,6 @@ pub fn is_sticky(error: CUresult) -> bool {
 }
 
 impl Worker {
-    pub fn greet(&mut self, session: u8, base: u64, device_bytes: u64, host_bytes: u64) -> Outcome {
-        let host_base = base.checked_add(device_bytes).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        self.host.reserve(host_base, host_bytes)?;
-        self.memory.reserve(self.driver, base, device_bytes).inspect_err(|_| self.host.unreserve())?;
-        self.handles.session = session.into();
-        let devices = self.grant.devices.iter().map(|device| self.describe(device)).collect::<Outcome<Vec<_>>>()?;
-        self.memory.learn(&devices);
-        let kernel_module = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
-        let driver_build =
-            format!("{} {}", env!("CARGO_PKG_VERSION"), kernel_module.lines().next().unwrap_or_default());
-        let cached = self.cache.as_ref().map(|cache| cache.pieces.samples());
-        self.answer(Welcome {
-            driver_version: made!(self.driver, cuDriverGetVersion(_))?,
-            driver_build,
-            devices,
-            cached,
-        })
-    }
-
-    fn describe(&self, device: &GrantedDevice) -> Outcome<DeviceInfo> {
-        let (driver, ordinal) = (self.driver, device.ordinal);
-        let mut name = [0u8; 256];
-        cu!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, ordinal))?;
-        let reaches = |peer: &GrantedDevice| {
-            peer.ordinal != ordinal && made!(driver, cuDeviceCanAccessPeer(_, ordinal, peer.ordinal)) == Ok(1)
-        };
-        Ok(DeviceInfo {
-            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
-            memory_bytes: device.memory_bytes,
-            attributes: Vec::from_iter(
-                (0..DEVICE_ATTRIBUTES).map(|which| made!(driver, cuDeviceGetAttribute(_, which, ordinal)).ok()),
-            ),
-            peers: self.grant.devices.iter().map(reaches).collect(),
-        })
-    }
-
     pub fn context(&mut self, id: Id) -> Outcome<&mut Context> {
         self.contexts.get_mut(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)
     }
@@ -177,55 +132,5 @@ impl Worker {
         self.output.forward(&mut self.outbox);
         log::debug!("context {:#x} failed with error {result}", id.0);
         self.outbox.send(&Notice::Failed { context: id, result, refused }, &[]);
-    }
-
-    pub fn split_resource(
-        &mut self,
-        mut input: CUdevResource,
-        groups: Option<u32>,
-        flags: u32,
-        min_count: u32,
-    ) -> Outcome {
-        input.nextResource = std::ptr::null_mut();
-        let mut count = groups.unwrap_or(0).min(MAX_GROUPS);
-        let (mut parts, mut rest) = (vec![CUdevResource::zeroed(); count as usize], CUdevResource::zeroed());
-        let out = if groups.is_some() { parts.as_mut_ptr() } else { std::ptr::null_mut() };
-        cu!(
-            self.driver,
-            cuDevSmResourceSplitByCount(out, &raw mut count, &raw const input, &raw mut rest, flags, min_count)
-        )?;
-        self.answer((count, Vec::from_iter(parts.into_iter().take(count as usize).map(Raw)), Raw(rest)))
-    }
-
-    pub fn split_resource_as(
-        &mut self,
-        mut input: CUdevResource,
-        groups: &[Raw<CU_DEV_SM_RESOURCE_GROUP_PARAMS>],
-        flags: u32,
-        make: bool,
-    ) -> Outcome {
-        input.nextResource = std::ptr::null_mut();
-        let mut groups = Vec::from_iter(groups.iter().map(|group| group.0));
-        let (mut parts, mut rest) =
-            (vec![CUdevResource::zeroed(); if make { groups.len() } else { 0 }], CUdevResource::zeroed());
-        let (out, count) = (if make { parts.as_mut_ptr() } else { std::ptr::null_mut() }, groups.len() as u32);
-        cu!(
-            self.driver,
-            cuDevSmResourceSplit(out, count, &raw const input, &raw mut rest, flags, groups.as_mut_ptr())
-        )?;
-        self.answer((
-            Vec::from_iter(groups.into_iter().map(Raw)),
-            Vec::from_iter(parts.into_iter().map(Raw)),
-            Raw(rest),
-        ))
-    }
-
-    pub fn describe_resources(&mut self, id: Id, resources: &[Raw<CUdevResource>]) -> Outcome {
-        self.handles.vacant(Kind::ResourceSet, id)?;
-        let unlinked = |resource: &Raw<_>| CUdevResource { nextResource: std::ptr::null_mut(), ..resource.0 };
-        let mut resources = Vec::from_iter(resources.iter().map(unlinked));
-        let set = made!(self.driver, cuDevResourceGenerateDesc(_, resources.as_mut_ptr(), resources.len() as u32))?;
-        self.handles.insert(id, set as usize, Default::default());
-        Ok(())
     }
 }

@@ -15,7 +15,7 @@ fn packed(slot: &Slot, extent: [u64; 3]) -> Outcome<Side> {
     if volume(extent)? != slot.bytes().len() {
         return Err(CUDA_ERROR_INVALID_VALUE);
     }
-    Ok(Side { place: Place::Host(slot.address()), origin: [0; 3], pitch_bytes: extent[0], layer_rows: extent[1] })
+    Ok(Side::packed(slot.address(), extent))
 }
 
 fn volume(extent: [u64; 3]) -> Outcome<usize> {

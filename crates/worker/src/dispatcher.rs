@@ -113,7 +113,6 @@ impl Dispatcher {
         if call.request.is_fence() {
             self.worker.progress.open.insert(call.ticket);
         }
-        self.worker.replace_flag();
         if call.request.is_urgent() {
             let overtakes = !self.behind_barrier.is_empty() || self.queues.blocks(&self.claims(&call));
             return self.worker.execute_urgent(call, overtakes);
@@ -162,7 +161,6 @@ impl Dispatcher {
         for made in 0..BATCH_CALLS {
             if let Some(call) = self.queues.take(|call| self.worker.is_ready(call)) {
                 self.parked_bytes -= weight(&call);
-                self.worker.replace_flag();
                 self.worker.execute(call, false)?;
                 continue;
             }
@@ -171,7 +169,6 @@ impl Dispatcher {
                 |call: &mut Call| self.barrier.is_empty() && !self.intake.lacks(call) && self.worker.may_proceed(call);
             let Some(call) = self.behind_barrier.pop_front_if(free) else { return Ok(made > 0) };
             self.parked_bytes -= weight(&call);
-            self.worker.replace_flag();
             self.admit(call)?;
         }
         Ok(true)

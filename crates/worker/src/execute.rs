@@ -33,6 +33,7 @@ impl Worker {
 
     /// With `overtakes`, the call is an urgent one that runs ahead of parked calls which it would else follow.
     pub fn execute(&mut self, mut call: Call, overtakes: bool) -> Result<(), Malformed> {
+        self.replace_flag();
         let route = call.route;
         if let Request::Patch { address } = call.request {
             return self.host.apply(address, &call.bulk);

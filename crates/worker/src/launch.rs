@@ -1,4 +1,4 @@
-//! Launches, and what the driver computes for them: cluster occupancy and tensor maps.
+//! Launches, and how many of their clusters fit on the device.
 
 use std::ffi::c_void;
 
@@ -7,7 +7,7 @@ use outboard_abi::cuda::*;
 use outboard_wire::Id;
 use outboard_wire::frame::Raw;
 use outboard_wire::objects::{Event, Function};
-use outboard_wire::shapes::{Launch, MAX_RANK, TensorForm, TensorMap, attribute_names_event};
+use outboard_wire::shapes::{Launch, attribute_names_event};
 
 use crate::worker::{Outcome, Worker};
 
@@ -27,10 +27,6 @@ impl Params {
         }
     }
 }
-
-/// The driver wants a tensor map aligned as its newest header says.
-#[repr(align(128))]
-struct Aligned(CUtensorMap);
 
 impl Worker {
     pub fn params(&self, launch: &Launch, bytes: &[u8]) -> Outcome<Params> {
@@ -96,77 +92,5 @@ impl Worker {
             false => made!(driver, cuOccupancyMaxActiveClusters(_, function, config)),
         })?;
         self.answer(count)
-    }
-
-    pub fn encode_tensor_map(&mut self, wanted: &TensorMap) -> Outcome {
-        let &TensorMap { data_type, rank, address, interleave, swizzle, l2_promotion, fill, .. } = wanted;
-        if rank as usize > MAX_RANK {
-            return Err(CUDA_ERROR_INVALID_VALUE);
-        }
-        let (sizes, strides, steps) =
-            (wanted.dimensions.as_ptr(), wanted.strides.as_ptr(), wanted.element_strides.as_ptr());
-        let mut aligned = Aligned(CUtensorMap::zeroed());
-        let (driver, map, address) = (self.driver, &raw mut aligned.0, address as *mut c_void);
-        match &wanted.form {
-            TensorForm::Tiled { tile } => cu!(
-                driver,
-                cuTensorMapEncodeTiled(
-                    map,
-                    data_type,
-                    rank,
-                    address,
-                    sizes,
-                    strides,
-                    tile.as_ptr(),
-                    steps,
-                    interleave,
-                    swizzle,
-                    l2_promotion,
-                    fill
-                )
-            ),
-            TensorForm::Im2col { lower, upper, channels, pixels } => cu!(
-                driver,
-                cuTensorMapEncodeIm2col(
-                    map,
-                    data_type,
-                    rank,
-                    address,
-                    sizes,
-                    strides,
-                    lower.as_ptr(),
-                    upper.as_ptr(),
-                    *channels,
-                    *pixels,
-                    steps,
-                    interleave,
-                    swizzle,
-                    l2_promotion,
-                    fill
-                )
-            ),
-            &TensorForm::Im2colWide { lower, upper, channels, pixels, mode } => cu!(
-                driver,
-                cuTensorMapEncodeIm2colWide(
-                    map,
-                    data_type,
-                    rank,
-                    address,
-                    sizes,
-                    strides,
-                    lower,
-                    upper,
-                    channels,
-                    pixels,
-                    steps,
-                    interleave,
-                    mode,
-                    swizzle,
-                    l2_promotion,
-                    fill
-                )
-            ),
-        }?;
-        self.answer(Raw(aligned.0))
     }
 }

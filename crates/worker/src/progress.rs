@@ -182,6 +182,7 @@ impl Worker {
         self.fence_at_leisure(id, ticket)
     }
 
+    /// Has the client told of `ticket` once the stream has done its work so far.
     pub fn fence_at_leisure(&mut self, id: Id, ticket: u64) -> Outcome {
         if self.stream(id)?.unmarked.load.calls > 0 {
             self.mark(id)?;

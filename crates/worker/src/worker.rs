@@ -20,6 +20,7 @@ use crate::gate::Gate;
 use crate::handles::Handles;
 use crate::host::Host;
 use crate::intake::Cache;
+use crate::jit::Jit;
 use crate::memory::Memory;
 use crate::outbox::Outbox;
 use crate::output::Output;
@@ -61,6 +62,8 @@ pub struct Worker {
     pub swap: Swap,
     pub host: Host,
     pub programs: Programs,
+    /// The options of each linker.
+    pub linkers: Map<Id, Jit>,
     pub host_nodes: HostNodes,
     pub shared_events: SharedEvents,
     /// The answer to the call being made.
@@ -97,6 +100,7 @@ impl Worker {
             progress: Progress::default(),
             host: Host::new(shared_file),
             programs: Programs::default(),
+            linkers: Map::default(),
             host_nodes: HostNodes::default(),
             shared_events: SharedEvents::default(),
             answer: Vec::new(),
