@@ -107,7 +107,7 @@ fn admit(visit: &mut Visit, hello: &Hello) -> Result<Caller, Refusal> {
     Versions::agree(&hello.versions, &Versions::ours())?;
     let caller = match (&hello.token, visit.peer) {
         (Some(token), _) => visit.door.shared.tokens.current().identify(token)?,
-        (None, Peer::Unix { uid }) if uid == 0 || uid == rustix::process::geteuid().as_raw() => Caller::local(),
+        (None, peer) if peer.needs_no_token() => Caller::local(),
         (None, _) => {
             let message = "only the server's own user may come without a token; ask the operator for an address";
             return Err(Refusal::new(Reason::Token, message));

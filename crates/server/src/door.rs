@@ -30,6 +30,13 @@ pub enum Peer {
     Guest,
 }
 
+impl Peer {
+    /// Whether it is root or the server's own user, on the Unix socket.
+    pub fn needs_no_token(self) -> bool {
+        matches!(self, Peer::Unix { uid } if uid == 0 || uid == rustix::process::geteuid().as_raw())
+    }
+}
+
 impl std::fmt::Display for Peer {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {

@@ -13,6 +13,7 @@ mod control;
 mod door;
 mod history;
 mod ledger;
+mod machine;
 mod monitor;
 mod parcels;
 mod placement;

@@ -76,10 +76,6 @@ impl<'a> Context<'a> {
         self.caller.tenant.operator || session.caller.tenant.name == self.caller.tenant.name
     }
 
-    fn may_see(&self, session: &Session) -> bool {
-        self.caller.sees_all_tenants() || self.may_end(session)
-    }
-
     /// Refuses to run a program on GPUs that are not the caller's.
     fn require_gpus(&self, gpus: &[u32]) -> Answer<()> {
         let message = match gpus.iter().find(|&&gpu| !self.caller.sees_gpu(gpu)) {
@@ -145,7 +141,8 @@ fn open(context: &mut Context, request: Open) -> Answer<Opened> {
 
 pub fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
     let table = lock(&context.shared.table);
-    let sessions = table.sessions.iter().filter(|(_, session)| context.may_see(session)).map(|(&key, session)| {
+    let seen = table.sessions.iter().filter(|(_, session)| context.caller.sees_tenant(&session.caller.tenant.name));
+    let sessions = seen.map(|(&key, session)| {
         let gpus = table.ledger.holdings(key).iter().map(|holding| SessionGpu {
             index: holding.gpu as u32,
             used_bytes: holding.used_bytes,

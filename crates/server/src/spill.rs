@@ -1,4 +1,4 @@
-//! Where swapped memory goes: how much host memory there is for it, and the files for the rest.
+//! Where each session's swapped memory goes: host memory while there is some, and a file for the rest.
 //!
 //! Each session has a file of its own, with no name. Its blocks are allocated before the memory that may need them is
 //! granted, so a disk that fills refuses new allocations and loses no old ones.
@@ -16,22 +16,6 @@ use crate::sessions::SessionKey;
 const MARGIN_BYTES: u64 = 128 << 20;
 /// Files grow in steps of this.
 const STEP_BYTES: u64 = 64 << 20;
-
-/// The machine's memory and how much of it is free, within the limits of this process's control groups.
-pub fn host_memory() -> io::Result<(u64, u64)> {
-    let info = std::fs::read_to_string("/proc/meminfo")?;
-    let field = |name: &str| {
-        let value =
-            info.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
-        value.map(|kib| kib << 10).ok_or_else(|| io::Error::other(format!("/proc/meminfo lacks {name}")))
-    };
-    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group = Path::new("/sys/fs/cgroup").join(groups.lines().find_map(|it| it.strip_prefix("0::/")).unwrap_or(""));
-    let files = group.ancestors().map(|folder| folder.join("memory.max"));
-    let limits = files.chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".into()]);
-    let limit = limits.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok()).min();
-    Ok((field("MemTotal:")?.min(limit.unwrap_or(u64::MAX)), field("MemAvailable:")?.min(limit.unwrap_or(u64::MAX))))
-}
 
 #[derive(Default)]
 struct Place {

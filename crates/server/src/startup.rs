@@ -129,7 +129,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         cuda_version: inventory.cuda_version,
         cards: inventory.cards,
         limits,
-        host_bytes: crate::spill::host_memory()?.0,
+        host_bytes: crate::machine::host_memory()?.0,
         jit_caches,
         tokens,
         nursery,

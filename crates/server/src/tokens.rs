@@ -200,8 +200,8 @@ impl Caller {
         Caller { tenant, scope: Scope::default(), sha256: None }
     }
 
-    pub fn sees_all_tenants(&self) -> bool {
-        self.tenant.operator || self.scope.observer
+    pub fn sees_tenant(&self, name: &str) -> bool {
+        self.tenant.operator || self.scope.observer || self.tenant.name == name
     }
 
     pub fn sees_gpu(&self, gpu: u32) -> bool {

@@ -15,7 +15,7 @@ use outboard_wire::control::SwapIns;
 use crate::channel::Order;
 use crate::ledger::Ledger;
 use crate::sessions::{SessionKey, Table, await_release};
-use crate::spill::{self, Spill};
+use crate::spill::Spill;
 use crate::tokens::Tenant;
 use crate::{Shared, StartError, lock};
 
@@ -50,7 +50,7 @@ impl Turns {
         Sharing { swap, spill, longest_turn, deadline }: Sharing,
         ledger: &mut Ledger,
     ) -> Result<Turns, StartError> {
-        let (total_bytes, free_bytes) = spill::host_memory()?;
+        let (total_bytes, free_bytes) = crate::machine::host_memory()?;
         ledger.swap_bytes = swap.map_or(free_bytes / 2, |size| size.of(total_bytes));
         if ledger.swap_bytes > total_bytes {
             return Err(StartError::Swap { asked: show_bytes(ledger.swap_bytes), most: show_bytes(total_bytes) });

@@ -70,12 +70,8 @@ impl History {
     /// What each tenant that `caller` may see has used since the server started.
     pub fn since_start(&self, caller: &Caller) -> Vec<(String, Amounts)> {
         let all = &lock(&self.seen).since_start;
-        all.iter().filter(|(tenant, _)| may_see(caller, tenant)).map(|(tenant, it)| (tenant.clone(), *it)).collect()
+        all.iter().filter(|(tenant, _)| caller.sees_tenant(tenant)).map(|(tenant, it)| (tenant.clone(), *it)).collect()
     }
-}
-
-fn may_see(caller: &Caller, tenant: &str) -> bool {
-    caller.sees_all_tenants() || caller.tenant.name == tenant
 }
 
 /// Starts the threads that look and that save.
@@ -104,7 +100,7 @@ pub fn timeline(context: &mut Context, GetTimeline { seconds }: GetTimeline) -> 
     let seen = lock(&history.seen);
     let now_ms = history.now_ms();
     let spans = seen.timeline.since(now_ms.saturating_sub(seconds.saturating_mul(1000)));
-    Ok(Timeline { now_ms, spans: spans.filter(|span| may_see(context.caller, &span.tenant)).collect() })
+    Ok(Timeline { now_ms, spans: spans.filter(|span| context.caller.sees_tenant(&span.tenant)).collect() })
 }
 
 /// Saves first, so that no crash takes back a figure that somebody has seen.
@@ -113,7 +109,7 @@ pub fn usage(context: &mut Context, GetUsage { from, to }: GetUsage) -> Answer<U
     let history = &context.shared.history;
     history.save();
     let mut report = lock(&history.records).report(days);
-    report.usage.retain(|row| may_see(context.caller, &row.tenant));
+    report.usage.retain(|row| context.caller.sees_tenant(&row.tenant));
     if !context.caller.tenant.operator && !report.problems.is_empty() {
         report.problems = vec!["some usage records cannot be read or written; tell the server's operator".into()];
     }

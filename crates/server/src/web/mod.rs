@@ -87,7 +87,7 @@ impl Guest {
     fn identify(&mut self, request: &Request) -> Answer<Caller> {
         let caller = match (&request.token, self.visit.peer) {
             (Some(token), _) => self.visit.door.shared.tokens.current().identify(token)?,
-            (None, Peer::Unix { uid }) if uid == 0 || uid == rustix::process::geteuid().as_raw() => Caller::local(),
+            (None, peer) if peer.needs_no_token() => Caller::local(),
             (None, _) => {
                 let message = "send `Authorization: Bearer TOKEN`, with the part of your address before the @";
                 return Err(Refusal::new(Reason::Token, message));
