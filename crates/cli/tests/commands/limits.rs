@@ -4,7 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use outboard_wire::control::Open;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::bad_input::Raw;
 use crate::sandbox::on_mock_driver;
 use crate::world::*;
 
@@ -44,6 +46,21 @@ fn handles_past_the_limit_are_refused_with_the_limit() {
         assert_eq!(ended.out, format!("ok\n{answers}"));
         assert_has(ended.err.lines().next().unwrap(), &["limit of 200 handles", "--max-handles"]);
     }
+}
+
+#[test]
+fn control_connections_past_a_tenants_limit_are_refused_with_the_limit() {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let ada = format!("gpus --server {}", server.token("ada"));
+    let mut held = Vec::from_iter((0..1024).map(|_| Raw::greeted(&server.unix)));
+    let listing = format!("gpus --server {}", server.unix);
+    assert_has(&world.outboard(&listing).error(), &["limit of 1024 control connections"]);
+    assert_has(&world.outboard(&ada).ok(), &["Simulated GPU"]);
+    held.pop();
+    eventually("there is room again", || world.outboard(&listing).end().status.success());
 }
 
 #[test]

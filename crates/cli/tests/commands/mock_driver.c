@@ -35,9 +35,9 @@ int cuMemHostAlloc(void) { return 0; }
 int cuModuleGetFunction(void) { return 0; }
 
 int cuDevicePrimaryCtxRetain(void) {
-    FILE *holders = fopen("holders", "a");
-    if (holders) fprintf(holders, "%d %d\n", getpid(), 500 << 20), fclose(holders);
-    return 0;
+  FILE *holders = fopen("holders", "a");
+  if (holders) fprintf(holders, "%d %d\n", getpid(), 500 << 20), fclose(holders);
+  return 0;
 }
 
 int nvmlInit_v2(void) { return 0; }
@@ -45,19 +45,21 @@ int nvmlSystemGetDriverVersion(void) { return 0; }
 int nvmlSystemGetNVMLVersion(void) { return 0; }
 int nvmlDeviceGetHandleByUUID(void) { return 0; }
 
+int nvmlDeviceGetUtilizationRates(void *device, unsigned *percents) { return percents[0] = 37, percents[1] = 11, 0; }
+
 struct Process {
-    unsigned pid;
-    unsigned long long bytes;
-    unsigned instances[2];
+  unsigned pid;
+  unsigned long long bytes;
+  unsigned instances[2];
 };
 
 int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, struct Process *list) {
-    FILE *holders = fopen("holders", "r");
-    char path[32];
-    for (*count = 0; fscanf(holders, "%u %llu", &list->pid, &list->bytes) == 2;) {
-        sprintf(path, "/proc/%u", list->pid);
-        list->pid += PID_SHIFT;
-        if (!access(path, F_OK)) ++*count, ++list;
-    }
-    return fclose(holders);
+  FILE *holders = fopen("holders", "r");
+  char path[32];
+  for (*count = 0; fscanf(holders, "%u %llu", &list->pid, &list->bytes) == 2;) {
+    sprintf(path, "/proc/%u", list->pid);
+    list->pid += PID_SHIFT;
+    if (!access(path, F_OK)) ++*count, ++list;
+  }
+  return fclose(holders);
 }

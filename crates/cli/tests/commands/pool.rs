@@ -163,3 +163,14 @@ fn doctor_passes_a_sound_pool() {
     world.outboard("lib lib").ok();
     assert_has(&world.outboard("doctor").env("LD_LIBRARY_PATH", world.path("lib")).ok(), &["they load Outboard's"]);
 }
+
+#[test]
+fn gpus_shows_the_load_that_nvml_gives_and_none_for_a_simulated_gpu() {
+    let world = World::new();
+    let mock = world.started("mock", &mut crate::sandbox::on_mock_driver(&world, &[], ""));
+    let simulated = world.serve("s", "--simulate 1");
+    for (server, percent, cell) in [(&mock, Some(37), " 37% "), (&simulated, None, " - ")] {
+        assert_eq!(server.gpus()[0]["utilization_percent"].as_u64(), percent);
+        assert_has(&world.outboard(&format!("gpus --server {}", server.unix)).ok(), &[cell]);
+    }
+}

@@ -102,6 +102,22 @@ fn a_call_past_the_limit_on_size_ends_its_session_with_the_limit() {
 }
 
 #[test]
+fn calls_that_wait_past_their_limit_end_the_session_with_the_limit() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let mut session = Session::open(&server.unix);
+    // A piece that is named by its hash costs the sender nothing, and its call waits until it is supplied.
+    let lacking = call(Id::NONE, Request::Piece(Piece::Known { len_bytes: 1 << 20, hash: [0; 32] }), &[]);
+    for _ in 0..16 {
+        assert_eq!(server.sessions().len(), 1);
+        (0..256).for_each(|_| session.send(&lacking));
+        session.send(&call(Id::NONE, Request::CaptureInfo, &[]));
+    }
+    assert_eq!(session.reply(PATIENCE), None);
+    eventually("the server says why", || server.process.errors().contains("the limit of 4 GiB of calls are waiting"));
+}
+
+#[test]
 fn memory_that_is_created_on_the_host_counts_against_that_limit() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1 --max-host-memory 100M");

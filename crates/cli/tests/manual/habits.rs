@@ -39,15 +39,14 @@ const USES: &[(&str, i32, Option<&str>)] = &[
     ("env", 0, None),
     ("install --python missing", 1, None),
     ("cdi --output cdi.json --dir mounts", 0, None),
+    ("device-plugin --node here", 1, None),
+    ("hostfile --dns localhost", 0, Some("hosts")),
     ("completions bash", 0, None),
     ("man", 0, None),
     ("drain", 0, None),
     ("leave 127.0.0.1", 0, None),
     ("stop", 0, None),
 ];
-
-/// These need a container engine or a cluster, and have tests of their own.
-const ELSEWHERE: &[&str] = &["device-plugin", "hostfile"];
 
 /// Stops the server that a test has detached.
 pub struct Detached(pub World);
@@ -75,7 +74,7 @@ fn help_for(arguments: &str) -> &'static Help {
 fn no_command_is_left_out_here() {
     let is_group =
         |help: &Help| help.text.lines().any(|line| line.starts_with("Usage:") && line.ends_with(" <COMMAND>"));
-    for help in ALL.iter().filter(|help| !is_group(help) && !ELSEWHERE.contains(&&*help.path)) {
+    for help in ALL.iter().filter(|help| !is_group(help)) {
         let (_, _, key) = USES.iter().find(|it| help_for(it.0).path == help.path).expect(&help.path);
         let lists = ["List ", "Show ", "Watch ", "Check "].iter().any(|verb| help.text.starts_with(verb));
         assert_eq!(key.is_some(), lists || help.options().any(|it| it == "json"), "{} and --json", help.path);
