@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from . import RigError
-from .toolkits import cached, conda_forge, run_tool
+from .toolkits import cached, conda_forge, private_apt, run_tool
 
 KUBERNETES = "1.34.3"
 DEBIAN_PACKAGES = ["etcd-server", "containerd", "runc", "containernetworking-plugins", "busybox-static"]
@@ -56,14 +56,9 @@ def unpacked(name: str, packages: list[str]) -> Path:
     """The folder `name` of the cache, with the files of Debian's `packages`, and not those that they depend on."""
 
     def install(folder: Path) -> None:
-        apt = folder / "apt"
-        (apt / "lists/partial").mkdir(parents=True)
-        apt_get: list[str | Path] = ["apt-get", "-qq", f"-oDir::State::lists={apt}/lists", f"-oDir::Cache={apt}"]
-        run_tool([*apt_get, "update"])
-        run_tool([*apt_get, "download", *packages], cwd=apt)
-        for package in apt.glob("*.deb"):
-            run_tool(["dpkg-deb", "--extract", package, folder])
-        shutil.rmtree(apt)
+        with private_apt(folder) as apt_get:
+            for package in apt_get("download", *packages).glob("*.deb"):
+                run_tool(["dpkg-deb", "--extract", package, folder])
 
     return cached(name, install)
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import secrets
 import socket
 import ssl
 import subprocess
@@ -304,6 +305,23 @@ def the_chart_has_few_privileges_and_refuses_bad_values(site: Site) -> None:
             raise AssertionError(f"{setting} was accepted")
 
 
+def a_secret_of_ones_own_replaces_the_keys_also_with_the_hosts_process_ids(site: Site) -> None:
+    state = FOLDER / "own"
+    address = run_tool([site.program, "token", "create", "unused", f"--state-dir={state}", "--advertise=unused"])
+    key = (state / "key.json").read_text()
+    keys = {"key.json": key, "certificate.pem": json.loads(key)["certificate"], "fingerprint": address.strip()[-64:]}
+    keys |= {f"{role}-token": secrets.token_hex(24) for role in ("issuer", "metrics")}
+    site.system("create", "secret", "generic", "own", *(f"--from-literal={name}={it}" for name, it in keys.items()))
+    # The server that is running still has the old keys.
+    site.install("existingSecret=own", "server.hostPID=true", shares=0)
+    site.operator("token", "revoke", "device-plugin")
+    site.system("delete", "pod", site.own_pod("server")["metadata"]["name"])
+    site.await_shares(GPUS * SHARES)
+    assert site.create("user", container("main", "probe 7")).output() == "900 1 49\n"
+    assert json.loads(site.operator("dashboard", "--json"))["dashboards"][0]["fingerprint"] == keys["fingerprint"]
+    assert site.own_pod("server")["spec"]["hostPID"] and "outboard-keys" not in site.system("get", "secrets")
+
+
 CASES = [
     an_unmodified_image_computes_whatever_its_library_path,
     pods_that_exceed_a_gpu_together_all_finish_right,
@@ -317,6 +335,8 @@ CASES = [
     a_sweep_needs_no_pool_and_keeps_to_its_annotations,
     a_node_without_gpus_reaches_servers_in_and_outside_the_cluster,
     the_chart_has_few_privileges_and_refuses_bad_values,
+    # Last, as it leaves other keys behind.
+    a_secret_of_ones_own_replaces_the_keys_also_with_the_hosts_process_ids,
 ]
 
 

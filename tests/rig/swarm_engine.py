@@ -4,7 +4,6 @@ It has its own network, mounts and processes inside the cluster's, so the machin
 """
 
 import json
-import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from pathlib import Path
 from . import TESTS_DIR, RigError, toolkits
 from .cluster import wait_for
 from .processes import Process
-from .toolkits import cached, run_tool
+from .toolkits import cached, private_apt, run_tool
 
 DEPLOY = TESTS_DIR.parent / "deploy/swarm"
 BASE_IMAGE = "localhost/debian-with-nvcc"
@@ -46,23 +45,17 @@ def fetch_kokkos() -> Path:
     """An archive of Kokkos 3.4, which is the only source that Debian has: a part of Trilinos's."""
 
     def install(folder: Path) -> None:
-        apt = folder / "apt"
-        (apt / "lists/partial").mkdir(parents=True)
-        sources = Path("/etc/apt/sources.list.d/debian.sources").read_text()
-        (apt / "debian.sources").write_text(re.sub(r"(?m)^Types:.*", "Types: deb-src", sources))
-        settings = ["Etc::sourcelist=-", f"Etc::sourceparts={apt}", f"State::lists={apt}/lists", f"Cache={apt}"]
-        apt_get: list[str | Path] = ["apt-get", "-qq", *(f"-oDir::{setting}" for setting in settings)]
-        run_tool([*apt_get, "update"])
-        run_tool([*apt_get, "source", "--download-only", "trilinos"], cwd=apt)
-        archive = next(apt.glob("trilinos_*.orig.tar.*"))
-        run_tool(["tar", "-xf", archive, "--strip-components=2", "--wildcards", "*/packages/kokkos/*"], cwd=apt)
-        # CUDA 12 has dropped the wrapper's default architecture, and changed the half type, which is optional.
-        run_tool(["sed", "-i", 's/^default_arch="sm_35"/default_arch="sm_80"/', apt / "kokkos/bin/nvcc_wrapper"])
-        run_tool(
-            ["sed", "-i", "s/^#ifdef KOKKOS_ENABLE_CUDA$/#if 0/", apt / "kokkos/core/src/Cuda/Kokkos_Cuda_Half.hpp"]
-        )
-        run_tool(["tar", "-czf", folder / "kokkos.tar.gz", "kokkos"], cwd=apt)
-        shutil.rmtree(apt)
+        with private_apt(folder, Types="deb-src") as apt_get:
+            apt = apt_get("source", "--download-only", "trilinos")
+            archive = next(apt.glob("trilinos_*.orig.tar.*"))
+            run_tool(["tar", "-xf", archive, "--strip-components=2", "--wildcards", "*/packages/kokkos/*"], cwd=apt)
+            # CUDA 12 has dropped the wrapper's default architecture, and changed the half type, which is optional.
+            for file, change in [
+                ("bin/nvcc_wrapper", 's/^default_arch="sm_35"/default_arch="sm_80"/'),
+                ("core/src/Cuda/Kokkos_Cuda_Half.hpp", "s/^#ifdef KOKKOS_ENABLE_CUDA$/#if 0/"),
+            ]:
+                run_tool(["sed", "-i", change, apt / "kokkos" / file])
+            run_tool(["tar", "-czf", folder / "kokkos.tar.gz", "kokkos"], cwd=apt)
 
     return cached("kokkos-3.4", install) / "kokkos.tar.gz"
 

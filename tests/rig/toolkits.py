@@ -7,7 +7,8 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from . import TARGET_DIR, RigError
 
 DEFAULT_RELEASE = "13.0.2"
 CACHE_DIR = Path(os.environ.get("OUTBOARD_TOOLKITS", TARGET_DIR / "toolkits")).resolve()
+DEBIAN_SOURCES = Path("/etc/apt/sources.list.d/debian.sources")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,30 @@ def run_tool(command: list[str | Path], env: dict[str, str] | None = None, cwd: 
     if done.returncode != 0:
         raise RigError(f"`{' '.join(map(str, command))}` failed:\n{done.stdout[-6000:]}")
     return done.stdout
+
+
+@contextmanager
+def private_apt(folder: Path, **changed: str) -> Iterator[Callable[..., Path]]:
+    """Runs `apt-get` with lists of its own, so that the system's stay as they are. Each call gives the folder that it
+    downloads into, which is temporary. `changed` replaces fields of Debian's sources, such as `Components`."""
+    apt = folder / "apt"
+    for part in "sources", "lists/partial", "cache/archives/partial":
+        (apt / part).mkdir(parents=True)
+    settings = [f"State::lists={apt}/lists", f"Cache={apt}/cache"]
+    if changed:
+        sources = DEBIAN_SOURCES.read_text()
+        for name, value in changed.items():
+            sources = re.sub(f"(?m)^{name}:.*", f"{name}: {value}", sources)
+        (apt / "sources/debian.sources").write_text(sources)
+        settings += ["Etc::sourcelist=-", f"Etc::sourceparts={apt}/sources"]
+
+    def apt_get(*arguments: str) -> Path:
+        run_tool(["apt-get", "-qq", *(f"-oDir::{setting}" for setting in settings), *arguments], cwd=apt)
+        return apt
+
+    apt_get("update")
+    yield apt_get
+    shutil.rmtree(apt)
 
 
 def default() -> Toolkit:
@@ -105,33 +131,18 @@ def from_debian(version: str) -> Toolkit:
     """Debian's non-free toolkit, unpacked and not installed. Debian 12 has 11.8, which no other source offers."""
 
     def install(folder: Path) -> None:
-        system_sources = Path("/etc/apt/sources.list.d/debian.sources")
-        if not system_sources.exists():
+        if not DEBIAN_SOURCES.exists():
             raise RigError(f"CUDA {version} comes from Debian 12; on other systems, leave it out with --toolkits")
-        apt = folder / "apt"
-        for part in "sources", "lists/partial", "cache/archives/partial":
-            (apt / part).mkdir(parents=True)
-        sources = re.sub(r"(?m)^Components:.*", "Components: non-free", system_sources.read_text())
-        (apt / "sources/debian.sources").write_text(sources)
-        settings = [
-            "Etc::sourcelist=-",
-            f"Etc::sourceparts={apt}/sources",
-            f"State::lists={apt}/lists",
-            f"Cache={apt}/cache",
-        ]
-        apt_get: list[str | Path] = ["apt-get", "-qq", *(f"-oDir::{setting}" for setting in settings)]
-        run_tool([*apt_get, "update"])
-        packages = ["nvidia-cuda-toolkit", "nvidia-cuda-dev", "libcudart11.0"]
-        run_tool([*apt_get, "download", *(f"{package}={version}*" for package in packages)], cwd=apt)
-        for package in apt.glob("*.deb"):
-            if package.name.startswith("nvidia-cuda-dev"):
-                # Most of it is gigabytes of static libraries that the tests do not use.
-                wanted = "'./usr/include/*' '*/libcudart*' '*/libcudadevrt.a'"
-                unpack = f'dpkg-deb --fsys-tarfile "$0" | tar -x --wildcards {wanted}'
-                run_tool(["sh", "-c", unpack, package], cwd=folder)
-            else:
-                run_tool(["dpkg-deb", "--extract", package, folder])
-        shutil.rmtree(apt)
+        packages = [f"{name}={version}*" for name in ("nvidia-cuda-toolkit", "nvidia-cuda-dev", "libcudart11.0")]
+        with private_apt(folder, Components="non-free") as apt_get:
+            for package in apt_get("download", *packages).glob("*.deb"):
+                if package.name.startswith("nvidia-cuda-dev"):
+                    # Most of it is gigabytes of static libraries that the tests do not use.
+                    wanted = "'./usr/include/*' '*/libcudart*' '*/libcudadevrt.a'"
+                    unpack = f'dpkg-deb --fsys-tarfile "$0" | tar -x --wildcards {wanted}'
+                    run_tool(["sh", "-c", unpack, package], cwd=folder)
+                else:
+                    run_tool(["dpkg-deb", "--extract", package, folder])
 
     usr = cached(f"cuda-{version}", install) / "usr"
     private, libraries = usr / "lib/nvidia-cuda-toolkit", usr / f"lib/{platform.machine()}-linux-gnu"
