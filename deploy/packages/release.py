@@ -82,8 +82,10 @@ def make(architectures: list[str], url: str) -> None:
 def check_workflows() -> None:
     folder = conda_forge("actionlint-1.7.12", ["actionlint=1.7.12", "shellcheck=0.11.0"]) / "bin"
     run_tool([folder / "actionlint", f"-shellcheck={folder}/shellcheck"], cwd=ROOT)
-    run_tool([folder / "shellcheck", formats.HERE / "install.sh", *formats.HERE.glob("debian/p*")])
-    print("The workflows and the packages' scripts pass actionlint and shellcheck")
+    files = run_tool(["git", "grep", "--files-with-matches", "--extended-regexp", r"^#!.*\b(ba)?sh$"], cwd=ROOT).split()
+    scripts = [name for name in files if (ROOT / name).read_text().startswith("#!")]
+    run_tool([folder / "shellcheck", *scripts], cwd=ROOT)
+    print(f"The workflows pass actionlint, and {len(scripts)} scripts pass shellcheck")
 
 
 def parse_arguments() -> argparse.Namespace:

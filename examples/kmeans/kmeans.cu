@@ -97,7 +97,8 @@ void cluster(const double *points, int64_t count, int dims, double *centres, int
 
 }  // namespace
 
-// Moves `centres`, and writes each point's centre to `labels` and the number of GPUs to `gpus`. Returns null or an error.
+// Moves `centres`, and writes each point's centre to `labels` and the number of GPUs to `gpus`. Returns null or an
+// error.
 extern "C" const char *kmeans(const double *points, int64_t count, int dims, double *centres, int k, int rounds,
                               int *labels, int *gpus) {
   thread_local std::string error;

@@ -18,7 +18,8 @@ constexpr int BLOCK = 128;
 // A cell after one step. `cell` counts from the first of `rows`, which has a row before it and one after its last.
 __host__ __device__ int stepped(const int *rows, int cell, int columns) {
   int column = cell % columns, here = rows[cell];
-  int left = rows[column ? cell - 1 : cell + columns - 1], right = rows[column + 1 < columns ? cell + 1 : cell - column];
+  int left = rows[column ? cell - 1 : cell + columns - 1],
+      right = rows[column + 1 < columns ? cell + 1 : cell - column];
   int above = rows[cell - columns], below = rows[cell + columns];
   return here + (left - here) / 8 + (right - here) / 8 + (above - here) / 8 + (below - here) / 8;
 }

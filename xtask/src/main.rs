@@ -22,7 +22,7 @@ usage: cargo xtask COMMAND [ARGUMENT...]
   images      the container images, around the program that `dist` made
   fresh       the README's two commands, in a container with only Rust, a C and C++ compiler and Python
   licences    checks the dependencies' licences
-  workflows   checks the workflows for GitHub
+  workflows   checks the workflows for GitHub, and the shell scripts
 
 Each takes --help. See docs/testing.md and docs/releasing.md.";
 

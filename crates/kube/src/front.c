@@ -18,10 +18,10 @@ static int refuse(void) { return CUDA_ERROR_STUB_LIBRARY; }
 #define JUMP(target) "adrp x16, " target "\nldr x16, [x16, :lo12:" target "]\nbr x16"
 #endif
 
-#define CALL(name)                                                                                   \
-  __attribute__((used, visibility("hidden"))) void *target_##name = refuse;                          \
-  __asm__(".pushsection .text\n.balign 4\n.globl " #name "\n.type " #name ", %function\n" #name ":\n" \
-          JUMP("target_" #name) "\n.popsection");
+#define CALL(name)                                                                              \
+  __attribute__((used, visibility("hidden"))) void *target_##name = refuse;                     \
+  __asm__(".pushsection .text\n.balign 4\n.globl " #name "\n.type " #name ", %function\n" #name \
+          ":\n" JUMP("target_" #name) "\n.popsection");
 #include "calls.h"
 #undef CALL
 
@@ -36,8 +36,10 @@ static const struct {
 __attribute__((constructor)) static void load_client(void) {
   void *client = dlopen(CLIENT, RTLD_NOW);
   if (!client) {
-    dprintf(2, "outboard: this image's C library cannot load the client (%s); use an image with a recent glibc, "
-               "such as Debian's or Ubuntu's\n", dlerror());
+    dprintf(2,
+            "outboard: this image's C library cannot load the client (%s); use an image with a recent glibc, "
+            "such as Debian's or Ubuntu's\n",
+            dlerror());
     return;
   }
   for (unsigned i = 0; i < sizeof calls / sizeof *calls; i++) {
