@@ -1,5 +1,6 @@
 """Running cases on targets, and judging the outcomes against the list of known gaps."""
 
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from .targets import Server, Target, serve
 
 KNOWN_GAPS = TESTS_DIR / "known-gaps.txt"
 SHOWN_LINES = 14
+# Ending a run kills its cases, and how they take that says nothing about them.
+_ending = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ def run_all(runs: list[tuple[Case, Target]], jobs: int, gaps: list[Gap], verbose
     try:
         return Counter(pool.map(lambda run: run_one(run[0], run[1], gaps, verbose), runs))
     except BaseException:
+        _ending.set()
         pool.shutdown(wait=False, cancel_futures=True)
         processes.kill_all()
         raise
@@ -111,6 +115,8 @@ def run_one(case: Case, target: Target, gaps: list[Gap], verbose: bool) -> str:
         verdict, output, note = (
             ("known gaps", str(evidence), f": {gap.reason}") if gap else ("failed", str(evidence), "")
         )
+    if _ending.is_set():
+        verdict, output, note = "skipped", "", ": the run was ended meanwhile"
     if verbose or verdict != "passed":
         label = {"passed": "ok  ", "failed": "FAIL", "skipped": "skip", "known gaps": "gap "}[verdict]
         seconds = f" ({time.monotonic() - started:.1f} s)" if verbose else ""
