@@ -21,6 +21,11 @@ WHEEL = "nvidia-nccl-cu13==2.32.7"
 IN_WHEEL = "nvidia/nccl/lib/libnccl.so.2"
 SETTINGS = {"NCCL_DEBUG": "INFO", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
 REFUSAL = "outboard: NCCL cannot connect these ranks: "
+# What NCCL says where the machine itself lacks something, and why the case is then skipped.
+LACKS = {
+    "Duplicate GPU detected": "there is one GPU, and this NCCL does not let ranks share it",
+    "failed to extend /dev/shm/nccl-": "/dev/shm is too small for NCCL; start a container with --shm-size 1g",
+}
 
 
 def cases(program: Path) -> list[Case]:
@@ -62,17 +67,21 @@ def first_of_each(target: Target) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": "0,2" if target.way == "sim" else "0,1", "NCCL_P2P_DISABLE": "1"}
 
 
+def skip_if_lacking(said: str) -> None:
+    for sign, reason in LACKS.items():
+        if sign in said:
+            raise Skipped(reason)
+
+
 def run_ranks(program: str, target: Target, modes: str, env: dict[str, str], wanted: str, lines: int) -> str:
     """The ranks' output must hold `wanted`, and that many lines of Outboard's."""
     modes += " unchecked" if target.way == "sim" else ""
     try:
         said = checked_output(target, [program, "ranks", str(library()), modes], ["--gpus", "all"], SETTINGS | env)
     except Failed as failure:
-        if "Duplicate GPU detected" in str(failure):
-            raise Skipped("there is one GPU, and this NCCL does not let ranks share it") from None
+        skip_if_lacking(str(failure))
         raise Failed("\n".join(line for line in str(failure).splitlines() if "NCCL INFO" not in line)) from None
-    if "Duplicate GPU detected" in said:
-        raise Skipped("there is one GPU, and this NCCL does not let ranks share it")
+    skip_if_lacking(said)
     ours = re.findall("outboard: .*", said)
     telling = "\n".join([*sorted(set(re.findall(r"via (?:P2P|SHM|NET)\S*", said))), *ours])
     if wanted not in said or len(ours) != lines:
