@@ -17,6 +17,8 @@ ALSO_SHARED = {"kernels"}
 # Subjects that are built with relocatable device code. Each is also built for an older GPU, under the name
 # SUBJECT-older, so that the driver has to link it again.
 RELOCATABLE = {"linked"}
+# Subjects whose program is also run by the cases of another.
+BORROWED_BY = {"product": "costs"}
 
 
 def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Case]:
@@ -61,7 +63,8 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Ca
 def may_match(subject: str, filters: list[str]) -> bool:
     """A filter with a dot in it spells out the end of a subject, so the other subjects need not be built."""
     prefixes = [text.partition(".")[0].partition("-")[0] if "." in text else "" for text in filters]
-    return any(subject.endswith(prefix) for prefix in prefixes or [""])
+    users = subject, BORROWED_BY.get(subject, subject)
+    return any(user.endswith(prefix) for user in users for prefix in prefixes or [""])
 
 
 def build_images(builder: Builder, arch: int) -> None:
