@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::files;
+use crate::text::{self, DecodeError};
 
 /// A kind of stored file. Adding a field that older releases may ignore needs no new format.
 pub trait Stored: Serialize + DeserializeOwned + Default {
@@ -25,6 +26,8 @@ pub enum StoreError {
     /// Says where and not what, since the text could be a token.
     #[error("{} is damaged at line {line}, column {column}; mend it, or move it away to start afresh", path.display())]
     Damaged { path: PathBuf, line: usize, column: usize },
+    #[error("{} is damaged: {cause}", path.display())]
+    Undecodable { path: PathBuf, cause: DecodeError },
     #[error("{} has format {found}, and this Outboard reads up to format {known}; upgrade Outboard", path.display())]
     Newer { path: PathBuf, found: u32, known: u32 },
 }
@@ -43,7 +46,7 @@ struct Versioned<T> {
     content: T,
 }
 
-/// The file's content, or the default if there is no such file. An editor's CRLF and byte-order mark are accepted.
+/// The file's content, or the default if there is no such file. An editor may have saved it in its own way.
 pub fn load<T: Stored>(path: &Path) -> Result<T, StoreError> {
     #[derive(Deserialize)]
     struct Header {
@@ -54,17 +57,17 @@ pub fn load<T: Stored>(path: &Path) -> Result<T, StoreError> {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
         Err(cause) => return Err(StoreError::Read { path: path.into(), cause }),
     };
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let json = text::decode(&bytes).map_err(|cause| StoreError::Undecodable { path: path.into(), cause })?;
     let damaged = |error: serde_json::Error| StoreError::Damaged {
         path: path.into(),
         line: error.line(),
         column: error.column(),
     };
-    let found = serde_json::from_slice::<Header>(bytes).map_err(damaged)?.format;
+    let found = serde_json::from_str::<Header>(&json).map_err(damaged)?.format;
     if found > T::FORMAT {
         return Err(StoreError::Newer { path: path.into(), found, known: T::FORMAT });
     }
-    Ok(serde_json::from_slice::<Versioned<T>>(bytes).map_err(damaged)?.content)
+    Ok(serde_json::from_str::<Versioned<T>>(&json).map_err(damaged)?.content)
 }
 
 pub fn save<T: Stored>(path: &Path, content: &T) -> Result<(), StoreError> {

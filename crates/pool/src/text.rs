@@ -1,4 +1,34 @@
-//! Making other people's text safe to show, or to hand to a shell.
+//! Other people's text: decoding it, and making it safe to show or to hand to a shell.
+
+/// Why a file's bytes are not text. It says where and not what, since the text could be a token.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum DecodeError {
+    /// The bytes are in another encoding, such as Windows-1252, or are cut short.
+    #[error("line {line} is not valid {encoding}; save it as UTF-8")]
+    Malformed {
+        /// The first line that is wrong, counted from 1.
+        line: usize,
+        /// The encoding that the byte-order mark names, or else UTF-8.
+        encoding: &'static str,
+    },
+    /// No text has the character NUL.
+    #[error("it holds NUL bytes, as UTF-16 without a byte-order mark does; save it as UTF-8")]
+    Nul,
+}
+
+/// Decodes a file that a user wrote: UTF-8, or UTF-16 with a byte-order mark. Line endings stay as they are.
+pub fn decode(bytes: &[u8]) -> Result<String, DecodeError> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if text.contains('\0') {
+        return Err(DecodeError::Nul);
+    }
+    if is_malformed {
+        let valid_start = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        return Err(DecodeError::Malformed { line: valid_start.split('\n').count(), encoding: encoding.name() });
+    }
+    // Files that were joined with `cat` keep the mark of each.
+    Ok(text.replace("\n\u{feff}", "\n"))
+}
 
 /// `text` with its control characters spelt out, so that what others wrote cannot forge a line or steer a terminal.
 pub fn printable(text: &str) -> String {
@@ -33,6 +63,27 @@ pub fn shell_quoted(word: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::{DecodeError, decode};
+
+    fn utf16(text: &str, bytes_of: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(bytes_of).collect()
+    }
+
+    #[test]
+    fn marked_text_is_decoded_and_loses_its_marks() {
+        let marked = "\u{feff}a\r\n\u{feff}ç😀";
+        for bytes in [marked.into(), utf16(marked, u16::to_le_bytes), utf16(marked, u16::to_be_bytes)] {
+            assert_eq!(decode(&bytes).as_deref(), Ok("a\r\nç😀"));
+        }
+    }
+
+    #[test]
+    fn other_encodings_are_refused_and_never_guessed() {
+        assert_eq!(decode(b"one\ncaf\xe9\n"), Err(DecodeError::Malformed { line: 2, encoding: "UTF-8" }));
+        assert_eq!(decode(b"\xff\xfea\0b"), Err(DecodeError::Malformed { line: 1, encoding: "UTF-16LE" }));
+        assert_eq!(decode(&utf16("café", u16::to_le_bytes)), Err(DecodeError::Nul));
+    }
+
     #[test]
     fn tokens_are_left_out() {
         let text = "a outboard://s3-cret@h:1/ff,outboard://cut";
