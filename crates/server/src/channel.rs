@@ -69,6 +69,42 @@ impl Layers {
     pub const ALL: Layers = Layers { user: true, files: true, calls: true };
 }
 
+/// What the kernel enforces of a worker's sandbox.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Confinement {
+    /// The user that the worker runs as.
+    pub user: u32,
+    /// Whether its system calls are filtered.
+    pub seccomp: bool,
+    /// How far its files are restricted.
+    pub landlock: Landlock,
+    /// Whether neither Landlock nor permissions keep it from the server's files.
+    pub reaches_state: bool,
+}
+
+/// How much of Landlock applies to a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Landlock {
+    /// Every rule.
+    Whole,
+    /// The rules on files. The kernel lacks some later ones, for which seccomp stands in.
+    Older,
+    /// The kernel has none, or the layer was given up.
+    Absent,
+}
+
+impl std::fmt::Display for Confinement {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let seccomp = if self.seccomp { "under seccomp" } else { "WITHOUT seccomp" };
+        let landlock = match self.landlock {
+            Landlock::Whole => "Landlock",
+            Landlock::Older => "as much of Landlock as this kernel has",
+            Landlock::Absent => "WITHOUT Landlock, so they reach all of that user's files",
+        };
+        write!(out, "as user {}, {seccomp} and {landlock}", self.user)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// With no credentials the client is on this host, and a socket to it comes along. Otherwise the file of the
@@ -111,8 +147,8 @@ pub struct Inventory {
     pub cards: Vec<Card>,
     /// From a probe of real GPUs: what is free on each beside one context, or why that is not known.
     pub free_bytes: Vec<Result<u64, String>>,
-    /// What the kernel enforces of the sandbox, in words.
-    pub confinement: Option<String>,
+    /// Absent outside the sandbox.
+    pub confinement: Option<Confinement>,
     /// From a trial: what did not work.
     pub trial_failure: Option<String>,
 }

@@ -35,6 +35,7 @@ use outboard_link::Endpoint;
 use outboard_pool::units::Size;
 use outboard_wire::control::Card;
 
+pub use confinement::{Audience, WORKER_USER};
 pub use startup::StartError;
 pub use turns::Sharing;
 pub use workers::Launcher;
@@ -91,6 +92,7 @@ struct Shared {
     host_bytes: u64,
     /// Whether workers expect their tenant's folder for compiled code.
     jit_caches: bool,
+    audience: Audience,
     tokens: tokens::Watched,
     history: history::History,
     nursery: workers::Nursery,
@@ -134,6 +136,11 @@ impl Server {
 
     pub fn record(&self) -> &state_dir::Record {
         &self.shared.record
+    }
+
+    /// Who may run programs here.
+    pub fn audience(&self) -> Audience {
+        self.shared.audience
     }
 
     /// Each GPU, with the most memory that one program can have of it.

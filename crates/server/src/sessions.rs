@@ -166,6 +166,7 @@ pub fn open(
     request: Open,
     same_host: bool,
 ) -> Result<(Opened, Option<OwnedFd>), Refusal> {
+    shared.audience.admit(caller)?;
     let gpus = check_gpus(shared, &request.gpus)?;
     let tenant = &caller.tenant;
     let Process { command, host, job, .. } = &request.process;

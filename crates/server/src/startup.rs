@@ -20,7 +20,7 @@ use crate::sessions::Table;
 use crate::state_dir::{Record, StateError};
 use crate::turns::Turns;
 use crate::workers::Nursery;
-use crate::{Config, Shared, tokens};
+use crate::{Audience, Config, Shared, tokens};
 
 /// What NVIDIA's driver takes of a GPU for one process: 526 MiB for a bare context on an H200, and some for code.
 const CONTEXT_BYTES: u64 = 600 << 20;
@@ -41,7 +41,7 @@ pub enum StartError {
     NoDriver(String),
     #[error("the simulated GPU did not start: {0}")]
     Simulator(String),
-    #[error("a worker did not start in the sandbox: {0}; to do without it, give --sandbox off")]
+    #[error("the whole sandbox does not work here: {0}; give --sandbox auto for as much as does, or --sandbox off")]
     Sandbox(String),
     #[error("--gpu-memory is {asked}, but GPU {gpu} ({name}) allows more than {least} and at most {most}")]
     Memory { asked: String, gpu: usize, name: String, least: String, most: String },
@@ -109,12 +109,14 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     let turns = Turns::new(sharing, &mut ledger)?;
     let table = Mutex::new(Table::new(ledger, turns));
     let mut jit_caches = false;
+    let mut audience = Audience::Everyone;
     if let Some(mut sandbox) = sandbox {
         if sandbox.jit_cache.is_none() && limits.cache_bytes > 0 {
             sandbox.spare_jit_cache = Some(crate::caches::jit_folder(&state_dir, "")?);
         }
-        let confined = crate::confinement::settle(&nursery, &sandbox, &inventory).map_err(StartError::Sandbox)?;
-        jit_caches = confined && sandbox.spare_jit_cache.is_some();
+        let settled = crate::confinement::settle(&nursery, &sandbox, &inventory).map_err(StartError::Sandbox)?;
+        jit_caches = settled.sandboxed && sandbox.spare_jit_cache.is_some();
+        audience = settled.audience;
     }
 
     let audited = crate::audit::auditable(&shown_alive, &source.shows(&monitor, audited, pid));
@@ -131,6 +133,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         limits,
         host_bytes: crate::machine::host_memory()?.0,
         jit_caches,
+        audience,
         tokens,
         nursery,
         monitor,

@@ -84,6 +84,11 @@ impl StateDir {
         self.0.join("tokens.json")
     }
 
+    /// The file that a running server holds a lock on. Only its user may open it.
+    pub fn lock_file(&self) -> PathBuf {
+        self.0.join("server.lock")
+    }
+
     /// Where a detached server writes.
     pub fn log(&self) -> PathBuf {
         self.0.join("server.log")
@@ -96,7 +101,7 @@ impl StateDir {
     /// Makes this process the folder's only server, until the result is dropped or the process ends in any way.
     pub(crate) fn claim(&self) -> Result<File, StateError> {
         self.create()?;
-        let file = files::open_lock(&self.0.join("server.lock")).map_err(|cause| self.unusable(cause))?;
+        let file = files::open_lock(&self.lock_file()).map_err(|cause| self.unusable(cause))?;
         match file.try_lock() {
             Ok(()) => Ok(file),
             Err(TryLockError::WouldBlock) => Err(StateError::InUse(self.0.clone())),

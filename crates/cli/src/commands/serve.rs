@@ -14,7 +14,7 @@ use log::LevelFilter;
 use outboard_pool::units::{Size, parse_duration, show_bytes};
 use outboard_server::channel::{Layers, Sandbox, Setup};
 use outboard_server::state_dir::StateDir;
-use outboard_server::{Config, DEFAULT_PORT, Limits, Server};
+use outboard_server::{Audience, Config, DEFAULT_PORT, Limits, Server};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::advertise::reachable;
@@ -41,7 +41,8 @@ pub struct Args {
     sharing: sharing::Args,
     #[command(flatten)]
     pub local: Local,
-    /// Run workers without privileges, under Landlock and seccomp; auto gives up what this machine does not allow
+    /// Run workers without privileges, under Landlock and seccomp; auto gives up what this machine does not allow, and
+    /// serves only operators if too little is left
     #[arg(long, value_name = "auto|on|off", default_value = "auto", hide_possible_values = true)]
     sandbox: Switch,
     /// Keep sandboxed workers' compiled PTX here, where all tenants can read and change it [default: a cache for each]
@@ -193,7 +194,10 @@ fn banner(server: &Server, state_dir: &StateDir) -> String {
         } else if listen.ip().is_loopback() {
             lines.push(format!("Only this machine can connect; for others, give --listen 0.0.0.0:{DEFAULT_PORT}"));
         }
-        lines.push("Make an address for each user with `outboard token create NAME`".into());
+        lines.push(match server.audience() {
+            Audience::Everyone => "Make an address for each user with `outboard token create NAME`".into(),
+            Audience::Operators => "Only operators may run programs, as the sandbox falls short; see the log".into(),
+        });
     }
     lines.join("\n")
 }

@@ -1,6 +1,12 @@
 //! The workers' sandbox, and what a server does where the machine does not allow all of it.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::world::*;
 
@@ -8,7 +14,10 @@ use crate::world::*;
 fn by_default_workers_compute_without_privileges_or_the_operators_environment() {
     let world = World::new();
     let mut command = world.outboard("serve --simulate 1 --listen 127.0.0.1:0 --jit-cache jit");
-    let server = world.started("s", command.env("CLOUD_KEY", "secret"));
+    for name in ["CLOUD_KEY", "NVIDIA_API_KEY", "CUDA_LICENCE", "OUTBOARD_TOKEN", "RUST_REGISTRY_TOKEN", "__NV_KEY"] {
+        command.env(name, "secret");
+    }
+    let server = world.started("s", command.env("CUDA_MODULE_LOADING", "EAGER"));
     assert_has(&server.process.errors(), &["under seccomp and "]);
     let addresses = [server.unix.clone(), server.token("ada")];
     for address in &addresses {
@@ -22,7 +31,10 @@ fn by_default_workers_compute_without_privileges_or_the_operators_environment() 
     );
     assert!(status_of(worker, "Uid").split_whitespace().all(|uid| uid != "0"));
     match fs::read_to_string(format!("/proc/{worker}/environ")) {
-        Ok(environment) => assert!(environment.contains("CUDA_CACHE_PATH=") && !environment.contains("secret")),
+        Ok(environment) => {
+            assert_has(&environment, &["CUDA_CACHE_PATH=", "CUDA_MODULE_LOADING=EAGER"]);
+            assert!(!environment.contains("secret"), "{environment}");
+        }
         Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::PermissionDenied),
     }
     signal(server.process.pid(), Signal::KILL);
@@ -33,7 +45,7 @@ fn by_default_workers_compute_without_privileges_or_the_operators_environment() 
 }
 
 /// A server on `mock_driver.c`, built with these definitions.
-pub fn on_mock_driver(world: &World, definitions: &[&str], options: &str) -> std::process::Command {
+pub fn on_mock_driver(world: &World, definitions: &[&str], options: &str) -> Command {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/commands/mock_driver.c");
     fs::create_dir_all(world.path("driver")).unwrap();
     for library in ["driver/libcuda.so.1", "driver/libnvidia-ml.so.1"] {
@@ -56,9 +68,9 @@ fn only_the_layer_that_the_driver_cannot_work_under_is_given_up_and_the_log_says
     let forks = "-DTO_START=system(\"true\")==0";
     assert_has(
         &log("-DTO_START=socket(AF_INET,SOCK_STREAM,0)>=0"),
-        &["cuInit failed", "WITHOUT seccomp", "--sandbox on"],
+        &["cuInit failed", "WITHOUT seccomp", "--sandbox on", "only operators"],
     );
-    assert_has(&log("-DTO_START=getenv(\"HOME\")"), &["NO sandbox"]);
+    assert_has(&log("-DTO_START=getenv(\"HOME\")"), &["NO sandbox", "only operators"]);
     assert_has(&on_mock_driver(&world, &[forks], "--sandbox on").error(), &["cuInit failed", "--sandbox off"]);
     if !whole.contains("WITHOUT Landlock") {
         let reads = "-DTO_COMPILE=fopen(\"/etc/passwd\",\"r\")";
@@ -82,6 +94,94 @@ fn a_root_that_cannot_become_another_user_is_confined_all_the_same() {
         ["Seccomp", "CapEff"].map(|field| status_of(server.worker_of(&client), field)),
         ["2", "0000000000000000"]
     );
+}
+
+/// A server whose driver makes the calls of `system_calls.h`, and does not start unless `condition` holds.
+fn on_calling_driver(world: &World, condition: &str) -> Command {
+    let header = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/commands/system_calls.h");
+    on_mock_driver(world, &["-pthread", "-include", header, &format!("-DTO_START={condition}")], "")
+}
+
+#[test]
+fn the_filter_allows_what_a_driver_does_and_refuses_the_rest() {
+    let world = World::new();
+    let server = world.started("s", &mut on_calling_driver(&world, "acts_like_a_driver()&&is_refused_the_rest()"));
+    let log = server.process.errors();
+    assert!(log.contains("under seccomp") && !log.contains("not so") && !log.contains("refused"), "{log}");
+}
+
+#[test]
+fn the_debug_log_names_each_refused_call_and_a_session_makes_none() {
+    let world = World::new();
+    let server = world.started("s", on_calling_driver(&world, "is_refused_the_rest()").env("OUTBOARD_LOG", "debug"));
+    let log = server.process.errors();
+    assert!(log.contains("under seccomp") && !log.contains("not so"), "{log}");
+    for call in [libc::SYS_setxattr, libc::SYS_utimensat, libc::SYS_sendto] {
+        assert_has(&log, &[&format!("refused system call {call} with")]);
+    }
+
+    let mut command = world.outboard("serve --simulate 1 --listen 127.0.0.1:0");
+    let server = world.started("simulated", command.env("OUTBOARD_LOG", "debug"));
+    for address in [server.unix.clone(), server.token("ada")] {
+        let answers = world.run(&format!("--server {address}"), "hold=8 pin=1 managed=1 deep events=4").ok();
+        assert_eq!(answers, "ok\n".repeat(6));
+    }
+    assert!(!server.process.errors().contains("refused system call"));
+}
+
+/// Has the command run as on a kernel that was built without Landlock.
+fn without_landlock(command: &mut Command) -> &mut Command {
+    let calls = BTreeMap::from([(libc::SYS_landlock_create_ruleset, Vec::new())]);
+    let absent = SeccompAction::Errno(libc::ENOSYS as u32);
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, absent, std::env::consts::ARCH.try_into().unwrap());
+    let program = BpfProgram::try_from(filter.unwrap()).unwrap();
+    // SAFETY: the closure makes two system calls, and does not allocate.
+    unsafe {
+        command.pre_exec(move || seccompiler::apply_filter(&program).map_err(|_| std::io::Error::last_os_error()))
+    }
+}
+
+#[test]
+fn without_landlock_sandbox_on_does_not_start() {
+    let world = World::new();
+    let mut command = world.outboard("serve --simulate 1 --listen 127.0.0.1:0 --sandbox on");
+    assert_has(&without_landlock(&mut command).error(), &["no Landlock", "--sandbox auto"]);
+}
+
+#[track_caller]
+fn assert_serves_only_operators(world: &World, server: &Server) {
+    assert_has(&server.process.errors(), &["only operators may run programs", "the state folder"]);
+    let refused = world.run(&format!("--server {}", server.token("ada")), "check").end();
+    assert!(!refused.status.success());
+    assert_has(&refused.err, &["only operators' programs"]);
+    for address in [server.unix.clone(), server.token("ops --operator")] {
+        assert_eq!(world.run(&format!("--server {address}"), "check").ok(), "ok\nok\n");
+    }
+}
+
+#[test]
+fn without_landlock_tenants_are_served_only_where_permissions_guard_the_state_folder() {
+    let world = World::new();
+    let serve = "serve --simulate 1 --listen 127.0.0.1:0";
+    let server = world.started("s", without_landlock(&mut world.outboard(serve)));
+    if !rustix::process::geteuid().is_root() {
+        return assert_serves_only_operators(&world, &server);
+    }
+    assert_has(&server.process.errors(), &["as user 65534, under seccomp and WITHOUT Landlock"]);
+    assert_eq!(world.run(&format!("--server {}", server.token("ada")), "check").ok(), "ok\nok\n");
+
+    fs::create_dir(world.path("open")).unwrap();
+    for (folder, mode) in [("", 0o755), ("open", 0o777)] {
+        fs::set_permissions(world.path(folder), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    assert_serves_only_operators(&world, &world.started("open", without_landlock(&mut world.outboard(serve))));
+
+    // A root that has no other user to become stays the owner of the folder.
+    if world.command("unshare").args(["--map-root-user", "true"]).end().status.success() {
+        let mut command = world.command("unshare");
+        command.args(["--map-root-user", OUTBOARD]).args(serve.split(' '));
+        assert_serves_only_operators(&world, &world.started("own", without_landlock(&mut command)));
+    }
 }
 
 #[test]
