@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use outboard_pool::text::shell_quoted;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{self, JAX_PLUGIN, JAX_PLUGIN_PATH};
+use crate::finding::{self, JAX_PLUGIN, JAX_PLUGIN_PATH, alias};
 use crate::{libraries, output};
 
 const RECORD: &str = "installed.json";
@@ -142,6 +142,10 @@ impl Place {
             files.push(text(packages.join("outboard.pth"), &format!("import {PYTHON_PACKAGE}\n")));
             files.push(text(packages.join(JAX_PLUGIN_PATH), JAX_PLUGIN));
             files.extend(hide_driver.then(|| text(self.home.join("hide-driver"), "")));
+            for name in libraries::names() {
+                let alias = alias::shared_object(name, &format!("{name}.1"));
+                files.push((self.home.join("aliases").join(name), alias, 0o755));
+            }
         } else {
             // The loader takes the first that is listed, so a driver that is installed later wins.
             let ahead = SYSTEM_FOLDERS.iter().filter(|_| !hide_driver).map(|folder| format!("/{folder}\n"));
@@ -150,10 +154,11 @@ impl Place {
                 Path::new("etc/ld.so.conf.d").join(name),
                 &format!("{}{home}/lib\n", ahead.collect::<String>()),
             ));
-            // Scripts for the linker and not links, which would put this folder into the loader's cache.
+            // Scripts by which `-lcuda` links. They are named as archives, since the loader would stumble over a
+            // script named `libcuda.so`, and would prefer a link of that name to a driver that is installed later.
             for name in libraries::names() {
                 let script = format!("/* GNU ld script */\nINPUT({home}/lib/{name}.1)\n");
-                files.push(text(Path::new("usr/local/lib").join(name), &script));
+                files.push(text(Path::new("usr/local/lib").join(name).with_extension("a"), &script));
             }
             files.extend(self.python_folders().iter().map(|folder| text(folder.join(JAX_PLUGIN_PATH), JAX_PLUGIN)));
         }

@@ -1,5 +1,7 @@
 //! What it takes, beyond the loader's search path, for programs to find the libraries without root.
 
+pub mod alias;
+
 use std::ffi::OsString;
 use std::path::Path;
 use std::{env, fs, io};

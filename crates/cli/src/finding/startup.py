@@ -17,8 +17,9 @@ def _load() -> None:
     import ctypes
 
     # The loader has read its search path already, but finds a loaded library by its name.
-    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
-        ctypes.CDLL(os.path.join(folder, name))
+    for name in ("libcuda.so", "libnvidia-ml.so"):
+        ctypes.CDLL(os.path.join(folder, f"{name}.1"))
+        ctypes.CDLL(os.path.join(here, "aliases", name))
     # For Triton, compilers and child processes.
     os.environ["TRITON_LIBCUDA_PATH"] = folder
     for variable in ("LD_LIBRARY_PATH", "LIBRARY_PATH"):
