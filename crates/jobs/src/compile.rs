@@ -38,7 +38,7 @@ pub struct Build {
 }
 
 /// One that cannot be read is as good as none, so it needs no version.
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 struct Stamp {
     command: String,
     files: BTreeMap<PathBuf, String>,
@@ -77,27 +77,30 @@ impl Build {
         // Tasks of one job may all ask for the same build.
         let _lock = stamp_path.as_ref().and_then(|path| files::lock(&path.with_extension("lock")).ok());
         let stamp = stamp_path.as_ref().and_then(|path| serde_json::from_slice::<Stamp>(&fs::read(path).ok()?).ok());
-        let stands =
-            |stamp: Stamp| stamp.command == command && stamp.files.iter().all(|(path, was)| hash(path) == *was);
-        if !force && stamp.is_some_and(stands) {
+        self.check_architectures()?;
+        // Listed anew each time, since a new header may hide another. Hashed before compiling, so that an edit made
+        // meanwhile is seen next time.
+        let inputs = self.inputs().map(|paths| paths.into_iter().map(|path| (path.clone(), hash(&path))).collect());
+        if !force && inputs.clone().is_some_and(|files| stamp == Some(self.stamp(&command, files))) {
             return Ok(false);
         }
-        self.check_architectures()?;
-        // Hashed before compiling, so that an edit made meanwhile is seen next time.
-        let inputs = self.inputs().map(|paths| paths.into_iter().map(|path| (path.clone(), hash(&path))).collect());
         let mut nvcc = self.command(&self.archs);
         let status =
             nvcc.arg("-o").arg(&self.output).stdout(std::io::stderr()).status().with_context(|| self.unrunnable())?;
         ensure!(status.success(), "nvcc could not build {} ({status}); its messages are above", self.output.display());
         if let (Some(files), Some(path)) = (inputs, stamp_path) {
-            let mut stamp = Stamp { command, files };
-            stamp.files.insert(self.output.clone(), hash(&self.output));
-            let saved = serde_json::to_vec(&stamp).map_err(Into::into);
+            let saved = serde_json::to_vec(&self.stamp(&command, files)).map_err(Into::into);
             if let Err(error) = saved.and_then(|bytes| files::replace(&path, &bytes, 0o600, false)) {
                 log::warn!("cannot write {}, so the next build will not be skipped: {error}", path.display());
             }
         }
         Ok(true)
+    }
+
+    /// The stamp of the result as it is now, if `files` went into it.
+    fn stamp(&self, command: &str, mut files: BTreeMap<PathBuf, String>) -> Stamp {
+        files.insert(self.output.clone(), hash(&self.output));
+        Stamp { command: command.into(), files }
     }
 
     fn check_arguments(&self) -> Result<()> {
@@ -178,7 +181,7 @@ impl Build {
         Some(folder.join(&blake3::hash(output.as_os_str().as_bytes()).to_string()[..32]))
     }
 
-    /// Sources, headers, and the files and libraries that flags name. `None` if nvcc cannot list them.
+    /// Sources, headers, host compilers, and the files and libraries that flags name. `None` if nvcc cannot list them.
     fn inputs(&self) -> Option<BTreeSet<PathBuf>> {
         let mut paths: BTreeSet<PathBuf> = self.sources.iter().cloned().collect();
         // A header may be included for one architecture only.
@@ -191,11 +194,20 @@ impl Build {
         }
         let named = self.flags.iter().flat_map(|flag| flag.as_bytes().split(|byte| b"=,".contains(byte)));
         paths.extend(named.map(|name| PathBuf::from(OsStr::from_bytes(name))).filter(|path| path.is_file()));
-        for folder in self.values_of("-L", "--library-path") {
-            let names = self.values_of("-l", "--library");
-            paths.extend(names.iter().map(|name| Path::new(&folder).join(format!("lib{name}.a"))));
+        let mut folders: Vec<PathBuf> = self.values_of("-L", "--library-path").into_iter().map(Into::into).collect();
+        folders.extend(env::var_os("LIBRARY_PATH").iter().flat_map(env::split_paths));
+        for name in self.values_of("-l", "--library") {
+            paths.extend(folders.iter().map(|folder| folder.join(format!("lib{name}.a"))));
         }
+        paths.extend(self.host_compilers());
         Some(paths)
+    }
+
+    /// The programs among which nvcc finds its host compiler: the one that is named, or else GCC.
+    fn host_compilers(&self) -> Vec<PathBuf> {
+        let named = self.values_of("-ccbin", "--compiler-bindir").pop().map(OsString::from);
+        let named = PathBuf::from(named.or(env::var_os("NVCC_CCBIN")).unwrap_or_default());
+        [named.join("gcc"), named.join("g++"), named].iter().filter_map(|name| find_program(name)).collect()
     }
 
     /// The values of a flag, as in `-la`, `-l a,b` and `--library=a`.
@@ -211,8 +223,8 @@ impl Build {
     }
 }
 
-/// Empty for a file that is missing, so that its arrival is a change too.
-fn hash(path: &Path) -> String {
+/// The hash of a file's content. It is empty for a file that is missing, so that its arrival is a change too.
+pub(crate) fn hash(path: &Path) -> String {
     let mut hasher = blake3::Hasher::new();
     let hashed = fs::File::open(path).and_then(|file| hasher.update_reader(file).map(|it| it.finalize()));
     hashed.map_or(String::new(), |hash| hash.to_string())

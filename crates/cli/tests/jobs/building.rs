@@ -79,6 +79,30 @@ fn a_changed_static_library_is_linked_again() {
 }
 
 #[test]
+fn a_header_that_hides_another_and_a_new_host_compiler_are_changes() {
+    let world = World::new();
+    for folder in ["first", "second"] {
+        std::fs::create_dir(world.path(folder)).unwrap();
+    }
+    world.write("main.cu", "#include <value.h>\nint main() { return VALUE + EXTRA; }\n");
+    let set_compiler = |extra: u32| {
+        world.write("host-g++", format!("#!/bin/sh\nexec g++ -DEXTRA={extra} \"$@\"\n"));
+        world.command("chmod").args(["+x", "host-g++"]).ok();
+    };
+    let result = || {
+        world.build(&format!("main.cu --arch 90 -- -Ifirst -Isecond -ccbin {}", world.path("host-g++"))).ok();
+        world.command(&world.path("main")).end().status.code().unwrap()
+    };
+    set_compiler(10);
+    world.write("second/value.h", "#define VALUE 1\n");
+    assert_eq!(result(), 11);
+    world.write("first/value.h", "#define VALUE 2\n");
+    assert_eq!(result(), 12);
+    set_compiler(20);
+    assert_eq!(result(), 22);
+}
+
+#[test]
 fn the_compiler_is_found_by_flag_or_by_cuda_home() {
     let world = World::new();
     world.write("a.cu", "extern \"C\" int answer() { return 42; }\n");
