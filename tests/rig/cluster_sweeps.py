@@ -87,7 +87,12 @@ def failures_retries_and_limits_are_recorded_and_resumed(user: User) -> None:
     assert user.column("error") == [None, "exit status 3", "ran past its time limit of 4s"]
     assert user.column("attempts") == [1, 2, 2] and user.column("stderr")[1] == "oops\n"
     (FOLDER / "mended").touch()
-    assert user.ok(*sweep(f"{options} --resume", script, *inputs)) == b"bad\nslow\n"
+    other_image = user.run(*sweep(f"{options} --resume", script, *inputs, image=WITHOUT_OUTBOARD))
+    assert other_image.returncode == 125 and b"the image changed" in other_image.stderr, other_image.stderr
+    # The pods find /shared only if the job has kept its options.
+    job = json.loads(user.ok("jobs", "show", "--json"))["id"]
+    assert user.ok("map", f"--resume={job}") == b"good\nbad\nslow\n"
+    assert user.column("attempts") == [1, 3, 3]
 
 
 def the_job_ends_with_the_command_and_keeps_its_results(user: User) -> None:
@@ -117,7 +122,7 @@ def the_job_ends_with_the_command_and_keeps_its_results(user: User) -> None:
         wait_for("one has finished unseen", lambda: pods("Succeeded"))
     user.nothing_is_left()
     (FOLDER / "go-c").touch()
-    assert user.ok(*command) == b"c\n"
+    assert user.ok(*command) == b"a\nb\nc\n"
     assert user.column("stdout") == ["a\n", "b\n", "c\n"] and sorted(ran.read_text().split()) == list("abbcccc")
 
 

@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use outboard_jobs::compile::find_program;
 use outboard_jobs::report::{Show, quoted};
 use outboard_jobs::runner::{self, Plan, Seat, Summary};
-use outboard_jobs::store::{Store, Todo};
+use outboard_jobs::store::{Entered, Store};
 use outboard_jobs::template::Template;
 use outboard_pool::choose::{Count, Wanted};
 use outboard_pool::job::Job;
@@ -82,12 +82,13 @@ impl Options {
     }
 
     /// A plan with one task at a time on each GPU, and no retries.
-    pub fn plan(&self, job: u32, template: Template, tasks: Vec<Todo>, show: Show) -> Result<Plan> {
+    pub fn plan(&self, job: u32, template: Template, tasks: Entered, show: Show) -> Result<Plan> {
         Ok(Plan {
             job,
             id: Job::new_id(),
             template,
-            tasks,
+            tasks: tasks.todo,
+            earlier: tasks.earlier,
             ranks: false,
             per_gpu: 1,
             at_once: usize::MAX,
@@ -102,21 +103,17 @@ impl Options {
         })
     }
 
-    /// Prints the summary, and gives the exit status. `earlier` tasks had succeeded before this run.
-    pub fn conclude(
-        &self,
-        store: &Store,
-        plan: &Plan,
-        summary: &Summary,
-        earlier: usize,
-        time: Duration,
-    ) -> Result<ExitCode> {
+    /// Prints the summary, and gives the exit status.
+    pub fn conclude(&self, store: &Store, plan: &Plan, summary: &Summary, time: Duration) -> Result<ExitCode> {
         if self.json {
             jobs::print_json(store, plan.job)?;
         }
         let (job, missing) = (plan.job, plan.tasks.len() - summary.succeeded);
-        let others =
-            [(earlier, "had succeeded before"), (summary.failed, "failed"), (missing - summary.failed, "unfinished")];
+        let others = [
+            (plan.earlier.len(), "had succeeded before"),
+            (summary.failed, "failed"),
+            (missing - summary.failed, "unfinished"),
+        ];
         let others: String =
             others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")).collect();
         let advice = match (missing, plan.ranks) {

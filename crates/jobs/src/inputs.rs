@@ -1,13 +1,14 @@
 //! A sweep's inputs: from `:::`, `::::`, files or standard input, combined as GNU parallel combines them.
 //!
-//! A value is bytes, and is never trimmed, unquoted or expanded.
+//! A value is never trimmed, unquoted or expanded. Lines are text, and any other value is bytes.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{IsTerminal, Read};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use outboard_pool::text::{self, DecodeError};
 
 /// One task's input: a value from each source.
 pub type Input = Vec<OsString>;
@@ -22,52 +23,81 @@ pub struct Sweep {
     pub sources: usize,
 }
 
-fn is_separator(word: &OsString) -> bool {
+/// One list of values.
+struct Source {
+    /// For messages.
+    name: String,
+    /// A blank line is `None`, so that the lines after it keep their places.
+    values: Vec<Option<OsString>>,
+}
+
+/// Whether `word` begins a source of inputs.
+pub fn is_separator(word: &OsString) -> bool {
     matches!(word.as_bytes(), b":::" | b":::+" | b"::::" | b"::::+")
 }
 
 /// Splits `words` into the command and its sources, which come after those of `files`. With none, reads standard input.
+/// There is at least one input.
 pub fn gather(words: &[OsString], files: &[PathBuf], null: bool) -> Result<Sweep> {
     let mut parts = words.split(is_separator);
     let command = parts.next().unwrap_or_default().to_vec();
     ensure!(!command.is_empty(), "there is no command; write it like `outboard map -- COMMAND {{}} ::: INPUT...`");
-    // Each source, and whether it is paired with the one before.
-    let mut sources: Vec<(Vec<OsString>, bool)> = Vec::new();
+    // The sources of one group are paired, and the groups are multiplied.
+    let mut groups: Vec<Vec<Source>> = Vec::new();
     for path in files {
-        sources.push((read(path, null)?, false));
+        groups.push(vec![read(path, null)?]);
     }
     for (separator, part) in words.iter().filter(|word| is_separator(word)).zip(parts) {
         ensure!(!part.is_empty(), "nothing follows {}; give at least one input", separator.display());
-        let paired = separator.as_bytes().ends_with(b"+");
-        if separator.as_bytes().starts_with(b"::::") {
-            for path in part {
-                sources.push((read(Path::new(path), null)?, paired));
-            }
+        let sources = if separator.as_bytes().starts_with(b"::::") {
+            part.iter().map(|path| read(Path::new(path), null)).collect::<Result<_>>()?
         } else {
-            sources.push((part.to_vec(), paired));
+            let name = format!("the list after {}", separator.display());
+            vec![Source { name, values: part.iter().cloned().map(Some).collect() }]
+        };
+        for source in sources {
+            match groups.last_mut() {
+                Some(group) if separator.as_bytes().ends_with(b"+") => group.push(source),
+                _ => groups.push(vec![source]),
+            }
         }
     }
-    if sources.is_empty() {
+    if groups.is_empty() {
         ensure!(
             !std::io::stdin().is_terminal(),
             "there are no inputs; give them after :::, with -a FILE, or in a pipe"
         );
-        sources.push((read(Path::new("-"), null)?, false));
+        groups.push(vec![read(Path::new("-"), null)?]);
     }
-    Ok(Sweep { command, sources: sources.len(), inputs: combine(sources)? })
+    let axes = groups.iter().map(|group| pair(group)).collect::<Result<Vec<_>>>()?;
+    Ok(Sweep { command, sources: groups.iter().map(Vec::len).sum(), inputs: multiply(&axes)? })
 }
 
-fn combine(sources: Vec<(Vec<OsString>, bool)>) -> Result<Vec<Input>> {
-    let mut axes: Vec<Vec<Input>> = Vec::new();
-    for (values, paired) in sources {
-        match axes.last_mut().filter(|_| paired) {
-            Some(axis) if axis.len() != values.len() => {
-                bail!("sources paired by + have {} and {} inputs; give both as many", axis.len(), values.len())
+/// Pairs sources line by line. A line that is blank in all of them is skipped.
+fn pair(sources: &[Source]) -> Result<Vec<Input>> {
+    let line_count = sources.iter().map(|source| source.values.len()).max().unwrap_or(0);
+    let mut inputs = Vec::new();
+    for line in 0..line_count {
+        let input: Input = sources.iter().filter_map(|source| source.values.get(line)?.clone()).collect();
+        match sources.iter().find(|source| !matches!(source.values.get(line), Some(Some(_)))) {
+            None => inputs.push(input),
+            Some(_) if input.is_empty() => {}
+            Some(lacking) if line < lacking.values.len() => bail!(
+                "line {} of {} is blank, and is paired by + with an input; fill it in, or remove that line from both",
+                line + 1,
+                lacking.name
+            ),
+            Some(_) => {
+                let counts = sources.iter().map(|source| source.values.iter().flatten().count().to_string());
+                bail!("sources paired by + have {} inputs; give each as many", Vec::from_iter(counts).join(" and "))
             }
-            Some(axis) => axis.iter_mut().zip(values).for_each(|(input, value)| input.push(value)),
-            None => axes.push(values.into_iter().map(|value| vec![value]).collect()),
         }
     }
+    Ok(inputs)
+}
+
+/// Every combination of one input from each axis.
+fn multiply(axes: &[Vec<Input>]) -> Result<Vec<Input>> {
     axes.iter().try_fold(vec![Input::new()], |inputs, axis| {
         ensure!(
             inputs.len().saturating_mul(axis.len()) <= MAX_TASKS,
@@ -77,45 +107,35 @@ fn combine(sources: Vec<(Vec<OsString>, bool)>) -> Result<Vec<Input>> {
     })
 }
 
-fn read(path: &Path, null: bool) -> Result<Vec<OsString>> {
+fn read(path: &Path, null: bool) -> Result<Source> {
     let (name, bytes) = if path == Path::new("-") {
         let mut bytes = Vec::new();
         ("standard input".into(), std::io::stdin().read_to_end(&mut bytes).map(|_| bytes))
     } else {
         (path.display().to_string(), std::fs::read(path))
     };
-    let values =
-        bytes.map_err(Into::into).and_then(|bytes| if null { Ok(split(&bytes, b"\0")) } else { lines(&bytes) });
-    values.with_context(|| format!("cannot read inputs from {name}"))
+    let values = bytes.map_err(Into::into).and_then(|bytes| if null { Ok(strings(&bytes)) } else { lines(&bytes) });
+    let mut values = values.with_context(|| format!("cannot read inputs from {name}"))?;
+    while values.last() == Some(&None) {
+        values.pop();
+    }
+    ensure!(!values.is_empty(), "there are no inputs in {name}; check the command that makes the list");
+    Ok(Source { name, values })
 }
 
-fn split(bytes: &[u8], separators: &[u8]) -> Vec<OsString> {
-    let parts = bytes.split(|byte| separators.contains(byte)).filter(|part| !part.is_empty());
-    parts.map(|part| OsString::from_vec(part.into())).collect()
+/// The strings between NULs.
+fn strings(bytes: &[u8]) -> Vec<Option<OsString>> {
+    bytes.split(|byte| *byte == 0).map(|part| (!part.is_empty()).then(|| OsStr::from_bytes(part).into())).collect()
 }
 
-/// The lines that are not blank, however the file's maker ends lines and marks its encoding.
-fn lines(bytes: &[u8]) -> Result<Vec<OsString>> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok();
-        text.filter(|_| odd.is_empty()).map(String::into_bytes).context("it is not valid UTF-16; save it as UTF-8")
-    };
-    let bytes = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        bytes => bytes.into(),
-    };
-    ensure!(!bytes.contains(&0), "it holds NUL bytes; give --null if they separate the inputs, or save it as UTF-8");
-    // Files that were joined have a mark on later lines too.
-    let unmarked = |line: OsString| {
-        line.as_bytes().strip_prefix(b"\xef\xbb\xbf").map_or(line.clone(), |it| OsStr::from_bytes(it).into())
-    };
-    Ok(split(&bytes, b"\r\n")
-        .into_iter()
-        .map(unmarked)
-        .filter(|line| !line.as_bytes().trim_ascii().is_empty())
-        .collect())
+/// The lines, whether they end in LF, CRLF or CR.
+fn lines(bytes: &[u8]) -> Result<Vec<Option<OsString>>> {
+    let text = text::decode(bytes).map_err(|error| match error {
+        DecodeError::Nul => anyhow!("{error}, or give --null if they separate the inputs"),
+        DecodeError::Malformed { .. } => anyhow!("{error}, or for names in other bytes use `find -print0` and --null"),
+    })?;
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    Ok(lines.map(|line| (!line.trim().is_empty()).then(|| line.into())).collect())
 }
 
 /// Words as one string of bytes. Each ends with a NUL, which no argument can hold.
@@ -146,7 +166,7 @@ mod tests {
 
     #[test]
     fn packing_keeps_empty_words() {
-        for words in [vec![], vec!["".into()], vec!["a".into(), "".into(), OsString::from_vec(vec![0xff])]] {
+        for words in [vec![], vec!["".into()], vec!["a".into(), "".into(), OsStr::from_bytes(&[0xff]).into()]] {
             assert_eq!(unpack(&pack(&words)), words);
         }
     }

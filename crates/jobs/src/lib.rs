@@ -6,12 +6,16 @@
 
 pub mod arch;
 pub mod compile;
+mod database;
+pub mod fingerprint;
 pub mod hosts;
 pub mod inputs;
+mod interpreters;
 pub mod keeper;
 pub mod kubernetes;
 mod queue;
 pub mod report;
+pub mod resume;
 pub mod runner;
 pub mod store;
 pub mod template;

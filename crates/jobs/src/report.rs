@@ -3,7 +3,7 @@
 //! Output is copied from the tasks' logs by a thread of its own, so a slow reader holds up neither tasks nor records.
 //! Lines of different tasks are never mixed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Seek, SeekFrom, Write};
@@ -68,12 +68,13 @@ pub(crate) struct Reporter {
 }
 
 impl Reporter {
-    pub fn start(tasks: usize, show: Show, progress: bool) -> Reporter {
+    /// `earlier` is the output of tasks that had succeeded before, each with the place that it comes before.
+    pub fn start(tasks: usize, earlier: VecDeque<(usize, Output)>, show: Show, progress: bool) -> Reporter {
         let bar = if progress { ProgressBar::new(tasks as u64) } else { ProgressBar::hidden() };
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} done{msg}, {elapsed} gone, {eta} left");
         bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
         let (messages, received) = mpsc::channel();
-        let printer = Printer { bar, show, failure: None };
+        let printer = Printer { bar, show, earlier, failure: None };
         Reporter { messages, printer: std::thread::spawn(move || printer.run(received)), failed: 0 }
     }
 
@@ -108,6 +109,8 @@ impl Reporter {
 struct Printer {
     bar: ProgressBar,
     show: Show,
+    /// What is yet to be printed of earlier runs.
+    earlier: VecDeque<(usize, Output)>,
     failure: Option<io::Error>,
 }
 
@@ -116,6 +119,7 @@ impl Printer {
         // With how much of each log has been printed.
         let mut followed: BTreeMap<usize, (Output, [u64; 2])> = BTreeMap::new();
         let (mut held, mut next, mut looked) = (BTreeMap::new(), 0, Instant::now());
+        self.print_earlier(if self.show == Show::InOrder { 0 } else { usize::MAX });
         loop {
             match messages.recv_timeout(FOLLOW_INTERVAL) {
                 Ok(Message::Started(place, output)) if matches!(self.show, Show::Lines | Show::Frames) => {
@@ -135,6 +139,7 @@ impl Printer {
                     while let Some(output) = held.remove(&next) {
                         self.print(&output, &mut [0; 2], true);
                         next += 1;
+                        self.print_earlier(next);
                     }
                 }
                 Ok(Message::Failures(count)) => self.bar.set_message(format!(", {count} failed")),
@@ -148,9 +153,20 @@ impl Printer {
                 looked = Instant::now();
             }
         }
-        held.values().for_each(|output| self.print(output, &mut [0; 2], true));
+        for (place, output) in held {
+            self.print_earlier(place);
+            self.print(&output, &mut [0; 2], true);
+        }
+        self.print_earlier(usize::MAX);
         self.bar.finish_and_clear();
         self.failure.map_or(Ok(()), Err)
+    }
+
+    /// Prints the output of earlier runs that comes before `place`.
+    fn print_earlier(&mut self, place: usize) {
+        while let Some((_, output)) = self.earlier.pop_front_if(|(before, _)| *before <= place) {
+            self.print(&output, &mut [0; 2], true);
+        }
     }
 
     fn print(&mut self, output: &Output, printed: &mut [u64; 2], ended: bool) {

@@ -9,22 +9,22 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use outboard_link::{Address, DEFAULT_GRACE};
-use outboard_pool::choose::{self, Choice, Wanted};
+use outboard_pool::choose::{self, Choice, Count, Offer, Wanted};
 use outboard_pool::job::Job;
 use outboard_pool::units::show_seconds;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::keeper::{self, Attempt, Keeper, Order};
-use crate::queue::Queue;
+use crate::queue::{Next, Queue};
 use crate::report::{Output, Reporter, Show, quoted};
-use crate::store::{self, Gpu, Outcome, State, Store, Todo};
+use crate::store::{self, Earlier, Gpu, Outcome, State, Store, Todo};
 use crate::template::Template;
-use crate::watch::{self, Health};
+use crate::watch::{self, Health, Look};
 
-/// A task that brings servers down must not go round the pool for ever.
+/// How often a task runs again for a fault that was not its own. One that brings servers down must not go on for ever.
 const MAX_MOVES: u32 = 5;
 
 /// A GPU that takes tasks.
@@ -38,7 +38,25 @@ pub struct Seat {
 
 /// The GPUs that `wanted` describes, the least busy first. Servers that do not answer are skipped with a warning.
 pub fn seats(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
-    let mut offers = choose::survey(servers)?;
+    seats_among(choose::survey(servers)?, wanted)
+}
+
+/// The same for the ranks of one program, whose result depends on their number: "all" needs every server.
+pub fn seats_for_ranks(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
+    let offers = choose::survey(servers)?;
+    let is_missing = |server: &&Address| offers.iter().all(|offer| offer.connection.address() != *server);
+    let missing: Vec<String> = servers.iter().filter(is_missing).map(Address::to_string).collect();
+    if wanted.count == Count::All && !missing.is_empty() {
+        bail!(
+            "without {}, the job would have fewer ranks than the pool has GPUs; try again when the pool is whole, or \
+             give the number of ranks with --gpus N",
+            missing.join(" and ")
+        );
+    }
+    seats_among(offers, wanted)
+}
+
+fn seats_among(mut offers: Vec<Offer>, wanted: &Wanted) -> Result<Vec<Seat>> {
     let choices = choose::choose(&mut offers, wanted, &Job::new_id())?;
     let seat = |Choice { server, gpu }| {
         let offer = offers.iter().find(|offer| *offer.connection.address() == server)?;
@@ -53,10 +71,12 @@ pub fn seats(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
 
 pub struct Plan {
     pub job: u32,
-    /// What servers know the job by, if its tasks are one program.
+    /// What servers know the job by. Tasks that are not one program get ids that begin with it.
     pub id: String,
     pub template: Template,
     pub tasks: Vec<Todo>,
+    /// The tasks that are not run, and whose output is printed from the records.
+    pub earlier: Vec<Earlier>,
     /// The tasks are the ranks of one program: the first runs on the first GPU and nowhere else, and so on.
     pub ranks: bool,
     pub per_gpu: usize,
@@ -80,14 +100,25 @@ impl Plan {
     }
 
     pub(crate) fn output(&self, store: &Store, place: usize) -> Output {
-        let Todo { number, input } = &self.tasks[place];
-        let tag = match (self.tag, self.ranks) {
-            (false, _) => Vec::new(),
-            (true, true) => format!("[{place}] ").into(),
-            (true, false) => [input.join(OsStr::new(" ")).into_vec(), b"\t".into()].concat(),
-        };
+        let output = self.output_of(store, &self.tasks[place]);
+        if self.tag && self.ranks { Output { tag: format!("[{place}] ").into(), ..output } } else { output }
+    }
+
+    fn output_of(&self, store: &Store, Todo { number, input }: &Todo) -> Output {
+        let tag = if self.tag { [input.join(OsStr::new(" ")).into_vec(), b"\t".into()].concat() } else { Vec::new() };
         Output { logs: store::logs(store.folder(), self.job, *number), tag }
     }
+
+    /// Starts printing, beginning with what is due of the earlier tasks' output.
+    pub(crate) fn reporter(&self, store: &Store) -> Reporter {
+        let earlier = self.earlier.iter().map(|it| (it.todo_before, self.output_of(store, &it.task)));
+        Reporter::start(self.tasks.len(), earlier.collect(), self.show, self.progress)
+    }
+}
+
+/// For a job with nothing left to run: prints the earlier tasks' output.
+pub fn print_earlier(plan: &Plan, store: &Store) -> Result<Summary> {
+    plan.reporter(store).close().map(|()| Summary::default())
 }
 
 #[derive(Default)]
@@ -113,8 +144,8 @@ pub(crate) fn on_interrupt(first: impl FnOnce(i32) + Send + 'static) -> Result<(
 enum Event {
     /// With no outcome, the slot's keeper has gone.
     Ended(usize, Option<Outcome>),
-    /// A server's health, and the slot that asked for it.
-    Seen(usize, Health, Option<usize>),
+    /// A look at one of the servers.
+    Seen(usize, Look),
     Signal(i32),
 }
 
@@ -131,7 +162,7 @@ struct Server {
 struct Slot {
     keeper: Option<Keeper>,
     place: Option<usize>,
-    /// A failure that is not judged until it is known whether its server is still there.
+    /// A failure that is not judged until it is known whether its server is still there, and has room.
     failure: Option<Outcome>,
     /// Its task was told to stop because its server is lost.
     lost: bool,
@@ -161,7 +192,7 @@ pub fn run(plan: &Plan, seats: &[Seat], store: &Store) -> Result<Summary> {
         if servers.iter().all(|known| known.address != *server) {
             let (index, events, now) = (servers.len(), events.clone(), Instant::now());
             let watcher =
-                watch::start(server.clone(), move |health, slot| _ = events.send(Event::Seen(index, health, slot)));
+                watch::start(server.clone(), plan.id.clone(), move |look| _ = events.send(Event::Seen(index, look)));
             servers.push(Server { address: server.clone(), watcher, health: Health::Up, usable: now, answered: now });
         }
     }
@@ -174,7 +205,7 @@ pub fn run(plan: &Plan, seats: &[Seat], store: &Store) -> Result<Summary> {
         queue: Queue::new(plan.tasks.len(), seats.len(), plan.per_gpu, plan.at_once, plan.ranks),
         setbacks: HashMap::new(),
         events,
-        reporter: Reporter::start(plan.tasks.len(), plan.show, plan.progress),
+        reporter: plan.reporter(store),
         summary: Summary::default(),
         stopping: false,
     };
@@ -182,8 +213,10 @@ pub fn run(plan: &Plan, seats: &[Seat], store: &Store) -> Result<Summary> {
         while runner.fill_slots()? {
             match received.recv()? {
                 Event::Ended(slot, outcome) => runner.ended(slot, outcome)?,
-                Event::Seen(server, health, None) => runner.seen(server, health),
-                Event::Seen(_, health, Some(slot)) => runner.judge(slot, &health)?,
+                Event::Seen(server, look) => {
+                    runner.seen(server, &look);
+                    look.slots.iter().try_for_each(|slot| runner.judge(*slot, &look.health))?;
+                }
                 Event::Signal(signal) => {
                     runner.summary.signal = Some(signal);
                     runner.reporter.note("interrupted; ending the tasks that are running");
@@ -227,7 +260,7 @@ impl Runner<'_> {
         let (plan, Seat { server, gpu, .. }) = (self.plan, self.seat(slot).clone());
         let Todo { number, input } = &plan.tasks[place];
         // Servers schedule the processes of one id together.
-        let id = if plan.ranks || plan.tasks.len() == 1 { plan.id.clone() } else { Job::new_id() };
+        let id = if plan.ranks || plan.tasks.len() == 1 { plan.id.clone() } else { plan.id.clone() + &Job::new_id() };
         let choices = vec![Choice { server: server.clone(), gpu: gpu.index }];
         let mut environment =
             Job { id, servers: vec![server], choices, keep: Some(plan.lost_after).filter(|it| *it > DEFAULT_GRACE) }
@@ -270,8 +303,11 @@ impl Runner<'_> {
         });
         let Slot { place: Some(place), failure: None, lost, .. } = self.slots[slot] else { return Ok(()) };
         if outcome.error.is_none() || self.stopping {
-            let state = if outcome.error.is_none() { State::Succeeded } else { State::Pending };
-            return self.settle(slot, place, state, &outcome);
+            if outcome.error.is_some() {
+                return self.settle(slot, place, Next::Retry, &outcome);
+            }
+            self.queue.count_result(self.queue.gpu_of(slot), true);
+            return self.settle(slot, place, Next::Done, &outcome);
         }
         self.slots[slot].failure = Some(outcome);
         let server = &self.servers[self.server_of(slot)];
@@ -281,35 +317,50 @@ impl Runner<'_> {
         Ok(())
     }
 
-    /// Decides what becomes of a failed attempt. It is not the task's fault if the server has gone or refuses it.
+    /// Decides what becomes of a failed attempt. It is not the task's fault if the server has gone or refuses it, and
+    /// may not be if other programs hold the GPU's memory.
     fn judge(&mut self, slot: usize, health: &Health) -> Result<()> {
         let (Some(place), Some(mut outcome)) = (self.slots[slot].place, self.slots[slot].failure.take()) else {
             return Ok(());
         };
         let (lost, gpu) = (self.slots[slot].lost, self.seat(slot).gpu.clone());
-        let blameless = lost || *health != Health::Up;
-        if blameless && !lost {
-            let what = if *health == Health::Draining { "is draining" } else { "was lost" };
-            outcome.error = outcome.error.map(|error| format!("{error}, and its server {what}"));
+        let server_failed = lost || *health != Health::Up;
+        let timed_out = self.plan.timeout.is_some_and(|limit| outcome.seconds >= limit.as_secs_f64());
+        let crowded = !server_failed && !timed_out && self.queue.is_crowded(self.queue.gpu_of(slot));
+        let circumstance = match health {
+            _ if lost => "",
+            Health::Draining => ", and its server is draining",
+            Health::Down(_) => ", and its server was lost",
+            Health::Up if crowded => ", and other programs hold memory of its GPU",
+            Health::Up => "",
+        };
+        outcome.error = outcome.error.map(|error| error + circumstance);
+        if !server_failed {
+            self.queue.count_result(self.queue.gpu_of(slot), false);
         }
         let (failures, moves) = self.setbacks.entry(place).or_default();
-        let (count, most) = if blameless { (moves, MAX_MOVES) } else { (failures, self.plan.retries) };
+        let (count, most) = if server_failed || crowded { (moves, MAX_MOVES) } else { (failures, self.plan.retries) };
         *count += 1;
-        let again = *count <= most && !self.plan.ranks;
-        self.settle(slot, place, if again { State::Pending } else { State::Failed }, &outcome)?;
+        let next = match *count <= most && !self.plan.ranks {
+            true if crowded => Next::MoreMemory,
+            true => Next::Retry,
+            false => Next::Done,
+        };
+        self.settle(slot, place, next, &outcome)?;
         let (name, error) = (self.plan.name(place), outcome.error.unwrap_or_default());
-        let then = if again && !self.stopping { "; it will run again" } else { "" };
+        let then = if next != Next::Done && !self.stopping { "; it will run again" } else { "" };
         self.reporter.note(format!("{name} failed on {}#{}: {error}{then}", gpu.server, gpu.index));
-        if !again && self.plan.fail_fast && !self.stopping {
+        if next == Next::Done && self.plan.fail_fast && !self.stopping {
             self.stop(&format!("stopped because {name} failed"));
         }
         Ok(())
     }
 
-    fn settle(&mut self, slot: usize, place: usize, state: State, outcome: &Outcome) -> Result<()> {
+    fn settle(&mut self, slot: usize, place: usize, next: Next, outcome: &Outcome) -> Result<()> {
+        let state = if next == Next::Done { outcome.state() } else { State::Pending };
         self.store.finish(self.plan.job, self.plan.tasks[place].number, state, outcome)?;
         self.slots[slot].place = None;
-        self.queue.release(slot, (state == State::Pending).then_some(place));
+        self.queue.release(slot, place, next);
         match state {
             State::Succeeded => self.summary.succeeded += 1,
             State::Failed => self.summary.failed += 1,
@@ -322,17 +373,17 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn seen(&mut self, index: usize, health: Health) {
+    fn seen(&mut self, index: usize, Look { health, rooms, .. }: &Look) {
         let server = &mut self.servers[index];
         let address = server.address.clone();
-        match (&server.health, &health) {
+        match (&server.health, health) {
             (Health::Up | Health::Draining, Health::Down(why)) => self.reporter.note(format!("lost a server: {why}")),
             (Health::Up | Health::Down(_), Health::Draining) => self.reporter.note(format!("{address} is draining")),
             (Health::Draining | Health::Down(_), Health::Up) => self.reporter.note(format!("{address} is back")),
             _ => {}
         }
-        let (up, down) = (health == Health::Up, matches!(health, Health::Down(_)));
-        server.health = health;
+        let (up, down) = (*health == Health::Up, matches!(health, Health::Down(_)));
+        server.health = health.clone();
         server.usable = if up { Instant::now() } else { server.usable };
         server.answered = if down { server.answered } else { Instant::now() };
         // Until then its tasks may still get their connections back, and hours of work with them.
@@ -341,6 +392,9 @@ impl Runner<'_> {
             let gpu = self.queue.gpu_of(slot);
             if self.seats[gpu].server == address {
                 self.queue.set_usable(gpu, up);
+                if let Some((_, room)) = rooms.iter().find(|(index, _)| *index == self.seats[gpu].gpu.index) {
+                    self.queue.set_room(gpu, *room);
+                }
                 if let Some(keeper) = state.keeper.as_mut().filter(|_| given_up && state.place.is_some() && !state.lost)
                 {
                     keeper.tell(&Order::Stop("its server was lost".into()));

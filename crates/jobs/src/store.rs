@@ -16,19 +16,10 @@ use outboard_pool::{files, folders};
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
 use serde::{Deserialize, Serialize};
 
+use crate::database;
+use crate::fingerprint::Fingerprint;
 use crate::inputs::{Input, pack, unpack};
-
-/// Kept as SQLite's `user_version`. Adding a column or a table does not change it.
-pub const FORMAT: u32 = 1;
-
-const SCHEMA: &str = "
-    CREATE TABLE jobs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL, command BLOB NOT NULL, marker TEXT,
-        folder BLOB NOT NULL, inputs_hash TEXT NOT NULL, created REAL NOT NULL);
-    CREATE TABLE tasks (
-        job INTEGER NOT NULL, number INTEGER NOT NULL, input BLOB NOT NULL, state TEXT NOT NULL DEFAULT 'pending',
-        attempts INTEGER NOT NULL DEFAULT 0, server TEXT, gpu INTEGER, gpu_name TEXT, started REAL, seconds REAL,
-        exit_status INTEGER, error TEXT, PRIMARY KEY (job, number)) WITHOUT ROWID;";
+use crate::resume::Stamp;
 
 /// What makes two commands the same job.
 pub struct Spec {
@@ -38,6 +29,14 @@ pub struct Spec {
     /// The replacement string, if it is not `{}`.
     pub marker: Option<String>,
     pub folder: PathBuf,
+}
+
+/// How a sweep last ran.
+pub struct Setup {
+    /// As words of `map`'s command line.
+    pub options: Vec<OsString>,
+    /// The version of the program that its results belong to.
+    pub program: Fingerprint,
 }
 
 pub struct Job {
@@ -119,6 +118,8 @@ pub struct Task {
     pub seconds: Option<f64>,
     pub exit_status: Option<i32>,
     pub error: Option<String>,
+    /// The state of its files when it succeeded.
+    pub stamp: Option<Stamp>,
 }
 
 /// A task that is to be run.
@@ -126,6 +127,20 @@ pub struct Task {
 pub struct Todo {
     pub number: u32,
     pub input: Input,
+}
+
+/// A task that succeeded in an earlier run of its job.
+pub struct Earlier {
+    pub task: Todo,
+    /// How many tasks that are still to be run come before it, in the order of the inputs.
+    pub todo_before: usize,
+}
+
+/// The tasks for a list of inputs, in that list's order.
+#[derive(Default)]
+pub struct Entered {
+    pub todo: Vec<Todo>,
+    pub earlier: Vec<Earlier>,
 }
 
 /// The sole right to run a job, for as long as this is held.
@@ -177,15 +192,7 @@ impl Store {
             files::create_private_dir(folder)?;
             // SQLite does not wait its turn to change a file's journal mode.
             let _alone = files::lock(&folder.join("open.lock"))?;
-            let database = Connection::open(&path)?;
-            database.busy_timeout(Duration::from_secs(120))?;
-            let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            ensure!(format <= FORMAT, "they have format {format}, and this release reads {FORMAT}; upgrade Outboard");
-            database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
-            if format == 0 {
-                database.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
-            }
-            Ok(database)
+            database::open(&path)
         };
         let context =
             || format!("cannot use the records in {} (OUTBOARD_JOBS_DIR names another folder)", path.display());
@@ -206,6 +213,23 @@ impl Store {
         let folder = spec.folder.as_os_str().as_bytes();
         self.database.execute(sql, params![spec.kind, pack(&spec.command), spec.marker, folder, now()])?;
         self.claim(self.database.last_insert_rowid().try_into()?)
+    }
+
+    /// How a job last ran. It is empty if that was not recorded.
+    pub fn setup(&self, job: u32) -> Result<Setup> {
+        let sql = "SELECT options, program FROM jobs WHERE id = ?";
+        let read = |row: &Row| Ok((row.get::<_, Option<Vec<u8>>>(0)?, row.get::<_, Option<String>>(1)?));
+        let (options, program) = self.database.query_row(sql, [job], read)?;
+        let program = program.map(|json| serde_json::from_str(&json)).transpose()?.unwrap_or_default();
+        Ok(Setup { options: unpack(&options.unwrap_or_default()), program })
+    }
+
+    /// Records how a job runs from now on.
+    pub fn set_setup(&self, claim: &Claim, setup: &Setup) -> Result<()> {
+        self.update(
+            "UPDATE jobs SET options = ?, program = ? WHERE id = ?",
+            params![pack(&setup.options), serde_json::to_string(&setup.program)?, claim.job],
+        )
     }
 
     /// The last job with this command and these inputs, or else the last with this command.
@@ -237,9 +261,9 @@ impl Store {
         File::open(self.job_folder(job).join("command.lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
-    /// Gives each input a task, and returns those that have not succeeded. Inputs are recognised by their values, not
-    /// their places, so a list that was extended or reordered keeps its results.
-    pub fn enter(&mut self, claim: &Claim, inputs: Vec<Input>) -> Result<Vec<Todo>> {
+    /// Gives each input a task, and sets those pending that have not succeeded. Inputs are recognised by their values,
+    /// not their places, so a list that was extended or reordered keeps its results.
+    pub fn enter(&mut self, claim: &Claim, inputs: Vec<Input>) -> Result<Entered> {
         let (job, tasks) = (claim.job, self.tasks(claim.job)?);
         let mut last = tasks.last().map_or(0, |task| task.number);
         let mut known: HashMap<Input, VecDeque<(u32, State)>> = HashMap::new();
@@ -249,10 +273,14 @@ impl Store {
         let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         change.execute("UPDATE jobs SET inputs_hash = ? WHERE id = ?", params![hash_of(&inputs), job])?;
         let sql = "INSERT INTO tasks (job, number, input) VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET state = 'pending'";
-        let (mut insert, mut todo) = (change.prepare(sql)?, Vec::new());
+        let mut insert = change.prepare(sql)?;
+        let mut entered = Entered::default();
         for input in inputs {
             let number = match known.get_mut(&input).and_then(VecDeque::pop_front) {
-                Some((_, State::Succeeded)) => continue,
+                Some((number, State::Succeeded)) => {
+                    entered.earlier.push(Earlier { task: Todo { number, input }, todo_before: entered.todo.len() });
+                    continue;
+                }
                 Some((number, _)) => number,
                 None => {
                     last += 1;
@@ -260,11 +288,35 @@ impl Store {
                 }
             };
             insert.execute(params![job, number, pack(&input)])?;
-            todo.push(Todo { number, input });
+            entered.todo.push(Todo { number, input });
         }
         drop(insert);
         change.commit()?;
-        Ok(todo)
+        Ok(entered)
+    }
+
+    /// Sets the state of tasks that are not running. A success stands for their files as they are now.
+    pub fn restate(&self, claim: &Claim, numbers: &[u32], state: State) -> Result<()> {
+        let change = rusqlite::Transaction::new_unchecked(&self.database, TransactionBehavior::Immediate)?;
+        for &number in numbers {
+            self.update(
+                "UPDATE tasks SET state = ?, stamp = ? WHERE job = ? AND number = ?",
+                params![state.name(), self.stamp(claim.job, number, state)?, claim.job, number],
+            )?;
+        }
+        Ok(change.commit()?)
+    }
+
+    /// The stamp, as it is stored, of a task that gets this state now. Only a success has one.
+    fn stamp(&self, job: u32, number: u32, state: State) -> Result<Option<String>> {
+        if state != State::Succeeded {
+            return Ok(None);
+        }
+        let sql = "SELECT folder, input FROM tasks JOIN jobs ON id = job WHERE job = ? AND number = ?";
+        let read = |row: &Row| Ok((row.get::<_, Vec<u8>>(0)?, row.get::<_, Vec<u8>>(1)?));
+        let (folder, input) = self.database.query_row(sql, [job, number], read)?;
+        let stamp = Stamp::take(&logs(&self.folder, job, number), OsStr::from_bytes(&folder).as_ref(), &unpack(&input));
+        Ok(Some(serde_json::to_string(&stamp)?))
     }
 
     /// Adds a task under a number that another store gave it.
@@ -300,10 +352,11 @@ impl Store {
 
     /// Ends the attempt that is running, if one is.
     pub fn finish(&self, job: u32, number: u32, state: State, outcome: &Outcome) -> Result<()> {
+        let stamp = self.stamp(job, number, state)?;
         self.update(
-            "UPDATE tasks SET state = ?, seconds = ?, exit_status = ?, error = ?
+            "UPDATE tasks SET state = ?, seconds = ?, exit_status = ?, error = ?, stamp = ?
              WHERE job = ? AND number = ? AND state = 'running'",
-            params![state.name(), outcome.seconds, outcome.exit_status, outcome.error, job, number],
+            params![state.name(), outcome.seconds, outcome.exit_status, outcome.error, stamp, job, number],
         )
     }
 
@@ -358,6 +411,7 @@ impl Store {
                 seconds: row.get("seconds")?,
                 exit_status: row.get("exit_status")?,
                 error: row.get("error")?,
+                stamp: row.get::<_, Option<String>>("stamp")?.and_then(|json| serde_json::from_str(&json).ok()),
             })
         };
         let mut select = self.database.prepare("SELECT * FROM tasks WHERE job = ? ORDER BY number")?;

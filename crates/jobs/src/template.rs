@@ -6,6 +6,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::inputs::Input;
+use crate::interpreters;
+use crate::report::quoted;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Template(Vec<Vec<Piece>>);
 
@@ -25,6 +29,15 @@ enum Part {
     Name,
     Folder,
     Stem,
+}
+
+impl Piece {
+    fn text(&self) -> Option<&[u8]> {
+        match self {
+            Piece::Text(text) => Some(text),
+            _ => None,
+        }
+    }
 }
 
 impl Part {
@@ -118,23 +131,53 @@ impl Template {
         }
     }
 
-    pub fn expand(&self, input: &[OsString], number: u32, slot: usize) -> Vec<OsString> {
-        let values = |source: Option<usize>, part: Part| -> Vec<Vec<u8>> {
-            let chosen = input.iter().enumerate().filter(|(index, _)| source.is_none_or(|source| source == *index));
-            chosen.map(|(_, value)| part.of(value.as_bytes()).into()).collect()
+    /// The stretches of the command that are the same for all tasks.
+    pub fn fixed_texts(&self) -> Vec<&[u8]> {
+        self.0.iter().flatten().filter_map(Piece::text).collect()
+    }
+
+    /// Refuses an input that a shell or another interpreter of the command would read as code, and not as text.
+    pub fn refuse_inputs_as_code(&self, inputs: &[Input]) -> Result<()> {
+        let spell = |word: &Vec<Piece>| {
+            word.iter().map(|piece| String::from_utf8_lossy(piece.text().unwrap_or(b"{}"))).collect::<String>()
         };
+        let words: Vec<String> = self.0.iter().map(spell).collect();
+        for (place, program) in interpreters::code_words(&words) {
+            for piece in &self.0[place] {
+                let Piece::Value(source, part) = *piece else { continue };
+                for value in inputs.iter().flat_map(|input| values(input, source, part)) {
+                    ensure!(
+                        interpreters::is_plain(value, program),
+                        "{program} would read the input {} as code; pass it as an argument, as a shell takes it in \
+                         sh -c '... \"$1\"' sh {{}}",
+                        quoted(&[OsString::from_vec(value.into())])
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The command of one task.
+    pub fn expand(&self, input: &[OsString], number: u32, slot: usize) -> Vec<OsString> {
         let text = |piece: &Piece| match piece {
             Piece::Text(text) => text.clone(),
-            Piece::Value(source, part) => values(*source, *part).join(&b' '),
+            Piece::Value(source, part) => values(input, *source, *part).join(&b' '),
             Piece::Number => number.to_string().into(),
             Piece::Slot => slot.to_string().into(),
         };
         let words = self.0.iter().flat_map(|word| match &word[..] {
-            [Piece::Value(source, part)] => values(*source, *part),
+            [Piece::Value(source, part)] => values(input, *source, *part).into_iter().map(Vec::from).collect(),
             word => vec![word.iter().flat_map(text).collect()],
         });
         words.map(OsString::from_vec).collect()
     }
+}
+
+/// A part of the value of one source, or of each.
+fn values(input: &[OsString], source: Option<usize>, part: Part) -> Vec<&[u8]> {
+    let chosen = input.iter().enumerate().filter(|(index, _)| source.is_none_or(|source| source == *index));
+    chosen.map(|(_, value)| part.of(value.as_bytes())).collect()
 }
 
 #[cfg(test)]

@@ -46,7 +46,7 @@ fn world(size: usize) -> Result<Vec<(&'static str, OsString)>> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (start, template) = (Instant::now(), Template::literal(&args.command));
     check_program(&template)?;
-    let mut seats = args.options.seats()?;
+    let mut seats = runner::seats_for_ranks(&args.options.target.servers()?, &args.options.wanted())?;
     // The same pool gives the same ranks, whatever its load.
     seats.sort_by_key(|seat| (seat.gpu.server.clone(), seat.gpu.index));
     let mut store = Store::usual()?;
@@ -58,5 +58,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
     plan.environment.extend(world(seats.len())?);
     let summary = runner::run(&plan, &seats, &store)?;
     drop(claim);
-    args.options.conclude(&store, &plan, &summary, 0, start.elapsed())
+    args.options.conclude(&store, &plan, &summary, start.elapsed())
 }

@@ -1,5 +1,7 @@
 //! `outboard map`.
 
+mod options;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -8,13 +10,16 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use outboard_jobs::compile::find_program;
+use outboard_jobs::fingerprint::Fingerprint;
 use outboard_jobs::inputs::{self, Input};
 use outboard_jobs::kubernetes::{self, Cluster};
 use outboard_jobs::report::{Show, quoted};
-use outboard_jobs::runner::{self, Plan, Summary};
-use outboard_jobs::store::{Spec, Store};
+use outboard_jobs::resume::{self, IfChanged};
+use outboard_jobs::runner::{self, Plan};
+use outboard_jobs::store::{Setup, Spec, Store};
 use outboard_jobs::template::Template;
 
+use self::options::CommandLine;
 use crate::fan_out::{Options, check_program};
 use crate::output;
 
@@ -43,9 +48,15 @@ pub struct Args {
     /// Run a failed task up to this many more times
     #[arg(long, value_name = "N", default_value_t = 0)]
     retries: u32,
-    /// Run only what has not succeeded in the last job with this command, or in job JOB
+    /// Run only what has not succeeded in the last job with this command, or in job JOB, and print all results
     #[arg(long, value_name = "JOB", require_equals = true)]
     resume: Option<Option<u32>>,
+    /// With --resume, what to do with results whose program or input file has changed [default: stop]
+    #[arg(long, value_name = "ACTION", requires = "resume")]
+    if_changed: Option<Action>,
+    /// With --resume, drop the options that the job ran with
+    #[arg(long, requires = "resume")]
+    new_options: bool,
     /// Print the tasks' output in the order of the inputs
     #[arg(short, long)]
     keep_order: bool,
@@ -66,6 +77,12 @@ pub struct Args {
     command: Vec<OsString>,
     #[command(flatten, next_help_heading = "On a cluster")]
     cluster: ClusterArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Action {
+    Keep,
+    Rerun,
 }
 
 #[derive(clap::Args)]
@@ -114,9 +131,10 @@ fn describe(args: &Args) -> Result<(Spec, Vec<Input>, usize)> {
             spec.kind
         );
         let inputs: Vec<Input> = store.tasks(job)?.into_iter().map(|task| task.input).collect();
-        let sources = inputs.iter().map(Vec::len).max().unwrap_or(usize::MAX);
+        let sources = inputs.iter().map(Vec::len).max().with_context(|| format!("job {job} has no inputs"))?;
         return Ok((spec, inputs, sources));
     }
+    options::refuse_among_inputs(&args.command)?;
     let sweep = inputs::gather(&args.command, &args.arg_file, args.null)?;
     let folder = std::env::current_dir().context("cannot find the current folder")?;
     let spec = Spec { kind: "map".into(), command: sweep.command, marker: args.replace.clone(), folder };
@@ -136,32 +154,46 @@ fn refuse_shell_line(command: &[OsString]) -> Result<()> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (spec, inputs, sources) = describe(&args)?;
     let (start, template) = (Instant::now(), Template::parse(&spec.command, sources, spec.marker.as_deref())?);
-    if inputs.is_empty() {
-        log::warn!("the list of inputs is empty");
-    }
+    template.refuse_inputs_as_code(&inputs)?;
     if args.dry_run {
         (1..).zip(&inputs).try_for_each(|(number, input)| output::line(quoted(&template.expand(input, number, 1))))?;
         return Ok(ExitCode::SUCCESS);
     }
     let mut store = Store::usual()?;
+    let resumed = match args.resume {
+        Some(None) => store.find(&spec, &inputs)?,
+        named => named.flatten(),
+    };
+    if args.resume.is_some() && resumed.is_none() {
+        log::warn!("no earlier job has this command and folder, so every input will run");
+    }
+    let mut command_line = CommandLine::typed()?;
+    if let Some(job) = resumed.filter(|_| !args.new_options) {
+        command_line = command_line.resuming(job, &store.setup(job)?.options)?;
+    }
+    let args = command_line.args()?;
+    let kept_options = command_line.to_keep()?;
+
     let seats = if args.cluster.device_plugin { Vec::new() } else { args.options.seats()? };
     let cluster = args.cluster.cluster()?;
-    if cluster.is_some() {
+    let program = if let Some(cluster) = &cluster {
         kubernetes::check_reach(&seats)?;
+        Fingerprint::of_pods(cluster)
     } else {
         std::env::set_current_dir(&spec.folder).with_context(|| format!("cannot enter {}", spec.folder.display()))?;
         refuse_shell_line(&spec.command)?;
         check_program(&template)?;
-    }
-
-    let earlier = match args.resume {
-        Some(None) => store.find(&spec, &inputs)?,
-        named => named.flatten(),
+        Fingerprint::of_command(&template.fixed_texts())
     };
-    if args.resume.is_some() && earlier.is_none() {
-        log::warn!("no earlier job has this command and folder, so every input will run");
-    }
-    let (claim, asked) = (earlier.map_or_else(|| store.create(&spec), |job| store.claim(job))?, inputs.len());
+
+    let claim = resumed.map_or_else(|| store.create(&spec), |job| store.claim(job))?;
+    let if_changed = match args.if_changed {
+        None => IfChanged::Stop,
+        Some(Action::Keep) => IfChanged::Keep,
+        Some(Action::Rerun) => IfChanged::Rerun,
+    };
+    resume::check_results(&store, &claim, &program, &inputs, if_changed)?;
+    store.set_setup(&claim, &Setup { options: kept_options, program })?;
     let tasks = store.enter(&claim, inputs)?;
     let show = match (args.keep_order, args.line_buffer) {
         (true, _) => Show::InOrder,
@@ -178,10 +210,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ..plan
     };
     let summary = match &cluster {
-        _ if plan.tasks.is_empty() => Summary::default(),
+        _ if plan.tasks.is_empty() => runner::print_earlier(&plan, &store)?,
         Some(cluster) => kubernetes::run(&plan, &spec, &seats, cluster, &store)?,
         None => runner::run(&plan, &seats, &store)?,
     };
     drop(claim);
-    args.options.conclude(&store, &plan, &summary, asked - plan.tasks.len(), start.elapsed())
+    args.options.conclude(&store, &plan, &summary, start.elapsed())
 }

@@ -63,3 +63,20 @@ fn gpus_can_be_narrowed() {
     assert_eq!([gpus("--gpus 2"), gpus("--model simulated")].map(|out| out.lines().count()), [2, 3]);
     assert_has(&world.outboard("each --model H100 -- true").error(), &["H100", "the pool offers"]);
 }
+
+#[test]
+fn a_pool_that_is_not_whole_gives_no_smaller_world_unasked() {
+    let world = World::new();
+    let [_whole, other] = world.pool(["--simulate 2", "--simulate 2"]);
+    let endpoint = other.endpoint.clone();
+    let is_refused = || {
+        let Ended { status, out, err } = world.outboard("each -- printenv WORLD_SIZE").end();
+        assert_eq!((status.code(), &*out), (Some(125), ""));
+        assert_has(&err, &[&format!("without {endpoint}"), "fewer ranks", "--gpus N"]);
+    };
+    other.outboard("drain").ok();
+    is_refused();
+    drop(other);
+    is_refused();
+    assert_eq!(world.outboard("each --no-tag --gpus 2 -- printenv WORLD_SIZE").ok(), "2\n2\n");
+}

@@ -32,7 +32,7 @@ fn no_task_outlives_the_command_and_no_result_is_lost() {
         eventually("the tasks are gone", || all_gone(&world));
         assert_eq!(world.column("state"), ["succeeded", "pending", "pending", "pending"]);
         world.write("again", "");
-        assert_eq!(world.map("--resume -k", SPAWNS, "quick a b c").ok(), "a\nb\nc\n");
+        assert_eq!(world.map("--resume -k", SPAWNS, "quick a b c").ok(), "quick\na\nb\nc\n");
     }
 }
 
@@ -48,7 +48,8 @@ fn a_success_that_the_command_never_heard_of_is_kept() {
     eventually("the task has ended", || all_gone(&world));
     signal(map.pid(), Signal::KILL);
     map.wait();
-    assert_eq!(world.map("--resume", script, "a b").ok(), "b\n");
+    assert_eq!(world.map("--resume", script, "a b").ok(), "a\nb\n");
+    assert_eq!(world.lines("pids").len(), 2);
     assert_eq!(world.column("stdout"), ["a\n", "b\n"]);
 }
 

@@ -8,6 +8,7 @@ mod inputs;
 mod map;
 mod ranks;
 mod records;
+mod resume;
 mod support;
 #[allow(dead_code)]
 #[path = "../commands/world.rs"]

@@ -119,24 +119,55 @@ fn a_terminal_gets_a_progress_bar_with_the_time_left() {
     assert!(!on_terminal("--no-progress").contains("left"));
 }
 
-#[test]
-fn resume_knows_inputs_by_value_and_jobs_by_command() {
-    let world = World::new();
-    let _pool = world.pool(["--simulate 1"]);
-    let script = "echo $OUTBOARD_TASK $1; [ $1 != b ] || [ -e mended ]";
-    let first = world.map("--resume", script, "a b a").end();
-    assert_eq!(first.out, "1 a\n2 b\n3 a\n");
-    assert_has(&first.err, &["no earlier job"]);
-    world.map("", script, "x y").ok();
-    world.write("mended", "");
-    let second = world.map("--resume", script, "a b a").end();
-    assert_eq!(second.out, "2 b\n");
-    assert_has(&second.err, &["job 1: 1 succeeded, 2 had succeeded before"]);
-    assert_eq!(world.map("--resume", script, "z y x y").ok(), "3 z\n4 y\n");
-    assert_eq!(world.map("--resume", script, "z y x y").ok(), "");
-    assert_eq!(world.map("", script, "x").ok(), "1 x\n");
+/// For a task's script: fails unless 128 MiB can be allocated.
+fn allocates() -> String {
+    format!(r#"[ "$({} hold=128 | xargs)" = "ok ok" ]"#, puppet())
+}
 
-    world.map("", "cat $1", "later").end();
-    world.write("later", "found\n");
-    assert_eq!(world.outboard("map --resume=4").current_dir("/").ok(), "found\n");
+#[test]
+fn a_full_gpu_fails_no_task_while_another_has_room() {
+    for holder in ["ada2", "ada"] {
+        let world = World::new();
+        let [server] = world.pool(["--simulate 2 --gpu-memory 256M --swap 0"]);
+        // Another tenant's program, or one of the sweep's own tenant.
+        let options = if holder == "ada" { String::new() } else { format!("--server {}", server.token(holder)) };
+        let mut holder = world.client(&options);
+        assert_eq!(holder.ask("hold=240"), "ok");
+        let full = server.gpus().iter().position(|gpu| gpu["used_bytes"] != 0).unwrap();
+        let Ended { status, out, err } =
+            world.map("-k", &format!("{} && echo $1", allocates()), "1 2 3 4 5 6 7 8").end();
+        assert_eq!((status.code(), &*out), (Some(0), "1\n2\n3\n4\n5\n6\n7\n8\n"), "{err}");
+        assert_has(&err, &["other programs hold memory of its GPU; it will run again"]);
+        assert!(world.column("gpu").iter().all(|gpu| gpu["index"] != full));
+
+        // A task that fails where there is most room has failed.
+        assert_eq!(world.map("", "false", "a b c d").end().status.code(), Some(4));
+        assert!(world.column("attempts").iter().all(|attempts| attempts.as_u64().unwrap() <= 2));
+    }
+}
+
+#[test]
+fn a_task_that_fills_its_gpu_and_fails_does_not_run_again() {
+    let world = World::new();
+    let _pool = world.pool(["--simulate 2 --gpu-memory 256M --swap 0"]);
+    // The kill leaves the session, with its memory, on the server for a while.
+    let script = format!(
+        "{{ echo hold=200; sleep 200; }} | {} > held$1 & \
+                          until [ \"$(xargs < held$1)\" = 'ok ok' ]; do sleep 0.02; done; kill -KILL $!; false",
+        puppet()
+    );
+    assert_eq!(world.map("--timeout 80s", &script, "a").end().status.code(), Some(1));
+    assert_eq!((world.column("attempts"), world.column("error")), (vec![json!(1)], vec![json!("exit status 1")]));
+}
+
+#[test]
+fn a_gpu_that_fails_every_task_at_once_is_paused() {
+    let world = World::new();
+    let _pool = world.pool(["--simulate 2"]);
+    let script = "case $OUTBOARD_DEVICES in *#0) exit 1 ;; esac; await go";
+    let map = world.map("", script, &"x ".repeat(20)).start();
+    eventually("three tasks have failed", || map.errors().matches("failed on").count() >= 3);
+    world.write("go", "");
+    // Three at first, and one more after 2, 4 and 8 tasks of the other GPU at the earliest.
+    assert!((3..=6).contains(&map.finish().status.code().unwrap()));
 }

@@ -69,6 +69,48 @@ fn records_are_sqlite_with_a_format_and_hold_no_token() {
 }
 
 #[test]
+fn the_first_releases_records_open_whole_and_resume() {
+    let world = World::new();
+    let _pool = world.pool(["--simulate 1"]);
+    std::fs::create_dir_all(world.path(".local/state/outboard/jobs/1")).unwrap();
+    let folder = world.path("");
+    let script = format!(
+        "CREATE TABLE jobs (
+             id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL, command BLOB NOT NULL, marker TEXT,
+             folder BLOB NOT NULL, inputs_hash TEXT NOT NULL, created REAL NOT NULL);
+         CREATE TABLE tasks (
+             job INTEGER NOT NULL, number INTEGER NOT NULL, input BLOB NOT NULL, state TEXT NOT NULL DEFAULT 'pending',
+             attempts INTEGER NOT NULL DEFAULT 0, server TEXT, gpu INTEGER, gpu_name TEXT, started REAL, seconds REAL,
+             exit_status INTEGER, error TEXT, PRIMARY KEY (job, number)) WITHOUT ROWID;
+         INSERT INTO jobs VALUES (1, 'map', x'6563686f00', NULL, CAST('{folder}' AS BLOB), '', 5);
+         INSERT INTO tasks VALUES (1, 1, x'6100', 'succeeded', 2, 'host:1', 3, 'H100', 6, 1.5, 0, NULL),
+                                  (1, 2, x'6200', 'failed', 1, 'host:1', 0, 'H100', 7, 2.5, 9, 'exit status 9');
+         PRAGMA user_version = 1; PRAGMA journal_mode = WAL;"
+    );
+    let program = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
+    world.command("python3").args(["-c", program, ".local/state/outboard/jobs/jobs.sqlite", &script]).ok();
+    world.write(".local/state/outboard/jobs/1/1.out", "kept\n");
+
+    let fields = ["input", "state", "attempts", "started", "seconds", "exit_status", "error", "stdout"];
+    assert_eq!(
+        json!(fields.map(|field| world.column(field))),
+        json!([
+            [["a"], ["b"]],
+            ["succeeded", "failed"],
+            [2, 1],
+            [6.0, 7.0],
+            [1.5, 2.5],
+            [0, 9],
+            [null, "exit status 9"],
+            ["kept\n", ""]
+        ])
+    );
+    assert_eq!(world.column("gpu")[0], json!({ "server": "host:1", "index": 3, "name": "H100" }));
+    assert_eq!(world.outboard("map --resume=1").ok(), "kept\nb\n");
+    assert_eq!(sql(&world, "PRAGMA user_version"), "[(1,)]\n");
+}
+
+#[test]
 fn jobs_that_start_together_share_the_records() {
     let world = World::new();
     let _pool = world.pool(["--simulate 2"]);

@@ -267,7 +267,7 @@ mod tests {
         let mut store = Store::open(&records).unwrap();
         let spec = Spec { kind: "map".into(), command: vec!["task".into()], marker: None, folder: ".".into() };
         let claim = store.create(&spec).unwrap();
-        let tasks = store.enter(&claim, vec![Vec::new(); cases.len()]).unwrap();
+        let tasks = store.enter(&claim, vec![Vec::new(); cases.len()]).unwrap().todo;
         let (kubectl, numbers) = (serde_json::from_str("{}").unwrap(), tasks.iter().map(|it| it.number).collect());
         let launched = Launched { kubectl, name: "job".into(), records, job: claim.job, numbers };
 

@@ -67,7 +67,7 @@ pub fn run(plan: &Plan, spec: &Spec, seats: &[Seat], cluster: &Cluster, store: &
     // It closes its output once it is ready.
     std::io::copy(&mut guard.stdout.take().context("the guard has no output")?, &mut std::io::sink())?;
 
-    let reporter = Reporter::start(plan.tasks.len(), plan.show, plan.progress);
+    let reporter = plan.reporter(store);
     let mut follower = Follower { plan, store, reporter, summary: Summary::default() };
     let mut collector = Collector::new(&launched, store);
     let ended = manifests::create_job(&launched, plan, seats, cluster).and_then(|uid| {

@@ -161,6 +161,7 @@ fn attempt(environment: Vec<(&'static str, OsString)>) -> Result<Option<Report>>
         id,
         template,
         tasks: vec![todo],
+        earlier: Vec::new(),
         ranks: false,
         per_gpu: 1,
         at_once: 1,
