@@ -2,14 +2,20 @@
 //!
 //! Everything read is checked against its hash, and every failure is a miss: a damaged, full or read-only file, or
 //! another process writing it meanwhile, costs time and never a wrong byte.
+//!
+//! [`ScratchFile`] is no cache, and shares only the cipher with them.
 
 #![forbid(unsafe_code)]
 
+mod cipher;
 mod ring;
+mod scratch;
 
 use std::fs::File;
 
+use cipher::apply_keystream;
 use ring::Ring;
+pub use scratch::ScratchFile;
 
 pub type Hash = [u8; 32];
 
@@ -31,21 +37,41 @@ pub fn sample(piece: &[u8]) -> u32 {
 }
 
 /// Pieces of uploads and of code, by the hash of their content.
+///
+/// Each piece is encrypted under a key that is derived from its hash, and filed under another derivation. The hash is
+/// stored nowhere, so only somebody who has had a piece can read it.
 pub struct Pieces(Ring);
 
+fn name_of(hash: &Hash) -> Hash {
+    blake3::derive_key("Outboard cache 2: the name of a piece", hash)
+}
+
+/// A key encrypts only the one piece that it comes from, so it needs no nonce.
+fn key_of(hash: &Hash) -> [u8; 32] {
+    blake3::derive_key("Outboard cache 2: the key of a piece", hash)
+}
+
 impl Pieces {
+    /// A store in `file` that holds up to `capacity_bytes` of pieces.
     pub fn new(file: File, capacity_bytes: u64) -> Pieces {
-        Pieces(Ring::new(file, capacity_bytes))
+        Pieces(Ring::new(file, *b"OBCACHE2", capacity_bytes))
     }
 
+    /// Keeps a piece, if the file takes it.
     pub fn put(&self, piece: &[u8]) {
-        let _ = self.0.put(&hash(piece), sample(piece), piece);
+        let hash = hash(piece);
+        let mut encrypted = piece.to_vec();
+        if apply_keystream(&key_of(&hash), 0, &mut encrypted).is_ok() {
+            let _ = self.0.put(&name_of(&hash), sample(piece), &encrypted);
+        }
     }
 
-    /// Fills `out` with the piece, if it is there and has that length.
-    pub fn get(&self, key: &Hash, out: &mut [u8]) -> bool {
-        let found = self.0.find(key).filter(|entry| entry.len_bytes as usize == out.len());
-        found.is_some_and(|entry| self.0.read(&entry, out).is_ok() && hash(out) == *key)
+    /// Fills `out` with the piece whose hash is `wanted`, if it is there and has that length.
+    pub fn get(&self, wanted: &Hash, out: &mut [u8]) -> bool {
+        let Some(entry) = self.0.find(&name_of(wanted)).filter(|entry| entry.len_bytes as usize == out.len()) else {
+            return false;
+        };
+        self.0.read(&entry, out).is_ok() && apply_keystream(&key_of(wanted), 0, out).is_ok() && hash(out) == *wanted
     }
 
     /// The samples of the pieces that are probably there.
@@ -63,7 +89,7 @@ fn seal(key: &Hash, answer: &[u8]) -> Hash {
 
 impl Answers {
     pub fn new(file: File, capacity_bytes: u64) -> Answers {
-        Answers(Ring::new(file, capacity_bytes))
+        Answers(Ring::new(file, *b"OBCACHE1", capacity_bytes))
     }
 
     pub fn put(&self, question: &[u8], answer: &[u8]) {
@@ -109,6 +135,19 @@ mod tests {
         expected.sort_unstable();
         assert_eq!(samples, expected);
         assert_eq!(file.metadata().unwrap().len(), ring::DATA_AT + 1_000_000);
+    }
+
+    #[test]
+    fn the_file_holds_neither_a_piece_nor_its_hash_nor_what_was_there_in_the_clear() {
+        let named = tempfile::NamedTempFile::new().unwrap();
+        let earlier = Ring::new(named.reopen().unwrap(), *b"OBCACHE1", 1 << 20);
+        (1..4).for_each(|seed| earlier.put(&hash(&piece(seed)), 0, &piece(seed)).unwrap());
+        let pieces = Pieces::new(named.reopen().unwrap(), 1 << 20);
+        pieces.put(&piece(1));
+        assert!(has(&pieces, 1));
+        let stored = std::fs::read(named.path()).unwrap();
+        let holds = |bytes: &[u8]| stored.windows(16).any(|window| window == &bytes[..16]);
+        assert!(![&piece(1)[..], &piece(3), &hash(&piece(1)), &key_of(&hash(&piece(1)))].into_iter().any(holds));
     }
 
     #[test]

@@ -2,6 +2,8 @@
 //!
 //! The header is a mark that names the format, and how many bytes the ring has taken in all. An entry is a key, the
 //! value's position in that count, its length and a note. Numbers are little-endian. A file with another mark is empty.
+//!
+//! A ring never fills its disk: where it may not grow, it starts over from its beginning, as at its capacity.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +11,6 @@ use std::os::unix::fs::FileExt;
 
 use crate::Hash;
 
-const MARK: [u8; 8] = *b"OBCACHE1";
 const TABLE_AT: u64 = 64;
 const ENTRY_BYTES: usize = 48;
 /// A key may stand in any of its bucket's entries.
@@ -20,9 +21,12 @@ pub const DATA_AT: u64 = TABLE_AT + (BUCKETS * BUCKET_BYTES) as u64;
 const MAX_VALUE_BYTES: u32 = 4 << 20;
 /// Far more than a ring will ever take, and far from overflow.
 const MAX_POSITION: u64 = 1 << 62;
+/// A file grows only while the disk has this much free beyond twice the file's length.
+const KEPT_FREE_BYTES: u64 = 16 << 20;
 
 pub struct Ring {
     file: File,
+    mark: [u8; 8],
     capacity_bytes: u64,
 }
 
@@ -54,14 +58,14 @@ fn bucket_at(key: &Hash) -> u64 {
 }
 
 impl Ring {
-    pub fn new(file: File, capacity_bytes: u64) -> Ring {
-        Ring { file, capacity_bytes: capacity_bytes.max(1) }
+    pub fn new(file: File, mark: [u8; 8], capacity_bytes: u64) -> Ring {
+        Ring { file, mark, capacity_bytes: capacity_bytes.max(1) }
     }
 
     fn head(&self) -> Option<u64> {
         let mut header = [0; 16];
         self.file.read_exact_at(&mut header, 0).ok()?;
-        Some(u64::from_le_bytes(field(&header, 8))).filter(|head| header[..8] == MARK && *head < MAX_POSITION)
+        Some(u64::from_le_bytes(field(&header, 8))).filter(|head| header[..8] == self.mark && *head < MAX_POSITION)
     }
 
     /// Each entry of a part of the table, or `None` where the ring does not hold a value.
@@ -89,6 +93,20 @@ impl Ring {
         self.file.read_exact_at(out, DATA_AT + entry.position % self.capacity_bytes)
     }
 
+    /// Whether values may reach up to the offset `end` in the ring.
+    fn has_room(&self, end: u64) -> io::Result<bool> {
+        if end > self.capacity_bytes {
+            return Ok(false);
+        }
+        let len_bytes = DATA_AT + end;
+        if len_bytes <= self.file.metadata()?.len() {
+            return Ok(true);
+        }
+        let disk = rustix::fs::fstatvfs(&self.file)?;
+        // A file system that has no size reports no blocks.
+        Ok(disk.f_blocks == 0 || disk.f_bavail.saturating_mul(disk.f_frsize) >= 2 * len_bytes + KEPT_FREE_BYTES)
+    }
+
     pub fn put(&self, key: &Hash, note: u32, value: &[u8]) -> io::Result<()> {
         let len = value.len() as u64;
         if len > self.capacity_bytes.min(MAX_VALUE_BYTES.into()) {
@@ -99,10 +117,13 @@ impl Ring {
             Some(head) => head,
             None => self.file.set_len(0).map(|()| 0)?,
         };
-        if position % self.capacity_bytes + len > self.capacity_bytes {
+        if !self.has_room(position % self.capacity_bytes + len)? {
             position = position.next_multiple_of(self.capacity_bytes);
+            if !self.has_room(len)? {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
         }
-        self.file.write_all_at(&[MARK, (position + len).to_le_bytes()].concat(), 0)?;
+        self.file.write_all_at(&[self.mark, (position + len).to_le_bytes()].concat(), 0)?;
         self.file.write_all_at(value, DATA_AT + position % self.capacity_bytes)?;
 
         // Its own old entry, else an empty one, else the oldest.
