@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 requests! {
     "timeline" GetTimeline -> Timeline;
     "tenant-usage" GetUsage -> UsageReport;
+    "tenant-usage" GetUsagePage -> UsageReport;
     "site" GetSite -> Site;
 }
 
@@ -40,11 +41,28 @@ messages! {
         pub to: Option<String>,
     }
 
+    /// [`GetUsage`], a page at a time, since a whole report may be longer than a control message can be.
+    pub struct GetUsagePage {
+        #[serde(flatten)]
+        pub days: GetUsage,
+        /// The default for the first page, and then [`UsageReport::next`]. With none, the answer is the whole report.
+        pub start: Option<PageStart>,
+    }
+
+    /// A page has the rows from this day and tenant on.
+    pub struct PageStart {
+        pub day: String,
+        pub tenant: String,
+    }
+
     pub struct UsageReport {
         /// By day, and then by tenant.
         pub usage: Vec<UsageRow>,
         /// One line for each day whose record cannot be read or written.
         pub problems: Vec<String>,
+        /// Where the next page starts, if there is one.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub next: Option<PageStart>,
     }
 
     pub struct UsageRow {

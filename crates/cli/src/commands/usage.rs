@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use outboard_pool::logging::printable;
 use outboard_pool::units::show_bytes;
-use outboard_wire::history::{GetUsage, UsageRow};
+use outboard_pool::{Connection, ControlError};
+use outboard_wire::history::{GetUsage, GetUsagePage, PageStart, UsageReport, UsageRow};
 use serde::Serialize;
 
 use crate::output;
@@ -51,9 +52,26 @@ fn clock(seconds: f64) -> String {
     format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
 }
 
+/// Asks for one page after another, and joins them.
+fn whole_report(server: &mut Connection, days: &GetUsage) -> Result<UsageReport, ControlError> {
+    let mut whole = UsageReport::default();
+    let mut start = Some(PageStart::default());
+    while start.is_some() {
+        let page = server.ask(&GetUsagePage { days: days.clone(), start })?;
+        whole.usage.extend(page.usage);
+        for problem in page.problems {
+            if !whole.problems.contains(&problem) {
+                whole.problems.push(problem);
+            }
+        }
+        start = page.next;
+    }
+    Ok(whole)
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
-    let request = GetUsage { from: args.from, to: args.to };
-    let answers = ask_all(args.target.servers()?, |server| server.ask(&request));
+    let days = GetUsage { from: args.from, to: args.to };
+    let answers = ask_all(args.target.servers()?, |server| whole_report(server, &days));
     let (mut rows, mut problems) = (Vec::new(), Vec::new());
     for (server, report) in &answers.answered {
         rows.extend(report.usage.iter().map(|usage| Row { server: server.to_string(), usage }));

@@ -113,6 +113,33 @@ fn usage_is_counted_by_tenant_and_survives_a_killed_server() {
 }
 
 #[test]
+fn usage_gives_every_row_of_a_report_that_is_longer_than_a_control_message() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let address = server.token("ada");
+    // One day alone is over the limit, and the last has more than one page.
+    let days = [("2024-04-01", 30_000), ("2024-04-02", 1), ("2024-04-04", 10_000)];
+    let mut expected = Vec::new();
+    fs::create_dir_all(world.path("s/usage")).unwrap();
+    for (day, count) in days {
+        let pods = (0..count).map(|number| format!("pod{number:0>500}"));
+        let names = Vec::from_iter(["ada".to_owned()].into_iter().chain(pods));
+        let entries = Vec::from_iter(names.iter().map(|name| format!(r#""{name}":{{"gpu_seconds":{count}}}"#)));
+        let record = format!(r#"{{"format":1,"tenants":{{{}}}}}"#, entries.join(","));
+        fs::write(world.path(&format!("s/usage/{day}.json")), record).unwrap();
+        expected.extend(names.iter().map(|name| format!("{day},{name},{count}.000")));
+    }
+    let rows = |address: &str| {
+        let csv = world.outboard(&format!("usage --csv --from 2024-04-01 --to 2024-04-30 --server {address}")).ok();
+        let rows = csv.lines().skip(1).map(|line| Vec::from_iter(line.split(',')));
+        Vec::from_iter(rows.map(|cells| [cells[0], cells[1], cells[3]].join(",")))
+    };
+    assert!(rows(&server.unix) == expected);
+    expected.retain(|row| row.contains(",ada,"));
+    assert_eq!(rows(&address), expected);
+}
+
+#[test]
 fn the_timeline_shows_tenants_taking_turns_and_only_work_counts_as_gpu_time() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1 --gpu-memory 256M");

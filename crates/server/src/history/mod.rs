@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use outboard_pool::units::wall_clock;
 use outboard_wire::control::{Answer, ListSessions, SessionInfo, Versions};
-use outboard_wire::history::{Amounts, GetTimeline, GetUsage, Timeline, UsageReport};
+use outboard_wire::history::{Amounts, GetTimeline, GetUsagePage, Timeline, UsageReport};
 
 use crate::requests::{self, Context};
 use crate::tokens::Caller;
@@ -104,12 +104,11 @@ pub fn timeline(context: &mut Context, GetTimeline { seconds }: GetTimeline) -> 
 }
 
 /// Saves first, so that no crash takes back a figure that somebody has seen.
-pub fn usage(context: &mut Context, GetUsage { from, to }: GetUsage) -> Answer<UsageReport> {
-    let days = records::days(from.as_deref(), to.as_deref(), records::day_of(wall_clock()))?;
+pub fn usage(context: &mut Context, GetUsagePage { days, start }: GetUsagePage) -> Answer<UsageReport> {
+    let days = records::days(days.from.as_deref(), days.to.as_deref(), records::day_of(wall_clock()))?;
     let history = &context.shared.history;
     history.save();
-    let mut report = lock(&history.records).report(days);
-    report.usage.retain(|row| context.caller.sees_tenant(&row.tenant));
+    let mut report = lock(&history.records).report(days, start.as_ref(), |tenant| context.caller.sees_tenant(tenant));
     if !context.caller.tenant.operator && !report.problems.is_empty() {
         report.problems = vec!["some usage records cannot be read or written; tell the server's operator".into()];
     }

@@ -1,7 +1,7 @@
 //! Usage on disk: one file for each day, replaced atomically. A file that cannot be read is never written, and what
 //! belongs in it waits in memory until it is mended or moved away.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,11 +9,13 @@ use std::time::Duration;
 use outboard_pool::files;
 use outboard_pool::stored::{self, StoreError, Stored, Unknown};
 use outboard_wire::control::{Answer, Reason, Refusal};
-use outboard_wire::history::{Amounts, UsageReport, UsageRow};
+use outboard_wire::history::{Amounts, PageStart, UsageReport, UsageRow};
 use serde::{Deserialize, Serialize};
 use time::{Date, OffsetDateTime};
 
 const DEFAULT_DAYS: i64 = 30;
+/// With the longest names a row has under 800 bytes, so a page is half of what a control message may be.
+const PAGE_ROWS: usize = 10_000;
 
 /// By day and tenant.
 pub type Pending = BTreeMap<Date, BTreeMap<String, Amounts>>;
@@ -102,7 +104,13 @@ impl Records {
         stored::save(&path, &file)
     }
 
-    pub fn report(&self, days: RangeInclusive<Date>) -> UsageReport {
+    /// The rows of the tenants that are `shown`: a page of them from `start`, or else all.
+    pub fn report(
+        &self,
+        days: RangeInclusive<Date>,
+        start: Option<&PageStart>,
+        shown: impl Fn(&str) -> bool,
+    ) -> UsageReport {
         let mut report = UsageReport::default();
         report.problems.extend(self.failures.range(days.clone()).map(|(_, failure)| failure.clone()));
         let listing = std::fs::read_dir(&self.folder).inspect_err(|error| {
@@ -113,12 +121,37 @@ impl Records {
         let stored_days = listing.into_iter().flatten().flatten().filter_map(|entry| {
             parse_day(entry.file_name().to_str()?.strip_suffix(".json")?).filter(|day| days.contains(day))
         });
-        for day in std::collections::BTreeSet::from_iter(stored_days) {
-            let row = |(tenant, Entry { amounts, .. })| UsageRow { day: day.to_string(), tenant, amounts };
-            match stored::load::<DayFile>(&self.path(day)) {
-                Ok(file) => report.usage.extend(file.tenants.into_iter().map(row)),
-                Err(_) if self.failures.contains_key(&day) => {}
-                Err(error) => report.problems.push(error.to_string()),
+        let most_rows = if start.is_some() { PAGE_ROWS } else { usize::MAX };
+        let start = start.cloned().unwrap_or_default();
+        let mut rows_read = 0;
+        for date in BTreeSet::from_iter(stored_days) {
+            let day = date.to_string();
+            if day < start.day {
+                continue;
+            }
+            // Rows that are not shown take time too.
+            if rows_read >= most_rows {
+                report.next = Some(PageStart { day, tenant: String::new() });
+                return report;
+            }
+            let tenants = match stored::load::<DayFile>(&self.path(date)) {
+                Ok(file) => file.tenants,
+                Err(_) if self.failures.contains_key(&date) => continue,
+                Err(error) => {
+                    report.problems.push(error.to_string());
+                    continue;
+                }
+            };
+            rows_read += tenants.len();
+            for (tenant, Entry { amounts, .. }) in tenants {
+                if !shown(&tenant) || (day == start.day && tenant < start.tenant) {
+                    continue;
+                }
+                if report.usage.len() == most_rows {
+                    report.next = Some(PageStart { day, tenant });
+                    return report;
+                }
+                report.usage.push(UsageRow { day: day.clone(), tenant, amounts });
             }
         }
         report
@@ -146,11 +179,11 @@ mod tests {
         std::fs::write(records.path(day), "{").unwrap();
         records.add(more());
         assert_eq!(std::fs::read(records.path(day)).unwrap(), b"{");
-        assert_eq!(records.report(day..=day).problems.len(), 1);
+        assert_eq!(records.report(day..=day, None, |_| true).problems.len(), 1);
 
         std::fs::write(records.path(day), r#"{"format":1,"tenants":{"a":{"gpu_seconds":1,"joules":7}}}"#).unwrap();
         records.add(more());
-        let report = records.report(day..=day);
+        let report = records.report(day..=day, None, |_| true);
         assert_eq!((report.usage[0].amounts.gpu_seconds, report.problems.len()), (5.0, 0));
         assert!(std::fs::read_to_string(records.path(day)).unwrap().contains("\"joules\": 7"));
     }
