@@ -31,4 +31,4 @@ pub use identity::{ClientCredentials, Identity, IdentityError, WorkerCredentials
 pub use preamble::{LINK_VERSION, PREAMBLE_BYTES, Preamble, PreambleError, REFUSAL_BYTES, Refusal, SessionId};
 pub use ring::MAX_FRAME_BYTES;
 pub use shared::SHARED_FILE_BYTES;
-pub use tls::{Acceptor, DEFAULT_GRACE};
+pub use tls::{Acceptor, Contact, DEFAULT_GRACE};

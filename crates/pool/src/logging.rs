@@ -2,17 +2,24 @@
 //!
 //! `OUTBOARD_LOG` sets the level: `off`, `error`, `warn`, `info`, `debug` (connections) or `trace` (every call).
 
+mod queue;
+
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use self::queue::Queue;
 pub use crate::text::{printable, without_tokens};
 use crate::units::wall_clock;
 
 static STAMP_ALL: AtomicBool = AtomicBool::new(false);
+/// Where lines go after [`queue_lines`].
+static QUEUE: OnceLock<&Queue> = OnceLock::new();
 
 struct Logger {
     side: &'static str,
@@ -35,6 +42,39 @@ pub fn init_with(side: &'static str, default: LevelFilter, file: Option<File>) {
     log::set_max_level(level.unwrap_or(default));
     if level.is_none() && !setting.trim().is_empty() {
         log::warn!("OUTBOARD_LOG={setting} is not a level; use off, error, warn, info, debug or trace");
+    }
+}
+
+/// Has a thread write this process's lines to standard error, so that logging never blocks for long. It is for a server,
+/// which must go on when nobody reads its log. Call `log::logger().flush()` before exiting.
+pub fn queue_lines() -> std::io::Result<()> {
+    let queue: &Queue = Box::leak(Box::default());
+    // Not `std::io::stderr`, whose lock the thread would hold while it is blocked.
+    let sink = File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
+    std::thread::Builder::new().name("log".into()).spawn(move || queue.drain_into(sink))?;
+    let _ = QUEUE.set(queue);
+    Ok(())
+}
+
+/// A panic hook that logs the panic, with the backtrace if `RUST_BACKTRACE` asks for one.
+pub fn log_panic(panic: &std::panic::PanicHookInfo) {
+    log::error!("Outboard has a fault: {panic}");
+    let backtrace = std::backtrace::Backtrace::capture();
+    if backtrace.status() == std::backtrace::BacktraceStatus::Captured {
+        backtrace.to_string().lines().for_each(|line| log::error!("{line}"));
+    }
+}
+
+/// Logs a line that another process has made, whatever the level.
+pub fn pass_on(line: &str) {
+    write_to_standard_error(printable(line) + "\n");
+}
+
+fn write_to_standard_error(line: String) {
+    match QUEUE.get() {
+        Some(queue) => queue.push(line),
+        // Not through `std::io::stderr`: a thread that a fork left behind may hold its lock.
+        None => _ = rustix::io::retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), line.as_bytes())),
     }
 }
 
@@ -72,16 +112,17 @@ impl Log for Logger {
             let now = show_time(wall_clock());
             format!("outboard: [{now} {} {}] {message}\n", self.side, std::process::id())
         };
-        // Not through `std::io::stderr`: a thread that a fork left behind may hold its lock.
-        let _ = match self.file.as_ref() {
-            Some(mut file) => file.write_all(line.as_bytes()),
-            None => rustix::io::retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), line.as_bytes()))
-                .map(drop)
-                .map_err(Into::into),
-        };
+        match self.file.as_ref() {
+            Some(mut file) => _ = file.write_all(line.as_bytes()),
+            None => write_to_standard_error(line),
+        }
     }
 
-    fn flush(&self) {}
+    fn flush(&self) {
+        if let Some(queue) = QUEUE.get() {
+            queue.flush();
+        }
+    }
 }
 
 #[cfg(test)]

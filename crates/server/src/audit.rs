@@ -107,7 +107,7 @@ fn judge(
             log::debug!("session {id} holds {held_bytes} bytes of GPU {gpu}, and was granted {granted_bytes}");
         }
         if table.ledger.audit(key, gpu, held_bytes.saturating_sub(margin_bytes)) {
-            table.provide_spill();
+            table.provide_swap();
             table.pass_on_promises(key);
             continue;
         }

@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use outboard_link::{MAX_DESCRIPTORS, WorkerCredentials, receive_with_descriptors, send_with_descriptors};
+use outboard_link::{Contact, MAX_DESCRIPTORS, WorkerCredentials, receive_with_descriptors, send_with_descriptors};
 pub use outboard_sched::{Status, Terms};
 use outboard_wire::control::{self, Card, ReadError};
 use serde::de::DeserializeOwned;
@@ -47,8 +47,8 @@ pub struct Sandbox {
     pub state_dir: PathBuf,
     /// A cache of compiled code for all tenants, and the one folder that may be written.
     pub jit_cache: Option<PathBuf>,
-    /// Or else each tenant has its own. This is the one beside theirs that a worker uses until it has a tenant. Set by
-    /// the server.
+    /// Or else each tenant has its own. This is a folder beside theirs, which this one worker uses until it has a
+    /// tenant. Set by the server.
     pub spare_jit_cache: Option<PathBuf>,
     /// Whether the server should rather not start than give up a layer.
     pub required: bool,
@@ -188,6 +188,8 @@ pub enum Notice {
     HostMemory {
         bytes: u64,
     },
+    /// The connection to a client on another host has changed.
+    Contact(Contact),
     /// The client has gone, and the worker is making the last of its calls.
     Finishing,
     Status(Status),

@@ -14,7 +14,7 @@ use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{SendFlags, Shutdown};
 
 use crate::channel::Order;
-use crate::{Shared, control, lock};
+use crate::{Shared, control, lock, sessions};
 
 const MAX_STRANGERS: usize = 256;
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -221,7 +221,12 @@ fn route(visit: Visit, mut socket: Socket) -> io::Result<()> {
     }
     socket.read_exact(&mut preamble[1..])?;
     let refusal = match Preamble::parse(&preamble) {
-        Ok(Preamble::Control) => return control::converse(visit, socket),
+        Ok(Preamble::Control) => {
+            let shared = visit.door.shared.clone();
+            let outcome = control::converse(visit, socket);
+            sessions::note_closed_control_connection(&shared);
+            return outcome;
+        }
         Ok(Preamble::Calls(link)) => {
             let worker = lock(&visit.door.shared.table).worker_of_link(link);
             match worker {

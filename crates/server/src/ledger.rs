@@ -14,6 +14,8 @@ use crate::sessions::SessionKey;
 
 /// Credit beyond the need is granted in multiples of the driver's page size.
 const GRANULE_BYTES: u64 = 2 << 20;
+/// A card with room for fewer contexts than this may really be full, since the driver takes memory that nobody counts.
+const SURE_CONTEXTS: u64 = 5;
 
 /// How much of one GPU the pool may use.
 #[derive(Clone, Copy, Debug)]
@@ -63,12 +65,27 @@ impl Holding {
     }
 }
 
+/// Whether a session's memory is about to come back. As an argument, it says up to which standing sessions are counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Staying,
+    /// Its client has probably died. If that dials again, the session stays.
+    Doubtful,
+    /// Its worker is on the way out.
+    Ending,
+}
+
 struct Account {
     tenant: String,
     limit: Option<Size>,
-    /// Its worker is on the way out, and what it holds will soon be free.
-    ending: bool,
+    standing: Standing,
     holdings: Vec<Holding>,
+}
+
+impl Account {
+    fn is_leaving(&self) -> bool {
+        self.standing != Standing::Staying
+    }
 }
 
 pub struct Ledger {
@@ -134,15 +151,27 @@ impl Ledger {
 
     pub fn open(&mut self, session: SessionKey, tenant: &str, limit: Option<Size>, gpus: &[usize]) {
         let holdings = gpus.iter().map(|&gpu| Holding { gpu, ..Holding::default() }).collect();
-        self.accounts.insert(session, Account { tenant: tenant.into(), limit, ending: false, holdings });
+        self.accounts.insert(session, Account { tenant: tenant.into(), limit, standing: Standing::Staying, holdings });
     }
 
     pub fn begin_closing(&mut self, session: SessionKey) {
-        self.accounts.entry(session).and_modify(|account| account.ending = true);
+        self.accounts.entry(session).and_modify(|account| account.standing = Standing::Ending);
     }
 
-    pub fn is_closing(&self, session: SessionKey) -> bool {
-        self.accounts.get(&session).is_none_or(|account| account.ending)
+    /// Says whether a session's client has probably died, and returns whether that is news. One that is ending stays so.
+    pub fn set_doubtful(&mut self, session: SessionKey, doubtful: bool) -> bool {
+        let standing = if doubtful { Standing::Doubtful } else { Standing::Staying };
+        match self.accounts.get_mut(&session) {
+            Some(account) if account.standing != Standing::Ending => {
+                std::mem::replace(&mut account.standing, standing) != standing
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether a session is open, and doubtful or ending.
+    pub fn is_leaving(&self, session: SessionKey) -> bool {
+        self.accounts.get(&session).is_some_and(Account::is_leaving)
     }
 
     /// Frees all that a session held. Its worker must be gone.
@@ -157,52 +186,67 @@ impl Ledger {
         limit.map_or(whole_bytes, |limit| limit.of(whole_bytes).min(whole_bytes))
     }
 
-    /// What a new session of this tenant could have without any swapping, once those that are ending have gone.
+    /// What a new session of this tenant could have without any swapping, once those that are leaving have gone.
     pub fn free_bytes(&self, gpu: usize, tenant: &str, limit: Option<Size>) -> u64 {
-        let taken_bytes: u64 = self.on(gpu, false).map(|(.., holding)| holding.promised_bytes()).sum();
-        self.visible_bytes(gpu, None).saturating_sub(taken_bytes).min(self.within_limit(gpu, tenant, limit, false))
+        let taken_bytes: u64 = self.on(gpu, Standing::Staying).map(|(.., holding)| holding.promised_bytes()).sum();
+        self.visible_bytes(gpu, None).saturating_sub(taken_bytes).min(self.within_limit(
+            gpu,
+            tenant,
+            limit,
+            Standing::Staying,
+        ))
     }
 
     /// What it could be granted, with others swapped out for it.
     pub fn newcomers_bytes(&self, gpu: usize, tenant: &str, limit: Option<Size>) -> u64 {
         let holding = Holding { gpu, context_bytes: self.budgets[gpu].context_bytes, ..Holding::default() };
-        self.prospect(None, gpu, false).room(&holding, self.within_limit(gpu, tenant, limit, false))
+        self.prospect(None, gpu, Standing::Staying)
+            .room(&holding, self.within_limit(gpu, tenant, limit, Standing::Staying))
     }
 
-    /// What `request` could grant, once the sessions that are ending have gone.
+    /// What `request` could grant, once the sessions that are leaving have gone.
     pub fn available_bytes(&self, session: SessionKey, device: usize) -> u64 {
-        self.room_for(session, device, false)
+        self.room_for(session, device, Standing::Staying)
     }
 
     /// What the other sessions on a device could be made to take off it.
     pub fn evictable_bytes(&self, session: SessionKey, device: usize) -> u64 {
         let Some(holding) = self.holdings(session).get(device) else { return 0 };
         let others = self
-            .on(holding.gpu, true)
-            .filter(|(key, account, _)| *key != session && (account.ending || self.swap_bytes > 0));
-        others.map(|(_, account, it)| if account.ending { it.promised_bytes() } else { it.movable_bytes() }).sum()
+            .on(holding.gpu, Standing::Ending)
+            .filter(|(key, account, _)| *key != session && (account.is_leaving() || self.swap_bytes > 0));
+        others.map(|(_, account, it)| if account.is_leaving() { it.promised_bytes() } else { it.movable_bytes() }).sum()
     }
 
-    /// Whether a request would be refused now, but granted when the sessions that are ending have gone.
+    /// Whether a request would be refused now, but granted when the sessions that are leaving have gone.
     pub fn worth_waiting(&self, session: SessionKey, device: usize, need_bytes: u64) -> bool {
-        self.room_for(session, device, true) < need_bytes && need_bytes <= self.room_for(session, device, false)
+        self.room_for(session, device, Standing::Ending) < need_bytes
+            && need_bytes <= self.room_for(session, device, Standing::Staying)
     }
 
-    /// Whether sessions that are ending still hold a large part of a GPU.
-    pub fn is_clearing(&self, gpu: usize) -> bool {
-        let ending = self.on(gpu, true).filter(|(_, account, _)| account.ending);
-        ending.map(|(.., holding)| holding.granted_bytes).sum::<u64>() > self.budgets[gpu].pool_bytes / 8
+    /// The sessions that are leaving a GPU, if a new context should wait for them: they hold a large part of it, or it is
+    /// nearly full.
+    pub fn in_the_way(&self, gpu: usize) -> Vec<SessionKey> {
+        let Budget { pool_bytes, context_bytes } = self.budgets[gpu];
+        let all = self.on(gpu, Standing::Ending);
+        let leaving = all.clone().filter(|(_, account, _)| account.is_leaving());
+        let leaving_bytes: u64 = leaving.clone().map(|(.., holding)| holding.promised_bytes()).sum();
+        let free_bytes = pool_bytes.saturating_sub(all.map(|(.., holding)| holding.promised_bytes()).sum());
+        if leaving_bytes > pool_bytes / 8 || free_bytes < SURE_CONTEXTS * context_bytes {
+            return leaving.map(|(key, ..)| key).collect();
+        }
+        Vec::new()
     }
 
     /// Grants between `need_bytes` and `want_bytes`, or 0. Credit never takes more than half of what is left, and where
     /// much lies unspent, no more than half of what the session uses.
     pub fn request(&mut self, session: SessionKey, device: usize, need_bytes: u64, want_bytes: u64) -> u64 {
-        let room_bytes = self.room_for(session, device, true);
+        let room_bytes = self.room_for(session, device, Standing::Ending);
         let Some(mut holding) = self.with_context(session, device).filter(|_| need_bytes <= room_bytes) else {
             return 0;
         };
         // Credit is never taken back, so a crowd of small programs must not sit on the whole card.
-        let unspent = self.on(holding.gpu, false).map(|(.., other)| other.granted_bytes - other.used_bytes);
+        let unspent = self.on(holding.gpu, Standing::Staying).map(|(.., other)| other.granted_bytes - other.used_bytes);
         let crowded = unspent.sum::<u64>() > self.budgets[holding.gpu].pool_bytes / 8;
         let fair_bytes = if crowded { holding.used_bytes } else { u64::MAX };
         let credit_bytes = (room_bytes - need_bytes).min(fair_bytes) / 2 / GRANULE_BYTES * GRANULE_BYTES;
@@ -214,17 +258,19 @@ impl Ledger {
     }
 
     /// Whether a session could keep a context, and this much of its grant, on the card for good.
-    pub fn could_fix(&self, session: SessionKey, device: usize, fixed_bytes: u64, count_ending: bool) -> bool {
+    pub fn could_fix(&self, session: SessionKey, device: usize, fixed_bytes: u64, counted: Standing) -> bool {
         let Some(new) = self.with_context(session, device).filter(|it| fixed_bytes <= it.granted_bytes) else {
             return false;
         };
         let new = Holding { fixed_bytes, ..new };
         new.floor_bytes() <= self.holdings(session)[device].floor_bytes()
-            || self.prospect(Some(session), new.gpu, count_ending).allows(&new)
+            || self.prospect(Some(session), new.gpu, counted).allows(&new)
     }
 
     pub fn fix(&mut self, session: SessionKey, device: usize, fixed_bytes: u64) -> bool {
-        let new = self.with_context(session, device).filter(|_| self.could_fix(session, device, fixed_bytes, true));
+        let new = self
+            .with_context(session, device)
+            .filter(|_| self.could_fix(session, device, fixed_bytes, Standing::Ending));
         self.holding(session, device).zip(new).map(|(old, new)| *old = Holding { fixed_bytes, ..new }).is_some()
     }
 
@@ -249,18 +295,29 @@ impl Ledger {
     }
 
     pub fn load(&self, gpu: usize) -> Load {
-        self.on(gpu, false).fold(Load::default(), |sum, (.., holding)| Load {
+        self.on(gpu, Standing::Staying).fold(Load::default(), |sum, (.., holding)| Load {
             sessions: sum.sessions + 1,
             used_bytes: sum.used_bytes + holding.used_bytes - holding.swapped_bytes,
         })
+    }
+
+    /// The swap that is set aside for all sessions together.
+    pub fn needed_swap_bytes(&self, counted: Standing) -> u64 {
+        (0..self.budgets.len()).map(|gpu| self.needed_swap_bytes_on(gpu, counted)).sum()
+    }
+
+    fn needed_swap_bytes_on(&self, gpu: usize, counted: Standing) -> u64 {
+        swap_needs(self.budgets[gpu].pool_bytes, self.on(gpu, counted).map(|(.., holding)| holding)).sum()
     }
 
     /// The swap that is set aside for each session.
     pub fn swap_by_session(&self) -> BTreeMap<SessionKey, u64> {
         let mut all = BTreeMap::new();
         for (gpu, budget) in self.budgets.iter().enumerate() {
-            let needs = swap_needs(budget.pool_bytes, self.on(gpu, true).map(|(.., holding)| holding));
-            self.on(gpu, true).zip(needs).for_each(|((key, ..), bytes)| *all.entry(key).or_default() += bytes);
+            let needs = swap_needs(budget.pool_bytes, self.on(gpu, Standing::Ending).map(|(.., holding)| holding));
+            self.on(gpu, Standing::Ending)
+                .zip(needs)
+                .for_each(|((key, ..), bytes)| *all.entry(key).or_default() += bytes);
         }
         all
     }
@@ -274,21 +331,19 @@ impl Ledger {
         Some(Holding { context_bytes: self.budgets[holding.gpu].context_bytes, ..*holding })
     }
 
-    fn on(&self, gpu: usize, count_ending: bool) -> impl Iterator<Item = (SessionKey, &Account, &Holding)> + Clone {
-        let counted = self.accounts.iter().filter(move |(_, account)| count_ending || !account.ending);
-        counted
+    fn on(&self, gpu: usize, counted: Standing) -> impl Iterator<Item = (SessionKey, &Account, &Holding)> + Clone {
+        let accounts = self.accounts.iter().filter(move |(_, account)| account.standing <= counted);
+        accounts
             .filter_map(move |(key, account)| Some((*key, account, account.holdings.iter().find(|it| it.gpu == gpu)?)))
     }
 
-    fn prospect(&self, session: Option<SessionKey>, gpu: usize, count_ending: bool) -> Prospect<'_> {
-        let in_swap = |gpu: usize| -> u64 {
-            swap_needs(self.budgets[gpu].pool_bytes, self.on(gpu, count_ending).map(|(.., holding)| holding)).sum()
-        };
+    fn prospect(&self, session: Option<SessionKey>, gpu: usize, counted: Standing) -> Prospect<'_> {
+        let in_swap = |gpu| self.needed_swap_bytes_on(gpu, counted);
         let elsewhere_bytes = (0..self.budgets.len()).filter(|other| *other != gpu).map(in_swap).sum();
         Prospect {
             pool_bytes: self.budgets[gpu].pool_bytes,
             others: self
-                .on(gpu, count_ending)
+                .on(gpu, counted)
                 .filter(|(key, ..)| Some(*key) != session)
                 .map(|(.., holding)| holding)
                 .collect(),
@@ -298,18 +353,18 @@ impl Ledger {
     }
 
     /// With no limit, each of a tenant's processes may have the whole card.
-    fn within_limit(&self, gpu: usize, tenant: &str, limit: Option<Size>, count_ending: bool) -> u64 {
-        let ours = self.on(gpu, count_ending).filter(|(_, account, _)| limit.is_some() && account.tenant == tenant);
+    fn within_limit(&self, gpu: usize, tenant: &str, limit: Option<Size>, counted: Standing) -> u64 {
+        let ours = self.on(gpu, counted).filter(|(_, account, _)| limit.is_some() && account.tenant == tenant);
         let taken_bytes = ours.map(|(.., holding)| holding.granted_bytes + holding.overhead_bytes()).sum();
         self.visible_bytes(gpu, limit).saturating_sub(taken_bytes)
     }
 
-    fn room_for(&self, session: SessionKey, device: usize, count_ending: bool) -> u64 {
+    fn room_for(&self, session: SessionKey, device: usize, counted: Standing) -> u64 {
         let (Some(account), Some(holding)) = (self.accounts.get(&session), self.with_context(session, device)) else {
             return 0;
         };
-        let most_bytes = self.within_limit(holding.gpu, &account.tenant, account.limit, count_ending);
-        self.prospect(Some(session), holding.gpu, count_ending).room(&holding, most_bytes)
+        let most_bytes = self.within_limit(holding.gpu, &account.tenant, account.limit, counted);
+        self.prospect(Some(session), holding.gpu, counted).room(&holding, most_bytes)
     }
 }
 
@@ -390,12 +445,42 @@ mod tests {
         ledger.open(A, "a", None, &[0]);
         ledger.open(B, "b", None, &[0]);
         ledger.request(A, 0, 900 * MIB, 0);
-        assert!(!ledger.worth_waiting(B, 0, 900 * MIB) && !ledger.is_clearing(0));
+        assert!(!ledger.worth_waiting(B, 0, 900 * MIB) && ledger.in_the_way(0).is_empty());
         ledger.begin_closing(A);
-        assert!(ledger.worth_waiting(B, 0, 900 * MIB) && ledger.is_clearing(0) && !ledger.is_clearing(1));
+        assert!(
+            ledger.worth_waiting(B, 0, 900 * MIB) && ledger.in_the_way(0) == [A] && ledger.in_the_way(1).is_empty()
+        );
         assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 0);
         ledger.close(A);
         assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 900 * MIB);
+    }
+
+    #[test]
+    fn a_context_and_stacks_wait_for_a_doubtful_session_which_loses_nothing_if_it_stays() {
+        let mut ledger = ledger();
+        [A, B].into_iter().for_each(|session| ledger.open(session, "a", None, &[0]));
+        ledger.request(A, 0, 1000 * MIB, 0);
+        let fits = |ledger: &Ledger, counted| {
+            [ledger.could_fix(B, 0, 0, counted), ledger.could_declare_overhead(B, 0, MIB, counted)]
+        };
+        assert!(ledger.set_doubtful(A, true) && !ledger.set_doubtful(A, true));
+        assert_eq!([fits(&ledger, Standing::Staying), fits(&ledger, Standing::Ending)], [[true; 2], [false; 2]]);
+        assert!(ledger.in_the_way(0) == [A] && !ledger.fix(B, 0, 0) && !ledger.declare_overhead(B, 0, MIB));
+        assert!(ledger.set_doubtful(A, false));
+        assert_eq!((fits(&ledger, Standing::Staying), ledger.granted_on(A, 0)), ([false; 2], 1000 * MIB));
+        ledger.begin_closing(A);
+        assert!(!ledger.set_doubtful(A, false) && ledger.is_leaving(A));
+    }
+
+    #[test]
+    fn on_a_nearly_full_card_even_a_small_session_that_leaves_is_in_the_way() {
+        let mut ledger = ledger();
+        [A, B].into_iter().for_each(|session| ledger.open(session, "a", None, &[0]));
+        ledger.request(A, 0, 2 * MIB, 0);
+        ledger.begin_closing(A);
+        assert_eq!(ledger.in_the_way(0), []);
+        ledger.request(B, 0, 700 * MIB, 0);
+        assert_eq!(ledger.in_the_way(0), [A]);
     }
 
     #[test]

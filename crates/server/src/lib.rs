@@ -6,18 +6,21 @@
 #![forbid(unsafe_code)]
 
 mod audit;
-mod caches;
+pub mod caches;
 pub mod channel;
+mod child_log;
 mod confinement;
 mod control;
 mod door;
 mod history;
+mod host_budget;
 mod ledger;
 mod machine;
 mod monitor;
 mod parcels;
 mod placement;
 mod requests;
+mod reserve;
 mod sessions;
 mod spill;
 mod startup;
@@ -69,8 +72,12 @@ pub struct Limits {
     pub keep: Duration,
     /// The most that is kept on disk of each tenant's uploads and code.
     pub cache_bytes: u64,
+    /// The most for all tenants' caches together. They never take more than half of their disk's room either.
+    pub total_cache_bytes: Option<u64>,
     /// The most of this machine's memory that one tenant's sessions may pin or mirror.
     pub host_memory: Size,
+    /// The most that all sessions together may pin, mirror and swap to. By default, nearly all of it.
+    pub total_host_memory: Option<Size>,
     /// The most objects of the driver that one session may have.
     pub handles: usize,
 }
@@ -88,8 +95,7 @@ struct Shared {
     cuda_version: i32,
     cards: Vec<Card>,
     limits: Limits,
-    /// This machine's memory.
-    host_bytes: u64,
+    caches: Arc<caches::Caches>,
     /// Whether workers expect their tenant's folder for compiled code.
     jit_caches: bool,
     audience: Audience,
@@ -98,7 +104,7 @@ struct Shared {
     nursery: workers::Nursery,
     monitor: monitor::Monitor,
     table: Mutex<sessions::Table>,
-    /// Rung when a session is gone, and when the server is told to stop.
+    /// Rung when a session is gone, when the word on its client changes, and when the server is told to stop.
     changed: Condvar,
 }
 
@@ -157,16 +163,17 @@ impl Server {
 
     /// Serves until told to stop, and then ends every session and worker.
     pub fn run(&self) {
-        /// How soon a revoked or expired token loses its sessions.
-        const TOKEN_CHECK: Duration = Duration::from_secs(1);
+        /// How soon a session ends once its token or its client is known to be gone.
+        const CHECK_EVERY: Duration = Duration::from_secs(1);
         let shared = &self.shared;
-        while !shared.wait_until(TOKEN_CHECK, |table| table.stopping).stopping {
+        while !shared.wait_until(CHECK_EVERY, |table| table.stopping).stopping {
             sessions::end_those_without_a_token(shared);
+            sessions::review_clients(shared);
         }
         let _ = std::fs::remove_file(shared.state_dir.socket());
         lock(&shared.table).end_where("the server is stopping", |_| true);
         shared.nursery.close();
         drop(shared.wait_until(Duration::from_secs(10), |table| table.sessions.is_empty()));
-        shared.history.save();
+        shared.state_dir.reserve().lend(|| shared.history.save());
     }
 }

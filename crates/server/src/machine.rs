@@ -3,6 +3,12 @@
 use std::io;
 use std::path::Path;
 
+/// The space that is free on the disk of `path`. `None` if it is not known, or the file system has no size.
+pub fn free_disk_bytes(path: &Path) -> Option<u64> {
+    let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0)?;
+    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
 /// The machine's memory and how much of it is free, within the limits of this process's control groups.
 pub fn host_memory() -> io::Result<(u64, u64)> {
     let info = std::fs::read_to_string("/proc/meminfo")?;

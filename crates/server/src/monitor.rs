@@ -1,7 +1,6 @@
 //! Answers the drop-in NVML. Memory and programs come from the ledger, and show a tenant only its own. Readings come
 //! from NVIDIA's NVML in a process apart, the meter, so that a crash or a hang in it costs no session anything.
 
-use std::process::Stdio;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use outboard_wire::nvml::{Describe, Description, DriverVersions, Program, Read, 
 use crate::audit::Holders;
 use crate::channel::{Channel, Question};
 use crate::requests::Context;
-use crate::{Launcher, lock, sessions};
+use crate::{Launcher, lock, sessions, workers};
 
 /// Less than a client waits for an answer.
 const METER_TIMEOUT: Duration = Duration::from_secs(12);
@@ -21,16 +20,9 @@ const METER_TIMEOUT: Duration = Duration::from_secs(12);
 pub struct Monitor(Mutex<(Launcher, Option<Meter>)>);
 
 struct Meter {
-    process: std::process::Child,
+    _process: workers::Process,
     channel: Channel,
     versions: Option<DriverVersions>,
-}
-
-impl Drop for Meter {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
 }
 
 impl Meter {
@@ -38,8 +30,10 @@ impl Meter {
         let (channel, theirs) = Channel::pair().map_err(|error| error.to_string())?;
         let _ = channel.socket().set_read_timeout(Some(METER_TIMEOUT));
         let _ = channel.socket().set_write_timeout(Some(METER_TIMEOUT));
-        let process = launcher().stdin(theirs).stdout(Stdio::null()).spawn().map_err(|error| error.to_string())?;
-        let mut meter = Meter { process, channel, versions: None };
+        let mut command = launcher();
+        command.stdin(theirs);
+        let process = workers::Process::start(command).map_err(|error| error.to_string())?;
+        let mut meter = Meter { _process: process, channel, versions: None };
         meter.versions = meter.ask(&cards.iter().map(|card| card.uuid).collect::<Vec<_>>())?;
         if meter.versions.is_none() && cards.iter().any(|card| !card.simulated) {
             log::warn!("NVIDIA's libnvidia-ml.so.1 is missing or does not know the GPUs, so clients get no readings");

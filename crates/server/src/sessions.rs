@@ -2,6 +2,7 @@
 //! came about, all that it held is given back.
 
 mod attendant;
+mod presence;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,11 +11,14 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use outboard_link::{DEFAULT_GRACE, SessionId};
+use outboard_link::{Contact, DEFAULT_GRACE, SessionId};
 use outboard_pool::units::hex;
 use outboard_wire::control::{Open, Opened, Process, Reason, Refusal, Secret};
 
-use crate::channel::{Channel, GrantedDevice, Order};
+use self::presence::{Presence, Verdict};
+use crate::caches::TenantCaches;
+use crate::channel::{Channel, GrantedDevice, Inventory, Order};
+use crate::host_budget::HostBudget;
 use crate::ledger::Ledger;
 use crate::parcels::Parcels;
 use crate::placement::Placement;
@@ -22,8 +26,9 @@ use crate::tokens::Caller;
 use crate::turns::Turns;
 use crate::{Shared, lock, workers};
 
-/// How long a new session or an allocation waits for the memory of a program that has just ended.
-const RELEASE_TIMEOUT: Duration = LAST_CALLS.saturating_add(Duration::from_secs(5));
+/// How long a new session or an allocation waits for the memory of a program that has just ended. It covers
+/// the 9 s in which a client may dial again, its last calls, and the exit of a worker that has pinned very much.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(50);
 /// How long a worker may go on after its client has gone. One call that never returns would keep its memory for ever.
 const LAST_CALLS: Duration = Duration::from_secs(10);
 const MAX_TEXT_CHARS: usize = 512;
@@ -37,6 +42,7 @@ pub struct Table {
     pub sessions: BTreeMap<SessionKey, Session>,
     pub ledger: Ledger,
     pub turns: Turns,
+    pub host_budget: HostBudget,
     pub placement: Placement,
     parcels: Parcels,
     pub draining: bool,
@@ -58,7 +64,8 @@ pub struct Session {
     /// Why it is being ended.
     pub ending: Option<String>,
     /// What it has pinned or mirrored of this machine's memory.
-    host_bytes: u64,
+    pub host_bytes: u64,
+    presence: Presence,
 }
 
 pub struct WorkerHandle {
@@ -74,9 +81,9 @@ impl WorkerHandle {
 }
 
 impl Table {
-    pub fn new(ledger: Ledger, turns: Turns) -> Table {
+    pub fn new(ledger: Ledger, turns: Turns, host_budget: HostBudget) -> Table {
         let (sessions, placement, parcels) = Default::default();
-        Table { sessions, ledger, turns, placement, parcels, draining: false, stopping: false, opened: 0 }
+        Table { sessions, ledger, turns, host_budget, placement, parcels, draining: false, stopping: false, opened: 0 }
     }
 
     /// Starts to end the sessions that `pick` names, and returns them. Each one's own thread does the rest.
@@ -101,6 +108,16 @@ impl Table {
             true => Err(Refusal::new(Reason::Draining, "it is draining and takes no new programs; try again later")),
             false => Ok(()),
         }
+    }
+
+    /// Since when another program of the same tenant and host has been connected through a tunnel, which is then the
+    /// tunnel of `session` too.
+    fn tunnel_open_since(&self, session: &Session) -> Option<Instant> {
+        let is_neighbour = |other: &&Session| {
+            other.caller.tenant.name == session.caller.tenant.name && other.process.host == session.process.host
+        };
+        let live = self.sessions.iter().filter(|(key, _)| !self.ledger.is_leaving(**key)).map(|(_, other)| other);
+        live.filter(is_neighbour).filter_map(|other| other.presence.tunnel_open_since()).min()
     }
 
     fn check_limits(&self, limits: &crate::Limits, tenant: &str) -> Result<(), Refusal> {
@@ -133,6 +150,7 @@ impl Drop for Row {
         table.sessions.remove(&self.key);
         table.ledger.close(self.key);
         table.turns.close(self.key);
+        table.provide_swap();
         self.shared.changed.notify_all();
     }
 }
@@ -194,23 +212,34 @@ pub fn open(
     };
     let devices = gpus.iter().map(device).collect();
     let (caller, link, opened) = (caller.clone(), ticket.as_ref().map(|ticket| ticket.session), Instant::now());
-    let session =
-        Session { id: id.clone(), caller, process, opened, keep, link, worker: None, ending: None, host_bytes: 0 };
+    let presence = if same_host { Presence::Local } else { Presence::Awaited { opener: std::thread::current().id() } };
+    let session = Session {
+        id: id.clone(),
+        caller,
+        process,
+        opened,
+        keep,
+        link,
+        worker: None,
+        ending: None,
+        host_bytes: 0,
+        presence,
+    };
     table.sessions.insert(key, session);
     drop(table);
     let row = Row { shared: shared.clone(), key, id: id.clone(), tenant: tenant.name.clone() };
 
-    let (workers::Worker { process, orders, notices }, inventory) = shared.nursery.take().map_err(fault)?;
+    let (workers::Worker { process, orders, notices, .. }, inventory) =
+        take_worker(shared, key, &gpus).map_err(fault)?;
     if !inventory.cards.iter().map(|card| card.uuid).eq(shared.cards.iter().map(|card| card.uuid)) {
         return Err(fault("the machine's GPUs have changed, so the server needs a restart"));
     }
-    // On a local GPU a program's memory is free once it has exited, and the next one in a script counts on that.
-    drop(shared.wait_until(RELEASE_TIMEOUT, |table| !gpus.iter().any(|&gpu| table.ledger.is_clearing(gpu))));
     let sockets = same_host.then(UnixStream::pair).transpose().map_err(fault)?;
     let (ours, theirs) = sockets.map(|(ours, theirs)| (OwnedFd::from(ours), OwnedFd::from(theirs))).unzip();
-    let cache_bytes = shared.limits.cache_bytes;
-    let file = ours.or_else(|| crate::caches::open(&shared.state_dir, &tenant.name, cache_bytes));
-    let jit_folder = shared.jit_caches.then(|| crate::caches::open_jit(&shared.state_dir, &tenant.name)).flatten();
+    let caches = shared.caches.of_tenant(&tenant.name);
+    let cache_bytes = shared.caches.tenant_bytes();
+    let file = ours.or_else(|| caches.as_ref()?.open_pieces());
+    let jit_folder = caches.as_ref().filter(|_| shared.jit_caches).and_then(TenantCaches::open_jit);
     let (max_handles, jit_cache) = (shared.limits.handles, jit_folder.is_some());
     let start = Order::Start { devices, credentials, grace: keep, cache_bytes, max_handles, jit_cache };
     orders.send(&start, &Vec::from_iter(file.into_iter().chain(jit_folder))).map_err(fault)?;
@@ -220,7 +249,7 @@ pub fn open(
         session => session.into_iter().for_each(|session| session.worker = Some(worker.clone())),
     }
     log::info!("session {id} opened by {summary}");
-    let attendant = attendant::Attendant { process, worker, row };
+    let attendant = attendant::Attendant { process, worker, row, _caches: caches.map(|caches| caches.lease) };
     crate::spawn("session", move || attendant.run()).map_err(fault)?;
 
     let ticket = Secret(serde_json::to_value(ticket).unwrap_or_default());
@@ -228,10 +257,62 @@ pub fn open(
     Ok((Opened { session: id, ticket, keep_seconds: keep.as_secs(), cards }, theirs))
 }
 
-/// Waits, up to [`RELEASE_TIMEOUT`], until `settled` holds. A session that is itself ending does not, as it might be
+/// A worker for the session `key`, once the programs that have just ended have left room on its GPUs. On a local GPU a
+/// program's memory is free when it has exited, and the next one in a script counts on that.
+fn take_worker(shared: &Shared, key: SessionKey, gpus: &[usize]) -> Result<(workers::Worker, Inventory), String> {
+    await_departure(shared, key, |table| gpus.iter().flat_map(|&gpu| table.ledger.in_the_way(gpu)).collect());
+    shared.nursery.take().or_else(|error| {
+        // The driver starts on all of the machine's GPUs, and may have lacked memory on another.
+        let leaving =
+            |table: &Table| table.sessions.keys().copied().filter(|&it| table.ledger.is_leaving(it)).collect();
+        if await_departure(shared, key, leaving) { shared.nursery.take() } else { Err(error) }
+    })
+}
+
+/// Waits, up to [`RELEASE_TIMEOUT`], until `settled` holds. A session that is itself leaving does not, as it might be
 /// waiting for its own memory.
 pub fn await_release(shared: &Shared, key: SessionKey, settled: impl Fn(&Table) -> bool) -> MutexGuard<'_, Table> {
-    shared.wait_until(RELEASE_TIMEOUT, |table| table.ledger.is_closing(key) || settled(table))
+    shared.wait_until(RELEASE_TIMEOUT, |table| table.ledger.is_leaving(key) || settled(table))
+}
+
+/// Waits until the sessions that `pick` names now have gone or turned out to stay. Returns whether it named any.
+pub fn await_departure(shared: &Shared, key: SessionKey, pick: impl FnOnce(&Table) -> Vec<SessionKey>) -> bool {
+    let awaited = pick(&lock(&shared.table));
+    drop(await_release(shared, key, |table| !awaited.iter().any(|&other| table.ledger.is_leaving(other))));
+    !awaited.is_empty()
+}
+
+/// Notes that the control connection which this thread served has closed. Each connection has a thread of its own.
+pub fn note_closed_control_connection(shared: &Shared) {
+    let this_thread = std::thread::current().id();
+    for session in lock(&shared.table).sessions.values_mut() {
+        if matches!(session.presence, Presence::Awaited { opener } if opener == this_thread) {
+            session.presence = Presence::Abandoned { since: Instant::now() };
+        }
+    }
+}
+
+fn note_contact(shared: &Shared, key: SessionKey, contact: Contact) {
+    if let Some(session) = lock(&shared.table).sessions.get_mut(&key) {
+        session.presence = Presence::Reported { contact, since: Instant::now() };
+    }
+    review_clients(shared);
+}
+
+/// Ends the sessions whose client has died, and tells the ledger whose client probably has.
+pub fn review_clients(shared: &Shared) {
+    let mut table = lock(&shared.table);
+    let now = Instant::now();
+    let verdict = |session: &Session| session.presence.verdict(now, || table.tunnel_open_since(session));
+    let verdicts = Vec::from_iter(table.sessions.iter().map(|(&key, session)| (key, verdict(session))));
+    for (key, verdict) in verdicts {
+        if let Verdict::Gone(why) = verdict {
+            let id = table.sessions[&key].id.clone();
+            table.end_where(why, |session| session.id == id);
+        } else if table.ledger.set_doubtful(key, verdict == Verdict::Doubtful) {
+            shared.changed.notify_all();
+        }
+    }
 }
 
 pub fn end_those_without_a_token(shared: &Shared) {

@@ -5,17 +5,20 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, Mode};
 
+use crate::machine::free_disk_bytes;
 use crate::sessions::SessionKey;
 
 /// Memory moves in whole chunks, so a file may get up to two more of the largest than the sums say.
 const MARGIN_BYTES: u64 = 128 << 20;
 /// Files grow in steps of this.
 const STEP_BYTES: u64 = 64 << 20;
+/// What the files together leave free, as the disk may be the state folder's or the system's.
+const KEPT_FREE_BYTES: u64 = 64 << 20;
 
 #[derive(Default)]
 struct Place {
@@ -26,7 +29,8 @@ struct Place {
 
 pub struct Spill {
     folder: PathBuf,
-    host_bytes: u64,
+    /// The host memory that sessions may be given. Lowering it takes nothing back.
+    pub host_bytes: u64,
     places: BTreeMap<SessionKey, Place>,
     /// Files that their workers have not been sent yet.
     pub fresh: Vec<(SessionKey, File)>,
@@ -42,15 +46,25 @@ fn create(folder: &Path) -> io::Result<File> {
 impl Spill {
     pub fn open(folder: &Path, host_bytes: u64) -> io::Result<Spill> {
         outboard_pool::files::create_private_dir(folder)?;
-        rustix::fs::fallocate(create(folder)?, FallocateFlags::empty(), 0, 4096)?;
+        match create(folder).and_then(|file| Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, 4096)?)) {
+            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                log::warn!("nothing can spill to {} until its disk has room: {error}", folder.display());
+            }
+            tried => tried?,
+        }
         Ok(Spill { folder: folder.into(), host_bytes, places: BTreeMap::new(), fresh: Vec::new() })
     }
 
     /// What host memory and the disk could hold between them.
     pub fn capacity_bytes(&self) -> u64 {
-        let free_bytes = rustix::fs::statvfs(&self.folder).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
+        let free_bytes = free_disk_bytes(&self.folder).unwrap_or(0);
         let ours_bytes: u64 = self.places.values().map(|place| place.disk_bytes).sum();
         self.host_bytes + (ours_bytes + free_bytes).saturating_sub(2 * MARGIN_BYTES)
+    }
+
+    /// The host memory that sessions have been given.
+    pub fn placed_host_bytes(&self) -> u64 {
+        self.places.values().map(|place| place.host_bytes).sum()
     }
 
     /// Finds each session a place for what it may have to swap: in host memory while there is some, and else on disk.
@@ -59,13 +73,17 @@ impl Spill {
         for (key, place) in &mut self.places {
             place.host_bytes = place.host_bytes.min(needs[key]);
         }
-        let mut free_bytes = self.host_bytes - self.places.values().map(|place| place.host_bytes).sum::<u64>();
+        let mut free_bytes = self.host_bytes.saturating_sub(self.placed_host_bytes());
         for (&key, &need_bytes) in needs {
             let place = self.places.entry(key).or_default();
             let more_bytes = (need_bytes - place.host_bytes).min(free_bytes);
             (place.host_bytes, free_bytes) = (place.host_bytes + more_bytes, free_bytes - more_bytes);
             let disk_bytes = (need_bytes - place.host_bytes + MARGIN_BYTES).next_multiple_of(STEP_BYTES);
             if need_bytes > place.host_bytes && disk_bytes > place.disk_bytes {
+                let room_bytes = free_disk_bytes(&self.folder).unwrap_or(u64::MAX).saturating_sub(KEPT_FREE_BYTES);
+                if disk_bytes - place.disk_bytes > room_bytes {
+                    return Err(ErrorKind::StorageFull.into());
+                }
                 let file = place.file.as_ref().map_or_else(|| create(&self.folder), File::try_clone)?;
                 // A failure may leave some of the blocks allocated.
                 let allocated = rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, disk_bytes);

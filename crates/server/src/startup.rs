@@ -14,7 +14,9 @@ use outboard_wire::control::Card;
 use rustix::process::{Resource, Rlimit};
 
 use crate::audit::Source;
+use crate::caches::{Caches, Sweeper};
 use crate::door::Door;
+use crate::host_budget::HostBudget;
 use crate::ledger::{Budget, Ledger};
 use crate::sessions::Table;
 use crate::state_dir::{Record, StateError};
@@ -75,6 +77,10 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     let path = state_dir.socket();
     std::os::unix::net::SocketAddr::from_pathname(&path).map_err(|cause| StartError::Socket { path, cause })?;
     let tokens = tokens::Watched::open(state_dir.tokens())?;
+    let caches = Arc::new(Caches::new(state_dir.clone(), limits.cache_bytes, limits.total_cache_bytes));
+    // Before anything is written, since this makes room on a full disk.
+    let mut sweeper = Sweeper::new(caches.clone());
+    sweeper.sweep();
     let mut record = Record { pid: std::process::id(), ..Record::default() };
     let mut tcp = None;
     if let Some(listener) = bind_first(&listen)? {
@@ -89,7 +95,7 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     }
 
     let (simulated, sandbox) = (setup.simulation.is_some(), setup.sandbox.clone());
-    let (nursery, simulated_memory) = Nursery::start(launcher, setup)?;
+    let (nursery, simulated_memory) = Nursery::start(launcher, setup, caches.clone())?;
     let (probe, inventory) =
         nursery.probe().map_err(if simulated { StartError::Simulator } else { StartError::NoDriver })?;
     let monitor = crate::monitor::Monitor::new(meter);
@@ -105,17 +111,18 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         }
         None => Ok(Budget { pool_bytes: card.total_bytes, context_bytes: 0 }),
     });
-    let mut ledger = Ledger::new(budgets.collect::<Result<_, _>>()?);
-    let turns = Turns::new(sharing, &mut ledger)?;
-    let table = Mutex::new(Table::new(ledger, turns));
+    let ledger = Ledger::new(budgets.collect::<Result<_, _>>()?);
+    let turns = Turns::new(sharing, &ledger)?;
+    let (machine_bytes, _) = crate::machine::host_memory()?;
+    let host_budget =
+        HostBudget::new(machine_bytes, limits.host_memory, limits.total_host_memory, turns.most_swap_bytes());
+    let mut table = Table::new(ledger, turns, host_budget);
+    table.provide_swap();
     let mut jit_caches = false;
     let mut audience = Audience::Everyone;
-    if let Some(mut sandbox) = sandbox {
-        if sandbox.jit_cache.is_none() && limits.cache_bytes > 0 {
-            sandbox.spare_jit_cache = Some(crate::caches::jit_folder(&state_dir, "")?);
-        }
+    if let Some(sandbox) = sandbox {
         let settled = crate::confinement::settle(&nursery, &sandbox, &inventory).map_err(StartError::Sandbox)?;
-        jit_caches = settled.sandboxed && sandbox.spare_jit_cache.is_some();
+        jit_caches = settled.sandboxed && sandbox.jit_cache.is_none();
         audience = settled.audience;
     }
 
@@ -131,13 +138,13 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
         cuda_version: inventory.cuda_version,
         cards: inventory.cards,
         limits,
-        host_bytes: crate::machine::host_memory()?.0,
+        caches,
         jit_caches,
         audience,
         tokens,
         nursery,
         monitor,
-        table,
+        table: Mutex::new(table),
         changed: Condvar::new(),
     });
     crate::turns::keep_time(shared.clone())?;
@@ -145,6 +152,8 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     // A server with no port is private to one program, and its folder goes when that ends.
     if tcp.is_some() {
         crate::history::record(&shared)?;
+        shared.state_dir.reserve().fill();
+        sweeper.start()?;
     }
     Door::open(shared.clone(), unix, tcp)?;
     // Last, or a start that fails could leave a worker without orders, which would add an error of its own.

@@ -12,6 +12,8 @@ use outboard_pool::stored::{self, StoreError, Stored};
 use outboard_pool::{files, folders};
 use serde::{Deserialize, Serialize};
 
+pub use crate::reserve::Reserve;
+
 #[derive(Clone, Debug)]
 pub struct StateDir(PathBuf);
 
@@ -89,6 +91,11 @@ impl StateDir {
         self.0.join("server.lock")
     }
 
+    /// The disk space that is held back for replacing this folder's files.
+    pub fn reserve(&self) -> Reserve<'_> {
+        Reserve(self)
+    }
+
     /// Where a detached server writes.
     pub fn log(&self) -> PathBuf {
         self.0.join("server.log")
@@ -133,7 +140,16 @@ impl StateDir {
     }
 
     pub(crate) fn save_record(&self, record: &Record) -> Result<(), StoreError> {
-        stored::save(&self.0.join("server.json"), record)
+        let saved = self.reserve().lend(|| stored::save(&self.0.join("server.json"), record));
+        // Commands need only to know where the server listens.
+        let says_the_same = |old: Record| old.listen == record.listen && old.advertise == record.advertise;
+        match saved {
+            Err(error) if record.listen.is_some() && self.record().is_ok_and(says_the_same) => {
+                log::warn!("{error}");
+                Ok(())
+            }
+            saved => saved,
+        }
     }
 
     fn unusable(&self, cause: io::Error) -> StateError {

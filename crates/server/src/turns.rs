@@ -13,8 +13,8 @@ use outboard_sched::{Action, Scheduler, SessionId, Settings, State, Status, Term
 use outboard_wire::control::SwapIns;
 
 use crate::channel::Order;
-use crate::ledger::Ledger;
-use crate::sessions::{SessionKey, Table, await_release};
+use crate::ledger::{Ledger, Standing};
+use crate::sessions::{SessionKey, Table, await_departure, await_release};
 use crate::spill::Spill;
 use crate::tokens::Tenant;
 use crate::{Shared, StartError, lock};
@@ -32,6 +32,8 @@ pub struct Sharing {
 
 pub struct Turns {
     scheduler: Scheduler,
+    /// The host memory for swapping, where pinned memory leaves that much.
+    most_swap_bytes: u64,
     spill: Option<Spill>,
     /// Each session's tenant and job, if it has one.
     jobs: BTreeMap<SessionKey, (String, String)>,
@@ -46,22 +48,31 @@ fn id(key: SessionKey) -> SessionId {
 }
 
 impl Turns {
-    pub fn new(
-        Sharing { swap, spill, longest_turn, deadline }: Sharing,
-        ledger: &mut Ledger,
-    ) -> Result<Turns, StartError> {
+    pub fn new(Sharing { swap, spill, longest_turn, deadline }: Sharing, ledger: &Ledger) -> Result<Turns, StartError> {
         let (total_bytes, free_bytes) = crate::machine::host_memory()?;
-        ledger.swap_bytes = swap.map_or(free_bytes / 2, |size| size.of(total_bytes));
-        if ledger.swap_bytes > total_bytes {
-            return Err(StartError::Swap { asked: show_bytes(ledger.swap_bytes), most: show_bytes(total_bytes) });
+        let most_swap_bytes = swap.map_or(free_bytes / 2, |size| size.of(total_bytes));
+        if most_swap_bytes > total_bytes {
+            return Err(StartError::Swap { asked: show_bytes(most_swap_bytes), most: show_bytes(total_bytes) });
         }
         let open =
-            |path: PathBuf| Spill::open(&path, ledger.swap_bytes).map_err(|cause| StartError::Spill { path, cause });
+            |path: PathBuf| Spill::open(&path, most_swap_bytes).map_err(|cause| StartError::Spill { path, cause });
         let spill = spill.map(open).transpose()?;
-        spill.iter().for_each(|spill| ledger.swap_bytes = spill.capacity_bytes());
         let pools = ledger.budgets().iter().map(|budget| budget.pool_bytes);
         let scheduler = Scheduler::new(pools, Settings { longest_turn, deadline });
-        Ok(Turns { scheduler, spill, jobs: BTreeMap::new(), started: Instant::now(), clock: None, alarm: None })
+        Ok(Turns {
+            scheduler,
+            most_swap_bytes,
+            spill,
+            jobs: BTreeMap::new(),
+            started: Instant::now(),
+            clock: None,
+            alarm: None,
+        })
+    }
+
+    /// The host memory that swapping may take at most.
+    pub fn most_swap_bytes(&self) -> u64 {
+        self.most_swap_bytes
     }
 
     /// The processes of one job may be ranks that wait for each other, so they take their turns together.
@@ -110,9 +121,21 @@ impl Turns {
 }
 
 impl Table {
-    /// Sets aside the disk that the ledger's promises need. False if it is full.
-    pub fn provide_spill(&mut self) -> bool {
-        let Some(spill) = &mut self.turns.spill else { return true };
+    /// The host memory that has been promised for swapping.
+    pub fn promised_swap_bytes(&self, counted: Standing) -> u64 {
+        let needed_bytes = self.ledger.needed_swap_bytes(counted);
+        self.turns.spill.as_ref().map_or(needed_bytes, |spill| spill.placed_host_bytes().min(needed_bytes))
+    }
+
+    /// Tells the ledger how much swap there is, and sets aside the disk that its promises need. False if that is full.
+    pub fn provide_swap(&mut self) -> bool {
+        let pinned_bytes = self.sessions.values().map(|session| session.host_bytes).sum();
+        let host_bytes = self.turns.most_swap_bytes.min(self.host_budget.open_bytes().saturating_sub(pinned_bytes));
+        let Some(spill) = &mut self.turns.spill else {
+            self.ledger.swap_bytes = host_bytes;
+            return true;
+        };
+        spill.host_bytes = host_bytes;
         let provided = spill.provide(&self.ledger.swap_by_session());
         self.ledger.swap_bytes = spill.capacity_bytes();
         spill.limits().for_each(|(key, bytes)| self.turns.scheduler.limit_host(id(key), Some(bytes)));
@@ -182,9 +205,9 @@ pub fn request_memory(
     want_bytes: u64,
 ) -> (u64, Option<Terms>) {
     let mut table = await_release(shared, session, |table| !table.ledger.worth_waiting(session, device, need_bytes));
-    table.provide_spill();
+    table.provide_swap();
     let mut granted_bytes = table.ledger.request(session, device, need_bytes, want_bytes);
-    if !table.provide_spill() {
+    if !table.provide_swap() {
         table.ledger.give_back(session, device, std::mem::take(&mut granted_bytes));
     }
     table.pass_on_promises(session);
@@ -192,18 +215,26 @@ pub fn request_memory(
 }
 
 pub fn fix_memory(shared: &Shared, session: SessionKey, device: usize, bytes: u64) -> (bool, Option<Terms>) {
-    let could = |table: &Table, count_ending| table.ledger.could_fix(session, device, bytes, count_ending);
-    let mut table = await_release(shared, session, |table| could(table, true) || !could(table, false));
+    // A session's first claim on a device is for its context.
+    await_departure(shared, session, |table| match table.ledger.holdings(session).get(device) {
+        Some(holding) if holding.promised_bytes() == 0 => table.ledger.in_the_way(holding.gpu),
+        _ => Vec::new(),
+    });
+    let could = |table: &Table, counted| table.ledger.could_fix(session, device, bytes, counted);
+    let mut table =
+        await_release(shared, session, |table| could(table, Standing::Ending) || !could(table, Standing::Staying));
     let fixed = table.ledger.fix(session, device, bytes);
-    table.provide_spill();
+    table.provide_swap();
     table.pass_on_promises(session);
     (fixed, settle(table, Some(session)))
 }
 
 pub fn declare_overhead(shared: &Shared, session: SessionKey, device: usize, bytes: u64) -> bool {
-    let mut table = lock(&shared.table);
+    let could = |table: &Table, counted| table.ledger.could_declare_overhead(session, device, bytes, counted);
+    let mut table =
+        await_release(shared, session, |table| could(table, Standing::Ending) || !could(table, Standing::Staying));
     let agreed = table.ledger.declare_overhead(session, device, bytes);
-    table.provide_spill();
+    table.provide_swap();
     table.pass_on_promises(session);
     settle(table, None);
     agreed

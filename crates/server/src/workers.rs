@@ -3,12 +3,15 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use outboard_wire::control::ReadError;
 
+use crate::caches::{Caches, Lease};
 use crate::channel::{Channel, Inventory, Sandbox, Setup, Started};
+use crate::child_log::ChildLog;
 
 /// A driver can take long to start on a machine with many GPUs.
 const START_TIMEOUT: Duration = Duration::from_secs(100);
@@ -19,17 +22,28 @@ const SPARE_DELAY: Duration = Duration::from_secs(1);
 pub type Launcher = Box<dyn Fn() -> Command + Send>;
 
 /// A child that is killed and reaped when it is dropped.
-pub struct Process(Child);
+pub struct Process {
+    child: Child,
+    log: ChildLog,
+}
 
 impl Process {
+    /// Starts `command`, with no output, and with its standard error going to the server's log.
+    pub fn start(mut command: Command) -> io::Result<Process> {
+        let log = ChildLog::attach(&mut command)?;
+        Ok(Process { child: command.stdout(Stdio::null()).spawn()?, log })
+    }
+
     pub fn id(&self) -> u32 {
-        self.0.id()
+        self.child.id()
     }
 
     /// Returns when the process is gone, and with it all that it held.
     pub fn end(&mut self) -> io::Result<ExitStatus> {
-        let _ = self.0.kill();
-        self.0.wait()
+        let _ = self.child.kill();
+        let status = self.child.wait();
+        self.log.finish();
+        status
     }
 }
 
@@ -43,6 +57,8 @@ pub struct Worker {
     pub process: Process,
     pub orders: Channel,
     pub notices: Channel,
+    /// Keeps the folder that its driver compiles into until it has a tenant.
+    _spare_jit_cache: Option<Lease>,
 }
 
 impl Worker {
@@ -83,12 +99,12 @@ pub struct Nursery(Sender<Job>);
 
 impl Nursery {
     /// With a simulation, it also returns the file in which that counts memory.
-    pub fn start(launcher: Launcher, setup: Setup) -> io::Result<(Nursery, Option<OwnedFd>)> {
+    pub fn start(launcher: Launcher, setup: Setup, caches: Arc<Caches>) -> io::Result<(Nursery, Option<OwnedFd>)> {
         let counts = || rustix::fs::memfd_create("outboard-simulated-memory", rustix::fs::MemfdFlags::CLOEXEC);
         let simulated_memory = setup.simulation.is_some().then(counts).transpose()?;
         let copy = simulated_memory.as_ref().map(OwnedFd::try_clone).transpose()?;
         let (jobs, inbox) = mpsc::channel();
-        crate::spawn("nursery", move || Breeder { launcher, setup, simulated_memory }.work(&inbox))?;
+        crate::spawn("nursery", move || Breeder { launcher, setup, caches, simulated_memory }.work(&inbox))?;
         Ok((Nursery(jobs), copy))
     }
 
@@ -119,7 +135,7 @@ impl Nursery {
         let attempt = || {
             let mut worker = self.fetch(Purpose::Session)?;
             let inventory = worker.started()?;
-            let alive = matches!(worker.process.0.try_wait(), Ok(None));
+            let alive = matches!(worker.process.child.try_wait(), Ok(None));
             if alive { Ok((worker, inventory)) } else { Err("the worker died while it waited".into()) }
         };
         // The spare may have been killed while it waited, or have started at a bad moment.
@@ -144,6 +160,7 @@ impl Nursery {
 struct Breeder {
     launcher: Launcher,
     setup: Setup,
+    caches: Arc<Caches>,
     simulated_memory: Option<OwnedFd>,
 }
 
@@ -173,19 +190,26 @@ impl Breeder {
 
     fn launch(&self, purpose: Purpose) -> io::Result<Worker> {
         let ((orders, their_orders), (notices, their_notices)) = (Channel::pair()?, Channel::pair()?);
-        let setup = match purpose {
+        let mut setup = match purpose {
             Purpose::Session => self.setup.clone(),
             Purpose::Probe => Setup { probe: true, sandbox: None, ..self.setup.clone() },
             Purpose::Trial(sandbox) => Setup { trial: true, sandbox, ..self.setup.clone() },
         };
         let mut command = (self.launcher)();
-        setup.sandbox.iter().for_each(|sandbox| crate::confinement::set_environment(&mut command, sandbox));
-        let process = Process(command.stdin(their_orders).stdout(Stdio::null()).spawn()?);
+        let mut lease = None;
+        if let Some(sandbox) = &mut setup.sandbox {
+            if sandbox.jit_cache.is_none() {
+                (sandbox.spare_jit_cache, lease) = self.caches.spare_jit_folder().unzip();
+            }
+            crate::confinement::set_environment(&mut command, sandbox);
+        }
+        command.stdin(their_orders);
+        let process = Process::start(command)?;
         let files = [Some(their_notices.as_fd()), self.simulated_memory.as_ref().map(AsFd::as_fd)];
         orders.send(&setup, &files.into_iter().flatten().collect::<Vec<_>>())?;
         // A worker that has stopped reading must not hold up the threads that pass it connections.
         orders.socket().set_write_timeout(Some(Duration::from_secs(1)))?;
         log::debug!("started worker {}", process.id());
-        Ok(Worker { process, orders, notices })
+        Ok(Worker { process, orders, notices, _spare_jit_cache: lease })
     }
 }

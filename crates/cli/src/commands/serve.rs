@@ -57,6 +57,9 @@ pub struct Args {
     /// The most of this machine's memory that one tenant may hold as pinned and managed memory, such as 32G or 25%
     #[arg(long, value_name = "SIZE", default_value = "90%")]
     max_host_memory: Size,
+    /// The most that all tenants together may hold of it, with what is swapped out [default: 95%]
+    #[arg(long, value_name = "SIZE")]
+    total_host_memory: Option<Size>,
     /// The most events, streams, functions, graph nodes and other handles that one process may have
     #[arg(long, value_name = "N", default_value_t = 4_000_000, value_parser = clap::value_parser!(u32).range(100..))]
     max_handles: u32,
@@ -66,6 +69,9 @@ pub struct Args {
     /// Disk space for each tenant's model weights and code, so that they cross the network once; 0 keeps none
     #[arg(long, value_name = "SIZE", default_value = "16G", value_parser = parse_cache)]
     cache: u64,
+    /// Disk space for all tenants' caches together [default: half of the disk's room, which also bounds this]
+    #[arg(long, value_name = "SIZE", value_parser = parse_cache)]
+    total_cache: Option<u64>,
     #[arg(long, hide = true)]
     role: Option<Role>,
 }
@@ -104,15 +110,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if role == Some(Role::Detached) {
         outboard_pool::logging::stamp_every_line();
     }
+    outboard_pool::logging::queue_lines().context("cannot start the log")?;
+    // The usual hook writes to standard error, and could block while its thread holds the server's lock.
+    std::panic::set_hook(Box::new(outboard_pool::logging::log_panic));
+    let outcome = serve(args, &state_dir);
+    log::logger().flush();
+    outcome
+}
 
-    let started = start(args, &state_dir);
+fn serve(args: Args, state_dir: &StateDir) -> Result<ExitCode> {
+    let role = args.role;
+    let private = role == Some(Role::Private);
+    let started = start(args, state_dir);
     if role.is_none() {
         let server = started?;
-        output::line(banner(&server, &state_dir))?;
+        let banner = banner(&server, state_dir);
+        // Standard output may go to the log's stalled reader too, and only `run` ends revoked tokens' sessions.
+        std::thread::spawn(move || output::line(banner).inspect_err(|error| log::warn!("{error:#}")));
         server.run();
         return Ok(ExitCode::SUCCESS);
     }
-    let report: Report = started.as_ref().map(|it| banner(it, &state_dir)).map_err(|error| format!("{error:#}"));
+    let report: Report = started.as_ref().map(|it| banner(it, state_dir)).map_err(|error| format!("{error:#}"));
     output::line(serde_json::to_string(&report)?)?;
     if let Ok(server) = &started {
         if private {
@@ -173,7 +191,9 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
             sessions_per_tenant: args.max_tenant_sessions as usize,
             keep: args.max_keep.max(Duration::from_secs(1)),
             cache_bytes: args.cache,
+            total_cache_bytes: args.total_cache,
             host_memory: args.max_host_memory,
+            total_host_memory: args.total_host_memory,
             handles: args.max_handles as usize,
         },
     })?;

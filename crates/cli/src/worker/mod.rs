@@ -40,11 +40,7 @@ pub fn main() -> ! {
     let log = std::io::stderr().as_fd().try_clone_to_owned().ok().map(Into::into);
     outboard_pool::logging::init_with("worker", log::LevelFilter::Warn, log);
     std::panic::set_hook(Box::new(|panic| {
-        log::error!("a worker has a fault: {panic}");
-        let backtrace = std::backtrace::Backtrace::capture();
-        if backtrace.status() == std::backtrace::BacktraceStatus::Captured {
-            backtrace.to_string().lines().for_each(|line| log::error!("{line}"));
-        }
+        outboard_pool::logging::log_panic(panic);
         // Without this thread, the client could wait for ever.
         exit(101)
     }));
@@ -128,6 +124,10 @@ fn serve(
         None => Link::shared_worker(files.pop().context("the server sent no socket")?).map(|link| (link, None)),
     }
     .context("cannot make the link")?;
+    if let Some(acceptor) = &acceptor {
+        let server = notices.clone();
+        acceptor.observe(move |contact| _ = server.tell(&Notice::Contact(contact)));
+    }
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
     // The dispatcher sees that its client has gone only after all the calls that it left.
     let (bell, server) = (link.bell.clone(), notices.clone());

@@ -35,6 +35,21 @@ fn host_memory_past_a_tenants_limit_is_refused_with_the_limit() {
 }
 
 #[test]
+fn all_tenants_pinned_and_swapped_memory_keeps_to_one_budget() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1 --gpu-memory 128M --total-host-memory 400M");
+    let mut local = world.client(&format!("--server {}", server.unix));
+    let mut ada = world.client(&format!("--server {}", server.token("ada")));
+    assert_eq!([local.ask("pin=340"), ada.ask("managed=40"), ada.ask("check")], ["ok", OUT_OF_MEMORY, "ok"]);
+    assert_has(&ada.errors(), &["all programs together", "--total-host-memory"]);
+
+    // Taking turns needs at least 72 MiB of swap for each of the two.
+    assert_eq!([local.ask("hold=100"), ada.ask("hold=100")], ["ok", OUT_OF_MEMORY]);
+    assert_eq!([local.ask("unpin"), ada.ask("hold=100")], ["ok", "ok"]);
+    assert_eq!([local.ask("pin=340"), local.ask("pin=80"), local.ask("check")], [OUT_OF_MEMORY, "ok", "ok"]);
+}
+
+#[test]
 fn handles_past_the_limit_are_refused_with_the_limit() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1 --max-handles 200");

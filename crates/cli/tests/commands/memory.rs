@@ -1,5 +1,7 @@
 //! The ledger of GPU memory, as programs meet it.
 
+mod killed;
+
 use crate::world::*;
 
 const OUT_OF_MEMORY: &str = "error 2";

@@ -10,7 +10,8 @@
 //   deep       runs a kernel that has 64 KiB of stack
 //   share      prints an interprocess handle of memory that holds its process id; open=HANDLE prints what that holds
 //   graphs=N   makes N empty graphs, and events=N makes N events
-//   check      copies a pattern to the device and back
+//   check      copies a pattern to the device and back; weights=MIB does so with that much, all of it labelled
+//   _exit      ends at once, with no answer and no exit handlers
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,6 +66,16 @@ static int check(void) {
   return memcmp(sent, received, sizeof sent) ? -1 : 0;
 }
 
+static int weights(size_t len) {
+  char *sent = malloc(len), *received = malloc(len);
+  Address address;
+  for (size_t at = 0; at < len; at += 16) memcpy(sent + at, "weights!", 8), memcpy(sent + at + 8, &at, 8);
+  CALL(cuMemAlloc_v2, (Address *, size_t), &address, len);
+  CALL(cuMemcpyHtoD_v2, (Address, void *, size_t), address, sent, len);
+  CALL(cuMemcpyDtoH_v2, (void *, Address, size_t), received, address, len);
+  return memcmp(sent, received, len) ? -1 : 0;
+}
+
 static int deep(void) {
   void *module, *function;
   CALL(cuModuleLoadData, (void **, char *), &module,
@@ -114,6 +125,8 @@ static int perform(const char *order) {
   Address address;
   if (!strcmp(order, "ids")) return ids();
   if (!strcmp(order, "check")) return check();
+  if (!strcmp(order, "_exit")) _exit(0);
+  if (sscanf(order, "weights=%zu", &number) == 1) return weights(number << 20);
   if (sscanf(order, "use=%zu", &number) == 1) return use(number);
   if (sscanf(order, "hold=%zu", &number) == 1) {
     CALL(cuMemAlloc_v2, (Address *, size_t), &address, number << 20);

@@ -199,9 +199,12 @@ fn each_tenant_has_a_folder_of_its_own_for_compiled_code_which_outlasts_the_serv
         return eprintln!("skipped: only root can look into a sandboxed worker");
     }
     let world = World::new();
-    let folders_of = |options: &str, tenant: &str| {
+    let mut tokens = BTreeMap::new();
+    let mut folders_of = |options: &str, tenant: &'static str| {
         let server = world.serve("s", &format!("--simulate 1 {options}"));
-        let client = world.client(&format!("--server {}", server.token(&format!("{tenant} --replace"))));
+        let (address, endpoint) =
+            tokens.entry(tenant).or_insert_with(|| (server.token(tenant), server.endpoint.clone()));
+        let client = world.client(&format!("--server {}", address.replace(&*endpoint, &server.endpoint)));
         let open = fs::read_dir(format!("/proc/{}/fd", server.worker_of(&client))).unwrap();
         let open = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
         Vec::from_iter(open.filter(|path| path.starts_with(world.path("s/jit"))))

@@ -1,5 +1,8 @@
 //! `serve`, `stop`, `drain`, `gpus`, `lib` and `demo`.
 
+mod caches;
+mod log;
+
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;

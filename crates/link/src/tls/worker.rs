@@ -4,11 +4,12 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::net::{Shutdown, sockopt};
 use rustls::ServerConfig;
+use serde::{Deserialize, Serialize};
 
 use super::record::{Connection, Wait};
 use super::segment::{GREETING_BYTES, Greeting, Header, Kind, Lane};
@@ -38,6 +39,7 @@ impl Link {
             config: Arc::new(credentials.server_config().map_err(io::Error::other)?),
             secret: credentials.secret.clone(),
             arrivals: Mutex::default(),
+            observer: OnceLock::new(),
         });
         let runner = door.clone();
         spawn("outboard-send", move || runner.run(grace.min(LONGEST_WAIT)))?;
@@ -45,11 +47,28 @@ impl Link {
     }
 }
 
+/// The state of a worker's connection to its client. `tunnelled` is the client's word that its path has a tunnel.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Contact {
+    /// The client has connected, or connected again.
+    Connected { tunnelled: bool },
+    /// A lively connection was closed or reset, as it is when the client's process ends.
+    HungUp { tunnelled: bool },
+    /// The connection was lost in another way, so the client has its whole grace period.
+    Lost,
+}
+
 /// Takes a session's call connections for as long as it lasts: the first, further ones for bulk, and redials.
 #[derive(Clone)]
 pub struct Acceptor(Arc<Door>);
 
 impl Acceptor {
+    /// Has `observer` told of every later change of the connection, before any frame that follows the change arrives.
+    /// Only the first call has an effect.
+    pub fn observe(&self, observer: impl Fn(Contact) + Send + Sync + 'static) {
+        let _ = self.0.observer.set(Box::new(observer));
+    }
+
     /// Takes a TCP socket, blocking or not, from which exactly the preamble was read. Returns at once.
     /// Once the link has ended, the client is told that the session is gone.
     pub fn accept(&self, socket: OwnedFd) {
@@ -76,6 +95,7 @@ struct Door {
     secret: Secret,
     /// When both are held, the session's lock comes first.
     arrivals: Mutex<Arrivals>,
+    observer: OnceLock<Box<dyn Fn(Contact) + Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -124,13 +144,21 @@ impl Door {
         Ok((connection, greeting))
     }
 
+    fn report(&self, contact: Contact) {
+        if let Some(observer) = self.observer.get() {
+            observer(contact);
+        }
+    }
+
     fn run(&self, grace: Duration) {
         let mut noticed_by = None;
         while let Some((connection, tunnelled)) = self.await_client(grace, noticed_by) {
+            self.report(Contact::Connected { tunnelled });
             let broken = self.session.run_first(connection, None);
             noticed_by = broken.noticed_by.filter(|_| !tunnelled);
             if !self.session.channel.has_ended() {
                 log::debug!("lost the connection to the client: {}", broken.cause);
+                self.report(if broken.noticed_by.is_some() { Contact::HungUp { tunnelled } } else { Contact::Lost });
             }
         }
         let _state = self.session.state();

@@ -1,19 +1,30 @@
 //! Memory that the driver takes for a session by itself. It counts against the tenant's limit, and never leaves the card.
 
-use super::{Holding, Ledger};
+use super::{Holding, Ledger, Standing};
 use crate::sessions::SessionKey;
 
 impl Ledger {
     /// For what a worker is about to have the driver take. Less is never refused.
     pub fn declare_overhead(&mut self, session: SessionKey, device: usize, declared_bytes: u64) -> bool {
-        self.change_overhead(session, device, |old| Holding { declared_bytes, ..*old })
+        self.change_overhead(session, device, Standing::Ending, |old| Holding { declared_bytes, ..*old })
+    }
+
+    /// Whether [`Ledger::declare_overhead`] would agree if only the `counted` sessions were there.
+    pub fn could_declare_overhead(
+        &self,
+        session: SessionKey,
+        device: usize,
+        declared_bytes: u64,
+        counted: Standing,
+    ) -> bool {
+        self.with_overhead(session, device, counted, |old| Holding { declared_bytes, ..*old }).is_some()
     }
 
     /// Returns whether anybody uses the GPU.
     pub fn begin_audit(&mut self, gpu: usize) -> bool {
         let holdings = self.accounts.values_mut().flat_map(|account| &mut account.holdings);
         holdings.filter(|holding| holding.gpu == gpu).for_each(|holding| holding.peak_bytes = holding.granted_bytes);
-        self.on(gpu, true).next().is_some()
+        self.on(gpu, Standing::Ending).next().is_some()
     }
 
     /// Counts what a session was seen to hold since the audit began. False if it cannot be granted that much.
@@ -22,7 +33,8 @@ impl Ledger {
         let Some(device) = self.holdings(session).iter().position(|holding| holding.gpu == gpu) else {
             return held_bytes == 0;
         };
-        self.change_overhead(session, device, |old| Holding {
+        // The memory is taken already, so what is certain to come back does not count against it.
+        self.change_overhead(session, device, Standing::Doubtful, |old| Holding {
             measured_bytes: held_bytes.saturating_sub(old.peak_bytes + old.imported_bytes),
             ..*old
         })
@@ -45,15 +57,35 @@ impl Ledger {
         }
     }
 
-    fn change_overhead(&mut self, session: SessionKey, device: usize, change: impl Fn(&Holding) -> Holding) -> bool {
-        let (Some(account), Some(old)) = (self.accounts.get(&session), self.holdings(session).get(device)) else {
-            return false;
-        };
+    fn change_overhead(
+        &mut self,
+        session: SessionKey,
+        device: usize,
+        counted: Standing,
+        change: impl Fn(&Holding) -> Holding,
+    ) -> bool {
+        let Some(new) = self.with_overhead(session, device, counted, change) else { return false };
+        if let Some(old) = self.holding(session, device) {
+            *old = new;
+        }
+        true
+    }
+
+    /// The changed holding, if it fits.
+    fn with_overhead(
+        &self,
+        session: SessionKey,
+        device: usize,
+        counted: Standing,
+        change: impl Fn(&Holding) -> Holding,
+    ) -> Option<Holding> {
+        let account = self.accounts.get(&session)?;
+        let old = account.holdings.get(device)?;
         let new = change(old);
         let more_bytes = new.overhead_bytes().saturating_sub(old.overhead_bytes());
         let fits = more_bytes == 0
-            || (more_bytes <= self.within_limit(new.gpu, &account.tenant, account.limit, false)
-                && self.prospect(Some(session), new.gpu, false).allows(&new));
-        self.holding(session, device).filter(|_| fits).map(|old| *old = new).is_some()
+            || (more_bytes <= self.within_limit(new.gpu, &account.tenant, account.limit, counted)
+                && self.prospect(Some(session), new.gpu, counted).allows(&new));
+        fits.then_some(new)
     }
 }

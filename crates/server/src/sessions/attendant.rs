@@ -5,11 +5,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_pool::units::show_bytes;
 use outboard_wire::control::ReadError;
 
-use super::{LAST_CALLS, Row, SessionKey, Table, WorkerHandle, await_release, clip};
+use super::{LAST_CALLS, Row, SessionKey, Table, WorkerHandle, await_release, clip, note_contact};
+use crate::caches::Lease;
 use crate::channel::Notice;
+use crate::host_budget::Held;
+use crate::ledger::Standing;
 use crate::parcels::Parcel;
 use crate::{Shared, lock, turns, workers};
 
@@ -18,6 +20,7 @@ pub(super) struct Attendant {
     pub process: workers::Process,
     pub worker: Arc<WorkerHandle>,
     pub row: Row,
+    pub _caches: Option<Lease>,
 }
 
 impl Attendant {
@@ -87,6 +90,7 @@ impl Attendant {
                     channel.tell(&turns::declare_overhead(shared, session, device, bytes))?
                 }
                 Notice::HostMemory { bytes } => channel.tell(&hold_host_memory(shared, session, tenant, bytes))?,
+                Notice::Contact(contact) => note_contact(shared, session, contact),
                 // From now on others wait for its memory, and are not refused.
                 Notice::Finishing => {
                     deadline.get_or_insert(Instant::now() + LAST_CALLS);
@@ -118,22 +122,28 @@ impl Attendant {
     }
 }
 
-/// Lets a session hold `bytes` of this machine's memory in all, unless its tenant would pass the limit.
+/// Lets a session hold `bytes` of this machine's memory in all, unless its tenant or all tenants would pass their limit.
 fn hold_host_memory(shared: &Shared, key: SessionKey, tenant: &str, bytes: u64) -> Result<(), String> {
-    let limit_bytes = shared.limits.host_memory.of(shared.host_bytes);
-    let fits = |table: &Table, count_closing: bool| {
-        let counted = |other: SessionKey| other != key && (count_closing || !table.ledger.is_closing(other));
-        let others = table.sessions.iter().filter(|(other, it)| it.caller.tenant.name == tenant && counted(**other));
-        bytes <= limit_bytes.saturating_sub(others.map(|(_, session)| session.host_bytes).sum())
+    let check = |table: &Table, counted: Standing| {
+        if table.sessions.get(&key).is_some_and(|session| bytes <= session.host_bytes) {
+            return Ok(());
+        }
+        let mut held = Held { tenant_bytes: 0, total_bytes: table.promised_swap_bytes(counted) };
+        for (&other, session) in &table.sessions {
+            if other == key || (counted == Standing::Staying && table.ledger.is_leaving(other)) {
+                continue;
+            }
+            held.total_bytes += session.host_bytes;
+            if session.caller.tenant.name == tenant {
+                held.tenant_bytes += session.host_bytes;
+            }
+        }
+        table.host_budget.check(tenant, bytes, held)
     };
-    let mut table = await_release(shared, key, |table| fits(table, true) || !fits(table, false));
-    if !fits(&table, true) {
-        return Err(format!(
-            "{tenant} would pass the limit of {} of pinned and managed memory on the server (serve --max-host-memory); \
-             pin less, or ask its operator for more",
-            show_bytes(limit_bytes)
-        ));
-    }
+    let settled = |table: &Table| check(table, Standing::Ending).is_ok() || check(table, Standing::Staying).is_err();
+    let mut table = await_release(shared, key, settled);
+    check(&table, Standing::Ending)?;
     table.sessions.entry(key).and_modify(|session| session.host_bytes = bytes);
+    table.provide_swap();
     Ok(())
 }

@@ -1,0 +1,226 @@
+//! Deletes the caches whose token has gone, and empties others while all together pass their budget.
+//!
+//! Any cache can be emptied at any moment, even under a running worker: that costs only time.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use outboard_pool::units::show_bytes;
+
+use super::{Caches, JIT_FOLDER, Owner, PIECES_FOLDER, folders};
+use crate::state_dir::StateDir;
+use crate::tokens::{self, Entry};
+use crate::{lock, machine};
+
+const EVERY: Duration = Duration::from_secs(1);
+
+/// A file of pieces, or a folder of compiled code.
+struct Cache {
+    path: PathBuf,
+    owner: Owner,
+    metadata: fs::Metadata,
+}
+
+impl Cache {
+    fn measure(&self) -> io::Result<u64> {
+        if self.metadata.is_dir() { folders::measure(&self.path) } else { Ok(folders::disk_bytes(&self.metadata)) }
+    }
+
+    /// A file keeps its name, or a worker that has it open would go on filling it unseen.
+    fn empty(&self) -> io::Result<()> {
+        match self.metadata.is_dir() {
+            true => folders::delete(&self.path),
+            false => File::options().write(true).open(&self.path)?.set_len(0),
+        }
+    }
+
+    fn delete(&self) -> io::Result<()> {
+        let deleted = if self.metadata.is_dir() { folders::delete(&self.path) } else { fs::remove_file(&self.path) };
+        // The server and a command may both be at it.
+        deleted.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    }
+}
+
+fn list(state_dir: &StateDir) -> Vec<Cache> {
+    let mut caches = Vec::new();
+    for folder in [PIECES_FOLDER, JIT_FOLDER] {
+        for entry in fs::read_dir(state_dir.path().join(folder)).into_iter().flatten().flatten() {
+            let Ok(metadata) = entry.metadata() else { continue };
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let owner = match name.rsplit_once('-') {
+                Some((owner, _random)) if folder == JIT_FOLDER => owner,
+                _ => &name,
+            };
+            caches.push(Cache { path: entry.path(), owner: Owner(owner.into()), metadata });
+        }
+    }
+    caches
+}
+
+/// The owners whose tokens hold. `None` while the file of tokens cannot be read, which is no reason to delete anything.
+///
+/// It must be read after the caches were listed, or a new token's cache could pass for one that has no token.
+fn owners(state_dir: &StateDir) -> Option<BTreeSet<Owner>> {
+    let entries = tokens::list(&state_dir.tokens()).ok()?;
+    let now = tokens::now_seconds();
+    let has_expired = |entry: &&Entry| entry.tenant.expires.is_some_and(|expiry| expiry <= now);
+    let expired = BTreeSet::from_iter(entries.iter().filter(has_expired).map(|entry| &entry.tenant.name));
+    let holds = |entry: &&Entry| {
+        !has_expired(entry) && !entry.scope.issued_by.as_ref().is_some_and(|issuer| expired.contains(issuer))
+    };
+    Some(entries.iter().filter(holds).map(Owner::of_token).chain([Owner::local()]).collect())
+}
+
+/// Deletes the caches of revoked and expired tokens now, whether or not a server runs. It warns of what it cannot delete.
+pub fn delete_those_without_a_token(state_dir: &StateDir) {
+    let caches = list(state_dir);
+    let Some(owners) = owners(state_dir) else { return };
+    for cache in caches.iter().filter(|cache| !cache.owner.is_spare() && !owners.contains(&cache.owner)) {
+        if let Err(error) = cache.delete() {
+            log::warn!("cannot delete {}, whose token has gone: {error}", cache.path.display());
+        }
+    }
+}
+
+/// A cache, as the budget sees it.
+struct Tenancy {
+    bytes: u64,
+    in_use: bool,
+    last_used: SystemTime,
+}
+
+/// The indices of the caches to empty so that the rest fit in `budget_bytes`: first those that are not in use, from the
+/// least recently used, and then the largest.
+fn evictions(caches: &[Tenancy], budget_bytes: u64) -> Vec<usize> {
+    let mut order = Vec::from_iter((0..caches.len()).filter(|&index| caches[index].bytes > 0));
+    order.sort_by_key(|&index| match &caches[index] {
+        Tenancy { in_use: false, last_used, .. } => (false, *last_used, Reverse(0)),
+        Tenancy { in_use: true, bytes, .. } => (true, SystemTime::UNIX_EPOCH, Reverse(*bytes)),
+    });
+    let mut held_bytes: u64 = caches.iter().map(|cache| cache.bytes).sum();
+    let mut chosen = Vec::new();
+    for index in order {
+        if held_bytes > budget_bytes {
+            held_bytes -= caches[index].bytes;
+            chosen.push(index);
+        }
+    }
+    chosen
+}
+
+/// Looks after a server's caches.
+pub(crate) struct Sweeper {
+    caches: Arc<Caches>,
+    /// What each folder held at the last sweep. A folder that nobody has used since is not walked again.
+    folder_bytes: BTreeMap<PathBuf, u64>,
+    /// The caches whose failure has been logged.
+    failing: BTreeSet<PathBuf>,
+}
+
+impl Sweeper {
+    pub fn new(caches: Arc<Caches>) -> Sweeper {
+        Sweeper { caches, folder_bytes: BTreeMap::new(), failing: BTreeSet::new() }
+    }
+
+    /// Starts the thread that sweeps once a second. It also makes up the reserve, when the disk has room again.
+    pub fn start(mut self) -> io::Result<()> {
+        crate::spawn("caches", move || {
+            loop {
+                std::thread::sleep(EVERY);
+                self.sweep();
+                self.caches.state_dir.reserve().fill();
+            }
+        })
+    }
+
+    /// Deletes the caches that have no token, and brings the others within their budget.
+    pub fn sweep(&mut self) {
+        let mut caches = list(&self.caches.state_dir);
+        if caches.is_empty() {
+            return;
+        }
+        let in_use = self.take_leased();
+        if let Some(owners) = owners(&self.caches.state_dir) {
+            let is_orphan = |cache: &mut Cache| match cache.owner.is_spare() {
+                true => !in_use.contains(&cache.owner),
+                false => !owners.contains(&cache.owner),
+            };
+            for cache in caches.extract_if(.., is_orphan) {
+                self.note(&cache, cache.delete());
+            }
+        }
+        self.keep_to_budget(&caches, &in_use);
+    }
+
+    /// The owners that have had a lease at any time since the last call.
+    fn take_leased(&self) -> BTreeSet<Owner> {
+        let mut leased = lock(&self.caches.leased);
+        let owners = leased.keys().cloned().collect();
+        leased.retain(|_, count| Arc::strong_count(count) > 1);
+        owners
+    }
+
+    fn keep_to_budget(&mut self, caches: &[Cache], in_use: &BTreeSet<Owner>) {
+        let known_bytes = std::mem::take(&mut self.folder_bytes);
+        let mut tenancies = Vec::new();
+        for cache in caches {
+            let in_use = in_use.contains(&cache.owner);
+            let known = known_bytes.get(&cache.path).copied();
+            let measured = if in_use || known.is_none() { cache.measure().ok() } else { None };
+            let bytes = measured.or(known).unwrap_or(0);
+            if cache.metadata.is_dir() {
+                self.folder_bytes.insert(cache.path.clone(), bytes);
+            }
+            tenancies.push(Tenancy {
+                bytes,
+                in_use,
+                last_used: cache.metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH),
+            });
+        }
+
+        let held_bytes: u64 = tenancies.iter().map(|cache| cache.bytes).sum();
+        let free_bytes = machine::free_disk_bytes(self.caches.state_dir.path()).unwrap_or(u64::MAX);
+        let budget_bytes = held_bytes.midpoint(free_bytes).min(self.caches.total_bytes.unwrap_or(u64::MAX));
+        for index in evictions(&tenancies, budget_bytes) {
+            let cache = &caches[index];
+            log::debug!("emptying {}, as caches may hold {} in all", cache.path.display(), show_bytes(budget_bytes));
+            self.note(cache, cache.empty());
+            self.folder_bytes.remove(&cache.path);
+        }
+    }
+
+    /// Logs a failure once. The next sweep tries again.
+    fn note(&mut self, cache: &Cache, outcome: io::Result<()>) {
+        match outcome {
+            Ok(()) => _ = self.failing.remove(&cache.path),
+            Err(error) => {
+                if self.failing.insert(cache.path.clone()) {
+                    log::warn!("cannot delete {}: {error}; if it stays, delete it as root", cache.path.display());
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unused_caches_go_first_from_the_oldest_and_then_the_largest() {
+        let cache = |bytes, in_use, second| Tenancy {
+            bytes,
+            in_use,
+            last_used: SystemTime::UNIX_EPOCH + Duration::from_secs(second),
+        };
+        let caches =
+            [cache(10, true, 1), cache(30, true, 2), cache(5, false, 4), cache(5, false, 3), cache(0, false, 0)];
+        let chosen = [50, 45, 44, 39, 0].map(|budget_bytes| evictions(&caches, budget_bytes));
+        assert_eq!(chosen, [&[][..], &[3], &[3, 2], &[3, 2, 1], &[3, 2, 1, 0]]);
+    }
+}

@@ -1,0 +1,91 @@
+//! Whether the client of a session over TLS is still there. It does no I/O and reads no clock.
+//!
+//! A killed client says no goodbye: its connection is closed, as a network can close that of a living one. Until the
+//! client dials again or the session ends, others wait for its memory and are not refused.
+
+use std::thread::ThreadId;
+use std::time::{Duration, Instant};
+
+use outboard_link::{Contact, DIAL_TIMEOUT};
+
+/// How long a client that has closed its control connection has to reach its worker. A living one has dialled before it
+/// closes, so this only covers a handshake that is under way.
+const ARRIVAL_TIMEOUT: Duration = DIAL_TIMEOUT.saturating_mul(2);
+/// How long a tunnel must have been seen to work before a client that does not dial through it counts as dead. A living
+/// one dials twice a second, once its attempt on the old tunnel has timed out.
+const REDIAL_TIMEOUT: Duration = DIAL_TIMEOUT.saturating_add(Duration::from_millis(1500));
+/// A worker settles a hang-up within 9 s. One that claims it for longer must not keep others waiting.
+const LONGEST_DOUBT: Duration = Duration::from_secs(20);
+
+/// What the server knows of a session's client.
+#[derive(Clone, Copy, Debug)]
+pub enum Presence {
+    /// It is on this host, where its worker sees its death at once.
+    Local,
+    /// It has not reached its worker yet. The thread is that of the control connection which opened the session.
+    Awaited { opener: ThreadId },
+    /// It has not reached its worker, and has closed its control connection.
+    Abandoned { since: Instant },
+    /// The worker's last word on the link.
+    Reported { contact: Contact, since: Instant },
+}
+
+/// What follows for the session.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    /// The client lives, for all that is known.
+    Present,
+    /// It has probably died, which the next few seconds will show.
+    Doubtful,
+    /// It has died. The text is for the log.
+    Gone(&'static str),
+}
+
+impl Presence {
+    /// Since when it has been connected through a tunnel, which shows that the tunnel works.
+    pub fn tunnel_open_since(self) -> Option<Instant> {
+        match self {
+            Presence::Reported { contact: Contact::Connected { tunnelled: true }, since } => Some(since),
+            _ => None,
+        }
+    }
+
+    /// A tunnel that closes hangs up on living clients too, and they cannot dial until it is back. So there a hang-up
+    /// counts only while the tunnel is known to work: `tunnel_open_since` tells from when another client has shown that.
+    pub fn verdict(self, now: Instant, tunnel_open_since: impl FnOnce() -> Option<Instant>) -> Verdict {
+        match self {
+            Presence::Abandoned { since } if now >= since + ARRIVAL_TIMEOUT => {
+                Verdict::Gone("its client left before it had reached its worker")
+            }
+            Presence::Reported { contact: Contact::HungUp { tunnelled: false }, since }
+                if now < since + LONGEST_DOUBT =>
+            {
+                Verdict::Doubtful
+            }
+            Presence::Reported { contact: Contact::HungUp { tunnelled: true }, since } => match tunnel_open_since() {
+                Some(open_since) if now >= since.max(open_since) + REDIAL_TIMEOUT => {
+                    Verdict::Gone("its client hung up, and did not dial again although its tunnel is open")
+                }
+                Some(_) => Verdict::Doubtful,
+                None => Verdict::Present,
+            },
+            _ => Verdict::Present,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hang_up_in_a_tunnel_counts_from_when_the_tunnel_is_known_to_be_open() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let hung_up = |tunnelled| Presence::Reported { contact: Contact::HungUp { tunnelled }, since: start };
+        assert_eq!(hung_up(true).verdict(at(50), || None), Verdict::Present);
+        assert_eq!(hung_up(true).verdict(at(50), || Some(at(46))), Verdict::Doubtful);
+        assert!(matches!(hung_up(true).verdict(at(50), || Some(at(45))), Verdict::Gone(_)));
+        assert_eq!([1, 50].map(|it| hung_up(false).verdict(at(it), || None)), [Verdict::Doubtful, Verdict::Present]);
+    }
+}
