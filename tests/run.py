@@ -47,7 +47,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("nvcc", help="print the path of the tests' nvcc, fetching it if need be")
-    add_running_options(commands.add_parser("behaviour", help="run the behaviour tests"), ["sim"])
+    behaviours = commands.add_parser("behaviour", help="run the behaviour tests")
+    add_running_options(behaviours, ["sim"])
+    behaviours.add_argument("--programs", type=int, default=100, help="how many programs to generate (default: 100)")
     cells = commands.add_parser("matrix", help="run one program built with each CUDA toolkit")
     add_running_options(cells, list(WAYS) if has_gpu() else ["sim"])
     versions = tuple(matrix.TOOLKITS)
@@ -60,7 +62,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def find_cases(arguments: argparse.Namespace) -> list[Case]:
     if arguments.command == "behaviour":
-        return behaviour.cases(toolkits.default(), arguments.arch, arguments.filters, arguments.jobs)
+        toolkit = toolkits.default()
+        return behaviour.cases(toolkit, arguments.arch, arguments.filters, arguments.jobs, arguments.programs)
     folder = arguments.built or arguments.build_into or TARGET_DIR / "matrix/cells"
     if not arguments.built:
         matrix.build(arguments.toolkits, arguments.arch, folder, arguments.jobs)

@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import TARGET_DIR, TESTS_DIR, costs, nccl, network, product
+from . import TARGET_DIR, TESTS_DIR, costs, generated, nccl, network, product, stress
 from .build import Builder, code_for
 from .cases import Case, cases_of
 from .toolkits import Toolkit
@@ -21,7 +21,7 @@ RELOCATABLE = {"linked"}
 BORROWED_BY = {"product": "costs"}
 
 
-def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Case]:
+def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int, programs: int) -> list[Case]:
     builder = Builder(toolkit, TARGET_DIR / "behaviour")
     shutil.copyfile(TESTS_DIR.parent / "crates/abi/exports/libcuda.txt", builder.folder / "exports.txt")
     headers = sorted(SUPPORT_DIR.glob("*.h"))
@@ -29,7 +29,8 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Ca
 
     def compile_source(source: Path) -> Path:
         flags = ["-dc" if source.stem in RELOCATABLE else "-c", "-std=c++17", *code_for(arch)]
-        return builder.make(f"{source.stem}.o", flags, [source], headers)
+        own_headers = sorted(SOURCE_DIR.glob(f"{source.stem}/*.h"))
+        return builder.make(f"{source.stem}.o", flags, [source], [*headers, *own_headers])
 
     def build_subject(source: Path) -> list[Case]:
         objects = [compile_source(source), *(future.result() for future in support)]
@@ -50,6 +51,10 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int) -> list[Ca
             found += nccl.cases(program)
         if source.stem == "network":
             found += network.cases(program)
+        if source.stem == "stress":
+            found += stress.cases(program)
+        if source.stem == "generated":
+            found += generated.cases(program, programs)
         return found
 
     with ThreadPoolExecutor(jobs) as pool:

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -46,10 +46,12 @@ def expect(what: str, actual: object, expected: object) -> None:
 
 
 @contextmanager
-def own_server(target: Target, env: dict[str, str] | None = None) -> Iterator[tuple[Server, Target]]:
+def own_server(
+    target: Target, env: dict[str, str] | None = None, flags: Sequence[str] = ()
+) -> Iterator[tuple[Server, Target]]:
     """A server like the target's that no other case uses."""
     assert target.server
-    with serve(target.server.outboard, target.way, env) as server:
+    with serve(target.server.outboard, target.way, env, flags) as server:
         yield server, replace(target, server=server, address=server.address(target.link))
 
 

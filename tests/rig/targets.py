@@ -57,7 +57,10 @@ def serve(outboard: Path, way: str, env: dict[str, str] | None = None, flags: Se
         state_dir = Path(folder, "server")
         port = free_port()
         command = [str(outboard), "serve", "--listen", f"127.0.0.1:{port}", "--state-dir", str(state_dir), *flags]
-        with Process(command + (SIMULATOR_FLAGS if way == "sim" else []), client_env | (env or {})) as process:
+        if way == "sim":
+            # A case that sizes the card itself wants its programs to meet on one.
+            command += ["--simulate", "1"] if "--gpu-memory" in flags else SIMULATOR_FLAGS
+        with Process(command, client_env | (env or {})) as process:
 
             def ready() -> bool:
                 return (state_dir / "outboard.sock").exists() and accepts(port)

@@ -140,7 +140,7 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuStreamGetGreenCtx => stream::green_context;
     Waiting cuStreamGetAttribute = 0x301(stream: Stream, which: Attribute, value: Out<CUlaunchAttributeValue>) => stream::attribute;
     Waiting cuStreamSetAttribute = 0x302(stream: Stream, which: Attribute, value: In<CUlaunchAttributeValue>) => stream::set_attribute;
-    Waiting cuStreamCopyAttributes = 0x303(to: Stream, from: Handle<OtherStream>) => stream::copy_attributes;
+    Waiting cuStreamCopyAttributes => stream::copy_attributes;
     Local cuStreamQuery => order::query_stream;
     Waiting cuStreamSynchronize => order::synchronize_stream;
     Queued cuStreamWaitEvent = 0x304(stream: Stream, event: Handle<Event>, flags: u32) => event::wait_in_stream;

@@ -50,22 +50,10 @@ impl State {
 }
 
 impl Client {
-    fn charge(&mut self, array: &Array, bytes: i64) -> Outcome {
-        self.send(array.context.target(), &Request::Charge { device: array.context.device()?.index, bytes }, &[])
-    }
-
-    /// An array cannot be swapped, so the server may refuse one that the credit covers.
-    fn pay_for(&mut self, &Array { context, charged_bytes, .. }: &Array) -> Outcome {
-        let request = Request::Charge { device: context.device()?.index, bytes: charged_bytes as i64 };
-        self.spend(context.ordinal, charged_bytes)?;
-        self.ask(context.target(), &request).inspect_err(|_| _ = self.refund(context.ordinal, charged_bytes))
-    }
-
     fn forget_array(&mut self, id: Id) -> Outcome {
         let array = self.arrays.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
         self.release_array_memory(id)?;
-        self.charge(&array, -(array.charged_bytes as i64))?;
-        self.refund(array.context.ordinal, array.charged_bytes)
+        self.refund_fixed(array.context, array.charged_bytes)
     }
 
     pub fn forget_arrays_of(&mut self, context: &Context) -> Outcome {
@@ -91,7 +79,7 @@ fn make<'a>(kind: Kind, shape: &CUDA_ARRAY3D_DESCRIPTOR, call: impl FnOnce(Id) -
     }
     let id = client.new_id(kind, context.session);
     // Paid for first, which makes room on a shared card.
-    let paid = client.pay_for(&array);
+    let paid = client.pay_for_fixed(context, array.charged_bytes);
     // Made in any case, so that a wrong shape gets the driver's error, however large it is.
     let made = call(id).wait(&mut client, context.target());
     if let Err(error) = paid {
@@ -113,7 +101,7 @@ fn unmake(kind: Kind, id: Id) -> Outcome {
         .filter(|array| id.is(kind) && array.whole == Id::NONE)
         .ok_or(CUDA_ERROR_INVALID_HANDLE)?;
     // The driver would wait for the GPU here, and the worker must not.
-    client.order_after(Scope::Context(array.context))?;
+    client.wait_if_visible(Scope::Context(array.context))?;
     destruction(id).queue(&mut client, array.context.target())?;
     client.arrays.retain(|_, part| part.whole != id);
     client.forget_array(id)

@@ -1,6 +1,7 @@
 //! Functions of the program that run when a stream or a graph reaches them, and destructors of user objects.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 use outboard_wire::shapes::Transfer;
 use parking_lot::Mutex;
@@ -10,9 +11,9 @@ use crate::order::ANYWHERE;
 use crate::prelude::*;
 use crate::session::Fence;
 use crate::stream::Lane;
-use crate::threads::{self, CALLBACKS};
+use crate::threads::{self, CALLBACKS, Servant};
 
-/// What a graph calls. The worker knows it only by its position here, counted from 1.
+/// What a graph calls. The worker knows it only by a number.
 #[derive(Clone, Copy)]
 pub enum Callback {
     Program(unsafe extern "C" fn(*mut c_void), u64),
@@ -23,7 +24,8 @@ pub enum Callback {
 /// Equal callbacks have one number, so that capturing the same step again and again adds nothing.
 #[derive(Default)]
 struct Registry {
-    all: Vec<Callback>,
+    all: Map<u64, Callback>,
+    last_number: u64,
     /// By function and argument.
     functions: Map<(usize, u64), u64>,
     copies: Map<Transfer, u64>,
@@ -38,18 +40,28 @@ impl Callback {
 
     pub fn register(self) -> u64 {
         let mut registry = REGISTRY.lock();
-        let Registry { all, functions, copies } = registry.get_or_insert_default();
-        let next = all.len() as u64 + 1;
+        let Registry { all, last_number, functions, copies } = registry.get_or_insert_default();
+        *last_number += 1;
+        let next = *last_number;
         let number = match self {
             Callback::Program(function, argument) => *functions.entry((function as usize, argument)).or_insert(next),
             Callback::Copy(transfer) => *copies.entry(transfer).or_insert(next),
         };
-        all.extend((number == next).then_some(self));
+        all.insert(number, self);
         number
     }
 
+    /// For a copy that no graph holds any more.
+    pub fn forget_copy(transfer: Transfer) {
+        if let Some(registry) = &mut *REGISTRY.lock()
+            && let Some(number) = registry.copies.remove(&transfer)
+        {
+            registry.all.remove(&number);
+        }
+    }
+
     pub fn find(number: u64) -> Option<Callback> {
-        REGISTRY.lock().as_ref()?.all.get(number.checked_sub(1)? as usize).copied()
+        REGISTRY.lock().as_ref()?.all.get(&number).copied()
     }
 
     fn run(&self) {
@@ -73,14 +85,25 @@ pub fn run_destructor(callback: u64) {
 }
 
 impl Client {
-    /// Runs `function` when the stream gets there, and holds the stream meanwhile.
-    fn call_in_stream(&mut self, lane: Lane, function: impl FnOnce() + Send + 'static) -> Outcome {
+    /// Runs `function` on `thread` when the stream gets there, and holds the stream meanwhile. The function may write
+    /// the host memory in `writes`.
+    pub fn hold_for(
+        &mut self,
+        lane: Lane,
+        thread: &'static Servant,
+        writes: Range<u64>,
+        function: impl FnOnce() + Send + 'static,
+    ) -> Outcome {
         let job = move || {
             function();
             mirror::send_after_changes(lane.target(), || Request::Release);
         };
-        self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(move || CALLBACKS.post(job))))?;
-        self.note_outstanding(lane, ANYWHERE)
+        self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(move || thread.post(job))))?;
+        self.note_hold(lane, writes)
+    }
+
+    fn call_in_stream(&mut self, lane: Lane, function: impl FnOnce() + Send + 'static) -> Outcome {
+        self.hold_for(lane, &CALLBACKS, ANYWHERE, function)
     }
 
     pub fn queue_callback(&mut self, lane: Lane, callback: Callback) -> Outcome {
@@ -91,7 +114,7 @@ impl Client {
         }
         self.graphs.has_gates |= lane.capture.is_some();
         self.send(lane.target(), &Request::HostFunction { callback: callback.register() }, &[])?;
-        self.note_outstanding(lane, ANYWHERE)
+        self.note_hold(lane, ANYWHERE)
     }
 }
 

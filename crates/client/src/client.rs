@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::prelude::*;
 use crate::session::{self, Fence, Outbox, Reply};
 use crate::{
-    array, code, context, event, graph, host, memo, memory, order, reference, stats, stream, texture, threads,
+    array, code, context, copy, event, graph, host, memo, memory, order, reference, stats, stream, texture, threads,
 };
 
 #[derive(Default)]
@@ -22,6 +22,7 @@ pub struct State {
     pub contexts: Map<Id, context::Record>,
     pub streams: stream::Streams,
     pub order: order::Order,
+    pub uploads: copy::window::Uploads,
     pub events: Map<Id, event::Event>,
     pub memory: memory::Memory,
     pub host: host::Host,
@@ -72,6 +73,13 @@ impl Target {
 
     pub fn writing(mut self, id: Id) -> Target {
         self.route.writes = id;
+        self
+    }
+
+    /// For having the driver check a call of a stream, without waiting for that stream.
+    pub fn dry_run(mut self) -> Target {
+        self.route.stream = Id::NONE;
+        self.route.dry_run = true;
         self
     }
 
@@ -133,7 +141,7 @@ impl Client {
         if route.reply {
             session.inbox.lock().replies.insert(ticket.number, None);
         }
-        if request.is_fence() {
+        if request.is_fence() && !route.dry_run {
             session.inbox.lock().fences.insert(ticket.number, fence);
         }
         outbox.send(&state.scratch, bulk, reusable)?;
@@ -156,17 +164,29 @@ impl Client {
         reply.result.and_then(|()| decode(&mut &reply.answer[..]))
     }
 
-    /// Whether a call might be parked behind a stream that waits for the program.
+    /// Whether a call might be parked behind a stream that waits for the program. A captured call never is.
     pub fn may_be_held(&mut self, Target { route, .. }: Target) -> bool {
-        [route.stream, route.reads, route.writes] != [Id::NONE; 3] && self.order.has_gates()
+        !route.captured && [route.stream, route.writes] != [Id::NONE; 2] && self.order.has_gates()
     }
 
-    /// Queues a call that is `sure` to be accepted, and else waits for the driver's verdict if that is safe.
+    /// Queues a call that is `sure` to be accepted, and else gets the driver's verdict first.
     pub fn submit(&mut self, target: Target, request: &Request, bulk: &[u8], sure: bool) -> Outcome {
-        match (sure && !process()?.launch_blocking) || self.may_be_held(target) {
-            true => self.send(target, request, bulk),
-            false => self.exchange(target, request, bulk)?.result,
+        if sure && !process()?.launch_blocking {
+            return self.send(target, request, bulk);
         }
+        if !self.may_be_held(target) {
+            return self.exchange(target, request, bulk)?.result;
+        }
+        if !sure && request.has_dry_run() && target.route.writes == Id::NONE {
+            let bulk = if matches!(request, Request::Upload { .. }) { &[] } else { bulk };
+            self.exchange(target.dry_run(), request, bulk)?.result?;
+        }
+        self.send(target, request, bulk)
+    }
+
+    /// Whether the worker is sure to have room for another event or stream.
+    pub fn has_handles_to_spare(&self, session: &Session) -> bool {
+        self.events.len() + self.streams.all.len() + self.code.functions.len() < session.welcome.max_handles / 2
     }
 
     pub fn wait_for(&mut self, tickets: &[Ticket]) -> Outcome {

@@ -61,6 +61,11 @@ impl Device {
             + self.limit(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
     }
 
+    /// Stands for it in a set of its session's devices.
+    pub fn bit(&self) -> u64 {
+        1 << (self.index % u64::BITS)
+    }
+
     pub fn reaches(&self, peer: &Device) -> bool {
         self.session.number == peer.session.number && self.info.peers.get(peer.index as usize) == Some(&true)
     }

@@ -84,7 +84,10 @@ impl Client {
         let event = Event::new(self.new_id(Kind::Event, context.session), context, flags);
         match event.is_shared() {
             true => self.send(context.target(), &Request::CreateSharedEvent { id: event.backing, key: None }, &[])?,
-            false => remote::cuEventCreate(event.backing, flags).queue(self, context.target())?,
+            false => {
+                let sure = self.has_handles_to_spare(context.session);
+                remote::cuEventCreate(event.backing, flags).submit(self, context.target(), sure)?
+            }
         }
         Ok(event)
     }
@@ -122,10 +125,9 @@ impl Client {
     fn is_done(&mut self, event: Event) -> Outcome<bool> {
         let done = match event.recorded {
             _ if event.is_external() => {
-                self.catch_up(event.context.session)?;
                 self.ask(event.route(event.context.target(), false), &Request::QueryEvent { event: event.backing })?
             }
-            Recorded::At(ticket) => ticket.is_done() || self.catch_up(ticket.session).map(|()| ticket.is_done())?,
+            Recorded::At(ticket) => ticket.is_done() || (ticket.session.poll() && ticket.is_done()),
             _ => true,
         };
         event.context.check().map(|()| done)
@@ -190,6 +192,8 @@ impl Client {
             Recorded::At(_) if lane.capture.is_some() => sure = false,
             _ if event.is_external() => {}
             Recorded::At(ticket) if !ticket.is_done() => {}
+            // In the legacy stream, a wait for nothing still orders the blocking streams.
+            _ if lane.is_legacy => return self.keep_implicit_order(lane),
             _ => return Ok(()),
         }
         let target = event.route(lane.target(), false);
@@ -197,7 +201,17 @@ impl Client {
             return remote::cuStreamWaitEvent((), event.backing, flags).submit(self, target, sure);
         }
         self.ask::<()>(target, &Request::WaitSharedEvent { id: event.backing })?;
-        self.note_outstanding(lane, ANYWHERE)
+        self.note_hold(lane, ANYWHERE)
+    }
+
+    /// Makes the later work of `follower` come after the work so far of `leader`.
+    pub fn order_streams(&mut self, leader: Lane, follower: Lane) -> Outcome {
+        if leader.id == follower.id || self.busy_in(Scope::BeforeNext(leader)).is_empty() {
+            return Ok(());
+        }
+        let event = self.create_event(leader.context, CU_EVENT_DISABLE_TIMING)?;
+        let ordered = self.record_event(event, leader, 0).and_then(|()| self.wait_in(follower, event, 0));
+        self.destroy_event(event).and(ordered)
     }
 
     /// Records `id` after other events, by way of a stream of our own.

@@ -45,16 +45,20 @@ fn fill<T: Element>(address: u64, pitch: usize, value: T, width: usize, height: 
     let on_host = client
         .host
         .find(address)
-        .map(|(region, offset)| (region.device_address + offset, len <= region.len_bytes - offset));
-    let (to, sure) = on_host.unwrap_or_else(|| (address, client.memory.covers(&(address..end))));
-    // The driver would accept any address of a chunk, whoever has it.
-    require(sure || !process()?.is_reserved(to))?;
+        .map(|(region, offset)| (region.device_address + offset, client.host.covers(region, offset, len)));
+    let (to, fits) = match on_host {
+        Some(found) => found,
+        None if client.memory.find(address).is_some() => (address, client.memory.covers(&(address..end))),
+        None => (address, client.locate_in_driver(lane.context, address)?.is_some_and(|range| end <= range.end)),
+    };
+    require(fits)?;
+    client.restore_graph_allocation(address)?;
     if on_host.is_some() {
         client.reach_address(lane.context.session, address)?;
         client.step_before(lane)?;
     }
     let call = if height == 1 { T::line(to, value, width) } else { T::plane(to, pitch, value, width, height) };
-    call.submit(&mut client, lane.target(), sure)?;
+    call.queue(&mut client, lane.target())?;
     if (on_host.is_some() || client.order.strict) && stream.is_none() {
         client.synchronize(Scope::Stream(lane))
     } else {

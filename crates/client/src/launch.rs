@@ -10,6 +10,11 @@ use crate::device::Device;
 use crate::memo::Effect;
 use crate::order::Scope;
 use crate::prelude::*;
+use crate::stream::Lane;
+
+/// The stack that each thread has from the start, and the most that any GPU gives it.
+const USUAL_STACK_BYTES: u64 = 1 << 10;
+const MAX_STACK_BYTES: u64 = 512 << 10;
 
 /// `kernelParams` and `extra`, as the program gave them.
 #[derive(Clone, Copy)]
@@ -55,11 +60,13 @@ fn is_within_limits(launch: &Launch, function: &Function, device: &Device) -> bo
         && launch.shared_bytes <= limit(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
 }
 
-/// What the driver's verdict depends on of the grid, for a launch that has attributes or clusters. `None` for a plain one.
+/// What the driver's verdict depends on of the grid, for a launch that has attributes, clusters or a required block.
+/// `None` for a plain one.
 fn judged_grid(launch: &Launch, function: &Function) -> Option<[u32; 3]> {
     let required =
         [0, 1, 2].map(|axis| function.attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH + axis).unwrap_or(0) as u32);
     if launch.attributes.is_empty()
+        && !function.restricts_block
         && required == [0; 3]
         && function.attribute(CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET).unwrap_or(0) == 0
     {
@@ -88,6 +95,24 @@ impl Client {
         self.reach_params(context.session, out)
     }
 
+    fn stack_limit(&mut self, context: &Context) -> Outcome<Option<&mut u64>> {
+        let limit = self.record(context.id)?.info.limits.get_mut(CU_LIMIT_STACK_SIZE as usize);
+        Ok(limit.and_then(|limit| limit.as_mut().ok()))
+    }
+
+    /// Whether the driver has to grow all stacks for a launch. It may have no room, so the launch must be waited for.
+    /// A captured launch grows them when its graph is instantiated.
+    #[cold]
+    fn prepare_stacks(&mut self, lane: Lane, stack_bytes: u64) -> Outcome<bool> {
+        if lane.capture.is_some() || self.stack_limit(lane.context)?.is_some_and(|limit| stack_bytes <= *limit) {
+            return Ok(false);
+        }
+        require(stack_bytes <= MAX_STACK_BYTES)?;
+        // The driver would wait for the GPU here, and the worker must not.
+        self.synchronize(Scope::Context(lane.context))?;
+        self.leave_room_for_driver(lane.context.ordinal).map(|()| true)
+    }
+
     fn launch(&mut self, mut launch: Launch, stream: Id, params: Params, bytes: &mut Vec<u8>) -> Outcome {
         let lane = self.work_lane(stream)?;
         self.prepare_launch(&mut launch, lane.context, params, bytes)?;
@@ -103,20 +128,24 @@ impl Client {
         if function.context.ordinal != lane.context.ordinal {
             return Err(CUDA_ERROR_INVALID_HANDLE);
         }
-        let within_limits = is_within_limits(&launch, function, lane.context.device()?);
-        let (sure, grid) = (within_limits && function.context.id == lane.context.id, judged_grid(&launch, function));
+        let mut sure = is_within_limits(&launch, function, lane.context.device()?);
+        sure &= function.context.id == lane.context.id;
+        let grid = judged_grid(&launch, function);
         let fingerprint = function.fingerprint;
-        if !within_limits && self.may_be_held(target) {
-            return Err(CUDA_ERROR_INVALID_VALUE);
-        }
-        match grid.filter(|_| sure) {
-            None => self.submit(target, &Request::Launch(launch), bytes, sure)?,
+        let stack_bytes = function.attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES).unwrap_or(0) as u64;
+        let grows_stacks = sure && stack_bytes > USUAL_STACK_BYTES && self.prepare_stacks(lane, stack_bytes)?;
+        let launched = match grid.filter(|_| sure && !grows_stacks) {
+            None => self.submit(target, &Request::Launch(launch), bytes, sure && !grows_stacks),
             Some(grid) => {
                 let values =
                     Vec::from_iter(launch.attributes.iter().map(|(id, value)| (*id, value.0.field::<[u64; 4]>(0))));
                 let shape = (fingerprint, grid, launch.block, launch.shared_bytes, values, target.route.captured);
-                self.remember(shape, Effect::Changes, target, &Request::Launch(launch), bytes)?;
+                self.remember(shape, Effect::Changes, target, &Request::Launch(launch), bytes).map(drop)
             }
+        };
+        launched.inspect_err(|_| self.invalidate_capture(lane))?;
+        if grows_stacks && let Some(limit) = self.stack_limit(lane.context)? {
+            *limit = stack_bytes.max(*limit);
         }
         if process()?.launch_blocking && lane.capture.is_none() {
             self.synchronize(Scope::Stream(lane))

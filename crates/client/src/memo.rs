@@ -68,6 +68,8 @@ pub enum Effect {
     Changes,
     /// As `Changes`, for a call whose answer is needed.
     Finds,
+    /// As `Finds`, for a call that may fail this time, and so is waited for.
+    FindsOrFails,
 }
 
 impl Client {
@@ -81,6 +83,9 @@ impl Client {
         bulk: &[u8],
     ) -> Answer {
         let question = match self.memo.recall(question) {
+            Ok(Ok(answer)) if effect == Effect::FindsOrFails => {
+                return self.exchange(target, request, bulk)?.result.map(|()| answer);
+            }
             Ok(Ok(answer)) if effect != Effect::None => {
                 return self.submit(target, request, bulk, true).map(|()| answer);
             }
@@ -88,7 +93,7 @@ impl Client {
             Err(question) => question,
         };
         if effect == Effect::Changes && self.may_be_held(target) {
-            return self.send(target, request, bulk).map(|()| Vec::new());
+            return self.submit(target, request, bulk, false).map(|()| Vec::new());
         }
         let reply = self.exchange(target, request, bulk)?;
         let answer = reply.result.map(|()| reply.answer);

@@ -8,6 +8,7 @@ use std::ffi::c_void;
 
 use crate::errors::say_once;
 use crate::prelude::*;
+use crate::session::addresses;
 
 /// NCCL is at most this far up the stack, behind ourselves and a CUDA runtime.
 const FRAMES: usize = 48;
@@ -64,12 +65,7 @@ pub fn check_allocation(session: &Session, len_bytes: usize, flags: u32) -> Outc
 
 /// Whether an address lies in a mapped file whose path holds `name`. It takes no lock of the loader's.
 fn is_in_file(address: u64, name: &str) -> bool {
-    let holds = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?).contains(&address))
-    };
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    maps.lines().any(|line| line.contains(name) && holds(line) == Some(true))
+    addresses::mappings().iter().any(|(range, line)| range.contains(&address) && line.contains(name))
 }
 
 pub fn is_in_library(address: u64) -> bool {

@@ -1,20 +1,21 @@
-//! What work is unfinished, and waiting for it. A wait that could reveal nothing to the program is not waited for
-//! here: it becomes a barrier in the worker.
+//! What work is unfinished, and waiting for it. A wait for nothing but uploads could reveal nothing to the program, so
+//! it is not waited for here: it becomes a barrier in the worker.
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use outboard_wire::Set;
 
 use crate::client::State;
 use crate::context::named;
+use crate::device::Device;
 use crate::prelude::*;
 use crate::session::{self, Fence};
 use crate::stream::{Lane, Role};
-use crate::threads::this_thread;
 
-/// A stream may run ahead of the GPU by this many stretches of this many bytes: enough to fill a link of 3 GB/s at
-/// 10 ms. A call counts at least what it takes to park it.
+/// A stream may run ahead of the GPU by this many stretches of this many bytes. A call counts at least what it takes to
+/// park it. The data of uploads is counted apart, for all streams together.
 const STRETCH_BYTES: usize = 4 << 20;
 const MAX_STRETCHES: usize = 12;
 const CALL_BYTES: usize = 1 << 10;
@@ -37,9 +38,13 @@ pub struct Backlog {
     tail: Tail,
     /// Whether any is more than an upload whose bytes have been taken.
     computes: bool,
+    /// Whether any copies another device's memory.
+    pub crosses_devices: bool,
     stretch_bytes: usize,
     stretches: VecDeque<Ticket>,
 }
+
+type Cleanup = Box<dyn FnOnce(&mut Client) -> Outcome + Send>;
 
 #[derive(Default)]
 pub struct Order {
@@ -47,11 +52,10 @@ pub struct Order {
     busy: Set<Id>,
     /// Unfinished work whose end the program could notice, and the host addresses that it may write.
     outstanding: Vec<(Ticket, Range<u64>)>,
-    /// Fences that the program takes for done, since a barrier stood in for its wait.
-    promised: Vec<Ticket>,
-    /// The thread that last queued work, and whether another has.
-    thread: Option<u64>,
-    threads: bool,
+    /// The fence after each call at which the worker holds a stream back.
+    holds: Vec<Ticket>,
+    /// What is to be done once some fences are.
+    cleanups: Vec<(Vec<Ticket>, Cleanup)>,
     /// Whether another process can see this one's memory or events.
     pub shares: bool,
     /// Whether the program has asked that blocking copies and memsets really finish before they return.
@@ -64,10 +68,11 @@ impl Order {
         !self.outstanding.is_empty()
     }
 
-    /// Whether a stream may be standing still until the program lets it go on. A caller must then not wait for a call
-    /// to be made, as the program may be waiting for that caller.
+    /// Whether the worker may be holding a stream's calls back for as long as the program likes. A caller must then not
+    /// wait for a call to be made, as the program may be waiting for that caller.
     pub fn has_gates(&mut self) -> bool {
-        self.has_outstanding() && self.outstanding.iter().any(|(_, writes)| *writes == ANYWHERE)
+        self.holds.retain(|ticket| !ticket.is_done());
+        !self.holds.is_empty()
     }
 
     pub fn add_outstanding(&mut self, ticket: Ticket, writes: Range<u64>) {
@@ -88,8 +93,11 @@ impl Order {
 pub enum Scope {
     /// For the legacy stream, also the streams that are ordered with it.
     Stream(Lane),
+    /// All that a new call in a stream would follow: for a blocking stream, also the legacy stream.
+    BeforeNext(Lane),
     Context(&'static Context),
-    /// Peers may be using a device's memory too.
+    /// All that may be using a device's memory, on its peers too.
+    Memory(&'static Device),
     Session(&'static Session),
 }
 
@@ -98,6 +106,15 @@ impl Scope {
         match self {
             Scope::Stream(lane) => {
                 id == lane.id || (lane.is_legacy && stream.context.id == lane.context.id && stream.is_blocking())
+            }
+            Scope::BeforeNext(lane) => {
+                let is_its_legacy = stream.role == Role::Legacy && stream.context.id == lane.context.id;
+                Scope::Stream(*lane).covers(id, stream) || (lane.is_blocking && is_its_legacy)
+            }
+            Scope::Memory(device) => {
+                let is_peer = stream.backlog.crosses_devices || stream.context.peers.load(Relaxed) & device.bit() != 0;
+                stream.context.ordinal == device.ordinal
+                    || (is_peer && stream.context.session.number == device.session.number)
             }
             // A primary context's work includes that of its device's green contexts.
             Scope::Context(context) => {
@@ -111,15 +128,18 @@ impl Scope {
 
     fn session(&self) -> &'static Session {
         match self {
-            Scope::Stream(Lane { context, .. }) | Scope::Context(context) => context.session,
+            Scope::Stream(lane) | Scope::BeforeNext(lane) => lane.context.session,
+            Scope::Context(context) => context.session,
+            Scope::Memory(device) => device.session,
             Scope::Session(session) => session,
         }
     }
 
     fn check(&self) -> Outcome {
         match self {
-            Scope::Stream(Lane { context, .. }) | Scope::Context(context) => context.check(),
-            Scope::Session(session) => session.check(),
+            Scope::Stream(lane) | Scope::BeforeNext(lane) => lane.context.check(),
+            Scope::Context(context) => context.check(),
+            Scope::Memory(_) | Scope::Session(_) => self.session().check(),
         }
     }
 }
@@ -137,7 +157,7 @@ impl State {
         }
         backlog.tail = if request.is_fence() && !matches!(request, Hold) { Tail::Fenced(ticket) } else { Tail::Open };
         backlog.computes |= !matches!(request, Upload { .. } | Fence);
-        backlog.stretch_bytes += CALL_BYTES + bulk_bytes;
+        backlog.stretch_bytes += CALL_BYTES + if matches!(request, Upload { .. }) { 0 } else { bulk_bytes };
     }
 
     /// Forgets work that has finished.
@@ -171,9 +191,6 @@ impl Client {
     /// Resolves a stream on which work is to be queued, and waits while it is too far ahead of the GPU.
     pub fn work_lane(&mut self, handle: Id) -> Outcome<Lane> {
         let lane = self.lane(handle)?;
-        let thread = Some(this_thread());
-        self.order.threads |=
-            std::mem::replace(&mut self.order.thread, thread).is_some_and(|last| Some(last) != thread);
         lane.context.check()?;
         self.check_capture_of(lane)?;
         self.throttle(lane)?;
@@ -201,18 +218,90 @@ impl Client {
             Tail::Idle => Ok(None),
             Tail::Fenced(ticket) => Ok(Some(ticket)),
             Tail::Open => {
-                let target = self.lane_of(id)?.target();
+                let target = self.lane_of(id)?.uncaptured().target();
                 self.post(target, &Request::Fence, &[], Fence::Plain).map(Some)
             }
         }
     }
 
-    /// Marks the work so far of a stream as something whose end the program could notice.
-    pub fn note_outstanding(&mut self, lane: Lane, writes: Range<u64>) -> Outcome {
-        if let Some(ticket) = self.fence(lane.id)?.filter(|_| lane.capture.is_none()) {
+    /// Marks the work so far of a stream as something that may write host memory. Gives the fence after it.
+    pub fn note_outstanding(&mut self, lane: Lane, writes: Range<u64>) -> Outcome<Option<Ticket>> {
+        if lane.capture.is_some() {
+            return Ok(None);
+        }
+        let ticket = self.fence(lane.id)?;
+        if let Some(ticket) = ticket {
             self.order.add_outstanding(ticket, writes);
         }
+        Ok(ticket)
+    }
+
+    /// As [`Client::note_outstanding`], for a call that holds its stream back.
+    pub fn note_hold(&mut self, lane: Lane, writes: Range<u64>) -> Outcome {
+        if let Some(ticket) = self.note_outstanding(lane, writes)? {
+            let order = &mut self.order;
+            if order.holds.len() == order.holds.capacity() && order.has_gates() {
+                order.holds.reserve(order.holds.len());
+            }
+            order.holds.push(ticket);
+        }
         Ok(())
+    }
+
+    /// Makes a stream's later work follow a fence of the same session, without waiting here.
+    pub fn follow(&mut self, lane: Lane, ticket: Ticket) -> Outcome {
+        self.send(lane.target(), &Request::AwaitFence { ticket: ticket.number }, &[])?;
+        self.note_hold(lane, 0..0)
+    }
+
+    /// For a call that does nothing in the driver, and must still take its place in the legacy stream's implicit order.
+    pub fn keep_implicit_order(&mut self, lane: Lane) -> Outcome {
+        if lane.capture.is_none() && self.busy_in(Scope::BeforeNext(lane)).iter().any(|busy| *busy != lane.id) {
+            self.send(lane.target(), &Request::RecordEvent { event: Id::NONE, flags: 0, fence: true }, &[])?;
+        }
+        Ok(())
+    }
+
+    /// Tickets that are done when all the work so far in a scope is.
+    pub fn fence_scope(&mut self, scope: Scope) -> Outcome<Vec<Ticket>> {
+        let streams = self.busy_in(scope);
+        self.fence_all(&streams)
+    }
+
+    /// Runs `cleanup` now if the tickets are done, and else in some later call. The caller does not wait.
+    pub fn clean_up_after(
+        &mut self,
+        tickets: Vec<Ticket>,
+        cleanup: impl FnOnce(&mut Client) -> Outcome + Send + 'static,
+    ) -> Outcome {
+        if tickets.iter().all(Ticket::is_done) {
+            return cleanup(self);
+        }
+        if self.order.cleanups.len() == self.order.cleanups.capacity() {
+            self.run_due_cleanups()?;
+            let pending = self.order.cleanups.len();
+            self.order.cleanups.reserve(pending);
+        }
+        self.order.cleanups.push((tickets, Box::new(cleanup)));
+        Ok(())
+    }
+
+    /// Returns whether there were any.
+    pub fn run_due_cleanups(&mut self) -> Outcome<bool> {
+        let due = self.order.cleanups.extract_if(.., |(tickets, _)| tickets.iter().all(Ticket::is_done));
+        let due = Vec::from_iter(due);
+        let any = !due.is_empty();
+        due.into_iter().try_for_each(|(_, cleanup)| cleanup(self)).map(|()| any)
+    }
+
+    /// Waits until every cleanup has run. Returns whether there were any.
+    pub fn await_cleanups(&mut self) -> Outcome<bool> {
+        let tickets = Vec::from_iter(self.order.cleanups.iter().flat_map(|(tickets, _)| tickets).copied());
+        if tickets.is_empty() {
+            return Ok(false);
+        }
+        self.wait_for(&tickets)?;
+        self.run_due_cleanups().map(|_| true)
     }
 
     fn fence_all(&mut self, streams: &[Id]) -> Outcome<Vec<Ticket>> {
@@ -231,64 +320,35 @@ impl Client {
         scope.check()
     }
 
-    /// Whether nothing is unfinished but uploads whose bytes have been taken.
-    fn is_quiet(&self) -> bool {
+    /// Whether a scope, and all that it may be waiting for, holds nothing but uploads whose bytes have been taken.
+    fn holds_only_uploads(&mut self, scope: Scope) -> Outcome<bool> {
+        let widened = match scope {
+            Scope::Stream(lane) | Scope::BeforeNext(lane) if lane.is_blocking => {
+                Scope::Stream(self.legacy_lane(lane.context)?)
+            }
+            // A peer's upload may be waiting for that peer's other streams.
+            Scope::Memory(device) => Scope::Session(device.session),
+            scope => scope,
+        };
+        let streams = self.busy_in(widened);
         let computes = |id: &Id| self.streams.all.get(id).is_some_and(|stream| stream.backlog.computes);
-        !self.order.shares && !self.order.busy.iter().any(computes)
+        Ok(!self.order.shares && !streams.iter().any(computes))
     }
 
-    /// For a wait that the program asked for.
+    /// For every wait that CUDA makes, whether the program asked for it or a call implies it.
     pub fn wait_if_visible(&mut self, scope: Scope) -> Outcome {
         let streams = self.busy_in(scope);
-        if streams.is_empty() || !self.is_quiet() {
+        if streams.is_empty() || !self.holds_only_uploads(scope)? {
             return self.synchronize(scope);
         }
-        self.barrier(scope, &streams)?;
+        let tickets = self.fence_all(&streams)?.iter().map(|ticket| ticket.number).collect();
+        self.send(scope.session().target(), &Request::Barrier { tickets }, &[])?;
         for id in streams {
             // Its stretches stay, or a loop of uploads and waits would never be held back.
             self.streams.get(id)?.backlog.tail = Tail::Idle;
             self.order.busy.remove(&id);
         }
         scope.check()
-    }
-
-    /// Whether no unfinished work can change what the program sees. A barrier holds back every thread's work and not
-    /// only the caller's, so there must also be no other thread.
-    pub fn may_defer_waits(&mut self) -> bool {
-        !(self.order.shares || self.order.threads || self.order.has_outstanding() || self.host.is_reached())
-    }
-
-    /// For the wait that is implied in a call such as `cuMemFree`, by which programs do not expect to learn anything.
-    pub fn order_after(&mut self, scope: Scope) -> Outcome {
-        let streams = self.busy_in(scope);
-        if streams.is_empty() {
-            return scope.check();
-        }
-        if !self.may_defer_waits() || self.is_quiet() {
-            return self.wait_if_visible(scope);
-        }
-        let tickets = self.barrier(scope, &streams)?;
-        let promised = &mut self.order.promised;
-        if promised.len() == promised.capacity() {
-            promised.retain(|ticket| !ticket.is_done());
-            promised.reserve(promised.len());
-        }
-        promised.extend(tickets);
-        scope.check()
-    }
-
-    fn barrier(&mut self, scope: Scope, streams: &[Id]) -> Outcome<Vec<Ticket>> {
-        let tickets = self.fence_all(streams)?;
-        let numbers = tickets.iter().map(|ticket| ticket.number).collect();
-        self.send(scope.session().target(), &Request::Barrier { tickets: numbers }, &[]).map(|()| tickets)
-    }
-
-    /// Brings the client up to date, so that it does not call work unfinished that the program has waited for.
-    pub fn catch_up(&mut self, session: &'static Session) -> Outcome {
-        session.poll();
-        self.order.promised.retain(|ticket| !ticket.is_done());
-        let promised = self.order.promised.clone();
-        if promised.is_empty() { Ok(()) } else { self.wait_for(&promised) }
     }
 }
 
@@ -314,7 +374,7 @@ pub fn query_stream(handle: Id) -> Outcome {
     let mut client = lock()?;
     let lane = client.lane(handle)?;
     client.forbid_capture_of(lane)?;
-    client.catch_up(lane.context.session)?;
+    lane.context.session.poll();
     for id in client.busy_in(Scope::Stream(lane)) {
         lane.context.check()?;
         let (Ok(stream), true) =

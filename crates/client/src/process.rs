@@ -1,10 +1,12 @@
 //! The life of the library in a process: connecting, forking and exiting.
 
+use std::os::fd::AsRawFd;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::client::State;
@@ -84,6 +86,7 @@ fn open() -> Result<Process, String> {
         // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
     });
+    fill_standard_descriptors();
     let attached = outboard_pool::attach().map_err(|error| error.to_string())?;
     if attached.sessions.len() > Id::MAX_SESSIONS {
         return Err(format!("one process can use at most {} servers; choose fewer GPUs", Id::MAX_SESSIONS));
@@ -107,6 +110,17 @@ fn open() -> Result<Process, String> {
     stats::publish();
     let launch_blocking = std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| value == "1");
     Ok(Process { sessions, devices, driver_version, launch_blocking, state: Mutex::new(state), ours: wiped_on_fork()? })
+}
+
+/// Keeps our files off descriptors 0 to 2, which a program that has closed them may still print to. Reading or writing
+/// the placeholders fails, as it did before.
+fn fill_standard_descriptors() {
+    while let Ok(file) = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+        if file.as_raw_fd() > libc::STDERR_FILENO {
+            return;
+        }
+        std::mem::forget(file);
+    }
 }
 
 fn wiped_on_fork() -> Result<&'static AtomicBool, String> {

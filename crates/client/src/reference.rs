@@ -61,7 +61,7 @@ impl Client {
     /// A reference that is not of any code was made by `cuTexRefCreate`, and no kernel can use it.
     fn change_reference(&mut self, id: Id, call: Forward<'_>) -> Outcome {
         let Some(&Reference { context, .. }) = self.references.all.get(&id) else { return call.wait_there(self) };
-        self.order_after(Scope::Context(context))?;
+        self.wait_if_visible(Scope::Context(context))?;
         call.wait(self, context.target())
     }
 }

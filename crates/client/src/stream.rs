@@ -1,5 +1,7 @@
 //! Streams: their handles, and what can be asked of them.
 
+use std::collections::BTreeSet;
+
 use outboard_wire::request::Route;
 
 use crate::client::State;
@@ -24,16 +26,30 @@ pub struct Stream {
     pub context: &'static Context,
     pub role: Role,
     flags: u32,
-    priority: i32,
+    pub priority: i32,
     pub backlog: Backlog,
     pub capture: Option<u64>,
+    /// While it is captured, the worker's stream that records its calls. That one has no earlier work to wait behind.
+    pub recorder: Id,
+    /// What the program has set.
+    pub attributes: Vec<(CUstreamAttrID, CUlaunchAttributeValue)>,
     /// The round of mirror patches that it has been told to wait for.
     pub step: u64,
 }
 
 impl Stream {
     fn new(context: &'static Context, role: Role, flags: u32, priority: i32) -> Stream {
-        Stream { context, role, flags, priority, backlog: Backlog::default(), capture: None, step: 0 }
+        Stream {
+            context,
+            role,
+            flags,
+            priority,
+            backlog: Backlog::default(),
+            capture: None,
+            recorder: Id::NONE,
+            attributes: Vec::new(),
+            step: 0,
+        }
     }
 
     /// Whether it is ordered with its context's legacy stream.
@@ -65,21 +81,36 @@ pub struct Lane {
     pub id: Id,
     pub context: &'static Context,
     pub is_legacy: bool,
+    /// Whether it is the legacy stream, or is ordered with it.
+    pub is_blocking: bool,
     pub capture: Option<u64>,
+    recorder: Id,
 }
 
 impl Lane {
     pub fn target(&self) -> Target {
-        let route =
-            Route { context: self.context.id, stream: self.id, captured: self.capture.is_some(), ..Default::default() };
-        Target::new(self.context.session, route)
+        let captured = self.capture.is_some();
+        let stream = if captured { self.recorder } else { self.id };
+        Target::new(self.context.session, Route { context: self.context.id, stream, captured, ..Default::default() })
+    }
+
+    /// For calls on the stream itself, which a capture does not record.
+    pub fn uncaptured(self) -> Lane {
+        Lane { capture: None, ..self }
     }
 }
 
 impl State {
     pub fn lane_of(&mut self, id: Id) -> Outcome<Lane> {
         let stream = self.streams.get(id)?;
-        Ok(Lane { id, context: stream.context, is_legacy: stream.role == Role::Legacy, capture: stream.capture })
+        Ok(Lane {
+            id,
+            context: stream.context,
+            is_legacy: stream.role == Role::Legacy,
+            is_blocking: stream.is_blocking(),
+            capture: stream.capture,
+            recorder: stream.recorder,
+        })
     }
 
     pub fn legacy_lane(&mut self, context: &Context) -> Outcome<Lane> {
@@ -116,7 +147,8 @@ impl Client {
 
     pub fn create_stream(&mut self, context: &'static Context, role: Role, flags: u32, priority: i32) -> Outcome<Id> {
         let id = self.new_id(Kind::Stream, context.session);
-        self.send(context.target(), &Request::CreateStream { id, flags, priority }, &[])?;
+        let sure = self.has_handles_to_spare(context.session);
+        self.submit(context.target(), &Request::CreateStream { id, flags, priority }, &[], sure)?;
         self.streams.all.insert(id, Stream::new(context, role, flags, priority));
         if let Some(event) = self.record(context.id)?.awaited.some() {
             let lane = self.lane_of(id)?;
@@ -129,7 +161,7 @@ impl Client {
         self.leave_capture(id);
         self.retire_freed(id)?;
         let (lane, busy) = (self.lane_of(id)?, self.fence(id)?.is_some());
-        self.send(lane.target(), &Request::DestroyStream, &[])?;
+        self.send(lane.uncaptured().target(), &Request::DestroyStream, &[])?;
         self.streams.get(id)?.role = Role::Destroyed;
         if busy {
             self.prune()
@@ -205,18 +237,54 @@ pub fn contexts(handle: Id, out: Option<&mut Id>, green: Option<&mut Id>) -> Out
 
 pub fn attribute(handle: Id, which: u32, out: &mut CUlaunchAttributeValue) -> Outcome {
     let mut client = lock()?;
-    let target = client.lane(handle)?.target();
-    remote::cuStreamGetAttribute((), which, out).wait(&mut client, target)
+    let lane = client.lane(handle)?;
+    if !client.may_be_held(lane.target()) {
+        return remote::cuStreamGetAttribute((), which, out).wait(&mut client, lane.target());
+    }
+    let stream = client.streams.get(lane.id)?;
+    match stream.attributes.iter().find(|(set, _)| *set == which) {
+        _ if which == CU_LAUNCH_ATTRIBUTE_PRIORITY => out.set_field(0, stream.priority),
+        Some((_, value)) => *out = *value,
+        None => return remote::cuStreamGetAttribute((), which, out).wait(&mut client, lane.target().dry_run()),
+    }
+    Ok(())
 }
 
 pub fn set_attribute(handle: Id, which: u32, value: &CUlaunchAttributeValue) -> Outcome {
     let mut client = lock()?;
-    let target = client.lane(handle)?.target();
-    remote::cuStreamSetAttribute((), which, value).submit(&mut client, target, false)
+    let lane = client.lane(handle)?;
+    remote::cuStreamSetAttribute((), which, value).submit(&mut client, lane.target(), false)?;
+    if lane.capture.is_some() {
+        remote::cuStreamSetAttribute((), which, value).queue(&mut client, lane.uncaptured().target())?;
+    }
+    let info = &client.record(lane.context.id)?.info;
+    let priority = value.field::<i32>(0).min(info.least_priority).max(info.greatest_priority);
+    let stream = client.streams.get(lane.id)?;
+    if which == CU_LAUNCH_ATTRIBUTE_PRIORITY {
+        stream.priority = priority;
+    }
+    stream.attributes.retain(|(set, _)| *set != which);
+    stream.attributes.push((which, *value));
+    Ok(())
 }
 
+/// Each attribute that either stream has been given is set anew, since either may be held.
 pub fn copy_attributes(to: Id, from: Id) -> Outcome {
     let mut client = lock()?;
-    let (target, from) = (client.lane(to)?.target(), client.lane(from)?.id);
-    remote::cuStreamCopyAttributes((), from).submit(&mut client, target, false)
+    let (target, source) = (client.lane(to)?, client.lane(from)?);
+    require(target.context.id == source.context.id)?;
+    let mut changed = BTreeSet::from([CU_LAUNCH_ATTRIBUTE_PRIORITY]);
+    for id in [target.id, source.id] {
+        changed.extend(client.streams.get(id)?.attributes.iter().map(|(which, _)| *which));
+    }
+    if client.streams.get(target.id)?.priority == client.streams.get(source.id)?.priority {
+        changed.remove(&CU_LAUNCH_ATTRIBUTE_PRIORITY);
+    }
+    drop(client);
+    for which in changed {
+        let mut value = CUlaunchAttributeValue::zeroed();
+        attribute(from, which, &mut value)?;
+        set_attribute(to, which, &value)?;
+    }
+    Ok(())
 }

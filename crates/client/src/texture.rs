@@ -22,12 +22,14 @@ fn make(out: &mut u64, wanted: Texture) -> Outcome {
     Ok(())
 }
 
-fn unmake(is_surface: bool, object: u64, call: Forward<'_>) -> Outcome {
+fn unmake(is_surface: bool, object: u64, call: Forward<'static>) -> Outcome {
     let (context, mut client) = (current()?, lock()?);
-    let known = client.textures.remove(&(is_surface, context.id, object)).is_some();
+    if client.textures.remove(&(is_surface, context.id, object)).is_none() {
+        return call.wait(&mut client, context.target());
+    }
     // Launches that use it may still be parked in the worker.
-    client.order_after(Scope::Context(context))?;
-    call.submit(&mut client, context.target(), known)
+    let launches = client.fence_scope(Scope::Context(context))?;
+    client.clean_up_after(launches, move |client| call.queue(client, context.target()))
 }
 
 fn made_of(is_surface: bool, out: &mut CUDA_RESOURCE_DESC, object: u64) -> Outcome {

@@ -23,6 +23,7 @@ impl Client {
                 offset_of!(ValueOperation, address)
             });
             self.reach_address(session, address)?;
+            self.restore_graph_allocation(address)?;
         }
         Ok(waits)
     }
@@ -44,10 +45,27 @@ impl Client {
     }
 }
 
+fn is_on_value(operation: &Operation) -> bool {
+    matches!(
+        operation.field(0),
+        CU_STREAM_MEM_OP_WAIT_VALUE_32
+            | CU_STREAM_MEM_OP_WAIT_VALUE_64
+            | CU_STREAM_MEM_OP_WRITE_VALUE_32
+            | CU_STREAM_MEM_OP_WRITE_VALUE_64
+    )
+}
+
 fn run(stream: Id, operations: Vec<Operation>) -> Outcome {
     let mut client = lock()?;
     let lane = client.work_lane(stream)?;
     let waits = client.prepare_operations(lane.context.session, &operations)?;
+    for operation in operations.iter().filter(|operation| is_on_value(operation)) {
+        // A dry run would accept any address.
+        let address = operation.field(offset_of!(ValueOperation, address));
+        if client.memory.find(address).is_none() && client.host.find(address).is_none() {
+            client.locate_in_driver(lane.context, address)?.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        }
+    }
     let sure = (1..256).contains(&operations.len()) && operations.iter().all(|operation| client.is_sure(operation));
     client.step_before(lane)?;
     client.submit(
@@ -58,7 +76,7 @@ fn run(stream: Id, operations: Vec<Operation>) -> Outcome {
     )?;
     client.graphs.has_gates |= waits && lane.capture.is_some();
     // The program may fill a buffer for a later upload, and only then let the stream go on.
-    if waits { client.note_outstanding(lane, ANYWHERE) } else { Ok(()) }
+    if waits { client.note_hold(lane, ANYWHERE) } else { Ok(()) }
 }
 
 fn single(kind: CUstreamBatchMemOpType, stream: Id, address: u64, value: u64, flags: u32) -> Outcome {

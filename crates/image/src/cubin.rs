@@ -124,6 +124,24 @@ pub(crate) fn measure(read: &mut impl FnMut(usize, &mut [u8]) -> bool) -> Result
     Ok(end)
 }
 
+fn section_names<'a>(cubin: &'a [u8], sections: &[Section]) -> Result<Vec<&'a str>, ImageError> {
+    let index = match field(cubin, 62, 2) {
+        0xFFFF => sections.first().map_or(0, |first| first.link),
+        index => index as usize,
+    };
+    let table = sections.get(index).ok_or(ImageError::Malformed("string table"))?;
+    let table = cubin.get(table.in_file.clone()).ok_or(ImageError::Truncated("sections"))?;
+    sections.iter().map(|section| string(table, section.name_offset)).collect()
+}
+
+/// The size of the sections that hold a cubin's global variables.
+pub(crate) fn global_section_bytes(cubin: &[u8]) -> Result<u64, ImageError> {
+    let (sections, _) = sections(&mut reader(cubin))?;
+    let named = section_names(cubin, &sections)?.into_iter().zip(&sections);
+    let global = named.filter(|(name, _)| name.starts_with(".nv.global"));
+    Ok(global.map(|(_, section)| section.len_bytes).fold(0, u64::saturating_add))
+}
+
 /// The kernels and variables of a cubin.
 pub fn contents(cubin: &[u8]) -> Result<Contents, ImageError> {
     const ENTRY: u8 = 0x10;
@@ -131,12 +149,7 @@ pub fn contents(cubin: &[u8]) -> Result<Contents, ImageError> {
     let (sections, _) = sections(&mut reader(cubin))?;
     let bytes = |section: &Section| cubin.get(section.in_file.clone()).ok_or(ImageError::Truncated("sections"));
     let table = |index: usize| bytes(sections.get(index).ok_or(ImageError::Malformed("string table"))?);
-    let section_names = table(match field(cubin, 62, 2) {
-        0xFFFF => sections.first().map_or(0, |first| first.link),
-        index => index as usize,
-    })?;
-    let names: Vec<&str> =
-        sections.iter().map(|section| string(section_names, section.name_offset)).collect::<Result<_, _>>()?;
+    let names = section_names(cubin, &sections)?;
     let by_name: HashMap<&str, &Section> = names.iter().copied().zip(&sections).collect();
 
     // Each line ends in a NUL.

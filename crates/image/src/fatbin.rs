@@ -66,7 +66,6 @@ impl<'a> Entry<'a> {
     }
 
     /// The cubin or the PTX text, perhaps with NULs after it.
-    #[cfg(feature = "decompress")]
     pub fn contents(&self) -> Result<Cow<'a, [u8]>, ImageError> {
         use std::io::Read;
 

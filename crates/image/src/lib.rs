@@ -3,13 +3,13 @@
 
 pub mod cubin;
 pub mod fatbin;
-#[cfg(feature = "decompress")]
 mod printing;
 pub mod ptx;
+mod variables;
 
 pub use fatbin::for_architecture;
-#[cfg(feature = "decompress")]
 pub use printing::may_print;
+pub use variables::variable_bytes;
 
 /// No image is longer than this. The largest seen, NCCL's, has 168 MiB.
 pub const MAX_IMAGE_BYTES: usize = 4 << 30;

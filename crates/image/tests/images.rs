@@ -93,7 +93,6 @@ fn descriptions_name_every_architecture() {
     assert_eq!(describe(b"hello\0"), "nothing that can be read as code");
 }
 
-#[cfg(feature = "decompress")]
 #[test]
 fn code_is_taken_to_print_unless_all_of_it_was_searched() {
     let ptx = |body: &str| format!(".version 8.0\n.target sm_90\n{body}\0").into_bytes();

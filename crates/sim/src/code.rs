@@ -9,6 +9,7 @@ use outboard_abi::cuda::*;
 use outboard_image::fatbin::{self, EntryKind};
 use outboard_image::{ImageError, Kind, cubin};
 
+use crate::ledger::Share;
 use crate::program::{Constant, Global, Kernel, Program, Row, WARP_SIZE};
 use crate::space::{Allocation, Origin, PAGE_BYTES};
 use crate::state::Context;
@@ -190,11 +191,16 @@ pub struct Instance {
     own: Variables,
     /// One copy serves every context.
     managed: Arc<Variables>,
+    /// What its own variables take of the device. Less than a page counts as part of the context.
+    _memory: Share,
 }
 
 impl Instance {
     pub fn new(context: Arc<Context>, program: Arc<Program>, managed: Arc<Variables>) -> Result<Instance> {
-        let instance = Instance { context, own: Variables::new(&program, false)?, program, managed };
+        const GPU_PAGE_BYTES: u64 = 2 << 20;
+        let own_bytes: u64 = program.globals.iter().filter(|it| !it.managed).map(|it| it.len_bytes as u64).sum();
+        let _memory = Share::take(context.device, own_bytes / GPU_PAGE_BYTES * GPU_PAGE_BYTES)?;
+        let instance = Instance { context, own: Variables::new(&program, false)?, program, managed, _memory };
         let first_user = Arc::strong_count(&instance.managed) <= 2;
         for (index, global) in instance.program.globals.iter().enumerate().filter(|(_, it)| first_user || !it.managed) {
             let home = if global.managed { &*instance.managed } else { &instance.own };

@@ -1,6 +1,4 @@
 //! What a worker sends to its client. Bytes always come before the notice that reveals that they are complete.
-//!
-//! A variant's position is its opcode: add new ones at the end, and change none.
 
 use outboard_abi::cuda::CUresult;
 use serde::{Deserialize, Serialize};

@@ -30,7 +30,6 @@ objects! {
     GreenContext = GreenContext, CUgreenCtx_st;
     Mipmap = Mipmap, CUmipmappedArray_st;
     Node = Node, CUgraphNode_st;
-    OtherStream = Stream, CUstream_st;
     ResourceSet = ResourceSet, CUdevResourceDesc_st;
     SurfaceRef = SurfaceRef, CUsurfref_st;
     TextureRef = TextureRef, CUtexref_st;

@@ -1,6 +1,4 @@
 //! What a client sends to its worker. Calls are numbered from 1 in the order sent; the number is their ticket.
-//!
-//! A variant's position is its opcode: add new ones at the end, and change none.
 
 use std::ffi::CString;
 
@@ -25,6 +23,8 @@ pub struct Route {
     pub captured: bool,
     /// The caller wants the result. Otherwise a failure poisons the context.
     pub reply: bool,
+    /// The driver only checks the call, in a stream of its own, and nothing runs. The route names no stream.
+    pub dry_run: bool,
 }
 
 /// Names what one session offers to others. Random, so that only a process that was told it can fetch it.
@@ -55,6 +55,10 @@ pub enum Request {
     /// No later call runs until these tickets are done.
     Barrier {
         tickets: Vec<u64>,
+    },
+    /// Holds back the stream's later work, and no other, until that fence is done.
+    AwaitFence {
+        ticket: u64,
     },
     /// Reports all that has finished, then answers whether the stream's earlier work has (bool).
     QueryStream,
@@ -119,9 +123,14 @@ pub enum Request {
         chunk_bytes: u64,
         count: u32,
     },
+    /// Releases the chunks that make up a range.
     Unback {
         address: u64,
-        count: u32,
+        len_bytes: u64,
+    },
+    /// Answers the start and length (`(u64, u64)`) of the driver's own device memory, such as a variable, at an address.
+    LocateAddress {
+        address: u64,
     },
     CreateMemory {
         id: Id,
@@ -154,8 +163,7 @@ pub enum Request {
     ImportChunks {
         key: ParcelKey,
         address: u64,
-        chunk_bytes: u64,
-        count: u32,
+        len_bytes: u64,
     },
     ImportMemory {
         key: ParcelKey,
@@ -236,9 +244,14 @@ pub enum Request {
         name: CString,
         managed: bool,
     },
-    /// Keeps one of a managed variable's pages in step from now on.
+    /// Keeps some pages of the variable at `variable` in step from now on.
     MirrorVariable {
-        page: u64,
+        variable: u64,
+        pages: std::ops::Range<u64>,
+    },
+    /// Loads every kernel of some code into the context. A kernel that cannot be loaded fails when it is used.
+    LoadKernels {
+        code: Id,
     },
     /// Linker calls answer the linker's [`crate::shapes::JitReport`], also on failure.
     CreateLinker {
@@ -299,6 +312,10 @@ pub enum Request {
         node: Id,
         params: Box<NodeParams>,
     },
+    /// Answers the graph ([`Id`]) that holds a node, and that is itself no node's child.
+    OutermostGraph {
+        node: Id,
+    },
     /// Answers [`NodeParams`].
     GetNodeParams {
         node: Id,
@@ -314,7 +331,7 @@ pub enum Request {
         to: Vec<Id>,
         add: bool,
     },
-    /// Answers the node at fault and the outcome (`(Id, u32)`), also on failure.
+    /// Answers the node at fault, the outcome and whether there are host nodes (`(Id, u32, bool)`), also on failure.
     Instantiate {
         id: Id,
         graph: Id,
@@ -384,6 +401,12 @@ impl Request {
             || matches!(self, Upload { held: true, .. } | QueryStream | QueryEvent { .. })
     }
 
+    /// Whether the worker can have the driver check the call without making it; see [`Route::dry_run`].
+    pub fn has_dry_run(&self) -> bool {
+        use Request::*;
+        matches!(self, Launch(_) | Copy(_) | Upload { .. } | Download { .. } | MemoryOperations { .. } | Driver { .. })
+    }
+
     /// Whether the worker reports the call's ticket as done.
     pub fn is_fence(&self) -> bool {
         use Request::*;
@@ -438,9 +461,17 @@ pub struct MemoryProperties {
     pub usage: u16,
 }
 
+impl MemoryProperties {
+    /// Ordinary memory of one of the session's devices.
+    pub fn on_device(device: u32, handle_types: u32) -> MemoryProperties {
+        let location_type = CU_MEM_LOCATION_TYPE_DEVICE;
+        MemoryProperties { location_type, location_id: device as i32, handle_types, compression: 0, rdma: 0, usage: 0 }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Export {
-    Chunks { address: u64, count: u32 },
+    Chunks { address: u64, len_bytes: u64 },
     Memory(Id),
     Event(Id),
 }

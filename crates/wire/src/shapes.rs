@@ -14,6 +14,8 @@ pub struct Welcome {
     pub devices: Vec<DeviceInfo>,
     /// If the session has a cache, a sample of each piece in it.
     pub cached: Option<Vec<u32>>,
+    /// The session's limit on handles. Calls that nobody waits for may pass it by half.
+    pub max_handles: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,14 +42,16 @@ pub struct FunctionInfo {
     pub params: Vec<(u32, u32)>,
     /// By attribute number.
     pub attributes: Vec<Option<i32>>,
+    /// Whether the driver refuses some blocks that the attributes allow, as it does for a kernel with `.reqntid`.
+    pub restricts_block: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Global {
     pub address: u64,
     pub len_bytes: u64,
-    /// For a managed variable, the worker's pages (address and length) that hold it.
-    pub pages: Vec<(u64, u64)>,
+    /// For a managed variable, the worker's pages that hold it.
+    pub pages: std::ops::Range<u64>,
     pub managed: bool,
 }
 

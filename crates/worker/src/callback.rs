@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
 use outboard_link::Bell;
@@ -47,13 +48,20 @@ extern "C" fn destructor(callback: *mut c_void) {
 /// Host nodes that wait for the client.
 #[derive(Default)]
 pub struct HostNodes {
-    waiting: Map<u64, Sender<()>>,
+    /// By the number of the run, with when each began.
+    waiting: Map<u64, (Sender<()>, Instant)>,
     runs: u64,
     /// Whether the driver has been given any.
     pub exist: bool,
+    /// Whether any instance has had one that other nodes may run beside.
+    pub any_parallel: bool,
 }
 
 impl HostNodes {
+    pub fn longest_wait(&self) -> Option<Duration> {
+        self.waiting.values().map(|(_, since)| since.elapsed()).max()
+    }
+
     pub fn finish(&mut self, run: u64) -> Outcome {
         self.waiting.remove(&run).map(drop).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
@@ -72,7 +80,7 @@ impl Worker {
             let nodes = &mut self.host_nodes;
             let notice = done.map_or(Notice::Destructor { callback }, |done| {
                 nodes.runs += 1;
-                nodes.waiting.insert(nodes.runs, done);
+                nodes.waiting.insert(nodes.runs, (done, Instant::now()));
                 Notice::HostNode { callback, run: nodes.runs }
             });
             self.outbox.send(&notice, &[]);

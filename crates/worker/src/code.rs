@@ -1,6 +1,7 @@
 //! Modules, libraries, and their kernels and variables.
 
 use std::ffi::{CStr, CString, c_char};
+use std::ops::Range;
 
 use outboard_abi::cuda::*;
 use outboard_wire::shapes::{FunctionInfo, Global, JitOptions};
@@ -24,8 +25,16 @@ pub struct Programs {
     pub layouts: Map<Id, Vec<(u32, u32)>>,
     /// The driver may read these until their code is unloaded.
     linked: Map<Id, Linked>,
-    /// Mirrored pages of managed variables, with the code and the context that each was first found through.
-    managed_pages: Map<u64, [Id; 2]>,
+    /// By address.
+    managed: Map<u64, ManagedVariable>,
+}
+
+struct ManagedVariable {
+    pages: Range<u64>,
+    /// The code and the context that it was first found through.
+    owners: [Id; 2],
+    /// The start of each mirror that was made for it. Its first or last page may be in a neighbour's.
+    mirrors: Vec<u64>,
 }
 
 impl Programs {
@@ -99,13 +108,14 @@ impl Worker {
 
     /// Stops mirroring the managed variables of a module, a library or a context that is about to go.
     pub fn forget_managed_variables(&mut self, owner: Id) {
-        let pages = self.programs.managed_pages.extract_if(|_, owners| owners.contains(&owner));
-        pages.for_each(|(page, _)| self.host.forget_mirror(page));
+        for (_, variable) in self.programs.managed.extract_if(|_, variable| variable.owners.contains(&owner)) {
+            variable.mirrors.into_iter().for_each(|mirror| self.host.forget_mirror(mirror));
+        }
     }
 
-    pub fn list_kernels(&mut self, code: Id) -> Outcome {
+    fn kernel_names(&self, code: Id) -> Outcome<Vec<CString>> {
         let driver = self.driver;
-        let names: Outcome<Vec<_>> = match self.code(code)? {
+        match self.code(code)? {
             Code::Module(module) => {
                 let count = made!(driver, cuModuleGetFunctionCount(_, module))?;
                 let mut all = vec![std::ptr::null_mut(); count as usize];
@@ -122,25 +132,43 @@ impl Worker {
                 }
                 all.into_iter().map(|kernel| made!(driver, cuKernelGetName(_, kernel)).map(owned)).collect()
             }
-        };
-        self.answer(names?)
+        }
     }
 
-    pub fn find_function(&mut self, code: Id, name: &CStr, id: Id) -> Outcome {
-        let driver = self.driver;
-        let function = match self.code(code)? {
-            Code::Module(module) => made!(driver, cuModuleGetFunction(_, module, name.as_ptr()))?,
+    pub fn list_kernels(&mut self, code: Id) -> Outcome {
+        self.answer(self.kernel_names(code)?)
+    }
+
+    /// Loads a kernel into the current context.
+    fn load_function(&self, code: Id, name: &CStr) -> Outcome<CUfunction> {
+        match self.code(code)? {
+            Code::Module(module) => made!(self.driver, cuModuleGetFunction(_, module, name.as_ptr())),
             Code::Library(library) => {
-                let kernel = made!(driver, cuLibraryGetKernel(_, library, name.as_ptr()))?;
-                if id == Id::NONE {
-                    return Ok(());
-                }
-                made!(driver, cuKernelGetFunction(_, kernel))?
+                let kernel = made!(self.driver, cuLibraryGetKernel(_, library, name.as_ptr()))?;
+                made!(self.driver, cuKernelGetFunction(_, kernel))
             }
-        };
+        }
+    }
+
+    pub fn load_kernels(&mut self, code: Id) -> Outcome {
+        // A library may have no code for this GPU, which is an error only for a program that uses it.
+        for name in self.kernel_names(code).unwrap_or_default() {
+            let _ = self.load_function(code, &name);
+        }
+        Ok(())
+    }
+
+    /// Unless the call is `awaited`, the client has the answer already.
+    pub fn find_function(&mut self, code: Id, name: &CStr, id: Id, awaited: bool) -> Outcome {
+        let driver = self.driver;
+        if let (Code::Library(library), Id::NONE) = (self.code(code)?, id) {
+            return made!(driver, cuLibraryGetKernel(_, library, name.as_ptr())).map(|_: CUkernel| ());
+        }
+        let function = self.load_function(code, name)?;
         let params = layout(|index, offset, size| cu!(driver, cuFuncGetParamInfo(function, index, offset, size)))?;
         let attribute = |which| made!(driver, cuFuncGetAttribute(_, which, function)).ok();
-        let info = FunctionInfo { params, attributes: (0..CU_FUNC_ATTRIBUTE_MAX).map(attribute).collect() };
+        let attributes = (0..CU_FUNC_ATTRIBUTE_MAX).map(attribute).collect();
+        let mut info = FunctionInfo { params, attributes, restricts_block: false };
         // Two threads of the client may ask at once.
         if !self.handles.contains(id) {
             self.handles.vacant(Kind::Function, id)?;
@@ -149,6 +177,7 @@ impl Worker {
             self.overhead
                 .note_function(id, info.attributes[CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES as usize].unwrap_or(0) as u64);
         }
+        info.restricts_block = awaited && self.restricts_block(id, &info.params);
         self.answer(info)
     }
 
@@ -162,14 +191,12 @@ impl Worker {
         let mut is_managed = 0u64;
         let _ =
             cu!(driver, cuPointerGetAttribute((&raw mut is_managed).cast(), CU_POINTER_ATTRIBUTE_IS_MANAGED, address));
-        let mut global =
-            Global { address, len_bytes: len as u64, pages: Vec::new(), managed: managed || is_managed != 0 };
+        let pages = crate::host::pages(address, len as u64);
+        let global = Global { address, len_bytes: len as u64, pages, managed: managed || is_managed != 0 };
         if global.managed {
-            let page_bytes = rustix::param::page_size() as u64;
-            for page in crate::host::pages(address, len as u64).step_by(page_bytes as usize) {
-                self.programs.managed_pages.entry(page).or_insert([code, self.current]);
-                global.pages.push((page, page_bytes));
-            }
+            let variable =
+                ManagedVariable { pages: global.pages.clone(), owners: [code, self.current], mirrors: Vec::new() };
+            self.programs.managed.entry(address).or_insert(variable);
         }
         self.answer(global)
     }
@@ -189,13 +216,18 @@ impl Worker {
         Ok(())
     }
 
-    /// Mirrors a page of a managed variable, once the client has a page of its own there, and sends what it holds.
-    pub fn mirror_variable(&mut self, page: u64) -> Outcome {
-        self.programs.managed_pages.get(&page).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    /// Mirrors pages of a managed variable, once the client has pages of its own there, and sends what they hold.
+    pub fn mirror_variable(&mut self, variable: u64, pages: Range<u64>) -> Outcome {
+        let variable = self.programs.managed.get_mut(&variable).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let inside = variable.pages.start <= pages.start && pages.start < pages.end && pages.end <= variable.pages.end;
+        if !inside || !(pages.start | pages.end).is_multiple_of(8) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        variable.mirrors.push(pages.start);
         // SAFETY: the driver maps whole pages of managed memory for the host, and they are forgotten before their code
         // or context goes.
-        unsafe { self.host.mirror(page, rustix::param::page_size() as u64) };
-        self.report_all();
+        unsafe { self.host.mirror(pages.start, pages.end - pages.start) };
+        self.host.send_changes_of(pages.start, &mut self.outbox);
         Ok(())
     }
 }

@@ -98,6 +98,7 @@ impl Worker {
         self.forget_managed_variables(id);
         self.forget_overhead_of(id, context.device);
         context.staging.free(self.driver);
+        self.count_staging();
         self.handles.remove(id);
         self.programs.forget_dead(&self.handles);
         self.current = Id::NONE;

@@ -18,7 +18,7 @@ fn packed(slot: &Slot, extent: [u64; 3]) -> Outcome<Side> {
     Ok(Side::packed(slot.address(), extent))
 }
 
-fn volume(extent: [u64; 3]) -> Outcome<usize> {
+pub fn volume(extent: [u64; 3]) -> Outcome<usize> {
     extent
         .into_iter()
         .try_fold(1usize, |bytes, length| bytes.checked_mul(length as usize))
@@ -72,7 +72,7 @@ impl Worker {
     }
 
     /// Host addresses have been checked.
-    fn issue(&self, stream: CUstream, transfer: &Transfer) -> Outcome {
+    pub fn issue(&self, stream: CUstream, transfer: &Transfer) -> Outcome {
         let Transfer { from, to, extent } = transfer;
         if let ([len, 1, 1], Some(source), Some(target)) = (*extent, from.span(*extent), to.span(*extent)) {
             let (source, target, len) = (source.start, target.start, len as usize);

@@ -19,6 +19,8 @@ use crate::worker::{Call, Worker};
 const BATCH_CALLS: usize = 32;
 /// About a microsecond.
 const PAUSE_LOOKS: usize = 24;
+/// Pinning a staging buffer costs more than filling it, so buffers outlast short pauses.
+const KEEP_STAGING_FOR: Duration = Duration::from_secs(1);
 /// Our client throttles itself far below this.
 const MAX_PARKED_BYTES: usize = 4 << 30;
 
@@ -89,13 +91,26 @@ impl Dispatcher {
             } else {
                 // With all work marked, "no markers" means that the GPU is idle and only the client can wake us.
                 self.worker.mark_all();
-                if !self.worker.progress.is_busy() {
-                    self.worker.free_dead_events();
-                }
-                let nap = (last_active.elapsed() / 32).clamp(Duration::from_micros(20), Duration::from_micros(500));
-                self.bell.sleep(self.worker.gate_timeout(self.worker.progress.is_busy().then_some(nap)));
+                let nap = self.nap_after(last_active.elapsed());
+                self.bell.sleep(self.worker.gate_timeout(nap));
             }
         }
+    }
+
+    /// Does what can wait until the GPU is idle, and gives the longest that the dispatcher may then sleep.
+    fn nap_after(&mut self, quiet: Duration) -> Option<Duration> {
+        if self.worker.progress.is_busy() {
+            return Some((quiet / 32).clamp(Duration::from_micros(20), Duration::from_micros(500)));
+        }
+        self.worker.free_dead_events();
+        if !self.worker.has_spare_staging() {
+            return None;
+        }
+        if quiet < KEEP_STAGING_FOR {
+            return Some(KEEP_STAGING_FOR - quiet);
+        }
+        self.worker.free_spare_staging();
+        None
     }
 
     /// Waits a moment with loads alone. A whole round of the loop is slower to notice anything, and takes more from a
@@ -110,7 +125,7 @@ impl Dispatcher {
     }
 
     fn arrive(&mut self, call: Call) -> Result<(), Malformed> {
-        if call.request.is_fence() {
+        if call.request.is_fence() && !call.route.dry_run {
             self.worker.progress.open.insert(call.ticket);
         }
         if call.request.is_urgent() {

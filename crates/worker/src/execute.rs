@@ -18,6 +18,7 @@ impl Worker {
             let loads = matches!(
                 call.request,
                 Request::LoadCode { .. }
+                    | Request::LoadKernels { .. }
                     | Request::FindFunction { .. }
                     | Request::FindGlobal { .. }
                     | Request::FindReference { .. }
@@ -27,7 +28,10 @@ impl Worker {
         match call.request {
             Request::Hold => stream.releases > 0,
             Request::AwaitStep { step } => self.host.step >= step,
-            _ => (call.route.captured || stream.has_room()) && self.passes_gate(call, Some(stream)),
+            Request::AwaitFence { ticket } => !self.progress.open.contains(&ticket),
+            _ => {
+                (call.route.captured || stream.has_room(self.limits.is_tight())) && self.passes_gate(call, Some(stream))
+            }
         }
     }
 
@@ -39,7 +43,11 @@ impl Worker {
             return self.host.apply(address, &call.bulk);
         }
         self.answer.clear();
-        let result = self.prepare(&call).and_then(|stream| self.make(&mut call, stream, overtakes));
+        self.handles.is_queued_call = !route.reply;
+        let result = self.prepare(&call).and_then(|stream| match route.dry_run {
+            true => self.dry_run(&call),
+            false => self.make(&mut call, stream, overtakes),
+        });
         log::trace!("{} {} -> {}", call.ticket, call.request.name(), result.err().unwrap_or(CUDA_SUCCESS));
 
         if let Err(error) = result {
@@ -51,7 +59,10 @@ impl Worker {
             } else if !route.reply {
                 self.poison(route.context, error, Some(call.request.name()));
             }
-            if self.progress.open.remove(&call.ticket) {
+            // A refused fence still stands for its stream's earlier work, if there is such a stream.
+            let is_open = self.progress.open.contains(&call.ticket);
+            if is_open && self.fence_at_leisure(route.stream, call.ticket).is_err() {
+                self.progress.open.remove(&call.ticket);
                 self.outbox.send(&Notice::Done { tickets: vec![call.ticket] }, &[]);
             }
         }
@@ -74,7 +85,7 @@ impl Worker {
         }
         let raw =
             self.streams.get(&stream).filter(|stream| stream.context == context).ok_or(CUDA_ERROR_INVALID_HANDLE)?.raw;
-        if matches!(call.request, Hold | Release | AwaitStep { .. } | DestroyStream) {
+        if matches!(call.request, Hold | Release | AwaitStep { .. } | AwaitFence { .. } | DestroyStream) {
             return Ok(raw);
         }
         // Work after a refused call would compute from data that was never made.
@@ -91,7 +102,7 @@ impl Worker {
         use Request::*;
         let (ticket, route, bulk) = (call.ticket, call.route, &mut call.bulk);
         match &call.request {
-            Piece(_) | Barrier { .. } | Patch { .. } | AwaitStep { .. } => Ok(()),
+            Piece(_) | Barrier { .. } | Patch { .. } | AwaitStep { .. } | AwaitFence { .. } => Ok(()),
             &Hello { session, base, device_bytes, host_bytes } => self.greet(session, base, device_bytes, host_bytes),
             &Driver { opcode } => self.forward(opcode, stream, bulk),
 
@@ -123,7 +134,8 @@ impl Worker {
             &AvailableMemory { device } => self.available_memory(device),
             &Charge { device, bytes } => self.charge_fixed(device, bytes),
             &Back { device, address, chunk_bytes, count } => self.back(device, address, chunk_bytes, count),
-            &Unback { address, count } => self.unback(address, count),
+            &Unback { address, len_bytes } => self.unback(address, len_bytes),
+            &LocateAddress { address } => self.locate_address(address),
             &CreateMemory { id, len_bytes, properties } => self.create_memory(id, len_bytes, properties),
             &ReleaseMemory { id } => self.release_memory(id),
             &Map { id, address, len_bytes } => self.map(id, address, len_bytes),
@@ -135,10 +147,10 @@ impl Worker {
 
             Export(what) => self.export(what),
             &Withdraw { key } => {
-                self.supervisor.withdraw(key);
+                self.withdraw(key);
                 Ok(())
             }
-            &ImportChunks { key, address, chunk_bytes, count } => self.import_chunks(key, address, chunk_bytes, count),
+            &ImportChunks { key, address, len_bytes } => self.import_chunks(key, address, len_bytes),
             &ImportMemory { key, id } => self.import_memory(key, id),
             &CreateSharedEvent { id, key } => self.create_shared_event(id, key),
             &WaitSharedEvent { id } => self.wait_for_shared_event(stream, id),
@@ -158,10 +170,11 @@ impl Worker {
             LoadCode { id, library, options } => self.load_code(*id, *library, options, bulk),
             &UnloadCode { id } => self.unload_code(id),
             &ListKernels { code } => self.list_kernels(code),
-            FindFunction { code, name, id } => self.find_function(*code, name, *id),
+            FindFunction { code, name, id } => self.find_function(*code, name, *id, route.reply),
             FindGlobal { code, name, managed } => self.find_global(*code, name, *managed),
             FindReference { code, name, id } => self.find_reference(*code, name, *id),
-            &MirrorVariable { page } => self.mirror_variable(page),
+            MirrorVariable { variable, pages } => self.mirror_variable(*variable, pages.clone()),
+            &LoadKernels { code } => self.load_kernels(code),
             CreateLinker { id, options } => self.create_linker(*id, options),
             AddToLinker { id, kind, name, options } => self.add_to_linker(*id, *kind, name.as_deref(), options, bulk),
             &CompleteLinker { id } => self.complete_linker(id),
@@ -179,6 +192,7 @@ impl Worker {
             &HostFunction { callback } => self.host_function(stream, callback),
             AddNode { graph, edges, params } => self.add_node(*graph, edges, params),
             SetNodeParams { exec, node, params } => self.set_node_params(*exec, *node, params),
+            &OutermostGraph { node } => self.answer(self.handles.outermost_owner(node)),
             &GetNodeParams { node } => self.node_params(node).and_then(|params| self.answer(params)),
             &ListNodes { of, which } => self.list_nodes(of, which),
             ChangeEdges { graph, from, to, add } => self.change_edges(*graph, from, to, *add),

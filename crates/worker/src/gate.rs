@@ -78,7 +78,8 @@ enum Needs {
 fn needs(call: &Call) -> Needs {
     use Request::*;
     match call.request {
-        Fence | Hold | AwaitStep { .. } | Barrier { .. } | Hello { .. } | ElapsedTime { .. } => Needs::Nothing,
+        Fence | Hold | AwaitStep { .. } | AwaitFence { .. } | Barrier { .. } => Needs::Nothing,
+        Hello { .. } | ElapsedTime { .. } => Needs::Nothing,
         AskCredit { .. } | ReturnCredit { .. } | AvailableMemory { .. } | Withdraw { .. } => Needs::Nothing,
         CreateStream { .. } | DestroyStream | UnloadCode { .. } => Needs::Nothing,
         Charge { bytes, .. } if bytes <= 0 => Needs::Nothing,
@@ -116,7 +117,7 @@ pub struct Gate {
     short_since: Option<Instant>,
     explained: bool,
     drain: Option<Drain<Id>>,
-    /// Urgent uploads that found the memory away, and the releases that must follow them.
+    /// Urgent calls that found the memory away, and the releases that must follow them.
     deferred: VecDeque<Call>,
 }
 
@@ -228,7 +229,9 @@ impl Worker {
     /// Makes an urgent call, as soon as the memory that it writes is there.
     pub fn execute_urgent(&mut self, call: Call, overtakes: bool) -> Result<(), Malformed> {
         match call.request {
-            Request::Upload { .. } if !self.swap.is_whole() => self.gate.deferred.push_back(call),
+            Request::Upload { .. } | Request::HostNodeDone { .. } if !self.swap.is_whole() => {
+                self.gate.deferred.push_back(call)
+            }
             Request::Release if !self.gate.deferred.is_empty() => self.gate.deferred.push_back(call),
             _ => return self.execute(call, overtakes),
         }
@@ -254,7 +257,7 @@ impl Worker {
         }
 
         let refused = self.gate.refused.take() || !self.gate.deferred.is_empty();
-        let (used, busy) = (self.gate.used.take(), self.progress.is_busy());
+        let (used, busy) = (self.gate.used.take(), self.is_using_gpu());
         if used || refused || busy {
             self.gate.last_work = Some(now);
         }

@@ -12,6 +12,7 @@ use outboard_wire::objects::{Graph, GraphExec, Node};
 use outboard_wire::request::{Edges, NodeList};
 use outboard_wire::{Id, Kind};
 
+use crate::host_nodes::{HostNodeOrder, host_node_order};
 use crate::worker::{Outcome, Worker};
 
 /// Edges in the driver's form.
@@ -145,7 +146,12 @@ impl Worker {
             (self.handles.get::<Graph>(graph)?, CUDA_GRAPH_INSTANTIATE_PARAMS { flags, ..Default::default() });
         let exec = made!(self.driver, cuGraphInstantiateWithParams(_, raw, &raw mut params));
         let at_fault = self.handles.found::<Node>(params.hErrNode_out, graph);
-        self.answer((at_fault, params.result_out))?;
+        let order = match exec.is_ok() && self.host_nodes.exist {
+            true => host_node_order(self.driver, raw).unwrap_or(HostNodeOrder::Parallel),
+            false => HostNodeOrder::NoHostNodes,
+        };
+        self.host_nodes.any_parallel |= order == HostNodeOrder::Parallel;
+        self.answer((at_fault, params.result_out, order != HostNodeOrder::NoHostNodes))?;
         self.handles.insert(id, exec? as usize, Default::default());
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 
 use outboard_abi::cuda::*;
+use outboard_wire::control::Versions;
 use outboard_wire::shapes::{DeviceInfo, Welcome};
 
 use crate::GrantedDevice;
@@ -20,14 +21,15 @@ impl Worker {
         let devices = self.grant.devices.iter().map(|device| self.describe(device)).collect::<Outcome<Vec<_>>>()?;
         self.memory.learn(&devices);
         let kernel_module = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
-        let driver_build =
-            format!("{} {}", env!("CARGO_PKG_VERSION"), kernel_module.lines().next().unwrap_or_default());
+        // Clients keep answers under this name, so it holds all that could change their meaning or their layout.
+        let driver_build = format!("{} {}", Versions::ours(), kernel_module.lines().next().unwrap_or_default());
         let cached = self.cache.as_ref().map(|cache| cache.pieces.samples());
         self.answer(Welcome {
             driver_version: made!(self.driver, cuDriverGetVersion(_))?,
             driver_build,
             devices,
             cached,
+            max_handles: self.grant.max_handles,
         })
     }
 

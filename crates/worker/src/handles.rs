@@ -24,6 +24,8 @@ pub struct Handles {
     limit: usize,
     /// Whether the limit has refused a call that has not been explained yet.
     pub refused: Cell<bool>,
+    /// Whether nobody waits for the call being made, so that refusing it would lose its context.
+    pub is_queued_call: bool,
 }
 
 impl Handles {
@@ -33,7 +35,9 @@ impl Handles {
 
     /// Comes before each call that makes an object.
     pub fn check_room(&self) -> Outcome {
-        self.refused.set(self.entries.len() >= self.limit);
+        // Our client waits for each new object once it has half the limit, so it never passes this allowance.
+        let allowance = if self.is_queued_call { self.limit / 2 } else { 0 };
+        self.refused.set(self.entries.len() >= self.limit + allowance);
         if self.refused.get() { Err(CUDA_ERROR_OUT_OF_MEMORY) } else { Ok(()) }
     }
 
@@ -93,6 +97,12 @@ impl Handles {
 
     pub fn owner(&self, id: Id) -> Id {
         self.entries.get(&id).map_or(Id::NONE, |entry| entry.owners[0])
+    }
+
+    /// The last in the chain of an object's owners.
+    pub fn outermost_owner(&self, id: Id) -> Id {
+        let chain = std::iter::successors(Some(id), |id| self.owner(*id).some());
+        chain.take(self.entries.len()).last().unwrap_or(id)
     }
 
     /// Forgets an object and all that it owns.

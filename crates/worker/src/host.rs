@@ -99,15 +99,26 @@ impl Host {
 
     /// Sends what the GPU has changed in mirrors of up to `max_bytes`.
     pub fn send_changes(&mut self, max_bytes: usize, outbox: &mut Outbox) {
-        let mut patch = Vec::new();
         for (&address, twin) in self.mirrors.iter_mut().filter(|(_, twin)| twin.len_bytes() <= max_bytes) {
-            for words in twin.pieces() {
-                twin.diff(words, &mut patch);
-                if !patch.is_empty() {
-                    outbox.send(&Notice::Patch { address }, &patch);
-                    patch.clear();
-                }
-            }
+            send_patches(address, twin, outbox);
+        }
+    }
+
+    /// Sends what the GPU has changed in one mirror.
+    pub fn send_changes_of(&mut self, address: u64, outbox: &mut Outbox) {
+        if let Some(twin) = self.mirrors.get_mut(&address) {
+            send_patches(address, twin, outbox);
+        }
+    }
+}
+
+fn send_patches(address: u64, twin: &mut Twin, outbox: &mut Outbox) {
+    let mut patch = Vec::new();
+    for words in twin.pieces() {
+        twin.diff(words, &mut patch);
+        if !patch.is_empty() {
+            outbox.send(&Notice::Patch { address }, &patch);
+            patch.clear();
         }
     }
 }

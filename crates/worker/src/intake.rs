@@ -83,7 +83,10 @@ impl Intake {
             frame::open(frame.len_bytes(), read, &mut self.scratch)?;
         let bulk_bytes = frame.len_bytes() - bulk_at;
         let Request::Piece(piece) = request else {
-            let direct = matches!(request, Request::Upload { .. }) && self.bulk.is_empty();
+            let direct = matches!(request, Request::Upload { .. })
+                && self.bulk.is_empty()
+                && !route.dry_run
+                && !worker.limits.is_tight();
             let mut staged = direct.then(|| worker.stage(route.context, bulk_bytes).ok()).flatten();
             match &mut staged {
                 Some(slot) => frame.read(bulk_at, slot.bytes_mut()),

@@ -71,8 +71,12 @@ impl Worker {
     }
 
     pub fn launch(&mut self, stream: CUstream, launch: &Launch, bytes: &[u8]) -> Outcome {
-        let function = self.handles.get::<Function>(launch.function)?;
         self.pay_for_stacks(launch.function)?;
+        self.issue_launch(stream, launch, bytes)
+    }
+
+    pub fn issue_launch(&self, stream: CUstream, launch: &Launch, bytes: &[u8]) -> Outcome {
+        let function = self.handles.get::<Function>(launch.function)?;
         let mut params = self.params(launch, bytes)?;
         let (list, extra) = params.raw();
         if launch.attributes.is_empty() {

@@ -106,6 +106,18 @@ impl Memory {
         self.pieces.get(&piece).copied().ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 
+    /// The chunks that make up a range, in order.
+    pub fn chunks_in(&self, address: u64, len_bytes: u64) -> Outcome<Vec<Piece>> {
+        self.check(address, len_bytes)?;
+        let mut chunks = Vec::new();
+        let mut next = address;
+        while next < address + len_bytes {
+            chunks.push(Piece::Chunk(next));
+            next += self.physical(Piece::Chunk(next))?.len_bytes;
+        }
+        Ok(chunks)
+    }
+
     /// What can be evicted from a device, the smallest last.
     pub fn movable(&self, device: u32) -> Vec<Piece> {
         let mut pieces = Vec::from_iter(self.pieces.iter().filter(|(_, physical)| physical.is_movable(device)));
@@ -203,15 +215,10 @@ impl Worker {
     pub fn back(&mut self, device: u32, address: u64, chunk_bytes: u64, count: u32) -> Outcome {
         // Any allocation may be shared with another process later.
         let exportable = self.memory.account(device)?.exportable;
-        let properties = MemoryProperties {
-            location_type: CU_MEM_LOCATION_TYPE_DEVICE,
-            location_id: device as i32,
-            handle_types: if exportable { CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR } else { CU_MEM_HANDLE_TYPE_NONE },
-            compression: 0,
-            rdma: 0,
-            usage: 0,
-        };
-        self.map_chunks(device, address, chunk_bytes, count, |worker| worker.create_physical(chunk_bytes, properties))
+        let handle_types = if exportable { CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR } else { CU_MEM_HANDLE_TYPE_NONE };
+        let properties = MemoryProperties::on_device(device, handle_types);
+        let len_bytes = chunk_bytes.saturating_mul(count.into());
+        self.map_chunks(device, address, len_bytes, |worker| worker.create_physical(chunk_bytes, properties))
     }
 
     /// Maps chunks in a row, for a device and all that can reach it. On failure, leaves none.
@@ -219,37 +226,42 @@ impl Worker {
         &mut self,
         device: u32,
         address: u64,
-        chunk_bytes: u64,
-        count: u32,
+        len_bytes: u64,
         mut next: impl FnMut(&mut Worker) -> Outcome<Physical>,
     ) -> Outcome {
-        let len_bytes = chunk_bytes.saturating_mul(count.into());
         self.memory.check(address, len_bytes)?;
         let access = Vec::from_iter(self.memory.account(device)?.reached_by.iter().map(|device| {
             let location = CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, *device as i32);
             Raw(CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE })
         }));
-        let mut mapped = 0;
-        let all = (0..u64::from(count)).try_for_each(|index| {
-            let (chunk, at) = (next(self)?, address + index * chunk_bytes);
-            let map = self.map_piece(Piece::Chunk(at), chunk, at, chunk_bytes);
-            map.inspect_err(|_| _ = self.release_physical(Piece::Chunk(at), chunk))?;
-            self.memory.pieces.insert(Piece::Chunk(at), chunk);
-            mapped += 1;
-            Ok(())
-        });
-        all.and_then(|()| self.set_access(address, len_bytes, &access))
-            .inspect_err(|_| _ = self.unback(address, mapped))
+        let mut mapped_bytes = 0;
+        let mut map_all = || {
+            while mapped_bytes < len_bytes {
+                let chunk = next(self)?;
+                let at = address + mapped_bytes;
+                let mapped = match (1..=len_bytes - mapped_bytes).contains(&chunk.len_bytes) {
+                    true => self.map_piece(Piece::Chunk(at), chunk, at, chunk.len_bytes),
+                    false => Err(CUDA_ERROR_INVALID_VALUE),
+                };
+                mapped.inspect_err(|_| _ = self.release_physical(Piece::Chunk(at), chunk))?;
+                self.memory.pieces.insert(Piece::Chunk(at), chunk);
+                mapped_bytes += chunk.len_bytes;
+            }
+            self.set_access(address, len_bytes, &access)
+        };
+        map_all().inspect_err(|_| _ = self.unback(address, mapped_bytes))
     }
 
     /// No work uses the chunks any more: unmapping does not wait for it.
-    pub fn unback(&mut self, mut address: u64, count: u32) -> Outcome {
-        for _ in 0..count {
-            let len_bytes = self.memory.physical(Piece::Chunk(address))?.len_bytes;
-            self.release(Piece::Chunk(address))?;
-            address += len_bytes;
-        }
-        Ok(())
+    pub fn unback(&mut self, address: u64, len_bytes: u64) -> Outcome {
+        self.memory.chunks_in(address, len_bytes)?.into_iter().try_for_each(|chunk| self.release(chunk))
+    }
+
+    /// Describes device memory that the driver has placed by itself.
+    pub fn locate_address(&mut self, address: u64) -> Outcome {
+        let (mut start, mut len_bytes) = (0, 0);
+        cu!(self.driver, cuMemGetAddressRange_v2(&raw mut start, &raw mut len_bytes, address))?;
+        self.answer((start, len_bytes as u64))
     }
 
     fn release(&mut self, piece: Piece) -> Outcome {

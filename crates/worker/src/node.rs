@@ -93,9 +93,18 @@ impl Worker {
         with(&mut node)
     }
 
+    /// Accounts for what a node will need when its graph runs.
+    fn admit_node(&mut self, wanted: &NodeParams) -> Outcome {
+        self.host_nodes.exist |= matches!(wanted, NodeParams::Host { .. });
+        match wanted {
+            NodeParams::Kernel { launch, .. } if self.current != Id::NONE => self.pay_for_stacks(launch.function),
+            _ => Ok(()),
+        }
+    }
+
     pub fn add_node(&mut self, graph: Id, edges: &Edges, wanted: &NodeParams) -> Outcome {
         self.handles.check_room()?;
-        self.host_nodes.exist |= matches!(wanted, NodeParams::Host { .. });
+        self.admit_node(wanted)?;
         let (raw, mut edges) = (self.handles.get::<Graph>(graph)?, self.raw_edges(edges)?);
         let (after, data, count) = edges.raw();
         let (node, bodies) = self.with_params(wanted, |params| {
@@ -113,7 +122,7 @@ impl Worker {
     }
 
     pub fn set_node_params(&mut self, exec: Id, node: Id, wanted: &NodeParams) -> Outcome {
-        self.host_nodes.exist |= matches!(wanted, NodeParams::Host { .. });
+        self.admit_node(wanted)?;
         if matches!(wanted, NodeParams::MovedChild { .. }) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }

@@ -1,17 +1,29 @@
 //! Memory and events shared with the tenant's other processes. They travel as parcels through the server, so no
 //! handle that a client holds means anything to another tenant's driver.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
 use outboard_wire::request::Export;
+use outboard_wire::{Id, frame};
+use serde::{Deserialize, Serialize};
 
 use crate::memory::{Physical, Piece};
 use crate::worker::{Outcome, Worker};
 use crate::{Parcel, ParcelKey};
 
 const FILE: CUmemAllocationHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+/// The most descriptors that the server takes in one parcel.
+const PARCEL_FILES: usize = 200;
+
+/// What travels with the descriptors of some memory.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    lens_bytes: Vec<u64>,
+    /// The parcel with the chunks that follow.
+    next: Option<ParcelKey>,
+}
 
 impl Worker {
     fn export_file(&self, physical: Physical) -> Outcome<OwnedFd> {
@@ -28,33 +40,61 @@ impl Worker {
     }
 
     pub fn export(&mut self, what: &Export) -> Outcome {
-        let mut parcel = Parcel { files: Vec::new(), note: Vec::new() };
-        match *what {
-            Export::Chunks { mut address, count } => {
-                for _ in 0..count {
-                    let chunk = self.fix(Piece::Chunk(address))?;
-                    parcel.files.push(self.export_file(chunk)?);
-                    address += chunk.len_bytes;
-                }
-            }
-            Export::Memory(id) => {
-                let memory = self.fix(Piece::Created(id))?;
-                parcel.files.push(self.export_file(memory)?);
-            }
+        let pieces = match *what {
+            Export::Chunks { address, len_bytes } => self.memory.chunks_in(address, len_bytes)?,
+            Export::Memory(id) => vec![Piece::Created(id)],
             Export::Event(id) => return self.export_event(id).and_then(|key| self.answer(key)),
+        };
+        // The last parcel goes first, so that each can name the next.
+        let mut first = None;
+        for pieces in pieces.chunks(PARCEL_FILES).rev() {
+            let key =
+                self.publish(pieces, first).inspect_err(|_| first.into_iter().for_each(|key| self.withdraw(key)))?;
+            self.next_parcels.extend(first.map(|next| (key, next)));
+            first = Some(key);
         }
-        let key = self.supervisor.publish(parcel).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-        self.answer(key)
+        self.answer(first.ok_or(CUDA_ERROR_INVALID_VALUE)?)
+    }
+
+    fn publish(&mut self, pieces: &[Piece], next: Option<ParcelKey>) -> Outcome<ParcelKey> {
+        let mut parcel = Parcel { files: Vec::new(), note: Vec::new() };
+        let mut note = Note { lens_bytes: Vec::new(), next };
+        for piece in pieces {
+            let physical = self.fix(*piece)?;
+            parcel.files.push(self.export_file(physical)?);
+            note.lens_bytes.push(physical.len_bytes);
+        }
+        frame::encode(&note, &mut parcel.note);
+        self.supervisor.publish(parcel).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
+    }
+
+    /// Takes back a parcel, and those that continue it.
+    pub fn withdraw(&mut self, key: ParcelKey) {
+        let mut next = Some(key);
+        while let Some(key) = next {
+            self.supervisor.withdraw(key);
+            next = self.next_parcels.remove(&key);
+        }
     }
 
     pub fn fetch(&mut self, key: ParcelKey) -> Outcome<Parcel> {
         self.supervisor.fetch(key).ok_or(CUDA_ERROR_NOT_FOUND)
     }
 
-    pub fn import_chunks(&mut self, key: ParcelKey, address: u64, chunk_bytes: u64, count: u32) -> Outcome {
-        let parcel = self.fetch(key)?;
-        let (mut files, device) = (parcel.files.iter(), self.context(self.current)?.device);
-        self.map_chunks(device, address, chunk_bytes, count, |worker| worker.import_file(files.next(), chunk_bytes))
+    pub fn import_chunks(&mut self, key: ParcelKey, address: u64, len_bytes: u64) -> Outcome {
+        let device = self.context(self.current)?.device;
+        let mut next = Some(key);
+        let mut chunks = VecDeque::new();
+        self.map_chunks(device, address, len_bytes, |worker| {
+            if chunks.is_empty() {
+                let parcel = worker.fetch(next.ok_or(CUDA_ERROR_INVALID_VALUE)?)?;
+                let note: Note = frame::decode(&mut &parcel.note[..]).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+                chunks.extend(parcel.files.into_iter().zip(note.lens_bytes));
+                next = note.next;
+            }
+            let (file, len_bytes) = chunks.pop_front().ok_or(CUDA_ERROR_INVALID_VALUE)?;
+            worker.import_file(Some(&file), len_bytes)
+        })
     }
 
     pub fn import_memory(&mut self, key: ParcelKey, id: Id) -> Outcome {

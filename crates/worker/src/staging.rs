@@ -5,10 +5,14 @@ use outboard_wire::Id;
 use outboard_wire::frame::PIECE_BYTES;
 
 use crate::Driver;
+use crate::context::Context;
 use crate::worker::{Outcome, Worker};
 
 /// Each is carved from blocks of [`PIECE_BYTES`], since pinning costs much more than a small copy.
 const SIZES: [usize; 4] = [1 << 10, 16 << 10, 128 << 10, PIECE_BYTES];
+const WHOLE_BLOCK: usize = SIZES.len() - 1;
+/// A context may always have one block of each size, so that a tenant at its limit can still copy.
+const UNCOUNTED_BLOCKS: usize = SIZES.len();
 
 /// The only way to its part of a block. It must go back to its pool, or be forgotten, before the pool is freed.
 pub struct Slot {
@@ -37,7 +41,7 @@ impl Slot {
     }
 }
 
-/// One context's buffers. The bounds on each stream's work bound it too.
+/// One context's buffers.
 #[derive(Default)]
 pub struct Staging {
     blocks: Vec<*mut std::ffi::c_void>,
@@ -52,6 +56,16 @@ impl Staging {
     pub fn free(self, driver: &Driver) {
         self.blocks.into_iter().for_each(|block| _ = cu!(driver, cuMemFreeHost(block)));
     }
+
+    /// The bytes that count against the tenant's limit on host memory.
+    fn counted_bytes(&self) -> u64 {
+        (self.blocks.len().saturating_sub(UNCOUNTED_BLOCKS) * PIECE_BYTES) as u64
+    }
+
+    /// Whether some block could be freed. Only slots that are a whole block are given back.
+    fn has_spare(&self) -> bool {
+        self.counted_bytes() > 0 && !self.free[WHOLE_BLOCK].is_empty()
+    }
 }
 
 impl Worker {
@@ -64,8 +78,34 @@ impl Worker {
             staging.blocks.push(block);
             let slots = (0..PIECE_BYTES).step_by(SIZES[size]).map(|offset| block.cast::<u8>().wrapping_add(offset));
             staging.free[size].extend(slots);
+            self.count_staging();
         }
         let start = self.context(context)?.staging.free[size].pop().ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
         Ok(Slot { start, len_bytes, size })
+    }
+
+    pub fn has_spare_staging(&self) -> bool {
+        self.contexts.values().any(|context| context.staging.has_spare())
+    }
+
+    /// Only while the GPU is idle, since freeing pinned memory waits for it.
+    pub fn free_spare_staging(&mut self) {
+        for id in Vec::from_iter(self.contexts.keys().copied()) {
+            let entered = self.enter(id);
+            let (Ok(()), Some(Context { staging, .. })) = (entered, self.contexts.get_mut(&id)) else { continue };
+            while staging.has_spare() {
+                let Some(block) = staging.free[WHOLE_BLOCK].pop() else { break };
+                staging.blocks.retain(|other| other.cast() != block);
+                let _ = cu!(self.driver, cuMemFreeHost(block.cast()));
+            }
+        }
+        // SAFETY: always safe to call. It gives the kernel the pages of uploads that had waited on the heap.
+        unsafe { libc::malloc_trim(0) };
+        self.count_staging();
+    }
+
+    /// Tells the server how much staging there is now.
+    pub fn count_staging(&mut self) {
+        self.hold_staging_memory(self.contexts.values().map(|context| context.staging.counted_bytes()).sum());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
+use outboard_wire::frame::{PIECE_BYTES, Raw};
 use outboard_wire::objects::Event;
 use outboard_wire::{Id, Kind};
 
@@ -44,8 +44,10 @@ impl Stream {
     }
 
     /// Unmarked work does not count: only a marker can tell that it has ended.
-    pub fn has_room(&self) -> bool {
-        self.markers.is_empty() || !self.in_driver.reaches(&MAX_IN_DRIVER)
+    /// While host memory is `tight`, a stream uses one staging block at a time.
+    pub fn has_room(&self, tight: bool) -> bool {
+        let staged_bytes = if tight { PIECE_BYTES } else { MAX_IN_DRIVER.staged_bytes };
+        self.markers.is_empty() || !self.in_driver.reaches(&Load { staged_bytes, ..MAX_IN_DRIVER })
     }
 }
 

@@ -142,7 +142,7 @@ impl Worker {
         let most_bytes = if self.gate.terms.host_bytes.is_some() { THROUGH_HOST_BYTES } else { UNDER_WAY_BYTES };
         let started = match self.gate.terms.gate {
             _ if self.swap.under_way_bytes(device) >= most_bytes => false,
-            Position::Evict => !self.progress.is_busy() && self.start_out(device)?,
+            Position::Evict => !self.is_using_gpu() && self.start_out(device)?,
             _ => {
                 self.swap.next_out.clear();
                 self.start_in(device)?

@@ -29,7 +29,7 @@ use crate::shared_event::SharedEvents;
 use crate::staging::Slot;
 use crate::stream::Stream;
 use crate::swap::Swap;
-use crate::{Driver, Grant, Supervisor};
+use crate::{Driver, Grant, ParcelKey, Supervisor};
 
 pub type Outcome<T = ()> = Result<T, CUresult>;
 
@@ -66,6 +66,8 @@ pub struct Worker {
     pub linkers: Map<Id, Jit>,
     pub host_nodes: HostNodes,
     pub shared_events: SharedEvents,
+    /// For an export that takes several parcels, the one that follows each.
+    pub next_parcels: Map<ParcelKey, ParcelKey>,
     /// The answer to the call being made.
     pub answer: Vec<u8>,
 }
@@ -103,6 +105,7 @@ impl Worker {
             linkers: Map::default(),
             host_nodes: HostNodes::default(),
             shared_events: SharedEvents::default(),
+            next_parcels: Map::default(),
             answer: Vec::new(),
         })
     }

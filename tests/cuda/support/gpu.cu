@@ -143,3 +143,31 @@ Gate::Gate(cudaStream_t stream) {
   };
   MUST(cudaLaunchHostFunc(stream, hold, opened));
 }
+
+KernelGate::KernelGate() { load_kernels(); }
+
+void KernelGate::close(cudaStream_t stream) {
+  await_kernel<<<1, 1, 0, stream>>>(words, words + 1, words + 2);
+  TRUE(eventually([&] { return *(volatile int *)words; }));
+}
+
+void KernelGate::open_and_finish() {
+  *(volatile int *)(words + 1) = 1;
+  OK(cudaDeviceSynchronize());
+  int opened_in_time = words[2];
+  EQ(opened_in_time, 1);
+}
+
+cudaLibrary_t load_ptx(const std::string &body) {
+  MUST(cudaFree(nullptr));
+  // A library may read its text until it is unloaded.
+  auto text = new std::string(".version 8.0\n.target sm_75\n.address_size 64\n" + body + "\n");
+  return GET(cudaLibrary_t, cudaLibraryLoadData(&out, text->c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+}
+
+size_t fill_card_but(size_t bytes) {
+  size_t free = free_bytes();
+  size_t left = bytes < free / 2 ? bytes : free / 2;
+  GET(void *, cudaMalloc(&out, (free - left) / (2 * MiB) * (2 * MiB)));
+  return free_bytes();
+}

@@ -114,3 +114,21 @@ class Gate {
  private:
   std::atomic<bool> *opened = new std::atomic<bool>(false);
 };
+
+// Holds a stream with a running kernel, of which the driver cannot know that it waits for the program.
+class KernelGate {
+ public:
+  KernelGate();
+  void close(cudaStream_t stream);
+  // Opens it, waits for the device, and checks that the kernel had not run out of patience.
+  void open_and_finish();
+
+ private:
+  // Whether the kernel has started, whether it may end, and what it saw.
+  int *words = pinned(3, cudaHostAllocMapped);
+};
+
+// Loads PTX, to which it adds the header, as a library.
+cudaLibrary_t load_ptx(const std::string &body);
+// Takes the card's memory but for `bytes`, or for half if the card is small. Returns what is left.
+size_t fill_card_but(size_t bytes);

@@ -28,7 +28,17 @@ impl Client {
             }
             _ => {}
         }
-        let (target, subject) = (function.context.target().writing(id), function.fingerprint);
+        // Only a setting that could make a parked launch invalid has to wait behind it.
+        let may_invalidate = match knob {
+            Knob::Attribute(which @ CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) => {
+                (0..function.attribute(which).unwrap_or(0)).contains(&value)
+            }
+            Knob::Attribute(which) => which > CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+            Knob::CacheConfig | Knob::SharedBanks => false,
+        };
+        let subject = function.fingerprint;
+        let target = function.context.target();
+        let target = if may_invalidate { target.writing(id) } else { target.reading(id) };
         let call = match knob {
             Knob::Attribute(which) => remote::cuFuncSetAttribute(id, which, value),
             Knob::CacheConfig => remote::cuFuncSetCacheConfig(id, value as u32),

@@ -76,7 +76,7 @@ pub fn param_count(handle: Id, out: &mut usize) -> Outcome {
 }
 
 pub fn is_loaded(out: &mut CUfunctionLoadingState, handle: Id) -> Outcome {
-    let loaded = !lock()?.code.function(handle)?.attributes.is_empty();
+    let loaded = !lock()?.code.function(handle)?.attributes.is_empty() || super::eager::is_wanted();
     *out = if loaded { CU_FUNCTION_LOADING_STATE_LOADED } else { CU_FUNCTION_LOADING_STATE_UNLOADED };
     Ok(())
 }

@@ -14,6 +14,7 @@ use super::{Fingerprint, fingerprint, fingerprint_of_bytes};
 use crate::device::Device;
 use crate::errors::say_once;
 use crate::prelude::{CUDA_ERROR_FILE_NOT_FOUND, CUDA_ERROR_INVALID_IMAGE, Items, Outcome, require};
+use crate::session::addresses::is_readable;
 
 /// An image as the program has it.
 pub struct Found<'a> {
@@ -81,12 +82,6 @@ impl<'a> Image<'a> {
     }
 }
 
-/// Whether a page can be read. The kernel reads it for us, so a bad address is an error and not a crash.
-fn readable(page: u64) -> bool {
-    // SAFETY: the kernel copies in a signal set, then refuses the invalid operation and changes nothing.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, page, 0, 8) == 0 || *libc::__errno_location() != libc::EFAULT }
-}
-
 /// The program's bytes, if they are all mapped, and readable at both ends.
 fn bytes<'a>(address: u64, len_bytes: usize) -> Option<&'a [u8]> {
     let page_of = |address: u64| address & !(rustix::param::page_size() as u64 - 1);
@@ -94,8 +89,7 @@ fn bytes<'a>(address: u64, len_bytes: usize) -> Option<&'a [u8]> {
     let (first_page, last_page) = (page_of(address), page_of(last));
     // SAFETY: an asynchronous `msync` only checks that the range is mapped.
     let mapped = || unsafe { mm::msync(first_page as _, (last - first_page + 1) as usize, MsyncFlags::ASYNC) }.is_ok();
-    let whole =
-        first_page != 0 && readable(first_page) && (first_page == last_page || (mapped() && readable(last_page)));
+    let whole = is_readable(first_page) && (first_page == last_page || (mapped() && is_readable(last_page)));
     whole.then(|| Items::at(address).bytes(len_bytes))
 }
 

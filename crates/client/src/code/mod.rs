@@ -4,6 +4,7 @@
 //! uses it. The worker knows only code and functions: what is set on a kernel is set on each of its functions.
 
 pub mod attributes;
+mod eager;
 pub mod function;
 mod image;
 mod jit;
@@ -11,6 +12,7 @@ pub mod library;
 pub mod linker;
 pub mod module;
 pub mod stepwise;
+mod variables;
 
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
@@ -49,6 +51,8 @@ pub struct Code {
     context: Option<&'static Context>,
     fingerprint: Fingerprint,
     contents: Contents,
+    /// What its variables take of the device in each context, if that is enough to count.
+    variable_bytes: u64,
     /// The sessions that have it, and what the others would need to load it.
     loaded: Vec<usize>,
     source: Option<Arc<(Image<'static>, jit::Options)>>,
@@ -71,6 +75,8 @@ pub struct Function {
     pub context: &'static Context,
     /// Empty until the worker has it.
     attributes: Vec<Option<i32>>,
+    /// Whether the driver refuses some blocks that the attributes allow.
+    pub restricts_block: bool,
     /// All that is set, and whether it was set on the function itself.
     settings: Vec<(Setting, bool)>,
     unset: Fingerprint,
@@ -94,6 +100,8 @@ pub struct Programs {
     views: Map<Id, (Id, &'static Context)>,
     /// By code, context and name.
     variables: Map<(Id, Id, CString), Global>,
+    /// What has been paid for variables, by code and context.
+    paid: Map<(Id, Id), (&'static Context, u64)>,
     linkers: Map<Id, linker::Linker>,
     /// Kept so that a launch allocates nothing.
     pub params: Vec<u8>,
@@ -161,7 +169,7 @@ impl Client {
         let target = Target { reusable: true, ..target.writing(id) };
         let request = Request::LoadCode { id, library, options: options.wanted.clone() };
         let known = self.memo.recall(("load", image.fingerprint, library, target.session.models()));
-        if known.is_ok() && !options.wants_report() {
+        if known.is_ok() && !options.wants_report() && !self.is_short_of_memory(target.session) {
             return self.submit(target, &request, &image.bytes, true);
         }
         let reply = self.exchange(target, &request, &image.bytes)?;
@@ -182,17 +190,25 @@ impl Client {
         let session = context.or(current().ok()).map_or(process.device(0)?.session, |context| context.session);
         let image = self.unlocked(|| Image::for_devices(found, &process.devices, options))?;
         let id = self.new_id(Kind::Code, session);
-        self.send_image(context.map_or(session.target(), Context::target), id, &image, options)?;
+        let variable_bytes = self.variable_bytes(&image)?;
+        if let Some(context) = context {
+            self.pay_for_variables(id, context, variable_bytes)?;
+        }
+        let sent = self.send_image(context.map_or(session.target(), Context::target), id, &image, options);
+        sent.inspect_err(|_| _ = self.refund_variables(|code, _| code == id))?;
         let (fingerprint, contents, loaded) = (image.fingerprint, image.contents.clone(), vec![session.number]);
         let travels = context.is_none() && process.sessions.len() > 1;
         let source = travels.then(|| Arc::new((image.into_owned(), options.without_report())));
-        self.code.code.insert(id, Code { context, fingerprint, contents, loaded, source, kernels: Map::default() });
-        Ok(id)
+        let kernels = Map::default();
+        self.code.code.insert(id, Code { context, fingerprint, contents, variable_bytes, loaded, source, kernels });
+        self.load_eagerly(id).map(|()| id)
     }
 
-    /// Loads a library on a further server, the first time that it is used there.
-    fn load_on(&mut self, id: Id, session: &'static Session) -> Outcome {
-        let code = self.code.code(id)?;
+    /// Readies code for use in a context. A library is loaded on a further server when it is first used there.
+    fn load_on(&mut self, id: Id, context: &'static Context) -> Outcome {
+        let variable_bytes = self.code.code(id)?.variable_bytes;
+        self.pay_for_variables(id, context, variable_bytes)?;
+        let (code, session) = (self.code.code(id)?, context.session);
         if code.loaded.contains(&session.number) {
             return Ok(());
         }
@@ -209,7 +225,7 @@ impl Client {
         let sessions =
             Vec::from_iter(process()?.sessions.iter().copied().filter(|session| loaded.contains(&session.number)));
         // The driver would wait for the GPU here, and the worker must not.
-        sessions.iter().try_for_each(|session| self.order_after(Scope::Session(session)))?;
+        sessions.iter().try_for_each(|session| self.wait_if_visible(Scope::Session(session)))?;
         self.drop_regions(|region| region.source == Source::Variables(id))?;
         for (_, variable) in Vec::from_iter(self.code.variables.extract_if(|(code, ..), _| *code == id)) {
             self.memory.allocations.remove(&variable.address);
@@ -218,7 +234,8 @@ impl Client {
         self.code.forget(id);
         sessions.into_iter().try_for_each(|session| {
             self.send(context.map_or(session.target(), Context::target).writing(id), &Request::UnloadCode { id }, &[])
-        })
+        })?;
+        self.refund_variables(|code, _| code == id)
     }
 
     /// The record of a name in some code, which nobody has checked yet if it is new.
@@ -264,6 +281,7 @@ impl Client {
                 kernel,
                 context,
                 attributes: Vec::new(),
+                restricts_block: false,
                 settings: Vec::new(),
                 unset,
                 fingerprint: unset,
@@ -290,22 +308,24 @@ impl Client {
     fn find_function(&mut self, id: Id, kernel: Id, context: &'static Context, unset: Fingerprint) -> Outcome {
         let Kernel { code, name, .. } = self.code.kernel(kernel)?;
         let (code, name) = (*code, name.clone());
-        self.load_on(code, context.session)?;
+        self.load_on(code, context)?;
+        let may_fail = self.is_short_of_memory(context.session) || !self.has_handles_to_spare(context.session);
         let answer = self.remember(
             ("function", unset),
-            Effect::Finds,
+            if may_fail { Effect::FindsOrFails } else { Effect::Finds },
             context.target().reading(code).writing(id),
             &Request::FindFunction { code, name, id },
             &[],
         );
         let contents = &self.code.code(code)?.contents;
-        let FunctionInfo { params, attributes } =
+        let FunctionInfo { params, attributes, restricts_block } =
             decode(&mut &answer.map_err(|error| explain(error, contents, context.session))?[..])?;
         let function = self.code.function(id)?;
         if !function.attributes.is_empty() {
             return Ok(());
         }
         function.attributes = attributes;
+        function.restricts_block = restricts_block;
         let kernel = self.code.kernel(kernel)?;
         kernel.params = Some(params);
         let inherited = Vec::from_iter(
@@ -318,7 +338,7 @@ impl Client {
     fn variable(&mut self, code: Id, context: &'static Context, name: &CStr, managed: bool) -> Outcome<(u64, usize)> {
         let key = (code, context.id, name.to_owned());
         if !self.code.variables.contains_key(&key) {
-            self.load_on(code, context.session)?;
+            self.load_on(code, context)?;
             let found = self.ask::<Global>(
                 context.target().writing(code),
                 &Request::FindGlobal { code, name: name.into(), managed },

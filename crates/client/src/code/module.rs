@@ -8,8 +8,7 @@ use super::{give_variable, image};
 use crate::prelude::*;
 
 pub fn loading_mode(out: &mut CUmoduleLoadingMode) -> Outcome {
-    let eager = std::env::var("CUDA_MODULE_LOADING").is_ok_and(|mode| mode == "EAGER");
-    *out = if eager { CU_MODULE_EAGER_LOADING } else { CU_MODULE_LAZY_LOADING };
+    *out = if super::eager::is_wanted() { CU_MODULE_EAGER_LOADING } else { CU_MODULE_LAZY_LOADING };
     Ok(())
 }
 
@@ -77,7 +76,7 @@ pub fn global(address: Option<&mut u64>, len_bytes: Option<&mut usize>, handle: 
 fn reference(out: &mut Id, handle: Id, name: &CStr, kind: Kind) -> Outcome {
     let mut client = lock()?;
     let (code, context) = client.module(handle)?;
-    client.load_on(code, context.session)?;
+    client.load_on(code, context)?;
     client.find_reference(code, context, name, kind).map(|id| *out = id)
 }
 

@@ -26,10 +26,10 @@ pub fn start(context: &'static Context, kind: ContextKind) -> Outcome {
     client.collect_refill(context.ordinal, false)?;
     let info = reply.result.and_then(|()| decode(&mut &reply.answer[..]))?;
     let record = client.record(context.id)?;
-    record.replay_buffers.clear();
     (record.info, record.legacy_stream, record.awaited) = (info, legacy_stream, Id::NONE);
     client.streams.add_legacy(legacy_stream, context);
     context.alive.store(true, Release);
+    client.load_libraries_eagerly(context);
     Ok(())
 }
 
@@ -46,18 +46,21 @@ pub fn stop(context: &'static Context) -> Outcome {
     // What a failed context answers is no reason to keep it.
     client.abandon_captures(context);
     let _ = client.synchronize(Scope::Context(context));
+    client.graphs.buffers.forget_context(context);
     let _ = client.free_host_memory_of(context);
     let _ = client.free_slots_of(context);
     let _ = client.free_memory_of(context);
     let _ = client.forget_arrays_of(context);
     client.textures.retain(|(_, owner, _), _| *owner != context.id);
     client.events.retain(|_, event| event.context.id != context.id);
+    let _ = client.refund_variables(|_, owner| owner.id == context.id);
     client.code.forget_context(context);
     client.references.forget(context.id);
     client.forget_streams_of(context);
     // Mostly the process is exiting, and need not wait. A failure, though, must not be heard of after it is cleared.
     let destroyed = client.submit(context.target(), &Request::DestroyContext, &[], context.check().is_ok());
     context.failure.store(CUDA_SUCCESS, Release);
+    context.peers.store(0, Relaxed);
     context.unique_id.store(client.new_number(), Release);
     destroyed
 }

@@ -9,7 +9,7 @@ pub mod settings;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 
 use outboard_wire::request::Route;
-use outboard_wire::shapes::{ContextInfo, Transfer};
+use outboard_wire::shapes::ContextInfo;
 use parking_lot::Mutex;
 
 use crate::client::State;
@@ -34,6 +34,8 @@ pub struct Context {
     pub unique_id: AtomicU64,
     /// The error that every query and wait reports from now on.
     pub failure: AtomicU32,
+    /// The devices whose memory its kernels or graphs may use, by [`Device::bit`].
+    pub peers: AtomicU64,
     pub storage: Storage,
     /// Held while it is being made or destroyed. Taken before the client's lock.
     pub life: Mutex<()>,
@@ -48,8 +50,6 @@ pub struct Record {
     /// By `cuCtxAttach`.
     pub attached: u32,
     pub slots: crate::copy::bounce::Slots,
-    /// The addresses through which graphs copy pageable memory.
-    pub replay_buffers: Map<Transfer, u64>,
     /// An event of ours that all its future work must follow.
     pub awaited: Id,
 }
@@ -76,6 +76,7 @@ impl Context {
             flags,
             unique_id,
             failure,
+            peers: AtomicU64::new(0),
             storage,
             life,
         };
@@ -89,7 +90,6 @@ impl Context {
                 retained: 0,
                 attached: 0,
                 slots: Default::default(),
-                replay_buffers: Map::default(),
                 awaited: Id::NONE,
             },
         );

@@ -54,7 +54,10 @@ pub fn limit(out: &mut usize, which: CUlimit) -> Outcome {
 pub fn set_limit(which: CUlimit, value: usize) -> Outcome {
     let (context, mut client, mut granted) = (current()?, lock()?, 0);
     // The driver would wait for the GPU here, and the worker must not.
-    client.synchronize(Scope::Context(context))?;
+    if which != CU_LIMIT_MAX_L2_FETCH_GRANULARITY {
+        client.synchronize(Scope::Context(context))?;
+        client.leave_room_for_driver(context.ordinal)?;
+    }
     remote::cuCtxSetLimit(which, value).wait(&mut client, context.target())?;
     remote::cuCtxGetLimit(&mut granted, which).wait(&mut client, context.target())?;
     client
@@ -74,7 +77,9 @@ fn peer(handle: Id) -> Outcome<(&'static Context, bool)> {
 
 pub fn enable_peer(handle: Id, flags: u32) -> Outcome {
     let (context, true) = peer(handle)? else { return Err(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED) };
-    remote::cuCtxEnablePeerAccess(handle, flags).wait(&mut lock()?, context.target())
+    remote::cuCtxEnablePeerAccess(handle, flags).wait(&mut lock()?, context.target())?;
+    context.peers.fetch_or(named(handle)?.device()?.bit(), Relaxed);
+    Ok(())
 }
 
 pub fn disable_peer(handle: Id) -> Outcome {

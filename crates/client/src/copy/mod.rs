@@ -6,13 +6,19 @@ pub mod linear;
 pub mod replay;
 pub mod shaped;
 mod through;
+pub mod window;
 
 use outboard_wire::shapes::{Place, Side, Transfer};
 
 use crate::host::Reach;
 use crate::order::Scope;
 use crate::prelude::*;
+use crate::session::addresses::is_readable;
 use crate::stream::Lane;
+use crate::threads::FEEDER;
+
+/// Up to this much pageable memory is copied aside, so that its caller need not wait for the stream.
+const MAX_SET_ASIDE_BYTES: u64 = 4 << 20;
 
 /// Each row of a copy's side in the program's own memory.
 pub fn rows(side: Side, extent: [u64; 3]) -> impl Iterator<Item = Items<u8>> {
@@ -46,7 +52,7 @@ impl End {
 }
 
 impl Client {
-    /// A place that is in none of our tables is taken to be what the program says.
+    /// A place that is in none of our tables is the program's own memory, or else the driver's.
     fn find_end(&mut self, mut side: Side, extent: [u64; 3], context: &'static Context) -> Outcome<End> {
         let (Place::Device(address) | Place::Host(address)) = side.place else {
             let home = if let Place::Array(id) = side.place { self.array(id)?.context } else { context };
@@ -59,7 +65,7 @@ impl Client {
         require((fits_row || extent[1..] == [1, 1]) && (fits_layer || extent[2] == 1))?;
         let span = side.span(extent).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         if let Some((region, offset)) = self.host.find(address) {
-            require(region.source.is_drivers() || span.end - address <= region.len_bytes - offset)?;
+            require(self.host.covers(region, offset, span.end - address))?;
             let reached = region.reach != Reach::None && region.context.session.number == context.session.number;
             side.place = match region.source {
                 source if source.is_drivers() && reached => Place::Device(address),
@@ -74,17 +80,62 @@ impl Client {
         if let Some(allocation) = self.memory.find(address) {
             let owner = process()?.device(allocation.ordinal)?;
             require(self.memory.covers(&span))?;
+            self.restore_graph_allocation(address)?;
             side.place = Place::Device(address);
             let home =
                 if owner.session.number == context.session.number { context } else { self.context_on(owner.ordinal)? };
             return Ok(End::There { side, home, sure: true });
         }
-        require(address != 0 && !process()?.is_reserved(address))?;
-        Ok(match side.place {
-            Place::Host(_) => End::Here { side, pinned: false },
-            // Such as memory that a kernel got from `malloc`.
-            _ => End::There { side, home: context, sure: false },
-        })
+        if matches!(side.place, Place::Host(_)) && is_readable(span.start) && !process()?.is_reserved(address) {
+            return Ok(End::Here { side, pinned: false });
+        }
+        require(self.locate_in_driver(context, address)?.is_some_and(|range| span.end <= range.end))?;
+        side.place = Place::Device(address);
+        Ok(End::There { side, home: context, sure: true })
+    }
+
+    /// The devices, other than a context's own, whose memory a copy uses, by [`crate::device::Device::bit`].
+    fn peers_in(&self, transfer: &Transfer, context: &Context) -> u64 {
+        let owner = |side: Side| match side.place {
+            Place::Device(address) | Place::Host(address) => self.memory.find(address).map(|found| found.ordinal),
+            Place::Array(_) => None,
+        };
+        let others = [transfer.from, transfer.to].into_iter().filter_map(owner).filter(|it| *it != context.ordinal);
+        others.filter_map(|ordinal| crate::device::device(ordinal).ok()).fold(0, |bits, device| bits | device.bit())
+    }
+
+    /// A copy between two places that this process can reach. NVIDIA's driver waits for the stream in such a copy,
+    /// unless one end is managed memory and the other can be left to the stream.
+    fn copy_on_host(&mut self, lane: Lane, transfer: Transfer, blocking: bool) -> Outcome {
+        let region = |side: Side| self.host.find(side.span(transfer.extent)?.start).map(|(region, _)| region);
+        let (from, to) = (region(transfer.from), region(transfer.to));
+        let is_managed = [from, to].into_iter().flatten().any(|region| region.is_managed());
+        let volume = transfer.extent.iter().product::<u64>();
+        let sets_aside = from.is_none();
+        let can_be_left = to.is_some() && (!sets_aside || volume <= MAX_SET_ASIDE_BYTES);
+        if blocking || !is_managed || !can_be_left || self.busy_in(Scope::BeforeNext(lane)).is_empty() {
+            self.synchronize(Scope::BeforeNext(lane))?;
+            self.unlocked(|| copy_here(transfer));
+            return Ok(());
+        }
+        let mut transfer = transfer;
+        let mut aside = Vec::<u8>::new();
+        if sets_aside {
+            self.make_room_for_upload(lane, None)?;
+            aside.resize(volume as usize, 0);
+            let between = Side::packed(aside.as_mut_ptr() as u64, transfer.extent);
+            copy_here(Transfer { to: between, ..transfer });
+            transfer.from = between;
+        }
+        let aside_bytes = aside.len();
+        let written = transfer.to.span(transfer.extent).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        self.hold_for(lane, &FEEDER, written, move || {
+            if lane.context.check().is_ok() {
+                copy_here(transfer);
+            }
+            drop(aside);
+        })?;
+        self.count_upload(lane, aside_bytes)
     }
 
     /// With `blocking`, behaves as the calls without `Async` do.
@@ -97,18 +148,22 @@ impl Client {
             return if blocking { self.forbid_capture_of(lane) } else { self.capture_copy(lane, transfer) };
         }
         let (from, to) = (self.find_end(transfer.from, extent, context)?, self.find_end(transfer.to, extent, context)?);
+        if self.peers_in(&transfer, context) != 0 {
+            self.streams.get(lane.id)?.backlog.crosses_devices = true;
+        }
         let foreign = |end| matches!(end, End::There { home, .. } if home.session.number != context.session.number);
+        // This includes what the worker's driver takes for device memory, such as a managed variable.
+        let is_on_host = |end: End, side: Side| {
+            end.is_host() || side.span(extent).is_some_and(|span| self.host.find(span.start).is_some())
+        };
         match (from, to) {
-            _ if from.is_host() && to.is_host() => {
-                self.synchronize(Scope::Stream(lane))?;
+            _ if is_on_host(from, transfer.from) && is_on_host(to, transfer.to) => {
                 let transfer = Transfer { from: self.as_host(transfer.from), to: self.as_host(transfer.to), extent };
-                self.unlocked(|| copy_here(transfer));
-                Ok(())
+                self.copy_on_host(lane, transfer, blocking)
             }
             _ if foreign(from) || foreign(to) => self.relay(lane, transfer, from, to),
             (End::There { side: source, sure, .. }, End::There { side: target, sure: too, .. }) => {
-                let on_host =
-                    from.is_host() || to.is_host() || [source, target].iter().any(|side| self.as_host(*side) != *side);
+                let on_host = is_on_host(from, transfer.from) || is_on_host(to, transfer.to);
                 if on_host {
                     self.step_before(lane)?;
                 }
@@ -140,7 +195,7 @@ impl Client {
 
     /// A copy that involves another server than its stream's goes through this process, and is waited for.
     fn relay(&mut self, lane: Lane, transfer: Transfer, from: End, to: End) -> Outcome {
-        self.synchronize(Scope::Stream(lane))?;
+        self.synchronize(Scope::BeforeNext(lane))?;
         let extent = transfer.extent;
         let mut buffer = Vec::<u8>::new();
         for (at, part) in through::pieces(extent, 16 << 20) {

@@ -1,10 +1,12 @@
 //! Copies in graphs, which read and write host memory at every launch.
 
-use outboard_wire::shapes::{Place, Side, Transfer};
+use std::sync::atomic::Ordering::Relaxed;
+
+use outboard_wire::shapes::{Place, Transfer};
 
 use super::End;
 use crate::callback::Callback;
-use crate::host::Source;
+use crate::graph::buffers::Buffer;
 use crate::prelude::*;
 use crate::stream::Lane;
 
@@ -13,20 +15,11 @@ pub struct Replayed {
     pub before: Option<Callback>,
     pub transfer: Option<Transfer>,
     pub after: Option<Callback>,
+    /// The pinned memory between the two parts.
+    pub buffer: Option<Buffer>,
 }
 
 impl Client {
-    /// Pinned memory that lives as long as the context. Equal copies share it, so that capturing one step again and
-    /// again takes no more. Two of them that ran at once would race for their destination anyway.
-    fn buffer_for(&mut self, context: &'static Context, copy: Transfer) -> Outcome<Side> {
-        let address = match self.record(context.id)?.replay_buffers.get(&copy) {
-            Some(&address) => address,
-            None => self.allocate_host_memory(context, Source::Allocated, copy.extent.iter().product(), 0)?,
-        };
-        self.record(context.id)?.replay_buffers.insert(copy, address);
-        self.reach_address(context.session, address).map(|()| Side::packed(address, copy.extent))
-    }
-
     /// Pinned memory is kept in step. Other host memory is copied by a host node, through a buffer.
     pub fn replayed(&mut self, context: &'static Context, transfer: Transfer) -> Outcome<Replayed> {
         let (extent, mut ends) = (transfer.extent, Vec::new());
@@ -42,25 +35,28 @@ impl Client {
             });
         }
         let here = Transfer { from: self.as_host(transfer.from), to: self.as_host(transfer.to), extent };
+        context.peers.fetch_or(self.peers_in(&transfer, context), Relaxed);
+        let mut buffer = None;
         let (before, transfer, after) = match (ends[0], ends[1]) {
             (End::There { side: from, .. }, End::There { side: to, .. }) => {
                 (None, Some(Transfer { from, to, extent }), None)
             }
             (from, to) if from.is_host() && to.is_host() => (Some(here), None, None),
             (End::There { side: from, .. }, _) => {
-                let to = self.buffer_for(context, here)?;
+                let to = buffer.insert(self.buffer_for(context, here)?).side;
                 (None, Some(Transfer { from, to, extent }), Some(Transfer { from: to, ..here }))
             }
             (_, End::There { side: to, .. } | End::Here { side: to, .. }) => {
-                let from = self.buffer_for(context, here)?;
+                let from = buffer.insert(self.buffer_for(context, here)?).side;
                 (Some(Transfer { to: from, ..here }), Some(Transfer { from, to, extent }), None)
             }
         };
-        Ok(Replayed { before: before.map(Callback::Copy), transfer, after: after.map(Callback::Copy) })
+        Ok(Replayed { before: before.map(Callback::Copy), transfer, after: after.map(Callback::Copy), buffer })
     }
 
     pub(super) fn capture_copy(&mut self, lane: Lane, transfer: Transfer) -> Outcome {
-        let Replayed { before, transfer, after } = self.replayed(lane.context, transfer)?;
+        let Replayed { before, transfer, after, buffer } = self.replayed(lane.context, transfer)?;
+        self.capture(lane)?.holdings.add_buffers(Id::NONE, buffer);
         before.map_or(Ok(()), |callback| self.queue_callback(lane, callback))?;
         transfer.map_or(Ok(()), |transfer| self.send(lane.target(), &Request::Copy(transfer), &[]))?;
         after.map_or(Ok(()), |callback| self.queue_callback(lane, callback))

@@ -7,7 +7,6 @@ use outboard_wire::shapes::{Place, Side, Transfer};
 
 use super::linear::{check_batch_stream, honour_order};
 use super::run;
-use crate::order::Scope;
 use crate::prelude::*;
 
 pub fn transfer(copy: &CUDA_MEMCPY3D) -> Outcome<Transfer> {
@@ -47,15 +46,20 @@ pub fn volume_async(copy: &CUDA_MEMCPY3D, stream: Id) -> Outcome {
     run(transfer(copy)?, Some(stream))
 }
 
-/// Runs a blocking copy after the work of both contexts, and before their later work.
+/// Runs a copy in the default stream, ordered with the legacy streams of both contexts before and after.
 pub fn between_contexts(contexts: [Id; 2], copy: impl FnOnce() -> Outcome) -> Outcome {
+    let mut client = lock()?;
+    let own = client.work_lane(Id::NONE)?;
+    let mut others = Vec::new();
     for context in contexts {
-        let mut client = lock()?;
         let context = client.context(context)?;
-        client.order_after(Scope::Context(context))?;
+        if context.id != own.context.id && context.usable().is_ok() {
+            others.push(client.legacy_lane(context)?);
+        }
     }
-    copy()?;
-    lock()?.synchronize(Scope::Context(current()?))
+    others.iter().try_for_each(|other| client.order_streams(*other, own))?;
+    client.unlocked(copy)?;
+    others.iter().try_for_each(|other| client.order_streams(own, *other))
 }
 
 pub fn peer(copy: &CUDA_MEMCPY3D_PEER) -> Outcome {

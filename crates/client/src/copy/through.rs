@@ -1,6 +1,7 @@
 //! Copies whose bytes pass through the link, in pieces that overlap each other's copying and sending.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use outboard_wire::frame::PIECE_BYTES;
 use outboard_wire::shapes::{Side, Transfer};
@@ -11,6 +12,10 @@ use crate::prelude::*;
 use crate::session::{Fence, MIN_CACHED_BYTES};
 use crate::stream::Lane;
 use crate::threads::FEEDER;
+
+/// Bytes that are sent ahead keep the GPU fed, so an upload from pinned memory waits this long for room. It waits no
+/// longer, since its stream may be waiting for the caller.
+const PATIENCE_FOR_ROOM: Duration = Duration::from_millis(500);
 
 /// Splits an extent into parts of at most `max_bytes`: each one's position and extent.
 pub fn pieces(extent: [u64; 3], max_bytes: u64) -> impl Iterator<Item = ([u64; 3], [u64; 3])> {
@@ -47,10 +52,10 @@ fn span(side: &Side, extent: [u64; 3]) -> Outcome<Range<u64>> {
     side.span(extent).ok_or(CUDA_ERROR_INVALID_VALUE)
 }
 
-/// Fills in for the hold that a stream has reached.
-fn feed(lane: Lane, transfer: Transfer) -> Outcome {
+/// Fills in for the hold that a stream has reached, with all but the first `sent` parts of a transfer.
+fn feed(lane: Lane, transfer: Transfer, sent: usize) -> Outcome {
     let mut buffer = Vec::new();
-    for part in parts(transfer) {
+    for part in parts(transfer).skip(sent) {
         let request = Request::Upload { to: part.to, extent: part.extent, held: true };
         lock()?.send(lane.target(), &request, source(&part, &mut buffer))?;
     }
@@ -68,25 +73,37 @@ impl Client {
         blocking: bool,
     ) -> Outcome {
         let unsettled = self.order.writers(&span(&transfer.from, transfer.extent)?).next().is_some();
-        if unsettled && pinned && !blocking {
-            let job = move || FEEDER.post(move || _ = feed(lane, transfer));
-            self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(job)))?;
-            return self.note_outstanding(lane, 0..0);
+        let may_wait = blocking || !pinned;
+        if unsettled && !may_wait {
+            return self.upload_on_arrival(lane, transfer, sure, 0);
         }
-        // A blocking upload waits for its stream, and programs count on the data being there for every stream after it.
-        if blocking && (unsettled || !self.may_defer_waits()) {
-            self.wait_if_visible(Scope::Stream(lane))?;
+        if unsettled && blocking {
+            self.wait_if_visible(Scope::BeforeNext(lane))?;
         }
-        let bounced = sure.then(|| self.bounce_up(lane, transfer)).flatten();
-        bounced.unwrap_or_else(|| self.send_rows(lane, transfer, sure))?;
+        let bounced = (sure && (may_wait || self.busy_in(Scope::BeforeNext(lane)).is_empty()))
+            .then(|| self.bounce_up(lane, transfer))
+            .flatten();
+        bounced.unwrap_or_else(|| self.send_rows(lane, transfer, sure, may_wait))?;
         match blocking {
             true if self.order.strict => self.synchronize(Scope::Stream(lane)),
-            true => self.order_after(Scope::Stream(lane)),
+            true => self.wait_if_visible(Scope::Stream(lane)),
             false => Ok(()),
         }
     }
 
-    fn send_rows(&mut self, lane: Lane, transfer: Transfer, sure: bool) -> Outcome {
+    /// Holds the stream, and sends all but the first `sent` parts when it gets there.
+    fn upload_on_arrival(&mut self, lane: Lane, transfer: Transfer, sure: bool, sent: usize) -> Outcome {
+        for part in parts(transfer).skip(sent).filter(|_| !sure) {
+            let request = Request::Upload { to: part.to, extent: part.extent, held: false };
+            self.exchange(lane.target().dry_run(), &request, &[])?.result?;
+        }
+        let job = move || FEEDER.post(move || _ = feed(lane, transfer, sent));
+        self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(job)))?;
+        self.note_hold(lane, 0..0)
+    }
+
+    /// Unless the caller `may_wait` for the stream, what finds no room for a while is left to [`feed`].
+    fn send_rows(&mut self, lane: Lane, transfer: Transfer, sure: bool, may_wait: bool) -> Outcome {
         // Weights go to addresses that nothing was uploaded to before. A stream of data keeps using the same ones, and
         // so is never hashed or stored.
         let large = transfer.to.span(transfer.extent).filter(|span| span.end - span.start >= MIN_CACHED_BYTES as u64);
@@ -98,8 +115,14 @@ impl Client {
                 self.unlocked(|| ());
                 self.throttle(lane)?;
             }
+            match self.make_room_for_upload(lane, (!may_wait).then(|| Instant::now() + PATIENCE_FOR_ROOM)) {
+                Err(CUDA_ERROR_NOT_READY) => return self.upload_on_arrival(lane, transfer, sure, index),
+                room => room?,
+            }
             let request = Request::Upload { to: part.to, extent: part.extent, held: false };
-            self.submit(target, &request, source(&part, &mut buffer), sure)?;
+            let bytes = source(&part, &mut buffer);
+            self.submit(target, &request, bytes, sure)?;
+            self.count_upload(lane, bytes.len())?;
         }
         Ok(())
     }
@@ -110,6 +133,10 @@ impl Client {
             return copied.and(self.synchronize(Scope::Stream(lane)));
         }
         let judged = !sure && !self.may_be_held(lane.target());
+        for part in parts(transfer).filter(|_| !sure && !judged) {
+            let request = Request::Download { from: part.from, extent: part.extent };
+            self.exchange(lane.target().dry_run(), &request, &[])?.result?;
+        }
         let target = if judged { lane.target().replying() } else { lane.target() };
         let mut tickets = Vec::new();
         for part in parts(transfer) {
@@ -118,8 +145,8 @@ impl Client {
         }
         let verdicts = tickets.iter().filter(|_| judged);
         let verdict = self.unlocked(|| verdicts.map(|ticket| ticket.reply()?.result).fold(Ok(()), Result::and));
-        if !wait && verdict.is_ok() {
-            return self.note_outstanding(lane, span(&transfer.to, transfer.extent)?);
+        if !wait {
+            return self.note_outstanding(lane, span(&transfer.to, transfer.extent)?).and(verdict);
         }
         self.wait_for(&tickets)?;
         self.prune();

@@ -9,6 +9,7 @@ use super::memory::Holdings;
 use super::read_edges;
 use crate::client::decode;
 use crate::prelude::*;
+use crate::session::Fence;
 use crate::stream::Lane;
 use crate::threads::this_thread;
 
@@ -16,6 +17,8 @@ pub struct Capture {
     context: &'static Context,
     /// The first is where it began.
     streams: Vec<Id>,
+    /// The worker's stream that records for each.
+    recorders: Vec<Id>,
     /// Whether one of them is ordered with the legacy stream.
     blocking: bool,
     mode: CUstreamCaptureMode,
@@ -33,7 +36,7 @@ thread_local! {
 }
 
 impl Client {
-    pub(super) fn capture(&mut self, lane: Lane) -> Outcome<&mut Capture> {
+    pub fn capture(&mut self, lane: Lane) -> Outcome<&mut Capture> {
         lane.capture.and_then(|number| self.graphs.captures.get_mut(&number)).ok_or(CUDA_ERROR_ILLEGAL_STATE)
     }
 
@@ -84,41 +87,62 @@ impl Client {
             .unwrap_or(CUDA_ERROR_INVALID_VALUE)
     }
 
-    /// No marker can be put in a stream that is being captured, nor in the legacy stream that it is ordered with.
-    fn fence_for_capture(&mut self, lane: Lane) -> Outcome<bool> {
-        let blocking = self.streams.get(lane.id)?.is_blocking();
-        self.fence(lane.id)?;
-        if blocking {
-            let legacy = self.legacy_lane(lane.context)?;
-            self.fence(legacy.id)?;
+    /// Puts a stream into a capture, with a recorder that is like it.
+    fn add_to_capture(&mut self, lane: Lane, number: u64) -> Outcome<Lane> {
+        let recorder = self.new_id(Kind::Stream, lane.context.session);
+        let stream = self.streams.get(lane.id)?;
+        let request = Request::CreateStream { id: recorder, flags: CU_STREAM_NON_BLOCKING, priority: stream.priority };
+        let attributes = stream.attributes.clone();
+        stream.capture = Some(number);
+        stream.recorder = recorder;
+        let joined = self.lane_of(lane.id)?;
+        let capture = self.capture(joined)?;
+        capture.streams.push(lane.id);
+        capture.recorders.push(recorder);
+        capture.blocking |= lane.is_blocking;
+        self.send(lane.context.target(), &request, &[])?;
+        for (which, value) in attributes {
+            remote::cuStreamSetAttribute((), which, &value).queue(self, joined.target())?;
         }
-        Ok(blocking)
+        Ok(joined)
+    }
+
+    /// Takes a capture's streams out of it. The worker has ended it, or never began it.
+    fn dissolve(&mut self, capture: &Capture) -> Outcome {
+        capture.streams.iter().for_each(|id| _ = self.streams.get(*id).map(|stream| stream.capture = None));
+        capture.recorders.iter().try_for_each(|&recorder| {
+            let mut target = capture.context.target();
+            target.route.stream = recorder;
+            self.send(target, &Request::DestroyStream, &[])
+        })
+    }
+
+    /// For a captured call that the driver has refused, and that has therefore invalidated the capture there.
+    pub fn invalidate_capture(&mut self, lane: Lane) {
+        if let Ok(capture) = self.capture(lane) {
+            capture.invalidated = true;
+        }
     }
 
     /// For a stream that is to wait for an event of a capture.
     pub fn join_capture(&mut self, lane: Lane, number: u64) -> Outcome<Lane> {
-        let joined = Lane { capture: Some(number), ..lane };
-        self.capture(joined).map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
+        require(self.graphs.captures.contains_key(&number))?;
         match lane.capture {
             Some(own) if own == number => return Ok(lane),
             Some(own) => self.conflict(CUDA_ERROR_STREAM_CAPTURE_MERGE, |other, _| other == own || other == number)?,
             None if lane.is_legacy => self.conflict(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, |other, _| other == number)?,
             None => {}
         }
-        let blocking = self.fence_for_capture(lane)?;
-        let capture = self.capture(joined)?;
-        capture.streams.push(lane.id);
-        capture.blocking |= blocking;
-        self.streams.get(lane.id)?.capture = Some(number);
-        Ok(joined)
+        self.add_to_capture(lane, number)
     }
 
     /// Forgets a capture, and ends it in the worker.
     fn finish_capture(&mut self, origin: Lane) -> Outcome<Id> {
         let capture =
             origin.capture.and_then(|number| self.graphs.captures.remove(&number)).ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
-        capture.streams.iter().for_each(|id| _ = self.streams.get(*id).map(|stream| stream.capture = None));
-        let reply = self.exchange(origin.target(), &Request::EndCapture, &[])?;
+        let ended = self.post(origin.target().replying(), &Request::EndCapture, &[], Fence::Plain)?;
+        self.dissolve(&capture)?;
+        let reply = self.unlocked(|| ended.reply())?;
         let graph = decode::<Id>(&mut &reply.answer[..]).unwrap_or_default();
         let result = if capture.invalidated { Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) } else { reply.result };
         if result.is_ok() || (capture.given_graph && graph != Id::NONE) {
@@ -128,7 +152,7 @@ impl Client {
         if graph != Id::NONE {
             remote::cuGraphDestroy(graph).queue(self, origin.context.target())?;
         }
-        self.release_holdings(&capture.holdings).and(result.map(|()| graph))
+        self.release_holdings(capture.holdings).and(result.map(|()| graph))
     }
 
     /// For a stream that is about to be destroyed. A capture does not outlive the stream where it began.
@@ -162,15 +186,29 @@ fn start(stream: Id, mode: CUstreamCaptureMode, into: Option<(Id, Edges)>) -> Ou
         Lane { capture: Some(_), .. } => return Err(CUDA_ERROR_ILLEGAL_STATE),
         _ => {}
     }
-    let (blocking, given_graph) = (client.fence_for_capture(lane)?, into.is_some());
-    client.submit(lane.target(), &Request::BeginCapture { into }, &[], !given_graph)?;
-    let (number, (holdings, edges)) = (client.new_number(), Default::default());
-    let (context, streams, thread) = (lane.context, vec![lane.id], this_thread());
-    client.graphs.captures.insert(
-        number,
-        Capture { context, streams, blocking, mode, thread, invalidated: false, given_graph, holdings, edges },
-    );
-    client.streams.get(lane.id).map(|stream| stream.capture = Some(number))
+    let number = client.new_number();
+    let given_graph = into.is_some();
+    let capture = Capture {
+        context: lane.context,
+        streams: Vec::new(),
+        recorders: Vec::new(),
+        blocking: false,
+        mode,
+        thread: this_thread(),
+        invalidated: false,
+        given_graph,
+        holdings: Holdings::default(),
+        edges: Map::default(),
+    };
+    client.graphs.captures.insert(number, capture);
+    let lane = client.add_to_capture(lane, number)?;
+    let begun = client.submit(lane.target(), &Request::BeginCapture { into }, &[], !given_graph);
+    if begun.is_err()
+        && let Some(capture) = client.graphs.captures.remove(&number)
+    {
+        client.dissolve(&capture)?;
+    }
+    begun
 }
 
 pub fn begin_v1(stream: Id) -> Outcome {
@@ -282,6 +320,9 @@ pub fn update_v1(stream: Id, after: Items<Id>, count: usize, flags: u32) -> Outc
 pub fn update(stream: Id, after: Items<Id>, data: Items<CUgraphEdgeData>, count: usize, flags: u32) -> Outcome {
     let (edges, mut client) = (read_edges(after, data, count)?, lock()?);
     let lane = client.lane(stream)?;
-    client.capture(lane)?;
+    let holdings = &mut client.capture(lane)?.holdings;
+    if flags & CU_STREAM_SET_CAPTURE_DEPENDENCIES != 0 {
+        holdings.forget_order_in(lane.id);
+    }
     client.ask(lane.target(), &Request::UpdateCapture { edges, flags })
 }

@@ -11,9 +11,10 @@ fn make(graph: Id, flags: u64) -> Outcome<(Outcome<Id>, Id, CUgraphInstantiateRe
     client.restore_graph_memory(graph)?;
     let id = client.new_id(Kind::GraphExec, target.session);
     let reply = client.exchange(target, &Request::Instantiate { id, graph, flags }, &[])?;
-    let (at_fault, reason) = decode(&mut &reply.answer[..]).unwrap_or((Id::NONE, CUDA_GRAPH_INSTANTIATE_ERROR));
+    let (at_fault, reason, has_host_nodes) =
+        decode(&mut &reply.answer[..]).unwrap_or((Id::NONE, CUDA_GRAPH_INSTANTIATE_ERROR, false));
     let made = reply.result.and_then(|()| client.share_graph_memory(id, graph, Some(flags)));
-    client.graphs.instances.extend(made.ok().map(|()| id));
+    client.graphs.instances.extend(made.ok().map(|()| (id, has_host_nodes)));
     if made.is_ok() && flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0 {
         return Ok((from_device::handle_of(&mut client, target, id), at_fault, reason));
     }
@@ -71,7 +72,7 @@ pub fn update_v1(
 fn lane_for(exec: Id, stream: Id) -> Outcome<(Client, crate::stream::Lane)> {
     let mut client = lock()?;
     let lane = client.work_lane(stream)?;
-    require(client.graphs.instances.contains(&exec) && exec.session() == lane.context.session.number)?;
+    require(client.graphs.instances.contains_key(&exec) && exec.session() == lane.context.session.number)?;
     Ok((client, lane))
 }
 
@@ -79,11 +80,20 @@ pub fn launch(exec: Id, stream: Id) -> Outcome {
     let (mut client, lane) = lane_for(exec, stream)?;
     let target = lane.target().writing(exec).reading(Id::GRAPH_EVENTS);
     client.step_before(lane)?;
-    client.with_graph_memory(exec, |client| {
+    client.with_graph_memory(exec, lane, |client| {
         remote::cuGraphLaunch(exec, ()).submit(client, target, lane.capture.is_none())
     })?;
+    // If nothing stands in the driver behind a host node, a stopped program's memory can be swapped out. Another
+    // process, though, can wait only for what is in the driver.
+    if client.graphs.instances.get(&exec) == Some(&true)
+        && lane.capture.is_none()
+        && !client.order.shares
+        && let Some(end) = client.fence(lane.id)?
+    {
+        client.follow(lane, end)?;
+    }
     if client.graphs.has_gates {
-        client.note_outstanding(lane, ANYWHERE)?;
+        client.note_hold(lane, ANYWHERE)?;
     }
     if process()?.launch_blocking && lane.capture.is_none() { client.synchronize(Scope::Stream(lane)) } else { Ok(()) }
 }
@@ -95,7 +105,7 @@ pub fn upload(exec: Id, stream: Id) -> Outcome {
 
 pub fn destroy(exec: Id) -> Outcome {
     let mut client = lock()?;
-    require(client.graphs.instances.remove(&exec))?;
+    require(client.graphs.instances.remove(&exec).is_some())?;
     from_device::forget(exec);
     remote::cuGraphExecDestroy(exec).queue(&mut client, target(exec, Kind::GraphExec)?)?;
     client.release_graph_memory(exec)

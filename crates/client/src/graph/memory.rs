@@ -1,44 +1,72 @@
-//! Memory that graphs allocate. It is taken from the heap when the node is made, and so is counted like any other, and
-//! stays while a graph or an instance holds it, or while a launch has left it allocated.
+//! What graphs hold of memory: their allocations, and the buffers of their copies. An allocation stays while a graph or
+//! an instance holds it, or while a launch has left it allocated.
 
-use outboard_wire::Set;
+use std::ops::Range;
+
 use outboard_wire::request::Edges;
 use outboard_wire::shapes::NodeParams;
 
+use super::buffers::Buffer;
+use super::pages::{Launcher, Needs, Pages};
 use super::{StandIn, nodes, read_edges};
 use crate::device::device;
 use crate::memory::location::Home;
-use crate::memory::pools::{Gauge, HOSTED_IN_GRAPH};
-use crate::memory::{Allocation, Origin, heap};
-use crate::order::Scope;
+use crate::memory::pools::HOSTED_IN_GRAPH;
+use crate::memory::{Allocation, Origin};
 use crate::prelude::*;
 use crate::stream::Lane;
 
-/// The allocations that a graph, an instance or a capture is concerned with, by address.
+/// The memory that a graph, an instance or a capture is concerned with.
 #[derive(Clone, Default)]
 pub struct Holdings {
+    /// Its allocations, by address.
     made: Vec<u64>,
-    /// Its own or other graphs', and the stream that freed each, which may use its own again.
-    freed: Vec<(u64, Id)>,
+    /// Its own or other graphs' that it frees, each with the stream whose later nodes follow the free.
+    freed: Map<u64, Id>,
+    /// The unused end of its latest page.
+    room: Range<u64>,
     /// For an instance: whether a launch first frees what the last one left.
     auto_free: bool,
+    /// By the node that uses them. Those of captured copies are under no node.
+    buffers: Map<Id, Vec<Buffer>>,
+}
+
+impl Holdings {
+    pub fn add_buffers(&mut self, node: Id, buffers: impl IntoIterator<Item = Buffer>) {
+        for buffer in buffers {
+            self.buffers.entry(node).or_default().push(buffer);
+        }
+    }
+
+    /// For a captured stream whose dependencies are replaced, so that its later nodes may run beside its earlier ones.
+    pub fn forget_order_in(&mut self, stream: Id) {
+        self.freed.values_mut().filter(|freer| **freer == stream).for_each(|freer| *freer = Id::NONE);
+    }
+
+    fn has_memory_nodes(&self) -> bool {
+        !self.made.is_empty() || !self.freed.is_empty()
+    }
 }
 
 #[derive(Default)]
 pub struct GraphMemory {
     held: Map<Id, Holdings>,
-    gauges: Map<CUdevice, Gauge>,
-    /// Allocations that have only their addresses until they are next needed.
-    pub trimmed: Set<u64>,
+    pub(super) pages: Pages,
 }
 
 impl GraphMemory {
-    pub fn gauge(&mut self, ordinal: CUdevice) -> &mut Gauge {
-        self.gauges.entry(ordinal).or_default()
+    pub fn has_memory_nodes(&self, graph: Id) -> bool {
+        self.held.get(&graph).is_some_and(Holdings::has_memory_nodes)
     }
 
-    pub fn holds_any(&self, graph: Id) -> bool {
-        self.held.contains_key(&graph)
+    /// The buffers of a graph, for one that gets a copy of it.
+    pub fn buffers_of(&self, graph: Id) -> Vec<Buffer> {
+        self.held.get(&graph).into_iter().flat_map(|held| held.buffers.values().flatten().cloned()).collect()
+    }
+
+    /// Whether any graph or instance holds a buffer for a node.
+    pub fn has_buffers_for(&self, node: Id) -> bool {
+        self.held.values().any(|held| held.buffers.contains_key(&node))
     }
 
     /// For a graph that has been moved into another.
@@ -47,15 +75,33 @@ impl GraphMemory {
     }
 
     pub fn add_to(&mut self, graph: Id, more: Holdings) {
-        if !more.made.is_empty() || !more.freed.is_empty() {
+        if more.has_memory_nodes() || !more.buffers.is_empty() {
             let holdings = self.held.entry(graph).or_default();
             holdings.made.extend(more.made);
             holdings.freed.extend(more.freed);
+            holdings.room = more.room;
+            more.buffers.into_iter().for_each(|(node, buffers)| holdings.add_buffers(node, buffers));
         }
     }
 }
 
+fn range_of(allocation: &Allocation) -> Range<u64> {
+    allocation.address..allocation.end()
+}
+
 impl Client {
+    /// Gives a node of a graph or of an instance the buffers of its new parameters, in place of its old ones.
+    pub(super) fn set_node_buffers(&mut self, holder: Id, node: Id, buffers: Vec<Buffer>) {
+        let graphs = &mut self.graphs;
+        let held = &mut graphs.memory.held;
+        if let Some(holdings) = held.get_mut(&holder) {
+            graphs.buffers.may_be_unheld |= holdings.buffers.remove(&node).is_some();
+        }
+        if !buffers.is_empty() {
+            held.entry(holder).or_default().add_buffers(node, buffers);
+        }
+    }
+
     /// How many hold a graph's allocation, and whether it is allocated.
     fn graph_allocation(&mut self, address: u64) -> Outcome<(&mut u32, &mut bool)> {
         match self.memory.allocations.get_mut(&address) {
@@ -64,60 +110,116 @@ impl Client {
         }
     }
 
-    fn allocate_for_graph(&mut self, ordinal: CUdevice, len_bytes: u64) -> Outcome<u64> {
-        let address = self.take_from_heap(ordinal, len_bytes)?;
-        let gauge = self.graphs.memory.gauge(ordinal);
-        gauge.set(gauge.now + len_bytes);
-        Ok(self.add_allocation(Allocation::new(
-            address,
-            len_bytes,
-            ordinal,
-            Id::NONE,
-            Origin::Graph { holders: 1, allocated: false },
-        )))
+    /// The pages that a launch needs.
+    pub(super) fn needs_of(&self, holdings: &Holdings) -> Needs {
+        let mut needs = Needs::new();
+        for allocation in holdings.made.iter().filter_map(|address| self.memory.allocations.get(address)) {
+            for page in self.graphs.memory.pages.under(&range_of(allocation)) {
+                *needs.entry(page).or_default() |= !holdings.freed.contains_key(&allocation.address);
+            }
+        }
+        needs
+    }
+
+    /// Maps the pages of some allocations, since the driver checks the addresses in nodes long before any launch.
+    fn map_for_checks(&mut self, holdings: &Holdings) -> Outcome {
+        let mut needs = self.needs_of(holdings);
+        needs.values_mut().for_each(|keeps_data| *keeps_data = false);
+        self.map_graph_pages(&needs, None)
+    }
+
+    /// Maps a graph's allocation again if it has been trimmed, for a call that is about to name it to the driver.
+    pub fn restore_graph_allocation(&mut self, address: u64) -> Outcome {
+        match self.memory.find(address) {
+            Some(found @ Allocation { origin: Origin::Graph { .. }, .. })
+                if !self.graphs.memory.pages.is_mapped(&range_of(found)) =>
+            {
+                self.map_for_checks(&Holdings { made: vec![found.address], ..Holdings::default() })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes an allocation that is to join `others`, and gives holdings of just that one.
+    fn allocate_for_graph(&mut self, ordinal: CUdevice, len_bytes: u64, others: &Holdings) -> Outcome<Holdings> {
+        let mut room = others.room.clone();
+        let address = self.take_graph_addresses(ordinal, len_bytes, &mut room)?.start;
+        let origin = Origin::Graph { holders: 1, allocated: false };
+        self.add_allocation(Allocation::new(address, len_bytes, ordinal, Id::NONE, origin));
+        let new = Holdings { made: vec![address], room, ..Holdings::default() };
+        if self.graphs.memory.pages.is_mapped(&(address..address + len_bytes)) {
+            return Ok(new);
+        }
+        let all = Holdings { made: [&others.made[..], &new.made].concat(), ..Holdings::default() };
+        match self.map_for_checks(&all) {
+            Ok(()) => Ok(new),
+            Err(error) => self.release_holdings(new).and(Err(error)),
+        }
     }
 
     pub fn allocate_in_capture(&mut self, lane: Lane, ordinal: CUdevice, len_bytes: u64) -> Outcome<u64> {
-        let Holdings { made, freed, .. } = self.capture(lane)?.holdings.clone();
+        let holdings = self.capture(lane)?.holdings.clone();
         let room = |address: &u64| {
             self.memory.allocations.get(address).filter(|it| it.ordinal == ordinal).map_or(0, |it| it.len_bytes)
         };
-        let own =
-            freed.iter().filter(|(address, stream)| *stream == lane.id && made.contains(address)).map(|freed| freed.0);
-        if let Some(address) = own.filter(|address| room(address) >= len_bytes).min_by_key(room) {
-            self.capture(lane)?.holdings.freed.retain(|freed| freed.0 != address);
+        let reusable = holdings.made.iter().copied().filter(|address| holdings.freed.get(address) == Some(&lane.id));
+        if let Some(address) = reusable.filter(|address| room(address) >= len_bytes).min_by_key(room) {
+            self.capture(lane)?.holdings.freed.remove(&address);
             return Ok(address);
         }
-        let address = self.allocate_for_graph(ordinal, len_bytes)?;
-        self.capture(lane).map(|capture| capture.holdings.made.push(address)).map(|()| address)
+        let new = self.allocate_for_graph(ordinal, len_bytes, &holdings)?;
+        let holdings = &mut self.capture(lane)?.holdings;
+        holdings.made.extend(&new.made);
+        holdings.room = new.room;
+        Ok(new.made[0])
     }
 
     pub fn free_in_capture(&mut self, lane: Lane, address: u64) -> Outcome {
         self.graph_allocation(address)?;
         let freed = &mut self.capture(lane)?.holdings.freed;
-        require(freed.iter().all(|freed| freed.0 != address)).map(|()| freed.push((address, lane.id)))
+        require(!freed.contains_key(&address))?;
+        freed.insert(address, lane.id);
+        Ok(())
     }
 
-    /// Frees those of these allocations that nothing holds or uses any more.
-    fn free_unheld(&mut self, addresses: impl Iterator<Item = u64>) -> Outcome {
-        for address in addresses {
-            if let Ok((0, false)) = self.graph_allocation(address) {
-                let ordinal = self.memory.find(address).map_or(0, |allocation| allocation.ordinal);
-                self.order_after(Scope::Session(device(ordinal)?.session))?;
-                self.free_now(address)?;
-            }
+    fn set_allocated(&mut self, address: u64, now: bool) -> Outcome {
+        let (_, allocated) = self.graph_allocation(address)?;
+        if std::mem::replace(allocated, now) != now {
+            let range = self.memory.allocations.get(&address).map(range_of).unwrap_or_default();
+            self.graphs.memory.pages.set_allocated(&range, now);
         }
         Ok(())
     }
 
-    pub(super) fn release_holdings(&mut self, holdings: &Holdings) -> Outcome {
-        holdings.made.iter().for_each(|address| _ = self.graph_allocation(*address).map(|(holders, _)| *holders -= 1));
-        self.free_unheld(holdings.made.iter().copied())
+    /// Frees what a launch has left allocated. Work before `last_use` may still be using it.
+    pub fn free_graph_allocation(&mut self, address: u64, last_use: Option<Ticket>) -> Outcome {
+        self.set_allocated(address, false)?;
+        if let Some((range, ticket)) = self.memory.allocations.get(&address).map(range_of).zip(last_use) {
+            self.graphs.memory.pages.note_use(&range, ticket);
+        }
+        self.forget_if_unheld(address)
+    }
+
+    fn forget_if_unheld(&mut self, address: u64) -> Outcome {
+        if !matches!(self.graph_allocation(address), Ok((0, false))) {
+            return Ok(());
+        }
+        let allocation = self.remove_allocation(address)?;
+        self.give_graph_addresses(&range_of(&allocation))
+    }
+
+    pub(super) fn release_holdings(&mut self, holdings: Holdings) -> Outcome {
+        self.graphs.buffers.may_be_unheld |= !holdings.buffers.is_empty();
+        for address in holdings.made {
+            *self.graph_allocation(address)?.0 -= 1;
+            self.forget_if_unheld(address)?;
+        }
+        Ok(())
     }
 
     /// For a graph or an instance that has been destroyed.
     pub(super) fn release_graph_memory(&mut self, holder: Id) -> Outcome {
-        self.graphs.memory.held.remove(&holder).map_or(Ok(()), |holdings| self.release_holdings(&holdings))
+        self.graphs.memory.held.remove(&holder).map_or(Ok(()), |holdings| self.release_holdings(holdings))
     }
 
     /// For an instance that has been made from a graph, or updated to it. `flags` are those of a new one.
@@ -126,44 +228,54 @@ impl Client {
         if let Some(mut holdings) = self.graphs.memory.held.get(&graph).cloned() {
             let wanted = flags.map(|flags| flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH) != 0);
             holdings.auto_free = wanted.or(old.as_ref().map(|old| old.auto_free)).unwrap_or_default();
-            holdings
-                .made
-                .iter()
-                .for_each(|address| _ = self.graph_allocation(*address).map(|(holders, _)| *holders += 1));
+            for address in &holdings.made {
+                *self.graph_allocation(*address)?.0 += 1;
+            }
             self.graphs.memory.held.insert(exec, holdings);
         }
-        old.map_or(Ok(()), |old| self.release_holdings(&old))
+        old.map_or(Ok(()), |old| self.release_holdings(old))
     }
 
-    /// Gives a graph or an instance the memory back that was trimmed from it.
-    pub(super) fn restore_graph_memory(&mut self, holder: Id) -> Outcome {
-        let made = self.graphs.memory.held.get(&holder).into_iter().flat_map(|holdings| &holdings.made);
-        let trimmed = made.filter(|address| self.graphs.memory.trimmed.contains(address));
-        for allocation in Vec::from_iter(trimmed.filter_map(|address| self.memory.find(*address).cloned())) {
-            self.reoccupy(allocation.ordinal, heap::extent(&allocation))?;
-            self.graphs.memory.trimmed.remove(&allocation.address);
-            let gauge = self.graphs.memory.gauge(allocation.ordinal);
-            gauge.set(gauge.now + allocation.len_bytes);
+    /// Gives a graph the memory back that was trimmed from it.
+    pub(super) fn restore_graph_memory(&mut self, graph: Id) -> Outcome {
+        let holdings = self.graphs.memory.held.get(&graph).filter(|holdings| holdings.has_memory_nodes()).cloned();
+        holdings.map_or(Ok(()), |holdings| self.map_for_checks(&holdings))
+    }
+
+    /// Runs `launch` for an instance, with its memory in place, and notes what it allocates and frees.
+    pub(super) fn with_graph_memory(
+        &mut self,
+        exec: Id,
+        lane: Lane,
+        launch: impl FnOnce(&mut Client) -> Outcome,
+    ) -> Outcome {
+        let held = self.graphs.memory.held.get(&exec);
+        let Some(holdings) = held.filter(|holdings| holdings.has_memory_nodes() && lane.capture.is_none()).cloned()
+        else {
+            return launch(self);
+        };
+        let mut is_allocated = |address: &u64| matches!(self.graph_allocation(*address), Ok((_, true)));
+        require(holdings.auto_free || !holdings.made.iter().any(&mut is_allocated))?;
+        let needs = self.needs_of(&holdings);
+        self.map_graph_pages(&needs, Some((exec, lane)))?;
+        launch(self)?;
+        let end = self.fence(lane.id)?;
+        if let Some(end) = end {
+            self.graphs.memory.pages.note_launch(&needs, Launcher { exec, stream: lane.id }, end);
         }
+        for address in holdings.made.iter().filter(|address| !holdings.freed.contains_key(address)) {
+            self.set_allocated(*address, true)?;
+        }
+        let others = holdings.freed.keys().filter(|address| !holdings.made.contains(address));
+        others.for_each(|address| _ = self.free_graph_allocation(*address, end));
         Ok(())
     }
 
-    /// Runs `launch` for an instance, and notes what it allocates and frees.
-    pub(super) fn with_graph_memory(&mut self, exec: Id, launch: impl FnOnce(&mut Client) -> Outcome) -> Outcome {
-        let Some(Holdings { made, freed, auto_free }) = self.graphs.memory.held.get(&exec).cloned() else {
-            return launch(self);
-        };
-        require(auto_free || made.iter().all(|address| !matches!(self.graph_allocation(*address), Ok((_, true)))))?;
-        self.restore_graph_memory(exec)?;
-        launch(self)?;
-        let changes = made.into_iter().map(|address| (address, true)).chain(freed.iter().map(|freed| (freed.0, false)));
-        changes.for_each(|(address, now)| _ = self.graph_allocation(address).map(|(_, allocated)| *allocated = now));
-        self.free_unheld(freed.into_iter().map(|freed| freed.0))
-    }
-
     fn add_stand_in(&mut self, out: &mut Id, graph: Id, edges: Edges, stand_in: StandIn, more: Holdings) -> Outcome {
-        *out =
-            nodes::send_add(self, graph, edges, NodeParams::Empty).inspect_err(|_| _ = self.release_holdings(&more))?;
+        match nodes::send_add(self, graph, edges, NodeParams::Empty) {
+            Ok(node) => *out = node,
+            Err(error) => return self.release_holdings(more).and(Err(error)),
+        }
         self.graphs.nodes.entry(*out).or_default().stand_in = Some(stand_in);
         self.graphs.memory.add_to(graph, more);
         Ok(())
@@ -180,8 +292,9 @@ pub(super) fn add_allocation_with(
     let ordinal = Home::new(&pool.location, pool.allocType)?.device().map_or_else(|| refuse(HOSTED_IN_GRAPH), Ok)?;
     let (len_bytes, mut client) = (len_bytes as u64, lock()?);
     require(len_bytes > 0)?;
-    let address = client.allocate_for_graph(ordinal, len_bytes)?;
-    let holdings = Holdings { made: vec![address], ..Default::default() };
+    let others = client.graphs.memory.held.get(&graph).cloned().unwrap_or_default();
+    let holdings = client.allocate_for_graph(ordinal, len_bytes, &others)?;
+    let address = holdings.made[0];
     client
         .add_stand_in(out, graph, edges, StandIn::Allocation { address, len_bytes, ordinal }, holdings)
         .map(|()| address)
@@ -190,16 +303,11 @@ pub(super) fn add_allocation_with(
 pub(super) fn add_free_with(out: &mut Id, graph: Id, edges: Edges, address: u64) -> Outcome {
     let mut client = lock()?;
     client.graph_allocation(address)?;
-    require(
-        client.graphs.memory.held.get(&graph).is_none_or(|held| held.freed.iter().all(|freed| freed.0 != address)),
-    )?;
-    client.add_stand_in(
-        out,
-        graph,
-        edges,
-        StandIn::Free(address),
-        Holdings { freed: vec![(address, Id::NONE)], ..Default::default() },
-    )
+    let held = client.graphs.memory.held.get(&graph);
+    require(held.is_none_or(|held| !held.freed.contains_key(&address)))?;
+    let room = held.map(|held| held.room.clone()).unwrap_or_default();
+    let holdings = Holdings { freed: [(address, Id::NONE)].into_iter().collect(), room, ..Holdings::default() };
+    client.add_stand_in(out, graph, edges, StandIn::Free(address), holdings)
 }
 
 pub fn add_allocation(
@@ -235,7 +343,7 @@ pub fn free_params(node: Id, out: &mut u64) -> Outcome {
 }
 
 pub fn attribute(ordinal: CUdevice, which: CUgraphMem_attribute, out: u64) -> Outcome {
-    let gauge = *lock()?.graphs.memory.gauge(device(ordinal)?.ordinal);
+    let gauge = *lock()?.graphs.memory.pages.gauge(device(ordinal)?.ordinal);
     match which {
         CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT | CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT => Items::at(out).set(0, gauge.now),
         CU_GRAPH_MEM_ATTR_USED_MEM_HIGH | CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH => Items::at(out).set(0, gauge.high),
@@ -249,23 +357,13 @@ pub fn set_attribute(ordinal: CUdevice, which: CUgraphMem_attribute, value: u64)
             && Items::<u64>::at(value).get(0)? == 0,
     )?;
     let mut client = lock()?;
-    let gauge = client.graphs.memory.gauge(device(ordinal)?.ordinal);
+    let gauge = client.graphs.memory.pages.gauge(device(ordinal)?.ordinal);
     gauge.high = gauge.now;
     Ok(())
 }
 
 pub fn trim(ordinal: CUdevice) -> Outcome {
     let mut client = lock()?;
-    if client.graphs.captures.is_empty() {
-        client.order_after(Scope::Session(device(ordinal)?.session))?;
-        let unused =
-            |it: &&Allocation| it.ordinal == ordinal && matches!(it.origin, Origin::Graph { allocated: false, .. });
-        for allocation in Vec::from_iter(client.memory.allocations.values().filter(unused).cloned()) {
-            if client.graphs.memory.trimmed.insert(allocation.address) {
-                client.vacate(ordinal, heap::extent(&allocation));
-                client.graphs.memory.gauge(ordinal).now -= allocation.len_bytes;
-            }
-        }
-    }
-    client.trim_heap(ordinal, 0).map(drop)
+    client.run_due_cleanups()?;
+    client.trim_graph_memory(device(ordinal)?.ordinal).map(drop)
 }

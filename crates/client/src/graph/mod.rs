@@ -1,10 +1,12 @@
 //! Graphs. The worker's driver holds them; the client keeps only what the driver cannot know.
 
+pub mod buffers;
 pub mod capture;
 pub mod exec;
 pub mod from_device;
 pub mod memory;
 pub mod nodes;
+mod pages;
 pub mod params;
 pub mod queries;
 pub mod structure;
@@ -42,8 +44,10 @@ pub struct Kept {
 pub struct Graphs {
     captures: Map<u64, capture::Capture>,
     pub memory: memory::GraphMemory,
+    pub buffers: buffers::Buffers,
     nodes: Map<Id, Kept>,
-    instances: outboard_wire::Set<Id>,
+    /// Each instance, and whether it has host nodes.
+    instances: Map<Id, bool>,
     /// Whether any graph has a host node or a wait for a value, at which the program may write its pinned memory.
     pub has_gates: bool,
 }

@@ -12,20 +12,32 @@ impl Client {
         self.graphs.nodes.get(&node)?.stand_in
     }
 
-    /// Sends described parameters with `send`, which gives the node that now has them, if it is in a graph.
+    /// Sends described parameters with `send`, which gives the node that now has them. That node is in `exec`, or with
+    /// none in its graph.
     fn use_described(
         &mut self,
+        exec: Id,
         described: Described,
         send: impl FnOnce(&mut Client, NodeParams) -> Outcome<Id>,
     ) -> Outcome<Id> {
+        self.graphs.buffers.may_be_unheld |= !described.buffers.is_empty();
         let node = send(self, described.params);
         if let Some(graph) = described.scaffold.some() {
             remote::cuGraphDestroy(graph).queue(self, target(graph, Kind::Graph)?)?;
         }
-        if let (Some(node), Some(stand_in)) = (node?.some(), described.stand_in) {
+        let node = node?;
+        if exec == Id::NONE
+            && let Some(stand_in) = described.stand_in
+        {
             self.graphs.nodes.entry(node).or_default().stand_in = Some(stand_in);
         }
-        node
+        if !described.buffers.is_empty() || self.graphs.memory.has_buffers_for(node) {
+            let holder = exec
+                .some()
+                .map_or_else(|| self.ask(target(node, Kind::Node)?, &Request::OutermostGraph { node }), Ok)?;
+            self.set_node_buffers(holder, node, described.buffers);
+        }
+        Ok(node)
     }
 }
 
@@ -56,7 +68,9 @@ pub(super) fn send_add(client: &mut Client, graph: Id, edges: Edges, params: Nod
 fn add_with(out: &mut Id, graph: Id, edges: Edges, params: impl Describes, context: Id) -> Outcome {
     let mut client = lock()?;
     let described = params.describe(&mut client, context)?;
-    client.use_described(described, |client, params| send_add(client, graph, edges, params)).map(|node| *out = node)
+    client
+        .use_described(Id::NONE, described, |client, params| send_add(client, graph, edges, params))
+        .map(|node| *out = node)
 }
 
 /// Changes a node in an instance, or with none in its graph.
@@ -67,9 +81,9 @@ fn change(exec: Id, node: Id, params: impl Describes, context: Id) -> Outcome {
         let target = exec.some().map_or(target(node, Kind::Node), |exec| target(exec, Kind::GraphExec))?;
         let target = after_event(target, &params);
         client.submit(target, &Request::SetNodeParams { exec, node, params: Box::new(params) }, &[], false)?;
-        Ok(if exec == Id::NONE { node } else { Id::NONE })
+        Ok(node)
     };
-    client.use_described(described, send).map(drop)
+    client.use_described(exec, described, send).map(drop)
 }
 
 pub fn add<P: Describes>(out: &mut Id, graph: Id, after: Items<Id>, count: usize, params: P) -> Outcome {

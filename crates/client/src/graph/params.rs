@@ -3,6 +3,7 @@
 use outboard_wire::request::Edges;
 use outboard_wire::shapes::{Launch, NodeParams};
 
+use super::buffers::Buffer;
 use super::{StandIn, nodes};
 use crate::args::FromRaw;
 use crate::callback::Callback;
@@ -17,11 +18,13 @@ pub struct Described {
     pub stand_in: Option<StandIn>,
     /// A child graph that we made for it, to be destroyed once the driver has copied it.
     pub scaffold: Id,
+    /// The buffers that the node's copies go through.
+    pub buffers: Vec<Buffer>,
 }
 
 impl From<NodeParams> for Described {
     fn from(params: NodeParams) -> Described {
-        Described { params, stand_in: None, scaffold: Id::NONE }
+        Described { params, stand_in: None, scaffold: Id::NONE, buffers: Vec::new() }
     }
 }
 
@@ -64,20 +67,21 @@ kernels! {
 impl Describes for &CUDA_MEMCPY3D {
     fn describe(self, client: &mut Client, context: Id) -> Outcome<Described> {
         let (wanted, context) = (shaped::transfer(self)?, client.context(context)?);
-        let Replayed { before, transfer, after } = client.replayed(context, wanted)?;
+        let Replayed { before, transfer, after, buffer } = client.replayed(context, wanted)?;
+        let buffers = Vec::from_iter(buffer);
         let copy = transfer.map(|copy| NodeParams::Copy { copy, context: context.id });
         let [before, after] = [before, after].map(|callback| callback.map(|callback| host_node(client, callback)));
         let mut steps = Vec::from_iter([before, copy, after].into_iter().flatten());
         let stand_in = Some(StandIn::Copy(wanted));
         if steps.len() == 1 {
-            return Ok(Described { params: steps.remove(0), stand_in, scaffold: Id::NONE });
+            return Ok(Described { params: steps.remove(0), stand_in, scaffold: Id::NONE, buffers });
         }
         let (mut graph, mut edges) = (Id::NONE, Edges::default());
         remote::cuGraphCreate(&mut graph, 0).wait(client, context.target())?;
         for step in steps {
             edges = Edges { nodes: vec![nodes::send_add(client, graph, edges, step)?], data: Vec::new() };
         }
-        Ok(Described { params: NodeParams::Child { graph }, stand_in, scaffold: graph })
+        Ok(Described { params: NodeParams::Child { graph }, stand_in, scaffold: graph, buffers })
     }
 }
 
@@ -85,6 +89,7 @@ impl Describes for &CUDA_MEMSET_NODE_PARAMS {
     fn describe(self, client: &mut Client, context: Id) -> Outcome<Described> {
         let (mut params, context) = (*self, client.context(context)?);
         client.reach_address(context.session, params.dst)?;
+        client.restore_graph_allocation(params.dst)?;
         params.dst = client.host.find(params.dst).map_or(params.dst, |(region, offset)| region.device_address + offset);
         Ok(NodeParams::Memset { params: Raw(params), context: context.id }.into())
     }
@@ -125,14 +130,15 @@ macro_rules! handles {
         impl Describes for $name {
             fn describe(self, client: &mut Client, _: Id) -> Outcome<Described> {
                 let describe: fn(&mut Client, Id) -> Outcome<NodeParams> = $describe;
-                describe(client, self.0).map(Described::from)
+                let buffers = client.graphs.memory.buffers_of(self.0);
+                describe(client, self.0).map(|params| Described { buffers, ..params.into() })
             }
         }
     )*};
 }
 
 handles! {
-    Child(CUgraph) = |client, graph| match client.graphs.memory.holds_any(graph) {
+    Child(CUgraph) = |client, graph| match client.graphs.memory.has_memory_nodes(graph) {
         true => Err(CUDA_ERROR_NOT_SUPPORTED),
         false => Ok(NodeParams::Child { graph }),
     };

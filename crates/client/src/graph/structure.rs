@@ -97,10 +97,12 @@ fn kept_nodes(client: &mut Client, graph: Id) -> Outcome<Vec<Id>> {
 /// As with NVIDIA's driver, a graph with memory nodes cannot be cloned.
 pub fn clone(out: &mut Id, graph: Id) -> Outcome {
     let mut client = lock()?;
-    if client.graphs.memory.holds_any(graph) {
+    if client.graphs.memory.has_memory_nodes(graph) {
         return Err(CUDA_ERROR_NOT_SUPPORTED);
     }
     remote::cuGraphClone(&mut *out, graph).wait_there(&mut client)?;
+    let buffers = client.graphs.memory.buffers_of(graph);
+    client.set_node_buffers(*out, Id::NONE, buffers);
     for node in kept_nodes(&mut client, graph)? {
         let (Some(stand_in), mut twin) = (client.stand_in(node), Id::NONE) else { continue };
         remote::cuGraphNodeFindInClone(&mut twin, node, *out).wait_there(&mut client)?;

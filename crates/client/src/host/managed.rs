@@ -30,30 +30,38 @@ pub fn allocate(out: &mut u64, len_bytes: usize, flags: u32) -> Outcome {
 impl Client {
     /// Gives a managed variable pages here, at the address that the driver chose, and keeps them in step.
     pub fn adopt_variable(&mut self, context: &'static Context, code: Id, variable: &Global) -> Outcome {
-        for &(page, len_bytes) in &variable.pages {
-            if self.host.regions.get(&page).is_some_and(|region| matches!(region.source, Source::Variables(_))) {
-                continue;
-            }
-            let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE);
-            // SAFETY: nothing is replaced.
-            if unsafe { mm::mmap_anonymous(page as _, len_bytes as usize, access, flags) } != Ok(page as _) {
-                return refuse(
-                    "a managed variable whose address on the server is taken in this process (a new run gets another)",
-                );
-            }
-            let mut region = self.new_region(context, Source::Variables(code), page, len_bytes, 0);
-            region.reach = Reach::Mirrored;
-            self.start_mirror(&region);
-            self.host.regions.insert(page, region);
-            self.host.reached += 1;
-            self.ask::<()>(context.target(), &Request::MirrorVariable { page })?;
+        let page_bytes = rustix::param::page_size() as u64;
+        let mut pages = variable.pages.clone();
+        // A neighbour may have the first page and the last one already.
+        while let Some((known, _)) = self.host.find(pages.start).filter(|_| !pages.is_empty()) {
+            pages.start = known.range().end;
         }
-        Ok(())
+        while let Some((known, _)) = self.host.find(pages.end.saturating_sub(page_bytes)).filter(|_| !pages.is_empty())
+        {
+            pages.end = known.address;
+        }
+        if pages.is_empty() {
+            return Ok(());
+        }
+        let len_bytes = pages.end - pages.start;
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE);
+        // SAFETY: nothing is replaced.
+        if unsafe { mm::mmap_anonymous(pages.start as _, len_bytes as usize, access, flags) } != Ok(pages.start as _) {
+            return refuse(
+                "a managed variable whose address on the server is taken in this process (a new run gets another)",
+            );
+        }
+        let mut region = self.new_region(context, Source::Variables(code), pages.start, len_bytes, 0);
+        region.reach = Reach::Mirrored;
+        self.start_mirror(&region);
+        self.host.regions.insert(pages.start, region);
+        self.host.reached += 1;
+        self.ask(context.target(), &Request::MirrorVariable { variable: variable.address, pages })
     }
 
     fn advice(&mut self, address: u64, len_bytes: usize) -> Outcome<&mut Advice> {
         let (region, offset) = self.host.find(address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        require(region.is_managed() && len_bytes > 0 && len_bytes as u64 <= region.len_bytes - offset)?;
+        require(region.is_managed() && len_bytes > 0 && self.host.covers(region, offset, len_bytes as u64))?;
         self.host.regions.get_mut(&(address - offset)).map(|region| &mut region.advice).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 }
@@ -99,9 +107,9 @@ pub fn advise(address: u64, len_bytes: usize, what: CUmem_advise, location: CUme
 
 pub fn prefetch_v1(address: u64, len_bytes: usize, processor: CUdevice, stream: Id) -> Outcome {
     let mut client = lock()?;
-    client.lane(stream)?;
+    let lane = client.lane(stream)?;
     client.advice(address, len_bytes)?.prefetched_to = Some(known(processor)?);
-    Ok(())
+    client.keep_implicit_order(lane)
 }
 
 pub fn prefetch(address: u64, len_bytes: usize, location: CUmemLocation, flags: u32, stream: Id) -> Outcome {

@@ -1,20 +1,9 @@
 //! The program's access to host memory from `cuMemCreate`. That memory is the server's, so over either link the
 //! program gets pages of its own at the mapping's address, which are kept in step.
 
-use rustix::mm::{self, MapFlags, ProtFlags};
-
-use super::pinned::READ_WRITE;
 use super::{Reach, Region, Source};
 use crate::prelude::*;
-
-/// Puts new pages at a mapping's address, or with no `access` takes them away.
-fn place_pages(region: &Region, access: ProtFlags) -> Outcome {
-    // SAFETY: the range is part of our own reservation, and the program has no access to it at the moment.
-    let mapped = unsafe {
-        mm::mmap_anonymous(region.address as _, region.len_bytes as usize, access, MapFlags::PRIVATE | MapFlags::FIXED)
-    };
-    mapped.map(drop).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)
-}
+use crate::session::addresses;
 
 impl Client {
     /// `context` only names the server. The mapping does not die with it.
@@ -30,7 +19,8 @@ impl Client {
         }
         let region =
             Region { reach: Reach::Mirrored, ..self.new_region(context, Source::Mapping, address, len_bytes, 0) };
-        place_pages(&region, READ_WRITE)?;
+        // SAFETY: the program has had no access to the mapping so far.
+        unsafe { addresses::map_pages(&region.range(), None) }?;
         self.start_mirror(&region);
         self.host.regions.insert(address, region);
         self.host.reached += 1;
@@ -49,6 +39,7 @@ impl Client {
         // Waited for, so that no patch of an old mirror arrives once the address has a new one.
         let request = Request::MirrorMapping { address: region.address, access: Raw(Plain::zeroed()) };
         let closed = self.ask(region.context.session.target(), &request);
-        place_pages(region, ProtFlags::empty()).and(closed)
+        // SAFETY: the program has given up its access.
+        unsafe { addresses::unmap_pages(&region.range()) }.and(closed)
     }
 }

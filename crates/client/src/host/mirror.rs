@@ -16,6 +16,7 @@ use super::{Reach, Region, Source};
 use crate::errors::say_once;
 use crate::order::ANYWHERE;
 use crate::prelude::*;
+use crate::session::Fence;
 use crate::stream::Lane;
 use crate::threads::FEEDER;
 
@@ -72,6 +73,8 @@ pub struct Steps {
     /// The last round that the feeder has begun, and whether it has been asked for another.
     begun: u64,
     asked: bool,
+    /// Unfinished downloads to memory that has become mirrored since. Their bytes reach the mirror by way of the client.
+    downloads: Vec<Ticket>,
 }
 
 impl Client {
@@ -104,29 +107,18 @@ impl Client {
 
     /// If an address is in host memory of this session, lets the GPU reach that memory from now on.
     pub fn reach_address(&mut self, session: &Session, address: u64) -> Outcome {
-        self.reach(session, address, false)
-    }
-
-    /// With `wait`, a server that has no room refuses this call, and not the context's later work. No other thread may
-    /// know the address then.
-    pub(super) fn reach(&mut self, session: &Session, address: u64, wait: bool) -> Outcome {
         let unreached =
             |region: &&Region| region.reach == Reach::None && region.context.session.number == session.number;
-        while let Some(mut region) = self.host.find(address).map(|found| found.0).filter(unreached).cloned() {
-            // Bytes that are on their way here would never get into the mirror in time.
-            let downloads =
-                Vec::from_iter(self.order.writers(&region.range()).filter(|it| it.1 != ANYWHERE).map(|it| it.0));
-            if !downloads.is_empty() {
-                self.wait_for(&downloads)?;
-                continue;
-            }
+        if let Some(mut region) = self.host.find(address).map(|found| found.0).filter(unreached).cloned() {
             let words = region.device_words();
             log::debug!("keeping {} bytes of host memory at {:#x} in step", region.len_bytes, region.address);
             let request = Request::Pin { address: words.start, len_bytes: words.end - words.start, mirror: true };
-            match wait {
-                true => self.ask(region.context.target(), &request)?,
-                false => self.send(region.context.target(), &request, &[])?,
-            }
+            // A server that has no room must refuse this call, and not the context's later work. The lock is kept, so
+            // that no other thread finds the region half made.
+            self.post(region.context.target().replying(), &request, &[], Fence::Plain)?.reply()?.result?;
+            let downloads =
+                Vec::from_iter(self.order.writers(&region.range()).filter(|it| it.1 != ANYWHERE).map(|it| it.0));
+            self.host.steps[session.number].downloads.extend(downloads);
             self.start_mirror(&region);
             region.reach = Reach::Mirrored;
             self.host.regions.insert(region.address, region);
@@ -172,6 +164,12 @@ impl Client {
         let session = lane.context.session;
         if lane.capture.is_some() {
             return Ok(());
+        }
+        let downloads = &mut self.host.steps[session.number].downloads;
+        downloads.retain(|ticket| !ticket.is_done());
+        if !downloads.is_empty() {
+            // When the stream gets here, each download that it follows has arrived.
+            return self.hold_for(lane, &FEEDER, 0..0, || ());
         }
         self.send_inline_changes(session)?;
         let steps = &mut self.host.steps[session.number];

@@ -101,12 +101,16 @@ impl Host {
         direct.and_then(within).or_else(|| aliased().and_then(within))
     }
 
-    pub fn is_managed(&self, address: u64) -> bool {
-        self.regions.get(&address).is_some_and(|region| region.source == Source::Managed)
+    /// Whether `len_bytes` from an offset lie in a region, or in it and those of the driver's that continue it.
+    pub fn covers(&self, region: &Region, offset: u64, len_bytes: u64) -> bool {
+        let next = |last: &&Region| {
+            self.regions.get(&last.range().end).filter(|next| last.source.is_drivers() && next.source == last.source)
+        };
+        let end = (region.address + offset).saturating_add(len_bytes);
+        std::iter::successors(Some(region), next).any(|region| end <= region.range().end)
     }
 
-    /// Whether kernels can change any memory that the program sees.
-    pub fn is_reached(&self) -> bool {
-        self.reached > 0
+    pub fn is_managed(&self, address: u64) -> bool {
+        self.regions.get(&address).is_some_and(|region| region.source == Source::Managed)
     }
 }

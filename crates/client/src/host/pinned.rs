@@ -1,22 +1,21 @@
 //! Allocating, registering and freeing host memory.
 
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::LazyLock;
 
 use outboard_wire::twin::POLLED_BYTES;
 use rustix::fs::FallocateFlags;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm;
 
 use super::{Reach, Region, Source, mirror};
 use crate::nccl;
 use crate::order::Scope;
 use crate::prelude::*;
+use crate::session::addresses;
 
 /// No smaller than a page at either end.
 const BLOCK_BYTES: u64 = 64 << 10;
-/// Managed memory from this size on is worth a round trip, to learn whether the server has room for its mirror.
-const CONFIRMED_BYTES: u64 = 16 << 20;
-pub(super) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static KEEP_ALL_IN_STEP: LazyLock<bool> =
     LazyLock::new(|| std::env::var(mirror::SETTING).is_ok_and(|value| value == "all"));
@@ -27,21 +26,21 @@ fn blocks(region: &Region) -> Range<u64> {
         ..(region.device_address + region.len_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
-/// Puts memory behind blocks of a session's host range, or with no `access` takes it away.
-fn map_blocks(session: &Session, blocks: &Range<u64>, access: ProtFlags) -> Outcome {
-    let (start, len, offset) = (blocks.start as _, blocks.end - blocks.start, blocks.start - session.host_range.start);
-    let mapped = match &session.shared_file {
-        // SAFETY: the blocks are part of our own reservation, and the program has not been given them yet.
-        Some(file) if !access.is_empty() => unsafe {
-            mm::mmap(start, len as usize, access, MapFlags::SHARED | MapFlags::FIXED, file, offset)
-        },
-        // SAFETY: as above, or the program has freed them.
-        _ => unsafe { mm::mmap_anonymous(start, len as usize, access, MapFlags::PRIVATE | MapFlags::FIXED) },
-    };
-    if let Some(file) = session.shared_file.as_ref().filter(|_| access.is_empty()) {
-        let _ = rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
+/// Puts memory behind blocks of a session's host range.
+fn map_blocks(session: &Session, blocks: &Range<u64>) -> Outcome {
+    let file = session.shared_file.as_ref().map(|file| (file.as_fd(), blocks.start - session.host_range.start));
+    // SAFETY: the program has not been given the blocks yet.
+    unsafe { addresses::map_pages(blocks, file) }
+}
+
+fn unmap_blocks(session: &Session, blocks: &Range<u64>) -> Outcome {
+    // SAFETY: the program has freed the blocks.
+    let unmapped = unsafe { addresses::unmap_pages(blocks) };
+    if let Some(file) = &session.shared_file {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(file, flags, blocks.start - session.host_range.start, blocks.end - blocks.start);
     }
-    mapped.map(drop).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)
+    unmapped
 }
 
 /// Pinning more than the machine has would end with the kernel killing somebody.
@@ -82,7 +81,7 @@ impl Client {
     /// Takes blocks and puts memory behind them, which on one host the worker pins too.
     pub fn allocate_blocks(&mut self, context: &'static Context, len_bytes: u64) -> Outcome<Range<u64>> {
         let (session, blocks) = (context.session, self.take_blocks(context.session, len_bytes)?);
-        let mut made = map_blocks(session, &blocks, READ_WRITE);
+        let mut made = map_blocks(session, &blocks);
         if made.is_ok() && session.shared_file.is_some() {
             let request =
                 Request::Pin { address: blocks.start, len_bytes: len_bytes.next_multiple_of(8), mirror: false };
@@ -95,7 +94,7 @@ impl Client {
         // Waited for, so that no patch of an old mirror arrives once the address has a new one.
         let unpinned = pinned_at.map_or(Ok(()), |address| self.ask(context.target(), &Request::Unpin { address }));
         self.host.spaces[context.session.number].give(blocks.clone());
-        map_blocks(context.session, &blocks, ProtFlags::empty()).and(unpinned)
+        unmap_blocks(context.session, &blocks).and(unpinned)
     }
 
     pub fn allocate_host_memory(
@@ -123,9 +122,8 @@ impl Client {
             Reach::None => mirror::note_unreached(1),
             _ => self.host.reached += 1,
         }
-        let wait = region.source == Source::Managed && region.len_bytes >= CONFIRMED_BYTES;
         self.host.regions.insert(address, region);
-        let reached = if wanted { self.reach(session, address, wait) } else { Ok(()) };
+        let reached = if wanted { self.reach_address(session, address) } else { Ok(()) };
         reached.inspect_err(|_| _ = self.drop_region(address))
     }
 

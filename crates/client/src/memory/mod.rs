@@ -1,5 +1,6 @@
 //! Device memory. The client chooses every address, and keeps the one table of what lies where.
 
+pub mod credit;
 pub mod heap;
 pub mod host_pools;
 pub mod location;
@@ -42,7 +43,6 @@ pub enum Origin {
     Imported {
         key: ParcelKey,
         chunks: Range<u64>,
-        count: u32,
         opened: u32,
     },
 }
@@ -73,7 +73,7 @@ impl Allocation {
 #[derive(Default)]
 pub struct Memory {
     /// Each session's free addresses.
-    spaces: Vec<Ranges>,
+    pub spaces: Vec<Ranges>,
     /// Each session's addresses to which nothing large has been uploaded.
     unwritten: Vec<Ranges>,
     /// By device.
@@ -96,7 +96,7 @@ impl Memory {
     }
 
     pub fn add_device(&mut self, session: &'static Session, index: u32, memory_bytes: u64) {
-        self.heaps.push(heap::Heap::new(session, index, memory_bytes, &mut self.spaces[session.number]));
+        self.heaps.push(heap::Heap::new(session, index, memory_bytes));
     }
 
     pub fn find(&self, address: u64) -> Option<&Allocation> {
@@ -114,6 +114,18 @@ impl Memory {
 }
 
 impl Client {
+    /// The range of the driver's own device memory that holds an address, such as a variable that a kernel has told of.
+    pub fn locate_in_driver(&mut self, context: &'static Context, address: u64) -> Outcome<Option<Range<u64>>> {
+        if address == 0 || process()?.is_reserved(address) {
+            return Ok(None);
+        }
+        match self.ask::<(u64, u64)>(context.target(), &Request::LocateAddress { address }) {
+            Ok((start, len_bytes)) => Ok(Some(start..start.saturating_add(len_bytes))),
+            Err(CUDA_ERROR_NOT_FOUND | CUDA_ERROR_INVALID_VALUE) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     pub fn add_allocation(&mut self, mut allocation: Allocation) -> u64 {
         let address = allocation.address;
         allocation.buffer_id = self.new_number();

@@ -1,6 +1,8 @@
 //! `cuMemAlloc`, `cuMemFree`, and how much is free.
 
-use super::{Allocation, Origin, heap};
+use super::credit::Patience;
+use super::heap::{self, Fit};
+use super::{Allocation, GRANULE_BYTES, Origin};
 use crate::order::Scope;
 use crate::prelude::*;
 
@@ -9,7 +11,7 @@ pub fn allocate(out: &mut u64, len_bytes: usize) -> Outcome {
     require(len_bytes > 0)?;
     context.check()?;
     client.forbid_in_capture()?;
-    let address = client.take_from_heap(context.ordinal, len_bytes as u64)?;
+    let address = client.take_from_heap(context.ordinal, len_bytes as u64, Fit::Exact, Patience::MayWait)?;
     *out =
         client.add_allocation(Allocation::new(address, len_bytes as u64, context.ordinal, context.id, Origin::Plain));
     Ok(())
@@ -37,9 +39,10 @@ pub fn free(address: u64) -> Outcome {
     if client.host.is_managed(address) || client.memory.pools.is_hosted(address) {
         return client.free_host_memory(address);
     }
-    let ordinal = client.freeable(address)?.ordinal;
-    // Whatever uses the address next, on any stream, must come after all that used it so far.
-    client.order_after(Scope::Session(process()?.device(ordinal)?.session))?;
+    // For stream-ordered memory, the program has waited. For other memory this call does, and so reveals any fault.
+    if let &Allocation { origin: Origin::Plain, ordinal, .. } = client.freeable(address)? {
+        client.wait_if_visible(Scope::Memory(process()?.device(ordinal)?))?;
+    }
     client.free_now(address)?;
     current().map_or(Ok(()), Context::check)
 }
@@ -57,19 +60,12 @@ impl Client {
 
     /// Frees an allocation whose users have finished, or stand before a barrier.
     pub fn free_now(&mut self, address: u64) -> Outcome {
-        if let Some(Allocation { origin: Origin::Graph { holders: 1.., allocated }, .. }) =
-            self.memory.allocations.get_mut(&address)
-        {
-            *allocated = false;
-            return Ok(());
+        if let Some(Allocation { origin: Origin::Graph { .. }, .. }) = self.memory.allocations.get(&address) {
+            return self.free_graph_allocation(address, None);
         }
         let allocation = self.remove_allocation(address)?;
         if let Origin::Imported { .. } = allocation.origin {
             return self.unmap_import(&allocation);
-        }
-        if self.graphs.memory.trimmed.remove(&address) {
-            self.give_addresses(allocation.ordinal, heap::extent(&allocation));
-            return Ok(());
         }
         self.uncount(&allocation);
         self.give_to_heap(allocation.ordinal, heap::extent(&allocation));
@@ -85,6 +81,7 @@ pub fn info(free: Option<&mut usize>, total: Option<&mut usize>) -> Outcome {
     // Replies come in order, so credit that was asked for earlier has arrived, and is no longer available.
     client.collect_refill(device.ordinal, false)?;
     let free_bytes = (available + client.heap(device.ordinal)?.spare_bytes()).min(device.info.memory_bytes);
+    let free_bytes = free_bytes / GRANULE_BYTES * GRANULE_BYTES;
     free.into_iter().for_each(|out| *out = free_bytes as usize);
     total.into_iter().for_each(|out| *out = device.info.memory_bytes as usize);
     Ok(())

@@ -1,8 +1,10 @@
-//! What the program can ask about an address. The worker's driver knows only chunks, so all is answered from our tables.
+//! What the program can ask about an address. The worker's driver knows only chunks, so nearly all is answered from our
+//! tables.
 
 use super::{GRANULE_BYTES, Origin};
 use crate::host::Source;
 use crate::prelude::*;
+use crate::session::addresses::is_readable;
 
 /// The device of an address that CUDA does not know.
 const NO_DEVICE: i32 = -2;
@@ -25,7 +27,26 @@ struct Facts {
     strict: bool,
 }
 
-fn facts(client: &Client, address: u64) -> Option<Facts> {
+/// The driver is asked only about an address that is not the program's own.
+fn facts(client: &mut Client, address: u64) -> Option<Facts> {
+    if let Some(known) = known_facts(client, address) {
+        return Some(known);
+    }
+    let context = current().ok().filter(|_| !is_readable(address))?;
+    let range = client.locate_in_driver(context, address).ok()??;
+    Some(Facts {
+        context: context.id,
+        memory_type: CU_MEMORYTYPE_DEVICE,
+        device_pointer: address,
+        ordinal: context.ordinal,
+        start: range.start,
+        len_bytes: range.end - range.start,
+        access: CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE,
+        ..Default::default()
+    })
+}
+
+fn known_facts(client: &Client, address: u64) -> Option<Facts> {
     let access = CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE;
     if let Some((region, offset)) = client.host.find(address).filter(|(region, _)| region.source != Source::Mapping) {
         return Some(Facts {
@@ -104,22 +125,25 @@ fn write(facts: &Facts, which: CUpointer_attribute, out: u64) -> Outcome {
 }
 
 pub fn attribute(out: u64, which: CUpointer_attribute, address: u64) -> Outcome {
-    let facts = facts(&lock()?, address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let facts = facts(&mut lock()?, address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
     require(which != CU_POINTER_ATTRIBUTE_HOST_POINTER || facts.host_pointer != 0)?;
     write(&facts, which, out)
 }
 
 /// Unlike the singular, this succeeds for ordinary host memory.
 pub fn attributes(count: u32, which: Items<CUpointer_attribute>, outs: Items<u64>, address: u64) -> Outcome {
-    let facts =
-        facts(&lock()?, address).unwrap_or(Facts { ordinal: NO_DEVICE, host_pointer: address, ..Default::default() });
+    let facts = facts(&mut lock()?, address).unwrap_or(Facts {
+        ordinal: NO_DEVICE,
+        host_pointer: address,
+        ..Default::default()
+    });
     (0..count as usize).try_for_each(|index| write(&facts, which.get(index)?, outs.get(index)?))
 }
 
 /// While it is set on any allocation, blocking copies and memsets of all are really waited for.
 pub fn set_attribute(value: u64, which: CUpointer_attribute, address: u64) -> Outcome {
     let mut client = lock()?;
-    let facts = facts(&client, address)
+    let facts = facts(&mut client, address)
         .filter(|_| which == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
         .ok_or(CUDA_ERROR_INVALID_VALUE)?;
     match Items::<u8>::at(value).get(0)? {
@@ -131,7 +155,7 @@ pub fn set_attribute(value: u64, which: CUpointer_attribute, address: u64) -> Ou
 }
 
 pub fn address_range(start: Option<&mut u64>, len_bytes: Option<&mut usize>, address: u64) -> Outcome {
-    let facts = facts(&lock()?, address).ok_or(CUDA_ERROR_NOT_FOUND)?;
+    let facts = facts(&mut lock()?, address).ok_or(CUDA_ERROR_NOT_FOUND)?;
     start.into_iter().for_each(|out| *out = facts.start);
     len_bytes.into_iter().for_each(|out| *out = facts.len_bytes as usize);
     Ok(())

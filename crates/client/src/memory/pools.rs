@@ -2,11 +2,12 @@
 //!
 //! What a stream frees is at once free for that stream, and for the others when the stream has got there.
 
+use super::credit::Patience;
+use super::heap::{self, Fit};
 use super::host_pools::Hosted;
 use super::location::Home;
 use super::ranges::Ranges;
-use super::{Allocation, Origin, heap};
-use crate::order::Scope;
+use super::{Allocation, Origin};
 use crate::prelude::*;
 use crate::stream::Lane;
 
@@ -92,20 +93,36 @@ impl Pools {
 impl Client {
     /// For an allocation that has been freed.
     pub(super) fn uncount(&mut self, allocation: &Allocation) {
-        match allocation.origin {
-            Origin::Pool(pool) => _ = self.memory.pools.get(pool).map(|pool| pool.used.now -= allocation.len_bytes),
-            Origin::Graph { .. } => self.graphs.memory.gauge(allocation.ordinal).now -= allocation.len_bytes,
-            _ => {}
+        if let Origin::Pool(pool) = allocation.origin {
+            _ = self.memory.pools.get(pool).map(|pool| pool.used.now -= allocation.len_bytes);
         }
     }
 
-    /// A free also follows the work that its stream is implicitly ordered with, which a fence alone would not.
-    fn follow_implicit_order(&mut self, lane: Lane) -> Outcome {
-        let ordered = lane.is_legacy || self.streams.get(lane.id)?.is_blocking();
-        if ordered && self.busy_in(Scope::Context(lane.context)).iter().any(|busy| *busy != lane.id) {
-            self.send(lane.target(), &Request::RecordEvent { event: Id::NONE, flags: 0, fence: true }, &[])?;
+    /// Memory for a stream's later work: what the stream has freed, else the heap's, else what others have yet to free.
+    fn take_for_stream(&mut self, lane: Lane, ordinal: CUdevice, len_bytes: u64) -> Outcome<u64> {
+        let (len, alignment) = Fit::Pooled.shape(len_bytes)?;
+        let take_own = |pools: &mut Pools| pools.freed.get_mut(&(lane.id, ordinal))?.take(len, alignment);
+        if let Some(range) = take_own(&mut self.memory.pools) {
+            return Ok(range.start);
         }
-        Ok(())
+        match self.take_from_heap(ordinal, len_bytes, Fit::Pooled, Patience::MustNotWait) {
+            Err(CUDA_ERROR_OUT_OF_MEMORY) => self.sweep_freed()?,
+            taken => return taken,
+        }
+        let is_ours = |(ticket, device, _): &(Ticket, CUdevice, Ranges)| {
+            *device == ordinal && ticket.session.number == lane.context.session.number
+        };
+        while let Some(index) = self.memory.pools.cooling.iter().position(is_ours) {
+            let (ticket, _, ranges) = self.memory.pools.cooling.remove(index);
+            let own = self.memory.pools.freed.entry((lane.id, ordinal)).or_default();
+            ranges.iter().for_each(|range| own.give(range));
+            self.follow(lane, ticket)?;
+            if let Some(range) = take_own(&mut self.memory.pools) {
+                return Ok(range.start);
+            }
+        }
+        // The memory is in pieces, which can be put together only once the GPU has finished with them.
+        self.take_from_heap(ordinal, len_bytes, Fit::Pooled, Patience::MayWait)
     }
 
     /// Gives up a stream's first claim on what it has freed.
@@ -152,6 +169,8 @@ impl Client {
 
     /// After a wait, pools give up what exceeds their thresholds.
     pub fn release_freed(&mut self) -> Outcome {
+        self.run_due_cleanups()?;
+        self.free_unheld_graph_buffers()?;
         self.trim_hosted(|_, pool| pool.release_threshold)?;
         if self.memory.pools.freed.is_empty() && self.memory.pools.cooling.is_empty() {
             return Ok(());
@@ -191,15 +210,11 @@ pub fn allocate_from(out: &mut u64, len_bytes: usize, id: Id, stream: Id) -> Out
     if max_bytes != 0 && used.now.saturating_add(len_bytes) > max_bytes {
         return Err(CUDA_ERROR_OUT_OF_MEMORY);
     }
+    client.keep_implicit_order(lane)?;
     let Some(ordinal) = home.device() else {
         return client.allocate_hosted(lane, id, len_bytes).map(|address| *out = address);
     };
-    let (len, alignment) = heap::shape(len_bytes)?;
-    let address =
-        match client.memory.pools.freed.get_mut(&(lane.id, ordinal)).and_then(|freed| freed.take(len, alignment)) {
-            Some(range) => range.start,
-            None => client.take_from_heap(ordinal, len_bytes)?,
-        };
+    let address = client.take_for_stream(lane, ordinal, len_bytes)?;
     *out = client.add_allocation(Allocation::new(address, len_bytes, ordinal, Id::NONE, Origin::Pool(id)));
     let pool = client.memory.pools.get(id)?;
     pool.used.set(pool.used.now + len_bytes);
@@ -217,20 +232,21 @@ pub fn free(address: u64, stream: Id) -> Outcome {
         return client.free_in_capture(lane, address);
     }
     if client.memory.pools.is_hosted(address) {
-        client.follow_implicit_order(lane)?;
+        client.keep_implicit_order(lane)?;
         return client.free_hosted(lane, address);
     }
-    if !matches!(client.freeable(address)?.origin, Origin::Plain | Origin::Pool(_) | Origin::Graph { holders: 1.., .. })
-    {
-        client.synchronize(Scope::Stream(lane))?;
-        return client.free_now(address);
-    }
-    if let Origin::Graph { .. } = client.freeable(address)?.origin {
-        return client.free_now(address);
+    let origin = client.freeable(address)?.origin.clone();
+    client.keep_implicit_order(lane)?;
+    if let Origin::Graph { .. } = origin {
+        let last_use = client.fence(lane.id)?;
+        return client.free_graph_allocation(address, last_use);
     }
     let allocation = client.remove_allocation(address)?;
+    if let Origin::Imported { .. } = origin {
+        let last_use = Vec::from_iter(client.fence(lane.id)?);
+        return client.clean_up_after(last_use, move |client| client.unmap_import(&allocation));
+    }
     client.uncount(&allocation);
-    client.follow_implicit_order(lane)?;
     client.memory.pools.freed.entry((lane.id, allocation.ordinal)).or_default().give(heap::extent(&allocation));
     Ok(())
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::location::Home;
 use super::mapping::{Physical, SHARED_WITH_HOST};
 use super::pools::Pool;
-use super::{Allocation, Origin, heap};
+use super::{Allocation, GRANULE_BYTES, Origin, heap};
 use crate::device::device;
 use crate::errors::say_once;
 use crate::event::Event;
@@ -22,13 +22,13 @@ use crate::prelude::*;
 
 type NoteBytes = [u8; 64];
 /// Begins every note, and names its format.
-const MARK: [u8; 4] = *b"OBN1";
+const MARK: [u8; 4] = *b"OBN2";
 
 #[derive(Serialize, Deserialize)]
 struct MemoryNote {
     key: ParcelKey,
-    chunk_bytes: u64,
-    count: u32,
+    /// Of all the chunks that hold it.
+    chunks_bytes: u64,
     offset: u64,
     len_bytes: u64,
     /// Stands for the device's UUID.
@@ -94,23 +94,24 @@ impl Client {
     }
 
     fn export_allocation(&mut self, allocation: Allocation) -> Outcome<NoteBytes> {
-        let heap = self.heap(allocation.ordinal)?;
-        let (chunk_bytes, count) = (heap.chunk_bytes, heap.parts(heap::extent(&allocation)).count() as u32);
-        let offset = allocation.address % chunk_bytes;
+        let chunks = self.heap(allocation.ordinal)?.chunks_under(&heap::extent(&allocation));
+        let address = chunks.first().ok_or(CUDA_ERROR_INVALID_VALUE)?.start;
+        let chunks_bytes = chunks.iter().map(|chunk| chunk.end - chunk.start).sum();
+        let offset = allocation.address - address;
         let key = match allocation.exported {
             Some(key) => key,
             None => {
-                let chunks = Export::Chunks { address: allocation.address - offset, count };
+                let chunks = Export::Chunks { address, len_bytes: chunks_bytes };
                 self.offer(device(allocation.ordinal)?.session.target(), chunks)?
             }
         };
         self.memory.allocations.entry(allocation.address).and_modify(|allocation| allocation.exported = Some(key));
         let (len_bytes, device) = (allocation.len_bytes, mark_of(allocation.ordinal)?);
-        Ok(write_note(&MemoryNote { key, chunk_bytes, count, offset, len_bytes, device }))
+        Ok(write_note(&MemoryNote { key, chunks_bytes, offset, len_bytes, device }))
     }
 
     fn import_allocation(&mut self, note: &NoteBytes, owner: Id) -> Outcome<u64> {
-        let (MemoryNote { key, chunk_bytes, count, offset, len_bytes, .. }, context) = (read_note(note)?, current()?);
+        let (MemoryNote { key, chunks_bytes, offset, len_bytes, .. }, context) = (read_note(note)?, current()?);
         for allocation in self.memory.allocations.values_mut() {
             match &mut allocation.origin {
                 _ if allocation.exported == Some(key) => return Err(CUDA_ERROR_INVALID_CONTEXT),
@@ -121,24 +122,26 @@ impl Client {
                 _ => {}
             }
         }
-        let total_bytes = chunk_bytes.saturating_mul(count.into());
-        require(chunk_bytes.is_power_of_two() && offset.saturating_add(len_bytes) <= total_bytes)?;
-        let chunks = self.memory.spaces[context.session.number]
-            .take(total_bytes, chunk_bytes)
-            .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-        let imported =
-            self.redeem(context.target(), &Request::ImportChunks { key, address: chunks.start, chunk_bytes, count });
+        require(chunks_bytes.is_multiple_of(GRANULE_BYTES) && offset.saturating_add(len_bytes) <= chunks_bytes)?;
+        let space = &mut self.memory.spaces[context.session.number];
+        let chunks = space.take(chunks_bytes, GRANULE_BYTES).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+        let request = Request::ImportChunks { key, address: chunks.start, len_bytes: chunks_bytes };
+        let imported = self.redeem(context.target(), &request);
         imported.inspect_err(|_| self.memory.spaces[context.session.number].give(chunks.clone()))?;
-        let (address, origin) = (chunks.start + offset, Origin::Imported { key, chunks, count, opened: 1 });
+        let (address, origin) = (chunks.start + offset, Origin::Imported { key, chunks, opened: 1 });
         Ok(self.add_allocation(Allocation::new(address, len_bytes, context.ordinal, owner, origin)))
     }
 
     /// For an imported allocation that has been removed, and that no work uses.
     pub(super) fn unmap_import(&mut self, allocation: &Allocation) -> Outcome {
-        let Origin::Imported { chunks, count, .. } = &allocation.origin else { return Err(CUDA_ERROR_INVALID_VALUE) };
+        let Origin::Imported { chunks, .. } = &allocation.origin else { return Err(CUDA_ERROR_INVALID_VALUE) };
         let session = device(allocation.ordinal)?.session;
         self.memory.spaces[session.number].give(chunks.clone());
-        self.send(session.target(), &Request::Unback { address: chunks.start, count: *count }, &[])
+        self.send(
+            session.target(),
+            &Request::Unback { address: chunks.start, len_bytes: chunks.end - chunks.start },
+            &[],
+        )
     }
 }
 

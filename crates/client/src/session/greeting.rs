@@ -1,6 +1,5 @@
 //! Opens a session: client and worker agree on a range of addresses that both can reserve.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use outboard_link::{Link, SHARED_FILE_BYTES};
@@ -8,40 +7,15 @@ use outboard_wire::frame;
 use outboard_wire::notice::Notice;
 use outboard_wire::request::Route;
 use outboard_wire::shapes::Welcome;
-use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::Outbox;
+use super::addresses::{candidates, claim, release};
 use super::receive::{self, Receiver};
 use crate::prelude::*;
 use crate::threads;
 
 /// A worker answers as soon as its driver has started, which is slow on a machine with many GPUs.
 const PATIENCE: Duration = Duration::from_secs(120);
-
-/// Each is a base and the length of the device range, which the host range follows. Far from where Linux puts things,
-/// then smaller for many sessions or a driver with less room, then for kernels with 39-bit addresses.
-fn candidates() -> impl Iterator<Item = (u64, u64)> {
-    let row = |base: u64, len: u64, count: u64| (0..count).map(move |index| (base + index * 2 * len, len));
-    row(0x2000_0000_0000, 1 << 43, 3).chain(row(0x0200_0000_0000, 1 << 39, 30)).chain(row(0x10_0000_0000, 1 << 36, 2))
-}
-
-fn reserve(range: &Range<u64>) -> bool {
-    let (len, flags) = ((range.end - range.start) as usize, MapFlags::PRIVATE | MapFlags::NORESERVE);
-    // SAFETY: without `FIXED` nothing is replaced.
-    let Ok(address) = (unsafe { mm::mmap_anonymous(range.start as _, len, ProtFlags::empty(), flags) }) else {
-        return false;
-    };
-    let at = address as u64;
-    at == range.start || {
-        release(&(at..at + len as u64));
-        false
-    }
-}
-
-fn release(range: &Range<u64>) {
-    // SAFETY: the range was reserved a moment ago, and nothing is in it.
-    let _ = unsafe { mm::munmap(range.start as _, (range.end - range.start) as usize) };
-}
 
 /// `None` if the worker cannot reserve the range.
 fn greet(link: &mut Link, hello: Request) -> Result<Option<Welcome>, String> {
@@ -76,7 +50,7 @@ impl Session {
         for (base, device_bytes) in candidates() {
             let host_bytes = device_bytes.min(SHARED_FILE_BYTES);
             let range = base..base + device_bytes + host_bytes;
-            if !reserve(&range) {
+            if !claim(&range) {
                 continue;
             }
             sent += 1;
@@ -97,7 +71,7 @@ impl Session {
                 mirrors: Default::default(),
                 inbox: Default::default(),
                 changes: Default::default(),
-                changed: Default::default(),
+                pollers: Default::default(),
                 receiver: Receiver::new(link.reader).into(),
                 bell: link.bell,
                 lost: false.into(),
@@ -107,6 +81,8 @@ impl Session {
                 .map_err(|_| fail("cannot start a thread".into()))?;
             return Ok((session, Outbox::new(session, link.writer, sent, cached)));
         }
-        Err(fail("no range of addresses is free at both ends; lift any limit on address space (ulimit -v)".into()))
+        Err(fail(
+            "no range of addresses is free at both ends; raise the server's limit on address space (ulimit -v)".into(),
+        ))
     }
 }

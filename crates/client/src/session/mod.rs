@@ -1,6 +1,7 @@
 //! One connection to one worker, and waiting for what it reports. Nothing here takes the client's lock, so reports are
 //! received even while a caller holds that lock and waits for room to send.
 
+pub mod addresses;
 mod greeting;
 mod outbox;
 mod receive;
@@ -8,7 +9,8 @@ mod receive;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
 use outboard_link::{Bell, Closed};
@@ -38,7 +40,8 @@ pub struct Session {
     pub inbox: Mutex<Inbox>,
     /// Counts changes of the inbox, so that it can be watched without its lock.
     changes: AtomicU64,
-    changed: Condvar,
+    /// How many threads are polling the link.
+    pollers: AtomicUsize,
     receiver: Mutex<receive::Receiver>,
     bell: Bell,
     lost: AtomicBool,
@@ -55,6 +58,19 @@ pub struct Inbox {
     /// Pieces that were offered by their hash, until the worker says whether it has them.
     offered: VecDeque<Vec<u8>>,
     offered_bytes: usize,
+    /// Where threads sleep, by the ticket that they wait for, so that a notice wakes no others.
+    sleepers: Map<u64, Arc<Condvar>>,
+}
+
+/// Stands for room among the offered pieces, where a ticket is wanted. Calls are numbered from 1.
+const ROOM_TO_OFFER: u64 = 0;
+
+impl Inbox {
+    fn wake(&mut self, ticket: u64) {
+        if let Some(sleepers) = self.sleepers.remove(&ticket) {
+            sleepers.notify_all();
+        }
+    }
 }
 
 pub enum Fence {
@@ -83,6 +99,11 @@ impl Ticket {
         !self.session.inbox.lock().fences.contains_key(&self.number)
     }
 
+    /// Waits for a fence, and gives `CUDA_ERROR_NOT_READY` at the deadline.
+    pub fn wait_until(&self, deadline: Option<Instant>) -> Outcome {
+        self.session.wait(self.number, deadline, |inbox| (!inbox.fences.contains_key(&self.number)).then_some(()))
+    }
+
     pub fn is_answered(&self) -> bool {
         self.session.inbox.lock().replies.get(&self.number).is_some_and(Option::is_some)
     }
@@ -95,7 +116,7 @@ impl Ticket {
     /// A reply costs no `round_trip` if it has come, or travels with another that was waited for.
     pub fn reply_costing(self, round_trip: bool) -> Outcome<Reply> {
         let start = Instant::now();
-        let reply = self.session.wait(|inbox| inbox.replies.get_mut(&self.number)?.take());
+        let reply = self.session.wait(self.number, None, |inbox| inbox.replies.get_mut(&self.number)?.take());
         self.session.inbox.lock().replies.remove(&self.number);
         stats::count_wait(start.elapsed(), round_trip);
         reply
@@ -105,9 +126,7 @@ impl Ticket {
 /// Waits for fences. They were all on their way before the first was waited for, so they cost one round trip.
 pub fn wait_for(tickets: &[Ticket], round_trip: bool) -> Outcome {
     let start = Instant::now();
-    let waited = tickets
-        .iter()
-        .try_for_each(|ticket| ticket.session.wait(|inbox| (!inbox.fences.contains_key(&ticket.number)).then_some(())));
+    let waited = tickets.iter().try_for_each(|ticket| ticket.wait_until(None));
     stats::count_wait(start.elapsed(), round_trip);
     waited
 }
@@ -121,36 +140,58 @@ impl Session {
         if self.lost.load(Acquire) { Err(LOST) } else { Ok(()) }
     }
 
-    /// Polls the link itself for a while, which saves two wake-ups, then leaves it to the receiving thread.
-    fn wait<T>(&'static self, mut ready: impl FnMut(&mut Inbox) -> Option<T>) -> Outcome<T> {
-        let polling = self.bell.polling();
-        let (mut seen, mut deadline) = (None, Instant::now() + self.spin);
-        while Instant::now() < deadline && self.check().is_ok() {
-            let changes = Some(self.changes.load(Acquire));
-            if std::mem::replace(&mut seen, changes) != changes
-                && let Some(value) = ready(&mut self.inbox.lock())
-            {
-                return Ok(value);
-            }
-            if self.poll() {
-                deadline = Instant::now() + self.spin;
-            }
-            std::hint::spin_loop();
+    /// Waits until `ready` gives a value, which a notice about `ticket` brings about.
+    fn wait<T>(
+        &'static self,
+        ticket: u64,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut(&mut Inbox) -> Option<T>,
+    ) -> Outcome<T> {
+        if let Some(value) = self.poll_for(&mut ready) {
+            return Ok(value);
         }
-        drop(polling);
         let mut inbox = self.inbox.lock();
         loop {
             if let Some(value) = ready(&mut inbox) {
                 return Ok(value);
             }
             self.check()?;
-            self.changed.wait(&mut inbox);
+            let wakeup = inbox.sleepers.entry(ticket).or_default().clone();
+            match deadline {
+                Some(deadline) if deadline <= Instant::now() => return Err(CUDA_ERROR_NOT_READY),
+                Some(deadline) => _ = wakeup.wait_until(&mut inbox, deadline),
+                None => wakeup.wait(&mut inbox),
+            }
         }
+    }
+
+    /// Polls the link for a while, which saves two wake-ups. Only a few threads do so at once: more would take the
+    /// cores from those with work.
+    fn poll_for<T>(&'static self, ready: &mut impl FnMut(&mut Inbox) -> Option<T>) -> Option<T> {
+        const MAX_POLLERS: usize = 2;
+        self.pollers.fetch_update(Relaxed, Relaxed, |count| (count < MAX_POLLERS).then_some(count + 1)).ok()?;
+        let _polling = self.bell.polling();
+        let mut seen = None;
+        let mut found = None;
+        let mut deadline = Instant::now() + self.spin;
+        while found.is_none() && Instant::now() < deadline && self.check().is_ok() {
+            let changes = Some(self.changes.load(Acquire));
+            if seen != changes {
+                seen = changes;
+                found = ready(&mut self.inbox.lock());
+            } else if self.poll() {
+                deadline = Instant::now() + self.spin;
+            } else {
+                std::hint::spin_loop();
+            }
+        }
+        self.pollers.fetch_sub(1, Relaxed);
+        found
     }
 
     /// Keeps a copy of a piece that is about to be offered, once fewer than `max_bytes` are held.
     fn hold_offered(&'static self, piece: &[u8], max_bytes: usize) -> Outcome {
-        self.wait(|inbox| (inbox.offered_bytes < max_bytes).then_some(()))?;
+        self.wait(ROOM_TO_OFFER, None, |inbox| (inbox.offered_bytes < max_bytes).then_some(()))?;
         let (piece, mut inbox) = (piece.to_vec(), self.inbox.lock());
         inbox.offered_bytes += piece.len();
         inbox.offered.push_back(piece);
@@ -165,7 +206,13 @@ impl Session {
     fn change(&self, change: impl FnOnce(&mut Inbox)) {
         change(&mut self.inbox.lock());
         self.changes.fetch_add(1, Release);
-        self.changed.notify_all();
+    }
+
+    fn end_waits(&self) {
+        self.change(|inbox| {
+            self.lost.store(true, Release);
+            inbox.sleepers.drain().for_each(|(_, sleepers)| _ = sleepers.notify_all());
+        });
     }
 
     /// Ends every wait, and says why, once.
@@ -177,12 +224,12 @@ impl Session {
                 false => errors::say_once(format_args!("lost the GPU at {}: {cause}", self.server)),
             }
         }
-        self.change(|_| self.lost.store(true, Release));
+        self.end_waits();
         LOST
     }
 
     pub fn close(&self) {
-        self.change(|_| self.lost.store(true, Release));
+        self.end_waits();
         self.bell.close(Duration::from_secs(1));
     }
 }

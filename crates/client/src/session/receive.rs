@@ -102,6 +102,7 @@ fn act(session: &'static Session, notice: Notice, bulk: Vec<u8>) -> Result<(), M
         Notice::Recalled { found } => session.change(|inbox| {
             let Some(piece) = inbox.offered.pop_front() else { return };
             inbox.offered_bytes -= piece.len();
+            inbox.wake(super::ROOM_TO_OFFER);
             if !found {
                 FEEDER.post(move || {
                     _ = lock()
@@ -112,12 +113,14 @@ fn act(session: &'static Session, notice: Notice, bulk: Vec<u8>) -> Result<(), M
         Notice::Reply { ticket, result } => session.change(|inbox| {
             let result = if result == CUDA_SUCCESS { Ok(()) } else { Err(result) };
             inbox.replies.entry(ticket).and_modify(|slot| *slot = Some(Reply { result, answer: bulk }));
+            inbox.wake(ticket);
         }),
         Notice::Done { tickets } => session.change(|inbox| {
             for ticket in tickets {
                 if let Some(Fence::Then(job)) = inbox.fences.remove(&ticket) {
                     job();
                 }
+                inbox.wake(ticket);
             }
         }),
         Notice::Failed { context, result, refused } => {

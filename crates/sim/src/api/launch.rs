@@ -6,6 +6,9 @@ use crate::device::{MAX_BLOCK, MAX_GRID};
 use crate::program::Kernel;
 use crate::run::{Launch, nested};
 
+/// The largest frame that a thread can have.
+const MAX_LOCAL_BYTES: usize = 512 << 10;
+
 /// The launch attributes that change what happens here. The rest are hints.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes {
@@ -102,8 +105,11 @@ pub unsafe fn prepare(
     let (grid, block) = ([it.gridDimX, it.gridDimY, it.gridDimZ], [it.blockDimX, it.blockDimY, it.blockDimZ]);
     let (kernel, dynamic_shared_bytes) = (function.kernel(), it.sharedMemBytes as usize);
     let within = |size: [u32; 3], most: [u32; 3]| size.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
+    // As NVIDIA's driver does, it takes a block of one thread to ask for the block that the kernel requires.
+    let block = kernel.required_block.filter(|_| block == [1; 3]).unwrap_or(block);
     valid(within(grid, MAX_GRID) && within(block, MAX_BLOCK) && kernel.required_block.is_none_or(|it| it == block))?;
     valid(Subject::of(&function).admits(state, block.iter().product::<u32>().into(), dynamic_shared_bytes)?)?;
+    valid(kernel.local_bytes <= MAX_LOCAL_BYTES)?;
     if let Some(obstacle) = kernel.obstacle.as_ref().filter(|_| !crate::config().skip_unknown_kernels) {
         let line = format!("outboard: the simulated GPU cannot run {}: {obstacle}\n", kernel.name.to_string_lossy());
         crate::say(libc::STDERR_FILENO, line.as_bytes());

@@ -245,6 +245,14 @@ pub unsafe fn cuMemFree_v2(address: CUdeviceptr) -> Result {
     valid(address == 0 || enter()?.allocations.remove(address as Handle).is_ok())
 }
 
+pub unsafe fn cuMemGetAddressRange_v2(start: *mut CUdeviceptr, len_bytes: *mut usize, address: CUdeviceptr) -> Result {
+    state::usable()?;
+    let space = space::read();
+    let (found, region) = space.find(address).ok_or(CUDA_ERROR_NOT_FOUND)?;
+    put(start, found)?;
+    put(len_bytes, region.len_bytes as usize)
+}
+
 /// Answers only whether memory is managed, which only variables here are.
 pub unsafe fn cuPointerGetAttribute(out: *mut c_void, attribute: CUpointer_attribute, address: CUdeviceptr) -> Result {
     state::usable().and(require(attribute == CU_POINTER_ATTRIBUTE_IS_MANAGED, CUDA_ERROR_NOT_SUPPORTED))?;

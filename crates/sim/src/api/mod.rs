@@ -145,7 +145,7 @@ exports! {
     link: cuLinkAddData_v2 cuLinkComplete cuLinkCreate_v2 cuLinkDestroy;
     memory: cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemExportToShareableHandle cuMemFree_v2
         cuMemGetInfo_v2 cuMemImportFromShareableHandle cuMemMap cuMemRelease cuMemSetAccess cuMemUnmap
-        cuPointerGetAttribute;
+        cuMemGetAddressRange_v2 cuPointerGetAttribute;
     module: cuKernelGetFunction cuLibraryEnumerateKernels cuLibraryGetGlobal cuLibraryGetKernel cuLibraryGetKernelCount
         cuLibraryGetManaged cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuModuleEnumerateFunctions
         cuModuleGetFunction cuModuleGetFunctionCount cuModuleGetGlobal_v2 cuModuleLoadData cuModuleLoadDataEx

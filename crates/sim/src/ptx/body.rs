@@ -9,7 +9,7 @@ use super::{Error, Result, access, asynchronous, control, convert, float, intege
 use crate::device::MULTIPROCESSORS;
 use crate::program::*;
 
-const MAX_FRAME_BYTES: usize = 512 << 10;
+const MAX_FRAME_BYTES: usize = 16 << 20;
 
 /// Instructions of PTX that the simulator has in no form. Any other unknown word is not PTX.
 const UNBUILT: &str = "alloca applypriority clusterlaunchcontrol discard fabric istypep multimem setmaxnreg \

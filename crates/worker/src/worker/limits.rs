@@ -10,8 +10,19 @@ use crate::worker::{Outcome, Worker};
 pub struct Limits {
     /// Pinned, managed and mirrored memory, and what `cuMemCreate` has put on the host.
     host_bytes: u64,
+    /// Staging buffers, as far as the server has agreed to them.
+    staging_bytes: u64,
+    /// Whether there is more staging than that.
+    tight: bool,
     /// The last line, as a program may try again and again.
     said: String,
+}
+
+impl Limits {
+    /// Whether the server has refused more staging, so that copies should make do with little.
+    pub fn is_tight(&self) -> bool {
+        self.tight
+    }
 }
 
 impl Worker {
@@ -25,7 +36,17 @@ impl Worker {
     /// Runs `call`, which takes `bytes` of host memory if it succeeds.
     pub fn with_host_memory<T>(&mut self, bytes: u64, call: impl FnOnce(&mut Worker) -> Outcome<T>) -> Outcome<T> {
         let total_bytes = self.limits.host_bytes.saturating_add(bytes);
-        if let Err(refusal) = self.supervisor.hold_host_memory(total_bytes) {
+        let hold = |worker: &mut Worker| {
+            worker.supervisor.hold_host_memory(total_bytes.saturating_add(worker.limits.staging_bytes))
+        };
+        let mut held = hold(self);
+        if held.is_err() && self.has_spare_staging() && !self.progress.is_busy() {
+            let context = self.current;
+            self.free_spare_staging();
+            context.some().map_or(Ok(()), |context| self.enter(context))?;
+            held = hold(self);
+        }
+        if let Err(refusal) = held {
             self.explain(refusal);
             return Err(CUDA_ERROR_OUT_OF_MEMORY);
         }
@@ -35,7 +56,17 @@ impl Worker {
 
     pub fn free_host_memory(&mut self, bytes: u64) {
         self.limits.host_bytes = self.limits.host_bytes.saturating_sub(bytes);
-        let _ = self.supervisor.hold_host_memory(self.limits.host_bytes);
+        let _ = self.supervisor.hold_host_memory(self.limits.host_bytes + self.limits.staging_bytes);
+    }
+
+    /// A copy is never refused for its staging. Past the limit, each stream is held to one block instead.
+    pub fn hold_staging_memory(&mut self, bytes: u64) {
+        let limits = &mut self.limits;
+        limits.tight =
+            bytes != limits.staging_bytes && self.supervisor.hold_host_memory(limits.host_bytes + bytes).is_err();
+        if !limits.tight {
+            limits.staging_bytes = bytes;
+        }
     }
 
     /// After a call has failed: says so if it was for want of a handle.
