@@ -2,6 +2,7 @@
 
 mod finding;
 mod nvml;
+mod stand_in;
 mod tools;
 #[allow(dead_code)]
 #[path = "../commands/world.rs"]

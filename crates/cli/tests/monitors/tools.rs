@@ -56,6 +56,24 @@ fn the_topology_of_several_gpus_is_shown() {
 }
 
 #[test]
+#[ignore = "downloads nvidia-smi"]
+fn every_line_of_the_stand_ins_reports_is_one_of_nvidias() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 2");
+    let options = format!("--server {} --gpus all", server.unix);
+    let mut client = world.client(&options);
+    assert_eq!(client.ask("hold=256"), "ok");
+    for arguments in ["-q", "-q -x", "-q -u -x", "-q -d MEMORY,PIDS"] {
+        let print = |program: &[&str]| under(&world, &options, program).args(arguments.split(' ')).ok();
+        let (ours, theirs) = (print(&[OUTBOARD, "smi"]), print(&[&tool("nvidia-smi")]));
+        let mut rest = theirs.lines();
+        for line in ours.lines().filter(|line| !line.is_empty() && !line.contains("imestamp")) {
+            assert!(rest.any(|other| other == line), "{line:?} is not in its place in:\n{theirs}");
+        }
+    }
+}
+
+#[test]
 #[ignore = "downloads JAX"]
 fn jax_tries_its_cuda_backend_without_a_device_node() {
     let script = "import jax

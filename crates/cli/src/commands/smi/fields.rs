@@ -1,11 +1,48 @@
 //! The fields that nvidia-smi knows by name, read from the NVML that the loader finds.
 
 use std::ffi::CStr;
+use std::mem::offset_of;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use libloading::Library;
 use outboard_abi::nvml::*;
 use outboard_pool::units::wall_clock;
+
+/// By `nvmlBrandType_t`.
+const BRANDS: &[&str] = &[
+    "Unknown",
+    "Quadro",
+    "Tesla",
+    "NVS",
+    "GRID",
+    "GeForce",
+    "Titan",
+    "NVIDIA Virtual Applications",
+    "NVIDIA Virtual PC",
+    "NVIDIA Virtual Compute Server",
+    "NVIDIA RTX Virtual Workstation",
+    "NVIDIA Cloud Gaming",
+    "Quadro RTX",
+    "NVIDIA RTX",
+    "NVIDIA",
+    "GeForce RTX",
+    "Titan RTX",
+];
+/// By `nvmlDeviceArchitecture_t`.
+const ARCHITECTURES: &[&str] = &[
+    "Unknown",
+    "Unknown",
+    "Kepler",
+    "Maxwell",
+    "Pascal",
+    "Volta",
+    "Turing",
+    "Ampere",
+    "Ada Lovelace",
+    "Hopper",
+    "Blackwell",
+];
 
 /// A call's first output, and what follows it.
 #[repr(C, align(8))]
@@ -35,12 +72,18 @@ impl Nvml {
         (driver, format!("{}.{}", cuda / 1000, cuda % 1000 / 10))
     }
 
+    /// NVML's own version, without the major version of CUDA in front.
+    pub fn nvml_version(&self) -> String {
+        let version = self.text("SystemGetNVMLVersion", &[], 0).unwrap_or_default();
+        version.split_once('.').map_or("N/A", |(_, rest)| rest).into()
+    }
+
     /// Calls `nvml{name}` with `inputs`, a buffer, and then `last`. `None` if it fails.
     fn get_with(&self, name: &str, inputs: &[u64], last: u64) -> Option<Output> {
         let mut output = Output([0; 256]);
         let mut arguments = inputs.iter().copied().chain([(&raw mut output) as u64, last]);
         let [a, b, c, d] = std::array::from_fn(|_| arguments.next().unwrap_or(0));
-        // SAFETY: each call that this file names takes these arguments, in registers, and writes less than the buffer.
+        // SAFETY: each call that this module names takes these arguments, in registers, and stays within the buffer.
         let result = unsafe {
             self.0.get::<unsafe extern "C" fn(u64, u64, u64, u64) -> u32>(&*format!("nvml{name}")).ok()?(a, b, c, d)
         };
@@ -48,7 +91,7 @@ impl Nvml {
     }
 
     /// The `index`th number of `N` bytes in the output.
-    fn number<const N: usize>(&self, name: &str, inputs: &[u64], index: usize) -> Option<u64> {
+    pub fn number<const N: usize>(&self, name: &str, inputs: &[u64], index: usize) -> Option<u64> {
         // For the calls that have a second output.
         let mut second = 0u64;
         let Output(bytes) = self.get_with(name, inputs, (&raw mut second) as u64)?;
@@ -60,6 +103,19 @@ impl Nvml {
         Some(CStr::from_bytes_until_nul(&bytes[offset..]).ok()?.to_string_lossy().into_owned())
     }
 
+    /// The bus id in the output of a call that writes an `nvmlPciInfo_t`.
+    pub fn bus_id(&self, name: &str, inputs: &[u64]) -> Option<String> {
+        self.text(name, inputs, offset_of!(nvmlPciInfo_t, busId))
+    }
+
+    /// The processors that are nearest to a GPU, in ascending order.
+    pub fn near_cpus(&self, gpu: u64) -> Option<Vec<usize>> {
+        let words = size_of::<Output>() / size_of::<u64>();
+        let Output(bits) = self.get_with("DeviceGetCpuAffinity", &[gpu, words as u64], 0)?;
+        Some((0..bits.len() * 8).filter(|cpu| bits[cpu / 8] >> (cpu % 8) & 1 == 1).collect())
+    }
+
+    /// The compute programs on a GPU.
     pub fn programs(&self, gpu: u64) -> Result<Vec<nvmlProcessInfo_t>> {
         let mut programs = vec![nvmlProcessInfo_t::default(); 4096];
         let mut count = programs.len() as u32;
@@ -83,6 +139,10 @@ impl Nvml {
         let watts = |call| (word(call).map(|milliwatts| format!("{:.2}", milliwatts as f64 / 1e3)), "W");
         let named = |call, names: &[&str]| (word(call).and_then(|it| Some(names.get(it as usize)?.to_string())), "");
         let switch = |call| named(call, &["Disabled", "Enabled"]);
+        let pci = |offset: usize, digits: usize| {
+            let number = self.number::<4>("DeviceGetPciInfo_v3", &[gpu], offset / 4);
+            (number.map(|number| format!("0x{number:0digits$X}")), "")
+        };
         Ok(match name.strip_prefix("gpu_").unwrap_or(name) {
             "timestamp" => (Some(timestamp()), ""),
             "count" => shown(self.number::<4>("DeviceGetCount_v2", &[], 0), ""),
@@ -92,9 +152,15 @@ impl Nvml {
             "uuid" => text("UUID"),
             "serial" => text("Serial"),
             "vbios_version" => text("VbiosVersion"),
-            "pci.bus_id" | "bus_id" => {
-                (self.text("DeviceGetPciInfo_v3", &[gpu], std::mem::offset_of!(nvmlPciInfo_t, busId)), "")
-            }
+            "brand" => named("Brand", BRANDS),
+            "architecture" => named("Architecture", ARCHITECTURES),
+            "minor_number" => shown(word("MinorNumber"), ""),
+            "pci.bus_id" | "bus_id" => (self.bus_id("DeviceGetPciInfo_v3", &[gpu]), ""),
+            "pci.domain" => pci(offset_of!(nvmlPciInfo_t, domain), 4),
+            "pci.bus" => pci(offset_of!(nvmlPciInfo_t, bus), 2),
+            "pci.device" => pci(offset_of!(nvmlPciInfo_t, device), 2),
+            "pci.device_id" => pci(offset_of!(nvmlPciInfo_t, pciDeviceId), 8),
+            "pci.sub_device_id" => pci(offset_of!(nvmlPciInfo_t, pciSubSystemId), 8),
             "compute_cap" => {
                 let mut minor = 0u32;
                 let major = self.get_with("DeviceGetCudaComputeCapability", &[gpu], (&raw mut minor) as u64);
@@ -110,12 +176,16 @@ impl Nvml {
             "memory.total" => memory(0),
             "memory.free" => memory(1),
             "memory.used" => memory(2),
+            "memory.reserved" => shown(self.reserved_bytes(gpu).map(|bytes| bytes >> 20), "MiB"),
+            "utilization.encoder" => shown(word("EncoderUtilization"), "%"),
+            "utilization.decoder" => shown(word("DecoderUtilization"), "%"),
             "utilization.gpu" => shown(word("UtilizationRates"), "%"),
             "utilization.memory" => shown(self.number::<4>("DeviceGetUtilizationRates", &[gpu], 1), "%"),
             "fan.speed" => shown(word("FanSpeed"), "%"),
             "temperature.gpu" => shown(word_of("Temperature", NVML_TEMPERATURE_GPU), ""),
             "power.draw" => watts("PowerUsage"),
             "power.limit" => watts("PowerManagementLimit"),
+            "power.default_limit" => watts("PowerManagementDefaultLimit"),
             "enforced.power.limit" => watts("EnforcedPowerLimit"),
             "clocks.gr" | "clocks.current.graphics" => shown(word_of("ClockInfo", NVML_CLOCK_GRAPHICS), "MHz"),
             "clocks.sm" | "clocks.current.sm" => shown(word_of("ClockInfo", NVML_CLOCK_SM), "MHz"),
@@ -131,6 +201,14 @@ impl Nvml {
         })
     }
 
+    /// What is neither free nor used.
+    fn reserved_bytes(&self, gpu: u64) -> Option<u64> {
+        let Output(bytes) = self.get_with("DeviceGetMemoryInfo", &[gpu], 0)?;
+        let [total, free, used] = bytes.as_chunks().0.first_chunk()?.map(u64::from_ne_bytes);
+        Some(total.saturating_sub(free + used))
+    }
+
+    /// A field of `--query-compute-apps`.
     pub fn program_field(&self, gpu: u64, program: &nvmlProcessInfo_t, name: &str) -> Result<Field> {
         Ok(match name {
             "pid" => (Some(program.pid.to_string()), ""),
@@ -154,12 +232,17 @@ pub type Field = (Option<String>, &'static str);
 
 fn timestamp() -> String {
     let now = wall_clock();
-    // SAFETY: zeros are a valid `tm`, and both pointers are to locals.
-    let libc::tm { tm_year, tm_mon, tm_mday, tm_hour, tm_min, tm_sec, .. } = unsafe {
+    format!("{}.{:03}", local_time(now, c"%Y/%m/%d %H:%M:%S"), now.subsec_millis())
+}
+
+/// A time since 1970 in this machine's zone, in a `format` of `strftime`.
+pub fn local_time(time: Duration, format: &CStr) -> String {
+    let mut text = [0u8; 64];
+    // SAFETY: zeros are a valid `tm`, all pointers are to locals, and the buffer is as long as `strftime` is told.
+    let len_bytes = unsafe {
         let mut local = std::mem::zeroed();
-        libc::localtime_r(&(now.as_secs() as _), &mut local);
-        local
+        libc::localtime_r(&(time.as_secs() as _), &mut local);
+        libc::strftime(text.as_mut_ptr().cast(), text.len(), format.as_ptr(), &local)
     };
-    let (year, month, millis) = (tm_year + 1900, tm_mon + 1, now.subsec_millis());
-    format!("{year}/{month:02}/{tm_mday:02} {tm_hour:02}:{tm_min:02}:{tm_sec:02}.{millis:03}")
+    String::from_utf8_lossy(&text[..len_bytes]).into()
 }

@@ -1,10 +1,13 @@
-//! A stand-in for nvidia-smi: its table, `-L`, and its queries of GPUs and programs. It refuses whatever else it is asked.
+//! A stand-in for nvidia-smi: its table, lists, reports, versions and topology. It refuses whatever else it is asked.
 
 mod fields;
+mod report;
+mod topology;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use clap::ArgGroup;
 use outboard_abi::nvml::nvmlProcessInfo_t;
 
 use self::fields::{Field, Nvml};
@@ -12,15 +15,37 @@ use crate::output;
 
 #[derive(clap::Args)]
 #[command(name = "nvidia-smi", about = "Outboard's stand-in for nvidia-smi", long_about = None)]
+#[command(group = ArgGroup::new("question").args(["list_gpus", "query", "query_gpu", "query_compute_apps", "version", "topo"]))]
 pub struct Args {
+    /// With -m, show how the GPUs are connected
+    #[arg(value_parser = ["topo"], requires = "matrix")]
+    topo: Option<String>,
+    /// After topo: print the matrix of connections
+    #[arg(short, long, requires = "topo")]
+    matrix: bool,
+    /// Print the versions of the driver and of CUDA
+    #[arg(long)]
+    version: bool,
+    /// Print a report of each GPU
+    #[arg(short, long)]
+    query: bool,
+    /// Report on external enclosures, of which there are none, and not on GPUs
+    #[arg(short, long, requires = "query")]
+    unit: bool,
+    /// Print the report as XML
+    #[arg(short, long, requires = "query")]
+    xml_format: bool,
+    /// Report only these sections, such as MEMORY
+    #[arg(short, long, value_delimiter = ',', value_name = "SECTIONS", requires = "query")]
+    display: Vec<String>,
     /// List the GPUs
-    #[arg(short = 'L', long, conflicts_with_all = ["query_gpu", "query_compute_apps"])]
+    #[arg(short = 'L', long)]
     list_gpus: bool,
     /// Show only these GPUs, by index, UUID or PCI id
     #[arg(short, long, value_delimiter = ',')]
     id: Vec<String>,
     /// Print these fields of each GPU
-    #[arg(long, value_delimiter = ',', value_name = "FIELDS", conflicts_with = "query_compute_apps")]
+    #[arg(long, value_delimiter = ',', value_name = "FIELDS")]
     query_gpu: Vec<String>,
     /// Print these fields of each program
     #[arg(long, value_delimiter = ',', value_name = "FIELDS")]
@@ -56,6 +81,22 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
 }
 
 fn print(nvml: &Nvml, gpus: &[u64], args: &Args) -> Result<()> {
+    if args.version {
+        let (driver, cuda) = nvml.versions();
+        // NVIDIA's nvidia-smi has the version of its driver, and scripts read that from the first line.
+        return output::line(format!(
+            "NVIDIA-SMI version  : {driver}\nNVML version        : {}\nDRIVER version      : {driver}\n\
+             CUDA Version        : {cuda}",
+            nvml.nvml_version()
+        ));
+    }
+    if args.matrix {
+        return output::line(topology::matrix(nvml, gpus)?);
+    }
+    if args.query {
+        let entries = if args.unit { report::of_units(nvml) } else { report::of_gpus(nvml, gpus, &args.display)? };
+        return output::line(if args.xml_format { report::xml(&entries) } else { report::text(&entries) });
+    }
     if args.list_gpus {
         return gpus.iter().try_for_each(|&gpu| {
             let [index, name, uuid] = ["index", "name", "uuid"].map(|field| nvml.show(gpu, field));
