@@ -99,9 +99,12 @@ def cdi_devices_give_an_unmodified_image_the_gpus_they_name(machine: Machine) ->
     assert re.findall(r"outboard.dev/gpu=(\w+)", table) == ["any", "all", "0", "1", "2"], table
     assert "outboard://" not in Path("/etc/cdi/outboard.json").read_text()
     assert os.stat("/var/lib/outboard-cdi/private").st_mode & 0o777 == 0o700
-    for devices, expected in ("all", gpus), ("1", gpus[1:2]), ("0 2", gpus[::2]):
+    for devices, expected in ("all", gpus), ("1", gpus[1:2]), ("0 1", gpus[:2]), ("0 2", gpus[::2]):
         done = machine.on(devices, BASE, "puppet", "ids", "check")
         assert uuids_seen(done.stdout) == expected and done.stdout.count("ok\n") == 3, done
+    for device, expected in ("1", gpus[1:2]), ("2", gpus[2:]):
+        done = machine.on(device, "--user=1000", BASE, "outboard", "gpus", "--json")
+        assert uuids_listed(json.loads(done.stdout)["gpus"]) == expected, done
     options = ["--user=1000", "--read-only", "--env=LD_LIBRARY_PATH=/app"]
     done = machine.on("any", *options, BASE, "sh", "-c", "probe 6 && nvidia-smi -L && ls /dev/nvidiactl")
     assert re.fullmatch(r"900 1 36\nGPU 0: Simulated GPU.*\n/dev/nvidiactl\n", done.stdout), done
@@ -121,7 +124,7 @@ def a_container_is_a_tenant_over_shared_memory_and_its_removal_frees_its_memory(
     machine.ok("cdi", STATE)
     assert "puppet" in machine.podman.ok("exec", "holder", "outboard", "ps")
     stop = machine.podman.run("exec", "holder", "outboard", "stop", "--server=unix:/.outboard/guests/outboard.sock")
-    assert stop.returncode == 1 and "without a token" in stop.stderr, stop
+    assert stop.returncode == 1 and "only an operator" in stop.stderr, stop
     machine.podman.ok("rm", "--force", "--time=0", "holder")
     wait_for("its memory is free", lambda: [gpu["used_bytes"] for gpu in machine.listed("gpus", STATE)] == [0, 0])
 

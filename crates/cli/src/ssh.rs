@@ -1,91 +1,87 @@
 //! Reaching machines with the user's own `ssh`, so that their keys, agent and configuration apply.
 
+mod enrolling;
 mod tunnel;
 
-use std::fs::File;
-use std::net::TcpListener;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
-use outboard_link::Endpoint;
-use outboard_pool::servers::Tunnel;
+use anyhow::{Context, Result, ensure};
+pub use enrolling::{enrol, revoke};
+use outboard_pool::servers::Login;
 use outboard_pool::text::shell_quoted;
-pub use tunnel::{close_tunnel, keep_open, open_tunnels};
+pub use tunnel::{close_tunnel, is_in_use, keep_open, open_tunnel, open_tunnels};
 
-use crate::commands::enrol::{self, Enrolment};
+/// A host's configuration is written for interactive logins. These settings undo the parts of it that would break a
+/// login of ours, take the ports of the user's own, or lend the machine the user's agent or display. `scp` does the same.
+const PLAIN_LOGIN: [&str; 7] = [
+    "ClearAllForwardings=yes",
+    "RemoteCommand=none",
+    "RequestTTY=no",
+    "PermitLocalCommand=no",
+    "ForwardAgent=no",
+    "ForwardX11=no",
+    "ConnectTimeout=15",
+];
+/// The same for running a command. They came with OpenSSH 8.7, and an `ssh` that does not know one refuses it.
+const RUNS_A_COMMAND: [(&str, &str); 3] =
+    [("sessiontype", "default"), ("stdinnull", "no"), ("forkafterauthentication", "no")];
 
-/// A machine, and how to log in to it.
-pub struct Machine {
-    /// The program and its options.
-    pub ssh: Vec<String>,
-    /// `ssh://[USER@]HOST[:PORT]`.
-    pub destination: String,
+/// The way to `destination`. `ssh` is the program and its options, quoted as for a POSIX shell.
+pub fn login(ssh: &str, destination: &str) -> Result<Login> {
+    let destination = destination.trim_end_matches('/');
+    let rest = destination.strip_prefix("ssh://").unwrap_or_default();
+    let plain = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-._@:[]%".contains(c));
+    let sound = plain && rest.split('@').all(|part| !part.is_empty() && !part.starts_with('-'));
+    ensure!(sound, "the address must look like ssh://USER@HOST or ssh://USER@HOST:PORT");
+    let ssh = shlex::split(ssh).context("--ssh has a quote that is not closed, or ends with a backslash")?;
+    let folder = std::env::current_dir().ok().and_then(|folder| folder.into_os_string().into_string().ok());
+    Ok(Login { ssh, destination: destination.into(), folder })
 }
 
-impl Machine {
-    pub fn new(ssh: &str, destination: &str) -> Result<Machine> {
-        let destination = destination.trim_end_matches('/');
-        let rest = destination.strip_prefix("ssh://").unwrap_or_default();
-        let plain = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-._@:[]%".contains(c));
-        let sound = plain && rest.split('@').all(|part| !part.is_empty() && !part.starts_with('-'));
-        ensure!(sound, "the address must look like ssh://USER@HOST or ssh://USER@HOST:PORT");
-        Ok(Machine { ssh: ssh.split_whitespace().map(String::from).collect(), destination: destination.into() })
-    }
+/// The host that the destination stands for, which may be an alias.
+pub fn host_name(login: &Login) -> Option<String> {
+    value_of(&configuration(login), "hostname").map(String::from)
+}
 
-    fn command(&self, options: &[&str]) -> Command {
-        let mut command = Command::new(self.ssh.first().map_or("ssh", String::as_str));
-        command.args(self.ssh.iter().skip(1)).args(["-o", "ConnectTimeout=15"]).args(options);
-        command.args(["--", &self.destination]);
-        command
+/// The user's `ssh` with their options, then `options`, and then the destination.
+fn command(login: &Login, options: &[&str]) -> Command {
+    let mut command = Command::new(login.ssh.first().map_or("ssh", String::as_str));
+    command.args(login.ssh.iter().skip(1)).args(options).args(["--", &login.destination]);
+    if let Some(folder) = login.folder.as_deref().filter(|folder| Path::new(folder).is_dir()) {
+        command.current_dir(folder);
     }
+    command
+}
 
-    /// The host that the destination stands for, which may be an alias.
-    pub fn host_name(&self) -> Option<String> {
-        let settings = self.command(&["-G"]).stdin(Stdio::null()).output().ok()?.stdout;
-        String::from_utf8_lossy(&settings).lines().find_map(|line| Some(line.strip_prefix("hostname ")?.to_owned()))
+/// As [`command`], for logging in. `ssh` takes the first value of a setting, so these come before its files'.
+fn login_command(login: &Login, flags: &[&str], settings: &[&str]) -> Command {
+    let mut options = flags.to_vec();
+    for setting in settings.iter().chain(&PLAIN_LOGIN) {
+        options.extend(["-o", setting]);
     }
+    command(login, &options)
+}
 
-    /// Copies this program to `folder`, starts a server unless one runs, and makes a token. It logs in only once.
-    pub fn enrol(&self, folder: &str, name: &str, serve_arguments: &[String]) -> Result<Enrolment> {
-        let machine = format!("Linux {}", std::env::consts::ARCH);
-        let arguments: Vec<_> = serve_arguments.iter().map(|word| shell_quoted(word)).collect();
-        let script = format!(
-            "set -e; umask 077; kind=$(uname -sm); \
-             if [ \"$kind\" != '{machine}' ]; then \
-             echo \"outboard: that machine is $kind, and this program is for {machine}; install Outboard there\" >&2; \
-             exit 1; fi; \
-             if ldd --version 2>&1 | grep -q musl; then \
-             echo 'outboard: that machine has musl, as Alpine does, and Outboard needs glibc; use Debian or Ubuntu' >&2; \
-             exit 1; fi; \
-             d={}; mkdir -p \"$d\"; cat > \"$d/.new$$\"; chmod 700 \"$d/.new$$\"; mv \"$d/.new$$\" \"$d/outboard\"; \
-             exec \"$d/outboard\" enrol {} -- {}",
-            shell_quoted(folder),
-            shell_quoted(name),
-            arguments.join(" ")
-        );
-        let mut command = self.command(&["-T"]);
-        command
-            .arg(format!("sh -c {}", shell_quoted(&script)))
-            .stdin(File::open("/proc/self/exe")?)
-            .stderr(Stdio::inherit());
-        let output = command.output().context("cannot run ssh; install OpenSSH's client, or name it with --ssh")?;
-        // A login script may print too.
-        let printed = String::from_utf8_lossy(&output.stdout);
-        match printed.lines().find_map(|line| line.split_once(enrol::MARK)) {
-            Some((_, json)) => serde_json::from_str(json).ok().context("the other machine's answer is malformed"),
-            None if output.status.code() == Some(255) => {
-                bail!("cannot log in to {0}; check that `ssh {0}` works", self.destination)
-            }
-            None => bail!("cannot start a server on {}, for the reason above", self.destination),
-        }
-    }
+/// A login that runs `script` with `sh`, whatever the user's shell is there.
+fn script_command(login: &Login, script: &str) -> Command {
+    let configuration = configuration(login);
+    let known = RUNS_A_COMMAND.iter().filter(|(name, _)| value_of(&configuration, name).is_some());
+    let known: Vec<String> = known.map(|(name, value)| format!("{name}={value}")).collect();
+    // It may use the user's master connection. As the master itself, it would leave their logins without forwardings.
+    let mut settings = vec!["ControlMaster=no"];
+    settings.extend(known.iter().map(String::as_str));
+    let mut command = login_command(login, &["-T"], &settings);
+    command.arg(format!("sh -c {}", shell_quoted(script)));
+    command
+}
 
-    /// Opens a tunnel to `far_end` from a free port on loopback.
-    pub fn new_tunnel(&self, far_end: &Endpoint) -> Result<(Endpoint, Tunnel)> {
-        let near_end = Endpoint::from(TcpListener::bind("127.0.0.1:0")?.local_addr()?);
-        let tunnel =
-            Tunnel { ssh: self.ssh.clone(), destination: self.destination.clone(), far_end: far_end.to_string() };
-        tunnel::open(&tunnel, &near_end, &[])?;
-        Ok((near_end, tunnel))
-    }
+/// What `ssh -G` prints: a line for each setting, with its name in lower case. It makes no connection.
+fn configuration(login: &Login) -> String {
+    let printed = command(login, &["-G"]).stdin(Stdio::null()).output().map(|output| output.stdout);
+    String::from_utf8_lossy(&printed.unwrap_or_default()).into()
+}
+
+fn value_of<'a>(configuration: &'a str, name: &str) -> Option<&'a str> {
+    configuration.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))
 }

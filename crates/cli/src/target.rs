@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -39,6 +40,12 @@ impl Local {
 pub struct Unreachable {
     pub server: String,
     pub error: String,
+}
+
+impl Unreachable {
+    fn new(server: &Address, error: &ControlError) -> Unreachable {
+        Unreachable { server: server.to_string(), error: error.to_string() }
+    }
 }
 
 pub struct Answers<T> {
@@ -86,21 +93,42 @@ impl Target {
     }
 }
 
+/// Asks all `servers` at once. One that is listed under several addresses is asked once, under the first.
 pub fn ask_all<T: Send>(
     servers: Vec<Address>,
     ask: impl Fn(&mut Connection) -> Result<T, ControlError> + Sync,
 ) -> Answers<T> {
-    let results = at_once(&servers, |server| ask(&mut Connection::open(server)?));
     let mut answers = Answers { answered: Vec::new(), unreachable: Vec::new() };
-    for (server, result) in servers.into_iter().zip(results) {
+    let mut connections: Vec<Connection> = Vec::new();
+    for (server, greeted) in servers.iter().zip(at_once(&servers, greet)) {
+        match greeted {
+            Ok(connection) if connections.iter().any(|known| known.is_to_same_server(&connection)) => {
+                log::debug!("{server} is a server that is listed already");
+            }
+            Ok(connection) => connections.push(connection),
+            Err(error) => answers.unreachable.push(Unreachable::new(server, &error)),
+        }
+    }
+    // Each thread has one connection to itself, which the lock shows the compiler.
+    let connections: Vec<_> = connections.into_iter().map(Mutex::new).collect();
+    let results = at_once(&connections, |connection| {
+        let mut connection = connection.lock().unwrap_or_else(PoisonError::into_inner);
+        (connection.address().clone(), ask(&mut connection))
+    });
+    for (server, result) in results {
         match result {
             Ok(answer) => answers.answered.push((server, answer)),
-            Err(error) => {
-                answers.unreachable.push(Unreachable { server: server.to_string(), error: error.to_string() })
-            }
+            Err(error) => answers.unreachable.push(Unreachable::new(&server, &error)),
         }
     }
     answers
+}
+
+/// A connection whose server has taken its token, and has said who it is.
+pub fn greet(server: &Address) -> Result<Connection, ControlError> {
+    let mut connection = Connection::open(server)?;
+    connection.ask(&Ping {})?;
+    Ok(connection)
 }
 
 /// The shortest of a few round trips.

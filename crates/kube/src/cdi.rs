@@ -1,5 +1,7 @@
 //! The Container Device Interface's file, by which Docker and Podman learn what `--device outboard.dev/gpu=NAME` means.
 
+use std::path::{Path, PathBuf};
+
 use outboard_link::Address;
 use outboard_pool::job;
 use outboard_pool::servers::DEVICE_VARIABLE_PREFIX;
@@ -11,23 +13,39 @@ pub const KIND: &str = "outboard.dev/gpu";
 /// The first that lets a device's name start with a digit. An engine ignores a file of a version that it does not know.
 const VERSION: &str = "0.5.0";
 
-/// `gpus` has each GPU's server, as containers know it, and its index there. The file holds no token.
-pub fn file(edits: &Edits, gpus: &[(Address, u32)]) -> Value {
-    let device = |name: &str, variable: String| json!({ "name": name, "containerEdits": { "env": [variable] } });
-    let mut devices = Vec::from(
-        [("any", "1"), ("all", "all")].map(|(name, count)| device(name, format!("{}={count}", job::COUNT_VARIABLE))),
-    );
-    devices.extend(gpus.iter().enumerate().map(|(number, (server, gpu))| {
-        device(&number.to_string(), format!("{DEVICE_VARIABLE_PREFIX}{number}={server}#{gpu}"))
-    }));
+/// A GPU that a container can ask for by its number.
+pub struct NumberedGpu {
+    /// Its server, as containers know it.
+    pub server: Address,
+    /// Its index there.
+    pub index: u32,
+    /// Where [`crate::edits::write_gpu`] put its token.
+    pub folder: PathBuf,
+}
+
+/// The file, which holds no token. Every device gets `common`. Only `any` and `all` mount `pool`, which has the tokens
+/// for all GPUs.
+pub fn file(common: &Edits, pool: &Path, gpus: &[NumberedGpu]) -> Value {
+    let mut devices = Vec::new();
+    for (name, count) in [("any", "1"), ("all", "all")] {
+        let mut edits = Edits::default();
+        edits.set(job::COUNT_VARIABLE, count);
+        edits.mount_pool(pool);
+        devices.push(json!({ "name": name, "containerEdits": container_edits(&edits) }));
+    }
+    for (number, NumberedGpu { server, index, folder }) in gpus.iter().enumerate() {
+        let mut edits = Edits::default();
+        edits.set(&format!("{DEVICE_VARIABLE_PREFIX}{number}"), format!("{server}#{index}"));
+        edits.mount_gpu(folder, number);
+        devices.push(json!({ "name": number.to_string(), "containerEdits": container_edits(&edits) }));
+    }
+    json!({ "cdiVersion": VERSION, "kind": KIND, "devices": devices, "containerEdits": container_edits(common) })
+}
+
+fn container_edits(edits: &Edits) -> Value {
     let variables: Vec<_> = edits.variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
     let mounts = edits.mounts.iter().map(|(host, container)| {
         json!({ "hostPath": host.to_string_lossy(), "containerPath": container, "options": ["bind", "ro", "nosuid", "nodev"] })
     });
-    json!({
-        "cdiVersion": VERSION,
-        "kind": KIND,
-        "devices": devices,
-        "containerEdits": { "env": variables, "mounts": mounts.collect::<Vec<_>>() },
-    })
+    json!({ "env": variables, "mounts": mounts.collect::<Vec<_>>() })
 }

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use outboard_link::{Address, Token};
+use outboard_pool::container::{GPU_FILE, GpuFile, MOUNTED_GPUS};
 use outboard_pool::folders::{MOUNTED_POOL, SOCKET_NAME, token_beside};
+use outboard_pool::program_token::{self, Audience, GpuSet};
 use outboard_pool::servers::{self, Entry, Saved};
 use outboard_pool::{files, stored};
 
@@ -30,9 +32,9 @@ pub struct Edits {
 }
 
 impl Edits {
-    /// `client` and `pool` were written by [`write_client`] and [`write_pool`]. `guests` is a server's folder of that name.
-    pub fn new(client: &Path, pool: &Path, guests: Option<&Path>) -> Edits {
-        let mut mounts = vec![(client.into(), CLIENT.into()), (pool.into(), MOUNTED_POOL.into())];
+    /// All but the tokens. `client` was written by [`write_client`], and `guests` is a server's folder of that name.
+    pub fn new(client: &Path, guests: Option<&Path>) -> Edits {
+        let mut mounts = vec![(client.into(), CLIENT.into())];
         mounts.extend(guests.map(|folder| (folder.into(), GUESTS.into())));
         // Where the loaders of Debian, of Red Hat, and of Arch and musl look with no cache and no setting.
         for folder in [&format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH), "/usr/lib64", "/usr/lib"] {
@@ -55,6 +57,17 @@ impl Edits {
         edits
     }
 
+    /// Gives the container the pool that [`write_pool`] wrote to `folder`.
+    pub fn mount_pool(&mut self, folder: &Path) {
+        self.mounts.push((folder.into(), MOUNTED_POOL.into()));
+    }
+
+    /// Gives the container the GPU that [`write_gpu`] wrote to `folder`. `number` tells it from the container's others.
+    pub fn mount_gpu(&mut self, folder: &Path, number: usize) {
+        self.mounts.push((folder.into(), format!("{MOUNTED_GPUS}/{number}")));
+    }
+
+    /// Sets a variable in the container.
     pub fn set(&mut self, name: &str, value: impl ToString) {
         self.variables.push((name.into(), value.to_string()));
     }
@@ -114,12 +127,41 @@ pub fn write_pool(folder: &Path, ways: &[Way]) -> Result<()> {
         let mut pool = Saved::default();
         pool.servers =
             ways.iter().map(|way| Entry { address: way.address().with_token(), ..Entry::default() }).collect();
-        let (path, draft) = (folder.join("pool.json"), folder.join(".pool.json"));
-        stored::save(&draft, &pool)?;
-        open_to_all(folder)?;
-        Ok(fs::rename(draft, path)?)
+        save_for_all(folder, "pool.json", &pool)
     };
     write().with_context(|| format!("cannot write the pool to {}", folder.display()))
+}
+
+/// Writes into `folder` a token for one GPU of a server, and returns that server's address in a container. As with
+/// [`write_pool`], a folder above must be private.
+pub fn write_gpu(folder: &Path, way: &Way, gpu: u32) -> Result<Address> {
+    let gpus = GpuSet::from([gpu]);
+    let (address, socket_token) = match way {
+        Way::Network(address) => (program_token::narrow_address(address, &gpus), None),
+        Way::Guest(token) => {
+            let token = program_token::narrow(token, Audience::Socket, &gpus);
+            (Address::Unix(Path::new(GUESTS).join(SOCKET_NAME)), Some(token.reveal().into()))
+        }
+    };
+    let write = || {
+        fs::create_dir_all(folder)?;
+        save_for_all(folder, GPU_FILE, &GpuFile { address: address.with_token(), socket_token })
+    };
+    write().with_context(|| format!("cannot write to {}", folder.display()))?;
+    Ok(address)
+}
+
+/// Takes the token out of a folder of [`write_gpu`]. The folder stays, since containers may have it mounted.
+pub fn withdraw_gpu(folder: &Path) -> Result<()> {
+    save_for_all(folder, GPU_FILE, &GpuFile::default()).with_context(|| format!("cannot write to {}", folder.display()))
+}
+
+/// Replaces the file `name` of `folder`, so that no container's user ever finds it unreadable.
+fn save_for_all(folder: &Path, name: &str, content: &impl stored::Stored) -> Result<()> {
+    let draft = folder.join(format!(".{name}"));
+    stored::save(&draft, content)?;
+    open_to_all(folder)?;
+    Ok(fs::rename(draft, folder.join(name))?)
 }
 
 /// The token that [`write_pool`] last stored in `folder` for the guests' socket.

@@ -45,6 +45,15 @@ impl Address {
         }
     }
 
+    /// Whether both name one host and port, or one socket, whatever their tokens are.
+    pub fn same_place(&self, other: &Address) -> bool {
+        match (self, other) {
+            (Self::Tls { endpoint: one, .. }, Self::Tls { endpoint: other, .. }) => one == other,
+            _ => self == other,
+        }
+    }
+
+    /// The token. The address of a Unix socket has none.
     pub fn token(&self) -> Option<&Token> {
         match self {
             Self::Tls { token, .. } => Some(token),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use outboard_link::{Address, Link};
 use outboard_wire::control::{Card, Open, Process};
 
+use crate::choose::visible::Visible;
 use crate::choose::{self, Choice, ChooseError, Wanted, spread};
 use crate::job;
 use crate::servers::{self, DEVICE_VARIABLE_PREFIX, PoolError, Tunnel};
@@ -73,8 +74,11 @@ fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> 
     if let Some(choices) = note::read().and_then(|text| job::parse_choices(&text, &servers)) {
         return Ok((choices, Vec::new()));
     }
-    let count = setting(job::COUNT_VARIABLE, str::parse)?.unwrap_or_default();
+    let asked = setting(job::COUNT_VARIABLE, str::parse)?;
     let mut offers = choose::survey(&servers)?;
+    let offered = offers.iter().map(|offer| offer.gpus.len()).sum();
+    let implied = Visible::of_this_process().map(|visible| visible.count_to_pick_among(offered));
+    let count = asked.or(implied).unwrap_or_default();
     let choices = spread::choose(&mut offers, &Wanted { count, ..Wanted::default() }, job)?;
     note::leave(&job::spell_choices(&choices));
     Ok((choices, offers.into_iter().map(|offer| offer.connection).collect()))
@@ -124,6 +128,11 @@ pub fn attach() -> Result<Attached, AttachError> {
     let (sessions, cards): (Vec<Session>, Vec<Vec<Card>>) = opened.into_iter().collect::<Result<_, _>>()?;
 
     let ids = distinct_ids(places.iter().map(|&(session, index)| &cards[session][index]));
+    let uuids: Vec<_> = ids.iter().map(|(uuid, _)| *uuid).collect();
+    // A program may set the variable itself, after its GPUs were chosen. CUDA then gives it fewer, or an error.
+    if let Some(Err(error)) = Visible::of_this_process().map(|visible| visible.check(&uuids)) {
+        log::warn!("{error}, or take more GPUs with `run --gpus` or {}", job::COUNT_VARIABLE);
+    }
     let devices = places.iter().zip(ids).map(|(&(session, index), (uuid, pci))| Device { session, index, uuid, pci });
     Ok(Attached { sessions, devices: devices.collect() })
 }

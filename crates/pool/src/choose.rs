@@ -1,6 +1,7 @@
 //! Choosing GPUs. The client picks servers from what they report, and each server picks among its own GPUs.
 
 pub mod spread;
+pub mod visible;
 
 use std::cmp::Reverse;
 use std::str::FromStr;
@@ -10,7 +11,7 @@ use outboard_wire::control::{Gpu, GpuList, ListGpus, Place};
 
 use crate::job::insist;
 use crate::units::show_bytes;
-use crate::{Connection, ControlError, at_once};
+use crate::{Connection, ControlError, at_once, program_token};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Count {
@@ -50,6 +51,11 @@ impl Wanted {
         let model = self.model.as_deref().unwrap_or_default().to_lowercase();
         gpu.memory_bytes >= self.memory_bytes && gpu.card.name.to_lowercase().contains(&model)
     }
+
+    /// Whether others hold so much of `gpu` that the size asked for cannot be had there now.
+    fn lacks_room_on(&self, gpu: &Gpu) -> bool {
+        gpu.room_bytes < self.memory_bytes
+    }
 }
 
 /// One GPU of one server.
@@ -65,6 +71,13 @@ pub enum ChooseError {
     NoServer(Vec<String>),
     #[error("asked for {wanted}, but the pool offers {offered}; ask for less, or join another server")]
     TooFew { wanted: String, offered: String },
+    #[error(
+        "asked for {wanted}, but the token that `run` or `env` handed down is for {offered}; \
+         unset OUTBOARD_SERVER to choose from your saved pool, or give --server"
+    )]
+    TooFewHandedDown { wanted: String, offered: String },
+    #[error("CUDA_VISIBLE_DEVICES=\"{setting}\" {problem}; change or unset it")]
+    Visible { setting: String, problem: String },
     #[error(transparent)]
     Control(#[from] ControlError),
 }
@@ -75,16 +88,22 @@ pub struct Offer {
     pub gpus: Vec<Gpu>,
 }
 
-/// Asks all servers at once. Those that are dead or draining are skipped with a warning, unless all are.
+/// Asks all servers at once. Those that are dead or draining are skipped with a warning, unless all are. A server that
+/// is listed under several addresses has its GPUs under the first, and none under the others.
 pub fn survey(servers: &[Address]) -> Result<Vec<Offer>, ChooseError> {
     let ask = |address: &Address| -> Result<(Connection, GpuList), ControlError> {
         let mut connection = Connection::open(address)?;
         let list = insist(|| connection.ask(&ListGpus {}))?;
         Ok((connection, list))
     };
-    let (mut offers, mut skipped) = (Vec::new(), Vec::new());
+    let mut offers: Vec<Offer> = Vec::new();
+    let mut skipped = Vec::new();
     for (address, answer) in servers.iter().zip(at_once(servers, ask)) {
         match answer {
+            Ok((connection, _)) if offers.iter().any(|offer| offer.connection.is_to_same_server(&connection)) => {
+                log::debug!("{address} is a server that is listed already");
+                offers.push(Offer { connection, gpus: Vec::new() });
+            }
             Ok((connection, list)) if !list.draining => offers.push(Offer { connection, gpus: list.gpus }),
             Ok(_) => skipped.push(format!("{address} is draining and takes no new programs; try again later")),
             Err(error) => skipped.push(error.to_string()),
@@ -101,7 +120,7 @@ pub fn survey(servers: &[Address]) -> Result<Vec<Offer>, ChooseError> {
 /// or should expect the job.
 pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Choice>, ChooseError> {
     let lists: Vec<&[Gpu]> = offers.iter().map(|offer| offer.gpus.as_slice()).collect();
-    let shares = plan(&lists, wanted)?;
+    let shares = plan(&lists, wanted).map_err(|error| blame_program_token(error, offers))?;
     let takes_all =
         shares.iter().map(|share| share.count).sum::<usize>() == lists.iter().map(|list| list.len()).sum::<usize>();
     let mut choices = Vec::new();
@@ -116,6 +135,16 @@ pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Ch
     Ok(choices)
 }
 
+/// Under `run` or `env` the pool looks smaller than it is, which calls for another remedy.
+fn blame_program_token(error: ChooseError, offers: &[Offer]) -> ChooseError {
+    let handed_down = offers.iter().any(|offer| program_token::is_in(offer.connection.address()))
+        && crate::job::variable(crate::job::DEVICES_VARIABLE).is_some();
+    match error {
+        ChooseError::TooFew { wanted, offered } if handed_down => ChooseError::TooFewHandedDown { wanted, offered },
+        error => error,
+    }
+}
+
 /// One server is to give `count` of its `candidates`.
 #[derive(Debug, PartialEq)]
 struct Share {
@@ -124,15 +153,28 @@ struct Share {
     count: usize,
 }
 
-/// Lower is better: real before simulated, then the least busy, then the most free memory.
+/// Lower is better: real before simulated, then those that have room, then the least busy, then the most free memory.
 fn cost(gpus: &[&Gpu]) -> impl Ord + use<> {
     let sum = |part: fn(&Gpu) -> u64| gpus.iter().map(|gpu| u128::from(part(gpu))).sum::<u128>();
     let load = sum(|gpu| gpu.rivals().into());
-    (sum(|gpu| gpu.card.simulated.into()), load, Reverse(sum(|gpu| gpu.free_bytes)))
+    let shortage = sum(|gpu| gpu.shortage().into());
+    (sum(|gpu| gpu.card.simulated.into()), shortage, load, Reverse(sum(|gpu| gpu.free_bytes)))
+}
+
+/// Whether the choice can be kept to GPUs that have room now for the size asked for. If not, the others are taken too,
+/// since the room may be there when the program needs it. A simulated GPU does not stand in for a real one.
+fn enough_have_room(lists: &[&[Gpu]], wanted: &Wanted) -> bool {
+    let Count::Exactly(count) = wanted.count else { return false };
+    let mut suitable: Vec<&Gpu> = lists.iter().copied().flatten().filter(|gpu| wanted.suits(gpu)).collect();
+    if suitable.iter().any(|gpu| !gpu.card.simulated) {
+        suitable.retain(|gpu| !gpu.card.simulated);
+    }
+    suitable.into_iter().filter(|gpu| !wanted.lacks_room_on(gpu)).count() >= count
 }
 
 fn plan(lists: &[&[Gpu]], wanted: &Wanted) -> Result<Vec<Share>, ChooseError> {
-    let suits = |gpu: &&Gpu| wanted.suits(gpu);
+    let needs_room = enough_have_room(lists, wanted);
+    let suits = |gpu: &&Gpu| wanted.suits(gpu) && !(needs_room && wanted.lacks_room_on(gpu));
     let mut ranked: Vec<Vec<&Gpu>> = lists.iter().map(|list| list.iter().filter(suits).collect()).collect();
     ranked.iter_mut().for_each(|gpus| gpus.sort_by_key(|gpu| cost(&[gpu])));
     let suitable = ranked.iter().map(Vec::len).sum::<usize>();
@@ -188,7 +230,8 @@ mod tests {
     fn planned(servers: &[&[(&str, u64, u32)]], wanted: Wanted) -> Result<Vec<(usize, Vec<u32>, usize)>, String> {
         let gpu = |(&(name, gib, sessions), index): (&(&str, u64, u32), u32)| {
             let card = Card { name: name.into(), simulated: name == "Simulated GPU", ..Card::default() };
-            Gpu { index, card, memory_bytes: gib << 30, free_bytes: gib << 30, sessions, ..Gpu::default() }
+            let bytes = gib << 30;
+            Gpu { index, card, memory_bytes: bytes, free_bytes: bytes, room_bytes: bytes, sessions, ..Gpu::default() }
         };
         let lists: Vec<Vec<Gpu>> = servers.iter().map(|gpus| gpus.iter().zip(0..).map(gpu).collect()).collect();
         let shares = plan(&lists.iter().map(Vec::as_slice).collect::<Vec<_>>(), &wanted).map_err(|e| e.to_string())?;

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::folders::token_beside;
 use crate::job::{Rank, insist};
+use crate::{container, text};
 
 /// From dialling to the server's welcome, so that any bad address has failed within five seconds.
 const WELCOME_TIMEOUT: Duration = Duration::from_millis(4500);
@@ -73,6 +74,12 @@ impl Connection {
         self.welcome.as_ref()
     }
 
+    /// Whether both lead to one running server, as two names or ports of a machine do. Both must have been answered.
+    pub fn is_to_same_server(&self, other: &Connection) -> bool {
+        let instance = |connection: &Connection| connection.welcome.as_ref()?.instance;
+        instance(self).is_some() && instance(self) == instance(other)
+    }
+
     /// One round trip. It dials again first if the connection has failed or rested long, but never repeats a request.
     pub fn ask<R: Request>(&mut self, request: &R) -> Result<R::Reply, ControlError> {
         self.ask_within(request, ANSWER_TIMEOUT, &mut Vec::new())
@@ -91,11 +98,7 @@ impl Connection {
         self.last_used = None;
         let mut bytes = Vec::new();
         if self.welcome.is_none() {
-            let token = match &self.address {
-                Address::Unix(socket) => std::fs::read_to_string(token_beside(socket)).ok().map(|it| it.trim().into()),
-                address => address.token().map(|token| token.reveal().to_owned()),
-            };
-            control::encode(&Hello { versions: Versions::ours(), token }, &mut bytes);
+            control::encode(&Hello { versions: Versions::ours(), token: self.token()? }, &mut bytes);
         }
         control::encode_request(request, &mut bytes);
         self.control.set_deadline(Some(Instant::now() + WELCOME_TIMEOUT));
@@ -110,6 +113,24 @@ impl Connection {
         let answer: Answer<R::Reply> = self.receive(Instant::now() + patience, descriptors)?;
         self.last_used = Some(Instant::now());
         answer.map_err(|refusal| self.refused(refusal))
+    }
+
+    /// The token to show. On a Unix socket, the server's own user has none.
+    fn token(&self) -> Result<Option<String>, ControlError> {
+        let path = match &self.address {
+            Address::Tls { token, .. } => return Ok(Some(token.reveal().into())),
+            Address::Unix(socket) => token_beside(socket),
+        };
+        let unreadable = |cause: String| {
+            self.refused(Refusal::new(Reason::Token, format!("cannot read the token in {}: {cause}", path.display())))
+        };
+        match std::fs::read(&path) {
+            Ok(bytes) => Ok(Some(text::decode(&bytes).map_err(|error| unreadable(error.to_string()))?.trim().into())),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok(container::socket_token(&self.address).map(|token| token.reveal().into()))
+            }
+            Err(error) => Err(unreadable(error.to_string())),
+        }
     }
 
     fn receive<T: DeserializeOwned>(&mut self, until: Instant, files: &mut Vec<OwnedFd>) -> Result<T, ControlError> {

@@ -12,6 +12,7 @@ use outboard_link::Address;
 use outboard_wire::control::Process;
 
 use crate::choose::Choice;
+use crate::program_token::{self, GpuSet};
 use crate::servers;
 pub(crate) use patience::insist;
 pub use rank::Rank;
@@ -26,10 +27,15 @@ pub const KEEP_VARIABLE: &str = "OUTBOARD_KEEP";
 
 const MAX_COMMAND_CHARS: usize = 512;
 
+/// A program with its descendants, and the GPUs that were chosen for them.
 pub struct Job {
+    /// What servers know its processes by.
     pub id: String,
+    /// The servers that were chosen from, with the user's own tokens.
     pub servers: Vec<Address>,
+    /// Its GPUs, in the order in which it numbers them.
     pub choices: Vec<Choice>,
+    /// How long its sessions should outlive a broken connection.
     pub keep: Option<Duration>,
 }
 
@@ -38,8 +44,19 @@ impl Job {
         crate::units::hex(&crate::random::<8>().unwrap_or_default())
     }
 
+    /// The servers that have GPUs of this job, each with a program token that is good only for those.
+    pub fn addresses(&self) -> Vec<Address> {
+        let narrow = |server: &Address| {
+            let here = self.choices.iter().filter(|choice| choice.server == *server);
+            let gpus: GpuSet = here.map(|choice| choice.gpu).collect();
+            if gpus.is_empty() { None } else { Some(program_token::narrow_address(server, &gpus)) }
+        };
+        self.servers.iter().filter_map(narrow).collect()
+    }
+
+    /// The variables that give a program this job's GPUs. They hold none of the user's own tokens.
     pub fn environment(&self) -> Vec<(&'static str, String)> {
-        let servers: Vec<_> = self.servers.iter().map(Address::with_token).collect();
+        let servers: Vec<_> = self.addresses().iter().map(Address::with_token).collect();
         let mut variables = vec![
             (servers::VARIABLE, servers.join(",")),
             (DEVICES_VARIABLE, spell_choices(&self.choices)),
@@ -93,7 +110,7 @@ mod tests {
         let job = Job { id: "j".into(), servers: servers.clone(), choices: choices.clone(), keep: None };
         let variables = job.environment();
         assert_eq!(variables[1], (DEVICES_VARIABLE, "unix:/a#b#3,[::1]:7#0".into()));
-        assert_eq!(servers::parse_list(&variables[0].1, "").unwrap(), servers);
+        assert_eq!(servers::parse_list(&variables[0].1, "").unwrap(), job.addresses());
         assert_eq!(parse_choices(&variables[1].1, &servers), Some(choices));
         assert_eq!(parse_choices("unix:/other#0", &servers), None);
     }

@@ -1,4 +1,4 @@
-//! The saved list of servers, talking to them, and choosing GPUs.
+//! The saved list of servers, talking to them, choosing GPUs, and the tokens that programs get for those.
 //!
 //! This crate runs inside other people's processes: it has no async runtime, installs no signal handler, and keeps
 //! no thread or descriptor beyond the values that it returns, one note of the GPUs that it chose, and a lock for
@@ -8,11 +8,13 @@
 mod attach;
 pub mod choose;
 mod connection;
+pub mod container;
 pub mod files;
 pub mod folders;
 pub mod job;
 pub mod logging;
 mod note;
+pub mod program_token;
 pub mod servers;
 pub mod stats;
 pub mod stored;

@@ -1,10 +1,12 @@
-//! Which servers make up the pool: those named in `OUTBOARD_SERVER`, else the saved ones, else this user's own.
+//! Which servers make up the pool: those named in `OUTBOARD_SERVER`, else those of a container's devices, else the
+//! saved ones, else this user's own.
 
 use std::path::{Path, PathBuf};
 
 use outboard_link::{Address, AddressError, Endpoint};
 use serde::{Deserialize, Serialize};
 
+use crate::container::{self, MOUNTED_GPUS};
 use crate::folders::{self, NoHome};
 use crate::stored::{self, StoreError, Stored, Unknown};
 
@@ -34,17 +36,46 @@ pub struct Entry {
     /// The `ssh://` address by which the server was joined.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<String>,
+    /// Present if `join` made a token on that server, which `leave` revokes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ssh_token: Option<SshToken>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
+/// How to log in to another machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Tunnel {
+pub struct Login {
     /// The program `ssh` and its options.
     pub ssh: Vec<String>,
+    /// `ssh://[USER@]HOST[:PORT]`.
     pub destination: String,
+    /// Where the user gave the options, whose paths may be relative.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
+}
+
+/// An SSH tunnel from a port of loopback to a server.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tunnel {
+    /// The way to the server's machine.
+    #[serde(flatten)]
+    pub login: Login,
     /// `HOST:PORT` of the server, as its own machine reaches it.
     pub far_end: String,
+}
+
+/// What it takes to revoke a token that `join ssh://` made, whether or not its server runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SshToken {
+    /// The way to the server's machine.
+    pub login: Login,
+    /// The token's name.
+    pub name: String,
+    /// The path of `outboard` on that machine.
+    pub program: String,
+    /// The server's state folder.
+    pub state_dir: String,
 }
 
 impl Tunnel {
@@ -114,10 +145,15 @@ pub fn parse(text: &str) -> Result<Address, AddressError> {
     }
 }
 
-/// Parses comma-separated addresses, or names of saved servers. `place` says where the text came from.
+/// The items of a list of addresses, which commas or line ends separate. Blank ones are left out.
+pub fn split_list(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', '\n', '\r']).map(outboard_link::unwrap_pasted).filter(|item| !item.is_empty())
+}
+
+/// Parses a list of addresses, or of names of saved servers. `place` says where the text came from.
 pub fn parse_list(text: &str, place: &str) -> Result<Vec<Address>, PoolError> {
     let mut addresses: Vec<Address> = Vec::new();
-    for (index, item) in text.split(',').filter(|item| !outboard_link::unwrap_pasted(item).is_empty()).enumerate() {
+    for (index, item) in split_list(text).enumerate() {
         let found = match parse(item) {
             Err(AddressError::Scheme) => {
                 let named = Saved::load()?.servers.into_iter().filter(|entry| entry.is_called(item));
@@ -127,7 +163,7 @@ pub fn parse_list(text: &str, place: &str) -> Result<Vec<Address>, PoolError> {
             parsed => parsed.map(|address| vec![address]),
         };
         for address in found.map_err(|cause| PoolError::Malformed { place: place.into(), number: index + 1, cause })? {
-            if addresses.iter().all(|known| known.to_string() != address.to_string()) {
+            if !addresses.iter().any(|known| known.same_place(&address)) {
                 addresses.push(address);
             }
         }
@@ -151,6 +187,10 @@ pub fn find() -> Result<Vec<Address>, PoolError> {
     let named = parse_list(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy(), VARIABLE)?;
     if !named.is_empty() {
         return Ok(named);
+    }
+    let mounted = container::mounted_servers(Path::new(MOUNTED_GPUS))?;
+    if !mounted.is_empty() {
+        return Ok(mounted.into_iter().map(|server| server.address).collect());
     }
     let saved = Saved::load()?.addresses()?;
     if !saved.is_empty() {

@@ -24,6 +24,10 @@ pub enum UnitError {
     Percent,
     #[error("not a length of time; write it like 90s, 15m, 12h or 30d")]
     Duration,
+    #[error("the unit M could be minutes or months; write it like 3m or 3months")]
+    MinutesOrMonths,
+    #[error("a time must be a whole number of seconds, such as 1s")]
+    PartOfASecond,
 }
 
 impl Size {
@@ -93,20 +97,25 @@ pub fn show_bytes(bytes: u64) -> String {
     format!("{} {unit}", number.trim_end_matches(".0"))
 }
 
-/// A bare number is seconds.
+/// Parses whole seconds, written like `90s`, `1.5h`, `1h 30m` or `3months`, in any case. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
-    let (number, unit) = split(text).ok_or(UnitError::Duration)?;
-    let unit_seconds = match unit.as_str() {
-        "" | "s" | "sec" | "second" | "seconds" => 1,
-        "m" | "min" | "minute" | "minutes" => 60,
-        "h" | "hour" | "hours" => 3600,
-        "d" | "day" | "days" => 86_400,
-        "w" | "week" | "weeks" => 604_800,
-        _ => return Err(UnitError::Duration),
-    };
+    // Some tools read this unit as months and others as minutes, and either mistake would go unnoticed.
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(UnitError::MinutesOrMonths);
+    }
+    let mut text = text.trim().to_ascii_lowercase();
+    if !text.contains(char::is_alphabetic) {
+        text.push('s');
+    }
+    let time = humantime::parse_duration(&text).map_err(|_| UnitError::Duration)?;
     // Bounded so that adding it to a clock cannot overflow.
-    let seconds = Some(number * f64::from(unit_seconds)).filter(|seconds| *seconds <= f64::from(u32::MAX));
-    seconds.map(|seconds| Duration::from_secs(seconds.ceil() as u64)).ok_or(UnitError::Duration)
+    if time.as_secs() > u32::MAX.into() {
+        return Err(UnitError::Duration);
+    }
+    if time.subsec_nanos() > 0 {
+        return Err(UnitError::PartOfASecond);
+    }
+    Ok(time)
 }
 
 /// "45s", "12m", "3h", "20d": rounded down, in the largest unit that gives at least 2.
@@ -164,6 +173,11 @@ mod tests {
     #[test]
     fn durations_have_units() {
         assert_eq!(["90", "1.5m", "2d"].map(|text| parse_duration(text).unwrap().as_secs()), [90, 90, 172_800]);
+        let seconds = ["1h30m", " 2 H ", "10MIN", "1 month"].map(|text| parse_duration(text).unwrap().as_secs());
+        assert_eq!(seconds, [5400, 7200, 600, 2_630_016]);
+        assert_eq!(["3M", "1h 3 M"].map(parse_duration), [const { Err(UnitError::MinutesOrMonths) }; 2]);
+        assert_eq!(["0.5", "1500ms"].map(parse_duration), [const { Err(UnitError::PartOfASecond) }; 2]);
+        assert_eq!(["", "1:30", "-5m", "1h 30"].map(parse_duration), [const { Err(UnitError::Duration) }; 4]);
         assert_eq!(parse_duration("soon"), Err(UnitError::Duration));
         assert_eq!(parse_duration("99999999999999999999d"), Err(UnitError::Duration));
     }

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use outboard_wire::control::{self, Answer, Done, Envelope, Hello, ReadError, Reason, Refusal, Versions, Welcome};
@@ -15,6 +16,9 @@ use crate::tokens::Caller;
 /// Clients dial again after a much shorter rest.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What [`Welcome::instance`] says. A process runs one server.
+static INSTANCE: LazyLock<Option<[u8; 16]>> = LazyLock::new(|| outboard_pool::random().ok());
 
 struct Stream {
     socket: Socket,
@@ -81,8 +85,14 @@ pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
     };
     let tenant = &caller.tenant;
     log::debug!("{} connected from {peer}, with {}", tenant.name, hello.versions);
-    let (versions, operator, expires) = (Versions::ours(), tenant.operator, tenant.expires);
-    stream.send(&Ok(Welcome { versions, tenant: tenant.name.clone(), operator, expires }), None)?;
+    let welcome = Welcome {
+        versions: Versions::ours(),
+        tenant: tenant.name.clone(),
+        operator: tenant.operator,
+        expires: tenant.expires,
+        instance: *INSTANCE,
+    };
+    stream.send(&Ok(welcome), None)?;
 
     loop {
         stream.socket.deadline = Instant::now() + IDLE_TIMEOUT;
@@ -106,7 +116,7 @@ pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
 fn admit(visit: &mut Visit, hello: &Hello) -> Result<Caller, Refusal> {
     Versions::agree(&hello.versions, &Versions::ours())?;
     let caller = match (&hello.token, visit.peer) {
-        (Some(token), _) => visit.door.shared.tokens.current().identify(token)?,
+        (Some(token), peer) => Caller::identify(&visit.door.shared, token, peer)?,
         (None, peer) if peer.needs_no_token() => Caller::local(),
         (None, _) => {
             let message = "only the server's own user may come without a token; ask the operator for an address";

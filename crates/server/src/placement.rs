@@ -28,9 +28,9 @@ struct Expected {
 }
 
 impl Placement {
-    /// Takes the `count` least busy of `candidates`, in the server's order.
+    /// Takes the `count` best of `candidates`, in the server's order: those that have room, and then the least busy.
     pub fn place(&mut self, mut candidates: Vec<Gpu>, count: usize, job: String, now: Instant) -> Vec<u32> {
-        candidates.sort_by_key(|gpu| (gpu.rivals(), Reverse(gpu.free_bytes), gpu.sessions, gpu.index));
+        candidates.sort_by_key(|gpu| (gpu.shortage(), gpu.rivals(), Reverse(gpu.free_bytes), gpu.sessions, gpu.index));
         let mut gpus: Vec<u32> = candidates.iter().take(count).map(|gpu| gpu.index).collect();
         gpus.sort_unstable();
         while self.expected.front().is_some_and(|oldest| oldest.until <= now || self.expected.len() >= MAX_EXPECTED) {

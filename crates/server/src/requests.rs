@@ -13,7 +13,7 @@ use outboard_wire::history::{GetSite, GetTimeline, GetUsage};
 use outboard_wire::nvml;
 use serde_json::Value;
 
-use crate::sessions::{self, Session, Table};
+use crate::sessions::{self, Session, SessionKey, Table};
 use crate::tokens::Caller;
 use crate::{Shared, lock, monitor};
 
@@ -43,7 +43,7 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Stop::NAME => call(context, with, stop),
         SetPodTokens::NAME => call(context, with, pods::set_tokens),
         nvml::Describe::NAME => call(context, with, monitor::describe),
-        nvml::Usage::NAME => call(context, with, monitor::usage),
+        nvml::Usage::NAME => call(context, with, memory_usage),
         nvml::Read::NAME => call(context, with, monitor::read),
         GetTimeline::NAME => call(context, with, crate::history::timeline),
         GetUsage::NAME => call(context, with, crate::history::usage),
@@ -72,25 +72,39 @@ impl<'a> Context<'a> {
         Context { shared, caller, client, same_host: false, descriptor: None, stop: false }
     }
 
-    fn may_end(&self, session: &Session) -> bool {
-        self.caller.tenant.operator || session.caller.tenant.name == self.caller.tenant.name
+    fn sees(&self, table: &Table, key: SessionKey, session: &Session) -> bool {
+        let gpus = table.ledger.holdings(key).iter().map(|holding| holding.gpu as u32);
+        self.caller.sees_session(&session.caller.tenant.name, gpus)
+    }
+
+    fn may_end(&self, table: &Table, key: SessionKey, session: &Session) -> bool {
+        let is_own = session.caller.tenant.name == self.caller.tenant.name;
+        self.caller.tenant.operator || is_own && self.sees(table, key, session)
     }
 
     /// Refuses to run a program on GPUs that are not the caller's.
     fn require_gpus(&self, gpus: &[u32]) -> Answer<()> {
-        let message = match gpus.iter().find(|&&gpu| !self.caller.sees_gpu(gpu)) {
-            _ if self.caller.scope.issuer || self.caller.scope.observer => {
-                "an issuer's or observer's token runs no programs; ask the operator for an address".into()
-            }
-            Some(gpu) => format!("this token is not for GPU {gpu}; `outboard gpus` lists the ones that it is for"),
-            None => return Ok(()),
-        };
+        self.caller.require_may_run()?;
+        gpus.iter().try_for_each(|&gpu| self.require_sight_of(gpu))
+    }
+
+    fn require_sight_of(&self, gpu: u32) -> Answer<()> {
+        if self.caller.sees_gpu(gpu) {
+            return Ok(());
+        }
+        let message = format!("this token is not for GPU {gpu}; `outboard gpus` lists the ones that it is for");
         Err(Refusal::new(Reason::Forbidden, message))
     }
 
     fn require_operator(&self) -> Answer<()> {
-        let message = "only an operator may do this; use the server's own socket, or a token made with --operator";
-        if self.caller.tenant.operator { Ok(()) } else { Err(Refusal::new(Reason::Forbidden, message)) }
+        if self.caller.tenant.operator {
+            return Ok(());
+        }
+        let remedy = match self.caller.belongs_to_operator() {
+            true => "this is a program token, as `run` and `env` hand down, so give --server your own address",
+            false => "use the server's own socket, or a token made with --operator",
+        };
+        Err(Refusal::new(Reason::Forbidden, format!("only an operator may do this; {remedy}")))
     }
 
     fn describe(&self, table: &Table, gpu: usize, now: Instant) -> Gpu {
@@ -100,7 +114,9 @@ impl<'a> Context<'a> {
             card: self.shared.cards[gpu].clone(),
             memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory),
             free_bytes: table.ledger.free_bytes(gpu, &tenant.name, tenant.memory),
+            room_bytes: table.ledger.newcomers_bytes(gpu, &tenant.name, tenant.memory),
             used_bytes: load.used_bytes,
+            pool_bytes: table.ledger.visible_bytes(gpu, None),
             sessions: load.sessions,
             resting: table.turns.resting_on(gpu),
             expected: table.placement.expected_on(gpu as u32, now),
@@ -134,14 +150,20 @@ fn agree(context: &mut Context, Agree { topic, proposal }: Agree) -> Answer<Agre
 
 fn open(context: &mut Context, request: Open) -> Answer<Opened> {
     context.require_gpus(&request.gpus)?;
-    let (opened, socket) = sessions::open(context.shared, context.caller, request, context.same_host)?;
+    let owner = context.caller.session_owner();
+    let (opened, socket) = sessions::open(context.shared, &owner, request, context.same_host)?;
     context.descriptor = socket;
     Ok(opened)
 }
 
+fn memory_usage(context: &mut Context, request: nvml::Usage) -> Answer<nvml::Used> {
+    context.require_sight_of(request.gpu)?;
+    monitor::usage(context, request)
+}
+
 pub fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
     let table = lock(&context.shared.table);
-    let seen = table.sessions.iter().filter(|(_, session)| context.caller.sees_tenant(&session.caller.tenant.name));
+    let seen = table.sessions.iter().filter(|&(&key, session)| context.sees(&table, key, session));
     let sessions = seen.map(|(&key, session)| {
         let gpus = table.ledger.holdings(key).iter().map(|holding| SessionGpu {
             index: holding.gpu as u32,
@@ -173,7 +195,10 @@ pub fn list_sessions(context: &mut Context, _: ListSessions) -> Answer<SessionLi
 
 fn kill(context: &mut Context, Kill { session: id }: Kill) -> Answer<Done> {
     let why = format!("{} killed it", context.caller.tenant.name);
-    let ended = lock(&context.shared.table).end_where(&why, |session| session.id == id && context.may_end(session));
+    let mut table = lock(&context.shared.table);
+    let allowed = table.sessions.iter().any(|(&key, it)| it.id == id && context.may_end(&table, key, it));
+    let ended = table.end_where(&why, |session| allowed && session.id == id);
+    drop(table);
     if ended.is_empty() {
         return Err(Refusal::new(Reason::NotFound, "there is no such session; `outboard ps` lists them"));
     }

@@ -1,15 +1,20 @@
 //! Tenants and their tokens. Only hashes are stored. The file is the one truth: commands change it whether or not a
 //! server runs, and a running server follows it.
 
+mod caller;
+
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use outboard_link::{Fingerprint, Token};
+use outboard_pool::program_token::{self, ProgramToken};
 use outboard_pool::stored::{self, StoreError, Stored, Unknown};
 use outboard_pool::units::{Size, hex, wall_clock};
 use outboard_wire::control::{Reason, Refusal};
 use serde::{Deserialize, Serialize};
+
+pub(crate) use caller::Caller;
 
 /// The tenant of the server's own user, who needs no token on the Unix socket.
 pub const LOCAL_TENANT: &str = "local";
@@ -78,7 +83,13 @@ impl Entry {
         self.sha256 == hash(token.reveal()) && !self.has_expired()
     }
 
-    fn has_expired(&self) -> bool {
+    /// Whether this is the token that [`program_token::id_of`] calls `id`.
+    pub fn has_id(&self, id: &str) -> bool {
+        program_token::id_matches(id, &self.sha256)
+    }
+
+    /// Whether its time is over.
+    pub fn has_expired(&self) -> bool {
         self.tenant.expires.is_some_and(|expiry| expiry <= now_seconds())
     }
 }
@@ -108,6 +119,10 @@ pub enum TokenError {
     Unknown,
     #[error("a token must have at least {MIN_TOKEN_BYTES} characters; make one with `openssl rand -hex 24`")]
     Short,
+    #[error("that is a program token, which cannot be stored; make a token with `openssl rand -hex 24`")]
+    Derived,
+    #[error("the token of {0} has expired; give --expires TIME, or --expires never")]
+    Expired(String),
     #[error("that token is already {0}'s; give each tenant its own")]
     Taken(String),
     #[error("cannot make a token: {0}")]
@@ -134,7 +149,22 @@ pub fn create(path: &Path, tenant: Tenant, replace: bool) -> Result<Token, Token
 
 /// Makes `token` the one of `tenant`.
 pub fn store(path: &Path, tenant: Tenant, scope: Scope, token: &Token, replace: bool) -> Result<(), TokenError> {
-    let name = &tenant.name;
+    let name = tenant.name.clone();
+    let decide = |old: Option<&Entry>| match old {
+        Some(_) if !replace => Err(TokenError::Exists(tenant.name)),
+        _ => Ok((tenant, scope)),
+    };
+    store_with(path, &name, token, decide)
+}
+
+/// Makes `token` the one of the tenant `name`, in place of any other. `decide` is shown that other, under the file's
+/// lock, and gives the terms of the new one.
+pub fn store_with(
+    path: &Path,
+    name: &str,
+    token: &Token,
+    decide: impl FnOnce(Option<&Entry>) -> Result<(Tenant, Scope), TokenError>,
+) -> Result<(), TokenError> {
     let plain = name.chars().all(|c| c.is_alphanumeric() || "-._@/".contains(c));
     if !plain || !name.starts_with(char::is_alphanumeric) || name.len() > MAX_NAME_BYTES {
         return Err(TokenError::BadName);
@@ -145,16 +175,19 @@ pub fn store(path: &Path, tenant: Tenant, scope: Scope, token: &Token, replace: 
     if token.reveal().len() < MIN_TOKEN_BYTES {
         return Err(TokenError::Short);
     }
+    if ProgramToken::parse(token.reveal()).is_some() {
+        return Err(TokenError::Derived);
+    }
     let sha256 = hash(token.reveal());
     stored::update(path, |file: &mut TokenFile| {
-        if !replace && file.tokens.iter().any(|entry| entry.tenant.name == tenant.name) {
-            return Err(TokenError::Exists(tenant.name));
-        }
-        file.tokens.retain(|entry| entry.tenant.name != tenant.name);
+        let old = file.tokens.extract_if(.., |entry| entry.tenant.name == name).last();
+        let (tenant, scope) = decide(old.as_ref())?;
         if let Some(other) = file.tokens.iter().find(|entry| entry.sha256 == sha256) {
             return Err(TokenError::Taken(other.tenant.name.clone()));
         }
-        file.tokens.push(Entry::new(tenant, scope, sha256));
+        // The fields of a newer release may be limits too.
+        let unknown = old.map(|old| old.unknown).unwrap_or_default();
+        file.tokens.push(Entry { unknown, ..Entry::new(tenant, scope, sha256) });
         Ok(())
     })
 }
@@ -185,38 +218,13 @@ pub fn list(path: &Path) -> Result<Vec<Entry>, StoreError> {
     Ok(stored::load::<TokenFile>(path)?.tokens)
 }
 
-/// Who is at the other end of a connection.
-#[derive(Clone, Debug)]
-pub(crate) struct Caller {
-    pub tenant: Tenant,
-    pub scope: Scope,
-    /// Absent for the server's own user.
-    sha256: Option<String>,
-}
-
-impl Caller {
-    pub fn local() -> Caller {
-        let tenant = Tenant { name: LOCAL_TENANT.into(), memory: None, weight: 1, operator: true, expires: None };
-        Caller { tenant, scope: Scope::default(), sha256: None }
-    }
-
-    pub fn sees_tenant(&self, name: &str) -> bool {
-        self.tenant.operator || self.scope.observer || self.tenant.name == name
-    }
-
-    pub fn sees_gpu(&self, gpu: u32) -> bool {
-        self.scope.gpus.as_ref().is_none_or(|gpus| gpus.contains(&gpu))
-    }
-}
-
 /// The tokens at one moment.
 pub(crate) struct Snapshot(Vec<Entry>);
 
 impl Snapshot {
+    /// The holder of a stored token. [`Caller::identify`] knows program tokens too.
     pub fn identify(&self, token: &str) -> Result<Caller, Refusal> {
-        let sha256 = hash(token);
-        let Entry { tenant, scope, .. } = self.find(&sha256)?.clone();
-        Ok(Caller { tenant, scope, sha256: Some(sha256) })
+        self.find(&hash(token)).map(Caller::of_entry)
     }
 
     pub fn has_tenant(&self, name: &str) -> bool {
@@ -230,14 +238,17 @@ impl Snapshot {
 
     /// The time that comparing takes can only tell about hashes, which do not help to find a token.
     fn find(&self, sha256: &str) -> Result<&Entry, Refusal> {
-        let refuse =
-            |what| Refusal::new(Reason::Token, format!("the token {what}; ask the operator for a new address"));
-        let entry = self.0.iter().find(|entry| entry.sha256 == sha256).ok_or_else(|| refuse("is wrong or revoked"))?;
+        let entry = self.0.iter().find(|entry| entry.sha256 == sha256);
+        let entry = entry.ok_or_else(|| Snapshot::refusal("is wrong or revoked"))?;
         let issuer = entry.scope.issued_by.as_ref().and_then(|name| self.0.iter().find(|it| it.tenant.name == *name));
         if entry.has_expired() || issuer.is_some_and(Entry::has_expired) {
-            return Err(refuse("has expired"));
+            return Err(Snapshot::refusal("has expired"));
         }
         Ok(entry)
+    }
+
+    fn refusal(what: &str) -> Refusal {
+        Refusal::new(Reason::Token, format!("the token {what}; ask the operator for a new address"))
     }
 }
 
@@ -248,12 +259,14 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 pub(crate) struct Watched {
     path: PathBuf,
     latest: Mutex<(Stamp, Arc<Snapshot>)>,
+    /// The server's own, for which its program tokens are made.
+    fingerprint: OnceLock<Fingerprint>,
 }
 
 impl Watched {
     pub fn open(path: PathBuf) -> Result<Watched, StoreError> {
         let latest = Mutex::new((stamp(&path), Arc::new(Snapshot(list(&path)?))));
-        Ok(Watched { path, latest })
+        Ok(Watched { path, latest, fingerprint: OnceLock::new() })
     }
 
     /// While the file is damaged, the last good content holds: a slip in an editor must not end everyone's work.

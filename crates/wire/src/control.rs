@@ -85,6 +85,8 @@ pub struct Welcome {
     pub operator: bool,
     /// When the token expires, in seconds since 1970.
     pub expires: Option<u64>,
+    /// Random, and new at each start of a server. It tells one server at two addresses from two that share a key.
+    pub instance: Option<[u8; 16]>,
 }
 
 pub trait Request: Serialize + DeserializeOwned {

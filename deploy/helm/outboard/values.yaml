@@ -53,7 +53,7 @@ plugin:
   # The memory limit of a pod with no annotation for it, such as 8G or 25%.
   defaultMemory: ""
   maxWeight: 100
-  # Servers outside the cluster: a Secret whose key `addresses` has their issuers' addresses, with commas between.
+  # Servers outside the cluster: a Secret whose key `addresses` has their issuers' addresses, one to a line.
   externalServersSecret: ""
   # On the node. It holds the libraries and each pod's token.
   dir: /var/lib/outboard-plugin

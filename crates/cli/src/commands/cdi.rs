@@ -1,4 +1,5 @@
-//! `outboard cdi`. The file that it writes is public, so the pool's tokens go in a private folder that it names.
+//! `outboard cdi`. The file that it writes is public, so the containers' tokens go in private folders that it
+//! names. Each is good only for the GPUs of its device.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -6,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_kube::cdi::{self, KIND};
+use outboard_kube::cdi::{self, KIND, NumberedGpu};
 use outboard_kube::edits::{self, Edits, Way};
-use outboard_link::{Address, Token};
-use outboard_pool::{files, servers};
+use outboard_link::{Address, Fingerprint, Token};
+use outboard_pool::{files, program_token, servers};
 use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::{self, Tenant};
 use outboard_wire::control::{GpuList, ListGpus};
@@ -33,9 +34,7 @@ pub struct Args {
 }
 
 pub fn run(Args { target, output: path, dir }: Args) -> Result<ExitCode> {
-    let answers = ask_all(target.servers()?, |server| {
-        Ok((server.ask(&ListGpus {})?, server.welcome().is_some_and(|welcome| welcome.operator)))
-    });
+    let answers = ask_all(target.servers()?, |server| server.ask(&ListGpus {}));
     // Without one server, the GPUs after it would change their numbers.
     if let Some(server) = answers.unreachable.first() {
         bail!("{}; nothing was written, so try again, or name the other servers with --server", server.error);
@@ -46,11 +45,12 @@ pub fn run(Args { target, output: path, dir }: Args) -> Result<ExitCode> {
     }
     let (client, private) = (dir.join("client"), dir.join("private"));
     let pool = private.join("pool");
+    let gpu_folders = private.join("gpus");
     files::create_private_dir(&private)
         .with_context(|| format!("cannot make {}; that may need root, or another --dir", private.display()))?;
 
     let (mut ways, mut gpus, mut rows) = (Vec::new(), Vec::new(), Vec::new());
-    for (server, (GpuList { gpus: listed, .. }, operator)) in answers.answered {
+    for (server, GpuList { gpus: listed, .. }) in answers.answered {
         let way = match &server {
             Address::Unix(socket) => {
                 ensure!(
@@ -63,27 +63,28 @@ pub fn run(Args { target, output: path, dir }: Args) -> Result<ExitCode> {
                 Way::Guest(guest_token(&state_dir, &pool)?)
             }
             Address::Tls { .. } => {
-                if operator {
-                    log::warn!(
-                        "containers will be operators of {server}; to prevent that, give --server a tenant's address"
-                    );
-                }
                 if servers::is_only_local(&server) {
                     log::warn!("only containers with --network host can reach {server}");
                 }
-                Way::Network(server.clone())
+                Way::Network(program_token::narrow_address(&server, &listed.iter().map(|gpu| gpu.index).collect()))
             }
         };
         for gpu in listed {
             rows.push([format!("{KIND}={}", gpus.len()), format!("GPU {} of {server}, {}", gpu.index, gpu.card.name)]);
-            gpus.push((way.address(), gpu.index));
+            let folder = gpu_folders.join(gpu_folder_name(&server, gpu.index));
+            gpus.push(NumberedGpu { server: edits::write_gpu(&folder, &way, gpu.index)?, index: gpu.index, folder });
         }
         ways.push(way);
     }
     edits::write_client(&client, libraries::write)?;
     edits::write_pool(&pool, &ways)?;
+    for folder in fs::read_dir(&gpu_folders).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if gpus.iter().all(|gpu| gpu.folder != folder) {
+            edits::withdraw_gpu(&folder)?;
+        }
+    }
 
-    let file = cdi::file(&Edits::new(&client, &pool, guests.as_deref()), &gpus);
+    let file = cdi::file(&Edits::new(&client, guests.as_deref()), &pool, &gpus);
     if path == Path::new("-") {
         return output::json(&file).map(|()| ExitCode::SUCCESS);
     }
@@ -93,6 +94,11 @@ pub fn run(Args { target, output: path, dir }: Args) -> Result<ExitCode> {
     let general = general.map(|(name, meaning)| [format!("{KIND}={name}"), meaning.into()]);
     output::table(["DEVICE", "GIVES"], general.into_iter().chain(rows))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Not the device's number, which a change of the pool gives to another GPU while containers have the folder mounted.
+fn gpu_folder_name(server: &Address, gpu: u32) -> String {
+    format!("{:.16}-{gpu}", Fingerprint::of(server.to_string().as_bytes()).to_string())
 }
 
 fn publish(path: &Path, text: &str) -> std::io::Result<()> {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::value_parser;
 use log::LevelFilter;
 use outboard_kube::plugin::{self, Discovery, Policy, Settings};
-use outboard_link::Fingerprint;
+use outboard_link::{Address, Fingerprint};
 use outboard_pool::servers;
 use outboard_pool::units::Size;
 use outboard_server::DEFAULT_PORT;
@@ -15,6 +15,7 @@ use outboard_server::tokens::MAX_WEIGHT;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::libraries;
+use crate::target::ask_all;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -75,6 +76,18 @@ enum Offer {
     All,
 }
 
+/// `servers` without the later addresses of a server that is listed twice, whose GPUs would be offered twice.
+fn without_aliases(mut servers: Vec<Address>) -> Vec<Address> {
+    if servers.len() > 1 {
+        let answers = ask_all(servers.clone(), |_| Ok(()));
+        servers.retain(|server| {
+            let is_down = answers.unreachable.iter().any(|down| down.server == server.to_string());
+            is_down || answers.answered.iter().any(|(first, ())| first == server)
+        });
+    }
+    servers
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { node, shares, offer, default_memory, max_weight, server, dir, kubelet_dir, pods } = args;
     let ServerPods { selector, port, token_file, fingerprint, state_dir } = pods;
@@ -86,6 +99,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             "pods cannot reach {server}; give the address that other machines use"
         );
     }
+    let servers = without_aliases(servers);
     let token = token_file.as_deref().map(super::token::read).transpose()?;
     let discovery = selector.zip(token).zip(fingerprint);
     let discovery = discovery.map(|((selector, token), fingerprint)| Discovery { selector, port, token, fingerprint });

@@ -90,8 +90,7 @@ fn this_machine(target: &Target) -> (Vec<Address>, Vec<Finding>) {
     };
     findings.push((Verdict::Ok, "library", format!("without it, they load {loaded}")));
     if let Ok(devices) = std::env::var("CUDA_VISIBLE_DEVICES") {
-        let text =
-            format!("CUDA_VISIBLE_DEVICES=\"{devices}\" picks among the GPUs that `run` chose; unset it to see all");
+        let text = format!("CUDA_VISIBLE_DEVICES=\"{devices}\" decides which GPUs a program sees; unset it to see all");
         findings.push((Verdict::Note, "devices", text));
     }
     let pool = target.pool();

@@ -1,22 +1,28 @@
 //! `outboard join`. A server is saved only once it has answered, so the pool holds no typing mistake.
 
-use std::net::{Ipv4Addr, SocketAddr};
+mod by_ssh;
+
+use std::io::{BufRead, IsTerminal, Read};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
-use outboard_link::{Address, Endpoint};
-use outboard_pool::logging::printable;
+use anyhow::{Context, Result, anyhow, ensure};
+use outboard_link::Address;
 use outboard_pool::servers::{self, Entry, PoolError, Saved};
-use outboard_pool::units::{hex, show_bytes};
-use outboard_pool::{Connection, ControlError, stored};
-use outboard_wire::control::{GpuList, ListGpus};
+use outboard_pool::text::{self, printable};
+use outboard_pool::units::show_bytes;
+use outboard_pool::{Connection, stored};
+use outboard_wire::control::ListGpus;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::output;
-use crate::ssh::{self, Machine};
+use crate::target::greet;
+use crate::{output, ssh};
+
+/// The lines of one paste reach a terminal sooner after each other than this.
+const PASTE_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What `outboard token create` printed; - to read it from standard input; or ssh://USER@HOST to set a server up
+    /// What `outboard token create` printed; - to read a list from standard input; or ssh://USER@HOST to set a server up
     address: String,
     /// For ssh://, the program and its options, such as "ssh -i KEY"
     #[arg(long, value_name = "COMMAND", env = "OUTBOARD_SSH", default_value = "ssh")]
@@ -32,93 +38,168 @@ pub struct Args {
     keep_tunnel: bool,
 }
 
+/// A server that the user named.
+enum Named {
+    Address(Address),
+    Machine(servers::Login),
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     if args.keep_tunnel {
         return ssh::keep_open(&args.address.parse()?).map(|()| ExitCode::SUCCESS);
     }
-    let mut text = args.address.clone();
-    if text == "-" {
-        text.clear();
-        std::io::stdin().read_line(&mut text).context("cannot read the address")?;
-    }
+    let named = if args.address == "-" { parse_input(&args)? } else { vec![parse(&args.address, &args)?] };
     // A damaged pool file is found before anything is set up.
     Saved::load()?.addresses()?;
-    let text = outboard_link::unwrap_pasted(&text);
-    let (address, entry) = if text.starts_with("ssh://") {
-        by_ssh(&Machine::new(&args.ssh, text)?, &args)?
-    } else {
-        ensure!(args.serve.is_empty(), "options after -- are for ssh:// addresses only");
-        (servers::parse(text)?, Entry::default())
+    let mut failures = 0;
+    for server in &named {
+        if let Err(error) = join(server, &args) {
+            output::note(format!("{error:#}"));
+            failures += 1;
+        }
+    }
+    if failures < named.len() && std::env::var_os(servers::VARIABLE).is_some_and(|value| !value.is_empty()) {
+        log::warn!("{} is set, and hides the saved pool until you unset it", servers::VARIABLE);
+    }
+    Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn parse(text: &str, args: &Args) -> Result<Named> {
+    let text = outboard_link::unwrap_pasted(text);
+    if text.starts_with("ssh://") {
+        return Ok(Named::Machine(ssh::login(&args.ssh, text)?));
+    }
+    ensure!(args.serve.is_empty(), "options after -- are for ssh:// addresses only");
+    Ok(Named::Address(servers::parse(text)?))
+}
+
+/// The servers that standard input lists. If any address is malformed, none is joined.
+fn parse_input(args: &Args) -> Result<Vec<Named>> {
+    let unreadable = "cannot read the addresses on standard input";
+    let text = text::decode(&read_input().context(unreadable)?).context(unreadable)?;
+    let mut named = Vec::new();
+    for (item, number) in servers::split_list(&text).zip(1..) {
+        let malformed =
+            |error| anyhow!("nothing was joined, since address {number} on standard input is malformed: {error}");
+        named.push(parse(item, args).map_err(malformed)?);
+    }
+    ensure!(!named.is_empty(), "standard input holds no address; give it what `outboard token create` printed");
+    Ok(named)
+}
+
+/// All of a file or pipe. Of a terminal, one line and any that were pasted with it, so that Enter ends the input.
+fn read_input() -> std::io::Result<Vec<u8>> {
+    let mut input = std::io::stdin().lock();
+    let mut bytes = Vec::new();
+    if !input.is_terminal() {
+        input.read_to_end(&mut bytes)?;
+        return Ok(bytes);
+    }
+    while input.read_until(b'\n', &mut bytes)? > 0 {
+        if poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&PASTE_PAUSE))? == 0 {
+            break;
+        }
+    }
+    Ok(bytes)
+}
+
+fn join(named: &Named, args: &Args) -> Result<()> {
+    let entry = match named {
+        Named::Address(address) => Entry { address: address.with_token(), ..Entry::default() },
+        Named::Machine(login) => by_ssh::set_up(login, &args.remote_dir, &args.serve)?,
     };
-    let entry = Entry { address: address.with_token(), ..entry };
-    let list = list_gpus(&address).inspect_err(|_| close_tunnel(&entry))?;
+    let address = servers::parse(&entry.address)?;
+    let ask_and_save = || -> Result<_> {
+        let mut connection = Connection::open(&address)?;
+        let list = connection.ask(&ListGpus {})?;
+        Ok((list, save(entry.clone(), &connection)?))
+    };
+    let (list, replaced) = ask_and_save().inspect_err(|_| close_tunnel_unless_saved(&entry))?;
+    replaced.iter().for_each(close_tunnel_unless_saved);
+    ssh::open_tunnels(std::slice::from_ref(&address));
+
+    let mut news = format!("Joined {address}");
+    if let Some(tunnel) = &entry.tunnel {
+        news += &format!(", a tunnel through {}", tunnel.login.destination);
+    }
+    for old in replaced.iter().filter_map(|old| servers::parse(&old.address).ok()) {
+        if !old.same_place(&address) {
+            news += &format!(", in place of {old}");
+        }
+    }
+    output::line(news)?;
+    for gpu in list.gpus {
+        output::line(format!("GPU {}: {}, {}", gpu.index, printable(&gpu.card.name), show_bytes(gpu.memory_bytes)))?;
+    }
+    Ok(())
+}
+
+/// Saves `entry`, whose server has answered on `connection`, and returns the entries that it replaces.
+fn save(mut entry: Entry, connection: &Connection) -> Result<Vec<Entry>> {
+    let address = connection.address();
+    // Asking takes time, so it comes before the file is locked.
+    let mut outdated = vec![address.clone()];
+    for old in Saved::load()?.servers {
+        let old_address = servers::parse(&old.address)?;
+        if is_earlier_address(&old, &old_address, &entry, connection)? {
+            outdated.push(old_address);
+        }
+    }
+    let is_outdated = |old: &mut Entry| {
+        servers::parse(&old.address).is_ok_and(|old| outdated.iter().any(|place| place.same_place(&old)))
+    };
     let replaced = stored::update(&Saved::path()?, |saved: &mut Saved| {
-        let same = |old: &mut Entry| {
-            let same_origin = old.origin.is_some() && old.origin == entry.origin;
-            same_origin || servers::parse(&old.address).is_ok_and(|old| same_server(&old, &address))
-        };
-        let mut entry = entry.clone();
-        let mut replaced: Vec<Entry> = saved.servers.extract_if(.., same).collect();
-        // A new token for a server behind a tunnel still needs that tunnel.
-        if let Some(old) = replaced.iter_mut().find(|old| entry.origin.is_none() && old.is_called(&entry.address)) {
-            (entry.tunnel, entry.origin) = (old.tunnel.take(), old.origin.take());
+        let replaced: Vec<Entry> = saved.servers.extract_if(.., is_outdated).collect();
+        for old in &replaced {
+            inherit(&mut entry, address, old);
         }
         saved.servers.push(entry);
         Ok::<_, PoolError>(replaced)
     })?;
-    replaced.iter().for_each(close_tunnel);
-    ssh::open_tunnels(std::slice::from_ref(&address));
-
-    let through = entry.tunnel.map_or(String::new(), |tunnel| format!(", a tunnel through {}", tunnel.destination));
-    output::line(format!("Joined {address}{through}"))?;
-    for gpu in list.gpus {
-        output::line(format!("GPU {}: {}, {}", gpu.index, printable(&gpu.card.name), show_bytes(gpu.memory_bytes)))?;
-    }
-    if std::env::var_os(servers::VARIABLE).is_some_and(|value| !value.is_empty()) {
-        log::warn!("{} is set, and hides the saved pool until you unset it", servers::VARIABLE);
-    }
-    Ok(ExitCode::SUCCESS)
+    Ok(replaced)
 }
 
-pub fn close_tunnel(entry: &Entry) {
-    if let (Some(tunnel), Ok(address)) = (&entry.tunnel, servers::parse(&entry.address)) {
+/// Whether `old` is where the server of `entry` used to be. Servers can share a key, as those of one Helm release do,
+/// and a machine can have several, so an address at which another server still answers is kept.
+fn is_earlier_address(old: &Entry, old_address: &Address, entry: &Entry, connection: &Connection) -> Result<bool> {
+    let address = connection.address();
+    let same_origin = old.origin.is_some() && old.origin == entry.origin;
+    if old_address.same_place(address) || !(same_origin || have_same_key(old_address, address)) {
+        return Ok(false);
+    }
+    let Ok(old_connection) = greet(old_address) else { return Ok(true) };
+    if !old_connection.is_to_same_server(connection) {
+        return Ok(false);
+    }
+    ensure!(
+        old.tunnel.is_none() || !ssh::is_in_use(old_address),
+        "programs are using this server through the tunnel at {old_address}; join again when they have ended"
+    );
+    Ok(true)
+}
+
+fn have_same_key(one: &Address, other: &Address) -> bool {
+    matches!((one, other), (Address::Tls { fingerprint: one, .. }, Address::Tls { fingerprint: other, .. }) if one == other)
+}
+
+/// Gives `entry`, which is at `address`, what it still needs of the entry that it replaces.
+fn inherit(entry: &mut Entry, address: &Address, old: &Entry) {
+    let Ok(old_address) = servers::parse(&old.address) else { return };
+    // A new token for a server behind a tunnel still needs that tunnel.
+    if entry.origin.is_none() && old_address.same_place(address) {
+        entry.tunnel = old.tunnel.clone();
+        entry.origin = old.origin.clone();
+    }
+    if entry.ssh_token.is_none() && have_same_key(&old_address, address) {
+        entry.ssh_token = old.ssh_token.clone();
+    }
+}
+
+/// Closes the tunnel of `entry`, if it has one that no entry of the pool file needs.
+pub fn close_tunnel_unless_saved(entry: &Entry) {
+    let (Some(tunnel), Ok(address)) = (&entry.tunnel, servers::parse(&entry.address)) else { return };
+    let needs_it = |saved: &Entry| saved.tunnel.is_some() && saved.is_called(&entry.address);
+    if !Saved::load().is_ok_and(|saved| saved.servers.iter().any(needs_it)) {
         ssh::close_tunnel(tunnel, &address);
     }
-}
-
-fn list_gpus(address: &Address) -> Result<GpuList, ControlError> {
-    Connection::open(address)?.ask(&ListGpus {})
-}
-
-/// One key at two places is one server, whose GPUs must not count twice.
-fn same_server(one: &Address, other: &Address) -> bool {
-    match (one, other) {
-        (Address::Tls { fingerprint: one, .. }, Address::Tls { fingerprint: other, .. }) if one == other => true,
-        _ => one.to_string() == other.to_string(),
-    }
-}
-
-fn by_ssh(machine: &Machine, args: &Args) -> Result<(Address, Entry)> {
-    let host = rustix::system::uname().nodename().to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let name = format!("ssh/{host}-{}", hex(&outboard_pool::random::<3>()?));
-    let enrolment = machine.enrol(&args.remote_dir, &name, &args.serve)?;
-    let Address::Tls { token, endpoint: advertised, fingerprint } = enrolment.address.parse()? else {
-        bail!("the other machine's answer is malformed");
-    };
-    let at = |endpoint| Address::Tls { token: token.clone(), endpoint, fingerprint };
-    let entry = Entry { origin: Some(machine.destination.clone()), ..Entry::default() };
-
-    let listen = enrolment.listen;
-    let direct = match enrolment.advertised {
-        true => Some(advertised),
-        false if listen.ip().is_loopback() => None,
-        false => machine.host_name().map(|host| Endpoint { host, port: advertised.port }),
-    };
-    if let Some(address) = direct.map(at).filter(|address| list_gpus(address).is_ok()) {
-        return Ok((address, entry));
-    }
-    let far_end =
-        if listen.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, listen.port())) } else { listen };
-    let (near_end, tunnel) = machine.new_tunnel(&far_end.into())?;
-    Ok((at(near_end), Entry { tunnel: Some(tunnel), ..entry }))
 }

@@ -1,12 +1,19 @@
-//! `outboard leave`.
+//! `outboard leave`. It also undoes what `join ssh://` made: the tunnel, and the operator's token.
 
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use outboard_pool::servers::{self, Saved};
-use outboard_pool::stored;
+use outboard_link::Address;
+use outboard_pool::servers::{self, Entry, PoolError, Saved};
+use outboard_pool::{ControlError, stored};
+use outboard_wire::control::{ListSessions, Reason};
 
-use crate::output;
+use crate::target::greet;
+use crate::{output, ssh};
+
+/// The session of a program that has just ended takes a moment to close.
+const CLOSING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,15 +22,56 @@ pub struct Args {
 }
 
 pub fn run(Args { server }: Args) -> Result<ExitCode> {
-    let entry = stored::update(&Saved::path()?, |saved: &mut Saved| {
-        let mut named: Vec<_> = saved.servers.extract_if(.., |entry| entry.is_called(&server)).collect();
-        match (named.pop(), named.len()) {
-            (Some(entry), 0) => Ok(entry),
-            (Some(_), more) => bail!("{} servers are on that host; add the port", more + 1),
-            (None, _) => bail!("your pool has no such server; `outboard servers` lists them"),
+    let mut named: Vec<Entry> = Saved::load()?.servers.into_iter().filter(|entry| entry.is_called(&server)).collect();
+    let entry = match (named.pop(), named.len()) {
+        (Some(entry), 0) => entry,
+        (Some(_), more) => bail!("{} servers are on that host; add the port", more + 1),
+        (None, _) => bail!("your pool has no such server; `outboard servers` lists them"),
+    };
+    let address = servers::parse(&entry.address).ok();
+    let mut ssh_token = entry.ssh_token.as_ref();
+    if let Some(address) = address.as_ref().filter(|_| entry.tunnel.is_some() || ssh_token.is_some()) {
+        match running_programs(address) {
+            Ok(0) => {}
+            Ok(count) => bail!(
+                "leaving {address} would end {} of yours; wait, or end them with `outboard kill`",
+                output::count(count, "program")
+            ),
+            Err(error) if error.reason() == Some(Reason::Token) => ssh_token = None,
+            // A server that has stopped has no programs.
+            Err(_) => {}
         }
+    }
+    stored::update(&Saved::path()?, |saved: &mut Saved| {
+        saved.servers.retain(|other| other.address != entry.address);
+        Ok::<_, PoolError>(())
     })?;
-    super::join::close_tunnel(&entry);
-    output::line(format!("Left {}", servers::parse(&entry.address).map_or(server, |address| address.to_string())))?;
+    super::join::close_tunnel_unless_saved(&entry);
+    output::line(format!("Left {}", address.map_or(server, |address| address.to_string())))?;
+
+    // Last, since a machine that was given back takes long not to answer.
+    let Some(token) = ssh_token else { return Ok(ExitCode::SUCCESS) };
+    let (name, machine) = (&token.name, &token.login.destination);
+    match ssh::revoke(token) {
+        Ok(()) => output::line(outboard_pool::text::printable(&format!("Revoked the token of {name}")))?,
+        Err(error) => output::note(format!(
+            "cannot revoke the token of {name} ({error:#}); if {machine} still exists, use `outboard token revoke` there"
+        )),
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// How many sessions the token of `address` has.
+fn running_programs(address: &Address) -> Result<usize, ControlError> {
+    let mut connection = greet(address)?;
+    let tenant = connection.welcome().map(|welcome| welcome.tenant.clone()).unwrap_or_default();
+    let start = Instant::now();
+    loop {
+        let sessions = connection.ask(&ListSessions {})?.sessions;
+        let count = sessions.iter().filter(|session| session.tenant == tenant && session.state != "ending").count();
+        if count == 0 || start.elapsed() > CLOSING_TIME {
+            return Ok(count);
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use outboard_link::Address;
+use outboard_pool::choose::visible::{self, Numbers, Visible};
 use outboard_pool::choose::{self, Count, Wanted, spread};
 use outboard_pool::job::{Job, Rank};
 use outboard_pool::stats;
@@ -41,9 +42,9 @@ pub struct Args {
 /// Which GPUs to choose. `env` takes these too.
 #[derive(clap::Args)]
 pub struct Wish {
-    /// How many GPUs to take; under mpirun, for each rank
-    #[arg(long, value_name = "N|all", default_value = "1", env = "OUTBOARD_GPUS")]
-    gpus: Count,
+    /// How many GPUs to take; under mpirun, for each rank [default: 1, or as many as CUDA_VISIBLE_DEVICES lists]
+    #[arg(long, value_name = "N|all", env = "OUTBOARD_GPUS")]
+    gpus: Option<Count>,
     /// Take only GPUs with this in their name, such as H100
     #[arg(long, value_name = "TEXT")]
     model: Option<String>,
@@ -52,9 +53,24 @@ pub struct Wish {
     min_memory: Option<u64>,
 }
 
-impl From<Wish> for Wanted {
-    fn from(Wish { gpus, model, min_memory }: Wish) -> Wanted {
-        Wanted { count: gpus, model, memory_bytes: min_memory.unwrap_or(0) }
+impl Wish {
+    /// As [`prepare`], for the user's own program, which `CUDA_VISIBLE_DEVICES` is meant for.
+    pub fn prepare(
+        self,
+        command: &mut Command,
+        servers: &[Address],
+        numbers: Numbers,
+        keep: Option<Duration>,
+    ) -> Result<Job> {
+        let Wish { gpus, model, min_memory } = self;
+        let wanted = Wanted { count: gpus.unwrap_or_default(), model, memory_bytes: min_memory.unwrap_or(0) };
+        let Some(visible) = Visible::of_this_process() else { return prepare(command, servers, &wanted, keep) };
+        let id = spread::job_id();
+        let chosen = visible.choose(&mut choose::survey(servers)?, &wanted, gpus, numbers, &id)?;
+        if let Some(setting) = chosen.new_setting {
+            command.env(visible::VARIABLE, setting);
+        }
+        hand_down(command, Job { id, servers: servers.into(), choices: chosen.choices, keep })
     }
 }
 
@@ -67,13 +83,14 @@ pub fn parse_bytes(text: &str) -> Result<u64> {
 
 /// Chooses GPUs among `servers`, and sets `command` up to use them.
 pub fn prepare(command: &mut Command, servers: &[Address], wanted: &Wanted, keep: Option<Duration>) -> Result<Job> {
-    let folder = libraries::cached()?;
-    let (id, mut offers) = (spread::job_id(), choose::survey(servers)?);
-    let servers = offers.iter().map(|offer| offer.connection.address().clone()).collect();
-    let choices = spread::choose(&mut offers, wanted, &id)?;
-    let job = Job { id, servers, choices, keep };
+    let id = spread::job_id();
+    let choices = spread::choose(&mut choose::survey(servers)?, wanted, &id)?;
+    hand_down(command, Job { id, servers: servers.into(), choices, keep })
+}
+
+fn hand_down(command: &mut Command, job: Job) -> Result<Job> {
     job.choices.iter().for_each(|choice| log::debug!("chose GPU {} of {}", choice.gpu, choice.server));
-    command.envs(libraries::environment(&folder)).envs(job.environment());
+    command.envs(libraries::environment(&libraries::cached()?)).envs(job.environment());
     Ok(job)
 }
 
@@ -94,7 +111,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    prepare(&mut command, &servers, &args.wanted.into(), args.keep)?;
+    let numbers = if private.is_some() { Numbers::Cards } else { Numbers::Places };
+    args.wanted.prepare(&mut command, &servers, numbers, args.keep)?;
     let reports = args.stats.then(temporary_folder).transpose()?;
     command.envs(reports.as_ref().map(|folder| (stats::FOLDER_VARIABLE, folder.path())));
 

@@ -35,6 +35,10 @@ struct Row {
     /// The `ssh://` address that it was joined by.
     origin: Option<String>,
     error: Option<String>,
+    /// The earlier row that is the same server under another address.
+    same_as: Option<String>,
+    #[serde(skip)]
+    instance: Option<[u8; 16]>,
 }
 
 fn ask(address: &Address) -> Result<Row, ControlError> {
@@ -49,19 +53,24 @@ fn ask(address: &Address) -> Result<Row, ControlError> {
         operator: Some(welcome.operator),
         gpus: Some(list.gpus.len()),
         round_trip_ms: Some(round_trip.as_secs_f64() * 1e3),
+        instance: welcome.instance,
         ..Row::default()
     })
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let saved = Saved::load().unwrap_or_default();
-    let rows = at_once(&args.target.pool()?, |address| {
+    let mut rows = at_once(&args.target.pool()?, |address| {
         let unreachable =
             |error: ControlError| Row { state: "unreachable", error: Some(error.to_string()), ..Row::default() };
         let server = address.to_string();
         let origin = saved.servers.iter().find(|entry| entry.is_called(&server)).and_then(|entry| entry.origin.clone());
         Row { server, origin, ..ask(address).unwrap_or_else(unreachable) }
     });
+    for at in 1..rows.len() {
+        let first = rows[..at].iter().find(|row| row.instance.is_some() && row.instance == rows[at].instance);
+        rows[at].same_as = first.map(|row| row.server.clone());
+    }
     if args.json {
         output::json(&serde_json::json!({ "servers": rows }))?;
     } else if rows.is_empty() {
@@ -79,7 +88,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 tenant,
                 release,
                 round_trip,
-                row.error.or(row.origin).unwrap_or_default(),
+                row.error
+                    .or(row.same_as.map(|first| format!("the same server as {first}")))
+                    .or(row.origin)
+                    .unwrap_or_default(),
             ]
         });
         output::table(["SERVER", "STATE", "GPUS", "TENANT", "RELEASE", "ROUND TRIP", "NOTE"], cells)?;

@@ -1,18 +1,21 @@
 //! `outboard token`. It works on a server's files, so the server need not run, and follows at once if it does.
 
+mod terms;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use outboard_link::{Address, Endpoint, Token};
-use outboard_pool::units::{Size, parse_duration, show_seconds};
+use outboard_pool::text;
+use outboard_pool::units::show_seconds;
 use outboard_server::DEFAULT_PORT;
 use outboard_server::state_dir::StateDir;
-use outboard_server::tokens::{self, MAX_WEIGHT, Scope, Tenant, now_seconds};
+use outboard_server::tokens::{self, Scope, Tenant, TokenError, now_seconds};
 use serde_json::json;
 
+use self::terms::Terms;
 use super::serve::{Advertised, parse_advertise};
 use crate::output;
 use crate::target::Local;
@@ -47,28 +50,12 @@ enum Action {
 struct Create {
     /// The tenant's name, as listings show it
     name: String,
-    /// The most that all its programs together may hold of each GPU, such as 8G or 50%
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<Size>,
-    /// Its share of a contended GPU's time
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
-    weight: u32,
-    /// How long the token lasts, such as 12h or 30d [default: for ever]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    expires: Option<Duration>,
-    /// Let it see and end everyone's sessions, and drain and stop the server
-    #[arg(long)]
-    operator: bool,
-    /// Let it make the tokens of Kubernetes pods and run no programs, for `device-plugin`
-    #[arg(long, conflicts_with_all = ["operator", "observer", "memory", "weight"])]
-    issuer: bool,
-    /// Let it see everyone's sessions and metrics, change nothing and run no programs
-    #[arg(long, conflicts_with_all = ["operator", "memory", "weight"])]
-    observer: bool,
+    #[command(flatten)]
+    terms: Terms,
     /// Take the token from this file, such as a mounted secret, and print no address
     #[arg(long, value_name = "FILE", conflicts_with = "advertise")]
     from: Option<PathBuf>,
-    /// Revoke any token that has this name
+    /// Revoke any token that has this name, and keep those of its limits that are not given anew
     #[arg(long)]
     replace: bool,
     /// What the address should name [default: what the server advertises]
@@ -92,50 +79,56 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 impl Create {
     fn run(self) -> Result<()> {
-        let Create { name, memory, weight, expires, operator, issuer, observer, from, replace, advertise, local } =
-            self;
-        let expires = expires.map(|lasts| now_seconds() + lasts.as_secs());
-        let (tenant, state_dir) = (Tenant { name, memory, weight, operator, expires }, local.state_dir()?);
-        let scope = Scope { issuer, observer, ..Scope::default() };
-        let Some(path) = from else {
-            return output::line(create_scoped(&state_dir, tenant, scope, replace, advertise)?.with_token());
+        let Create { name, terms, from, replace, advertise, local } = self;
+        let state_dir = local.state_dir()?;
+        let guesses_endpoint = from.is_none() && advertise.is_none() && state_dir.record()?.advertise.is_none();
+        let (token, result) = match from {
+            Some(path) => (read(&path)?, format!("Stored the token of {name}")),
+            None => {
+                let token = tokens::generate()?;
+                let fingerprint = state_dir.identity()?.fingerprint()?;
+                let endpoint = endpoint_of(&state_dir, advertise)?;
+                (token.clone(), Address::Tls { token, endpoint, fingerprint }.with_token())
+            }
         };
-        let done = format!("Stored the token of {}", tenant.name);
-        tokens::store(&state_dir.tokens(), tenant, scope, &read(&path)?, replace)?;
-        output::line(done)
+        let mut changes = None;
+        tokens::store_with(&state_dir.tokens(), &name, &token, |old| {
+            if old.is_some() && !replace {
+                return Err(TokenError::Exists(name.clone()));
+            }
+            let (tenant, scope) = terms.settle(&name, old)?;
+            changes = old.and_then(|old| terms.describe_replacing(old, &tenant, &scope));
+            Ok((tenant, scope))
+        })?;
+        if let Some(changes) = changes {
+            output::note(changes);
+        }
+        if guesses_endpoint {
+            let folder = state_dir.path().display();
+            let endpoint = default_endpoint();
+            log::warn!("no server has run in {folder}, so the address names {endpoint}; for another, give --advertise");
+        }
+        output::line(result)
     }
 }
 
 /// The token that is alone in a file.
 pub fn read(path: &Path) -> Result<Token> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let token = text.trim_start_matches('\u{feff}').trim().parse();
+    let unreadable = || format!("cannot read {}", path.display());
+    let bytes = std::fs::read(path).with_context(unreadable)?;
+    let token = text::decode(&bytes).with_context(unreadable)?.trim().parse();
     token.map_err(|_| anyhow!("{} must hold only a token, of letters, digits and -._~", path.display()))
 }
 
-pub fn create(state_dir: &StateDir, tenant: Tenant, replace: bool, advertise: Option<Advertised>) -> Result<Address> {
-    create_scoped(state_dir, tenant, Scope::default(), replace, advertise)
+/// Where clients reach the server that keeps its state in `state_dir`, with `advertise` in place of what it says.
+pub fn endpoint_of(state_dir: &StateDir, advertise: Option<Advertised>) -> Result<Endpoint> {
+    let recorded = state_dir.record()?.advertise.map(|text| text.parse::<Endpoint>()).transpose()?;
+    let endpoint = recorded.unwrap_or_else(default_endpoint);
+    Ok(advertise.map_or(endpoint.clone(), |advertise| advertise.or_port(endpoint.port)))
 }
 
-fn create_scoped(
-    state_dir: &StateDir,
-    tenant: Tenant,
-    scope: Scope,
-    replace: bool,
-    advertise: Option<Advertised>,
-) -> Result<Address> {
-    let fingerprint = state_dir.identity()?.fingerprint()?;
-    let recorded = state_dir.record()?.advertise.map(|text| text.parse::<Endpoint>()).transpose()?;
-    let guessed = recorded.is_none() && advertise.is_none();
-    let endpoint = recorded.unwrap_or(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into());
-    let endpoint = advertise.map_or(endpoint.clone(), |advertise| advertise.or_port(endpoint.port));
-    let token = tokens::generate()?;
-    tokens::store(&state_dir.tokens(), tenant, scope, &token, replace)?;
-    if guessed {
-        let folder = state_dir.path().display();
-        log::warn!("no server has run in {folder}, so the address names {endpoint}; for another, give --advertise");
-    }
-    Ok(Address::Tls { token, endpoint, fingerprint })
+fn default_endpoint() -> Endpoint {
+    SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into()
 }
 
 fn role(tenant: &Tenant, scope: &Scope) -> &'static str {

@@ -65,6 +65,11 @@ fn bar(part: u64, whole: u64) -> String {
     format!("[{:BAR_CHARS$}]", "|".repeat(filled))
 }
 
+/// "64 MiB of 1 GiB".
+fn part(part_bytes: u64, whole_bytes: u64) -> String {
+    format!("{} of {}", show_bytes(part_bytes), show_bytes(whole_bytes))
+}
+
 /// For each second, the most active state that the session had in it.
 fn turns(timeline: &Timeline, session: &str) -> String {
     let spans: Vec<_> = timeline.spans.iter().filter(|span| span.session == session).collect();
@@ -86,11 +91,11 @@ fn view(answered: &[(Address, Seen)]) -> Vec<String> {
         let rows = gpus.gpus.iter().map(|gpu| {
             let parts = sessions.iter().flat_map(|session| &session.gpus).filter(|part| part.index == gpu.index);
             let held_bytes = parts.fold(0u64, |sum, part| sum.saturating_add(part.used_bytes));
-            let [held, whole] = [held_bytes, gpu.memory_bytes].map(show_bytes);
-            let memory = format!("{} {held} of {whole}", bar(held_bytes, gpu.memory_bytes));
-            [gpu.index.to_string(), gpu.card.name.clone(), gpu.sessions.to_string(), memory]
+            let on_card = format!("{} {}", bar(gpu.used_bytes, gpu.pool_bytes), part(gpu.used_bytes, gpu.pool_bytes));
+            let held = part(held_bytes, gpu.memory_bytes);
+            [gpu.index.to_string(), gpu.card.name.clone(), gpu.sessions.to_string(), on_card, held]
         });
-        lines.extend(output::table_lines(["GPU", "NAME", "SESSIONS", "MEMORY"], rows));
+        lines.extend(output::table_lines(["GPU", "NAME", "SESSIONS", "IN USE", "HELD"], rows));
         let rows = sessions.iter().map(|session| {
             let SessionInfo { id, tenant, state, gpus, process, age_seconds, .. } = session.clone();
             let indices = gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",");
@@ -111,12 +116,13 @@ fn view(answered: &[(Address, Seen)]) -> Vec<String> {
 
 fn print_json(answers: &Answers<Seen>) -> Result<ExitCode> {
     let servers = answers.answered.iter().map(|(server, Seen { gpus: list, sessions, timeline })| {
-        let gpus = list.gpus.iter().map(|Gpu { index, card, sessions, memory_bytes, used_bytes, .. }| {
-            json!({
-                "index": index, "name": card.name, "sessions": sessions,
-                "memory_bytes": memory_bytes, "used_bytes": used_bytes,
-            })
-        });
+        let gpus =
+            list.gpus.iter().map(|Gpu { index, card, sessions, memory_bytes, used_bytes, pool_bytes, .. }| {
+                json!({
+                    "index": index, "name": card.name, "sessions": sessions,
+                    "memory_bytes": memory_bytes, "used_bytes": used_bytes, "pool_bytes": pool_bytes,
+                })
+            });
         json!({
             "server": server.to_string(), "draining": list.draining, "gpus": gpus.collect::<Vec<_>>(),
             "sessions": sessions, "timeline": timeline,

@@ -9,7 +9,7 @@ const DESCRIPTION: [&str; 3] = [
     "Outboard turns the GPUs of any Linux machines into one pool. An unmodified CUDA program, on a machine with no \
      NVIDIA driver, uses them through a drop-in libcuda.so.1. Many programs share each card.",
     "An ADDRESS is what `outboard token create` printed, or unix:DIR/outboard.sock. A SIZE is written 512M, 8G or 50%, \
-     in powers of 1024. A TIME is written 90s, 15m, 12h or 30d.",
+     in powers of 1024. A TIME is written 90s, 15m, 12h, 30d or 3months.",
     "Outboard answers undocumented interfaces of NVIDIA's runtime. It is not NVIDIA's product.",
 ];
 

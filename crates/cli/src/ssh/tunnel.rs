@@ -2,65 +2,101 @@
 //! ours that opens it again when it closes, so that running programs can dial again.
 
 use std::fs::File;
+use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use outboard_link::{Address, Endpoint};
-use outboard_pool::servers::{self, Saved, Tunnel};
+use outboard_pool::servers::{self, Login, Saved, Tunnel};
 use outboard_pool::{files, folders};
 
-use super::Machine;
+use super::{command, login_command};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// What `ssh` says when trying again cannot help, and might get this machine banned.
 const HOPELESS: [&str; 3] = ["Permission denied", "Host key verification failed", "Too many authentication failures"];
 
-fn machine_of(tunnel: &Tunnel) -> Machine {
-    Machine { ssh: tunnel.ssh.clone(), destination: tunnel.destination.clone() }
-}
-
 /// The socket by which the tunnel's `ssh` is found again.
 fn control_socket(near_end: &Endpoint) -> Result<PathBuf> {
     Ok(folders::config()?.join(format!("ssh-{}", near_end.port)))
 }
 
-pub fn open(tunnel: &Tunnel, near_end: &Endpoint, more_settings: &[&str]) -> Result<()> {
+/// `socket` as `ssh -S` takes it, which expands `%`.
+fn control_path(socket: &Path) -> String {
+    socket.to_string_lossy().replace('%', "%%")
+}
+
+/// Opens `tunnel` from `near_end`, unless it is open. `ssh` may ask the user for a password.
+pub fn open_tunnel(tunnel: &Tunnel, near_end: &Endpoint) -> Result<()> {
+    open(tunnel, near_end, &[])
+}
+
+/// `ClearAllForwardings` is the only way to leave out the forwardings of the user's configuration, and it clears those
+/// of the command line too. So a master connection starts with none, and is then asked to add ours.
+fn open(tunnel: &Tunnel, near_end: &Endpoint, more_settings: &[&str]) -> Result<()> {
     let socket = control_socket(near_end)?;
     files::create_private_dir(&folders::config()?)?;
     let _lock = files::lock(&socket.with_extension("lock"))?;
-    if UnixStream::connect(&socket).is_ok() {
-        return Ok(());
-    }
-    let _ = std::fs::remove_file(&socket);
-    let (forward, log) = (format!("{near_end}:{}", tunnel.far_end), socket.with_extension("log"));
-    let path = socket.to_string_lossy().replace('%', "%%");
-    // A dead path is given up after 15 s, which leaves most of a session's grace period for a new one.
-    let settings = ["ExitOnForwardFailure=yes", "ServerAliveInterval=5", "ServerAliveCountMax=3", "ControlPersist=no"];
-    let mut options = vec!["-f", "-N", "-M", "-S", &path, "-L", &forward];
-    options.extend(settings.iter().chain(more_settings).flat_map(|setting| ["-o", setting]));
+    let add_forwarding = || {
+        let forwarding = format!("{near_end}:{}", tunnel.far_end);
+        ask_master(&tunnel.login, &socket, &["-O", "forward", "-L", &forwarding])
+            .with_context(|| format!("cannot forward {near_end}, so check that no other program listens there"))
+            .inspect_err(|_| _ = ask_master(&tunnel.login, &socket, &["-O", "exit"]))
+    };
+    let opened = if UnixStream::connect(&socket).is_err() {
+        start_master(&tunnel.login, &socket, more_settings).and_then(|()| add_forwarding())
+    } else if TcpListener::bind(near_end.to_string()).is_ok() {
+        // A command was killed between the two steps.
+        add_forwarding()
+    } else {
+        Ok(())
+    };
+    opened.with_context(|| format!("cannot open a tunnel through {}", tunnel.login.destination))
+}
+
+fn start_master(login: &Login, socket: &Path, more_settings: &[&str]) -> Result<()> {
+    let _ = std::fs::remove_file(socket);
+    // A dead path is given up after 15 s, which leaves most of a session's grace period for a new one. The log's last
+    // line must be the cause of a failure, whatever level the user's configuration has.
+    let mut settings = vec!["ServerAliveInterval=5", "ServerAliveCountMax=3", "ControlPersist=no", "LogLevel=ERROR"];
+    settings.extend(more_settings);
+    let mut command = login_command(login, &["-f", "-N", "-M", "-S", &control_path(socket)], &settings);
     // It stays in the background, where it must not hold a pipe of ours open.
-    let mut command = machine_of(tunnel).command(&options);
+    let log = socket.with_extension("log");
     let status = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?).status()?;
     let said = std::fs::read_to_string(&log).unwrap_or_default();
     let said = said.lines().next_back().unwrap_or("ssh failed");
-    ensure!(
-        status.success(),
-        "cannot open a tunnel through {0}: {said}; check that `ssh {0}` works",
-        tunnel.destination
-    );
+    ensure!(status.success(), "{said}; check that `ssh {}` works", login.destination);
     Ok(())
 }
 
+/// Gives the master connection an order. It reads no configuration, whose forwardings would be sent along.
+fn ask_master(login: &Login, socket: &Path, order: &[&str]) -> Result<()> {
+    let path = control_path(socket);
+    let options = [&["-F", "/dev/null", "-S", &path], order].concat();
+    let output = command(login, &options).stdin(Stdio::null()).output()?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", said.lines().next().unwrap_or("ssh failed"));
+    Ok(())
+}
+
+/// Closes the tunnel that starts at `address`, and removes its files.
 pub fn close_tunnel(tunnel: &Tunnel, address: &Address) {
     let Address::Tls { endpoint, .. } = address else { return };
     let Ok(socket) = control_socket(endpoint) else { return };
-    let path = socket.to_string_lossy().replace('%', "%%");
-    let _ = machine_of(tunnel).command(&["-S", &path, "-O", "exit"]).stdin(Stdio::null()).output();
+    let _ = ask_master(&tunnel.login, &socket, &["-O", "exit"]);
     ["lock", "log", "users", "keeper"].iter().for_each(|kind| drop(std::fs::remove_file(socket.with_extension(kind))));
+}
+
+/// Whether a program has a session through a tunnel that starts at `address`.
+pub fn is_in_use(address: &Address) -> bool {
+    let Address::Tls { endpoint, .. } = address else { return false };
+    let users = Tunnel::users_file(endpoint.port).ok().and_then(|path| File::open(path).ok());
+    users.is_some_and(|file| file.try_lock().is_err())
 }
 
 /// Each tunnel of the saved pool, with its server's address and its near end.
@@ -75,7 +111,8 @@ fn saved() -> impl Iterator<Item = (Tunnel, Address, Endpoint)> {
 /// Opens again those tunnels to servers of `pool` that have closed, as they do when either machine restarts, and sees
 /// that each has its keeper.
 pub fn open_tunnels(pool: &[Address]) {
-    for (tunnel, _, near_end) in saved().filter(|(_, address, _)| pool.contains(address)) {
+    for (tunnel, _, near_end) in saved().filter(|(_, address, _)| pool.iter().any(|server| server.same_place(address)))
+    {
         if let Err(error) = open(&tunnel, &near_end, &[]).and_then(|()| start_keeper(&near_end)) {
             log::warn!("{error:#}");
         }
@@ -118,8 +155,8 @@ pub fn keep_open(near_end: &Endpoint) -> Result<()> {
                 let _ = watched.and_then(|mut socket| std::io::copy(&mut socket, &mut std::io::sink()));
             }
             Err(error) => {
-                let unused = File::open(Tunnel::users_file(near_end.port)?)?.try_lock().is_ok();
-                if unused || HOPELESS.iter().any(|words| error.to_string().contains(words)) {
+                let said = format!("{error:#}");
+                if !is_in_use(&address) || HOPELESS.iter().any(|words| said.contains(words)) {
                     return Err(error);
                 }
                 pause = LONGEST_PAUSE.min(2 * pause);

@@ -148,8 +148,9 @@ fn the_dashboard_shows_each_token_what_it_may_see_and_names_stay_text() {
     server.outboard("token revoke ada").ok();
     assert!(!browser.sees(&["wrong or revoked"]).contains("GPU"));
 
+    let _dee = holder(&world, &server, "dee", 64, "infer");
     browser.sign_in(&server.token("cy"));
-    browser.sees(&["You hold 0 B"]);
+    browser.sees(&["You hold 0 B", "64 MiB in use on the card"]);
     server.outboard("stop").ok();
     browser.sees(&["The server does not answer"]);
     assert_eq!(browser.faults, [] as [Value; 0]);

@@ -3,11 +3,13 @@
 mod bad_input;
 mod bench;
 mod browser;
+mod choosing;
 mod crowds;
 mod limits;
 mod memory;
 mod network;
 mod pool;
+mod program_tokens;
 mod run;
 mod sandbox;
 mod serve;

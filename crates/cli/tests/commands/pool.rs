@@ -10,6 +10,48 @@ fn saved(world: &World) -> Vec<(String, String)> {
     rows.iter().map(|row| (row["server"].as_str().unwrap().into(), row["state"].as_str().unwrap().into())).collect()
 }
 
+fn join_input(world: &World, input: &[u8]) -> Ended {
+    fs::write(world.path("input"), input).unwrap();
+    world.command("sh").args(["-c", "\"$0\" join - < input", OUTBOARD]).end()
+}
+
+#[test]
+fn join_reads_every_address_on_its_input() {
+    let world = World::new();
+    let servers = ["1", "2", "3"].map(|name| world.serve(name, "--simulate 1"));
+    let [one, two, three] = servers.each_ref().map(|server| server.token("ada"));
+    for (input, part) in [("\n".into(), "holds no address"), (format!("{one}\n{}\n", &two[..40]), "address 2 on")] {
+        let ended = join_input(&world, input.as_bytes());
+        assert_has(&ended.err, &[part]);
+        assert!(!ended.status.success() && !world.pool_file().exists());
+    }
+    let (port, _held) = dead_port();
+    let dead = one.replace(&servers[0].endpoint, &format!("127.0.0.1:{port}"));
+    // As PowerShell writes a file.
+    let list = format!("\u{feff}{dead}\r\n\r\n{one}, {two}\r\n{three}");
+    let ended = join_input(&world, &list.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    assert_has(&ended.err, &[&format!("127.0.0.1:{port}"), "nothing listens"]);
+    assert_eq!(ended.status.code(), Some(1));
+    assert_eq!(saved(&world), servers.each_ref().map(|server| (server.endpoint.clone(), "up".into())));
+}
+
+#[test]
+fn on_a_terminal_join_reads_what_was_pasted_and_needs_no_end_of_input() {
+    use rustix::pty::{self, OpenptFlags};
+    let world = World::new();
+    let servers = ["1", "2"].map(|name| world.serve(name, "--simulate 1"));
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let terminal = pty::openpt(flags).unwrap();
+    pty::unlockpt(&terminal).unwrap();
+    let input = pty::ioctl_tiocgptpeer(&terminal, flags).unwrap();
+    let pasted = servers.each_ref().map(|server| server.token("ada") + "\n").concat();
+    assert_eq!(rustix::io::write(&terminal, pasted.as_bytes()), Ok(pasted.len()));
+    let mut join = world.outboard("join -").stdin(input).stdout(std::process::Stdio::null()).spawn().unwrap();
+    eventually("join ends", || join.try_wait().unwrap().is_some());
+    assert!(join.wait().unwrap().success());
+    assert_eq!(saved(&world).len(), 2);
+}
+
 #[test]
 fn servers_are_joined_listed_and_left() {
     let world = World::new();
@@ -18,9 +60,7 @@ fn servers_are_joined_listed_and_left() {
     let address = one.token("ada");
     let joined = world.outboard("join").arg(format!(" \"{address}\"\r\n")).ok();
     assert_has(&joined, &[&format!("Joined {}", one.endpoint), "Simulated GPU"]);
-    let mut from_input = world.outboard("join -").start();
-    assert_has(&from_input.ask(&two.token("ada")), &["Joined"]);
-    assert!(from_input.finish().status.success());
+    assert_has(&join_input(&world, two.token("ada").as_bytes()).out, &["Joined"]);
     world.outboard(&format!("join {}", two.token("ada --replace"))).ok();
     assert_eq!(saved(&world), [&one, &two].map(|server| (server.endpoint.clone(), "up".into())));
     assert_eq!(fs::metadata(world.pool_file()).unwrap().permissions().mode() & 0o777, 0o600);
@@ -107,13 +147,58 @@ fn gpus_are_chosen_by_load_model_memory_or_server() {
 }
 
 #[test]
-fn one_card_reached_twice_has_two_identities() {
+fn a_server_that_is_listed_twice_counts_once() {
     let world = World::new();
-    let server = world.serve("s", "--simulate 1");
-    let ids = world.run(&format!("--gpus 2 --server {},{}", server.unix, server.token("ada")), "ids").ok();
+    let server = world.serve("s", "--simulate 2");
+    let address = server.token("ada --operator");
+    let pool = format!("{address},{},{}", address.replace("127.0.0.1", "localhost"), server.unix);
+    let all = uuids_listed(&server.gpus());
+    assert_eq!(uuids_seen(&world.run(&format!("--gpus all --server {pool}"), "ids").ok()), all);
+    assert_eq!(uuids_seen(&world.bare(&pool, "ids").env("OUTBOARD_GPUS", "all").ok()), all);
+    assert_eq!(world.outboard(&format!("each --no-tag --server {pool} -- printenv WORLD_SIZE")).ok(), "2\n2\n");
+
+    let _client = world.client(&format!("--server {pool}"));
+    let rows = |command: &str, key: &str| {
+        world.outboard(&format!("{command} --json --server {pool}")).json()[key].as_array().unwrap().clone()
+    };
+    assert_eq!([rows("gpus", "gpus").len(), rows("top", "servers").len(), rows("ps", "sessions").len()], [2, 1, 1]);
+    let same_as: Vec<_> = rows("servers", "servers").iter().map(|row| row["same_as"].clone()).collect();
+    assert_eq!(same_as, [None, Some(&*server.endpoint), Some(&*server.endpoint)].map(|it| serde_json::json!(it)));
+    let session = rows("ps", "sessions")[0]["id"].as_str().unwrap().to_owned();
+    world.outboard(&format!("kill {session} --server {pool}")).ok();
+
+    world.outboard(&format!("join {address}")).ok();
+    let joined = world.outboard(&format!("join {}", address.replace("127.0.0.1", "localhost"))).ok();
+    assert_has(&joined, &[&format!("in place of {}", server.endpoint)]);
+    assert_eq!(saved(&world).len(), 1);
+}
+
+#[test]
+fn two_servers_that_share_a_key_both_count_and_their_cards_have_two_identities() {
+    let world = World::new();
+    let one = world.serve("1", "--simulate 1");
+    fs::create_dir(world.path("2")).unwrap();
+    fs::copy(world.path("1/key.json"), world.path("2/key.json")).unwrap();
+    let two = world.serve("2", "--simulate 1");
+    for server in [&one, &two] {
+        world.outboard(&format!("join {}", server.token("ada"))).ok();
+    }
+    // Simulated cards take their ids from the key, so these are as one card that two servers offer.
+    assert_eq!(uuids_listed(&one.gpus()), uuids_listed(&two.gpus()));
+    let ids = world.run("--gpus 2", "ids").ok();
     let ids: Vec<_> = ids.split_whitespace().filter_map(|id| id.split_once('/')).collect();
-    assert_eq!(ids[0].0, uuids_listed(&server.gpus())[0]);
+    assert_eq!(ids[0].0, uuids_listed(&one.gpus())[0]);
     assert!(ids[0].0 != ids[1].0 && ids[0].1 != ids[1].1, "{ids:?}");
+}
+
+#[test]
+fn top_shows_a_tenant_what_all_have_on_the_card_and_what_it_holds_of_its_limit() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1 --gpu-memory 256M");
+    let _ben = crate::watch::holder(&world, &server, "ben", 96, "infer");
+    let (_ada, address) = crate::watch::holder(&world, &server, "ada --memory 64M", 32, "train");
+    let view = world.outboard(&format!("top --once --server {address}")).ok();
+    assert_has(&view, &["[||||||||||          ] 128 MiB of 256 MiB  32 MiB of 64 MiB\n"]);
 }
 
 #[test]

@@ -4,6 +4,8 @@ use std::fs;
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 
+use serde_json::json;
+
 use crate::world::*;
 
 const SSHD: &str = "/usr/sbin/sshd";
@@ -37,7 +39,7 @@ impl Remote<'_> {
              StrictHostKeyChecking accept-new\nBatchMode yes\nLogLevel error\n"
         );
         fs::write(world.path("sshd_config"), server)
-            .and_then(|()| fs::write(world.path("ssh_config"), client))
+            .and_then(|()| fs::write(world.path("ssh config"), client))
             .unwrap();
         let mut remote = Remote { world, sshd: None, port };
         remote.start_sshd();
@@ -72,10 +74,15 @@ impl Remote<'_> {
 
     fn join(&self, serve_options: &str) -> std::process::Command {
         let mut command = self.world.outboard(&format!("join {}", self.destination()));
-        command.args(["--ssh", &format!("ssh -F {}", self.world.path("ssh_config"))]);
+        command.args(["--ssh", "ssh -F 'ssh config'"]);
         command.args(["--remote-dir", &self.world.path("it's far"), "--", "--state-dir", &self.world.path("far")]);
         command.args(["--listen", "127.0.0.1:0"]).args(serve_options.split_whitespace());
         command
+    }
+
+    fn token_names(&self) -> Vec<String> {
+        let list = self.world.outboard("token list --json --state-dir far").json();
+        list["tokens"].as_array().unwrap().iter().map(|token| token["name"].as_str().unwrap().into()).collect()
     }
 
     fn listens_on(&self) -> String {
@@ -87,8 +94,8 @@ impl Remote<'_> {
 
 impl Drop for Remote<'_> {
     fn drop(&mut self) {
-        self.world.outboard(&format!("leave {}", self.destination())).end();
         self.world.outboard("stop --state-dir far").end();
+        self.world.outboard(&format!("leave {}", self.destination())).end();
     }
 }
 
@@ -107,6 +114,79 @@ fn join_sets_up_a_server_and_dials_it_directly_if_it_can() {
     remote.join("--advertise 127.0.0.1").ok();
     assert_eq!(client.ask("check"), "ok");
     assert_eq!(world.outboard("gpus --json").json()["gpus"].as_array().unwrap().len(), 2);
+    let names = remote.token_names();
+    assert_eq!(names.len(), 1);
+
+    // A token whose secret is lost is replaced.
+    fs::remove_file(world.pool_file()).unwrap();
+    remote.join("--advertise 127.0.0.1").ok();
+    assert_eq!(remote.token_names(), names);
+    assert_eq!(world.run("", "check").ok(), "ok\nok\n");
+
+    world.outboard(&format!("stop --server {}", remote.listens_on())).ok();
+    assert_has(&world.outboard(&format!("leave {}", remote.destination())).ok(), &["Revoked the token of ssh/"]);
+    assert_eq!(remote.token_names(), [""; 0]);
+}
+
+#[test]
+fn joining_again_keeps_the_token_the_tunnel_and_the_programs_and_leaving_waits_for_them() {
+    let world = World::new();
+    let Some(remote) = Remote::start(&world) else { return };
+    let near_end = remote.join_by_tunnel();
+    let read_pool = || serde_json::from_slice::<serde_json::Value>(&fs::read(world.pool_file()).unwrap()).unwrap();
+    let entry = read_pool()["servers"][0].clone();
+    // The entry as release 0.1.0 saved it, whose tunnel must open.
+    let ssh = ["ssh", "-F", &world.path("ssh config")];
+    let tunnel = json!({ "ssh": ssh, "destination": remote.destination(), "far_end": remote.listens_on() });
+    let released = json!({ "address": entry["address"], "tunnel": tunnel, "origin": remote.destination() });
+    fs::write(world.pool_file(), json!({ "format": 1, "servers": [released] }).to_string()).unwrap();
+    fs::remove_file(world.path(".config/outboard/client.json")).unwrap();
+    remote.drop_tunnel(&near_end);
+    eventually("the tunnel opens", || world.outboard("gpus").end().status.success());
+    let mut client = world.client("");
+
+    // The second would not need the tunnel, if no program did.
+    let advertise = format!("--advertise {}", remote.listens_on());
+    for options in ["", &advertise] {
+        assert_has(&remote.join(options).ok(), &[&format!("Joined {near_end}, a tunnel")]);
+    }
+    assert_eq!((&read_pool()["servers"], remote.token_names().len()), (&json!([entry]), 1));
+    let direct = world.outboard(&format!("token create ada --state-dir far {advertise}")).ok();
+    assert_has(&world.outboard(&format!("join {direct}")).error(), &["through the tunnel"]);
+    let leave = || world.outboard(&format!("leave {near_end}"));
+    assert_has(&leave().error(), &["would end 1 program", "outboard kill"]);
+    assert_eq!(client.ask("check"), "ok");
+
+    assert!(client.finish().status.success());
+    eventually("it can leave", || leave().end().status.success());
+    assert_eq!(remote.token_names(), ["ada"]);
+}
+
+#[test]
+fn a_configuration_for_interactive_logins_does_not_get_in_the_way() {
+    let world = World::new();
+    let Some(remote) = Remote::start(&world) else { return };
+    // One port is held by the user's own login, and the other must stay free for it.
+    let held = TcpListener::bind("127.0.0.1:0").unwrap();
+    let [held_port, free_port] =
+        [&held, &TcpListener::bind("127.0.0.1:0").unwrap()].map(|listener| listener.local_addr().unwrap().port());
+    let settings = format!(
+        "LocalForward 127.0.0.1:{held_port} 127.0.0.1:{0}\nRemoteForward 127.0.0.1:{held_port} 127.0.0.1:{0}\n\
+         DynamicForward 127.0.0.1:{free_port}\nExitOnForwardFailure yes\nRemoteCommand sleep 600\nRequestTTY force\n\
+         ControlMaster auto\nControlPath {1}master\nControlPersist 60\nSessionType none\nStdinNull yes\n\
+         ForkAfterAuthentication yes\nPermitLocalCommand yes\nLocalCommand touch {1}ran\nLogLevel quiet\n",
+        remote.port,
+        world.path("")
+    );
+    let path = world.path("ssh config");
+    fs::write(&path, settings + &fs::read_to_string(&path).unwrap()).unwrap();
+    let near_end = remote.join_by_tunnel();
+    assert_eq!(world.run("", "check").ok(), "ok\nok\n");
+    assert!(TcpStream::connect(("127.0.0.1", free_port)).is_err());
+    assert!(["master", "ran"].iter().all(|name| !Path::new(&world.path(name)).exists()));
+
+    // The path in --ssh is relative, and this command runs in another folder.
+    assert_has(&world.outboard(&format!("leave {near_end}")).current_dir(world.path("tmp")).ok(), &["Revoked"]);
 }
 
 /// Whether a process holds the lock of a tunnel's keeper.
@@ -182,6 +262,7 @@ fn a_machine_that_cannot_be_reached_is_named() {
     let (world, (port, _held)) = (World::new(), dead_port());
     let join =
         |ssh: &str| world.outboard(&format!("join ssh://me@127.0.0.1:{port}")).env("OUTBOARD_SSH", ssh).end().err;
+    assert_has(&join("ssh -i 'key"), &["--ssh", "quote"]);
     assert_has(&join("./absent"), &["cannot run ssh", "--ssh"]);
     if Path::new(SSHD).exists() {
         assert_has(&join("ssh -F none"), &[&format!("cannot log in to ssh://me@127.0.0.1:{port}")]);

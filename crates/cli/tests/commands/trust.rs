@@ -36,6 +36,59 @@ fn tokens_are_stored_hashed_in_private_files_and_listed_without_their_secret() {
 }
 
 #[test]
+fn replacing_a_token_keeps_what_limits_it_unless_that_is_given_anew() {
+    let world = World::new();
+    let create =
+        |options: &str| world.outboard(&format!("token create {options} --state-dir s --advertise x.invalid:1"));
+    let terms = || {
+        let list = world.outboard("token list --json --state-dir s").json();
+        let token = list["tokens"].as_array().unwrap().last().unwrap();
+        json!([token["role"], token["memory"]["bytes"], token["weight"], token["expires"]])
+    };
+    create("ada --operator --memory 64M --weight 3 --expires 30d").ok();
+    let expiry = terms()[3].clone();
+    assert!(expiry.is_u64());
+    let said = create("ada --replace").end().err;
+    assert_has(&said, &["memory limit of 64 MiB", "weight of 3", "expiry in ", "no longer an operator"]);
+    assert_eq!(terms(), json!(["tenant", 64 << 20, 3, expiry]));
+    create("ada --replace --weight 1").ok();
+    assert_eq!(terms(), json!(["tenant", 64 << 20, 1, expiry]));
+    assert_eq!(create("ada --replace --memory all --expires never").end().err, "");
+    assert_eq!(terms(), json!(["tenant", null, 1, null]));
+
+    for role in ["observer", "issuer"] {
+        create(&format!("ada --replace --{role}")).ok();
+        create("ada --replace").ok();
+        assert_eq!(terms()[0], role);
+    }
+    create("late --expires 0s").ok();
+    let expired = terms();
+    assert_has(&create("late --replace").error(), &["has expired", "--expires"]);
+    assert_eq!(terms(), expired);
+}
+
+#[test]
+fn a_time_that_could_be_misread_is_refused() {
+    let world = World::new();
+    let create = "token create ada --state-dir s --advertise x.invalid:1 --expires";
+    let cases = [
+        (format!("{create} 3M"), "minutes or months"),
+        (format!("{create} 30"), "no unit"),
+        ("run --keep 10M true".into(), "minutes or months"),
+        ("top --interval 0.2s".into(), "whole number of seconds"),
+    ];
+    for (arguments, part) in cases {
+        let ended = world.outboard(&arguments).end();
+        assert_has(&ended.err, &[part]);
+        assert_eq!(ended.status.code(), Some(2));
+    }
+    world.outboard(&format!("{create} 3months")).ok();
+    let token = &world.outboard("token list --json --state-dir s").json()["tokens"][0];
+    let days = (token["expires"].as_u64().unwrap() - token["created"].as_u64().unwrap()) / 86_400;
+    assert_eq!(days, 91);
+}
+
+#[test]
 fn tokens_made_at_once_are_all_kept_under_one_key() {
     let world = World::new();
     let makers: Vec<_> = (0..8)

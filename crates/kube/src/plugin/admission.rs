@@ -32,7 +32,8 @@ impl Plugin {
         let id = grants.prepare(shares)?;
         let has_local = lock(&self.servers).values().any(|server| server.local);
         let guests = self.settings.guests.as_deref().filter(|_| has_local);
-        let mut edits = Edits::new(&self.settings.folder.join("client"), &grants.pool(&id), guests);
+        let mut edits = Edits::new(&self.settings.folder.join("client"), guests);
+        edits.mount_pool(&grants.pool(&id));
         edits.set(job::COUNT_VARIABLE, count);
         // Its processes then get their turns together.
         edits.set(job::ID_VARIABLE, id);

@@ -113,8 +113,9 @@ impl Plugin {
         for server in self.offered() {
             let state = lock(&server.state);
             for gpu in state.gpus.iter().filter(|_| state.healthy) {
-                loads
-                    .insert(GpuId { server: server.key.clone(), index: gpu.index }, (gpu.card.simulated, gpu.rivals()));
+                let load =
+                    shares::Load { simulated: gpu.card.simulated, shortage: gpu.shortage(), rivals: gpu.rivals() };
+                loads.insert(GpuId { server: server.key.clone(), index: gpu.index }, load);
             }
         }
         loads

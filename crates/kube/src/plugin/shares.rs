@@ -18,8 +18,23 @@ pub struct GpuId {
     pub index: u32,
 }
 
-/// The healthy GPUs, each with whether it is simulated and how many programs want it. Lower is better.
-pub type Loads = BTreeMap<GpuId, (bool, u32)>;
+/// The healthy GPUs.
+pub type Loads = BTreeMap<GpuId, Load>;
+
+/// How good a GPU is for a new container. Lower is better.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Load {
+    /// Whether it is no real GPU.
+    pub simulated: bool,
+    /// As [`outboard_wire::control::Gpu::shortage`].
+    pub shortage: u32,
+    /// How many programs want it.
+    pub rivals: u32,
+}
+
+impl Load {
+    const UNHEALTHY: Load = Load { simulated: true, shortage: u32::MAX, rivals: u32::MAX };
+}
 
 /// What a server of this name is called in ids and records.
 pub fn server_key(name: &str) -> String {
@@ -40,8 +55,8 @@ impl GpuId {
     }
 }
 
-/// Shares of different GPUs, from one server if it has enough: those of which this node has given out the fewest, and
-/// then the least busy. If there are too few GPUs the kubelet adds the rest.
+/// Shares of different GPUs, from one server if it has enough: those that have room, then those of which this node has
+/// given out the fewest, and then the least busy. If there are too few GPUs the kubelet adds the rest.
 pub fn prefer(Choice { available, required, count }: &Choice, loads: &Loads) -> Vec<String> {
     let taken: Vec<_> = required.iter().filter_map(|id| GpuId::of_share(id)).collect();
     let mut free = BTreeMap::<GpuId, Vec<&String>>::new();
@@ -53,8 +68,8 @@ pub fn prefer(Choice { available, required, count }: &Choice, loads: &Loads) -> 
     }
     let mut ranked: Vec<_> = free.iter().collect();
     ranked.sort_by_key(|(gpu, shares)| {
-        let (simulated, rivals) = loads.get(gpu).copied().unwrap_or((true, u32::MAX));
-        (simulated, std::cmp::Reverse(shares.len()), rivals)
+        let Load { simulated, shortage, rivals } = loads.get(gpu).copied().unwrap_or(Load::UNHEALTHY);
+        (simulated, shortage, std::cmp::Reverse(shares.len()), rivals)
     });
     let wanted = usize::try_from(*count).unwrap_or(0).saturating_sub(required.len());
     let has_enough = |gpu: &&GpuId| free.keys().filter(|other| other.server == gpu.server).count() >= wanted;
@@ -92,7 +107,8 @@ mod tests {
 
     fn loads() -> Loads {
         let gpus = [("a", 0, 0), ("b", 0, 2), ("b", 1, 1)];
-        gpus.map(|(server, index, rivals)| (GpuId { server: server.into(), index }, (false, rivals))).into()
+        let load = |rivals| Load { simulated: false, shortage: 0, rivals };
+        gpus.map(|(server, index, rivals)| (GpuId { server: server.into(), index }, load(rivals))).into()
     }
 
     fn preferred(available: &str, required: &str, count: i32) -> String {
@@ -103,6 +119,14 @@ mod tests {
     fn one_share_comes_from_the_emptiest_gpu_and_then_the_least_busy() {
         assert_eq!(preferred("a_0_0 b_0_0 b_0_1", "", 1), "b_0_0");
         assert_eq!(preferred("b_0_0 b_1_3", "", 1), "b_1_3");
+    }
+
+    #[test]
+    fn a_gpu_with_no_room_comes_last() {
+        let mut loads = loads();
+        loads.get_mut(&GpuId { server: "a".into(), index: 0 }).unwrap().shortage = 3;
+        let choice = Choice { available: words("a_0_0 a_0_1 b_0_0"), required: Vec::new(), count: 1 };
+        assert_eq!(prefer(&choice, &loads), ["b_0_0"]);
     }
 
     #[test]

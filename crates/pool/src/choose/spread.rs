@@ -36,11 +36,11 @@ pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Ch
     let gpus = usable(&lists, wanted, each);
     let mut plan = spell(seats(&gpus, each));
     if plan.is_empty() {
-        return Err(choose::too_few(&lists, wanted, each));
+        return Err(choose::blame_program_token(choose::too_few(&lists, wanted, each), offers));
     }
     let leaves_some = rank.size < plan.len() / each;
     if leaves_some {
-        let proposal = spell(least_busy(gpus, each, rank.size));
+        let proposal = spell(least_busy(gpus, wanted, each, rank.size));
         // The programs of one `mpirun` may each ask for other GPUs.
         let request = Agree { topic: format!("{} {wanted:?}", rank.job), proposal: job::spell_choices(&proposal) };
         match insist(|| offers[0].connection.ask(&request)) {
@@ -81,11 +81,12 @@ fn seats<'a>(gpus: &[Found<'a>], each: usize) -> Vec<Vec<Found<'a>>> {
 }
 
 /// The best `size` seats, in the pool's order. They are of one server if any has enough, as NCCL needs.
-fn least_busy(mut gpus: Vec<Found>, each: usize, size: usize) -> Vec<Vec<Found>> {
+fn least_busy<'a>(mut gpus: Vec<Found<'a>>, wanted: &Wanted, each: usize, size: usize) -> Vec<Vec<Found<'a>>> {
     // Not by free memory: ranks that each have a private server see that change, and have nowhere to agree.
     let load = |gpus: &[Found]| {
         let sum = |part: fn(&Gpu) -> u32| gpus.iter().map(|(_, gpu)| u64::from(part(gpu))).sum::<u64>();
-        (sum(Gpu::rivals), sum(|gpu| gpu.sessions))
+        let without_room = gpus.iter().filter(|(_, gpu)| wanted.lacks_room_on(gpu)).count();
+        (without_room, sum(Gpu::shortage), sum(Gpu::rivals), sum(|gpu| gpu.sessions))
     };
     gpus.sort_by_key(|&found| (found.0, load(&[found])));
     let mut seats = seats(&gpus, each);
@@ -118,7 +119,7 @@ mod tests {
         let gpus = usable(&Vec::from_iter(lists.iter().map(Vec::as_slice)), &Wanted::default(), each);
         let spell =
             |seat: Vec<Found>| Vec::from_iter(seat.iter().map(|(at, gpu)| format!("{at}#{}", gpu.index))).join(" ");
-        least_busy(gpus, each, size).into_iter().map(spell).collect()
+        least_busy(gpus, &Wanted::default(), each, size).into_iter().map(spell).collect()
     }
 
     #[test]

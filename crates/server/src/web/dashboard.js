@@ -51,7 +51,8 @@ function showGpus(gpus, sessions, operator) {
       make("h2", { title: gpu.uuid }, `GPU ${gpu.index} · ${gpu.name}`),
       make("div", { className: "track" }, ...bars),
       make("div", {}, text),
-      faint(`${gpu.sessions} session${gpu.sessions === 1 ? "" : "s"} · ${bytes(gpu.free_bytes)} free`));
+      faint(`${gpu.sessions} session${gpu.sessions === 1 ? "" : "s"} · ${bytes(gpu.used_bytes)} in use on the card`
+        + ` · ${bytes(gpu.free_bytes)} free`));
   }));
 }
 

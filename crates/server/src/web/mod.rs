@@ -86,7 +86,7 @@ impl Guest {
     /// Every request is checked, so a revoked token stops working on open connections too.
     fn identify(&mut self, request: &Request) -> Answer<Caller> {
         let caller = match (&request.token, self.visit.peer) {
-            (Some(token), _) => self.visit.door.shared.tokens.current().identify(token)?,
+            (Some(token), peer) => Caller::identify(&self.visit.door.shared, token, peer)?,
             (None, peer) if peer.needs_no_token() => Caller::local(),
             (None, _) => {
                 let message = "send `Authorization: Bearer TOKEN`, with the part of your address before the @";

@@ -36,8 +36,12 @@ messages! {
         pub memory_bytes: u64,
         /// What a new program of this tenant could allocate now, with nobody swapped out for it.
         pub free_bytes: u64,
+        /// What it could allocate with others swapped out for it.
+        pub room_bytes: u64,
         /// What the programs of all tenants have on the card.
         pub used_bytes: u64,
+        /// The size that a tenant with no limit sees as the card's.
+        pub pool_bytes: u64,
         pub sessions: u32,
         /// Those of them that have had no work for a while, and so are in nobody's way.
         pub resting: u32,
@@ -97,7 +101,7 @@ messages! {
         pub cards: Vec<Card>,
     }
 
-    /// An operator gets all sessions, and a tenant its own.
+    /// An operator gets all sessions, a tenant its own, and a program token its tenant's on its GPUs.
     pub struct ListSessions {}
 
     pub struct SessionList {
@@ -171,6 +175,13 @@ impl Gpu {
     /// How many programs a new one may have to take turns with.
     pub fn rivals(&self) -> u32 {
         self.sessions.saturating_sub(self.resting).saturating_add(self.expected)
+    }
+
+    /// How short of room a new program would be, for ranking GPUs: 0 if it could have three quarters of the size that
+    /// it sees, and 1 more for each halving. The steps are coarse so that load decides among GPUs with similar room.
+    pub fn shortage(&self) -> u32 {
+        let ample_bytes = self.memory_bytes / 4 * 3;
+        if self.room_bytes >= ample_bytes { 0 } else { 1 + (ample_bytes / self.room_bytes.max(1)).ilog2() }
     }
 }
 
