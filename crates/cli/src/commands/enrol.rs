@@ -91,7 +91,8 @@ pub fn run(Args { name, saved, serve: mut arguments }: Args) -> Result<ExitCode>
         None => {
             // Whoever can log in as the server's user is its operator already.
             let tenant = Tenant { name: name.clone(), memory: None, weight: 1, operator: true, expires: None };
-            (name, EnrolledToken::New(tokens::create(&state_dir.tokens(), tenant, true)?.reveal().into()))
+            let made = token::change(&state_dir, |path| tokens::create(path, tenant, true))?;
+            (name, EnrolledToken::New(made.reveal().into()))
         }
     };
     let enrolment = Enrolment {

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, anyhow};
 use outboard_link::{Address, Endpoint, Token};
 use outboard_pool::text;
 use outboard_pool::units::show_seconds;
-use outboard_server::DEFAULT_PORT;
 use outboard_server::state_dir::StateDir;
-use outboard_server::tokens::{self, Scope, Tenant, TokenError, now_seconds};
+use outboard_server::tokens::{self, Entry, Scope, Tenant, TokenError, now_seconds};
+use outboard_server::{DEFAULT_PORT, caches};
 use serde_json::json;
 
 use self::terms::Terms;
@@ -70,7 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::Create(create) => create.run()?,
         Action::List { json, local } => list(&local.state_dir()?, json)?,
         Action::Revoke { name, local } => {
-            tokens::revoke(&local.state_dir()?.tokens(), &name)?;
+            change(&local.state_dir()?, |path| tokens::revoke(path, &name))?;
             output::line(format!("Revoked the token of {name}"))?;
         }
     }
@@ -92,14 +92,15 @@ impl Create {
             }
         };
         let mut changes = None;
-        tokens::store_with(&state_dir.tokens(), &name, &token, |old| {
+        let decide = |old: Option<&Entry>| {
             if old.is_some() && !replace {
                 return Err(TokenError::Exists(name.clone()));
             }
             let (tenant, scope) = terms.settle(&name, old)?;
             changes = old.and_then(|old| terms.describe_replacing(old, &tenant, &scope));
             Ok((tenant, scope))
-        })?;
+        };
+        change(&state_dir, |path| tokens::store_with(path, &name, &token, decide))?;
         if let Some(changes) = changes {
             output::note(changes);
         }
@@ -110,6 +111,14 @@ impl Create {
         }
         output::line(result)
     }
+}
+
+/// Lets `write` change the file of tokens, also on a full disk, and then deletes the caches of the tokens that have
+/// gone. A running server would delete them too, but none may be running.
+pub fn change<T>(state_dir: &StateDir, write: impl FnOnce(&Path) -> Result<T, TokenError>) -> Result<T, TokenError> {
+    let written = state_dir.reserve().lend(|| write(&state_dir.tokens()))?;
+    caches::delete_those_without_a_token(state_dir);
+    Ok(written)
 }
 
 /// The token that is alone in a file.
@@ -144,14 +153,14 @@ fn role(tenant: &Tenant, scope: &Scope) -> &'static str {
 fn list(state_dir: &StateDir, json: bool) -> Result<()> {
     let (entries, now) = (tokens::list(&state_dir.tokens())?, now_seconds());
     if json {
-        let tokens = entries.iter().map(|tokens::Entry { tenant, scope, created, .. }| {
+        let tokens = entries.iter().map(|Entry { tenant, scope, created, .. }| {
             let Tenant { name, memory, weight, operator, expires } = tenant;
             json!({ "name": name, "memory": memory, "weight": weight, "operator": operator, "created": created,
                     "expires": expires, "role": role(tenant, scope), "gpus": scope.gpus, "node": scope.node })
         });
         return output::json(&json!({ "tokens": tokens.collect::<Vec<_>>() }));
     }
-    let rows = entries.into_iter().map(|tokens::Entry { tenant, scope, created, .. }| {
+    let rows = entries.into_iter().map(|Entry { tenant, scope, created, .. }| {
         let expires = match tenant.expires {
             None => "never".into(),
             Some(expiry) if expiry <= now => "expired".into(),

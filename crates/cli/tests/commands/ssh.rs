@@ -123,9 +123,12 @@ fn join_sets_up_a_server_and_dials_it_directly_if_it_can() {
     assert_eq!(remote.token_names(), names);
     assert_eq!(world.run("", "check").ok(), "ok\nok\n");
 
+    assert_eq!(world.run("", "weights=4").ok(), "ok\nok\n");
     world.outboard(&format!("stop --server {}", remote.listens_on())).ok();
+    let caches = || fs::read_dir(world.path("far/caches")).unwrap().count();
+    assert_eq!(caches(), 1);
     assert_has(&world.outboard(&format!("leave {}", remote.destination())).ok(), &["Revoked the token of ssh/"]);
-    assert_eq!(remote.token_names(), [""; 0]);
+    assert_eq!((remote.token_names().len(), caches()), (0, 0));
 }
 
 #[test]

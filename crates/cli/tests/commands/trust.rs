@@ -120,6 +120,27 @@ fn revoking_a_token_ends_its_sessions_and_no_others() {
 }
 
 #[test]
+fn a_token_is_revoked_and_replaced_on_a_full_disk() {
+    let world = World::new();
+    if !world.command("unshare").args(["--mount", "true"]).end().status.success() {
+        return eprintln!("skipped: a small disk needs root and a mount namespace");
+    }
+    let script = r#"mkdir s; mount -t tmpfs -o size=8M,mode=700 small s
+        "$0" serve --simulate 1 --listen 127.0.0.1:0 --detach >&2; "$0" stop >&2
+        for name in ada ben; do "$0" token create $name > $name; done
+        cat /dev/zero > s/filler || true
+        "$0" token revoke ada >&2
+        cat /dev/zero >> s/filler || true
+        "$0" token create ben --replace --weight 2 > ben
+        "$0" token list --json"#;
+    let mut shell = world.command("unshare");
+    shell.args(["--mount", "sh", "-ec", script, OUTBOARD]).env("OUTBOARD_STATE_DIR", world.path("s"));
+    let list = shell.json();
+    let left: Vec<_> = list["tokens"].as_array().unwrap().iter().map(|it| json!([it["name"], it["weight"]])).collect();
+    assert_eq!(left, [json!(["ben", 2])]);
+}
+
+#[test]
 fn an_expired_token_is_refused_and_loses_its_sessions() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");

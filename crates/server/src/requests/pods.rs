@@ -21,7 +21,9 @@ pub fn set_tokens(context: &mut Context, SetPodTokens { node, pods }: SetPodToke
     check_name(&node)?;
     let scope = Scope { issued_by: Some(caller.tenant.name.clone()), node: Some(node), ..Scope::default() };
     let entries = pods.into_iter().map(|pod| entry(pod, &scope)).collect::<Answer<_>>()?;
-    tokens::replace_issued(&context.shared.state_dir.tokens(), &scope, entries).map_err(|error| {
+    let state_dir = &context.shared.state_dir;
+    // A pod that has ended must lose its token on a full disk too.
+    state_dir.reserve().lend(|| tokens::replace_issued(&state_dir.tokens(), &scope, entries)).map_err(|error| {
         log::error!("{error}");
         Refusal::new(Reason::Other, "the server cannot store tokens; see its log")
     })?;
