@@ -11,9 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use outboard_link::{Address, DEFAULT_GRACE};
+use outboard_pool::Connection;
 use outboard_pool::choose::{self, Choice, Count, Offer, Wanted};
 use outboard_pool::job::Job;
 use outboard_pool::units::show_seconds;
+use outboard_wire::control::Ping;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -43,10 +45,12 @@ pub fn seats(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
 
 /// The same for the ranks of one program, whose result depends on their number: "all" needs every server.
 pub fn seats_for_ranks(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
+    if wanted.count != Count::All {
+        return seats(servers, wanted);
+    }
     let offers = choose::survey(servers)?;
-    let is_missing = |server: &&Address| offers.iter().all(|offer| offer.connection.address() != *server);
-    let missing: Vec<String> = servers.iter().filter(is_missing).map(Address::to_string).collect();
-    if wanted.count == Count::All && !missing.is_empty() {
+    let missing: Vec<String> = servers.iter().filter(|it| !is_offered(it, &offers)).map(Address::to_string).collect();
+    if !missing.is_empty() {
         bail!(
             "without {}, the job would have fewer ranks than the pool has GPUs; try again when the pool is whole, or \
              give the number of ranks with --gpus N",
@@ -54,6 +58,15 @@ pub fn seats_for_ranks(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>
         );
     }
     seats_among(offers, wanted)
+}
+
+/// Whether `server` is among `offers`, under this address or another.
+fn is_offered(server: &Address, offers: &[Offer]) -> bool {
+    if offers.iter().any(|offer| offer.connection.address() == server) {
+        return true;
+    }
+    let Ok(mut connection) = Connection::open(server) else { return false };
+    connection.ask(&Ping {}).is_ok() && offers.iter().any(|offer| offer.connection.is_to_same_server(&connection))
 }
 
 fn seats_among(mut offers: Vec<Offer>, wanted: &Wanted) -> Result<Vec<Seat>> {

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use outboard_link::Address;
 use outboard_pool::{Connection, ControlError};
-use outboard_wire::control::{Gpu, ListGpus, ListSessions};
-use outboard_wire::nvml::Usage;
+use outboard_wire::control::{Gpu, ListGpus, ListSessions, SessionInfo};
 
 use crate::queue::Room;
 
@@ -24,7 +23,7 @@ pub enum Health {
 /// The result of one look at a server.
 pub struct Look {
     pub health: Health,
-    /// By the GPUs' indexes on the server. It is empty if the server did not say.
+    /// By the GPUs' indexes on the server. It is empty if the server is down.
     pub rooms: Vec<(u32, Room)>,
     /// The slots that asked for this look.
     pub slots: Vec<usize>,
@@ -40,10 +39,8 @@ pub fn start(server: Address, job_id: String, report: impl Fn(Look) + Send + 'st
         loop {
             // A connection that broke counts, even if a new one would work: the server may have been restarted.
             let connection = kept.take().map_or_else(|| Connection::open(&server), Ok);
-            match connection.and_then(|mut it| Ok((it.ask(&ListGpus {})?, it))) {
-                Ok((list, mut connection)) => {
-                    let health = if list.draining { Health::Draining } else { Health::Up };
-                    let rooms = rooms(&mut connection, &list.gpus, &job_id).unwrap_or_default();
+            match connection.and_then(|mut it| Ok((ask(&mut it, &job_id)?, it))) {
+                Ok(((health, rooms), connection)) => {
                     kept = Some(connection);
                     report(Look { health, rooms, slots });
                 }
@@ -59,21 +56,20 @@ pub fn start(server: Address, job_id: String, report: impl Fn(Look) + Send + 'st
     sender
 }
 
-/// What a task could allocate on each GPU, if the job's other tasks were gone.
-fn rooms(connection: &mut Connection, gpus: &[Gpu], job_id: &str) -> Result<Vec<(u32, Room)>, ControlError> {
-    let mut sessions = connection.ask(&ListSessions {})?.sessions;
-    sessions.retain(|session| session.process.job.starts_with(job_id));
-    let mut rooms = Vec::new();
-    for gpu in gpus {
-        // The list of GPUs leaves out what could be had by swapping others out.
-        let free_bytes = match gpu.free_bytes == gpu.memory_bytes {
-            true => gpu.free_bytes,
-            false => connection.ask(&Usage { gpu: gpu.index, ..Usage::default() })?.free_bytes,
-        };
-        let own = sessions.iter().flat_map(|session| &session.gpus).filter(|held| held.index == gpu.index);
-        let own_bytes: u64 = own.map(|held| held.used_bytes).sum();
-        let total_bytes = gpu.memory_bytes;
-        rooms.push((gpu.index, Room { total_bytes, free_bytes: total_bytes.min(free_bytes + own_bytes) }));
-    }
-    Ok(rooms)
+fn ask(connection: &mut Connection, job_id: &str) -> Result<(Health, Vec<(u32, Room)>), ControlError> {
+    // In this order, a failed task whose session ends in between is not taken for another program.
+    let mut own_sessions = connection.ask(&ListSessions {})?.sessions;
+    own_sessions.retain(|session| session.process.job.starts_with(job_id));
+    let list = connection.ask(&ListGpus {})?;
+    let health = if list.draining { Health::Draining } else { Health::Up };
+    Ok((health, list.gpus.iter().map(|gpu| (gpu.index, room(gpu, &own_sessions))).collect()))
+}
+
+/// What a task could allocate on `gpu`, if the job's own sessions were gone.
+fn room(gpu: &Gpu, own_sessions: &[SessionInfo]) -> Room {
+    let holdings = own_sessions.iter().flat_map(|session| &session.gpus).filter(|held| held.index == gpu.index);
+    let own_bytes: u64 = holdings.map(|held| held.granted_bytes).sum();
+    // A server that does not know `room_bytes` leaves it 0, and must not look full for that.
+    let left_bytes = gpu.room_bytes.max(gpu.free_bytes);
+    Room { total_bytes: gpu.memory_bytes, free_bytes: gpu.memory_bytes.min(left_bytes + own_bytes) }
 }

@@ -74,6 +74,8 @@ fn a_pool_that_is_not_whole_gives_no_smaller_world_unasked() {
         assert_eq!((status.code(), &*out), (Some(125), ""));
         assert_has(&err, &[&format!("without {endpoint}"), "fewer ranks", "--gpus N"]);
     };
+    let listed_twice = format!("each --no-tag --server {endpoint} --server {} -- printenv WORLD_SIZE", other.unix);
+    assert_eq!(world.outboard(&listed_twice).ok(), "2\n2\n");
     other.outboard("drain").ok();
     is_refused();
     drop(other);
