@@ -18,12 +18,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
 
 import report
 
 HERE = Path(__file__).resolve().parent
 STEADY = ["small-ops", "resnet50-train", "gpt2-train", "gpt2-generate"]
 STEP_SECONDS = 180
+# Ends the name of a path through the build that --before names.
+BEFORE = " (before)"
 
 # By figure, then by path: one value for each round.
 Samples = dict[str, dict[str, list[float]]]
@@ -62,20 +65,26 @@ class Rig:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.samples: Samples = {}
         self.results: dict[str, dict[str, str]] = {}
-        os.environ["XDG_CACHE_HOME"] = str(self.folder / "cache")
         output("cc", "-O2", self.programs / "delay.c", "-pthread", "-o", self.folder / "delay")
 
-        outboard, state, port = options.outboard, ["--state-dir", self.folder / "server"], free_port()
+        self.prefixes: dict[str, list[object]] = {"local": []}
+        self.prefixes |= self.serve(options.outboard, "server", options)
+        if options.before:
+            earlier = self.serve(options.before, "server-before", options)
+            self.prefixes |= {path + BEFORE: prefix for path, prefix in earlier.items()}
+
+    def serve(self, outboard: Path, name: str, options: argparse.Namespace) -> dict[str, list[object]]:
+        """Starts a server, and gives the command prefix for each path to it."""
+        state, port = ["--state-dir", self.folder / name], free_port()
         output(outboard, "serve", *state, "--listen", f"127.0.0.1:{port}", "--detach", *options.serve.split())
-        stack.callback(output, outboard, "stop", *state)
+        self.stack.callback(output, outboard, "stop", *state)
         address = output(outboard, "token", "create", "bench", *state)
-        servers = {"same host": f"unix:{self.folder}/server/outboard.sock"}
+        servers = {"same host": f"unix:{self.folder}/{name}/outboard.sock"}
         for path in report.DELAYS_MS:
             servers[path] = address.replace(f":{port}/", f":{self.relay(port, path)}/")
-        self.prefixes: dict[str, list[object]] = {"local": []}
-        for path, server in servers.items():
-            self.prefixes[path] = [self.programs / "without-gpu", outboard, "run", "--server", server, "--"]
-        self.prefixes = {path: prefix for path, prefix in self.prefixes.items() if path in ["local", *options.paths]}
+        # Each build remembers its own answers, so that neither warms the other's start.
+        run = ["env", f"XDG_CACHE_HOME={self.folder}/{name}-cache", self.programs / "without-gpu", outboard, "run"]
+        return {path: [*run, "--server", server, "--"] for path, server in servers.items() if path in options.paths}
 
     def relay(self, port: int, path: str) -> int:
         if report.DELAYS_MS[path] == 0:
@@ -140,7 +149,7 @@ class Rig:
 
     def micro(self) -> None:
         output("nvcc", "-O2", "-arch=native", self.programs / "micro.cu", "-o", self.folder / "micro")
-        for path in [path for path in self.prefixes if path != "1 ms"] * self.rounds:
+        for path in [path for path in self.prefixes if not path.startswith("1 ms")] * self.rounds:
             for line in output(*self.prefixes[path], self.folder / "micro").splitlines():
                 self.record(path, line)
             if path in report.DELAYS_MS:
@@ -148,7 +157,7 @@ class Rig:
 
     def scale(self) -> None:
         output("nvcc", "-O2", "-arch=native", HERE / "scale.cu", "-o", self.folder / "scale")
-        for path in [path for path in self.prefixes if path == "same host"] * self.rounds:
+        for path in [path for path in self.prefixes if path.startswith("same host")] * self.rounds:
             for line in output(*self.prefixes[path], self.folder / "scale").splitlines():
                 self.record(path, line)
 
@@ -169,10 +178,23 @@ class Rig:
         return len(source) * 3 / sum(seconds[1:]) / 1e9
 
 
+def comparison(samples: Samples) -> str:
+    """Each figure's median over that of the earlier build, with the spread of the earlier build's own samples."""
+    lines = []
+    for name, paths in samples.items():
+        for path, values in paths.items():
+            if earlier := paths.get(path + BEFORE):
+                usual = median(earlier)
+                spread = f"{min(earlier) / usual:.2f} to {max(earlier) / usual:.2f}"
+                lines.append(f"{name:24} {path:9} {median(values) / usual:.2f} of before ({usual:.4g}; {spread})")
+    return "\n".join(lines)
+
+
 def main() -> None:
     parts = {"first-result": Rig.first_result, "steady": Rig.steady, "micro": Rig.micro, "scale": Rig.scale}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--outboard", type=Path, default=HERE.parent / "target/release/outboard")
+    parser.add_argument("--before", type=Path, help="an earlier build, to measure in turns with this one")
     parser.add_argument("--out", type=Path, default=HERE / "speed.json", help="where the samples go")
     parser.add_argument("--rounds", type=int, default=3, help="of what takes a new process for each sample")
     parser.add_argument("--turns", type=int, default=7, help="of each steady workload on each path")
@@ -188,7 +210,7 @@ def main() -> None:
             parts[part](rig)
             run = {"gpu": gpu, "cores": os.cpu_count(), "samples": rig.samples, "results": rig.results}
             options.out.write_text(json.dumps(run) + "\n")
-    print(report.tables(rig.samples))
+    print(comparison(rig.samples) if options.before else report.tables(rig.samples))
     if differing := {name: results for name, results in rig.results.items() if len(set(results.values())) > 1}:
         sys.exit(f"results differ between paths: {differing}")
 

@@ -56,10 +56,15 @@ def own_servers(target: Target, count: int = 1) -> Iterator[Target]:
         yield replace(target, server=servers[0], address=",".join(server.address(target.link) for server in servers))
 
 
-def reached_twice(target: Target) -> Target:
-    """Each card then appears twice, with no peer access to itself. So one card is enough for two ranks."""
+def reached_twice(target: Target) -> list[str]:
+    """Goes before a program, which then has two sessions on the first card, and no peer access between them.
+
+    `run` would count the server once, so the devices are named here. One card is then enough for two ranks.
+    """
     alias = target.address.replace("127.0.0.1", "localhost").replace("/server/", "/server/../server/")
-    return replace(target, address=f"{target.address},{alias}")
+    devices = [re.sub(r"^outboard://.*@(.*)/.*", r"\1", address) + "#0" for address in (target.address, alias)]
+    pool = [f"OUTBOARD_SERVER={target.address},{alias}", f"OUTBOARD_DEVICES={','.join(devices)}"]
+    return ["env", *pool, "CUDA_VISIBLE_DEVICES=0,1", "NCCL_P2P_DISABLE=1"]
 
 
 def first_of_each(target: Target) -> dict[str, str]:
@@ -73,11 +78,11 @@ def skip_if_lacking(said: str) -> None:
             raise Skipped(reason)
 
 
-def run_ranks(program: str, target: Target, modes: str, env: dict[str, str], wanted: str, lines: int) -> str:
+def run_ranks(command: list[str], target: Target, modes: str, env: dict[str, str], wanted: str, lines: int) -> str:
     """The ranks' output must hold `wanted`, and that many lines of Outboard's."""
     modes += " unchecked" if target.way == "sim" else ""
     try:
-        said = checked_output(target, [program, "ranks", str(library()), modes], ["--gpus", "all"], SETTINGS | env)
+        said = checked_output(target, [*command, "ranks", str(library()), modes], ["--gpus", "all"], SETTINGS | env)
     except Failed as failure:
         skip_if_lacking(str(failure))
         raise Failed("\n".join(line for line in str(failure).splitlines() if "NCCL INFO" not in line)) from None
@@ -91,28 +96,29 @@ def run_ranks(program: str, target: Target, modes: str, env: dict[str, str], wan
 
 def peer_access(program: str, target: Target) -> str:
     with own_servers(target) as target:
-        return run_ranks(program, target, "", {}, "via P2P", 0)
+        return run_ranks([program], target, "", {}, "via P2P", 0)
 
 
 def host_memory(program: str, target: Target) -> str:
     with own_servers(target) as target:
-        return run_ranks(program, reached_twice(target), "narrow", first_of_each(target), "via SHM", 0)
+        return run_ranks([*reached_twice(target), program], target, "narrow", {}, "via SHM", 0)
 
 
 def network_transport(program: str, target: Target) -> str:
     with own_servers(target) as target:
         if target.link == "unix":
-            return run_ranks(program, target, "apart", {}, "via NET", 0)
-        return run_ranks(program, target, "apart refused", {}, f"{REFUSAL}its network transport", 2)
+            return run_ranks([program], target, "apart", {}, "via NET", 0)
+        return run_ranks([program], target, "apart refused", {}, f"{REFUSAL}its network transport", 2)
 
 
 def shared_file_is_refused(program: str, target: Target) -> str:
-    env = first_of_each(target) | {"NCCL_CUMEM_HOST_ENABLE": "0"}
+    env = {"NCCL_CUMEM_HOST_ENABLE": "0"}
     with own_servers(target) as target:
-        return run_ranks(program, reached_twice(target), "refused", env, f"{REFUSAL}their GPUs have no peer access", 2)
+        command = [*reached_twice(target), program]
+        return run_ranks(command, target, "refused", env, f"{REFUSAL}their GPUs have no peer access", 2)
 
 
 def two_servers_are_refused(program: str, target: Target) -> str:
     env = first_of_each(target)
     with own_servers(target, 2) as target:
-        return run_ranks(program, target, "refused", env, f"{REFUSAL}their GPUs are on different servers", 2)
+        return run_ranks([program], target, "refused", env, f"{REFUSAL}their GPUs are on different servers", 2)
