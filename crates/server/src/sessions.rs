@@ -159,6 +159,12 @@ pub fn clip(text: &str) -> String {
     text.chars().take(MAX_TEXT_CHARS).collect()
 }
 
+/// All of a command line that may be logged. Its arguments may hold secrets, and a log outlasts its sessions.
+fn program_name(command: &str) -> &str {
+    let path = command.split(' ').next().unwrap_or_default();
+    path.rsplit('/').next().unwrap_or_default()
+}
+
 /// Checks that `gpus` are distinct GPUs of this server.
 pub fn check_gpus(shared: &Shared, gpus: &[u32]) -> Result<Vec<usize>, Refusal> {
     let count = shared.cards.len();
@@ -194,8 +200,8 @@ pub fn open(
     let credentials = (!same_host).then(outboard_link::session_credentials).transpose().map_err(fault)?;
     let (ticket, credentials) = credentials.unzip();
     let id = hex(&outboard_pool::random::<4>().map_err(fault)?);
-    let summary =
-        format!("{} on {} (pid {}), GPUs {gpus:?}: {}", tenant.name, process.host, process.pid, process.command);
+    let program = program_name(&process.command);
+    let summary = format!("{} on {} (pid {}), GPUs {gpus:?}: {program}", tenant.name, process.host, process.pid);
 
     let mut table = lock(&shared.table);
     table.check_open()?;

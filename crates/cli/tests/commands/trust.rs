@@ -226,8 +226,10 @@ fn what_a_client_says_of_itself_stays_text() {
     let address = server.token("ada");
     let mut client = world.bare(&address, "").arg0(format!("a\noutboard: forged\u{1b}[2J {address}")).start();
     assert_eq!(client.line(), "ok");
-    for text in [server.outboard("ps").ok(), server.process.errors()] {
-        assert_has(&text, &["a\\noutboard: forged\\u{1b}[2J outboard://TOKEN@"]);
+    let (listing, log) = (server.outboard("ps").ok(), server.process.errors());
+    assert_has(&listing, &["a\\noutboard: forged\\u{1b}[2J outboard://TOKEN@"]);
+    assert_has(&log, &[": a\\noutboard:\n"]);
+    for text in [listing, log] {
         assert!(!text.contains('\u{1b}') && !text.contains(token_of(&address)));
     }
 }

@@ -1,4 +1,4 @@
-//! The server's log, when nobody reads it.
+//! What the server's log holds, and what happens when nobody reads it.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -6,6 +6,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use crate::world::*;
+
+#[test]
+fn the_log_names_a_program_and_none_of_its_arguments() {
+    let world = World::new();
+    let mut command = world.outboard("serve --simulate 1 --listen 127.0.0.1:0");
+    let server = world.started("s", command.env("OUTBOARD_LOG", "trace"));
+    assert_eq!(world.run(&format!("--server {}", server.token("ada")), "graphs=1,secret").ok(), "ok\nok\n");
+    let log = server.process.errors();
+    assert!(log.contains("GPUs [0]: puppet\n") && !log.contains("graphs=1"), "{log}");
+}
 
 #[test]
 fn a_stalled_reader_of_the_log_stops_neither_the_server_nor_its_workers() {
