@@ -6,11 +6,11 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use outboard_abi::cuda::*;
+use outboard_cache::ScratchFile;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::Driver;
@@ -22,11 +22,18 @@ const BLOCK_SLOTS: u64 = 16;
 const BLOCK_BYTES: usize = (BLOCK_SLOTS * SLOT_BYTES) as usize;
 const MAKERS: usize = 8;
 
-static SPILL: OnceLock<File> = OnceLock::new();
+static SPILL: OnceLock<Mutex<ScratchFile>> = OnceLock::new();
 
 /// Gives the session its file for what host memory may not hold. The server sets the space in it aside.
 pub fn post_spill_file(file: File) {
-    let _ = SPILL.set(file);
+    match ScratchFile::new(file) {
+        Ok(file) => _ = SPILL.set(Mutex::new(file)),
+        Err(error) => log::warn!("cannot spill: {error}"),
+    }
+}
+
+fn spill_file() -> Option<MutexGuard<'static, ScratchFile>> {
+    Some(SPILL.get()?.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 /// The numbers of the slots that hold one piece of memory, in order.
@@ -214,11 +221,11 @@ impl Shelter {
 
     /// Moves filled slots to the file. If it takes no more, they stay where they are: nothing is lost.
     pub fn spill(&mut self, slots: Vec<u64>) -> Place {
-        let Some(file) = SPILL.get() else { return Place::Host(slots) };
+        let Some(mut file) = spill_file() else { return Place::Host(slots) };
         let mut next = || self.free_on_disk.pop_first().unwrap_or_else(|| (self.disk_slots, self.disk_slots += 1).0);
         let on_disk = Vec::from_iter(slots.iter().map(|_| next()));
         let written =
-            slots.iter().zip(&on_disk).try_for_each(|(from, to)| file.write_all_at(self.bytes(*from), to * SLOT_BYTES));
+            slots.iter().zip(&on_disk).try_for_each(|(from, to)| file.write_block(self.bytes(*from), to * SLOT_BYTES));
         let (kept, spare) = match written.inspect_err(|error| log::debug!("cannot spill: {error}")) {
             Ok(()) => (Place::Disk(on_disk), Place::Host(slots)),
             Err(_) => (Place::Host(slots), Place::Disk(on_disk)),
@@ -229,9 +236,9 @@ impl Shelter {
 
     /// Brings what is on disk back to host memory. False if it has to wait for slots.
     pub fn fetch(&mut self, place: &mut Place) -> std::io::Result<bool> {
-        let (Place::Disk(on_disk), Some(file)) = (&*place, SPILL.get()) else { return Ok(true) };
+        let (Place::Disk(on_disk), Some(file)) = (&*place, spill_file()) else { return Ok(true) };
         let Some(slots) = self.take(on_disk.len() as u64 * SLOT_BYTES) else { return Ok(false) };
-        slots.iter().zip(on_disk).try_for_each(|(to, from)| file.read_exact_at(self.bytes(*to), from * SLOT_BYTES))?;
+        slots.iter().zip(on_disk).try_for_each(|(to, from)| file.read_block(self.bytes(*to), from * SLOT_BYTES))?;
         let on_disk = std::mem::replace(place, Place::Host(slots));
         self.give_back(on_disk);
         Ok(true)

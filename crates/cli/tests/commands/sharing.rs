@@ -1,5 +1,6 @@
 //! Programs that together need more than a card's memory. `sharer.c` explains the orders.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -141,7 +142,7 @@ fn a_limit_covers_swapped_memory_too() {
 }
 
 #[test]
-fn what_host_memory_may_not_hold_spills_to_disk() {
+fn what_host_memory_may_not_hold_spills_to_disk_encrypted() {
     let world = World::new();
     for swap in ["0", "32M"] {
         let folder = world.path(&format!("spill-{swap}"));
@@ -150,8 +151,15 @@ fn what_host_memory_may_not_hold_spills_to_disk() {
         take_turns(&server, &mut clients);
         // The server holds the files too. Only root may look into a sandboxed worker.
         let open = std::fs::read_dir(format!("/proc/{}/fd", server.process.pid())).unwrap().flatten();
-        let mut spilled = open.filter(|file| file.path().read_link().is_ok_and(|to| to.starts_with(&folder)));
-        assert!(spilled.any(|file| std::fs::read(file.path()).unwrap()[..4096].iter().any(|byte| *byte != 0)));
+        let spilled = open.filter(|file| file.path().read_link().is_ok_and(|to| to.starts_with(&folder)));
+        let mut pages = Vec::from_iter(spilled.map(|file| std::fs::read(file.path()).unwrap()[..4096].to_vec()));
+        pages.retain(|page| page.iter().any(|byte| *byte != 0));
+        // The program's words follow each other in a few fixed steps, and those of ciphertext in all different ones.
+        let distinct_steps = |page: &Vec<u8>| {
+            let words = Vec::from_iter(page.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)));
+            BTreeSet::from_iter(words.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]))).len()
+        };
+        assert!(!pages.is_empty() && pages.iter().all(|page| distinct_steps(page) > 1000));
         assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
     }
 }
