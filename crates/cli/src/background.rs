@@ -33,6 +33,15 @@ pub fn beside_the_driver(hidden_command: &str) -> Command {
         Some(path) => command.env("LD_LIBRARY_PATH", path),
         None => command.env_remove("LD_LIBRARY_PATH"),
     };
+    // The driver then puts variables far from where Linux puts a client's own memory, so that one address never names
+    // both. Where the layout cannot be chosen, as in Docker, such a clash is merely unlikely.
+    // SAFETY: one system call, which is allowed between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::personality(libc::ADDR_COMPAT_LAYOUT as _);
+            Ok(())
+        })
+    };
     command
 }
 

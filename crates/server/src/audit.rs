@@ -106,6 +106,8 @@ fn judge(
         if held_bytes > 0 {
             log::debug!("session {id} holds {held_bytes} bytes of GPU {gpu}, and was granted {granted_bytes}");
         }
+        // From half the margin on, a program with no room is refused more code and graphs, so that it need not be ended.
+        table.ledger.foresee_audit(key, gpu, held_bytes.saturating_sub(margin_bytes / 2));
         if table.ledger.audit(key, gpu, held_bytes.saturating_sub(margin_bytes)) {
             table.provide_swap();
             table.pass_on_promises(key);

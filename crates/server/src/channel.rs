@@ -184,6 +184,8 @@ pub enum Notice {
         device: usize,
         bytes: u64,
     },
+    /// Asks whether the driver may take more for code and graphs. Answered with a `bool`.
+    MayDriverGrow,
     /// All that the session is about to pin or mirror. Answered with a `Result<(), String>`, whose error names the limit.
     HostMemory {
         bytes: u64,

@@ -39,6 +39,8 @@ pub struct Holding {
     /// What the driver holds beyond that and the grant: as the worker has declared, and as the audit has measured.
     declared_bytes: u64,
     measured_bytes: u64,
+    /// Whether the audit found the driver to hold so much that a little more would end the session.
+    driver_is_full: bool,
     /// The most that was granted since the audit began.
     peak_bytes: u64,
     /// The most that it may have mapped of other sessions' memory, which NVML may count as its own.
@@ -509,6 +511,18 @@ mod tests {
         ledger.fix(B, 0, 500 * MIB);
         ledger.note_import(A, B);
         assert!(ledger.audit(A, 0, 600 * MIB));
+    }
+
+    #[test]
+    fn a_driver_near_the_audits_margin_may_grow_only_while_there_is_room() {
+        let mut ledger = ledger();
+        ledger.open(A, "a", None, &[0]);
+        assert_eq!(ledger.request(A, 0, 900 * MIB, 900 * MIB), 900 * MIB);
+        for (held_mib, may_grow) in [(1100, true), (1101, false), (1000, true)] {
+            ledger.begin_audit(0);
+            ledger.foresee_audit(A, 0, held_mib * MIB);
+            assert_eq!(ledger.driver_may_grow(A), may_grow, "{held_mib} MiB");
+        }
     }
 
     #[test]

@@ -3,11 +3,9 @@
 //! A message is a 32-bit little-endian length and that much JSON. The client sends a [`Hello`], and then any number
 //! of requests without having to wait. The server gives one [`Answer`] to each, in order.
 //!
-//! Released peers must keep working, so the protocol grows in two ways only:
+//! Within one [`VERSION`], the protocol grows in two ways:
 //! - A new field. Every struct has defaults for the fields it misses, and ignores the ones it does not know.
-//! - A new request, with a line in [`requests`]. An older server refuses it by name, and the connection goes on.
-//!
-//! Anything else needs a new [`VERSION`].
+//! - A new request, with a line in [`requests`]. A server that lacks it refuses it by name, and the connection goes on.
 
 pub mod pods;
 pub mod requests;
@@ -20,15 +18,16 @@ use serde::{Deserialize, Serialize};
 pub use requests::*;
 
 /// The newest version of the protocol that this build speaks.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The oldest one.
-pub const OLDEST_VERSION: u32 = 1;
+pub const OLDEST_VERSION: u32 = 2;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 /// Small, because it is read before anyone is known.
 pub const MAX_HELLO_BYTES: usize = 4 << 10;
 pub const MAX_REQUEST_BYTES: usize = 256 << 10;
-pub const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// A list of any length fits. A client trusts the server that it has authenticated.
+pub const MAX_ANSWER_BYTES: usize = u32::MAX as usize;
 
 /// What one end speaks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -167,8 +166,11 @@ pub fn read<T: DeserializeOwned>(from: &mut (impl Read + ?Sized), limit_bytes: u
     if len_bytes > limit_bytes {
         return Err(ReadError::TooLong { len_bytes, limit_bytes });
     }
-    let mut body = vec![0; len_bytes];
-    from.read_exact(&mut body)?;
+    // Memory is taken as bytes come, and not on the word of the length.
+    let mut body = Vec::new();
+    if from.take(len_bytes as u64).read_to_end(&mut body)? < len_bytes {
+        return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+    }
     serde_json::from_slice(&body).map_err(|error| ReadError::Malformed(error.column()))
 }
 

@@ -76,7 +76,12 @@ impl Worker {
     /// Makes the call's context current, and gives its stream.
     fn prepare(&mut self, call: &Call) -> Outcome<CUstream> {
         use Request::*;
-        let Route { context, stream, captured, .. } = call.route;
+        let Route { context, stream, captured, reply, .. } = call.route;
+        // A client that is short of memory waits for these, so that they can be refused.
+        let grows_driver = matches!(call.request, LoadCode { .. } | FindFunction { .. } | Instantiate { .. });
+        if grows_driver && reply && !self.supervisor.may_driver_grow() {
+            return Err(CUDA_ERROR_OUT_OF_MEMORY);
+        }
         if context != Id::NONE {
             self.enter(context)?;
         }

@@ -46,6 +46,8 @@ pub trait Supervisor: Send {
     fn fix_memory(&mut self, device: usize, bytes: u64) -> bool;
     /// Asks that the driver may hold this much of a device for stacks, heaps and further contexts. Less is never refused.
     fn declare_overhead(&mut self, device: usize, bytes: u64) -> bool;
+    /// Whether the driver may take more device memory for code and graphs.
+    fn may_driver_grow(&mut self) -> bool;
     /// Asks to hold this much of the host's memory in all. Less is never refused. An error is a line for the user.
     fn hold_host_memory(&mut self, bytes: u64) -> Result<(), String>;
     /// Does not wait for an answer, which comes through [`crate::post_terms`].

@@ -66,6 +66,10 @@ impl Supervisor for Server {
         self.ask(Notice::Overhead { device, bytes }, &[]).0
     }
 
+    fn may_driver_grow(&mut self) -> bool {
+        self.ask(Notice::MayDriverGrow, &[]).0
+    }
+
     fn hold_host_memory(&mut self, bytes: u64) -> Result<(), String> {
         self.ask::<Option<_>>(Notice::HostMemory { bytes }, &[]).0.unwrap_or(Err("the server has gone".into()))
     }

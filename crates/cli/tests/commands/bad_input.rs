@@ -148,7 +148,7 @@ fn a_newer_clients_fields_are_ignored_and_its_requests_refused_by_name() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
     let mut raw = Raw::dial(&server.unix);
-    raw.exchange(&json!({ "versions": { "release": "2.0.0", "oldest": 1, "newest": 2 }, "wish": [] })).unwrap();
+    raw.exchange(&json!({ "versions": { "release": "2.0.0", "oldest": 1, "newest": 9 }, "wish": [] })).unwrap();
     let Refusal { reason, message } = raw.exchange(&json!({ "ask": "migrate", "with": {} })).unwrap_err();
     assert_eq!(reason, Reason::Unsupported);
     assert_has(&message, &["\"migrate\"", "2.0.0", env!("CARGO_PKG_VERSION")]);

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use outboard_pool::choose::{Count, Wanted};
+use outboard_pool::choose::{Choice, Count, Wanted};
 use outboard_pool::job::Job;
 use outboard_pool::logging::without_tokens;
 use outboard_pool::{Connection, folders, servers};
@@ -64,7 +64,14 @@ pub(super) struct Report {
 
 impl Sweep {
     pub fn new(plan: &Plan, spec: &Spec, seats: &[Seat]) -> Sweep {
-        let servers: std::collections::BTreeSet<_> = seats.iter().map(|seat| seat.server.with_token()).collect();
+        // The Secret holds program tokens for the sweep's GPUs, and none of the user's own.
+        let job = Job {
+            id: plan.id.clone(),
+            servers: seats.iter().map(|seat| seat.server.clone()).collect(),
+            choices: seats.iter().map(|seat| Choice { server: seat.server.clone(), gpu: seat.gpu.index }).collect(),
+            keep: None,
+        };
+        let servers: std::collections::BTreeSet<_> = job.addresses().iter().map(|server| server.with_token()).collect();
         Sweep {
             format: FORMAT,
             servers: servers.into_iter().collect(),

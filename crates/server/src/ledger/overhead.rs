@@ -3,6 +3,13 @@
 use super::{Holding, Ledger, Standing};
 use crate::sessions::SessionKey;
 
+impl Holding {
+    /// As it would be if the audit found `held_bytes` beside its context.
+    fn measured_at(&self, held_bytes: u64) -> Holding {
+        Holding { measured_bytes: held_bytes.saturating_sub(self.peak_bytes + self.imported_bytes), ..*self }
+    }
+}
+
 impl Ledger {
     /// For what a worker is about to have the driver take. Less is never refused.
     pub fn declare_overhead(&mut self, session: SessionKey, device: usize, declared_bytes: u64) -> bool {
@@ -34,10 +41,23 @@ impl Ledger {
             return held_bytes == 0;
         };
         // The memory is taken already, so what is certain to come back does not count against it.
-        self.change_overhead(session, device, Standing::Doubtful, |old| Holding {
-            measured_bytes: held_bytes.saturating_sub(old.peak_bytes + old.imported_bytes),
-            ..*old
-        })
+        self.change_overhead(session, device, Standing::Doubtful, |old| old.measured_at(held_bytes))
+    }
+
+    /// Notes whether a session would still pass the audit if it held `held_bytes`.
+    pub fn foresee_audit(&mut self, session: SessionKey, gpu: usize, held_bytes: u64) {
+        let Some(device) = self.holdings(session).iter().position(|holding| holding.gpu == gpu) else { return };
+        let held_bytes = held_bytes.saturating_sub(self.budgets[gpu].context_bytes);
+        let passes =
+            self.with_overhead(session, device, Standing::Doubtful, |old| old.measured_at(held_bytes)).is_some();
+        if let Some(holding) = self.holding(session, device) {
+            holding.driver_is_full = !passes;
+        }
+    }
+
+    /// Whether a session may load more code or instantiate more graphs, whose size nobody knows beforehand.
+    pub fn driver_may_grow(&self, session: SessionKey) -> bool {
+        !self.holdings(session).iter().any(|holding| holding.driver_is_full)
     }
 
     pub fn granted_on(&self, session: SessionKey, gpu: usize) -> u64 {

@@ -89,6 +89,10 @@ impl Attendant {
                 Notice::Overhead { device, bytes } => {
                     channel.tell(&turns::declare_overhead(shared, session, device, bytes))?
                 }
+                Notice::MayDriverGrow => {
+                    let may_grow = table().ledger.driver_may_grow(session);
+                    channel.tell(&may_grow)?
+                }
                 Notice::HostMemory { bytes } => channel.tell(&hold_host_memory(shared, session, tenant, bytes))?,
                 Notice::Contact(contact) => note_contact(shared, session, contact),
                 // From now on others wait for its memory, and are not refused.

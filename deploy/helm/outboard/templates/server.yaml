@@ -51,7 +51,6 @@ spec:
           args:
             - serve
             - {{ printf "--listen=%s:%v" $server.listen $server.port | quote }}
-            - --sandbox=on
             {{- if $server.hostPort }}
             - --advertise=$(NODE_NAME)
             {{- end }}
