@@ -35,6 +35,14 @@ CASE(copy_from_managed_memory_follows_the_legacy_stream) {
   EQ(copied, 2);
 }
 
+CASE(upload_from_managed_memory_in_an_idle_stream_follows_the_legacy_stream) {
+  int *word = managed(), *device = on_device();
+  cudaStream_t blocking = new_stream();
+  store_late<<<1, 1>>>(word, 2);
+  OK(cudaMemcpyAsync(device, word, sizeof(int), cudaMemcpyDefault, blocking));
+  EQ(value_at(device), 2);
+}
+
 CASE(wait_for_a_finished_event_in_the_legacy_stream_orders_blocking_streams) {
   int *first = on_device(), *second = on_device();
   cudaStream_t before = new_stream(), after = new_stream();

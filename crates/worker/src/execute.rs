@@ -5,6 +5,7 @@ use outboard_wire::Id;
 use outboard_wire::frame::Malformed;
 use outboard_wire::notice::Notice;
 use outboard_wire::request::{Request, Route};
+use outboard_wire::shapes::Place;
 
 use crate::context::is_sticky;
 use crate::progress::Load;
@@ -170,7 +171,12 @@ impl Worker {
 
             &Upload { to, extent, .. } => self.upload(route, to, extent, call.staged.take(), bulk),
             &Download { from, extent } => self.download(route, ticket, from, extent),
-            Copy(transfer) => self.copy(stream, transfer),
+            Copy(transfer) => {
+                if matches!(transfer.from.place, Place::Host(_)) && !route.captured {
+                    self.follow_implicit_order(route.stream)?;
+                }
+                self.copy(stream, transfer)
+            }
 
             LoadCode { id, library, options } => self.load_code(*id, *library, options, bulk),
             &UnloadCode { id } => self.unload_code(id),

@@ -119,6 +119,25 @@ impl Worker {
         Ok(())
     }
 
+    /// Makes a stream wait for the work that it follows implicitly, all of which has been marked.
+    ///
+    /// Driver 580 reads the pinned source of a small copy at the call if its stream is idle, though the legacy stream may
+    /// yet write it. Managed memory is pinned memory here, and on a local GPU its copies are ordered.
+    pub fn follow_implicit_order(&mut self, id: Id) -> Outcome {
+        let stream = self.streams.get(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let leaders = match stream.class {
+            Class::Legacy => Class::Blocking,
+            Class::Blocking => Class::Legacy,
+            Class::NonBlocking => return Ok(()),
+        };
+        let busy = self.progress.marked.iter().filter_map(|other| self.streams.get(other));
+        let leading = busy.filter(|other| other.context == stream.context && other.class == leaders);
+        for marker in leading.filter_map(|other| other.markers.back()).filter(|marker| !marker.event.is_null()) {
+            cu!(self.driver, cuStreamWaitEvent(stream.raw, marker.event, CU_EVENT_WAIT_DEFAULT))?;
+        }
+        Ok(())
+    }
+
     /// Records a marker after a stream's work.
     pub fn mark(&mut self, id: Id) -> Outcome {
         let event = self.record_marker_event(id)?;

@@ -47,10 +47,11 @@ struct Order {
   // Whether each stream is ordered with the legacy stream.
   std::array<bool, STREAMS> blocking{};
 
-  // What a new call in a stream would follow.
-  Clock before_next(int stream) const {
+  // What a new call in a stream would follow. With `explicitly`, the legacy stream's rule does not count.
+  Clock before_next(int stream, bool explicitly = false) const {
     Clock clock = host;
     clock.join(tails[stream]);
+    if (explicitly) return clock;
     if (blocking[stream]) clock.join(tails[LEGACY]);
     for (int other = 0; other < STREAMS; other++)
       if (stream == LEGACY && blocking[other]) clock.join(tails[other]);
@@ -62,6 +63,12 @@ struct Order {
     tails[stream] = before_next(stream);
     tails[stream].calls[stream]++;
     return tails[stream];
+  }
+
+  // Only in the legacy stream does a wait for an event count as a call.
+  void wait_for_event(int stream, const Clock &event) {
+    tails[stream].join(event);
+    if (stream == LEGACY) queue(stream);
   }
 
   void wait_for_stream(int stream) { host.join(stream == LEGACY ? before_next(LEGACY) : tails[stream]); }

@@ -167,16 +167,15 @@ class Program {
       dice.one_in(8) ? wait_for_all() : wait_for_stream(behind);
   }
 
-  void make_stream_follow(int stream, const Clock &needed) {
-    for (int behind; (behind = order.before_next(stream).lacks(needed)) >= 0;) {
+  void make_stream_follow(int stream, const Clock &needed, bool explicitly = false) {
+    for (int behind; (behind = order.before_next(stream, explicitly).lacks(needed)) >= 0;) {
       if (!is_held() && dice.one_in(5)) {
         wait_for_stream(behind);
         continue;
       }
       note("wait for an event of stream " + std::to_string(behind), stream);
       OK(cudaStreamWaitEvent(streams[stream], record(behind)));
-      order.tails[stream].join(order.tails[behind]);
-      order.queue(stream);
+      order.wait_for_event(stream, order.tails[behind]);
     }
   }
 
@@ -195,6 +194,8 @@ class Program {
 
   void queue(const Step &step, int stream) {
     if (step.reads_at_call) make_host_follow(step.from->accesses.before(false));
+    // Driver 580 may read the pinned source of a copy at the call, if only the legacy stream's rule orders the copy.
+    if (step.is_copy && step.from->is_host()) make_stream_follow(stream, step.from->accesses.before(false), true);
     prepare(step, stream);
     if (step.may_block) release_hold();
     bool elsewhere = stream != PER_THREAD && dice.one_in(6);
@@ -235,7 +236,6 @@ class Program {
     OK(cudaStreamDestroy(streams[stream]));
     create_stream(stream);
     OK(cudaStreamWaitEvent(streams[stream], end));
-    order.queue(stream);
   }
 
   // Threads that run at once, each on two buffers and a stream of its own.
@@ -342,6 +342,9 @@ class Program {
   void capture_steps(Graph &graph, int stream, Buffer *first, Buffer *second) {
     for (int count = 1 + dice.below(3); count > 0; count--) {
       Step step = dice.one_in(2) ? any_step(dice, first, second) : any_step(dice, second, first);
+      // In a graph, driver 580 gave wrong data for copies between pageable memory and arrays or managed memory.
+      auto ends_are = [&](Kind kind) { return step.is_copy && (first->kind == kind || second->kind == kind); };
+      if (ends_are(Kind::Pageable) && !ends_are(Kind::Device) && !ends_are(Kind::Pool)) continue;
       note("  " + step.name, stream, step.to, step.from);
       step.queue(streams[stream]);
       graph.steps.push_back(step);

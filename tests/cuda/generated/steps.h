@@ -35,6 +35,7 @@ struct Step {
   Buffer *from = nullptr;
   std::function<void(cudaStream_t)> queue;
   std::function<void()> apply;
+  bool is_copy = false;
   // Whether CUDA lets the call wait for its stream.
   bool may_block = false;
   // Whether CUDA lets the call read its source before its stream gets there.
@@ -84,6 +85,7 @@ inline Step copy_step(Dice &dice, Buffer *to, Buffer *from, bool blocking) {
       OK(cudaMemcpyAsync(shaped.dstPtr.ptr, shaped.srcPtr.ptr, bytes, cudaMemcpyDefault, stream));
   };
   step.apply = [=] { std::copy_n(&from->expected[from_at], count, &to->expected[to_at]); };
+  step.is_copy = true;
   step.reads_at_call = from->kind == Kind::Pageable;
   step.may_block = blocking || step.reads_at_call || to->kind == Kind::Pageable || (to->is_host() && from->is_host());
   return step;
