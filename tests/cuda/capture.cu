@@ -71,6 +71,25 @@ CASE(capturing_copies_of_pageable_memory_again_takes_no_more_memory) {
   TRUE(status_bytes("VmRSS") < before + ROUNDS * MiB / 2);
 }
 
+CASE(copy_within_host_memory_follows_a_host_function) {
+  int *first = pinned(), *second = managed(), *third = pinned();
+  cudaStream_t stream = new_stream();
+  cudaGraph_t graph;
+  *first = 0;
+  OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  OK(cudaLaunchHostFunc(stream, [](void *word) { *(int *)word += 3; }, first));
+  OK(cudaMemcpyAsync(second, first, sizeof(int), cudaMemcpyDefault, stream));
+  add(second, 1, 10, stream);
+  OK(cudaMemcpyAsync(third, second, sizeof(int), cudaMemcpyDefault, stream));
+  MUST(cudaStreamEndCapture(stream, &graph));
+  cudaGraphExec_t exec = instantiate(graph);
+  for (int launch = 1; launch <= 2; launch++) {
+    OK(cudaGraphLaunch(exec, stream));
+    OK(cudaStreamSynchronize(stream));
+    EQ(*third, 3 * launch + 10);
+  }
+}
+
 CASE(host_function_between_a_download_and_an_upload) {
   int *staging = pinned(N), *device = on_device(N);
   cudaGraphExec_t executable = instantiate(capture([&](cudaStream_t stream) {

@@ -63,7 +63,11 @@ impl Worker {
         self.issue(stream, transfer)
     }
 
+    /// Also refuses a copy within host memory, for which the driver would block this thread. The client makes those.
     pub fn check_transfer(&self, transfer: &Transfer) -> Outcome {
+        if let (Place::Host(_), Place::Host(_)) = (transfer.from.place, transfer.to.place) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
         [&transfer.from, &transfer.to].into_iter().try_for_each(|side| self.host.check(side, transfer.extent))
     }
 
@@ -77,7 +81,6 @@ impl Worker {
         if let ([len, 1, 1], Some(source), Some(target)) = (*extent, from.span(*extent), to.span(*extent)) {
             let (source, target, len) = (source.start, target.start, len as usize);
             return match (from.place, to.place) {
-                (Place::Host(_), Place::Host(_)) => cu!(self.driver, cuMemcpyAsync(target, source, len, stream)),
                 (Place::Host(_), _) => cu!(self.driver, cuMemcpyHtoDAsync_v2(target, source as _, len, stream)),
                 (_, Place::Host(_)) => cu!(self.driver, cuMemcpyDtoHAsync_v2(target as _, source, len, stream)),
                 _ => cu!(self.driver, cuMemcpyDtoDAsync_v2(target, source, len, stream)),

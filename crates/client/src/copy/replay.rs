@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use outboard_wire::shapes::{Place, Transfer};
+use outboard_wire::shapes::{Place, Side, Transfer};
 
 use super::End;
 use crate::callback::Callback;
@@ -21,8 +21,14 @@ pub struct Replayed {
 
 impl Client {
     /// Pinned memory is kept in step. Other host memory is copied by a host node, through a buffer.
+    /// A copy from host memory to host memory is a host node alone.
     pub fn replayed(&mut self, context: &'static Context, transfer: Transfer) -> Outcome<Replayed> {
         let (extent, mut ends) = (transfer.extent, Vec::new());
+        let here = Transfer { from: self.as_host(transfer.from), to: self.as_host(transfer.to), extent };
+        // NVIDIA's driver makes a graph's copy within host memory in the launch call, which would block the worker.
+        if self.is_on_host(transfer.from, extent, context)? && self.is_on_host(transfer.to, extent, context)? {
+            return Ok(Replayed { before: Some(Callback::Copy(here)), transfer: None, after: None, buffer: None });
+        }
         for side in [transfer.from, transfer.to] {
             if let Place::Device(address) | Place::Host(address) = side.place {
                 self.reach_address(context.session, address)?;
@@ -34,14 +40,12 @@ impl Client {
                 end => end,
             });
         }
-        let here = Transfer { from: self.as_host(transfer.from), to: self.as_host(transfer.to), extent };
         context.peers.fetch_or(self.peers_in(&transfer, context), Relaxed);
         let mut buffer = None;
         let (before, transfer, after) = match (ends[0], ends[1]) {
             (End::There { side: from, .. }, End::There { side: to, .. }) => {
                 (None, Some(Transfer { from, to, extent }), None)
             }
-            (from, to) if from.is_host() && to.is_host() => (Some(here), None, None),
             (End::There { side: from, .. }, _) => {
                 let to = buffer.insert(self.buffer_for(context, here)?).side;
                 (None, Some(Transfer { from, to, extent }), Some(Transfer { from: to, ..here }))
@@ -52,6 +56,12 @@ impl Client {
             }
         };
         Ok(Replayed { before: before.map(Callback::Copy), transfer, after: after.map(Callback::Copy), buffer })
+    }
+
+    /// Whether one side of a copy is host memory of any kind.
+    fn is_on_host(&mut self, side: Side, extent: [u64; 3], context: &'static Context) -> Outcome<bool> {
+        let is_known = side.span(extent).is_some_and(|span| self.host.find(span.start).is_some());
+        Ok(self.find_end(side, extent, context)?.is_host() || is_known)
     }
 
     pub(super) fn capture_copy(&mut self, lane: Lane, transfer: Transfer) -> Outcome {
