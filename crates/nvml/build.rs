@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use outboard_wire::nvml::Getter;
+use outboard_protocol::control::nvml::Getter;
 
 /// On each line a handler, and the calls that it answers, without their `nvml`.
 const HANDLERS: &str = "

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use outboard_base::units::{parse_duration, show_seconds};
 use outboard_jobs::compile::find_program;
 use outboard_jobs::report::{Show, quoted};
 use outboard_jobs::runner::{self, Plan, Seat, Summary};
@@ -14,7 +15,6 @@ use outboard_jobs::store::{Entered, Store};
 use outboard_jobs::template::Template;
 use outboard_pool::choose::{Count, Wanted};
 use outboard_pool::job::Job;
-use outboard_pool::units::{parse_duration, show_seconds};
 
 use crate::commands::{jobs, run};
 use crate::target::Target;

@@ -7,7 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_pool::{files, folders};
+use outboard_base::files::Durability;
+use outboard_base::{files, folders};
 use rustix::fs::StatVfsMountFlags;
 
 pub use crate::finding::environment;
@@ -50,7 +51,7 @@ fn write_one(folder: &Path, name: &str, bytes: &[u8]) -> std::io::Result<PathBuf
     let versioned = PathBuf::from(format!("{name}.1"));
     let (path, link) = (folder.join(&versioned), folder.join(name));
     if !fs::read(&path).is_ok_and(|present| present == bytes) {
-        files::replace(&path, bytes, 0o755, false)?;
+        files::replace(&path, bytes, 0o755, Durability::Unsynced)?;
     }
     if !fs::read_link(&link).is_ok_and(|target| target == versioned) {
         let temporary = files::temporary_beside(&link);

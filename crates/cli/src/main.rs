@@ -19,7 +19,7 @@ mod worker;
 use std::process::ExitCode;
 
 use clap::{FromArgMatches, Parser};
-use outboard_pool::logging::without_tokens;
+use outboard_base::text::without_tokens;
 
 #[derive(Parser)]
 #[command(name = "outboard", version, about)]
@@ -39,7 +39,7 @@ fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     if !command.starts_its_own_log() {
-        outboard_pool::logging::init("cli");
+        outboard_base::logging::init("cli");
     }
     let failure = command.failure_status();
     command.run().unwrap_or_else(|error| {

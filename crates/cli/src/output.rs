@@ -5,7 +5,7 @@
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
-use outboard_pool::text::{printable, without_tokens};
+use outboard_base::text::{printable, without_tokens};
 
 /// Prints `text` and a newline. A reader that has gone, such as `head`, is no error.
 pub fn line(text: impl std::fmt::Display) -> Result<()> {

@@ -7,9 +7,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-pub use enrolling::{enrol, revoke};
+use outboard_base::text::shell_quoted;
 use outboard_pool::servers::Login;
-use outboard_pool::text::shell_quoted;
+
+pub use enrolling::{enrol, revoke};
 pub use tunnel::{close_tunnel, is_in_use, keep_open, open_tunnel, open_tunnels};
 
 /// A host's configuration is written for interactive logins. These settings undo the parts of it that would break a

@@ -6,10 +6,12 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use outboard_base::folders;
+use outboard_base::threads::at_once;
 use outboard_link::Address;
-use outboard_pool::{Connection, ControlError, at_once, folders, servers};
+use outboard_pool::{Connection, ControlError, servers};
+use outboard_protocol::control::Ping;
 use outboard_server::state_dir::StateDir;
-use outboard_wire::control::Ping;
 
 #[derive(clap::Args, Default)]
 pub struct Target {

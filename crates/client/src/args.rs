@@ -4,7 +4,7 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
+use outboard_protocol::calls::Id;
 
 use crate::errors::Outcome;
 

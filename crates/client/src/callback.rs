@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use outboard_wire::shapes::Transfer;
+use outboard_protocol::calls::Transfer;
 use parking_lot::Mutex;
 
 use crate::host::mirror;

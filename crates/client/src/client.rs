@@ -3,8 +3,8 @@
 
 use std::ops::{Deref, DerefMut};
 
-use outboard_wire::frame::{self, MAX_BULK_BYTES};
-use outboard_wire::request::Route;
+use outboard_protocol::calls::Route;
+use outboard_protocol::calls::frame::{self, MAX_BULK_BYTES};
 use parking_lot::MutexGuard;
 use serde::de::DeserializeOwned;
 

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use outboard_wire::shapes::DeviceInfo;
+use outboard_protocol::calls::DeviceInfo;
 
 use crate::client::State;
 use crate::prelude::*;

@@ -19,7 +19,7 @@ pub fn require(valid: bool) -> Outcome {
 /// Prints a line, unless this process has printed it already.
 pub fn say_once(line: impl Display) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    outboard_pool::logging::init("client");
+    outboard_base::logging::init("client");
     if SAID.lock().insert(line.to_string()) {
         log::warn!("{line}");
     }

@@ -3,7 +3,7 @@
 
 use std::ffi::c_void;
 
-use outboard_wire::shapes::{Launch, attribute_names_event};
+use outboard_protocol::calls::{Launch, attribute_names_event};
 
 use crate::code::Function;
 use crate::device::Device;

@@ -56,9 +56,8 @@ mod exports {
 mod prelude {
     pub use outboard_abi::Plain;
     pub use outboard_abi::cuda::*;
-    pub use outboard_wire::frame::Raw;
-    pub use outboard_wire::request::Request;
-    pub use outboard_wire::{Id, Kind, Map};
+    pub use outboard_base::Map;
+    pub use outboard_protocol::calls::{Id, Kind, Raw, Request};
 
     pub use crate::args::Items;
     pub use crate::client::{Client, Target, lock};

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use outboard_cache::Answers;
-use outboard_wire::frame;
+use outboard_protocol::calls::frame;
 use serde::Serialize;
 
 use crate::prelude::*;
@@ -14,10 +14,10 @@ const MAX_ANSWERS: usize = 16 << 10;
 const DISK_BYTES: u64 = 16 << 20;
 
 static ON_DISK: LazyLock<Option<Answers>> = LazyLock::new(|| {
-    let folder = outboard_pool::folders::cache().ok()?;
-    outboard_pool::files::create_private_dir(&folder).ok()?;
+    let folder = outboard_base::folders::cache().ok()?;
+    outboard_base::files::create_private_dir(&folder).ok()?;
     let path = folder.join("answers");
-    let file = outboard_pool::files::open_lock(&path).or_else(|_| std::fs::File::open(&path));
+    let file = outboard_base::files::open_lock(&path).or_else(|_| std::fs::File::open(&path));
     file.ok().map(|file| Answers::new(file, DISK_BYTES))
 });
 

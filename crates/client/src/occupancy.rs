@@ -1,6 +1,6 @@
 //! Occupancy. Each distinct question is put to the driver once.
 
-use outboard_wire::shapes::Launch;
+use outboard_protocol::calls::Launch;
 
 use crate::client::decode;
 use crate::launch::from_config;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use outboard_wire::Set;
+use outboard_base::Set;
 
 use crate::client::State;
 use crate::context::named;

@@ -81,7 +81,7 @@ fn connect() -> Outcome<&'static Process> {
 fn open() -> Result<Process, String> {
     static HOOKS: Once = Once::new();
     HOOKS.call_once(|| {
-        outboard_pool::logging::init("client");
+        outboard_base::logging::init("client");
         entry::set_detour(entry::OBSERVED, outboard_pool::stats::wanted() || log::log_enabled!(log::Level::Trace));
         // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };

@@ -4,11 +4,12 @@
 
 use std::marker::PhantomData;
 
-use outboard_wire::objects::{self, *};
+use outboard_abi::cuda::*;
+use outboard_protocol::calls::objects;
+use outboard_protocol::calls::objects::*;
 
 use crate::memo::Effect;
 use crate::prelude::{Client, Id, Outcome, Plain, Request, Session, Target, current, lock, process};
-use outboard_abi::cuda::*;
 
 /// A call that is ready to send.
 #[must_use]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use outboard_wire::request::Route;
+use outboard_protocol::calls::Route;
 
 use crate::client::State;
 use crate::entry;

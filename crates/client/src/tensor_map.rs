@@ -1,6 +1,6 @@
 //! Tensor maps. Callers edit them, so they get the driver's real bytes, remembered by their arguments.
 
-use outboard_wire::shapes::{MAX_RANK, TensorForm, TensorMap};
+use outboard_protocol::calls::{MAX_RANK, TensorForm, TensorMap};
 
 use crate::client::decode;
 use crate::memo::Effect;

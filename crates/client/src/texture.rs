@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use outboard_wire::request::Texture;
+use outboard_protocol::calls::Texture;
 
 use crate::order::Scope;
 use crate::prelude::*;

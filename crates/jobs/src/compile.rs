@@ -12,7 +12,8 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_pool::{files, folders};
+use outboard_base::files::Durability;
+use outboard_base::{files, folders};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::{self, Archs};
@@ -90,7 +91,7 @@ impl Build {
         ensure!(status.success(), "nvcc could not build {} ({status}); its messages are above", self.output.display());
         if let (Some(files), Some(path)) = (inputs, stamp_path) {
             let saved = serde_json::to_vec(&self.stamp(&command, files)).map_err(Into::into);
-            if let Err(error) = saved.and_then(|bytes| files::replace(&path, &bytes, 0o600, false)) {
+            if let Err(error) = saved.and_then(|bytes| files::replace(&path, &bytes, 0o600, Durability::Unsynced)) {
                 log::warn!("cannot write {}, so the next build will not be skipped: {error}", path.display());
             }
         }

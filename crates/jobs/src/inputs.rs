@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use outboard_pool::text::{self, DecodeError};
+use outboard_base::text::{self, DecodeError};
 
 /// One task's input: a value from each source.
 pub type Input = Vec<OsString>;

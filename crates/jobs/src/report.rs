@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use outboard_pool::text::{printable, shell_quoted, without_tokens};
+use outboard_base::text::{printable, shell_quoted, without_tokens};
 
 use crate::kubernetes::frames;
 

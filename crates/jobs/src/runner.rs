@@ -10,12 +10,12 @@ use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use outboard_base::units::show_seconds;
 use outboard_link::{Address, DEFAULT_GRACE};
 use outboard_pool::Connection;
 use outboard_pool::choose::{self, Choice, Count, Offer, Wanted};
 use outboard_pool::job::Job;
-use outboard_pool::units::show_seconds;
-use outboard_wire::control::Ping;
+use outboard_protocol::control::Ping;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 

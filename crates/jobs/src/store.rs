@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_pool::units::wall_clock;
-use outboard_pool::{files, folders};
+use outboard_base::units::wall_clock;
+use outboard_base::{files, folders};
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
 use serde::{Deserialize, Serialize};
 

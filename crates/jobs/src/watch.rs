@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use outboard_link::Address;
 use outboard_pool::{Connection, ControlError};
-use outboard_wire::control::{Gpu, ListGpus, ListSessions, SessionInfo};
+use outboard_protocol::control::{Gpu, ListGpus, ListSessions, SessionInfo};
 
 use crate::queue::Room;
 

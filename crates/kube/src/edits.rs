@@ -8,12 +8,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use outboard_base::files::Durability;
+use outboard_base::folders::{MOUNTED_POOL, SOCKET_NAME, token_beside};
+use outboard_base::{files, stored};
 use outboard_link::{Address, Token};
 use outboard_pool::container::{GPU_FILE, GpuFile, MOUNTED_GPUS};
-use outboard_pool::folders::{MOUNTED_POOL, SOCKET_NAME, token_beside};
 use outboard_pool::program_token::{self, Audience, GpuSet};
 use outboard_pool::servers::{self, Entry, Saved};
-use outboard_pool::{files, stored};
 
 /// `front.c` has this path too.
 const CLIENT: &str = "/.outboard/client";
@@ -86,7 +87,7 @@ pub fn write_client(folder: &Path, write_libraries: WriteLibraries) -> Result<()
             [("front.so", FRONT), ("outboard", &program), ("nvidia-smi", smi.as_bytes()), ("empty", &[])]
         {
             if !fs::read(folder.join(name)).is_ok_and(|present| present == bytes) {
-                files::replace(&folder.join(name), bytes, 0o755, true)?;
+                files::replace(&folder.join(name), bytes, 0o755, Durability::Synced)?;
             }
         }
         open_to_all(folder)
@@ -119,7 +120,7 @@ pub fn write_pool(folder: &Path, ways: &[Way]) -> Result<()> {
         let link = folder.join(LINK_TO_GUESTS);
         for way in ways {
             let Way::Guest(token) = way else { continue };
-            files::replace(&token_beside(&link), token.reveal().as_bytes(), 0o644, true)?;
+            files::replace(&token_beside(&link), token.reveal().as_bytes(), 0o644, Durability::Synced)?;
             if !link.is_symlink() {
                 std::os::unix::fs::symlink(Path::new(GUESTS).join(SOCKET_NAME), &link)?;
             }

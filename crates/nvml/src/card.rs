@@ -3,7 +3,7 @@
 
 use outboard_abi::cuda::*;
 use outboard_abi::nvml::*;
-use outboard_wire::nvml::Read;
+use outboard_protocol::control::nvml::Read;
 
 use crate::machine::Device;
 

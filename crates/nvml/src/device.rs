@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use outboard_abi::nvml::*;
-use outboard_pool::units::show_uuid;
+use outboard_base::units::show_uuid;
 
 use crate::machine::{Device, device, machine};
 use crate::outputs::{check_version, field, get, get_text, put, put_text, require, version};

@@ -1,7 +1,7 @@
 //! Getters that NVIDIA's library answers on the server. An answer is checked in full before any of it is written.
 
 use outboard_abi::nvml::*;
-use outboard_wire::nvml::{FIELDS, Getter, MAX_ITEMS, Param, Read, Reading, versioned_len};
+use outboard_protocol::control::nvml::{FIELDS, Getter, MAX_ITEMS, Param, Read, Reading, versioned_len};
 
 use crate::machine::{Device, machine};
 use crate::outputs::{get, put_bytes, require};

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use outboard_abi::nvml::*;
+use outboard_base::threads::at_once;
 use outboard_link::Address;
-use outboard_pool::{Connection, ControlError, at_once, distinct_ids};
-use outboard_wire::control::{Card, Request};
-use outboard_wire::nvml::{Describe, Description};
+use outboard_pool::{Connection, ControlError, distinct_ids};
+use outboard_protocol::control::nvml::{Describe, Description};
+use outboard_protocol::control::{Card, Request};
 
 use crate::Outcome;
 
@@ -153,7 +154,7 @@ pub fn refuse(result: nvmlReturn_t) -> Outcome {
 }
 
 pub fn init() -> Outcome {
-    outboard_pool::logging::init("nvml");
+    outboard_base::logging::init("nvml");
     if found().is_none() {
         let machine = Machine::find().map_err(|error| {
             // Programs probe for a GPU again and again.

@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_void};
 
 use outboard_abi::nvml::*;
-use outboard_wire::nvml::Program;
+use outboard_protocol::control::nvml::Program;
 
 use crate::outputs::{field, get, put};
 use crate::usage::{self, Entry};
@@ -84,7 +84,7 @@ unsafe extern "C" fn nvmlInternalGetExportTable(table: *mut *const c_void, id: *
         match get(id)? {
             TABLE_ID => put(table, (&raw const TABLE).cast()),
             other => {
-                log::warn!("NVML's private table {} is not supported", outboard_pool::units::hex(&other));
+                log::warn!("NVML's private table {} is not supported", outboard_base::units::hex(&other));
                 Err(NVML_ERROR_NOT_SUPPORTED)
             }
         }

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::time::Duration;
 
 use outboard_abi::nvml::*;
-use outboard_wire::nvml::{Description, DriverVersions};
+use outboard_protocol::control::nvml::{Description, DriverVersions};
 
 use crate::machine::{self, Machine, machine};
 use crate::outputs::{put, put_text, require};

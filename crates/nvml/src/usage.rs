@@ -3,8 +3,8 @@
 use std::ffi::c_char;
 
 use outboard_abi::nvml::*;
-use outboard_wire::control::Process;
-use outboard_wire::nvml::{Program, Usage, Used};
+use outboard_protocol::control::Process;
+use outboard_protocol::control::nvml::{Program, Usage, Used};
 
 use crate::Outcome;
 use crate::machine::machine;

@@ -3,14 +3,15 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use outboard_base::threads::at_once;
+use outboard_base::units;
 use outboard_link::{Address, Link};
-use outboard_wire::control::{Card, Open, Process};
+use outboard_protocol::control::{Card, Open, Process};
 
 use crate::choose::visible::Visible;
 use crate::choose::{self, Choice, ChooseError, Wanted, spread};
-use crate::job;
 use crate::servers::{self, DEVICE_VARIABLE_PREFIX, PoolError, Tunnel};
-use crate::{Connection, ControlError, at_once, note, units};
+use crate::{Connection, ControlError, job, note};
 
 /// A server that has said hello is alive, but a driver can take long to start on a large or busy machine.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -157,7 +158,8 @@ fn open(
     }
     let link = match connection.address() {
         Address::Tls { endpoint, .. } => {
-            let ticket = serde_json::from_value(opened.ticket.0).map_err(|_| failed(&"its ticket is malformed"))?;
+            let ticket =
+                serde_json::from_value(opened.credentials.0).map_err(|_| failed(&"its ticket is malformed"))?;
             let grace = Duration::from_secs(opened.keep_seconds.min(u32::MAX.into()));
             let dial = if Tunnel::use_if_at(endpoint) { Link::tunnelled_client } else { Link::tls_client };
             job::insist(|| Ok(dial(endpoint, &ticket, grace)?))?

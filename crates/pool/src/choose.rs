@@ -6,12 +6,13 @@ pub mod visible;
 use std::cmp::Reverse;
 use std::str::FromStr;
 
+use outboard_base::threads::at_once;
+use outboard_base::units::show_bytes;
 use outboard_link::Address;
-use outboard_wire::control::{Gpu, GpuList, ListGpus, Place};
+use outboard_protocol::control::{Gpu, GpuList, ListGpus, PlaceJob};
 
 use crate::job::insist;
-use crate::units::show_bytes;
-use crate::{Connection, ControlError, at_once, program_token};
+use crate::{Connection, ControlError, program_token};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Count {
@@ -128,7 +129,7 @@ pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Ch
         let connection = &mut offers[server].connection;
         let gpus = match takes_all {
             true => candidates,
-            false => connection.ask(&Place { candidates, count: count as u32, job: job.into() })?.gpus,
+            false => connection.ask(&PlaceJob { candidates, count: count as u32, job: job.into() })?.gpus,
         };
         choices.extend(gpus.into_iter().map(|gpu| Choice { server: connection.address().clone(), gpu }));
     }
@@ -222,7 +223,7 @@ fn too_few(lists: &[&[Gpu]], wanted: &Wanted, count: usize) -> ChooseError {
 
 #[cfg(test)]
 mod tests {
-    use outboard_wire::control::Card;
+    use outboard_protocol::control::Card;
 
     use super::*;
 

@@ -4,13 +4,14 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use outboard_base::folders::token_beside;
+use outboard_base::text;
 use outboard_link::{Address, Control, DialError};
-use outboard_wire::control::{self, Answer, Hello, Ping, ReadError, Reason, Refusal, Request, Versions, Welcome};
+use outboard_protocol::control::{self, Answer, Hello, Ping, ReadError, Reason, Refusal, Request, Version, Welcome};
 use serde::de::DeserializeOwned;
 
-use crate::folders::token_beside;
+use crate::container;
 use crate::job::{Rank, insist};
-use crate::{container, text};
 
 /// From dialling to the server's welcome, so that any bad address has failed within five seconds.
 const WELCOME_TIMEOUT: Duration = Duration::from_millis(4500);
@@ -98,7 +99,7 @@ impl Connection {
         self.last_used = None;
         let mut bytes = Vec::new();
         if self.welcome.is_none() {
-            control::encode(&Hello { versions: Versions::ours(), token: self.token()? }, &mut bytes);
+            control::encode(&Hello { version: Version::ours(), token: self.token()? }, &mut bytes);
         }
         control::encode_request(request, &mut bytes);
         self.control.set_deadline(Some(Instant::now() + WELCOME_TIMEOUT));
@@ -106,7 +107,7 @@ impl Connection {
         if self.welcome.is_none() {
             // Even if sending failed: a server that hung up may have said why.
             let welcome: Answer<Welcome> = self.receive(self.dialled + WELCOME_TIMEOUT, descriptors)?;
-            let agreed = welcome.and_then(|it| Versions::agree(&Versions::ours(), &it.versions).map(|_| it));
+            let agreed = welcome.and_then(|it| Version::check_same_protocol(&Version::ours(), &it.version).map(|_| it));
             self.welcome = Some(agreed.map_err(|refusal| self.refused(refusal))?);
         }
         sent.map_err(|error| self.failed(error.into()))?;
@@ -146,7 +147,7 @@ impl Connection {
     }
 
     fn refused(&self, mut refusal: Refusal) -> ControlError {
-        refusal.message = crate::logging::printable(&refusal.message);
+        refusal.message = outboard_base::text::printable(&refusal.message);
         ControlError::Refused { server: self.address.to_string(), refusal }
     }
 
@@ -163,20 +164,4 @@ impl Connection {
         };
         ControlError::Broken { server, cause }
     }
-}
-
-/// Does `work` for all `items` at the same time, so that slow servers cost one wait between them. Keeps their order.
-pub fn at_once<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let Some((first, rest)) = items.split_first() else { return Vec::new() };
-    std::thread::scope(|scope| {
-        let work = &work;
-        let start = |item| (item, std::thread::Builder::new().spawn_scoped(scope, move || work(item)));
-        let started: Vec<_> = rest.iter().map(start).collect();
-        let mut results = vec![work(first)];
-        results.extend(started.into_iter().map(|(item, thread)| match thread {
-            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            Err(_) => work(item),
-        }));
-        results
-    })
 }

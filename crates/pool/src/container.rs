@@ -5,12 +5,12 @@
 
 use std::path::Path;
 
+use outboard_base::stored::{self, Stored};
 use outboard_link::{Address, Token};
 use serde::{Deserialize, Serialize};
 
 use crate::program_token::ProgramToken;
 use crate::servers::{self, PoolError};
-use crate::stored::{self, Stored};
 
 /// In a container, the folder below which each device mounts its own.
 pub const MOUNTED_GPUS: &str = "/.outboard/gpus";

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use outboard_link::Address;
-use outboard_wire::control::Process;
+use outboard_protocol::control::Process;
 
 use crate::choose::Choice;
 use crate::program_token::{self, GpuSet};
@@ -41,7 +41,7 @@ pub struct Job {
 
 impl Job {
     pub fn new_id() -> String {
-        crate::units::hex(&crate::random::<8>().unwrap_or_default())
+        outboard_base::units::hex(&outboard_base::random::<8>().unwrap_or_default())
     }
 
     /// The servers that have GPUs of this job, each with a program token that is good only for those.
@@ -90,7 +90,7 @@ pub(crate) fn parse_choices(text: &str, servers: &[Address]) -> Option<Vec<Choic
 pub fn this_process(job: String) -> Process {
     let command = String::from_utf8_lossy(&std::fs::read("/proc/self/cmdline").unwrap_or_default()).replace('\0', " ");
     Process {
-        command: crate::logging::without_tokens(command.trim_end()).chars().take(MAX_COMMAND_CHARS).collect(),
+        command: outboard_base::text::without_tokens(command.trim_end()).chars().take(MAX_COMMAND_CHARS).collect(),
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         pid: std::process::id(),
         pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino()),

@@ -9,28 +9,11 @@ mod attach;
 pub mod choose;
 mod connection;
 pub mod container;
-pub mod files;
-pub mod folders;
 pub mod job;
-pub mod logging;
 mod note;
 pub mod program_token;
 pub mod servers;
 pub mod stats;
-pub mod stored;
-pub mod text;
-pub mod units;
 
 pub use attach::{AttachError, Attached, Device, Session, attach, chosen, distinct_ids};
-pub use connection::{Connection, ControlError, at_once};
-
-/// Bytes from the kernel's generator, which fails only on kernels too old to run CUDA.
-pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    let mut filled = 0;
-    while filled < N {
-        let flags = rustix::rand::GetRandomFlags::empty();
-        filled += rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[filled..], flags))?;
-    }
-    Ok(bytes)
-}
+pub use connection::{Connection, ControlError};

@@ -3,12 +3,12 @@
 
 use std::path::{Path, PathBuf};
 
+use outboard_base::folders::{self, NoHome};
+use outboard_base::stored::{self, StoreError, Stored, Unknown};
 use outboard_link::{Address, AddressError, Endpoint};
 use serde::{Deserialize, Serialize};
 
 use crate::container::{self, MOUNTED_GPUS};
-use crate::folders::{self, NoHome};
-use crate::stored::{self, StoreError, Stored, Unknown};
 
 pub const VARIABLE: &str = "OUTBOARD_SERVER";
 /// With a number after it, a variable that names one GPU. A container gets one for each device that it was given.

@@ -6,9 +6,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use outboard_base::files::Durability;
+use outboard_base::units::wall_clock;
 use serde::{Deserialize, Serialize};
-
-use crate::units::wall_clock;
 
 /// The variable that names the folder of reports.
 pub const FOLDER_VARIABLE: &str = "OUTBOARD_STATS_DIR";
@@ -78,7 +78,7 @@ impl Report {
         let Some((folder, stamp)) = destination() else { return };
         let path = folder.join(format!("{}-{stamp}.json", std::process::id()));
         let bytes = serde_json::to_vec(self).unwrap_or_default();
-        if let Err(error) = crate::files::replace(&path, &bytes, 0o600, false) {
+        if let Err(error) = outboard_base::files::replace(&path, &bytes, 0o600, Durability::Unsynced) {
             log::debug!("cannot save statistics in {}: {error}", folder.display());
         }
     }

@@ -10,7 +10,6 @@ mod leads;
 mod room;
 mod session;
 mod shares;
-mod terms;
 mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,9 +17,9 @@ use std::time::Duration;
 
 pub use drain::Drain;
 use leads::Leads;
+use outboard_protocol::supervisor::{Directive, RunState, Status};
 pub use session::Switch;
 use session::{Part, Session};
-pub use terms::{Gate, Status, Terms, Usage};
 
 /// How often decisions are taken while sessions compete.
 const TICK: Duration = Duration::from_millis(10);
@@ -42,7 +41,7 @@ pub struct Settings {
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    Tell(SessionId, Terms),
+    Tell(SessionId, Directive),
     /// It has missed the deadline.
     End(SessionId),
 }
@@ -97,7 +96,7 @@ impl Scheduler {
     /// `gpus` are distinct. Ids are never reused.
     pub fn open(&mut self, id: SessionId, tenant: &str, weight: u32, gpus: &[usize]) {
         let parts = gpus.iter().map(|&gpu| Part { gpu, ..Part::default() }).collect();
-        let terms = Terms { allowed_bytes: vec![0; gpus.len()], ..Terms::default() };
+        let terms = Directive { allowed_bytes: vec![0; gpus.len()], ..Directive::default() };
         let (tenant, weight) = (tenant.into(), weight.max(1).into());
         self.sessions.insert(id, Session { tenant, weight, gang: id.0, parts, terms, ..Session::default() });
     }
@@ -116,7 +115,7 @@ impl Scheduler {
         }
     }
 
-    /// Sets [`Terms::host_bytes`].
+    /// Sets [`Directive::host_bytes`].
     pub fn limit_host(&mut self, id: SessionId, host_bytes: Option<u64>) {
         self.sessions.entry(id).and_modify(|session| session.host_bytes = host_bytes);
     }
@@ -138,7 +137,7 @@ impl Scheduler {
         }
     }
 
-    pub fn terms(&self, id: SessionId) -> Option<&Terms> {
+    pub fn terms(&self, id: SessionId) -> Option<&Directive> {
         self.sessions.get(&id).map(|session| &session.terms)
     }
 
@@ -211,12 +210,12 @@ impl Scheduler {
                 continue;
             }
             let gate = match self.drains.get(&session.gang).filter(|_| session.turn.is_none()) {
-                _ if session.parts.iter().any(|part| part.evicting) => Gate::Evict,
-                Some(drain) if drain.may_step(&id) => Gate::Step(drain.step_pause()),
-                Some(_) => Gate::Closed,
-                None if session.paused_since.is_some() => Gate::Closed,
-                None if session.turn.is_none() && session.swapped_bytes() > 0 => Gate::Closed,
-                None => Gate::Open,
+                _ if session.parts.iter().any(|part| part.evicting) => RunState::Evicting,
+                Some(drain) if drain.may_step(&id) => RunState::Stepping(drain.step_pause()),
+                Some(_) => RunState::Paused,
+                None if session.paused_since.is_some() => RunState::Paused,
+                None if session.turn.is_none() && session.swapped_bytes() > 0 => RunState::Paused,
+                None => RunState::Running,
             };
             let shared = session.gpus().any(|gpu| tenants[gpu].len() > 1);
             session.was_paused &= shared;
@@ -224,20 +223,21 @@ impl Scheduler {
                 let bytes = part.promised_bytes.saturating_sub(part.fixed_bytes).min(excess_bytes[part.gpu]);
                 bytes.max(part.usage.swapped_bytes)
             };
-            let terms = Terms {
+            let terms = Directive {
                 serial: session.terms.serial,
-                gate,
-                paced: session.was_paused || session.gpus().any(|gpu| excess_bytes[gpu] > 0 || weights[gpu].len() > 1),
+                run_state: gate,
+                is_paced: session.was_paused
+                    || session.gpus().any(|gpu| excess_bytes[gpu] > 0 || weights[gpu].len() > 1),
                 allowed_bytes: session.parts.iter().map(|part| part.allowed_bytes).collect(),
                 ready_bytes: session.parts.iter().map(evictable).sum(),
                 host_bytes: session.host_bytes,
             };
             let lowered = session.parts.iter().any(|part| part.lowered_in > terms.serial);
             if terms != session.terms || lowered {
-                if matches!(session.terms.gate, Gate::Open | Gate::Step(_)) {
+                if matches!(session.terms.run_state, RunState::Running | RunState::Stepping(_)) {
                     session.shut_in = terms.serial + 1;
                 }
-                session.terms = Terms { serial: terms.serial + 1, ..terms };
+                session.terms = Directive { serial: terms.serial + 1, ..terms };
             } else if session.confirmed == terms.serial || now < session.terms_sent + RESEND_AFTER {
                 continue;
             }

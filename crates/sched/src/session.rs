@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Gate, Status, Terms, Usage};
+use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
 
 /// A session that wakes after this long is taken for an interactive one.
 const LONG_IDLE: Duration = Duration::from_millis(500);
@@ -85,7 +85,7 @@ pub struct Session {
     pub was_paused: bool,
     pub spared_until: Duration,
 
-    pub terms: Terms,
+    pub terms: Directive,
     pub terms_sent: Duration,
     /// The newest terms that the worker has confirmed, and those that shut the gate.
     pub confirmed: u64,
@@ -95,13 +95,13 @@ pub struct Session {
 impl Session {
     pub fn hear(&mut self, status: &Status, now: Duration) {
         self.confirmed = status.serial.min(self.terms.serial);
-        if status.wants && !self.wants {
+        if status.has_work && !self.wants {
             self.fresh = self.idle_since.take().is_none_or(|since| now.saturating_sub(since) >= LONG_IDLE);
             self.waiting_since = now;
-        } else if self.wants && !status.wants {
+        } else if self.wants && !status.has_work {
             self.idle_since = Some(now);
         }
-        (self.wants, self.working) = (status.wants, status.working);
+        (self.wants, self.working) = (status.has_work, status.has_work_in_driver);
         for (part, usage) in self.parts.iter_mut().zip(&status.devices) {
             // A tenant may have taken over its worker, so no figure can get it more than it was given.
             let resident_bytes = usage.resident_bytes.min(part.held_bytes);
@@ -146,7 +146,9 @@ impl Session {
 
     /// Whether it has nothing in the driver, and can put nothing there.
     pub fn is_quiet(&self) -> bool {
-        matches!(self.terms.gate, Gate::Closed | Gate::Evict) && self.confirmed >= self.shut_in && !self.working
+        matches!(self.terms.run_state, RunState::Paused | RunState::Evicting)
+            && self.confirmed >= self.shut_in
+            && !self.working
     }
 
     /// Sets an allowance. It may rise above what is held only by what the caller knows to be free.

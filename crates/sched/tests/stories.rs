@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
 use outboard_sched::*;
 
 const POOL: u64 = 1000;
@@ -17,7 +18,7 @@ struct Worker {
     resident: Vec<u64>,
     /// What it has ever had on the card, and so must restore.
     made: Vec<u64>,
-    terms: Terms,
+    terms: Directive,
     told: Option<Status>,
     /// Kernels that are yet to start, the milliseconds of each, and what is left of the one that runs.
     kernels: u64,
@@ -38,7 +39,7 @@ struct World {
     now_ms: u64,
     ended: Vec<u64>,
     /// Terms on their way, with when they arrive.
-    post: Vec<(u64, u64, Terms)>,
+    post: Vec<(u64, u64, Directive)>,
     seed: u64,
     /// Whether terms are late, out of order, and sometimes lost.
     rough: bool,
@@ -62,7 +63,7 @@ impl World {
         self.scheduler.open(SessionId(id), tenant, weight, gpus);
         (0..gpus.len()).for_each(|device| self.scheduler.promise(SessionId(id), device, size + CONTEXT + 10, CONTEXT));
         let (need, none) = (vec![size + CONTEXT; gpus.len()], vec![0; gpus.len()]);
-        let terms = Terms { allowed_bytes: none.clone(), ..Terms::default() };
+        let terms = Directive { allowed_bytes: none.clone(), ..Directive::default() };
         let (gpus, resident, made) = (gpus.into(), none.clone(), none);
         let worker =
             Worker { gpus, need, resident, made, terms, kernels: u64::MAX, kernel_ms: 5.0, ..Worker::default() };
@@ -152,16 +153,17 @@ impl Worker {
         }
         for (device, resident) in self.resident.iter_mut().enumerate() {
             let (allowed, made) = (self.terms.allowed_bytes[device], &mut self.made[device]);
-            if self.terms.gate == Gate::Evict && self.running_ms <= 0.0 && *resident > allowed {
+            if self.terms.run_state == RunState::Evicting && self.running_ms <= 0.0 && *resident > allowed {
                 let size = (*resident - allowed).min(SPEED);
                 (*resident, self.evicted) = (*resident - size, self.evicted + size);
-            } else if self.terms.gate != Gate::Evict && *resident < allowed.min(*made) {
+            } else if self.terms.run_state != RunState::Evicting && *resident < allowed.min(*made) {
                 *resident = (*resident + SPEED).min(allowed).min(*made);
             } else if resident == made && self.kernels > 0 && self.need[device] <= allowed {
                 (*resident, *made) = (self.need[device], self.need[device]);
             }
         }
-        let open = matches!(self.terms.gate, Gate::Open | Gate::Step(_)) && self.resident == self.need;
+        let open =
+            matches!(self.terms.run_state, RunState::Running | RunState::Stepping(_)) && self.resident == self.need;
         if open && self.running_ms <= 0.0 && self.kernels > 0 {
             (self.kernels, self.started, self.running_ms) = (self.kernels - 1, self.started + 1, self.kernel_ms);
         }
@@ -172,8 +174,13 @@ impl Worker {
             ..Usage::default()
         };
         let (working, devices) =
-            (self.running_ms > 0.0 && self.terms.gate != Gate::Open, (0..self.gpus.len()).map(usage));
-        Status { serial: self.terms.serial, wants: self.wants(), working, devices: devices.collect() }
+            (self.running_ms > 0.0 && self.terms.run_state != RunState::Running, (0..self.gpus.len()).map(usage));
+        Status {
+            serial: self.terms.serial,
+            has_work: self.wants(),
+            has_work_in_driver: working,
+            devices: devices.collect(),
+        }
     }
 }
 
@@ -190,7 +197,7 @@ fn a_lone_session_and_equals_that_fit_are_left_in_peace() {
     assert_eq!(world.scheduler.next_decision(), None);
     world.add(2, "b", 1, &[0], 400);
     assert_eq!(world.shares([1, 2], 10_000), [50, 50]);
-    assert!(world.workers.values().all(|worker| worker.terms.serial == 1 && !worker.terms.paced));
+    assert!(world.workers.values().all(|worker| worker.terms.serial == 1 && !worker.terms.is_paced));
 }
 
 #[test]
@@ -282,7 +289,7 @@ fn an_endless_kernel_is_ended_only_if_others_need_its_memory() {
     assert_near(world.shares([2], 60_000), [50]);
     world.add(3, "c", 1, &[0], 600);
     world.run(29_000);
-    assert_eq!(world.ended, []);
+    assert_eq!(world.ended, [0u64; 0]);
     world.run(2000);
     assert_eq!(world.ended, [1]);
     assert_near(world.shares([2, 3], 10_000), [90, 10]);
@@ -332,6 +339,6 @@ fn random_crowds_never_overcommit_starve_or_deadlock() {
             assert!(world.now_ms < give_up_ms, "seed {seed}: session {id} starves");
             world.run(100);
         }
-        assert_eq!(world.ended, [], "seed {seed}");
+        assert_eq!(world.ended, [0u64; 0], "seed {seed}");
     }
 }

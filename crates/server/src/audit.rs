@@ -9,8 +9,8 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outboard_pool::units::show_bytes;
-use outboard_wire::control::Card;
+use outboard_base::units::show_bytes;
+use outboard_protocol::control::Card;
 
 use crate::monitor::Monitor;
 use crate::sessions::{SessionKey, Table};

@@ -16,10 +16,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
+use outboard_base::files;
+use outboard_base::units::hex;
 use outboard_link::Fingerprint;
-use outboard_pool::files;
-use outboard_pool::units::hex;
-use outboard_wire::control::pods::{pod_of_tenant, tenant_of_pod};
+use outboard_protocol::control::pods::{pod_of_tenant, tenant_of_pod};
 
 use crate::lock;
 use crate::state_dir::StateDir;
@@ -116,7 +116,7 @@ impl Caches {
         if self.tenant_bytes == 0 {
             return None;
         }
-        let owner = Owner(format!("{SPARE_PREFIX}{}", hex(&outboard_pool::random::<8>().ok()?)));
+        let owner = Owner(format!("{SPARE_PREFIX}{}", hex(&outboard_base::random::<8>().ok()?)));
         let lease = self.lease(&owner);
         let folder = self.jit_folder(&owner).inspect_err(|error| log::warn!("cannot keep compiled code: {error}"));
         Some((folder.ok()?, lease))
@@ -138,7 +138,7 @@ impl Caches {
         if let Some(entry) = fs::read_dir(&all)?.flatten().find(is_its) {
             return Ok(entry.path());
         }
-        let folder = all.join(prefix + &hex(&outboard_pool::random::<16>()?));
+        let folder = all.join(prefix + &hex(&outboard_base::random::<16>()?));
         fs::create_dir(&folder)?;
         // Workers may be of another user.
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;

@@ -40,7 +40,7 @@ impl ChildLog {
 fn pass_on_lines(mut reader: impl BufRead) {
     let mut line = Vec::new();
     while let Ok(1..) = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
-        outboard_pool::logging::pass_on(String::from_utf8_lossy(&line).trim_end_matches('\n'));
+        outboard_base::logging::pass_on(String::from_utf8_lossy(&line).trim_end_matches('\n'));
         line.clear();
     }
 }

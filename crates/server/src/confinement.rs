@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use outboard_wire::control::{Reason, Refusal};
+use outboard_protocol::control::{Reason, Refusal};
+use outboard_protocol::supervisor::{Confinement, Inventory, Landlock, Layers, Sandbox};
 
-use crate::channel::{Confinement, Inventory, Landlock, Layers, Sandbox};
 use crate::tokens::Caller;
 use crate::workers::Nursery;
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use outboard_wire::control::{self, Answer, Done, Envelope, Hello, ReadError, Reason, Refusal, Versions, Welcome};
+use outboard_protocol::control::{self, Answer, Done, Envelope, Hello, ReadError, Reason, Refusal, Version, Welcome};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,7 +18,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What [`Welcome::instance`] says. A process runs one server.
-static INSTANCE: LazyLock<Option<[u8; 16]>> = LazyLock::new(|| outboard_pool::random().ok());
+static INSTANCE: LazyLock<Option<[u8; 16]>> = LazyLock::new(|| outboard_base::random().ok());
 
 struct Stream {
     socket: Socket,
@@ -84,9 +84,9 @@ pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
         }
     };
     let tenant = &caller.tenant;
-    log::debug!("{} connected from {peer}, with {}", tenant.name, hello.versions);
+    log::debug!("{} connected from {peer}, with {}", tenant.name, hello.version);
     let welcome = Welcome {
-        versions: Versions::ours(),
+        version: Version::ours(),
         tenant: tenant.name.clone(),
         operator: tenant.operator,
         expires: tenant.expires,
@@ -101,7 +101,7 @@ pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
             return stream.turn_away(refusal);
         }
         log::trace!("{} asks: {}", tenant.name, request.ask);
-        let client = &hello.versions;
+        let client = &hello.version;
         let mut context =
             Context { shared: &shared, caller: &caller, client, same_host, descriptor: None, stop: false };
         let answer = requests::answer(&mut context, request);
@@ -114,7 +114,7 @@ pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
 }
 
 fn admit(visit: &mut Visit, hello: &Hello) -> Result<Caller, Refusal> {
-    Versions::agree(&hello.versions, &Versions::ours())?;
+    Version::check_same_protocol(&hello.version, &Version::ours())?;
     let caller = match (&hello.token, visit.peer) {
         (Some(token), peer) => Caller::identify(&visit.door.shared, token, peer)?,
         (None, peer) if peer.needs_no_token() => Caller::local(),

@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use outboard_link::{PREAMBLE_BYTES, Preamble, PreambleError, Refusal};
+use outboard_protocol::supervisor::Order;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{SendFlags, Shutdown};
 
-use crate::channel::Order;
 use crate::{Shared, control, lock, sessions};
 
 const MAX_STRANGERS: usize = 256;

@@ -1,6 +1,6 @@
 //! How much of the machine's memory sessions may pin, mirror and swap to: each tenant, and all of them together.
 
-use outboard_pool::units::{Size, show_bytes};
+use outboard_base::units::{Size, show_bytes};
 
 /// The default total, which leaves the rest to the system and to the workers' own heaps.
 const DEFAULT_TOTAL: Size = Size::Percent(95.0);

@@ -8,7 +8,7 @@ mod overhead;
 
 use std::collections::BTreeMap;
 
-use outboard_pool::units::Size;
+use outboard_base::units::Size;
 
 use crate::sessions::SessionKey;
 

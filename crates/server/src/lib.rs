@@ -7,7 +7,6 @@
 
 mod audit;
 pub mod caches;
-pub mod channel;
 mod child_log;
 mod confinement;
 mod control;
@@ -34,9 +33,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use outboard_base::units::Size;
 use outboard_link::Endpoint;
-use outboard_pool::units::Size;
-use outboard_wire::control::Card;
+use outboard_protocol::control::Card;
 
 pub use confinement::{Audience, WORKER_USER};
 pub use startup::StartError;
@@ -54,7 +53,7 @@ pub struct Config {
     pub advertise: Box<dyn FnOnce(SocketAddr) -> Endpoint>,
     /// How much of each real GPU the pool may use. By default, what is free at the start.
     pub gpu_memory: Option<Size>,
-    pub worker: channel::Setup,
+    pub worker: outboard_protocol::supervisor::Setup,
     pub launcher: Launcher,
     /// Makes the command of the process that reads NVML.
     pub meter: Launcher,

@@ -4,11 +4,11 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use outboard_wire::control::{Answer, Card, Process, Reason, Refusal};
-use outboard_wire::nvml::{Describe, Description, DriverVersions, Program, Read, Reading, Usage, Used};
+use outboard_protocol::control::nvml::{Describe, Description, DriverVersions, Program, Read, Reading, Usage, Used};
+use outboard_protocol::control::{Answer, Card, Process, Reason, Refusal};
+use outboard_protocol::supervisor::{Channel, NvmlQuestion};
 
 use crate::audit::Holders;
-use crate::channel::{Channel, Question};
 use crate::requests::Context;
 use crate::{Launcher, lock, sessions, workers};
 
@@ -16,7 +16,7 @@ use crate::{Launcher, lock, sessions, workers};
 const METER_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// The meter is started by the first question. On its standard input it gets the GPUs' UUIDs, and answers with an
-/// `Option<DriverVersions>`. Then it answers each [`Question`], and exits when the socket closes.
+/// `Option<DriverVersions>`. Then it answers each [`NvmlQuestion`], and exits when the socket closes.
 pub struct Monitor(Mutex<(Launcher, Option<Meter>)>);
 
 struct Meter {
@@ -53,7 +53,7 @@ impl Monitor {
     }
 
     pub fn holders(&self, cards: &[Card], gpu: usize) -> Option<Holders> {
-        self.with(cards, |meter| meter.ask(&Question::Holders(gpu))).ok()?
+        self.with(cards, |meter| meter.ask(&NvmlQuestion::Holders(gpu))).ok()?
     }
 
     /// A meter that fails is ended, and the next question starts another.
@@ -75,7 +75,7 @@ pub fn describe(context: &mut Context, _: Describe) -> Answer<Description> {
 }
 
 pub fn read(context: &mut Context, read: Read) -> Answer<Reading> {
-    context.shared.monitor.with(&context.shared.cards, |meter| meter.ask(&Question::Read(read)))
+    context.shared.monitor.with(&context.shared.cards, |meter| meter.ask(&NvmlQuestion::Read(read)))
 }
 
 /// What is free is what `cuMemGetInfo` would say in the caller, or else in the tenant's program that has most room.

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use outboard_wire::control::Gpu;
+use outboard_protocol::control::Gpu;
 
 use agreements::Agreements;
 

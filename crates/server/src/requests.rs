@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_wire::control::pods::SetPodTokens;
-use outboard_wire::control::*;
-use outboard_wire::gang::{Agree, Agreed};
-use outboard_wire::history::{GetSite, GetTimeline, GetUsage};
-use outboard_wire::nvml;
+use outboard_protocol::control::gang::{Agree, Agreed};
+use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsage};
+use outboard_protocol::control::nvml;
+use outboard_protocol::control::pods::SetPodTokens;
+use outboard_protocol::control::*;
 use serde_json::Value;
 
 use crate::sessions::{self, Session, SessionKey, Table};
@@ -22,7 +22,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Context<'a> {
     pub shared: &'a Arc<Shared>,
     pub caller: &'a Caller,
-    pub client: &'a Versions,
+    pub client: &'a Version,
     pub same_host: bool,
     /// Sent along with the reply.
     pub descriptor: Option<OwnedFd>,
@@ -34,7 +34,7 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
     match ask.as_str() {
         Ping::NAME => call(context, with, |_, Ping {}| Ok(Done {})),
         ListGpus::NAME => call(context, with, list_gpus),
-        Place::NAME => call(context, with, place),
+        PlaceJob::NAME => call(context, with, place),
         Agree::NAME => call(context, with, agree),
         Open::NAME => call(context, with, open),
         ListSessions::NAME => call(context, with, list_sessions),
@@ -49,7 +49,7 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         GetUsage::NAME => call(context, with, crate::history::usage),
         GetSite::NAME => call(context, with, crate::web::site),
         _ => {
-            let (ask, server, client) = (sessions::clip(&ask), Versions::ours(), context.client);
+            let (ask, server, client) = (sessions::clip(&ask), Version::ours(), context.client);
             let message = format!("{server} lacks the request \"{ask}\" that {client} sent; upgrade the server");
             Err(Refusal::new(Reason::Unsupported, message))
         }
@@ -68,7 +68,7 @@ fn call<R: Request>(
 
 impl<'a> Context<'a> {
     /// For a request that the server makes of itself.
-    pub fn within(shared: &'a Arc<Shared>, caller: &'a Caller, client: &'a Versions) -> Context<'a> {
+    pub fn within(shared: &'a Arc<Shared>, caller: &'a Caller, client: &'a Version) -> Context<'a> {
         Context { shared, caller, client, same_host: false, descriptor: None, stop: false }
     }
 
@@ -131,7 +131,7 @@ fn list_gpus(context: &mut Context, _: ListGpus) -> Answer<GpuList> {
     Ok(GpuList { cuda_version: context.shared.cuda_version, draining: table.check_open().is_err(), gpus })
 }
 
-fn place(context: &mut Context, Place { candidates, count, job }: Place) -> Answer<Placed> {
+fn place(context: &mut Context, PlaceJob { candidates, count, job }: PlaceJob) -> Answer<JobPlacement> {
     context.require_gpus(&candidates)?;
     let candidates = sessions::check_gpus(context.shared, &candidates)?;
     if !(1..=candidates.len()).contains(&(count as usize)) {
@@ -140,7 +140,7 @@ fn place(context: &mut Context, Place { candidates, count, job }: Place) -> Answ
     let (mut table, now) = (lock(&context.shared.table), Instant::now());
     table.check_open()?;
     let candidates = candidates.into_iter().map(|gpu| context.describe(&table, gpu, now)).collect();
-    Ok(Placed { gpus: table.placement.place(candidates, count as usize, sessions::clip(&job), now) })
+    Ok(JobPlacement { gpus: table.placement.place(candidates, count as usize, sessions::clip(&job), now) })
 }
 
 fn agree(context: &mut Context, Agree { topic, proposal }: Agree) -> Answer<Agreed> {

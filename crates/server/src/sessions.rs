@@ -11,13 +11,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use outboard_base::units::hex;
 use outboard_link::{Contact, DEFAULT_GRACE, SessionId};
-use outboard_pool::units::hex;
-use outboard_wire::control::{Open, Opened, Process, Reason, Refusal, Secret};
+use outboard_protocol::control::{Open, Opened, Process, Reason, Refusal, Secret};
+use outboard_protocol::supervisor::{Channel, GrantedDevice, Inventory, Order};
 
 use self::presence::{Presence, Verdict};
 use crate::caches::TenantCaches;
-use crate::channel::{Channel, GrantedDevice, Inventory, Order};
 use crate::host_budget::HostBudget;
 use crate::ledger::Ledger;
 use crate::parcels::Parcels;
@@ -199,7 +199,7 @@ pub fn open(
     let keep = keep.min(shared.limits.keep);
     let credentials = (!same_host).then(outboard_link::session_credentials).transpose().map_err(fault)?;
     let (ticket, credentials) = credentials.unzip();
-    let id = hex(&outboard_pool::random::<4>().map_err(fault)?);
+    let id = hex(&outboard_base::random::<4>().map_err(fault)?);
     let program = program_name(&process.command);
     let summary = format!("{} on {} (pid {}), GPUs {gpus:?}: {program}", tenant.name, process.host, process.pid);
 
@@ -247,7 +247,7 @@ pub fn open(
     let file = ours.or_else(|| caches.as_ref()?.open_pieces());
     let jit_folder = caches.as_ref().filter(|_| shared.jit_caches).and_then(TenantCaches::open_jit);
     let (max_handles, jit_cache) = (shared.limits.handles, jit_folder.is_some());
-    let start = Order::Start { devices, credentials, grace: keep, cache_bytes, max_handles, jit_cache };
+    let start = Order::Start { devices, credentials, grace: keep, cache_bytes, max_handles, has_jit_cache: jit_cache };
     orders.send(&start, &Vec::from_iter(file.into_iter().chain(jit_folder))).map_err(fault)?;
     let worker = Arc::new(WorkerHandle { pid: process.id(), orders: Mutex::new(orders), notices });
     match lock(&shared.table).sessions.get_mut(&key) {
@@ -260,7 +260,7 @@ pub fn open(
 
     let ticket = Secret(serde_json::to_value(ticket).unwrap_or_default());
     let cards = gpus.iter().map(|&gpu| shared.cards[gpu].clone()).collect();
-    Ok((Opened { session: id, ticket, keep_seconds: keep.as_secs(), cards }, theirs))
+    Ok((Opened { session: id, credentials: ticket, keep_seconds: keep.as_secs(), cards }, theirs))
 }
 
 /// A worker for the session `key`, once the programs that have just ended have left room on its GPUs. On a local GPU a

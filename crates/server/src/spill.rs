@@ -45,7 +45,7 @@ fn create(folder: &Path) -> io::Result<File> {
 
 impl Spill {
     pub fn open(folder: &Path, host_bytes: u64) -> io::Result<Spill> {
-        outboard_pool::files::create_private_dir(folder)?;
+        outboard_base::files::create_private_dir(folder)?;
         match create(folder).and_then(|file| Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, 4096)?)) {
             Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
                 log::warn!("nothing can spill to {} until its disk has room: {error}", folder.display());

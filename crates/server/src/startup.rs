@@ -8,9 +8,9 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex};
 
-use outboard_pool::stored::StoreError;
-use outboard_pool::units::{Size, show_bytes};
-use outboard_wire::control::Card;
+use outboard_base::stored::StoreError;
+use outboard_base::units::{Size, show_bytes};
+use outboard_protocol::control::Card;
 use rustix::process::{Resource, Rlimit};
 
 use crate::audit::Source;
@@ -106,7 +106,8 @@ pub fn start(config: Config) -> Result<Arc<Shared>, StartError> {
     drop(probe);
     let budgets = inventory.cards.iter().enumerate().map(|(gpu, card)| match inventory.free_bytes.get(gpu) {
         Some(free_bytes) => {
-            let held_bytes = if crate::channel::spare_holds_context(&inventory.cards) { CONTEXT_BYTES } else { 0 };
+            let held_bytes =
+                if outboard_protocol::supervisor::spare_holds_context(&inventory.cards) { CONTEXT_BYTES } else { 0 };
             budget(gpu, card, &free_bytes.clone().map(|free| free.saturating_sub(held_bytes)), gpu_memory)
         }
         None => Ok(Budget { pool_bytes: card.total_bytes, context_bytes: 0 }),

@@ -7,9 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use outboard_base::stored::{self, StoreError, Stored};
+use outboard_base::{files, folders};
 use outboard_link::{Identity, IdentityError};
-use outboard_pool::stored::{self, StoreError, Stored};
-use outboard_pool::{files, folders};
 use serde::{Deserialize, Serialize};
 
 pub use crate::reserve::Reserve;

@@ -7,11 +7,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use outboard_base::stored::{self, StoreError, Stored, Unknown};
+use outboard_base::units::{Size, hex, wall_clock};
 use outboard_link::{Fingerprint, Token};
 use outboard_pool::program_token::{self, ProgramToken};
-use outboard_pool::stored::{self, StoreError, Stored, Unknown};
-use outboard_pool::units::{Size, hex, wall_clock};
-use outboard_wire::control::{Reason, Refusal};
+use outboard_protocol::control::{Reason, Refusal};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use caller::Caller;
@@ -138,7 +138,7 @@ fn hash(token: &str) -> String {
 }
 
 pub fn generate() -> std::io::Result<Token> {
-    hex(&outboard_pool::random::<24>()?).parse().map_err(std::io::Error::other)
+    hex(&outboard_base::random::<24>()?).parse().map_err(std::io::Error::other)
 }
 
 /// Stores a new token for `tenant`, and returns it. It cannot be had again.

@@ -8,11 +8,11 @@ use std::sync::{Arc, MutexGuard};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use outboard_pool::units::{Size, show_bytes, show_seconds};
-use outboard_sched::{Action, Scheduler, SessionId, Settings, State, Status, Terms};
-use outboard_wire::control::SwapIns;
+use outboard_base::units::{Size, show_bytes, show_seconds};
+use outboard_protocol::control::SwapIns;
+use outboard_protocol::supervisor::{Directive, Order, Status, WithDirective};
+use outboard_sched::{Action, Scheduler, SessionId, Settings, State};
 
-use crate::channel::Order;
 use crate::ledger::{Ledger, Standing};
 use crate::sessions::{SessionKey, Table, await_departure, await_release};
 use crate::spill::Spill;
@@ -150,7 +150,7 @@ impl Table {
 }
 
 /// Has the scheduler decide, and sends its orders once the lock is released. The terms of `asking` are returned instead.
-fn settle(mut table: MutexGuard<Table>, asking: Option<SessionKey>) -> Option<Terms> {
+fn settle(mut table: MutexGuard<Table>, asking: Option<SessionKey>) -> Option<Directive> {
     let turns = &mut table.turns;
     let (actions, deadline) = (turns.scheduler.decide(turns.started.elapsed()), turns.scheduler.settings().deadline);
     if turns.scheduler.next_decision().is_some_and(|next| turns.alarm.is_none_or(|alarm| next < alarm)) {
@@ -163,7 +163,7 @@ fn settle(mut table: MutexGuard<Table>, asking: Option<SessionKey>) -> Option<Te
     for action in actions {
         match action {
             Action::Tell(SessionId(key), _) if asking == Some(SessionKey(key)) => {}
-            Action::Tell(SessionId(key), terms) => orders.push((SessionKey(key), Order::Terms(terms), None)),
+            Action::Tell(SessionId(key), terms) => orders.push((SessionKey(key), Order::Directive(terms), None)),
             Action::End(SessionId(key)) => {
                 let (late, time) =
                     (table.sessions.get(&SessionKey(key)).map(|it| it.id.clone()), show_seconds(deadline.as_secs()));
@@ -203,7 +203,7 @@ pub fn request_memory(
     device: usize,
     need_bytes: u64,
     want_bytes: u64,
-) -> (u64, Option<Terms>) {
+) -> WithDirective<u64> {
     let mut table = await_release(shared, session, |table| !table.ledger.worth_waiting(session, device, need_bytes));
     table.provide_swap();
     let mut granted_bytes = table.ledger.request(session, device, need_bytes, want_bytes);
@@ -211,10 +211,10 @@ pub fn request_memory(
         table.ledger.give_back(session, device, std::mem::take(&mut granted_bytes));
     }
     table.pass_on_promises(session);
-    (granted_bytes, settle(table, Some(session)))
+    WithDirective { answer: granted_bytes, directive: settle(table, Some(session)) }
 }
 
-pub fn fix_memory(shared: &Shared, session: SessionKey, device: usize, bytes: u64) -> (bool, Option<Terms>) {
+pub fn fix_memory(shared: &Shared, session: SessionKey, device: usize, bytes: u64) -> WithDirective<bool> {
     // A session's first claim on a device is for its context.
     await_departure(shared, session, |table| match table.ledger.holdings(session).get(device) {
         Some(holding) if holding.promised_bytes() == 0 => table.ledger.in_the_way(holding.gpu),
@@ -226,7 +226,7 @@ pub fn fix_memory(shared: &Shared, session: SessionKey, device: usize, bytes: u6
     let fixed = table.ledger.fix(session, device, bytes);
     table.provide_swap();
     table.pass_on_promises(session);
-    (fixed, settle(table, Some(session)))
+    WithDirective { answer: fixed, directive: settle(table, Some(session)) }
 }
 
 pub fn declare_overhead(shared: &Shared, session: SessionKey, device: usize, bytes: u64) -> bool {

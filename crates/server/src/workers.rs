@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use outboard_wire::control::ReadError;
+use outboard_protocol::control::ReadError;
+use outboard_protocol::supervisor::{Assignment, Channel, Inventory, Sandbox, Setup, Started};
 
 use crate::caches::{Caches, Lease};
-use crate::channel::{Channel, Inventory, Sandbox, Setup, Started};
 use crate::child_log::ChildLog;
 
 /// A driver can take long to start on a machine with many GPUs.
@@ -192,8 +192,8 @@ impl Breeder {
         let ((orders, their_orders), (notices, their_notices)) = (Channel::pair()?, Channel::pair()?);
         let mut setup = match purpose {
             Purpose::Session => self.setup.clone(),
-            Purpose::Probe => Setup { probe: true, sandbox: None, ..self.setup.clone() },
-            Purpose::Trial(sandbox) => Setup { trial: true, sandbox, ..self.setup.clone() },
+            Purpose::Probe => Setup { assignment: Assignment::Probe, sandbox: None, ..self.setup.clone() },
+            Purpose::Trial(sandbox) => Setup { assignment: Assignment::Trial, sandbox, ..self.setup.clone() },
         };
         let mut command = (self.launcher)();
         let mut lease = None;

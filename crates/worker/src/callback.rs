@@ -8,9 +8,9 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
+use outboard_base::Map;
 use outboard_link::Bell;
-use outboard_wire::notice::Notice;
-use outboard_wire::{Id, Kind, Map};
+use outboard_protocol::calls::{Id, Kind, Notice};
 
 use crate::worker::{Outcome, Worker};
 

@@ -4,8 +4,8 @@ use std::ffi::{CStr, CString, c_char};
 use std::ops::Range;
 
 use outboard_abi::cuda::*;
-use outboard_wire::shapes::{FunctionInfo, Global, JitOptions};
-use outboard_wire::{Id, Kind, Map};
+use outboard_base::Map;
+use outboard_protocol::calls::{FunctionInfo, Global, Id, JitOptions, Kind};
 
 use crate::handles::Handles;
 use crate::jit::{Jit, Outputs};

@@ -1,11 +1,8 @@
 //! Contexts, and their failure.
 
 use outboard_abi::cuda::*;
-use outboard_wire::notice::Notice;
-use outboard_wire::objects::{self, GreenContext, ResourceSet};
-use outboard_wire::request::ContextKind;
-use outboard_wire::shapes::ContextInfo;
-use outboard_wire::{Id, Kind};
+use outboard_protocol::calls::objects::{self, GreenContext, ResourceSet};
+use outboard_protocol::calls::{ContextInfo, ContextKind, Id, Kind, Notice};
 
 use crate::staging::Staging;
 use crate::stream::{Class, Stream};

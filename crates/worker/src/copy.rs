@@ -1,10 +1,8 @@
 //! Copies. Each names its direction to the driver, which therefore never guesses that an address is the worker's own.
 
 use outboard_abi::cuda::*;
-use outboard_wire::objects::Array;
-use outboard_wire::request::Route;
-use outboard_wire::shapes::{Place, Side, Transfer};
-use outboard_wire::{Id, copies};
+use outboard_protocol::calls::objects::Array;
+use outboard_protocol::calls::{Id, Place, Route, Side, Transfer, copies};
 
 use crate::progress::Load;
 use crate::staging::Slot;

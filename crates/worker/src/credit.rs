@@ -3,8 +3,8 @@
 pub mod overhead;
 
 use outboard_abi::cuda::*;
-use outboard_sched::Usage;
-use outboard_wire::Id;
+use outboard_protocol::calls::Id;
+use outboard_protocol::supervisor::Usage;
 
 use crate::memory::{Memory, Physical, Piece};
 use crate::worker::{Outcome, Worker};

@@ -6,9 +6,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outboard_link::{Bell, Reader};
-use outboard_wire::Id;
-use outboard_wire::frame::Malformed;
-use outboard_wire::request::{Request, Route};
+use outboard_protocol::calls::{Id, Malformed, Request, Route};
 
 use crate::intake::{Cache, Intake};
 use crate::queues::{Claims, Queues};
@@ -56,7 +54,7 @@ impl Dispatcher {
     pub fn run(&mut self, mut reader: Reader) -> Result<(), Malformed> {
         // The default slack of 50 µs would be most of a short nap.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
-        let spin = outboard_wire::Spin::for_this_machine();
+        let spin = outboard_base::spin::SpinPolicy::for_this_machine();
         let mut last_active = Instant::now();
         loop {
             let mut active = false;

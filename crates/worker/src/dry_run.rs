@@ -3,9 +3,7 @@
 //! This gives a program the driver's own error at the call, even while the call's real stream is held.
 
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
-use outboard_wire::request::Request;
-use outboard_wire::shapes::{Launch, Side, Transfer};
+use outboard_protocol::calls::{Id, Launch, Request, Side, Transfer};
 
 use crate::worker::{Call, Outcome, Worker};
 

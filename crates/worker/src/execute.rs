@@ -1,11 +1,7 @@
 //! Makes one call, and sees that its result is never lost: it is answered, or it poisons the context.
 
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
-use outboard_wire::frame::Malformed;
-use outboard_wire::notice::Notice;
-use outboard_wire::request::{Request, Route};
-use outboard_wire::shapes::Place;
+use outboard_protocol::calls::{Id, Malformed, Notice, Place, Request, Route};
 
 use crate::context::is_sticky;
 use crate::progress::Load;

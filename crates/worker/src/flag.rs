@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
+use outboard_protocol::calls::Id;
 
 use crate::worker::{Outcome, Worker};
 

@@ -5,9 +5,8 @@ use std::marker::PhantomData;
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
-use outboard_wire::objects::*;
-use outboard_wire::shapes::attribute_names_event;
+use outboard_protocol::calls::objects::*;
+use outboard_protocol::calls::{Id, attribute_names_event};
 
 use crate::worker::{Outcome, Worker};
 

@@ -10,11 +10,9 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_sched::{Drain, Gate as Position, Status, Terms, Usage};
-use outboard_wire::Id;
-use outboard_wire::frame::Malformed;
-use outboard_wire::notice::Notice;
-use outboard_wire::request::Request;
+use outboard_protocol::calls::{Id, Malformed, Notice, Request};
+use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
+use outboard_sched::Drain;
 
 use crate::stream::Stream;
 use crate::worker::{Call, Worker};
@@ -30,11 +28,11 @@ const SHORTAGE_PATIENCE: Duration = Duration::from_secs(10);
 /// The work that a paced stream may have in the driver.
 const IN_FLIGHT: Duration = Duration::from_millis(50);
 
-static POSTED: Mutex<Option<Terms>> = Mutex::new(None);
+static POSTED: Mutex<Option<Directive>> = Mutex::new(None);
 static ANY_POSTED: AtomicBool = AtomicBool::new(false);
 
 /// Hands the scheduler's terms to the session. Any thread may call it, and terms may come out of order.
-pub fn post_terms(terms: Terms) {
+pub fn post_terms(terms: Directive) {
     let mut posted = POSTED.lock().unwrap_or_else(PoisonError::into_inner);
     if posted.as_ref().is_none_or(|newest| newest.serial <= terms.serial) {
         *posted = Some(terms);
@@ -104,7 +102,7 @@ fn price(request: &Request) -> Option<(u32, u64)> {
 }
 
 pub struct Gate {
-    pub terms: Terms,
+    pub terms: Directive,
     /// The last that the server was told.
     told: Status,
     /// Since the last look: whether a call has passed, whether one was held back, and the memory that it asked for.
@@ -124,7 +122,7 @@ pub struct Gate {
 impl Gate {
     pub fn new(devices: usize) -> Gate {
         Gate {
-            terms: Terms { allowed_bytes: vec![0; devices], ..Terms::default() },
+            terms: Directive { allowed_bytes: vec![0; devices], ..Directive::default() },
             told: Status { devices: vec![Usage::default(); devices], ..Status::default() },
             used: Cell::new(false),
             refused: Cell::new(false),
@@ -154,7 +152,7 @@ impl Gate {
 
     /// Whether a stream needs a marker sooner than usual, so that room in its window is noticed.
     pub fn wants_marker(&self, stream: &Stream) -> bool {
-        self.terms.paced && stream.unmarked.load.calls >= (stream.window.0 / 4).max(1)
+        self.terms.is_paced && stream.unmarked.load.calls >= (stream.window.0 / 4).max(1)
     }
 
     fn note(&self, passes: bool) -> bool {
@@ -179,11 +177,11 @@ impl Worker {
             (Needs::Turn, Some(stream)) => {
                 let steps = |pause| stream.in_driver.calls == 0 && stream.progressed.elapsed() >= pause;
                 let helps = |drain: &Drain<Id>| drain.may_step(&call.route.stream) && steps(drain.step_pause());
-                let open = match gate.terms.gate {
-                    Position::Open if !gate.terms.paced => true,
-                    Position::Open => stream.markers.is_empty() || stream.in_driver.calls < stream.window.0,
-                    Position::Step(pause) => steps(pause),
-                    Position::Closed | Position::Evict => gate.drain.as_ref().is_some_and(helps),
+                let open = match gate.terms.run_state {
+                    RunState::Running if !gate.terms.is_paced => true,
+                    RunState::Running => stream.markers.is_empty() || stream.in_driver.calls < stream.window.0,
+                    RunState::Stepping(pause) => steps(pause),
+                    RunState::Paused | RunState::Evicting => gate.drain.as_ref().is_some_and(helps),
                 };
                 gate.note(open && self.swap.is_whole())
             }
@@ -241,10 +239,10 @@ impl Worker {
     /// Follows the terms, and tells the server what has changed. Returns whether anything happened.
     pub fn tend_gate(&mut self) -> Result<bool, Malformed> {
         let (mut active, now) = (self.gate.refresh(), Instant::now());
-        if self.gate.terms.gate != Position::Open {
+        if self.gate.terms.run_state != RunState::Running {
             self.mark_all();
         }
-        if matches!(self.gate.terms.gate, Position::Closed | Position::Evict) {
+        if matches!(self.gate.terms.run_state, RunState::Paused | RunState::Evicting) {
             let busy = self.streams.iter().filter(|(_, stream)| stream.in_driver.calls > 0).map(|(id, _)| *id);
             let since = now - self.gate.began;
             self.gate.drain.get_or_insert_with(|| Drain::new(since)).update(since, busy.collect());
@@ -284,10 +282,10 @@ impl Worker {
 
     fn report_status(&mut self, busy: bool, refused: bool) {
         let gate = &mut self.gate;
-        let now = (gate.terms.serial, gate.last_work.is_some(), busy && gate.terms.gate != Position::Open);
+        let now = (gate.terms.serial, gate.last_work.is_some(), busy && gate.terms.run_state != RunState::Running);
         let told = &mut gate.told;
-        let mut changed = now != (told.serial, told.wants, told.working);
-        (told.serial, told.wants, told.working) = now;
+        let mut changed = now != (told.serial, told.has_work, told.has_work_in_driver);
+        (told.serial, told.has_work, told.has_work_in_driver) = now;
         let asked = gate.asked.take().filter(|_| refused);
         for (device, told) in (0..).zip(&mut told.devices) {
             let usage = self.memory.usage(device, asked.filter(|asked| asked.0 == device).map_or(0, |asked| asked.1));
@@ -312,7 +310,7 @@ impl Worker {
     pub fn gate_timeout(&self, nap: Option<Duration>) -> Option<Duration> {
         let ours = match self.gate.last_work {
             _ if self.swap.is_moving() => Some(NAP_WHILE_MOVING),
-            _ if matches!(self.gate.terms.gate, Position::Step(_)) => Some(NAP_WHILE_STEPPING),
+            _ if matches!(self.gate.terms.run_state, RunState::Stepping(_)) => Some(NAP_WHILE_STEPPING),
             _ if self.gate.waiting_since.is_some() || self.swap.is_stalled() || self.outbox.is_backed_up() => {
                 Some(RETRY_EVERY)
             }

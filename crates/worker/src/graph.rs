@@ -7,10 +7,8 @@ use std::ptr::{null, null_mut};
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
-use outboard_wire::objects::{Graph, GraphExec, Node};
-use outboard_wire::request::{Edges, NodeList};
-use outboard_wire::{Id, Kind};
+use outboard_protocol::calls::objects::{Graph, GraphExec, Node};
+use outboard_protocol::calls::{Edges, Id, Kind, NodeList, Raw};
 
 use crate::host_nodes::{HostNodeOrder, host_node_order};
 use crate::worker::{Outcome, Worker};

@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 
 use outboard_abi::cuda::*;
-use outboard_wire::control::Versions;
-use outboard_wire::shapes::{DeviceInfo, Welcome};
+use outboard_protocol::calls::{DeviceInfo, Welcome};
+use outboard_protocol::control::Version;
 
 use crate::GrantedDevice;
 use crate::worker::{Outcome, Worker};
@@ -22,7 +22,7 @@ impl Worker {
         self.memory.learn(&devices);
         let kernel_module = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
         // Clients keep answers under this name, so it holds all that could change their meaning or their layout.
-        let driver_build = format!("{} {}", Versions::ours(), kernel_module.lines().next().unwrap_or_default());
+        let driver_build = format!("{} {}", Version::ours(), kernel_module.lines().next().unwrap_or_default());
         let cached = self.cache.as_ref().map(|cache| cache.pieces.samples());
         self.answer(Welcome {
             driver_version: made!(self.driver, cuDriverGetVersion(_))?,

@@ -3,8 +3,9 @@
 use std::cell::Cell;
 
 use outboard_abi::cuda::CUDA_ERROR_OUT_OF_MEMORY;
-use outboard_wire::objects::Object;
-use outboard_wire::{Id, Kind, Map, Set};
+use outboard_base::{Map, Set};
+use outboard_protocol::calls::objects::Object;
+use outboard_protocol::calls::{Id, Kind};
 
 use crate::worker::Outcome;
 
@@ -125,7 +126,7 @@ impl Handles {
 
 #[cfg(test)]
 mod tests {
-    use outboard_wire::objects::{Graph, Node};
+    use outboard_protocol::calls::objects::{Graph, Node};
 
     use super::*;
 

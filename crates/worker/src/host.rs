@@ -7,10 +7,8 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Malformed;
-use outboard_wire::notice::Notice;
-use outboard_wire::shapes::{Place, Side};
-use outboard_wire::twin::{POLLED_BYTES, Twin};
+use outboard_protocol::calls::shadow::{POLLED_BYTES, ShadowCopy};
+use outboard_protocol::calls::{Malformed, Notice, Place, Side};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::outbox::Outbox;
@@ -23,7 +21,7 @@ pub struct Host {
     range: Range<u64>,
     /// Lengths, by address.
     pinned: BTreeMap<u64, u64>,
-    mirrors: BTreeMap<u64, Twin>,
+    mirrors: BTreeMap<u64, ShadowCopy>,
     /// The last round of the client's patches that has arrived whole.
     pub step: u64,
     /// Whether work has finished that may have written a mirror.
@@ -85,7 +83,7 @@ impl Host {
     pub unsafe fn mirror(&mut self, address: u64, len_bytes: u64) {
         // SAFETY: the caller vouches for the range, and atomics allow the GPU to write it meanwhile.
         let words = unsafe { std::slice::from_raw_parts(address as *const AtomicU64, len_bytes as usize / 8) };
-        self.mirrors.entry(address).or_insert_with(|| Twin::new(words));
+        self.mirrors.entry(address).or_insert_with(|| ShadowCopy::new(words));
     }
 
     pub fn forget_mirror(&mut self, address: u64) {
@@ -112,7 +110,7 @@ impl Host {
     }
 }
 
-fn send_patches(address: u64, twin: &mut Twin, outbox: &mut Outbox) {
+fn send_patches(address: u64, twin: &mut ShadowCopy, outbox: &mut Outbox) {
     let mut patch = Vec::new();
     for words in twin.pieces() {
         twin.diff(words, &mut patch);

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use outboard_abi::cuda::*;
-use outboard_wire::Map;
+use outboard_base::Map;
 
 use crate::Driver;
 use crate::worker::{Outcome, Worker};

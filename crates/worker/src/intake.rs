@@ -9,10 +9,8 @@ use std::thread::JoinHandle;
 
 use outboard_cache::Pieces;
 use outboard_link::Frame;
-use outboard_wire::frame::{self, MAX_BULK_BYTES, Malformed, PIECE_BYTES};
-use outboard_wire::notice::Notice;
-use outboard_wire::request::{Piece, Request, Route};
-use outboard_wire::squeeze;
+use outboard_protocol::calls::frame::{self, MAX_BULK_BYTES, PIECE_BYTES};
+use outboard_protocol::calls::{Malformed, Notice, Piece, Request, Route, compression};
 
 use crate::worker::{Call, Worker};
 
@@ -111,7 +109,7 @@ impl Intake {
                 let range = self.extend(len_bytes as usize)?;
                 self.scratch.resize(bulk_bytes, 0);
                 frame.read(bulk_at, &mut self.scratch);
-                squeeze::unpack(&self.scratch, &mut self.bulk[range.clone()])?;
+                compression::unpack(&self.scratch, &mut self.bulk[range.clone()])?;
                 keep.then(|| &self.bulk[range])
             }
             Piece::Known { len_bytes, hash } => {

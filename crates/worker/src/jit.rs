@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use outboard_abi::cuda::*;
-use outboard_wire::shapes::{JitOptions, JitReport};
+use outboard_protocol::calls::{JitOptions, JitReport};
 
 use crate::worker::Outcome;
 

@@ -4,10 +4,8 @@ use std::ffi::c_void;
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
-use outboard_wire::frame::Raw;
-use outboard_wire::objects::{Event, Function};
-use outboard_wire::shapes::{Launch, attribute_names_event};
+use outboard_protocol::calls::objects::{Event, Function};
+use outboard_protocol::calls::{Id, Launch, Raw, attribute_names_event};
 
 use crate::worker::{Outcome, Worker};
 

@@ -68,7 +68,7 @@ mod worker;
 pub use driver::{Driver, LoadError, load_nvidia_library};
 pub use gate::post_terms;
 pub use shelter::post_spill_file;
-pub use supervisor::{Grant, GrantedDevice, Parcel, ParcelKey, Status, Supervisor};
+pub use supervisor::{Grant, GrantedDevice, IpcKey, Parcel, Status, Supervisor};
 
 /// Serves one client until it leaves. `cuInit` has been called. An error is one line for the server's log.
 ///

@@ -3,8 +3,7 @@
 use std::ffi::CStr;
 
 use outboard_abi::cuda::*;
-use outboard_wire::shapes::JitOptions;
-use outboard_wire::{Id, Kind};
+use outboard_protocol::calls::{Id, JitOptions, Kind};
 
 use crate::jit::{Jit, Outputs};
 use crate::worker::{Outcome, Worker};

@@ -6,10 +6,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
-use outboard_wire::request::MemoryProperties;
-use outboard_wire::shapes::DeviceInfo;
-use outboard_wire::{Id, Kind, Map};
+use outboard_base::Map;
+use outboard_protocol::calls::{DeviceInfo, Id, Kind, MemoryProperties, Raw};
 
 use crate::credit::Account;
 use crate::worker::{Outcome, Worker};

@@ -1,11 +1,8 @@
 //! The parameters of graph nodes, between the protocol's form and the driver's.
 
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
-use outboard_wire::objects::{Array, Context, Event, Function, Graph, GraphExec, Node};
-use outboard_wire::request::Edges;
-use outboard_wire::shapes::{Launch, NodeParams, Place};
-use outboard_wire::{Id, copies};
+use outboard_protocol::calls::objects::{Array, Context, Event, Function, Graph, GraphExec, Node};
+use outboard_protocol::calls::{Edges, Id, Launch, NodeParams, Place, Raw, copies};
 
 use crate::callback::host_node;
 use crate::graph::items;

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use outboard_link::Writer;
-use outboard_wire::frame::{self, PIECE_BYTES};
-use outboard_wire::notice::Notice;
-use outboard_wire::squeeze::Squeezer;
+use outboard_protocol::calls::Notice;
+use outboard_protocol::calls::compression::Compressor;
+use outboard_protocol::calls::frame::{self, PIECE_BYTES};
 
 /// A client that reads nothing for this long may be stopped, and must not keep the dispatcher from giving up the GPU.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_millis(250);
 pub struct Outbox {
     writer: Writer,
     scratch: Vec<u8>,
-    squeezer: Squeezer,
+    squeezer: Compressor,
     over_network: bool,
     /// Frames that found no room in the link. No new work starts while there are any, which bounds them.
     backlog: VecDeque<Vec<u8>>,
@@ -22,7 +22,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(writer: Writer, over_network: bool) -> Outbox {
-        Outbox { writer, scratch: Vec::new(), squeezer: Squeezer::default(), over_network, backlog: VecDeque::new() }
+        Outbox { writer, scratch: Vec::new(), squeezer: Compressor::default(), over_network, backlog: VecDeque::new() }
     }
 
     fn send_frame(&mut self, notice: &Notice, bulk: &[u8]) {

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use outboard_wire::notice::Notice;
+use outboard_protocol::calls::Notice;
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 

@@ -4,8 +4,8 @@ use std::ops::{AddAssign, SubAssign};
 use std::time::Instant;
 
 use outboard_abi::cuda::*;
-use outboard_wire::notice::Notice;
-use outboard_wire::{Id, Set};
+use outboard_base::Set;
+use outboard_protocol::calls::{Id, Notice};
 
 use crate::flag::Flag;
 use crate::staging::Slot;

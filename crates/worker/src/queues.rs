@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 
-use outboard_wire::{Id, Map};
+use outboard_base::Map;
+use outboard_protocol::calls::Id;
 
 /// `Id::NONE` claims nothing.
 #[derive(Clone, Copy, Default)]

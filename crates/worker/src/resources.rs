@@ -2,8 +2,7 @@
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
-use outboard_wire::{Id, Kind};
+use outboard_protocol::calls::{Id, Kind, Raw};
 
 use crate::worker::{Outcome, Worker};
 

@@ -6,12 +6,13 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use outboard_abi::cuda::*;
-use outboard_wire::{Id, Kind, Map};
+use outboard_base::Map;
+use outboard_protocol::calls::{Id, Kind};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::worker::{Outcome, Worker};
-use crate::{Parcel, ParcelKey};
+use crate::{IpcKey, Parcel};
 
 /// The first word counts records. Each record has a word of its own among the rest, as records in different streams
 /// may finish in any order.
@@ -22,7 +23,7 @@ struct SharedEvent {
     words: &'static [AtomicU32; WORDS],
     file: OwnedFd,
     context: Id,
-    exported: Option<ParcelKey>,
+    exported: Option<IpcKey>,
 }
 
 impl SharedEvent {
@@ -56,7 +57,7 @@ fn new_file() -> rustix::io::Result<OwnedFd> {
 
 impl Worker {
     /// With a key, opens another process's.
-    pub fn create_shared_event(&mut self, id: Id, key: Option<ParcelKey>) -> Outcome {
+    pub fn create_shared_event(&mut self, id: Id, key: Option<IpcKey>) -> Outcome {
         if !id.is(Kind::Event) || self.shared_events.contains(id) {
             return Err(CUDA_ERROR_INVALID_HANDLE);
         }
@@ -78,7 +79,7 @@ impl Worker {
         cu!(self.driver, cuMemHostRegister_v2(page, BYTES, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP))
     }
 
-    pub fn export_event(&mut self, id: Id) -> Outcome<ParcelKey> {
+    pub fn export_event(&mut self, id: Id) -> Outcome<IpcKey> {
         let event = self.shared_events.get(id)?;
         if event.exported.is_none() {
             let files = vec![event.file.try_clone().map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?];

@@ -5,13 +5,12 @@ use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use outboard_abi::cuda::*;
-use outboard_wire::request::Export;
-use outboard_wire::{Id, frame};
+use outboard_protocol::calls::{Export, Id, frame};
 use serde::{Deserialize, Serialize};
 
 use crate::memory::{Physical, Piece};
 use crate::worker::{Outcome, Worker};
-use crate::{Parcel, ParcelKey};
+use crate::{IpcKey, Parcel};
 
 const FILE: CUmemAllocationHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 /// The most descriptors that the server takes in one parcel.
@@ -22,7 +21,7 @@ const PARCEL_FILES: usize = 200;
 struct Note {
     lens_bytes: Vec<u64>,
     /// The parcel with the chunks that follow.
-    next: Option<ParcelKey>,
+    next: Option<IpcKey>,
 }
 
 impl Worker {
@@ -56,7 +55,7 @@ impl Worker {
         self.answer(first.ok_or(CUDA_ERROR_INVALID_VALUE)?)
     }
 
-    fn publish(&mut self, pieces: &[Piece], next: Option<ParcelKey>) -> Outcome<ParcelKey> {
+    fn publish(&mut self, pieces: &[Piece], next: Option<IpcKey>) -> Outcome<IpcKey> {
         let mut parcel = Parcel { files: Vec::new(), note: Vec::new() };
         let mut note = Note { lens_bytes: Vec::new(), next };
         for piece in pieces {
@@ -69,7 +68,7 @@ impl Worker {
     }
 
     /// Takes back a parcel, and those that continue it.
-    pub fn withdraw(&mut self, key: ParcelKey) {
+    pub fn withdraw(&mut self, key: IpcKey) {
         let mut next = Some(key);
         while let Some(key) = next {
             self.supervisor.withdraw(key);
@@ -77,11 +76,11 @@ impl Worker {
         }
     }
 
-    pub fn fetch(&mut self, key: ParcelKey) -> Outcome<Parcel> {
+    pub fn fetch(&mut self, key: IpcKey) -> Outcome<Parcel> {
         self.supervisor.fetch(key).ok_or(CUDA_ERROR_NOT_FOUND)
     }
 
-    pub fn import_chunks(&mut self, key: ParcelKey, address: u64, len_bytes: u64) -> Outcome {
+    pub fn import_chunks(&mut self, key: IpcKey, address: u64, len_bytes: u64) -> Outcome {
         let device = self.context(self.current)?.device;
         let mut next = Some(key);
         let mut chunks = VecDeque::new();
@@ -97,7 +96,7 @@ impl Worker {
         })
     }
 
-    pub fn import_memory(&mut self, key: ParcelKey, id: Id) -> Outcome {
+    pub fn import_memory(&mut self, key: IpcKey, id: Id) -> Outcome {
         let parcel = self.fetch(key)?;
         let physical = self.import_file(parcel.files.first(), 0)?;
         let old = self.memory.pieces.insert(Piece::Created(id), physical);

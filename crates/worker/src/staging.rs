@@ -1,8 +1,8 @@
 //! Pinned buffers through which copies pass, so that the driver never has to wait to take or deliver their bytes.
 
 use outboard_abi::cuda::*;
-use outboard_wire::Id;
-use outboard_wire::frame::PIECE_BYTES;
+use outboard_protocol::calls::Id;
+use outboard_protocol::calls::frame::PIECE_BYTES;
 
 use crate::Driver;
 use crate::context::Context;

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_wire::frame::{PIECE_BYTES, Raw};
-use outboard_wire::objects::Event;
-use outboard_wire::{Id, Kind};
+use outboard_protocol::calls::frame::PIECE_BYTES;
+use outboard_protocol::calls::objects::Event;
+use outboard_protocol::calls::{Id, Kind, Raw};
 
 use crate::gate::Window;
 use crate::progress::{Load, Marker, Stretch};

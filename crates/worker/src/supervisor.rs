@@ -2,8 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
-pub use outboard_sched::Status;
-pub use outboard_wire::request::ParcelKey;
+pub use outboard_protocol::calls::IpcKey;
+pub use outboard_protocol::supervisor::Status;
 
 /// The GPUs of one session, in the order in which its client numbers them.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ pub trait Supervisor: Send {
     /// Does not wait for an answer, which comes through [`crate::post_terms`].
     fn report(&mut self, status: &Status);
     /// Keeps a parcel until it is withdrawn or this session ends.
-    fn publish(&mut self, parcel: Parcel) -> Option<ParcelKey>;
-    fn withdraw(&mut self, key: ParcelKey);
-    fn fetch(&mut self, key: ParcelKey) -> Option<Parcel>;
+    fn publish(&mut self, parcel: Parcel) -> Option<IpcKey>;
+    fn withdraw(&mut self, key: IpcKey);
+    fn fetch(&mut self, key: IpcKey) -> Option<Parcel>;
 }

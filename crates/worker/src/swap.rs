@@ -7,9 +7,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_sched::Gate as Position;
-use outboard_wire::Id;
-use outboard_wire::notice::Notice;
+use outboard_protocol::calls::{Id, Notice};
+use outboard_protocol::supervisor::RunState;
 
 use crate::memory::{Physical, Piece};
 use crate::shelter::{Place, Shelter};
@@ -90,7 +89,7 @@ impl Worker {
         if self.swap.is_whole()
             && self.swap.shelter.is_empty()
             && terms.ready_bytes == 0
-            && terms.gate != Position::Evict
+            && terms.run_state != RunState::Evicting
         {
             return false;
         }
@@ -140,9 +139,9 @@ impl Worker {
         // One step of each kind, so that the server hears of every piece at once.
         let finished = self.finish_move(device)?;
         let most_bytes = if self.gate.terms.host_bytes.is_some() { THROUGH_HOST_BYTES } else { UNDER_WAY_BYTES };
-        let started = match self.gate.terms.gate {
+        let started = match self.gate.terms.run_state {
             _ if self.swap.under_way_bytes(device) >= most_bytes => false,
-            Position::Evict => !self.is_using_gpu() && self.start_out(device)?,
+            RunState::Evicting => !self.is_using_gpu() && self.start_out(device)?,
             _ => {
                 self.swap.next_out.clear();
                 self.start_in(device)?

@@ -4,8 +4,7 @@ use std::ffi::c_void;
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
-use outboard_wire::shapes::{MAX_RANK, TensorForm, TensorMap};
+use outboard_protocol::calls::{MAX_RANK, Raw, TensorForm, TensorMap};
 
 use crate::worker::{Outcome, Worker};
 

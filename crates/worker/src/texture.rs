@@ -5,9 +5,7 @@ use std::mem::offset_of;
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::frame::Raw;
-use outboard_wire::request::Texture;
-use outboard_wire::{Id, Kind};
+use outboard_protocol::calls::{Id, Kind, Raw, Texture};
 
 use crate::memory::Piece;
 use crate::worker::{Outcome, Worker};

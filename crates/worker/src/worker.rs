@@ -6,9 +6,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use outboard_abi::cuda::*;
+use outboard_base::Map;
 use outboard_link::Writer;
-use outboard_wire::request::{Request, Route};
-use outboard_wire::{Id, Map, frame};
+use outboard_protocol::calls::{Id, Request, Route, frame};
 use serde::Serialize;
 
 use self::limits::Limits;
@@ -29,7 +29,7 @@ use crate::shared_event::SharedEvents;
 use crate::staging::Slot;
 use crate::stream::Stream;
 use crate::swap::Swap;
-use crate::{Driver, Grant, ParcelKey, Supervisor};
+use crate::{Driver, Grant, IpcKey, Supervisor};
 
 pub type Outcome<T = ()> = Result<T, CUresult>;
 
@@ -67,7 +67,7 @@ pub struct Worker {
     pub host_nodes: HostNodes,
     pub shared_events: SharedEvents,
     /// For an export that takes several parcels, the one that follows each.
-    pub next_parcels: Map<ParcelKey, ParcelKey>,
+    pub next_parcels: Map<IpcKey, IpcKey>,
     /// The answer to the call being made.
     pub answer: Vec<u8>,
 }

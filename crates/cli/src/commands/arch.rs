@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use outboard_jobs::arch::{self, Arch, Archs};
-use outboard_wire::control::ListGpus;
+use outboard_protocol::control::ListGpus;
 
 use crate::output;
 use crate::target::{Target, ask_all};

@@ -69,7 +69,7 @@ pub fn run(_: Args) -> Result<ExitCode> {
     figures.launch_seconds = median(burst)? / f64::from(LAUNCHES);
 
     // Noise, so that neither compression nor the server's cache can help.
-    let mut state = u64::from_ne_bytes(outboard_pool::random()?) | 1;
+    let mut state = u64::from_ne_bytes(outboard_base::random()?) | 1;
     let mut noise = move || {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
         state ^ state >> 32

@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use outboard_base::files;
+use outboard_base::files::Durability;
 use outboard_kube::cdi::{self, KIND, NumberedGpu};
 use outboard_kube::edits::{self, Edits, Way};
 use outboard_link::{Address, Fingerprint, Token};
-use outboard_pool::{files, program_token, servers};
+use outboard_pool::{program_token, servers};
+use outboard_protocol::control::{GpuList, ListGpus};
 use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::{self, Tenant};
-use outboard_wire::control::{GpuList, ListGpus};
 
 use crate::target::{Target, ask_all};
 use crate::{libraries, output};
@@ -103,7 +105,7 @@ fn gpu_folder_name(server: &Address, gpu: u32) -> String {
 
 fn publish(path: &Path, text: &str) -> std::io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    files::replace(path, text.as_bytes(), 0o644, true)?;
+    files::replace(path, text.as_bytes(), 0o644, Durability::Synced)?;
     fs::set_permissions(path, Permissions::from_mode(0o644))
 }
 

@@ -3,9 +3,9 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use outboard_base::text::printable;
 use outboard_link::Address;
-use outboard_pool::logging::printable;
-use outboard_wire::history::{GetSite, Site};
+use outboard_protocol::control::history::{GetSite, Site};
 use serde_json::json;
 
 use crate::output;

@@ -3,9 +3,9 @@
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
+use outboard_base::units::show_bytes;
 use outboard_pool::choose::Wanted;
 use outboard_pool::stats;
-use outboard_pool::units::show_bytes;
 
 use super::serve::Gpus;
 use crate::background::{PrivateServer, temporary_folder, this_program};

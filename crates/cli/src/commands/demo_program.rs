@@ -109,5 +109,5 @@ fn compute(driver: &Driver, points: &mut [Point]) -> Result<String> {
         call!(cuMemcpyDtoH_v2(points.as_mut_ptr().cast(), memory, len_bytes));
         call!(cuMemFree_v2(memory));
     }
-    Ok(outboard_pool::logging::printable(&CStr::from_bytes_until_nul(&name)?.to_string_lossy()))
+    Ok(outboard_base::text::printable(&CStr::from_bytes_until_nul(&name)?.to_string_lossy()))
 }

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use log::LevelFilter;
+use outboard_base::units::Size;
 use outboard_kube::plugin::{self, Discovery, Policy, Settings};
 use outboard_link::{Address, Fingerprint};
 use outboard_pool::servers;
-use outboard_pool::units::Size;
 use outboard_server::DEFAULT_PORT;
 use outboard_server::tokens::MAX_WEIGHT;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -91,7 +91,7 @@ fn without_aliases(mut servers: Vec<Address>) -> Vec<Address> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { node, shares, offer, default_memory, max_weight, server, dir, kubelet_dir, pods } = args;
     let ServerPods { selector, port, token_file, fingerprint, state_dir } = pods;
-    outboard_pool::logging::init_with("plugin", LevelFilter::Info, None);
+    outboard_base::logging::init_with("plugin", LevelFilter::Info, None);
     let servers = servers::parse_list(&server.join(","), "--server")?;
     for server in &servers {
         ensure!(

@@ -4,13 +4,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use outboard_base::text::printable;
+use outboard_base::threads::at_once;
+use outboard_base::units::show_seconds;
 use outboard_link::{Address, DialFailure};
 use outboard_pool::choose::Wanted;
-use outboard_pool::logging::printable;
-use outboard_pool::units::show_seconds;
-use outboard_pool::{Connection, ControlError, at_once};
+use outboard_pool::{Connection, ControlError};
+use outboard_protocol::control::{ListGpus, Reason, Version};
 use outboard_server::tokens::now_seconds;
-use outboard_wire::control::{ListGpus, Reason, Versions};
 use outboard_worker::{Driver, LoadError};
 use serde_json::json;
 
@@ -149,7 +150,7 @@ fn examine(address: &Address) -> Vec<Finding> {
     findings.push((
         Verdict::Ok,
         "versions",
-        format!("the server is {}, and this is {}", welcome.versions, Versions::ours()),
+        format!("the server is {}, and this is {}", welcome.version, Version::ours()),
     ));
     let who = format!("you are {}{}", welcome.tenant, if welcome.operator { ", an operator" } else { "" });
     findings.push(match welcome.expires.map(|expiry| expiry.saturating_sub(now_seconds())) {

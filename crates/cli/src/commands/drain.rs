@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use outboard_pool::Connection;
-use outboard_wire::control::{Drain, ListGpus, ListSessions};
+use outboard_protocol::control::{Drain, ListGpus, ListSessions};
 
 use crate::output;
 use crate::target::Target;

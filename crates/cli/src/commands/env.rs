@@ -3,9 +3,9 @@
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
+use outboard_base::text::shell_quoted;
 use outboard_pool::choose::visible::Numbers;
 use outboard_pool::servers;
-use outboard_pool::text::shell_quoted;
 
 use super::run::Wish;
 use crate::output;

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use outboard_abi::cuda::*;
 use outboard_abi::nvml::NVML_SUCCESS;
+use outboard_base::units::{show_bytes, show_uuid};
 use outboard_link::Address;
-use outboard_pool::units::{show_bytes, show_uuid};
 use outboard_pool::{Connection, ControlError};
-use outboard_wire::control::{Gpu, GpuList, ListGpus};
-use outboard_wire::nvml::{Read, Reading};
+use outboard_protocol::control::nvml::{Read, Reading};
+use outboard_protocol::control::{Gpu, GpuList, ListGpus};
 use serde::Serialize;
 
 use crate::output;

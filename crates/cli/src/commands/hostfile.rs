@@ -8,8 +8,9 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail};
 use clap::ArgGroup;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
+use outboard_base::files;
+use outboard_base::files::Durability;
 use outboard_jobs::hosts::{self, docker, pods};
-use outboard_pool::files;
 use serde_json::json;
 
 use crate::output;
@@ -91,9 +92,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn save(path: &Path, text: &str) -> io::Result<()> {
     match fs::metadata(path) {
         Ok(old) if old.is_file() => {
-            files::replace(&fs::canonicalize(path)?, text.as_bytes(), old.mode() & 0o777, false)
+            files::replace(&fs::canonicalize(path)?, text.as_bytes(), old.mode() & 0o777, Durability::Unsynced)
         }
         Ok(_) => fs::write(path, text),
-        Err(_) => files::replace(path, text.as_bytes(), 0o666, false),
+        Err(_) => files::replace(path, text.as_bytes(), 0o666, Durability::Unsynced),
     }
 }

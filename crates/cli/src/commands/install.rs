@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_pool::text::shell_quoted;
+use outboard_base::text::shell_quoted;
 use serde::{Deserialize, Serialize};
 
 use crate::finding::{self, JAX_PLUGIN, JAX_PLUGIN_PATH, alias};

@@ -7,10 +7,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use outboard_base::text::without_tokens;
+use outboard_base::units::show_seconds;
 use outboard_jobs::report::quoted;
 use outboard_jobs::store::{self, Counts, Job, State, Store, Task};
-use outboard_pool::logging::without_tokens;
-use outboard_pool::units::show_seconds;
 use serde_json::{Value, json};
 
 use crate::output;

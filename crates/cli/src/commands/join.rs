@@ -6,12 +6,13 @@ use std::io::{BufRead, IsTerminal, Read};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use outboard_base::stored;
+use outboard_base::text::{self, printable};
+use outboard_base::units::show_bytes;
 use outboard_link::Address;
+use outboard_pool::Connection;
 use outboard_pool::servers::{self, Entry, PoolError, Saved};
-use outboard_pool::text::{self, printable};
-use outboard_pool::units::show_bytes;
-use outboard_pool::{Connection, stored};
-use outboard_wire::control::ListGpus;
+use outboard_protocol::control::ListGpus;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::target::greet;

@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use outboard_pool::logging::without_tokens;
-use outboard_wire::control::{Kill, Reason};
+use outboard_base::text::without_tokens;
+use outboard_protocol::control::{Kill, Reason};
 
 use crate::output;
 use crate::target::{Target, ask_all};

@@ -4,10 +4,11 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use outboard_base::stored;
 use outboard_link::Address;
+use outboard_pool::ControlError;
 use outboard_pool::servers::{self, Entry, PoolError, Saved};
-use outboard_pool::{ControlError, stored};
-use outboard_wire::control::{ListSessions, Reason};
+use outboard_protocol::control::{ListSessions, Reason};
 
 use crate::target::greet;
 use crate::{output, ssh};
@@ -53,7 +54,7 @@ pub fn run(Args { server }: Args) -> Result<ExitCode> {
     let Some(token) = ssh_token else { return Ok(ExitCode::SUCCESS) };
     let (name, machine) = (&token.name, &token.login.destination);
     match ssh::revoke(token) {
-        Ok(()) => output::line(outboard_pool::text::printable(&format!("Revoked the token of {name}")))?,
+        Ok(()) => output::line(outboard_base::text::printable(&format!("Revoked the token of {name}")))?,
         Err(error) => output::note(format!(
             "cannot revoke the token of {name} ({error:#}); if {machine} still exists, use `outboard token revoke` there"
         )),

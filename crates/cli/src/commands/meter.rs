@@ -1,5 +1,5 @@
 //! The process in which a server calls NVIDIA's NVML for its clients. It makes only the calls that
-//! [`outboard_wire::nvml`] lists, and gives them only its own buffers.
+//! [`outboard_protocol::control::nvml`] lists, and gives them only its own buffers.
 
 use std::ffi::{CStr, CString, c_char};
 use std::os::fd::AsFd;
@@ -8,9 +8,11 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use libloading::Library;
 use outboard_abi::nvml::*;
-use outboard_pool::units::show_uuid;
-use outboard_server::channel::{Channel, Question};
-use outboard_wire::nvml::{DriverVersions, FIELDS, Getter, MAX_ITEMS, Param, Read, Reading, TEXT_BYTES, versioned_len};
+use outboard_base::units::show_uuid;
+use outboard_protocol::control::nvml::{
+    DriverVersions, FIELDS, Getter, MAX_ITEMS, Param, Read, Reading, TEXT_BYTES, versioned_len,
+};
+use outboard_protocol::supervisor::{Channel, NvmlQuestion};
 
 #[derive(clap::Args)]
 pub struct Args {}
@@ -28,11 +30,11 @@ pub fn run(_: Args) -> Result<ExitCode> {
     channel.tell(&nvml.as_ref().and_then(Nvml::versions))?;
     while let Ok((question, _)) = channel.receive() {
         match question {
-            Question::Read(read) => {
+            NvmlQuestion::Read(read) => {
                 let reading = nvml.as_ref().map_or(Err(NVML_ERROR_NOT_SUPPORTED), |nvml| nvml.read(&read));
                 channel.tell(&reading.unwrap_or_else(Reading::failed))?;
             }
-            Question::Holders(gpu) => channel.tell(&nvml.as_ref().and_then(|nvml| nvml.holders(gpu)))?,
+            NvmlQuestion::Holders(gpu) => channel.tell(&nvml.as_ref().and_then(|nvml| nvml.holders(gpu)))?,
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use outboard_pool::units::{show_bytes, show_seconds};
-use outboard_wire::control::{ListSessions, SessionInfo};
+use outboard_base::units::{show_bytes, show_seconds};
+use outboard_protocol::control::{ListSessions, SessionInfo};
 use serde::Serialize;
 
 use crate::output;

@@ -7,12 +7,12 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use outboard_base::units::{Size, parse_duration};
 use outboard_link::Address;
 use outboard_pool::choose::visible::{self, Numbers, Visible};
 use outboard_pool::choose::{self, Count, Wanted, spread};
 use outboard_pool::job::{Job, Rank};
 use outboard_pool::stats;
-use outboard_pool::units::{Size, parse_duration};
 
 use super::serve::Gpus;
 use crate::background::{PrivateServer, temporary_folder};

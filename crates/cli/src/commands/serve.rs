@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use log::LevelFilter;
-use outboard_pool::units::{Size, parse_duration, show_bytes};
-use outboard_server::channel::{Layers, Sandbox, Setup};
+use outboard_base::units::{Size, parse_duration, show_bytes};
+use outboard_protocol::supervisor::{Layers, Sandbox, Setup};
 use outboard_server::state_dir::StateDir;
 use outboard_server::{Audience, Config, DEFAULT_PORT, Limits, Server};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -106,13 +106,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if role.is_some() {
         background::stand_apart();
     }
-    outboard_pool::logging::init_with("server", if private { LevelFilter::Warn } else { LevelFilter::Info }, None);
+    outboard_base::logging::init_with("server", if private { LevelFilter::Warn } else { LevelFilter::Info }, None);
     if role == Some(Role::Detached) {
-        outboard_pool::logging::stamp_every_line();
+        outboard_base::logging::stamp_every_line();
     }
-    outboard_pool::logging::queue_lines().context("cannot start the log")?;
+    outboard_base::logging::queue_lines().context("cannot start the log")?;
     // The usual hook writes to standard error, and could block while its thread holds the server's lock.
-    std::panic::set_hook(Box::new(outboard_pool::logging::log_panic));
+    std::panic::set_hook(Box::new(outboard_base::logging::log_panic));
     let outcome = serve(args, &state_dir);
     log::logger().flush();
     outcome
@@ -152,7 +152,7 @@ fn serve(args: Args, state_dir: &StateDir) -> Result<ExitCode> {
 fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
     let jit_cache = args.jit_cache.map(std::path::absolute).transpose()?;
     if let Some(folder) = &jit_cache {
-        outboard_pool::files::create_private_dir(folder)
+        outboard_base::files::create_private_dir(folder)
             .with_context(|| format!("cannot make {}", folder.display()))?;
     }
     // A private server's only client has all of its user's rights already.

@@ -4,10 +4,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use outboard_base::threads::at_once;
 use outboard_link::Address;
 use outboard_pool::servers::Saved;
-use outboard_pool::{Connection, ControlError, at_once};
-use outboard_wire::control::ListGpus;
+use outboard_pool::{Connection, ControlError};
+use outboard_protocol::control::ListGpus;
 use serde::Serialize;
 
 use crate::output;
@@ -48,7 +49,7 @@ fn ask(address: &Address) -> Result<Row, ControlError> {
     let welcome = connection.welcome().cloned().unwrap_or_default();
     Ok(Row {
         state: if list.draining { "draining" } else { "up" },
-        release: Some(welcome.versions.release),
+        release: Some(welcome.version.release),
         tenant: Some(welcome.tenant),
         operator: Some(welcome.operator),
         gpus: Some(list.gpus.len()),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use outboard_pool::Connection;
-use outboard_wire::control::{Ping, Stop};
+use outboard_protocol::control::{Ping, Stop};
 
 use crate::output;
 use crate::target::Target;

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use outboard_base::text;
+use outboard_base::units::show_seconds;
 use outboard_link::{Address, Endpoint, Token};
-use outboard_pool::text;
-use outboard_pool::units::show_seconds;
 use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::{self, Entry, Scope, Tenant, TokenError, now_seconds};
 use outboard_server::{DEFAULT_PORT, caches};

@@ -5,11 +5,11 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use outboard_base::text::printable;
+use outboard_base::units::{parse_duration, show_bytes, show_seconds};
 use outboard_link::Address;
-use outboard_pool::logging::printable;
-use outboard_pool::units::{parse_duration, show_bytes, show_seconds};
-use outboard_wire::control::{Gpu, GpuList, ListGpus, ListSessions, Reason, SessionInfo};
-use outboard_wire::history::{GetTimeline, Timeline};
+use outboard_protocol::control::history::{GetTimeline, Timeline};
+use outboard_protocol::control::{Gpu, GpuList, ListGpus, ListSessions, SessionInfo};
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 
@@ -52,10 +52,7 @@ struct Seen {
 fn look(servers: &[Address]) -> Answers<Seen> {
     ask_all(servers.to_vec(), |server| {
         let (gpus, sessions) = (server.ask(&ListGpus {})?, server.ask(&ListSessions {})?.sessions);
-        let timeline = match server.ask(&GetTimeline { seconds: TURN_SECONDS }) {
-            Err(error) if error.reason() == Some(Reason::Unsupported) => Timeline::default(),
-            timeline => timeline?,
-        };
+        let timeline = server.ask(&GetTimeline { seconds: TURN_SECONDS })?;
         Ok(Seen { gpus, sessions, timeline })
     })
 }
@@ -184,7 +181,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 #[cfg(test)]
 mod tests {
-    use outboard_wire::history::Span;
+    use outboard_protocol::control::history::Span;
 
     use super::*;
 

@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use outboard_pool::logging::printable;
-use outboard_pool::units::show_bytes;
+use outboard_base::text::printable;
+use outboard_base::units::show_bytes;
 use outboard_pool::{Connection, ControlError};
-use outboard_wire::history::{GetUsage, GetUsagePage, PageStart, UsageReport, UsageRow};
+use outboard_protocol::control::history::{GetUsage, GetUsagePage, PageStart, UsageReport, UsageRow};
 use serde::Serialize;
 
 use crate::output;

@@ -6,7 +6,8 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::{env, fs, io};
 
-use outboard_pool::files;
+use outboard_base::files;
+use outboard_base::files::Durability;
 
 use crate::libraries::is_ours;
 
@@ -31,7 +32,7 @@ pub fn write_if_changed(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> 
         return Ok(());
     }
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    files::replace(path, bytes, mode, false)
+    files::replace(path, bytes, mode, Durability::Unsynced)
 }
 
 /// The variables that make a program find the libraries in `folder`. What they held before stays in them.

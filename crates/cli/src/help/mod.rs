@@ -8,7 +8,7 @@ mod tests;
 use std::sync::LazyLock;
 
 use clap::{Command, CommandFactory};
-use outboard_wire::control::Versions;
+use outboard_protocol::control::Version;
 
 /// A `[command]` line opens each command's examples. The tests run them, or at least parse them.
 const EXAMPLES: &str = include_str!("examples.txt");
@@ -19,8 +19,7 @@ type Status = (&'static str, &'static str);
 /// The whole command line, ready to parse.
 pub fn command_line() -> Command {
     static VERSION: LazyLock<String> = LazyLock::new(|| {
-        let Versions { release, oldest, newest } = Versions::ours();
-        let protocol = if oldest == newest { newest.to_string() } else { format!("{oldest} to {newest}") };
+        let Version { release, protocol } = Version::ours();
         format!("{release} (protocol {protocol}, link {})", outboard_link::LINK_VERSION)
     });
     with_endings(crate::Cli::command().version(VERSION.as_str()), "outboard")

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_pool::folders;
+use outboard_base::folders;
+use outboard_base::stored::{self, Stored};
+use outboard_base::text::shell_quoted;
+use outboard_base::units::hex;
 use outboard_pool::servers::{Login, SshToken};
-use outboard_pool::stored::{self, Stored};
-use outboard_pool::text::shell_quoted;
-use outboard_pool::units::hex;
 use serde::{Deserialize, Serialize};
 
 use super::script_command;
@@ -33,7 +33,7 @@ fn token_name() -> Result<String> {
             let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
             let host = host.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
             // Machines that have the same name must not replace each other's tokens.
-            file.token_name = format!("{NAME_PREFIX}{host}-{}", hex(&outboard_pool::random::<3>()?));
+            file.token_name = format!("{NAME_PREFIX}{host}-{}", hex(&outboard_base::random::<3>()?));
         }
         Ok(file.token_name.clone())
     })

@@ -9,9 +9,9 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use outboard_base::{files, folders};
 use outboard_link::{Address, Endpoint};
 use outboard_pool::servers::{self, Login, Saved, Tunnel};
-use outboard_pool::{files, folders};
 
 use super::{command, login_command};
 

@@ -4,8 +4,8 @@ use std::ffi::CStr;
 
 use anyhow::{Result, anyhow, ensure};
 use outboard_abi::cuda::*;
-use outboard_server::channel::Inventory;
-use outboard_wire::control::Card;
+use outboard_protocol::control::Card;
+use outboard_protocol::supervisor::Inventory;
 use outboard_worker::Driver;
 
 /// Beyond the last one in our headers, as a newer driver has more.
@@ -39,7 +39,7 @@ pub fn take(driver: &'static Driver, simulated: bool, measure: bool) -> Result<I
     let cards = devices.iter().map(|&device| describe(driver, device, simulated)).collect::<Result<_>>()?;
     let measured = if measure { &devices[..] } else { &[] };
     let free_bytes =
-        outboard_pool::at_once(measured, |&device| free_bytes(driver, device).map_err(|it| it.to_string()));
+        outboard_base::threads::at_once(measured, |&device| free_bytes(driver, device).map_err(|it| it.to_string()));
     Ok(Inventory { cuda_version, cards, free_bytes, confinement: None, trial_failure: None })
 }
 

@@ -10,12 +10,13 @@ use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail};
-pub use inventory::check;
-use jit_cache::JitCache;
 use outboard_link::{Acceptor, Link};
 use outboard_pool::{job, servers, stats};
-use outboard_server::channel::{Channel, Inventory, Notice, Order, Setup, Simulation, Started};
+use outboard_protocol::supervisor::{Assignment, Channel, Inventory, Order, Setup, Simulation, Started, WorkerMessage};
 use outboard_worker::{Driver, Grant, GrantedDevice};
+
+pub use inventory::check;
+use jit_cache::JitCache;
 
 /// The command that a server starts a worker with.
 pub fn command(setup: &Setup) -> Command {
@@ -38,9 +39,9 @@ pub fn main() -> ! {
     let _ = rustix::thread::set_name(c"outboard-worker");
     // A session takes over descriptors 1 and 2, to pass on what kernels print.
     let log = std::io::stderr().as_fd().try_clone_to_owned().ok().map(Into::into);
-    outboard_pool::logging::init_with("worker", log::LevelFilter::Warn, log);
+    outboard_base::logging::init_with("worker", log::LevelFilter::Warn, log);
     std::panic::set_hook(Box::new(|panic| {
-        outboard_pool::logging::log_panic(panic);
+        outboard_base::logging::log_panic(panic);
         // Without this thread, the client could wait for ever.
         exit(101)
     }));
@@ -71,11 +72,11 @@ fn live() -> Result<()> {
         return Ok(());
     };
     let Ok((order, mut files)) = orders.receive() else { return Ok(()) };
-    let tenants_folder = files.pop_if(|_| matches!(order, Order::Start { jit_cache: true, .. }));
+    let tenants_folder = files.pop_if(|_| matches!(order, Order::Start { has_jit_cache: true, .. }));
     jit_cache.map_or(Ok(()), |cache| cache.turn_to(tenants_folder))?;
 
     let error = serve(driver, order, files, orders, notices.clone()).err().map(|error| format!("{error:#}"));
-    let _ = notices.tell(&Notice::Leaving { error });
+    let _ = notices.tell(&WorkerMessage::Leaving { error });
     Ok(())
 }
 
@@ -89,9 +90,12 @@ fn start(setup: &Setup, counts: Option<OwnedFd>, server: rustix::process::Pid) -
     // After the sandbox, as a change of user undoes it.
     crate::supervise::die_with(server)?;
     let simulated = setup.simulation.is_some();
-    let inventory = inventory::take(driver, simulated, setup.probe && !simulated)?;
-    let trial_failure = setup.trial.then(|| trial::exercise(driver).err()).flatten().map(|error| error.to_string());
-    if !setup.probe && !setup.trial && outboard_server::channel::spare_holds_context(&inventory.cards) {
+    let inventory = inventory::take(driver, simulated, setup.assignment == Assignment::Probe && !simulated)?;
+    let trial_failure = (setup.assignment == Assignment::Trial)
+        .then(|| trial::exercise(driver).err())
+        .flatten()
+        .map(|error| error.to_string());
+    if setup.assignment == Assignment::Session && outboard_protocol::supervisor::spare_holds_context(&inventory.cards) {
         // SAFETY: the pointer is to a temporary of the type that the call writes. If it fails, the session tries again.
         unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut std::ptr::null_mut(), 0) };
     }
@@ -126,14 +130,14 @@ fn serve(
     .context("cannot make the link")?;
     if let Some(acceptor) = &acceptor {
         let server = notices.clone();
-        acceptor.observe(move |contact| _ = server.tell(&Notice::Contact(contact)));
+        acceptor.observe(move |contact| _ = server.tell(&WorkerMessage::Contact(contact)));
     }
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
     // The dispatcher sees that its client has gone only after all the calls that it left.
     let (bell, server) = (link.bell.clone(), notices.clone());
     std::thread::Builder::new().name("watchdog".into()).spawn(move || {
         bell.await_end();
-        server.tell(&Notice::Finishing)
+        server.tell(&WorkerMessage::Finishing)
     })?;
     let devices = devices.iter().map(|it| GrantedDevice {
         ordinal: it.ordinal,
@@ -152,7 +156,7 @@ fn obey(orders: &Channel, acceptor: Option<Acceptor>) {
                 log::debug!("took a connection as descriptor {}", socket.as_raw_fd());
                 acceptor.accept(socket);
             }),
-            (Order::Terms(terms), _) => outboard_worker::post_terms(terms),
+            (Order::Directive(terms), _) => outboard_worker::post_terms(terms),
             (Order::Spill, _) => files.into_iter().for_each(|file| outboard_worker::post_spill_file(file.into())),
             _ => log::warn!("a worker was given an order that does not apply to it"),
         }

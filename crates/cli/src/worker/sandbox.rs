@@ -10,8 +10,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use outboard_protocol::supervisor::{Confinement, Landlock, Sandbox};
 use outboard_server::WORKER_USER;
-use outboard_server::channel::{Confinement, Landlock, Sandbox};
 use outboard_server::state_dir::StateDir;
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
@@ -101,7 +101,7 @@ mod tests {
             jit_cache,
             spare_jit_cache,
             required: true,
-            layers: outboard_server::channel::Layers::ALL,
+            layers: outboard_protocol::supervisor::Layers::ALL,
         };
         let inside = thread::spawn(move || {
             let enforced = enter(&sandbox).unwrap();

@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
-use outboard_server::channel::{Channel, Notice, Status, Terms};
-use outboard_worker::{Parcel, ParcelKey, Supervisor};
+use outboard_protocol::supervisor::{Channel, Status, WithDirective, WorkerMessage};
+use outboard_worker::{IpcKey, Parcel, Supervisor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -29,65 +29,65 @@ impl Server {
         self.send(message, &[])
     }
 
-    fn ask<T: DeserializeOwned + Default>(&mut self, notice: Notice, files: &[OwnedFd]) -> (T, Vec<OwnedFd>) {
+    fn ask<T: DeserializeOwned + Default>(&mut self, notice: WorkerMessage, files: &[OwnedFd]) -> (T, Vec<OwnedFd>) {
         self.send(&notice, files).ok().and_then(|()| self.channel.receive().ok()).unwrap_or_default()
     }
 
     /// The allowance comes with the answer, so that a program which fits never waits for it.
-    fn ask_with_terms<T: DeserializeOwned + Default>(&mut self, notice: Notice) -> T {
-        let ((answer, terms), _) = self.ask::<(T, Option<Terms>)>(notice, &[]);
-        terms.into_iter().for_each(outboard_worker::post_terms);
+    fn ask_with_terms<T: DeserializeOwned + Default>(&mut self, notice: WorkerMessage) -> T {
+        let (WithDirective { answer, directive }, _) = self.ask(notice, &[]);
+        directive.into_iter().for_each(outboard_worker::post_terms);
         answer
     }
 }
 
 impl Supervisor for Server {
     fn request_memory(&mut self, device: usize, need_bytes: u64, want_bytes: u64) -> u64 {
-        self.ask_with_terms(Notice::RequestMemory { device, need_bytes, want_bytes })
+        self.ask_with_terms(WorkerMessage::RequestMemory { device, need_bytes, want_bytes })
     }
 
     fn return_memory(&mut self, device: usize, bytes: u64) {
-        let _ = self.tell(&Notice::ReturnMemory { device, bytes });
+        let _ = self.tell(&WorkerMessage::ReturnMemory { device, bytes });
     }
 
     fn available_memory(&mut self, device: usize) -> u64 {
-        self.ask(Notice::AvailableMemory { device }, &[]).0
+        self.ask(WorkerMessage::AvailableMemory { device }, &[]).0
     }
 
     fn evictable_memory(&mut self, device: usize) -> u64 {
-        self.ask(Notice::EvictableMemory { device }, &[]).0
+        self.ask(WorkerMessage::EvictableMemory { device }, &[]).0
     }
 
     fn fix_memory(&mut self, device: usize, bytes: u64) -> bool {
-        self.ask_with_terms(Notice::FixMemory { device, bytes })
+        self.ask_with_terms(WorkerMessage::FixMemory { device, bytes })
     }
 
     fn declare_overhead(&mut self, device: usize, bytes: u64) -> bool {
-        self.ask(Notice::Overhead { device, bytes }, &[]).0
+        self.ask(WorkerMessage::Overhead { device, bytes }, &[]).0
     }
 
     fn may_driver_grow(&mut self) -> bool {
-        self.ask(Notice::MayDriverGrow, &[]).0
+        self.ask(WorkerMessage::MayDriverGrow, &[]).0
     }
 
     fn hold_host_memory(&mut self, bytes: u64) -> Result<(), String> {
-        self.ask::<Option<_>>(Notice::HostMemory { bytes }, &[]).0.unwrap_or(Err("the server has gone".into()))
+        self.ask::<Option<_>>(WorkerMessage::HostMemory { bytes }, &[]).0.unwrap_or(Err("the server has gone".into()))
     }
 
     fn report(&mut self, status: &Status) {
-        let _ = self.tell(&Notice::Status(status.clone()));
+        let _ = self.tell(&WorkerMessage::Status(status.clone()));
     }
 
-    fn publish(&mut self, parcel: Parcel) -> Option<ParcelKey> {
-        self.ask(Notice::Publish { note: parcel.note }, &parcel.files).0
+    fn publish(&mut self, parcel: Parcel) -> Option<IpcKey> {
+        self.ask(WorkerMessage::Publish { note: parcel.note }, &parcel.files).0
     }
 
-    fn withdraw(&mut self, key: ParcelKey) {
-        let _ = self.tell(&Notice::Withdraw { key });
+    fn withdraw(&mut self, key: IpcKey) {
+        let _ = self.tell(&WorkerMessage::Withdraw { key });
     }
 
-    fn fetch(&mut self, key: ParcelKey) -> Option<Parcel> {
-        let (note, files) = self.ask::<Option<Vec<u8>>>(Notice::Fetch { key }, &[]);
+    fn fetch(&mut self, key: IpcKey) -> Option<Parcel> {
+        let (note, files) = self.ask::<Option<Vec<u8>>>(WorkerMessage::Fetch { key }, &[]);
         Some(Parcel { files, note: note? })
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 use std::time::Instant;
 
 use outboard_link::Control;
-use outboard_wire::control::{self, Answer, Hello, Reason, Refusal, Versions, Welcome};
+use outboard_protocol::control::{self, Answer, Hello, Reason, Refusal, Version, Welcome};
 use serde_json::{Value, json};
 
 use crate::world::*;
@@ -34,7 +34,7 @@ fn a_bad_address_gets_one_line_with_cause_and_remedy_and_no_token() {
         (good.replace("outboard:", "http:"), None, ["must look like", "outboard://", "unix:PATH"]),
     ];
     world.outboard("lib lib").ok();
-    outboard_pool::at_once(&cases, |(address, step, parts)| {
+    outboard_base::threads::at_once(&cases, |(address, step, parts)| {
         let program = world.bare(address, "check").end();
         assert!(program.out.starts_with("error ") && program.status.code() == Some(1), "{}", program.out);
         for line in [
@@ -99,7 +99,7 @@ impl Raw {
 
     pub fn greeted(address: &str) -> Raw {
         let (mut raw, token) = (Raw::dial(address), address.starts_with("outboard:").then(|| token_of(address)));
-        raw.exchange(&json!({ "versions": Versions::ours(), "token": token })).unwrap();
+        raw.exchange(&json!({ "versions": Version::ours(), "token": token })).unwrap();
         raw
     }
 
@@ -123,7 +123,7 @@ impl Raw {
 fn a_protocol_mismatch_names_both_versions_on_either_side() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
-    let future = Versions { release: "9.9.9".into(), oldest: 8, newest: 9 };
+    let future = Version { release: "9.9.9".into(), protocol: 9 };
     let both = ["9.9.9", env!("CARGO_PKG_VERSION")];
     let refusal = Raw::dial(&server.unix).exchange(&json!({ "versions": future })).unwrap_err();
     assert_has(&refusal.message, &[both[0], both[1], "upgrade the server"]);
@@ -135,7 +135,7 @@ fn a_protocol_mismatch_names_both_versions_on_either_side() {
             socket.read_exact(&mut [0; outboard_link::PREAMBLE_BYTES]).unwrap();
             control::read::<Hello>(&mut socket, control::MAX_HELLO_BYTES).unwrap();
             let mut bytes = Vec::new();
-            control::encode(&Answer::Ok(Welcome { versions: future.clone(), ..Welcome::default() }), &mut bytes);
+            control::encode(&Answer::Ok(Welcome { version: future.clone(), ..Welcome::default() }), &mut bytes);
             socket.write_all(&bytes).unwrap();
         }
     });
@@ -148,7 +148,8 @@ fn a_newer_clients_fields_are_ignored_and_its_requests_refused_by_name() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
     let mut raw = Raw::dial(&server.unix);
-    raw.exchange(&json!({ "versions": { "release": "2.0.0", "oldest": 1, "newest": 9 }, "wish": [] })).unwrap();
+    let newer = Version { release: "2.0.0".into(), ..Version::ours() };
+    raw.exchange(&json!({ "versions": newer, "wish": [] })).unwrap();
     let Refusal { reason, message } = raw.exchange(&json!({ "ask": "migrate", "with": {} })).unwrap_err();
     assert_eq!(reason, Reason::Unsupported);
     assert_has(&message, &["\"migrate\"", "2.0.0", env!("CARGO_PKG_VERSION")]);

@@ -34,7 +34,7 @@ fn after_a_thousand_clients_the_server_is_as_it_began() {
     world.outboard("lib lib").ok();
     // Each lane has one link, and kills every third client.
     let come_and_go = |each: usize| {
-        outboard_pool::at_once(&[0, 1, 0, 1], |&link| {
+        outboard_base::threads::at_once(&[0, 1, 0, 1], |&link| {
             for number in 0..each {
                 let mut client = world.bare(&addresses[link], "").env("OUTBOARD_KEEP", "5s").start();
                 assert_eq!([client.line(), client.ask("hold=8"), client.ask("check")], ["ok"; 3]);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use outboard_wire::control::Open;
+use outboard_protocol::control::Open;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::bad_input::Raw;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use outboard_wire::control::Reason;
+use outboard_protocol::control::Reason;
 use serde_json::{Value, json};
 
 use crate::bad_input::Raw;

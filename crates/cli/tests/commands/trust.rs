@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
-use outboard_wire::control::{Reason, Versions};
+use outboard_protocol::control::{Reason, Version};
 use serde_json::json;
 
 use crate::bad_input::Raw;
@@ -203,7 +203,7 @@ fn a_tenant_sees_and_ends_only_its_own_and_an_operator_everything() {
 fn only_the_servers_own_user_needs_no_token() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
-    let refusal = Raw::dial(&server.token("ada")).exchange(&json!({ "versions": Versions::ours() })).unwrap_err();
+    let refusal = Raw::dial(&server.token("ada")).exchange(&json!({ "versions": Version::ours() })).unwrap_err();
     assert_eq!(refusal.reason, Reason::Token);
     if !rustix::process::geteuid().is_root() {
         return eprintln!("skipped in part: only root can be another user");

@@ -149,7 +149,7 @@ fn the_timeline_shows_tenants_taking_turns_and_only_work_counts_as_gpu_time() {
         for client in &mut clients {
             (0..20).for_each(|_| assert_eq!(client.ask("check"), "ok"));
         }
-        let spans = operator.ask(&outboard_wire::history::GetTimeline { seconds: 900 }).unwrap().spans;
+        let spans = operator.ask(&outboard_protocol::control::history::GetTimeline { seconds: 900 }).unwrap().spans;
         let was = |tenant, state| spans.iter().any(|span| span.tenant == tenant && span.state == state);
         ["ada", "ben"].iter().all(|&tenant| was(tenant, "running") && was(tenant, "swapped"))
     });

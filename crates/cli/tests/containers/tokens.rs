@@ -4,8 +4,8 @@ use std::fs;
 
 use outboard_link::{Address, Fingerprint};
 use outboard_pool::{Connection, ControlError};
-use outboard_wire::control::Reason;
-use outboard_wire::control::pods::{PodToken, SetPodTokens};
+use outboard_protocol::control::Reason;
+use outboard_protocol::control::pods::{PodToken, SetPodTokens};
 use serde_json::json;
 
 use crate::world::*;

@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use outboard_abi::cuda::*;
 use outboard_abi::table::CALLS;
 use outboard_link::{Address, Link};
-use outboard_wire::control::Open;
-use outboard_wire::notice::Notice;
-use outboard_wire::request::{ContextKind, Edges, NodeList, Request, Route};
-use outboard_wire::shapes::{Launch, NodeParams, Place, Side, Transfer};
-use outboard_wire::twin::Twin;
-use outboard_wire::{Id, Kind, frame};
+use outboard_protocol::calls::shadow::ShadowCopy;
+use outboard_protocol::calls::{
+    ContextKind, Edges, Id, Kind, Launch, NodeList, NodeParams, Notice, Place, Request, Route, Side, Transfer, frame,
+};
+use outboard_protocol::control::Open;
 
 use crate::connections::Bystander;
 use crate::mutate::{Dice, EDGES, fuzz};
@@ -73,7 +72,7 @@ impl Session {
     pub fn open(address: &str) -> Session {
         let (open, mut sockets) = (Open { gpus: vec![0], ..Open::default() }, Vec::new());
         let mut connection = outboard_pool::Connection::open(&address.parse().unwrap()).unwrap();
-        let ticket = connection.ask_within(&open, PATIENCE, &mut sockets).unwrap().ticket.0;
+        let ticket = connection.ask_within(&open, PATIENCE, &mut sockets).unwrap().credentials.0;
         let link = match connection.address() {
             Address::Tls { endpoint, .. } => {
                 Link::tls_client(endpoint, &serde_json::from_value(ticket).unwrap(), PATIENCE).unwrap()
@@ -162,7 +161,7 @@ impl Session {
         make(STREAM, driver("cuGraphLaunch"), &EXEC.0.to_le_bytes());
 
         // These get no reply. The bulk is an LZ4 block of four literals.
-        made.push(call(none, Piece(outboard_wire::request::Piece::Packed { len_bytes: 4, keep: true }), b"\x40abcd"));
+        made.push(call(none, Piece(outboard_protocol::calls::Piece::Packed { len_bytes: 4, keep: true }), b"\x40abcd"));
         made.push(call(none, Patch { address: HOST + CHUNK_BYTES }, &[]));
 
         let ids = [CONTEXT, LEGACY, STREAM, EVENT, CODE, FUNCTION, EXEC, graph].into_iter().chain(nodes).map(|id| id.0);
@@ -224,7 +223,7 @@ fn hostile(dice: &mut Dice, honest: &[Call], known: &[u64]) -> Call {
 fn a_patch_is_refused_or_stays_within_its_mirror() {
     let memory = || &*Vec::leak(Vec::from_iter((0..1024).map(|_| AtomicU64::new(0))));
     let (source, target, mut patch) = (memory(), memory(), Vec::new());
-    let (mut sender, mut receiver) = (Twin::new(&source[..512]), Twin::new(&target[..512]));
+    let (mut sender, mut receiver) = (ShadowCopy::new(&source[..512]), ShadowCopy::new(&target[..512]));
     for (word, value) in [(0, 1), (1, u64::MAX), (70, 0xff00), (511, 9)] {
         source[word].store(value, Relaxed);
     }

@@ -2,8 +2,7 @@
 
 use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_wire::request::{ContextKind, MemoryProperties, Piece, Request};
-use outboard_wire::{Id, Kind};
+use outboard_protocol::calls::{ContextKind, Id, Kind, MemoryProperties, Piece, Request};
 
 use crate::calls::{CONTEXT, EVENT, LEGACY, STREAM, Session, call, driver};
 use crate::world::*;

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::time::Instant;
 
 use outboard_link::{Control, Preamble, SessionId};
-use outboard_wire::control::{self, Answer, Reason, Versions};
+use outboard_protocol::control::{self, Answer, Reason, Version};
 use serde_json::{Value, json};
 
 use crate::mutate::fuzz;
@@ -51,7 +51,7 @@ fn exchange(control: &mut Control, message: &[u8]) -> Answer<Value> {
 }
 
 fn hello(address: &str) -> String {
-    json!({ "versions": Versions::ours(), "token": token_of(address) }).to_string()
+    json!({ "versions": Version::ours(), "token": token_of(address) }).to_string()
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn every_control_request_is_answered_and_reveals_no_other_tenant() {
         ("timeline", json!({ "seconds": 60 })),
         ("tenant-usage", json!({ "from": "2024-01-31", "to": "2999-12-31" })),
         ("site", json!({})),
-        (<outboard_wire::nvml::Usage as control::Request>::NAME, json!({ "gpu": 1, "caller": process })),
+        (<outboard_protocol::control::nvml::Usage as control::Request>::NAME, json!({ "gpu": 1, "caller": process })),
     ];
     let seeds = requests.each_ref().map(|(ask, with)| json!({ "ask": ask, "with": with }).to_string());
     let words = [JSON_WORDS, &requests.map(|(ask, _)| ask)].concat();

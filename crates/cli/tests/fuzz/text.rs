@@ -1,7 +1,7 @@
 //! What users type and paste.
 
+use outboard_base::units::{Size, parse_duration};
 use outboard_link::Address;
-use outboard_pool::units::{Size, parse_duration};
 
 use crate::mutate::fuzz;
 

@@ -67,11 +67,11 @@ fn the_version_names_the_protocol_that_a_server_speaks() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
     let mut connection = outboard_pool::Connection::open(&server.token("ada").parse().unwrap()).unwrap();
-    connection.ask(&outboard_wire::control::Ping {}).unwrap();
-    let (versions, link) = (&connection.welcome().unwrap().versions, outboard_link::LINK_VERSION);
+    connection.ask(&outboard_protocol::control::Ping {}).unwrap();
+    let (version, link) = (&connection.welcome().unwrap().version, outboard_link::LINK_VERSION);
     let shown = world.outboard("--version").ok();
-    assert!(shown.starts_with(&format!("outboard {} (protocol ", versions.release)), "{shown}");
-    assert!(shown.ends_with(&format!(" {}, link {link})\n", versions.newest)), "{shown}");
+    assert!(shown.starts_with(&format!("outboard {} (protocol ", version.release)), "{shown}");
+    assert!(shown.ends_with(&format!(" {}, link {link})\n", version.protocol)), "{shown}");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use outboard_link::Address;
-use outboard_wire::nvml::Read;
+use outboard_protocol::control::nvml::Read;
 
 use crate::world::*;
 use crate::{HERE, python, under};

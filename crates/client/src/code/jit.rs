@@ -1,7 +1,7 @@
 //! Options for the driver's compiler. They mix numbers, the program's log buffers, and outputs that are written back
 //! into the list of values.
 
-use outboard_wire::shapes::{JitOptions, JitReport};
+use outboard_protocol::calls::{JitOptions, JitReport};
 
 use crate::client::decode;
 use crate::prelude::*;

@@ -17,8 +17,7 @@ mod variables;
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use outboard_wire::frame;
-use outboard_wire::shapes::{FunctionInfo, Global};
+use outboard_protocol::calls::{FunctionInfo, Global, frame};
 use serde::Serialize;
 
 use crate::client::decode;
@@ -273,7 +272,7 @@ impl Client {
         functions.push((context.id, id));
         let (code, name) = (*code, name.clone());
         // A green context has only some multiprocessors, so what is learnt there holds nowhere else.
-        let unique = context.green.some().and_then(|_| outboard_pool::random::<16>().ok());
+        let unique = context.green.some().and_then(|_| outboard_base::random::<16>().ok());
         let unset = fingerprint(&(self.code.code(code)?.fingerprint, name, context.device()?.model, unique));
         self.code.functions.insert(
             id,

@@ -1,7 +1,7 @@
 //! The device memory that the variables of modules and libraries take. The driver allocates it by itself, so it is
 //! measured in the image, and paid from the same credit as any other memory.
 
-use outboard_wire::frame;
+use outboard_protocol::calls::frame;
 
 use super::image::Image;
 use crate::client::decode;

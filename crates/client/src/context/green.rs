@@ -1,6 +1,6 @@
 //! Green contexts, which own a part of a GPU's multiprocessors. Each is kept as the ordinary context that it stands for.
 
-use outboard_wire::request::ContextKind;
+use outboard_protocol::calls::ContextKind;
 
 use super::{life, settings};
 use crate::device::device;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
-use outboard_wire::request::ContextKind;
+use outboard_protocol::calls::ContextKind;
 
 use super::current;
 use crate::client::decode;

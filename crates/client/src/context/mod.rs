@@ -8,8 +8,7 @@ pub mod settings;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 
-use outboard_wire::request::Route;
-use outboard_wire::shapes::ContextInfo;
+use outboard_protocol::calls::{ContextInfo, Route};
 use parking_lot::Mutex;
 
 use crate::client::State;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
-use outboard_wire::request::ContextKind;
+use outboard_protocol::calls::ContextKind;
 
 use super::life;
 use crate::device::device;

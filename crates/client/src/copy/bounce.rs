@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, LazyLock};
 
-use outboard_wire::shapes::{Side, Transfer};
+use outboard_protocol::calls::{Side, Transfer};
 
 use super::copy_here;
 use super::through::{pieces, shifted};
@@ -38,7 +38,7 @@ pub enum Slots {
 
 /// One core copies far less than the bus carries. The caller takes shares too, so it never waits for a thread to wake.
 fn copy_together(Transfer { from, to, extent }: Transfer) {
-    static HELPED: LazyLock<bool> = LazyLock::new(outboard_wire::has_spare_cores);
+    static HELPED: LazyLock<bool> = LazyLock::new(outboard_base::spin::has_spare_cores);
     let share = |(at, extent)| Transfer { from: shifted(from, at), to: shifted(to, at), extent };
     let job =
         Arc::new((Vec::from_iter(pieces(extent, SHARE_BYTES).map(share)), AtomicUsize::new(0), AtomicUsize::new(0)));

@@ -1,7 +1,7 @@
 //! The calls that copy one run of bytes.
 
-use outboard_wire::shapes::Place::{Device, Host};
-use outboard_wire::shapes::{Place, Side, Transfer};
+use outboard_protocol::calls::Place::{self, Device, Host};
+use outboard_protocol::calls::{Side, Transfer};
 
 use crate::prelude::*;
 

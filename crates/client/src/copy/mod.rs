@@ -8,7 +8,7 @@ pub mod shaped;
 mod through;
 pub mod window;
 
-use outboard_wire::shapes::{Place, Side, Transfer};
+use outboard_protocol::calls::{Place, Side, Transfer};
 
 use crate::host::Reach;
 use crate::order::Scope;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use outboard_wire::shapes::{Place, Side, Transfer};
+use outboard_protocol::calls::{Place, Side, Transfer};
 
 use super::End;
 use crate::callback::Callback;

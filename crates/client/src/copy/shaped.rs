@@ -2,8 +2,7 @@
 
 use std::mem::offset_of;
 
-use outboard_wire::copies;
-use outboard_wire::shapes::{Place, Side, Transfer};
+use outboard_protocol::calls::{Place, Side, Transfer, copies};
 
 use super::linear::{check_batch_stream, honour_order};
 use super::run;

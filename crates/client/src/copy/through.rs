@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use outboard_wire::frame::PIECE_BYTES;
-use outboard_wire::shapes::{Side, Transfer};
+use outboard_protocol::calls::frame::PIECE_BYTES;
+use outboard_protocol::calls::{Side, Transfer};
 
 use super::rows;
 use crate::order::Scope;

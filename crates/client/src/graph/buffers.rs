@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use outboard_wire::shapes::{Side, Transfer};
+use outboard_protocol::calls::{Side, Transfer};
 
 use crate::callback::Callback;
 use crate::host::Source;

@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use outboard_wire::request::Edges;
+use outboard_protocol::calls::Edges;
 
 use super::memory::Holdings;
 use super::read_edges;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 
-use outboard_wire::request::Edges;
+use outboard_protocol::calls::Edges;
 use parking_lot::Mutex;
 
 use crate::prelude::*;

@@ -3,8 +3,7 @@
 
 use std::ops::Range;
 
-use outboard_wire::request::Edges;
-use outboard_wire::shapes::NodeParams;
+use outboard_protocol::calls::{Edges, NodeParams};
 
 use super::buffers::Buffer;
 use super::pages::{Launcher, Needs, Pages};

@@ -11,8 +11,7 @@ pub mod params;
 pub mod queries;
 pub mod structure;
 
-use outboard_wire::request::Edges;
-use outboard_wire::shapes::{NodeParams, Transfer};
+use outboard_protocol::calls::{Edges, NodeParams, Transfer};
 
 use crate::prelude::*;
 

@@ -1,7 +1,6 @@
 //! Adding nodes to graphs, and changing them in graphs and in instances.
 
-use outboard_wire::request::Edges;
-use outboard_wire::shapes::NodeParams;
+use outboard_protocol::calls::{Edges, NodeParams};
 
 use super::params::{Described, Describes};
 use super::{StandIn, memory, read_edges, target};

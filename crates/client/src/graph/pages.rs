@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use outboard_wire::Set;
-use outboard_wire::request::MemoryProperties;
+use outboard_base::Set;
+use outboard_protocol::calls::MemoryProperties;
 
 use crate::device::device;
 use crate::memory::GRANULE_BYTES;

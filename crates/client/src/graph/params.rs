@@ -1,7 +1,6 @@
 //! Reads the program's many descriptions of a node into the one that the protocol has.
 
-use outboard_wire::request::Edges;
-use outboard_wire::shapes::{Launch, NodeParams};
+use outboard_protocol::calls::{Edges, Launch, NodeParams};
 
 use super::buffers::Buffer;
 use super::{StandIn, nodes};

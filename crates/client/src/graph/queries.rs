@@ -2,8 +2,7 @@
 
 use std::convert::Infallible;
 
-use outboard_wire::copies;
-use outboard_wire::shapes::{NodeParams, Place};
+use outboard_protocol::calls::{NodeParams, Place, copies};
 
 use super::{Kept, StandIn, memory, structure, target};
 use crate::callback::Callback;

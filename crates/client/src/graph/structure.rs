@@ -3,7 +3,7 @@
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 
-use outboard_wire::request::{Edges, NodeList};
+use outboard_protocol::calls::{Edges, NodeList};
 
 use super::{StandIn, read_edges, target};
 use crate::prelude::*;

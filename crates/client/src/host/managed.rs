@@ -1,7 +1,7 @@
 //! Managed memory. It stays in host memory, which kernels reach over the bus, so it can never oversubscribe the card.
 //! Advice and prefetches are hints by definition: they are checked and remembered, and move nothing.
 
-use outboard_wire::shapes::Global;
+use outboard_protocol::calls::Global;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::{Reach, Source};

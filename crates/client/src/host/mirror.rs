@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use outboard_wire::frame::Malformed;
-use outboard_wire::twin::{self, POLLED_BYTES, Twin};
+use outboard_protocol::calls::Malformed;
+use outboard_protocol::calls::shadow::{self, POLLED_BYTES, ShadowCopy};
 
 use super::dirty::{self, Watch};
 use super::{Reach, Region, Source};
@@ -41,7 +41,7 @@ pub fn explain_fault() {
 }
 
 struct Mirror {
-    twin: Twin,
+    twin: ShadowCopy,
     inline: bool,
     /// Tells it from an earlier mirror at its address.
     serial: u64,
@@ -95,7 +95,7 @@ impl Client {
         }
         // The program's own pages may be shared with whatever writes them behind this process's back.
         let watch = (region.source != Source::Registered).then(|| Watch::new(region.address, len_bytes)).flatten();
-        session.mirrors.lock().all.insert(words.start, Mirror { twin: Twin::new(memory), inline, serial, watch });
+        session.mirrors.lock().all.insert(words.start, Mirror { twin: ShadowCopy::new(memory), inline, serial, watch });
     }
 
     pub(super) fn stop_mirror(&mut self, session: &Session, address: u64) {
@@ -197,7 +197,7 @@ fn send_changes(session: &'static Session, max_bytes: usize) -> Outcome {
         any_watched |= mirror.watch.is_some();
         let pieces = match mirror.watch.as_mut().and_then(Watch::take_written) {
             Some(written) => {
-                written.into_iter().flat_map(|bytes| twin::pieces_of(bytes.start / 8..bytes.end / 8)).collect()
+                written.into_iter().flat_map(|bytes| shadow::pieces_of(bytes.start / 8..bytes.end / 8)).collect()
             }
             None => Vec::from_iter(mirror.twin.pieces()),
         };

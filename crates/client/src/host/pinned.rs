@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::LazyLock;
 
-use outboard_wire::twin::POLLED_BYTES;
+use outboard_protocol::calls::shadow::POLLED_BYTES;
 use rustix::fs::FallocateFlags;
 use rustix::mm;
 

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use outboard_wire::Set;
-use outboard_wire::request::{MemoryProperties, ParcelKey};
+use outboard_base::Set;
+use outboard_protocol::calls::{IpcKey, MemoryProperties};
 
 use super::location::{HOST, Home, check_handle_types, grant, user_at};
 use super::{Allocation, GRANULE_BYTES, Origin};
@@ -26,7 +26,7 @@ pub struct Physical {
     pub mappings: u32,
     /// False if another process pays for it.
     pub ours: bool,
-    pub exported: Option<ParcelKey>,
+    pub exported: Option<IpcKey>,
 }
 
 impl Physical {

@@ -15,7 +15,7 @@ pub mod sharing;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use outboard_wire::request::ParcelKey;
+use outboard_protocol::calls::IpcKey;
 
 use crate::prelude::*;
 use ranges::Ranges;
@@ -41,7 +41,7 @@ pub enum Origin {
     },
     /// Another process's: its key, where its chunks are mapped, and how often it was opened.
     Imported {
-        key: ParcelKey,
+        key: IpcKey,
         chunks: Range<u64>,
         opened: u32,
     },
@@ -57,7 +57,7 @@ pub struct Allocation {
     pub origin: Origin,
     pub buffer_id: u64,
     /// Under which it has been offered to other processes.
-    pub exported: Option<ParcelKey>,
+    pub exported: Option<IpcKey>,
 }
 
 impl Allocation {
@@ -82,7 +82,7 @@ pub struct Memory {
     pub pools: pools::Pools,
     pub mappings: mapping::Mappings,
     /// The buffer ids of allocations that have `SYNC_MEMOPS` set.
-    strict: outboard_wire::Set<u64>,
+    strict: outboard_base::Set<u64>,
 }
 
 impl Memory {

@@ -3,8 +3,7 @@
 
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
-use outboard_wire::frame;
-use outboard_wire::request::{Export, MemoryProperties, ParcelKey};
+use outboard_protocol::calls::{Export, IpcKey, MemoryProperties, frame};
 use rustix::fs::MemfdFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,7 +25,7 @@ const MARK: [u8; 4] = *b"OBN2";
 
 #[derive(Serialize, Deserialize)]
 struct MemoryNote {
-    key: ParcelKey,
+    key: IpcKey,
     /// Of all the chunks that hold it.
     chunks_bytes: u64,
     offset: u64,
@@ -73,7 +72,7 @@ fn device_marked(mark: [u8; 8]) -> Outcome<CUdevice> {
 }
 
 impl Client {
-    fn offer(&mut self, target: Target, what: Export) -> Outcome<ParcelKey> {
+    fn offer(&mut self, target: Target, what: Export) -> Outcome<IpcKey> {
         self.order.shares = true;
         self.ask(target, &Request::Export(what))
     }

@@ -3,10 +3,7 @@
 use std::time::{Duration, Instant};
 
 use outboard_link::{Link, SHARED_FILE_BYTES};
-use outboard_wire::frame;
-use outboard_wire::notice::Notice;
-use outboard_wire::request::Route;
-use outboard_wire::shapes::Welcome;
+use outboard_protocol::calls::{Notice, Route, Welcome, frame};
 
 use super::Outbox;
 use super::addresses::{candidates, claim, release};
@@ -75,7 +72,7 @@ impl Session {
                 receiver: Receiver::new(link.reader).into(),
                 bell: link.bell,
                 lost: false.into(),
-                spin: outboard_wire::Spin::for_this_machine().awaited,
+                spin: outboard_base::spin::SpinPolicy::for_this_machine().awaited,
             }));
             threads::spawn("outboard-recv", move || receive::serve(session))
                 .map_err(|_| fail("cannot start a thread".into()))?;

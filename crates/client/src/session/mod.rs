@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
 use outboard_link::{Bell, Closed};
-use outboard_wire::shapes::{Side, Welcome};
+use outboard_protocol::calls::{Side, Welcome};
 use parking_lot::{Condvar, Mutex};
 
 use crate::host::mirror::Mirrors;

@@ -1,10 +1,10 @@
 //! Sends calls. Bulk bytes go in pieces, and across a network each piece takes the cheapest form that it can.
 
+use outboard_base::Set;
 use outboard_link::Writer;
-use outboard_wire::Set;
-use outboard_wire::frame::{self, PIECE_BYTES};
-use outboard_wire::request::{Piece, Route};
-use outboard_wire::squeeze::Squeezer;
+use outboard_protocol::calls::compression::Compressor;
+use outboard_protocol::calls::frame::{self, PIECE_BYTES};
+use outboard_protocol::calls::{Piece, Route};
 
 use crate::prelude::*;
 
@@ -22,7 +22,7 @@ pub struct Outbox {
     pub sent_bytes: u64,
     /// Of the pieces that the worker's cache probably has. `None` if it has no cache.
     samples: Option<Set<u32>>,
-    squeezer: Squeezer,
+    squeezer: Compressor,
     scratch: Vec<u8>,
 }
 

@@ -4,10 +4,8 @@
 use std::sync::atomic::Ordering::*;
 
 use outboard_link::{Closed, Frame, Reader};
-use outboard_wire::frame::{self, MAX_BULK_BYTES, Malformed, PIECE_BYTES};
-use outboard_wire::notice::Notice;
-use outboard_wire::request::Piece;
-use outboard_wire::squeeze;
+use outboard_protocol::calls::frame::{self, MAX_BULK_BYTES, PIECE_BYTES};
+use outboard_protocol::calls::{Malformed, Notice, Piece, compression};
 
 use super::{Fence, Reply};
 use crate::copy::rows;
@@ -74,7 +72,7 @@ fn take(
     if let Notice::Packed { .. } = notice {
         scratch.resize(sent_bytes, 0);
         frame.read(at, scratch);
-        return squeeze::unpack(scratch, &mut bulk[start..]);
+        return compression::unpack(scratch, &mut bulk[start..]);
     }
     frame.read(at, &mut bulk[start..]);
     if matches!(notice, Notice::More) { Ok(()) } else { act(session, notice, std::mem::take(bulk)) }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use outboard_pool::at_once;
+use outboard_base::threads::at_once;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -9,11 +9,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use outboard_base::folders;
+use outboard_base::text::without_tokens;
 use outboard_pool::choose::{Choice, Count, Wanted};
 use outboard_pool::job::Job;
-use outboard_pool::logging::without_tokens;
-use outboard_pool::{Connection, folders, servers};
-use outboard_wire::control::Place;
+use outboard_pool::{Connection, servers};
+use outboard_protocol::control::PlaceJob;
 use serde::{Deserialize, Serialize};
 
 use crate::inputs::{pack, unpack};
@@ -155,7 +156,7 @@ fn attempt(environment: Vec<(&'static str, OsString)>) -> Result<Option<Report>>
     let todo = read_task(index, sweep.sources).context("the sweep's Secrets lack this pod's task")?;
     let (seats, id) = (sweep.seats(index)?, Job::new_id());
     // The server then counts this GPU as busier, in the seconds before the task's first CUDA call.
-    let place = Place { candidates: vec![seats[0].gpu.index], count: 1, job: id.clone() };
+    let place = PlaceJob { candidates: vec![seats[0].gpu.index], count: 1, job: id.clone() };
     let _ = Connection::open(&seats[0].server).and_then(|mut server| server.ask(&place));
 
     let store = Store::open(&Path::new(WORK).join("records"))?;

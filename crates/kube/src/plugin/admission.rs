@@ -4,8 +4,8 @@
 //! can mend is checked in the third, which the kubelet reports in the pod's status and tries again.
 
 use anyhow::{Context, Result, ensure};
+use outboard_base::units::hex;
 use outboard_pool::job;
-use outboard_pool::units::hex;
 
 use super::api::{Metadata, Pod};
 use super::grants::{Grant, Grants, Holder};
@@ -94,7 +94,7 @@ impl Plugin {
             let mut holder = grant.holder.clone().map_or_else(|| self.new_holder(&grants, shares, pod), Ok)?;
             // New ones for every start. That ends the sessions that a crashed container has left on other nodes, which
             // would wait for it to come back and meanwhile count against the pod's limit.
-            let token = |gpu: &GpuId| Ok((gpu.server.clone(), hex(&outboard_pool::random::<24>()?)));
+            let token = |gpu: &GpuId| Ok((gpu.server.clone(), hex(&outboard_base::random::<24>()?)));
             holder.tokens = holder.gpus.iter().map(token).collect::<Result<_>>()?;
             grants.save(&id, Grant { holder: Some(holder.clone()), ..grant })?;
             self.write_pool(&grants, &id, &holder)?;

@@ -9,11 +9,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use outboard_base::files;
+use outboard_base::stored::{self, Stored};
+use outboard_base::units::{Size, hex, wall_clock};
 use outboard_link::Fingerprint;
-use outboard_pool::files;
-use outboard_pool::stored::{self, Stored};
-use outboard_pool::units::{Size, hex, wall_clock};
-use outboard_wire::control::pods::PodToken;
+use outboard_protocol::control::pods::PodToken;
 use serde::{Deserialize, Serialize};
 
 use super::shares::GpuId;
@@ -83,7 +83,7 @@ impl Grants {
     /// The id of a grant of these shares that has no holder. No container has started with it, so an old one will do.
     pub fn prepare(&mut self, shares: Vec<String>) -> Result<String> {
         let unused = self.all.iter().find(|(_, grant)| grant.shares == shares && grant.holder.is_none());
-        let id = unused.map_or(hex(&outboard_pool::random::<8>()?), |(id, _)| id.clone());
+        let id = unused.map_or(hex(&outboard_base::random::<8>()?), |(id, _)| id.clone());
         fs::create_dir_all(self.pool(&id)).with_context(|| format!("cannot write in {}", self.folder.display()))?;
         self.save(&id, Grant { shares, created: wall_clock().as_secs(), holder: None })?;
         Ok(id)

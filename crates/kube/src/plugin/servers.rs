@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use outboard_link::{Address, Token};
 use outboard_pool::Connection;
-use outboard_wire::control::pods::{PodToken, SetPodTokens};
-use outboard_wire::control::{Gpu, ListGpus};
+use outboard_protocol::control::pods::{PodToken, SetPodTokens};
+use outboard_protocol::control::{Gpu, ListGpus};
 
 use super::{Complaint, lock};
 use crate::edits::Way;

@@ -26,7 +26,7 @@ pub type Loads = BTreeMap<GpuId, Load>;
 pub struct Load {
     /// Whether it is no real GPU.
     pub simulated: bool,
-    /// As [`outboard_wire::control::Gpu::shortage`].
+    /// As [`outboard_protocol::control::Gpu::shortage`].
     pub shortage: u32,
     /// How many programs want it.
     pub rivals: u32,

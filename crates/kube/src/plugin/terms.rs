@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, bail};
-use outboard_pool::units::Size;
+use outboard_base::units::Size;
 use serde::{Deserialize, Serialize};
 
 const PREFIX: &str = "outboard.dev/";

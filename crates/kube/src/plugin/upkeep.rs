@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use outboard_base::threads::at_once;
+use outboard_base::units::wall_clock;
 use outboard_link::Address;
-use outboard_pool::at_once;
-use outboard_pool::units::wall_clock;
 
 use super::grants::Grant;
 use super::messages::{Device, Devices};

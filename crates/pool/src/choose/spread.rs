@@ -3,8 +3,8 @@
 //! A *seat* is the GPUs of one rank. A job that fills the pool takes the seats in a fixed order. A smaller one takes
 //! the least busy, which depends on when a rank looks, so each proposes a plan to one server, and the first stands.
 
-use outboard_wire::control::{Gpu, Place, Reason};
-use outboard_wire::gang::Agree;
+use outboard_protocol::control::gang::Agree;
+use outboard_protocol::control::{Gpu, PlaceJob};
 
 use crate::choose::{self, Choice, ChooseError, Count, Offer, Wanted};
 use crate::job::{self, Job, Rank, insist};
@@ -43,14 +43,9 @@ pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Ch
         let proposal = spell(least_busy(gpus, wanted, each, rank.size));
         // The programs of one `mpirun` may each ask for other GPUs.
         let request = Agree { topic: format!("{} {wanted:?}", rank.job), proposal: job::spell_choices(&proposal) };
-        match insist(|| offers[0].connection.ask(&request)) {
-            Ok(agreed) => {
-                let decided = job::parse_choices(&agreed.decision, &servers);
-                plan = decided.filter(|decided| decided.len() == proposal.len()).unwrap_or(plan);
-            }
-            Err(error) if error.reason() == Some(Reason::Unsupported) => log::debug!("taking the first GPUs: {error}"),
-            Err(error) => return Err(error.into()),
-        }
+        let agreed = insist(|| offers[0].connection.ask(&request))?;
+        let decided = job::parse_choices(&agreed.decision, &servers);
+        plan = decided.filter(|decided| decided.len() == proposal.len()).unwrap_or(plan);
     }
     let mine = &plan[rank.number % (plan.len() / each) * each..][..each];
     // So that a job that starts next finds them busy.
@@ -58,7 +53,7 @@ pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Ch
         let here = mine.iter().filter(|choice| choice.server == *offer.connection.address());
         let candidates: Vec<u32> = here.map(|choice| choice.gpu).collect();
         if !candidates.is_empty() {
-            let place = Place { count: candidates.len() as u32, candidates, job: job.into() };
+            let place = PlaceJob { count: candidates.len() as u32, candidates, job: job.into() };
             insist(|| offer.connection.ask(&place))?;
         }
     }
@@ -103,7 +98,7 @@ fn least_busy<'a>(mut gpus: Vec<Found<'a>>, wanted: &Wanted, each: usize, size: 
 
 #[cfg(test)]
 mod tests {
-    use outboard_wire::control::Card;
+    use outboard_protocol::control::Card;
 
     use super::*;
 

@@ -3,12 +3,12 @@
 //! The client applies the variable to the GPUs that were chosen, as NVIDIA's driver does to a machine's: it stops at
 //! the first item that names none, and says nothing. So the choice must hold all that the variable names.
 
-use outboard_wire::control::Card;
+use outboard_base::units::hex;
+use outboard_protocol::control::Card;
 
 use crate::choose::{Choice, ChooseError, Count, Offer, Wanted, spread};
 use crate::distinct_ids;
 use crate::job::Rank;
-use crate::units::hex;
 
 /// The variable's name.
 pub const VARIABLE: &str = "CUDA_VISIBLE_DEVICES";

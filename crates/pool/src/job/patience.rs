@@ -27,7 +27,7 @@ pub(crate) fn insist<T>(mut attempt: impl FnMut() -> Result<T, ControlError>) ->
             outcome => return outcome,
         }
         // By a random part, so that they do not all come back together.
-        let [part] = crate::random().unwrap_or([u8::MAX]);
+        let [part] = outboard_base::random().unwrap_or([u8::MAX]);
         std::thread::sleep(pause * part.into() / 256);
         pause = LONGEST_PAUSE.min(pause * 2);
     }

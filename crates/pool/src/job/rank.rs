@@ -74,7 +74,7 @@ impl Rank {
         }
         // Listings show a job, and Open MPI's random name is also a key of its fabric.
         let hash = blake3::hash(format!("{size} {names:?}").as_bytes());
-        Some(Rank { number, size, job: crate::units::hex(&hash.as_bytes()[..8]) })
+        Some(Rank { number, size, job: outboard_base::units::hex(&hash.as_bytes()[..8]) })
     }
 }
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use outboard_pool::units::show_bytes;
+use outboard_base::units::show_bytes;
 
 use super::{Caches, JIT_FOLDER, Owner, PIECES_FOLDER, folders};
 use crate::state_dir::StateDir;

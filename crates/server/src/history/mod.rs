@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use outboard_pool::units::wall_clock;
-use outboard_wire::control::{Answer, ListSessions, SessionInfo, Versions};
-use outboard_wire::history::{Amounts, GetTimeline, GetUsagePage, Timeline, UsageReport};
+use outboard_base::units::wall_clock;
+use outboard_protocol::control::history::{Amounts, GetTimeline, GetUsagePage, Timeline, UsageReport};
+use outboard_protocol::control::{Answer, ListSessions, SessionInfo, Version};
 
 use crate::requests::{self, Context};
 use crate::tokens::Caller;
@@ -84,7 +84,7 @@ pub fn record(shared: &Arc<Shared>) -> std::io::Result<()> {
         }
     })?;
     crate::spawn("history", move || {
-        let (operator, versions, mut last_ms) = (Caller::local(), Versions::ours(), shared.history.now_ms());
+        let (operator, versions, mut last_ms) = (Caller::local(), Version::ours(), shared.history.now_ms());
         loop {
             std::thread::sleep(LOOK_EVERY);
             let list = requests::list_sessions(&mut Context::within(&shared, &operator, &versions), ListSessions {});

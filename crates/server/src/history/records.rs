@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use outboard_pool::files;
-use outboard_pool::stored::{self, StoreError, Stored, Unknown};
-use outboard_wire::control::{Answer, Reason, Refusal};
-use outboard_wire::history::{Amounts, PageStart, UsageReport, UsageRow};
+use outboard_base::files;
+use outboard_base::stored::{self, StoreError, Stored, Unknown};
+use outboard_protocol::control::history::{Amounts, PageStart, UsageReport, UsageRow};
+use outboard_protocol::control::{Answer, Reason, Refusal};
 use serde::{Deserialize, Serialize};
 use time::{Date, OffsetDateTime};
 

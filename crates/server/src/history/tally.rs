@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use outboard_wire::control::{SessionGpu, SessionInfo};
-use outboard_wire::history::Amounts;
+use outboard_protocol::control::history::Amounts;
+use outboard_protocol::control::{SessionGpu, SessionInfo};
 
 /// The GPUs that a session is on. A process that is given eight often touches only one.
 pub fn gpus_in_use(session: &SessionInfo) -> impl Iterator<Item = &SessionGpu> {

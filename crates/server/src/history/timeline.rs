@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use outboard_wire::control::SessionInfo;
-use outboard_wire::history::Span;
+use outboard_protocol::control::SessionInfo;
+use outboard_protocol::control::history::Span;
 
 use super::tally::gpus_in_use;
 

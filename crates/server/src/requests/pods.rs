@@ -2,8 +2,8 @@
 //! are never an operator's, and their names cannot be those of other tenants.
 
 use outboard_link::Fingerprint;
-use outboard_wire::control::pods::{PodToken, SetPodTokens, tenant_of_pod};
-use outboard_wire::control::{Answer, Done, Reason, Refusal};
+use outboard_protocol::control::pods::{PodToken, SetPodTokens, tenant_of_pod};
+use outboard_protocol::control::{Answer, Done, Reason, Refusal};
 
 use super::Context;
 use crate::tokens::{self, Entry, MAX_WEIGHT, Scope, Tenant, now_seconds};

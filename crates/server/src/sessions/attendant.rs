@@ -5,11 +5,12 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_wire::control::ReadError;
+use outboard_protocol::calls::IpcKey;
+use outboard_protocol::control::ReadError;
+use outboard_protocol::supervisor::WorkerMessage;
 
 use super::{LAST_CALLS, Row, SessionKey, Table, WorkerHandle, await_release, clip, note_contact};
 use crate::caches::Lease;
-use crate::channel::Notice;
 use crate::host_budget::Held;
 use crate::ledger::Standing;
 use crate::parcels::Parcel;
@@ -71,46 +72,48 @@ impl Attendant {
                 received => received?,
             };
             match notice {
-                Notice::RequestMemory { device, need_bytes, want_bytes } => {
+                WorkerMessage::RequestMemory { device, need_bytes, want_bytes } => {
                     channel.tell(&turns::request_memory(shared, session, device, need_bytes, want_bytes))?;
                 }
-                Notice::ReturnMemory { device, bytes } => turns::return_memory(shared, session, device, bytes),
-                Notice::AvailableMemory { device } => {
+                WorkerMessage::ReturnMemory { device, bytes } => turns::return_memory(shared, session, device, bytes),
+                WorkerMessage::AvailableMemory { device } => {
                     let bytes = table().ledger.available_bytes(session, device);
                     channel.tell(&bytes)?;
                 }
-                Notice::EvictableMemory { device } => {
+                WorkerMessage::EvictableMemory { device } => {
                     let bytes = table().ledger.evictable_bytes(session, device);
                     channel.tell(&bytes)?;
                 }
-                Notice::FixMemory { device, bytes } => {
+                WorkerMessage::FixMemory { device, bytes } => {
                     channel.tell(&turns::fix_memory(shared, session, device, bytes))?
                 }
-                Notice::Overhead { device, bytes } => {
+                WorkerMessage::Overhead { device, bytes } => {
                     channel.tell(&turns::declare_overhead(shared, session, device, bytes))?
                 }
-                Notice::MayDriverGrow => {
+                WorkerMessage::MayDriverGrow => {
                     let may_grow = table().ledger.driver_may_grow(session);
                     channel.tell(&may_grow)?
                 }
-                Notice::HostMemory { bytes } => channel.tell(&hold_host_memory(shared, session, tenant, bytes))?,
-                Notice::Contact(contact) => note_contact(shared, session, contact),
+                WorkerMessage::HostMemory { bytes } => {
+                    channel.tell(&hold_host_memory(shared, session, tenant, bytes))?
+                }
+                WorkerMessage::Contact(contact) => note_contact(shared, session, contact),
                 // From now on others wait for its memory, and are not refused.
-                Notice::Finishing => {
+                WorkerMessage::Finishing => {
                     deadline.get_or_insert(Instant::now() + LAST_CALLS);
                     table().ledger.begin_closing(session);
                 }
-                Notice::Status(status) => turns::hear(shared, session, &status),
-                Notice::Publish { note } => {
-                    let key = outboard_pool::random()?;
+                WorkerMessage::Status(status) => turns::hear(shared, session, &status),
+                WorkerMessage::Publish { note } => {
+                    let key = outboard_base::random()?;
                     let published = table().parcels.publish(tenant, session, key, Parcel { files, note });
-                    channel.tell(&published.then_some(key))?;
+                    channel.tell(&published.then_some(IpcKey(key)))?;
                 }
-                Notice::Withdraw { key } => {
+                WorkerMessage::Withdraw { key: IpcKey(key) } => {
                     let parcel = table().parcels.withdraw(tenant, session, key);
                     drop(parcel);
                 }
-                Notice::Fetch { key } => {
+                WorkerMessage::Fetch { key: IpcKey(key) } => {
                     let owner = table().parcels.owner(tenant, key);
                     if let Some(owner) = owner {
                         table().turns.join(session, owner);
@@ -120,7 +123,7 @@ impl Attendant {
                     let parcel = parcel.as_deref();
                     channel.send(&parcel.map(|it| &it.note), parcel.map_or(&[][..], |it| &it.files))?;
                 }
-                Notice::Leaving { error } => return Ok(error),
+                WorkerMessage::Leaving { error } => return Ok(error),
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use outboard_link::Fingerprint;
 use outboard_pool::program_token::{Audience, GpuSet, ProgramToken};
-use outboard_wire::control::{Answer, Reason, Refusal};
+use outboard_protocol::control::{Answer, Reason, Refusal};
 
 use super::{Entry, LOCAL_TENANT, Scope, Snapshot, Tenant};
 use crate::Shared;

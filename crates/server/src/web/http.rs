@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::io::{self, ErrorKind, Read, Write};
 
-use outboard_wire::control::{Reason, Refusal};
+use outboard_protocol::control::{Reason, Refusal};
 
 /// Browsers send every cookie of the host, whichever port set it.
 const MAX_HEAD_BYTES: usize = 32 << 10;

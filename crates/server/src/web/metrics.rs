@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use outboard_pool::units::show_uuid;
-use outboard_wire::control::pods::pod_of_tenant;
-use outboard_wire::control::{Gpu, GpuList, RELEASE, SessionInfo};
-use outboard_wire::history::Amounts;
+use outboard_base::units::show_uuid;
+use outboard_protocol::control::history::Amounts;
+use outboard_protocol::control::pods::pod_of_tenant;
+use outboard_protocol::control::{Gpu, GpuList, RELEASE, SessionInfo};
 
 #[derive(Default)]
 struct Page(String);

@@ -12,8 +12,8 @@ use std::io::{self, Read, Write};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use outboard_wire::control::{Answer, Reason, Refusal};
-use outboard_wire::history::{GetSite, Site};
+use outboard_protocol::control::history::{GetSite, Site};
+use outboard_protocol::control::{Answer, Reason, Refusal};
 
 use crate::door::{Peer, Socket, Visit};
 use crate::requests::Context;

@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use outboard_pool::units::show_uuid;
-use outboard_wire::control::pods::pod_of_tenant;
-use outboard_wire::control::{self, Answer, Envelope, Kill, ListGpus, ListSessions, Reason, Refusal, Versions};
-use outboard_wire::history::{GetTimeline, GetUsage};
+use outboard_base::units::show_uuid;
+use outboard_protocol::control::history::{GetTimeline, GetUsage};
+use outboard_protocol::control::pods::pod_of_tenant;
+use outboard_protocol::control::{self, Answer, Envelope, Kill, ListGpus, ListSessions, Reason, Refusal, Version};
 use serde_json::{Value, json};
 
 use super::http::{Request, Response};
@@ -54,7 +54,7 @@ pub fn answer(shared: &Arc<Shared>, request: &Request, identify: impl FnOnce() -
     match route {
         Route::Open(response) => response,
         Route::Guarded(handler) => identify()
-            .and_then(|caller| handler(&mut Context::within(shared, &caller, &Versions::ours()), request))
+            .and_then(|caller| handler(&mut Context::within(shared, &caller, &Version::ours()), request))
             .unwrap_or_else(Response::from),
     }
 }

@@ -3,7 +3,8 @@
 //! them gets CUDA's error, as on a real card, and is not found out by the server's audit.
 
 use outboard_abi::cuda::*;
-use outboard_wire::{Id, Map};
+use outboard_base::Map;
+use outboard_protocol::calls::Id;
 
 use crate::worker::{Outcome, Worker};
 

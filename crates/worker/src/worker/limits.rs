@@ -2,7 +2,7 @@
 //! comes with a line that names the limit.
 
 use outboard_abi::cuda::*;
-use outboard_wire::notice::Notice;
+use outboard_protocol::calls::Notice;
 
 use crate::worker::{Outcome, Worker};
 

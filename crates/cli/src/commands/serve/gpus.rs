@@ -2,8 +2,8 @@
 
 use std::ffi::OsString;
 
-use outboard_pool::units::Size;
-use outboard_server::channel::Simulation;
+use outboard_base::units::Size;
+use outboard_protocol::supervisor::Simulation;
 
 /// What a server offers. `run` takes these too, for its private server.
 #[derive(clap::Args, Default)]

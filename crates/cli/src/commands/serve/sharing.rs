@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use outboard_pool::units::{Size, UnitError, parse_duration};
+use outboard_base::units::{Size, UnitError, parse_duration};
 use outboard_server::Sharing;
 
 #[derive(clap::Args)]

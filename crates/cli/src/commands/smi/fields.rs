@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use libloading::Library;
 use outboard_abi::nvml::*;
-use outboard_pool::units::wall_clock;
+use outboard_base::units::wall_clock;
 
 /// By `nvmlBrandType_t`.
 const BRANDS: &[&str] = &[

@@ -1,8 +1,8 @@
 //! The report of `nvidia-smi -q`, as text or as XML. Labels and tags are NVIDIA's, since scripts search for them.
 
 use anyhow::{Result, ensure};
-use outboard_pool::text::printable;
-use outboard_pool::units::wall_clock;
+use outboard_base::text::printable;
+use outboard_base::units::wall_clock;
 use quick_xml::escape::escape;
 
 use super::fields::{Field, Nvml, local_time};

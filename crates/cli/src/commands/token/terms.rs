@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use outboard_pool::units::{Size, parse_duration, show_seconds};
+use outboard_base::units::{Size, parse_duration, show_seconds};
 use outboard_server::tokens::{Entry, MAX_WEIGHT, Scope, Tenant, TokenError, now_seconds};
 
 /// The options of `token create` that say what a token may do.

@@ -8,7 +8,7 @@ use landlock::{
     ABI, Access, AccessFs, AccessNet, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
     make_bitflags, path_beneath_rules,
 };
-use outboard_server::channel::{Landlock, Sandbox};
+use outboard_protocol::supervisor::{Landlock, Sandbox};
 
 const LANDLOCK: ABI = ABI::V6;
 

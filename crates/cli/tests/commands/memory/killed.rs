@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use outboard_wire::control::Open;
+use outboard_protocol::control::Open;
 
 use super::OUT_OF_MEMORY;
 use crate::world::*;

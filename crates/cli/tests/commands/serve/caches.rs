@@ -21,7 +21,7 @@ fn upload(world: &World, address: &str, mib: u64) {
 
 /// The files of pieces and the folders of compiled code whose names start with `tenant`, in that order.
 fn caches_of(state: &str, tenant: &str) -> Vec<PathBuf> {
-    let prefix = outboard_pool::units::hex(tenant.as_bytes());
+    let prefix = outboard_base::units::hex(tenant.as_bytes());
     let entries = ["caches", "jit"].into_iter().flat_map(|it| fs::read_dir(Path::new(state).join(it)).unwrap());
     entries.flatten().filter(|it| it.file_name().to_str().unwrap().starts_with(&prefix)).map(|it| it.path()).collect()
 }
@@ -46,7 +46,7 @@ fn expire(state: &str, tenant: &str) {
     let mut file: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     let entry = file["tokens"].as_array_mut().unwrap().iter_mut().find(|entry| entry["name"] == tenant);
     entry.unwrap()["expires"] = 1.into();
-    outboard_pool::files::write_private(&path, file.to_string().as_bytes()).unwrap();
+    outboard_base::files::write_private(&path, file.to_string().as_bytes()).unwrap();
 }
 
 #[test]

@@ -1,0 +1,29 @@
+//! Control requests about the server as a whole.
+
+use super::request::{Done, Request};
+
+requests! {
+    "ping" Ping -> Done;
+    "drain" Drain -> Drained;
+    "stop" Stop -> Done;
+}
+
+messages! {
+    /// Asks for nothing but an answer.
+    pub struct Ping {}
+
+    /// Has the server refuse new sessions, and let those that it has run on.
+    pub struct Drain {
+        /// Whether the server should take new sessions again instead.
+        pub cancel: bool,
+    }
+
+    /// The reply to [`Drain`].
+    pub struct Drained {
+        /// How many sessions are left.
+        pub sessions: u32,
+    }
+
+    /// Ends all sessions and the server.
+    pub struct Stop {}
+}

@@ -1,0 +1,15 @@
+//! The messages between Outboard's processes, and how they are encoded. There is one module for each conversation:
+//!
+//! | Module | Between | Encoding |
+//! |---|---|---|
+//! | [`calls`] | a client and its worker | postcard, in the frames of a link |
+//! | [`control`] | a client or a command, and a server | JSON |
+//! | [`supervisor`] | a server and its own child processes | JSON, with file descriptors |
+
+#![forbid(unsafe_code)]
+
+pub mod calls;
+#[warn(missing_docs)]
+pub mod control;
+#[warn(missing_docs)]
+pub mod supervisor;

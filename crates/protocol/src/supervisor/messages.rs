@@ -1,0 +1,156 @@
+//! What a server and a child process say to each other once the child has started.
+
+use std::time::Duration;
+
+use outboard_link::{Contact, WorkerCredentials};
+use serde::{Deserialize, Serialize};
+
+use super::directive::{Directive, Status};
+use crate::calls::IpcKey;
+use crate::control::nvml;
+
+/// What a server tells a worker. No order has an answer.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// Serve a session. This is the first order.
+    ///
+    /// For a client on this host, a socket to the client comes along. For any other client, the file of the tenant's
+    /// cache may come along. The tenant's folder for compiled code comes last.
+    Start {
+        /// The session's GPUs, in the order in which the client numbers them.
+        devices: Vec<GrantedDevice>,
+        /// The worker's end of the session's TLS. `None` means that the client is on this host.
+        credentials: Option<WorkerCredentials>,
+        /// How long the session outlives a broken connection.
+        grace: Duration,
+        /// The most that the file of the tenant's cache may hold.
+        cache_bytes: u64,
+        /// The most driver objects that the session may have.
+        max_handles: usize,
+        /// Whether the tenant's folder for compiled code is among the descriptors.
+        has_jit_cache: bool,
+    },
+    /// Take the TCP connection that comes along for the session's link.
+    Connection,
+    /// Follow the scheduler's newest decision.
+    Directive(Directive),
+    /// Take the file that comes along for the evicted memory that may not stay in host memory.
+    Spill,
+}
+
+/// One GPU of a session.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GrantedDevice {
+    /// The GPU's number in the worker's driver.
+    pub ordinal: i32,
+    /// The size that the client sees as the card's.
+    pub memory_bytes: u64,
+    /// What the driver is taken to need for a context on the GPU.
+    pub context_bytes: u64,
+}
+
+/// What a worker asks of its server, or reports to it. A message has an answer only where its description says so.
+///
+/// Every `device` is an index into the devices of [`Order::Start`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum WorkerMessage {
+    /// Asks for more credit. The answer is a [`WithDirective<u64>`]: the bytes granted, which are 0 or at least
+    /// `need_bytes`.
+    RequestMemory {
+        /// The device.
+        device: usize,
+        /// The least that is of any use.
+        need_bytes: u64,
+        /// The most that the worker wants.
+        want_bytes: u64,
+    },
+    /// Gives credit back.
+    ReturnMemory {
+        /// The device.
+        device: usize,
+        /// How much is given back.
+        bytes: u64,
+    },
+    /// Asks for the most that `RequestMemory` could grant now. The answer is a `u64`.
+    AvailableMemory {
+        /// The device.
+        device: usize,
+    },
+    /// Asks how much other sessions could be made to take off a device. The answer is a `u64`.
+    EvictableMemory {
+        /// The device.
+        device: usize,
+    },
+    /// Asks to keep a context and some granted memory on the card for good. The answer is a [`WithDirective<bool>`]:
+    /// whether the server agrees.
+    FixMemory {
+        /// The device.
+        device: usize,
+        /// All the memory that can then never be swapped out.
+        bytes: u64,
+    },
+    /// Asks that the driver may take memory by itself, for stacks, heaps and further contexts. The answer is a `bool`:
+    /// whether the server agrees.
+    Overhead {
+        /// The device.
+        device: usize,
+        /// All that the driver will then hold for those purposes.
+        bytes: u64,
+    },
+    /// Asks whether the driver may take more device memory for code and graphs. The answer is a `bool`.
+    MayDriverGrow,
+    /// Asks to hold host memory. The answer is a `Result<(), String>`, whose error names the limit.
+    HostMemory {
+        /// All that the session will then have pinned or mirrored.
+        bytes: u64,
+    },
+    /// Reports a change in the connection to a client on another host.
+    Contact(Contact),
+    /// Reports that the client has gone, and that the worker is making the last of its calls.
+    Finishing,
+    /// Reports what the worker is doing, for the scheduler.
+    Status(Status),
+    /// Offers the descriptors that come along to the tenant's other sessions, as an IPC export. The answer is an
+    /// `Option<IpcKey>`, which is `None` if the tenant is at its limit.
+    Publish {
+        /// What an importer needs to know beside the descriptors. The server does not read it.
+        note: Vec<u8>,
+    },
+    /// Takes back one of this session's IPC exports.
+    Withdraw {
+        /// The export's key.
+        key: IpcKey,
+    },
+    /// Asks for an IPC export of the same tenant. The answer is the export's note, as an `Option<Vec<u8>>`, and the
+    /// export's descriptors come with the answer.
+    Fetch {
+        /// The export's key.
+        key: IpcKey,
+    },
+    /// Reports that the session is over.
+    Leaving {
+        /// What ended the session, unless the client simply left.
+        error: Option<String>,
+    },
+}
+
+/// The answer to a question that may change a session's allowance.
+///
+/// The new directive comes with the answer, so that a program which fits never has to wait for the directive.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct WithDirective<T> {
+    /// The answer itself.
+    pub answer: T,
+    /// The session's newest directive, unless the scheduler no longer has the session.
+    pub directive: Option<Directive>,
+}
+
+/// What a server asks its NVML helper, the process that calls NVIDIA's NVML.
+#[derive(Serialize, Deserialize)]
+pub enum NvmlQuestion {
+    /// Makes one call. The answer is an [`nvml::Reading`].
+    Read(nvml::Read),
+    /// Asks which processes hold memory of the GPU with this number. The answer is an `Option<Vec<(u32, u64)>>`: each
+    /// process's id and bytes, or `None` if NVML cannot tell.
+    Holders(usize),
+}

@@ -1,0 +1,25 @@
+//! The conversations between a server and its own child processes: its workers, and the NVML helper.
+//!
+//! All are the same executable, so nothing here has a version. A tenant may be able to take over its worker, so the
+//! server trusts nothing that a worker sends.
+//!
+//! A worker has two sockets, so that an order never waits behind a question:
+//! - On the first, which is the worker's standard input, the server sends a [`Setup`] and then `Order`s.
+//! - On the second, the worker sends [`Started`] and then `WorkerMessage`s, and reads the answer to those that have
+//!   one.
+//!
+//! The sockets, and the messages that name the link's types, need the crate's feature `channel`.
+
+#[cfg(feature = "channel")]
+mod channel;
+mod directive;
+#[cfg(feature = "channel")]
+mod messages;
+mod setup;
+
+#[cfg(feature = "channel")]
+pub use channel::{Channel, MAX_FILES};
+pub use directive::*;
+#[cfg(feature = "channel")]
+pub use messages::*;
+pub use setup::*;
