@@ -40,7 +40,7 @@ pub fn sample(piece: &[u8]) -> u32 {
 ///
 /// Each piece is encrypted under a key that is derived from its hash, and filed under another derivation. The hash is
 /// stored nowhere, so only somebody who has had a piece can read it.
-pub struct Pieces(Ring);
+pub struct PieceCache(Ring);
 
 fn name_of(hash: &Hash) -> Hash {
     blake3::derive_key("Outboard cache 2: the name of a piece", hash)
@@ -51,10 +51,10 @@ fn key_of(hash: &Hash) -> [u8; 32] {
     blake3::derive_key("Outboard cache 2: the key of a piece", hash)
 }
 
-impl Pieces {
+impl PieceCache {
     /// A store in `file` that holds up to `capacity_bytes` of pieces.
-    pub fn new(file: File, capacity_bytes: u64) -> Pieces {
-        Pieces(Ring::new(file, *b"OBCACHE2", capacity_bytes))
+    pub fn new(file: File, capacity_bytes: u64) -> PieceCache {
+        PieceCache(Ring::new(file, *b"OBCACHE2", capacity_bytes))
     }
 
     /// Keeps a piece, if the file takes it.
@@ -81,15 +81,15 @@ impl Pieces {
 }
 
 /// Answers, by their question.
-pub struct Answers(Ring);
+pub struct AnswerCache(Ring);
 
 fn seal(key: &Hash, answer: &[u8]) -> Hash {
     blake3::keyed_hash(key, answer).into()
 }
 
-impl Answers {
-    pub fn new(file: File, capacity_bytes: u64) -> Answers {
-        Answers(Ring::new(file, *b"OBCACHE1", capacity_bytes))
+impl AnswerCache {
+    pub fn new(file: File, capacity_bytes: u64) -> AnswerCache {
+        AnswerCache(Ring::new(file, *b"OBCACHE1", capacity_bytes))
     }
 
     pub fn put(&self, question: &[u8], answer: &[u8]) {
@@ -117,7 +117,7 @@ mod tests {
         (0..25_000u32).flat_map(|index| (index * 31 + seed).to_le_bytes()).collect()
     }
 
-    fn has(pieces: &Pieces, seed: u32) -> bool {
+    fn has(pieces: &PieceCache, seed: u32) -> bool {
         let (wanted, mut out) = (piece(seed), vec![0; 100_000]);
         let found = pieces.get(&hash(&wanted), &mut out);
         assert!(!found || out == wanted);
@@ -127,7 +127,7 @@ mod tests {
     #[test]
     fn the_oldest_pieces_make_room_and_the_file_stays_bounded() {
         let file = tempfile::tempfile().unwrap();
-        let pieces = Pieces::new(file.try_clone().unwrap(), 1_000_000);
+        let pieces = PieceCache::new(file.try_clone().unwrap(), 1_000_000);
         (0..35).for_each(|seed| pieces.put(&piece(seed)));
         assert_eq!(Vec::from_iter((0..35).filter(|seed| has(&pieces, *seed))), Vec::from_iter(25..35));
         let (mut samples, mut expected) = (pieces.samples(), Vec::from_iter((25..35).map(|seed| sample(&piece(seed)))));
@@ -142,7 +142,7 @@ mod tests {
         let named = tempfile::NamedTempFile::new().unwrap();
         let earlier = Ring::new(named.reopen().unwrap(), *b"OBCACHE1", 1 << 20);
         (1..4).for_each(|seed| earlier.put(&hash(&piece(seed)), 0, &piece(seed)).unwrap());
-        let pieces = Pieces::new(named.reopen().unwrap(), 1 << 20);
+        let pieces = PieceCache::new(named.reopen().unwrap(), 1 << 20);
         pieces.put(&piece(1));
         assert!(has(&pieces, 1));
         let stored = std::fs::read(named.path()).unwrap();
@@ -154,8 +154,8 @@ mod tests {
     fn damage_anywhere_is_a_miss_and_heals() {
         for (at, len) in [(0, 64), (0, ring::DATA_AT), (ring::DATA_AT + 40, 1)] {
             let files = [(); 2].map(|()| tempfile::tempfile().unwrap());
-            let pieces = Pieces::new(files[0].try_clone().unwrap(), 1 << 20);
-            let answers = Answers::new(files[1].try_clone().unwrap(), 1 << 20);
+            let pieces = PieceCache::new(files[0].try_clone().unwrap(), 1 << 20);
+            let answers = AnswerCache::new(files[1].try_clone().unwrap(), 1 << 20);
             for damaged in [true, false] {
                 pieces.put(&piece(1));
                 answers.put(b"question", &[7; 20]);
@@ -175,7 +175,7 @@ mod tests {
         for file in
             [File::open(named.path()).unwrap(), File::options().read(true).write(true).open("/dev/full").unwrap()]
         {
-            let pieces = Pieces::new(file, 1 << 20);
+            let pieces = PieceCache::new(file, 1 << 20);
             pieces.put(&piece(1));
             assert!(!has(&pieces, 1) && pieces.samples().is_empty());
         }

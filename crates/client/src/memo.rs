@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use outboard_cache::Answers;
+use outboard_cache::AnswerCache;
 use outboard_protocol::calls::frame;
 use serde::Serialize;
 
@@ -13,12 +13,12 @@ use crate::prelude::*;
 const MAX_ANSWERS: usize = 16 << 10;
 const DISK_BYTES: u64 = 16 << 20;
 
-static ON_DISK: LazyLock<Option<Answers>> = LazyLock::new(|| {
+static ON_DISK: LazyLock<Option<AnswerCache>> = LazyLock::new(|| {
     let folder = outboard_base::folders::cache().ok()?;
     outboard_base::files::create_private_dir(&folder).ok()?;
     let path = folder.join("answers");
     let file = outboard_base::files::open_lock(&path).or_else(|_| std::fs::File::open(&path));
-    file.ok().map(|file| Answers::new(file, DISK_BYTES))
+    file.ok().map(|file| AnswerCache::new(file, DISK_BYTES))
 });
 
 type Answer = Outcome<Vec<u8>>;

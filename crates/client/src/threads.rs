@@ -21,7 +21,7 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Outcome {
             Ok(())
         })
     };
-    outboard_link::spawn(name, move || _ = guarded()).map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)
+    outboard_link::spawn_without_signals(name, move || _ = guarded()).map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)
 }
 
 /// A thread that does jobs in order.

@@ -35,7 +35,7 @@ pub struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     /// False only if a GPU of this architecture can never run the entry.
-    pub fn may_suit(&self, sm: u32) -> bool {
+    pub fn may_run_on(&self, sm: u32) -> bool {
         match self.kind {
             EntryKind::Cubin => crate::cubin::runs_on(self.sm, sm),
             EntryKind::Ptx => self.sm <= sm,
@@ -152,7 +152,7 @@ pub fn for_architecture(fatbin: &[u8], sm: u32) -> Result<Cow<'_, [u8]>, ImageEr
         return crate::validate(fatbin).map(|()| Cow::Borrowed(fatbin));
     };
     let all = entries(fatbin)?;
-    let kept: Vec<&[u8]> = all.iter().filter(|entry| entry.may_suit(sm)).map(|entry| entry.bytes).collect();
+    let kept: Vec<&[u8]> = all.iter().filter(|entry| entry.may_run_on(sm)).map(|entry| entry.bytes).collect();
     if kept.is_empty() || kept.len() == all.len() {
         return Ok(Cow::Borrowed(fatbin));
     }

@@ -11,7 +11,7 @@ pub fn variable_bytes(image: &[u8], sm: u32) -> u64 {
         return in_cubin_or_ptx(image);
     }
     let entries = fatbin::entries(image).unwrap_or_default();
-    let suitable = entries.iter().filter(|entry| entry.may_suit(sm) && !matches!(entry.kind, EntryKind::Other(_)));
+    let suitable = entries.iter().filter(|entry| entry.may_run_on(sm) && !matches!(entry.kind, EntryKind::Other(_)));
     // The driver prefers machine code to PTX, and the newest of either.
     let chosen = suitable.max_by_key(|entry| (entry.kind != EntryKind::Ptx, entry.sm));
     match chosen.map(Entry::contents) {

@@ -57,7 +57,7 @@ impl Path for Polled {
                 return Ok(());
             }
             if since.get_or_insert_with(Instant::now).elapsed() >= self.1 {
-                self.0.bell.sleep(None);
+                self.0.handle.sleep(None);
             }
         }
     }
@@ -167,7 +167,8 @@ fn main() -> Result<()> {
     paths.push(("TLS", Box::new(Polled(client, tls_spin)), Box::new(Polled(worker, tls_spin))));
 
     let (near, far) = UnixStream::pair()?;
-    let (worker, client) = (Link::shared_worker(far.into())?, Link::shared_client(near.into(), DEFAULT_GRACE)?);
+    let (worker, client) =
+        (Link::shared_memory_worker(far.into())?, Link::shared_memory_client(near.into(), DEFAULT_GRACE)?);
     paths.push(("shared memory", Box::new(Polled(client, spin)), Box::new(Polled(worker, spin))));
 
     let mut rounds = vec![Vec::new(); paths.len()];

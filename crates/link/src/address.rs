@@ -46,7 +46,7 @@ impl Address {
     }
 
     /// Whether both name one host and port, or one socket, whatever their tokens are.
-    pub fn same_place(&self, other: &Address) -> bool {
+    pub fn has_same_endpoint(&self, other: &Address) -> bool {
         match (self, other) {
             (Self::Tls { endpoint: one, .. }, Self::Tls { endpoint: other, .. }) => one == other,
             _ => self == other,
@@ -63,7 +63,7 @@ impl Address {
 }
 
 /// `text` without the white space, quotes, brackets and invisible marks that mail, chat and editors put round an address.
-pub fn unwrap_pasted(text: &str) -> &str {
+pub fn trim_pasted(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || "\"'`‘’“”„«»<>\u{feff}\u{200b}\u{200e}\u{200f}".contains(c))
 }
 
@@ -71,7 +71,7 @@ impl FromStr for Address {
     type Err = AddressError;
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
-        let text = unwrap_pasted(text);
+        let text = trim_pasted(text);
         if let Some(path) = text.strip_prefix("unix:") {
             // An address pasted after `unix:` would be displayed with its token.
             let usable = (1..=MAX_PATH_BYTES).contains(&path.len()) && !path.contains('\0') && !path.contains(SCHEME);

@@ -49,7 +49,7 @@ impl Channel {
         self.ending().is_some() || self.origin.is_forgotten()
     }
 
-    pub fn await_end(&self) {
+    pub fn wait_until_ended(&self) {
         self.ending.wait();
     }
 

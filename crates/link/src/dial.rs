@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use rustls::{CertificateError, ClientConnection};
 
-use crate::guest::{lock, spawn};
+use crate::guest::{lock, spawn_without_signals};
 use crate::identity::{Pin, any_server_name};
 use crate::socket::{Socket, poll};
 use crate::{Address, Endpoint, Fingerprint, LINK_VERSION, Preamble, REFUSAL_BYTES, Refusal};
@@ -99,7 +99,7 @@ impl DialFailure {
 }
 
 /// A control connection. Reads and writes block, and fail with `TimedOut` at the deadline.
-pub struct Control {
+pub struct ControlConnection {
     socket: Socket,
     tls: Option<Box<ClientConnection>>,
     deadline: Option<Instant>,
@@ -109,7 +109,7 @@ pub struct Control {
 
 /// Opens a control connection: the preamble and, over TCP, a TLS handshake with the pinned certificate. The token is
 /// not sent. The connection's first deadline is [`DIAL_TIMEOUT`] after this call began.
-pub fn dial(address: &Address) -> Result<Control, DialError> {
+pub fn dial(address: &Address) -> Result<ControlConnection, DialError> {
     let deadline = Instant::now() + DIAL_TIMEOUT;
     let opened = match address {
         Address::Tls { endpoint, fingerprint, .. } => open_tls(endpoint, *fingerprint, deadline),
@@ -117,10 +117,10 @@ pub fn dial(address: &Address) -> Result<Control, DialError> {
     };
     let (socket, tls) = opened.map_err(|cause| cause.at(address))?;
     log::debug!("connected to {address}");
-    Ok(Control { socket, may_be_refused: tls.is_none(), tls, deadline: Some(deadline) })
+    Ok(ControlConnection { socket, may_be_refused: tls.is_none(), tls, deadline: Some(deadline) })
 }
 
-impl Control {
+impl ControlConnection {
     pub fn set_deadline(&mut self, deadline: Option<Instant>) {
         self.deadline = deadline;
     }
@@ -148,13 +148,13 @@ impl Control {
     }
 }
 
-impl Read for Control {
+impl Read for ControlConnection {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.read_with_descriptors(bytes, &mut Vec::new())
     }
 }
 
-impl Write for Control {
+impl Write for ControlConnection {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let mut socket = self.socket.until(self.deadline);
         match &mut self.tls {
@@ -237,7 +237,7 @@ pub(crate) fn resolve(endpoint: &Endpoint, deadline: Instant) -> Result<Vec<Sock
     // `getaddrinfo` takes no time limit, so it runs on a thread that can be abandoned.
     let answer = Arc::new((Mutex::new(None), Condvar::new()));
     let (query, theirs) = ((endpoint.host.clone(), endpoint.port), answer.clone());
-    spawn("outboard-lookup", move || {
+    spawn_without_signals("outboard-lookup", move || {
         let found = query.to_socket_addrs().map(Vec::from_iter);
         *lock(&theirs.0) = Some(found);
         theirs.1.notify_one();

@@ -15,11 +15,11 @@ use crate::ring::{MAX_FRAME_BYTES, PREFIX_BYTES, footprint};
 const REPORT_BYTES: u64 = 512 << 10;
 const PATIENCE_ON_DROP: Duration = Duration::from_secs(1);
 
-/// Dropping the writer, the reader and every bell closes the link, with a second's patience.
+/// Dropping the writer, the reader and every handle closes the link, with a second's patience.
 pub struct Link {
     pub writer: Writer,
     pub reader: Reader,
-    pub bell: Bell,
+    pub handle: LinkHandle,
     /// On one host, a sparse memfd of [`crate::SHARED_FILE_BYTES`] that both ends hold, sealed against resizing.
     pub shared_file: Option<OwnedFd>,
 }
@@ -31,7 +31,7 @@ impl Link {
         Self {
             writer: Writer { end: end.clone(), position: 0, room_until },
             reader: Reader { end: end.clone(), position: 0, frames_until: 0, next_report: REPORT_BYTES, broken: false },
-            bell: Bell(end),
+            handle: LinkHandle(end),
             shared_file,
         }
     }
@@ -85,7 +85,7 @@ impl Writer {
         }
         let next = self.position + footprint(len);
         if next > self.room_until {
-            self.wait_for_room(next, None)?;
+            self.sleep_until_room(next, None)?;
         }
         let ring = &self.end.channel.outbound;
         ring.prefix(self.position).store((len as u64).to_le(), Relaxed);
@@ -102,9 +102,9 @@ impl Writer {
     }
 
     /// Whether `send` would return at once for a frame of `len_bytes`, after waiting up to `patience` for that.
-    pub fn await_room(&mut self, len_bytes: usize, patience: Duration) -> bool {
+    pub fn wait_for_room(&mut self, len_bytes: usize, patience: Duration) -> bool {
         let next = self.position + footprint(len_bytes.min(MAX_FRAME_BYTES));
-        let ended = next > self.room_until && self.wait_for_room(next, Some(Instant::now() + patience)).is_err();
+        let ended = next > self.room_until && self.sleep_until_room(next, Some(Instant::now() + patience)).is_err();
         ended || next <= self.room_until
     }
 
@@ -116,7 +116,7 @@ impl Writer {
     }
 
     #[cold]
-    fn wait_for_room(&mut self, next: u64, deadline: Option<Instant>) -> Result<(), Closed> {
+    fn sleep_until_room(&mut self, next: u64, deadline: Option<Instant>) -> Result<(), Closed> {
         let (channel, ring) = (&self.end.channel, &self.end.channel.outbound);
         let possible = self.room_until - ring.capacity()..=self.position;
         let mut freed = 0;
@@ -215,9 +215,9 @@ impl Drop for Frame<'_> {
 
 /// Waits for frames without holding the reader.
 #[derive(Clone)]
-pub struct Bell(Arc<End>);
+pub struct LinkHandle(Arc<End>);
 
-impl Bell {
+impl LinkHandle {
     /// Whether unread frames are there, or the link has ended. Only loads.
     #[inline]
     pub fn has_frames(&self) -> bool {
@@ -231,8 +231,8 @@ impl Bell {
     }
 
     /// Returns once the link has ended. Any number of threads may wait.
-    pub fn await_end(&self) {
-        self.0.channel.await_end();
+    pub fn wait_until_ended(&self) {
+        self.0.channel.wait_until_ended();
     }
 
     /// Sleeps until a frame arrives, the link ends, `ring` is called or `timeout` passes. One thread at a time.
@@ -243,16 +243,16 @@ impl Bell {
     }
 
     /// Ends the current `sleep`, or else the next one.
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         self.0.rung.swap(true, Release);
         self.0.channel.inbound.positions().frames.wake();
     }
 
     /// While the guard lives its thread polls the reader, so the peer spends no system call on waking the sleeper.
     /// Dropping the last guard wakes the sleeper if frames are unread.
-    pub fn polling(&self) -> Polling<'_> {
+    pub fn start_polling(&self) -> PollGuard<'_> {
         self.0.channel.inbound.positions().frames.mute();
-        Polling(self)
+        PollGuard(self)
     }
 
     /// Ends the link on purpose, after trying for at most `patience` to deliver what was sent.
@@ -262,9 +262,9 @@ impl Bell {
     }
 }
 
-pub struct Polling<'a>(&'a Bell);
+pub struct PollGuard<'a>(&'a LinkHandle);
 
-impl Drop for Polling<'_> {
+impl Drop for PollGuard<'_> {
     fn drop(&mut self) {
         let frames = &self.0.0.channel.inbound.positions().frames;
         if frames.unmute() && self.0.has_frames() {
@@ -281,8 +281,8 @@ mod tests {
 
     fn pair() -> (Link, Link) {
         let (near, far) = UnixStream::pair().unwrap();
-        let worker = Link::shared_worker(far.into()).unwrap();
-        (Link::shared_client(near.into(), Duration::from_secs(30)).unwrap(), worker)
+        let worker = Link::shared_memory_worker(far.into()).unwrap();
+        (Link::shared_memory_client(near.into(), Duration::from_secs(30)).unwrap(), worker)
     }
 
     #[test]
@@ -295,7 +295,7 @@ mod tests {
             let (mut client, mut worker) = pair();
             client.writer.send(&[b"good"]).unwrap();
             assert_eq!(worker.reader.try_next().unwrap().unwrap().len_bytes(), 4);
-            let ring = &client.bell.0.channel.outbound;
+            let ring = &client.handle.0.channel.outbound;
             ring.prefix(16).store(len, SeqCst);
             ring.positions().written.0.store(written, SeqCst);
             let reason = worker.reader.try_next().err().unwrap().to_string();
@@ -304,7 +304,7 @@ mod tests {
             ring.prefix(16).store(0, SeqCst);
             ring.positions().written.0.store(24, SeqCst);
             assert!(worker.reader.try_next().is_err() && worker.writer.send(&[]).is_err());
-            client.bell.sleep(Some(Duration::from_secs(30)));
+            client.handle.sleep(Some(Duration::from_secs(30)));
             assert!(client.reader.try_next().is_err());
         }
     }
@@ -313,7 +313,7 @@ mod tests {
     fn freeing_what_was_never_written_ends_the_link() {
         for freed in [8 << 20, u64::MAX] {
             let (client, mut worker) = pair();
-            client.bell.0.channel.inbound.positions().freed.0.store(freed, SeqCst);
+            client.handle.0.channel.inbound.positions().freed.0.store(freed, SeqCst);
             let frame = vec![0; MAX_FRAME_BYTES];
             let reason = (0..4).find_map(|_| worker.writer.send(&[&frame]).err()).unwrap();
             assert!(reason.to_string().contains("impossible read position"));
@@ -324,8 +324,8 @@ mod tests {
     fn a_peer_that_writes_on_after_the_end_is_not_heard() {
         let (mut client, mut worker) = pair();
         client.writer.send(&[]).unwrap();
-        worker.bell.close(Duration::ZERO);
-        client.bell.0.channel.outbound.positions().written.0.store(800, SeqCst);
+        worker.handle.close(Duration::ZERO);
+        client.handle.0.channel.outbound.positions().written.0.store(800, SeqCst);
         assert!(worker.reader.try_next().unwrap().is_some());
         assert!(worker.reader.try_next().is_err());
     }

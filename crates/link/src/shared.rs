@@ -13,7 +13,7 @@ use rustix::net::RecvFlags;
 use rustix::process::PidfdFlags;
 
 use crate::channel::{Channel, Transport};
-use crate::guest::{Tracked, spawn};
+use crate::guest::{Tracked, spawn_without_signals};
 use crate::ring::{Ring, require_sealed, sealed_file};
 use crate::socket::{Socket, poll};
 use crate::{LINK_VERSION, Link, receive_with_descriptors, send_with_descriptors};
@@ -25,9 +25,9 @@ const GREETING: [u8; 2] = LINK_VERSION.to_le_bytes();
 const GOODBYE: u8 = 0;
 
 impl Link {
-    /// The worker's end on one host. `socket` is a Unix stream socket whose other end goes to [`Link::shared_client`]:
+    /// The worker's end on one host. `socket` is a Unix stream socket whose other end goes to [`Link::shared_memory_client`]:
     /// the server makes a socket pair and passes one end to each. Does not wait for the client.
-    pub fn shared_worker(socket: OwnedFd) -> io::Result<Link> {
+    pub fn shared_memory_worker(socket: OwnedFd) -> io::Result<Link> {
         let socket = Socket::new(socket);
         let rings = sealed_file("outboard-rings", 2 * Ring::file_bytes(RING_BYTES))?;
         let shared_file = sealed_file("outboard-shared", SHARED_FILE_BYTES)?;
@@ -38,7 +38,7 @@ impl Link {
     }
 
     /// The client's end on one host. Waits at most `patience` for the worker to make its end.
-    pub fn shared_client(socket: OwnedFd, patience: Duration) -> io::Result<Link> {
+    pub fn shared_memory_client(socket: OwnedFd, patience: Duration) -> io::Result<Link> {
         let socket = Socket::new(socket);
         let mut descriptors = read_greeting(&socket, Instant::now().checked_add(patience))?.into_iter();
         let (Some(rings), Some(shared_file)) = (descriptors.next(), descriptors.next()) else {
@@ -87,7 +87,7 @@ fn start(
 ) -> io::Result<Link> {
     let transport = Arc::new(Shared { channel: channel.clone(), socket });
     let watcher = transport.clone();
-    spawn("outboard-watch", move || {
+    spawn_without_signals("outboard-watch", move || {
         let Shared { channel, socket } = &*watcher;
         match peer_process(socket).and_then(|process| watch(socket, process.map(Tracked::new))) {
             Ok(true) => channel.end_by_peer(),

@@ -124,7 +124,7 @@ pub fn attach() -> Result<Attached, AttachError> {
         open(known.map_or_else(|| Connection::open(server), Ok)?, gpus, &process, keep)
     });
     if opened.iter().any(Result::is_err) {
-        opened.iter().flatten().for_each(|(session, _)| session.link.bell.close(Duration::from_millis(200)));
+        opened.iter().flatten().for_each(|(session, _)| session.link.handle.close(Duration::from_millis(200)));
     }
     let (sessions, cards): (Vec<Session>, Vec<Vec<Card>>) = opened.into_iter().collect::<Result<_, _>>()?;
 
@@ -166,7 +166,7 @@ fn open(
         }
         _ => {
             let socket = descriptors.pop().ok_or_else(|| failed(&"no socket came with the reply"))?;
-            Link::shared_client(socket, WORKER_TIMEOUT).map_err(|error| failed(&error))?
+            Link::shared_memory_client(socket, WORKER_TIMEOUT).map_err(|error| failed(&error))?
         }
     };
     log::debug!("opened session {} on {server}, with GPUs {gpus:?}", opened.session);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use outboard_base::folders::token_beside;
 use outboard_base::text;
-use outboard_link::{Address, Control, DialError};
+use outboard_link::{Address, ControlConnection, DialError};
 use outboard_protocol::control::{self, Answer, Hello, Ping, ReadError, Reason, Refusal, Request, Version, Welcome};
 use serde::de::DeserializeOwned;
 
@@ -42,7 +42,7 @@ impl ControlError {
 
 pub struct Connection {
     address: Address,
-    control: Control,
+    control: ControlConnection,
     /// Absent until the hello has been sent and answered.
     welcome: Option<Welcome>,
     dialled: Instant,
@@ -135,7 +135,7 @@ impl Connection {
     }
 
     fn receive<T: DeserializeOwned>(&mut self, until: Instant, files: &mut Vec<OwnedFd>) -> Result<T, ControlError> {
-        struct Collecting<'a>(&'a mut Control, &'a mut Vec<OwnedFd>);
+        struct Collecting<'a>(&'a mut ControlConnection, &'a mut Vec<OwnedFd>);
         impl Read for Collecting<'_> {
             fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
                 self.0.read_with_descriptors(bytes, self.1)

@@ -74,7 +74,7 @@ pub fn mounted_servers(folder: &Path) -> Result<Vec<MountedServer>, PoolError> {
         let address = servers::parse(&file.address).map_err(malformed)?;
         let socket_token = file.socket_token.map(|token| token.parse()).transpose().map_err(malformed)?;
         let server = MountedServer { address, socket_token };
-        match servers.iter_mut().find(|known| known.address.same_place(&server.address)) {
+        match servers.iter_mut().find(|known| known.address.has_same_endpoint(&server.address)) {
             Some(known) => known.add(server),
             None => servers.push(server),
         }

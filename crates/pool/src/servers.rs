@@ -129,7 +129,7 @@ impl Saved {
 impl Entry {
     /// Whether `name` is this server's whole address, its `HOST:PORT`, its host, or the `ssh://` address it came by.
     pub fn is_called(&self, name: &str) -> bool {
-        let name = parse(name).map_or(outboard_link::unwrap_pasted(name).to_owned(), |address| address.to_string());
+        let name = parse(name).map_or(outboard_link::trim_pasted(name).to_owned(), |address| address.to_string());
         let by_address = parse(&self.address).is_ok_and(|address| {
             address.to_string() == name || matches!(&address, Address::Tls { endpoint, .. } if endpoint.host == name)
         });
@@ -147,7 +147,7 @@ pub fn parse(text: &str) -> Result<Address, AddressError> {
 
 /// The items of a list of addresses, which commas or line ends separate. Blank ones are left out.
 pub fn split_list(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', '\n', '\r']).map(outboard_link::unwrap_pasted).filter(|item| !item.is_empty())
+    text.split([',', '\n', '\r']).map(outboard_link::trim_pasted).filter(|item| !item.is_empty())
 }
 
 /// Parses a list of addresses, or of names of saved servers. `place` says where the text came from.
@@ -163,7 +163,7 @@ pub fn parse_list(text: &str, place: &str) -> Result<Vec<Address>, PoolError> {
             parsed => parsed.map(|address| vec![address]),
         };
         for address in found.map_err(|cause| PoolError::Malformed { place: place.into(), number: index + 1, cause })? {
-            if !addresses.iter().any(|known| known.same_place(&address)) {
+            if !addresses.iter().any(|known| known.has_same_endpoint(&address)) {
                 addresses.push(address);
             }
         }

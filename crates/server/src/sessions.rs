@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use outboard_base::units::hex;
-use outboard_link::{Contact, DEFAULT_GRACE, SessionId};
+use outboard_link::{ConnectionEvent, DEFAULT_GRACE, SessionId};
 use outboard_protocol::control::{Open, Opened, Process, Reason, Refusal, Secret};
 use outboard_protocol::supervisor::{Channel, GrantedDevice, Inventory, Order};
 
@@ -298,7 +298,7 @@ pub fn note_closed_control_connection(shared: &Shared) {
     }
 }
 
-fn note_contact(shared: &Shared, key: SessionKey, contact: Contact) {
+fn note_contact(shared: &Shared, key: SessionKey, contact: ConnectionEvent) {
     if let Some(session) = lock(&shared.table).sessions.get_mut(&key) {
         session.presence = Presence::Reported { contact, since: Instant::now() };
     }

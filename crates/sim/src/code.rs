@@ -77,8 +77,9 @@ pub fn choose(image: &[u8]) -> std::result::Result<Choice<'_>, Refusal> {
         Kind::Fatbin => {
             let entries = fatbin::entries(image)?;
             let best = |kind| {
-                let suits =
-                    |it: &&fatbin::Entry| it.kind == kind && it.may_suit(device::sm()) && ptx_suits(it.sm, it.suffix());
+                let suits = |it: &&fatbin::Entry| {
+                    it.kind == kind && it.may_run_on(device::sm()) && ptx_suits(it.sm, it.suffix())
+                };
                 entries.iter().filter(suits).max_by_key(|entry| entry.sm)
             };
             match (best(EntryKind::Ptx), best(EntryKind::Cubin)) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
 use outboard_base::Map;
-use outboard_link::Bell;
+use outboard_link::LinkHandle;
 use outboard_protocol::calls::{Id, Kind, Notice};
 
 use crate::worker::{Outcome, Worker};
@@ -17,15 +17,15 @@ use crate::worker::{Outcome, Worker};
 /// Each callback's number, and for a host node what it waits on.
 static DUE: Mutex<Vec<(u64, Option<Sender<()>>)>> = Mutex::new(Vec::new());
 static ANY_DUE: AtomicBool = AtomicBool::new(false);
-static BELL: OnceLock<Bell> = OnceLock::new();
+static LINK: OnceLock<LinkHandle> = OnceLock::new();
 
-pub fn wake_through(bell: Bell) {
-    let _ = BELL.set(bell);
+pub fn wake_through(link: LinkHandle) {
+    let _ = LINK.set(link);
 }
 
 /// Wakes the dispatcher, from any thread.
 pub fn wake() {
-    BELL.get().inspect(|bell| bell.ring());
+    LINK.get().inspect(|link| link.wake());
 }
 
 fn hand_over(callback: *mut c_void, done: Option<Sender<()>>) {

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use outboard_link::{Bell, Reader};
+use outboard_link::{LinkHandle, Reader};
 use outboard_protocol::calls::{Id, Malformed, Request, Route};
 
 use crate::intake::{Cache, Intake};
@@ -24,7 +24,7 @@ const MAX_PARKED_BYTES: usize = 4 << 30;
 
 pub struct Dispatcher {
     worker: Worker,
-    bell: Bell,
+    link: LinkHandle,
     queues: Queues<Call>,
     /// The tickets that a barrier waits for, and the calls that stand behind it, behind a call that lacks a piece, or
     /// behind the gate.
@@ -39,10 +39,10 @@ fn weight(call: &Call) -> usize {
 }
 
 impl Dispatcher {
-    pub fn new(worker: Worker, bell: Bell) -> Dispatcher {
+    pub fn new(worker: Worker, link: LinkHandle) -> Dispatcher {
         Dispatcher {
             worker,
-            bell,
+            link,
             queues: Queues::default(),
             barrier: Vec::new(),
             behind_barrier: VecDeque::new(),
@@ -90,7 +90,7 @@ impl Dispatcher {
                 // With all work marked, "no markers" means that the GPU is idle and only the client can wake us.
                 self.worker.mark_all();
                 let nap = self.nap_after(last_active.elapsed());
-                self.bell.sleep(self.worker.gate_timeout(nap));
+                self.link.sleep(self.worker.gate_timeout(nap));
             }
         }
     }
@@ -115,7 +115,7 @@ impl Dispatcher {
     /// thread that shares the core.
     fn pause(&self) {
         for _ in 0..PAUSE_LOOKS {
-            if self.bell.has_frames() || self.worker.progress.has_raised_flag() {
+            if self.link.has_frames() || self.worker.progress.has_raised_flag() {
                 return;
             }
             std::hint::spin_loop();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
 
-use outboard_cache::Pieces;
+use outboard_cache::PieceCache;
 use outboard_link::Frame;
 use outboard_protocol::calls::frame::{self, MAX_BULK_BYTES, PIECE_BYTES};
 use outboard_protocol::calls::{Malformed, Notice, Piece, Request, Route, compression};
@@ -19,13 +19,13 @@ const KEEPER_PIECES: usize = 128;
 
 /// The tenant's cache, and the thread that writes to it.
 pub struct Cache {
-    pub pieces: Arc<Pieces>,
+    pub pieces: Arc<PieceCache>,
     keeper: Option<(SyncSender<Vec<u8>>, JoinHandle<()>)>,
 }
 
 impl Cache {
     pub fn new(file: File, capacity_bytes: u64) -> Cache {
-        Cache { pieces: Arc::new(Pieces::new(file, capacity_bytes)), keeper: None }
+        Cache { pieces: Arc::new(PieceCache::new(file, capacity_bytes)), keeper: None }
     }
 
     fn keep(&mut self, piece: &[u8]) {

@@ -80,11 +80,11 @@ pub fn serve(
     grant: Grant,
     supervisor: Box<dyn Supervisor>,
 ) -> Result<(), String> {
-    let outboard_link::Link { writer, reader, bell, shared_file } = link;
+    let outboard_link::Link { writer, reader, handle, shared_file } = link;
     let worker = worker::Worker::new(driver, writer, shared_file, grant, supervisor);
     let worker = worker.map_err(|error| format!("cannot set up the worker: {error}"))?;
-    callback::wake_through(bell.clone());
+    callback::wake_through(handle.clone());
     // The driver may still be using its buffers, so it is never dropped.
-    let dispatcher = Box::leak(Box::new(dispatcher::Dispatcher::new(worker, bell)));
+    let dispatcher = Box::leak(Box::new(dispatcher::Dispatcher::new(worker, handle)));
     dispatcher.run(reader).map_err(|error| error.to_string())
 }

@@ -28,7 +28,7 @@ impl Outbox {
     fn send_frame(&mut self, notice: &Notice, bulk: &[u8]) {
         frame::begin(notice, &mut self.scratch);
         let parts = [&self.scratch, bulk];
-        let send = || match self.writer.await_room(parts[0].len() + bulk.len(), PATIENCE) {
+        let send = || match self.writer.wait_for_room(parts[0].len() + bulk.len(), PATIENCE) {
             true => self.writer.send(&parts).map(|()| true),
             false => Ok(false),
         };
@@ -44,7 +44,9 @@ impl Outbox {
     /// Sends as much of the backlog as there is room for. Returns whether any went.
     pub fn flush(&mut self) -> bool {
         let before = self.backlog.len();
-        while let Some(frame) = self.backlog.pop_front_if(|frame| self.writer.await_room(frame.len(), Duration::ZERO)) {
+        while let Some(frame) =
+            self.backlog.pop_front_if(|frame| self.writer.wait_for_room(frame.len(), Duration::ZERO))
+        {
             let _ = self.writer.send(&[&frame]);
         }
         self.backlog.len() < before

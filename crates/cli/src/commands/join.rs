@@ -66,7 +66,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn parse(text: &str, args: &Args) -> Result<Named> {
-    let text = outboard_link::unwrap_pasted(text);
+    let text = outboard_link::trim_pasted(text);
     if text.starts_with("ssh://") {
         return Ok(Named::Machine(ssh::login(&args.ssh, text)?));
     }
@@ -124,7 +124,7 @@ fn join(named: &Named, args: &Args) -> Result<()> {
         news += &format!(", a tunnel through {}", tunnel.login.destination);
     }
     for old in replaced.iter().filter_map(|old| servers::parse(&old.address).ok()) {
-        if !old.same_place(&address) {
+        if !old.has_same_endpoint(&address) {
             news += &format!(", in place of {old}");
         }
     }
@@ -147,7 +147,7 @@ fn save(mut entry: Entry, connection: &Connection) -> Result<Vec<Entry>> {
         }
     }
     let is_outdated = |old: &mut Entry| {
-        servers::parse(&old.address).is_ok_and(|old| outdated.iter().any(|place| place.same_place(&old)))
+        servers::parse(&old.address).is_ok_and(|old| outdated.iter().any(|place| place.has_same_endpoint(&old)))
     };
     let replaced = stored::update(&Saved::path()?, |saved: &mut Saved| {
         let replaced: Vec<Entry> = saved.servers.extract_if(.., is_outdated).collect();
@@ -165,7 +165,7 @@ fn save(mut entry: Entry, connection: &Connection) -> Result<Vec<Entry>> {
 fn is_earlier_address(old: &Entry, old_address: &Address, entry: &Entry, connection: &Connection) -> Result<bool> {
     let address = connection.address();
     let same_origin = old.origin.is_some() && old.origin == entry.origin;
-    if old_address.same_place(address) || !(same_origin || have_same_key(old_address, address)) {
+    if old_address.has_same_endpoint(address) || !(same_origin || have_same_key(old_address, address)) {
         return Ok(false);
     }
     let Ok(old_connection) = greet(old_address) else { return Ok(true) };
@@ -187,7 +187,7 @@ fn have_same_key(one: &Address, other: &Address) -> bool {
 fn inherit(entry: &mut Entry, address: &Address, old: &Entry) {
     let Ok(old_address) = servers::parse(&old.address) else { return };
     // A new token for a server behind a tunnel still needs that tunnel.
-    if entry.origin.is_none() && old_address.same_place(address) {
+    if entry.origin.is_none() && old_address.has_same_endpoint(address) {
         entry.tunnel = old.tunnel.clone();
         entry.origin = old.origin.clone();
     }

@@ -111,7 +111,8 @@ fn saved() -> impl Iterator<Item = (Tunnel, Address, Endpoint)> {
 /// Opens again those tunnels to servers of `pool` that have closed, as they do when either machine restarts, and sees
 /// that each has its keeper.
 pub fn open_tunnels(pool: &[Address]) {
-    for (tunnel, _, near_end) in saved().filter(|(_, address, _)| pool.iter().any(|server| server.same_place(address)))
+    for (tunnel, _, near_end) in
+        saved().filter(|(_, address, _)| pool.iter().any(|server| server.has_same_endpoint(address)))
     {
         if let Err(error) = open(&tunnel, &near_end, &[]).and_then(|()| start_keeper(&near_end)) {
             log::warn!("{error:#}");

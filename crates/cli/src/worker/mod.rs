@@ -125,18 +125,18 @@ fn serve(
     };
     let (link, acceptor) = match credentials {
         Some(credentials) => Link::tls_worker(&credentials, grace).map(|(link, acceptor)| (link, Some(acceptor))),
-        None => Link::shared_worker(files.pop().context("the server sent no socket")?).map(|link| (link, None)),
+        None => Link::shared_memory_worker(files.pop().context("the server sent no socket")?).map(|link| (link, None)),
     }
     .context("cannot make the link")?;
     if let Some(acceptor) = &acceptor {
         let server = notices.clone();
-        acceptor.observe(move |contact| _ = server.tell(&WorkerMessage::Contact(contact)));
+        acceptor.observe(move |contact| _ = server.tell(&WorkerMessage::ConnectionEvent(contact)));
     }
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
     // The dispatcher sees that its client has gone only after all the calls that it left.
-    let (bell, server) = (link.bell.clone(), notices.clone());
+    let (handle, server) = (link.handle.clone(), notices.clone());
     std::thread::Builder::new().name("watchdog".into()).spawn(move || {
-        bell.await_end();
+        handle.wait_until_ended();
         server.tell(&WorkerMessage::Finishing)
     })?;
     let devices = devices.iter().map(|it| GrantedDevice {

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixListener;
 use std::time::Instant;
 
-use outboard_link::Control;
+use outboard_link::ControlConnection;
 use outboard_protocol::control::{self, Answer, Hello, Reason, Refusal, Version, Welcome};
 use serde_json::{Value, json};
 
@@ -88,7 +88,7 @@ fn bad_arguments_are_refused_by_name() {
 }
 
 /// A control connection that sends what it is told.
-pub struct Raw(pub Control);
+pub struct Raw(pub ControlConnection);
 
 impl Raw {
     pub fn dial(address: &str) -> Raw {
@@ -199,7 +199,7 @@ fn a_malformed_call_ends_only_its_own_session() {
     let (open, mut sockets) = (control::Open { gpus: vec![0], ..Default::default() }, Vec::new());
     let mut connection = outboard_pool::Connection::open(&server.unix.parse().unwrap()).unwrap();
     connection.ask_within(&open, PATIENCE, &mut sockets).unwrap();
-    let mut link = outboard_link::Link::shared_client(sockets.pop().unwrap(), PATIENCE).unwrap();
+    let mut link = outboard_link::Link::shared_memory_client(sockets.pop().unwrap(), PATIENCE).unwrap();
     link.writer.send(&[&[0xff; 100]]).unwrap();
     eventually("that session ends", || server.sessions().len() == 1);
     assert_eq!(bystander.ask("check"), "ok");

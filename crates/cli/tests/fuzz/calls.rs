@@ -77,7 +77,7 @@ impl Session {
             Address::Tls { endpoint, .. } => {
                 Link::tls_client(endpoint, &serde_json::from_value(ticket).unwrap(), PATIENCE).unwrap()
             }
-            _ => Link::shared_client(sockets.pop().unwrap(), PATIENCE).unwrap(),
+            _ => Link::shared_memory_client(sockets.pop().unwrap(), PATIENCE).unwrap(),
         };
         Session { link, tickets: 0 }
     }
@@ -99,7 +99,7 @@ impl Session {
         let start = Instant::now();
         while start.elapsed() < patience {
             let Some(frame) = self.link.reader.try_next().ok()? else {
-                self.link.bell.sleep(Some(Duration::from_millis(100)));
+                self.link.handle.sleep(Some(Duration::from_millis(100)));
                 continue;
             };
             let opened = frame::open(frame.len_bytes(), |at, out| frame.read(at, out), &mut Vec::new());
@@ -254,7 +254,7 @@ fn hostile_calls_end_at_most_their_own_session() {
         let Call { message, bulk } = dice.pick(&honest);
         let garbage = dice.mutate(&[&(message.len() as u32).to_le_bytes()[..], message, bulk].concat(), &[]);
         let _ = session.link.writer.send(&[&garbage]);
-        session.link.bell.close(Duration::ZERO);
+        session.link.handle.close(Duration::ZERO);
         drop(session);
 
         bystander.check();

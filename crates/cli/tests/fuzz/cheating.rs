@@ -21,7 +21,7 @@ fn held(address: &str) -> Session {
 fn leave_with_work(mut session: Session, seconds: usize) {
     assert_eq!(session.make(STREAM, Request::RecordEvent { event: EVENT, flags: 0, fence: false }, &[]), OK);
     (0..seconds).for_each(|_| session.send(&call(Id::NONE, Request::ElapsedTime { start: EVENT, end: EVENT }, &[])));
-    session.link.bell.close(PATIENCE);
+    session.link.handle.close(PATIENCE);
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn a_context_is_destroyed_only_after_its_host_function_and_the_worker_listens_me
 
     let mut deserter = held(&server.unix);
     deserter.send(&call(Id::NONE, Request::DestroyContext, &[]));
-    deserter.link.bell.close(PATIENCE);
+    deserter.link.handle.close(PATIENCE);
     eventually("its session ends", || server.sessions().len() == 1);
     assert!(!server.process.errors().contains("still in a call"));
 }

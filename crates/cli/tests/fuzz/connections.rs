@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::time::Instant;
 
-use outboard_link::{Control, Preamble, SessionId};
+use outboard_link::{ControlConnection, Preamble, SessionId};
 use outboard_protocol::control::{self, Answer, Reason, Version};
 use serde_json::{Value, json};
 
@@ -35,13 +35,13 @@ impl Bystander {
     }
 }
 
-fn dial(address: &str) -> Control {
+fn dial(address: &str) -> ControlConnection {
     let mut control = outboard_link::dial(&address.parse().unwrap()).unwrap();
     control.set_deadline(Some(Instant::now() + PATIENCE));
     control
 }
 
-fn exchange(control: &mut Control, message: &[u8]) -> Answer<Value> {
+fn exchange(control: &mut ControlConnection, message: &[u8]) -> Answer<Value> {
     control.set_deadline(Some(Instant::now() + PATIENCE));
     control
         .write_all(&[&(message.len() as u32).to_le_bytes(), message].concat())

@@ -68,7 +68,7 @@ impl<'a> Image<'a> {
             _ => Ok(Cow::from(image)),
         };
         let mut bytes = slim(whole)?;
-        let suits = |entry: Entry| entry.kind == EntryKind::Ptx && architectures.iter().any(|sm| entry.may_suit(*sm));
+        let suits = |entry: Entry| entry.kind == EntryKind::Ptx && architectures.iter().any(|sm| entry.may_run_on(*sm));
         if parts.iter().flat_map(|part| fatbin::entries(part).unwrap_or_default()).any(suits) {
             parts.into_iter().try_for_each(|part| slim(part).map(|part| bytes.to_mut().extend_from_slice(&part)))?;
         }

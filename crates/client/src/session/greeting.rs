@@ -21,7 +21,7 @@ fn greet(link: &mut Link, hello: Request) -> Result<Option<Welcome>, String> {
     link.writer.send(&[&bytes]).map_err(|closed| closed.to_string())?;
     while start.elapsed() < PATIENCE {
         let Some(frame) = link.reader.try_next().map_err(|closed| closed.to_string())? else {
-            link.bell.sleep(Some(Duration::from_secs(1)));
+            link.handle.sleep(Some(Duration::from_secs(1)));
             continue;
         };
         let (notice, bulk_at) = receive::open(&frame, &mut bytes).map_err(|error| error.to_string())?;
@@ -70,7 +70,7 @@ impl Session {
                 changes: Default::default(),
                 pollers: Default::default(),
                 receiver: Receiver::new(link.reader).into(),
-                bell: link.bell,
+                link: link.handle,
                 lost: false.into(),
                 spin: outboard_base::spin::SpinPolicy::for_this_machine().awaited,
             }));

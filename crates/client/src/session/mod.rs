@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
-use outboard_link::{Bell, Closed};
+use outboard_link::{Closed, LinkHandle};
 use outboard_protocol::calls::{Side, Welcome};
 use parking_lot::{Condvar, Mutex};
 
@@ -43,7 +43,7 @@ pub struct Session {
     /// How many threads are polling the link.
     pollers: AtomicUsize,
     receiver: Mutex<receive::Receiver>,
-    bell: Bell,
+    link: LinkHandle,
     lost: AtomicBool,
     spin: Duration,
 }
@@ -170,7 +170,7 @@ impl Session {
     fn poll_for<T>(&'static self, ready: &mut impl FnMut(&mut Inbox) -> Option<T>) -> Option<T> {
         const MAX_POLLERS: usize = 2;
         self.pollers.fetch_update(Relaxed, Relaxed, |count| (count < MAX_POLLERS).then_some(count + 1)).ok()?;
-        let _polling = self.bell.polling();
+        let _polling = self.link.start_polling();
         let mut seen = None;
         let mut found = None;
         let mut deadline = Instant::now() + self.spin;
@@ -200,7 +200,7 @@ impl Session {
 
     /// Takes in what has arrived, unless another thread is doing so. Returns whether it did.
     pub fn poll(&'static self) -> bool {
-        self.bell.has_frames() && self.receiver.try_lock().map(|mut receiver| receiver.drain(self)).is_some()
+        self.link.has_frames() && self.receiver.try_lock().map(|mut receiver| receiver.drain(self)).is_some()
     }
 
     fn change(&self, change: impl FnOnce(&mut Inbox)) {
@@ -230,6 +230,6 @@ impl Session {
 
     pub fn close(&self) {
         self.end_waits();
-        self.bell.close(Duration::from_secs(1));
+        self.link.close(Duration::from_secs(1));
     }
 }

@@ -25,7 +25,7 @@ pub struct Receiver {
 pub fn serve(session: &'static Session) {
     while session.check().is_ok() {
         session.receiver.lock().drain(session);
-        session.bell.sleep(None);
+        session.link.sleep(None);
     }
 }
 

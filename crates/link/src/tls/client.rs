@@ -12,7 +12,7 @@ use super::session::{OnBulk, Session, wait_while};
 use super::{LONGEST_HEARTBEAT, LONGEST_WAIT, SHORT_GRACE, SHORTEST_HEARTBEAT, STRIPES, handshake};
 use crate::channel::Channel;
 use crate::dial::{connect, resolve};
-use crate::guest::{lock, spawn};
+use crate::guest::{lock, spawn_without_signals};
 use crate::identity::Pin;
 use crate::ring::Ring;
 use crate::{ClientCredentials, DIAL_TIMEOUT, DialError, DialFailure, Endpoint, Link};
@@ -67,7 +67,7 @@ fn start(
         stripes: Mutex::default(),
     });
     let (session, connection) = (dialler.session.clone(), dialler.begin(1, deadline)?);
-    spawn("outboard-send", move || dialler.run(connection)).map_err(DialFailure::Local)?;
+    spawn_without_signals("outboard-send", move || dialler.run(connection)).map_err(DialFailure::Local)?;
     Ok(Link::new(channel, session, None))
 }
 
@@ -172,7 +172,7 @@ impl Dialler {
         }
         while stripes.count < STRIPES && stripes.failed_at.is_none_or(|failed_at| failed_at.elapsed() > STRIPE_PAUSE) {
             let dialler = self.clone();
-            match spawn("outboard-stripe", move || dialler.run_stripe(generation)) {
+            match spawn_without_signals("outboard-stripe", move || dialler.run_stripe(generation)) {
                 Ok(()) => stripes.count += 1,
                 Err(_) => stripes.failed_at = Some(Instant::now()),
             }

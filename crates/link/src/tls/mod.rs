@@ -15,7 +15,7 @@ mod worker;
 
 use std::time::Duration;
 
-pub use worker::{Acceptor, Contact};
+pub use worker::{Acceptor, ConnectionEvent};
 
 /// How long a link over TLS waits for a silent peer, unless told otherwise.
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(60);

@@ -13,7 +13,7 @@ use super::segment::{Lane, Report};
 use super::stream::{Incoming, Outgoing, Violation};
 use super::{LONGEST_HEARTBEAT, LONGEST_WAIT, MAX_STRIPES, MISSED_HEARTBEATS};
 use crate::channel::{Channel, Transport};
-use crate::guest::{lock, spawn};
+use crate::guest::{lock, spawn_without_signals};
 use crate::socket::Socket;
 
 /// How long closing waits for the goodbye to be written to a connection.
@@ -170,8 +170,9 @@ impl Session {
     fn start_receiver(self: &Arc<Self>, mut opener: Opener, lane: Lane, on_bulk: Option<OnBulk>) -> Result<(), Stop> {
         self.state().generation.threads += 1;
         let session = self.clone();
-        let spawned =
-            spawn("outboard-recv", move || session.leave(lane, session.receive(&mut opener, lane, on_bulk.as_ref())));
+        let spawned = spawn_without_signals("outboard-recv", move || {
+            session.leave(lane, session.receive(&mut opener, lane, on_bulk.as_ref()))
+        });
         spawned.inspect_err(|_| self.state().generation.threads -= 1).map_err(Stop::Io)
     }
 

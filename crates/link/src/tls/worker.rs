@@ -16,7 +16,7 @@ use super::segment::{GREETING_BYTES, Greeting, Header, Kind, Lane};
 use super::session::{Session, wait_while};
 use super::{LONGEST_HEARTBEAT, LONGEST_WAIT, SHORT_GRACE, SHORTEST_HEARTBEAT, handshake};
 use crate::channel::Channel;
-use crate::guest::{lock, spawn};
+use crate::guest::{lock, spawn_without_signals};
 use crate::identity::Secret;
 use crate::ring::Ring;
 use crate::socket::Socket;
@@ -42,14 +42,14 @@ impl Link {
             observer: OnceLock::new(),
         });
         let runner = door.clone();
-        spawn("outboard-send", move || runner.run(grace.min(LONGEST_WAIT)))?;
+        spawn_without_signals("outboard-send", move || runner.run(grace.min(LONGEST_WAIT)))?;
         Ok((Link::new(channel, door.session.clone(), None), Acceptor(door)))
     }
 }
 
 /// The state of a worker's connection to its client. `tunnelled` is the client's word that its path has a tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Contact {
+pub enum ConnectionEvent {
     /// The client has connected, or connected again.
     Connected { tunnelled: bool },
     /// A lively connection was closed or reset, as it is when the client's process ends.
@@ -65,7 +65,7 @@ pub struct Acceptor(Arc<Door>);
 impl Acceptor {
     /// Has `observer` told of every later change of the connection, before any frame that follows the change arrives.
     /// Only the first call has an effect.
-    pub fn observe(&self, observer: impl Fn(Contact) + Send + Sync + 'static) {
+    pub fn observe(&self, observer: impl Fn(ConnectionEvent) + Send + Sync + 'static) {
         let _ = self.0.observer.set(Box::new(observer));
     }
 
@@ -82,7 +82,7 @@ impl Acceptor {
             oldest.shut_down();
         }
         let stranger = socket.clone();
-        match spawn("outboard-stripe", move || door.admit(socket)) {
+        match spawn_without_signals("outboard-stripe", move || door.admit(socket)) {
             Ok(()) => arrivals.strangers.push_back(stranger),
             Err(error) => log::warn!("cannot take a connection: {error}; check the limit on threads"),
         }
@@ -95,7 +95,7 @@ struct Door {
     secret: Secret,
     /// When both are held, the session's lock comes first.
     arrivals: Mutex<Arrivals>,
-    observer: OnceLock<Box<dyn Fn(Contact) + Send + Sync>>,
+    observer: OnceLock<Box<dyn Fn(ConnectionEvent) + Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -144,7 +144,7 @@ impl Door {
         Ok((connection, greeting))
     }
 
-    fn report(&self, contact: Contact) {
+    fn report(&self, contact: ConnectionEvent) {
         if let Some(observer) = self.observer.get() {
             observer(contact);
         }
@@ -153,12 +153,16 @@ impl Door {
     fn run(&self, grace: Duration) {
         let mut noticed_by = None;
         while let Some((connection, tunnelled)) = self.await_client(grace, noticed_by) {
-            self.report(Contact::Connected { tunnelled });
+            self.report(ConnectionEvent::Connected { tunnelled });
             let broken = self.session.run_first(connection, None);
             noticed_by = broken.noticed_by.filter(|_| !tunnelled);
             if !self.session.channel.has_ended() {
                 log::debug!("lost the connection to the client: {}", broken.cause);
-                self.report(if broken.noticed_by.is_some() { Contact::HungUp { tunnelled } } else { Contact::Lost });
+                self.report(if broken.noticed_by.is_some() {
+                    ConnectionEvent::HungUp { tunnelled }
+                } else {
+                    ConnectionEvent::Lost
+                });
             }
         }
         let _state = self.session.state();

@@ -32,7 +32,7 @@ fn frames_of_all_sizes_go_round_the_rings_unchanged() {
 fn no_wake_up_is_lost() {
     on_every_link(|mut near, mut far| {
         let echo = std::thread::spawn(move || {
-            while let Ok(frame) = receive(&mut far.reader, &far.bell) {
+            while let Ok(frame) = receive(&mut far.reader, &far.handle) {
                 far.writer.send(&[&frame]).unwrap();
             }
         });
@@ -59,12 +59,12 @@ fn an_unread_direction_stops_its_writer_and_nothing_else() {
             // The other direction needs acknowledgements to get more than a ring's worth through.
             scope.spawn(|| (0..80u8).for_each(|index| far.writer.send(&[&vec![index; 1 << 20]]).unwrap()));
             for index in 0..80u8 {
-                assert!(receive(&mut near.reader, &near.bell).unwrap() == vec![index; 1 << 20]);
+                assert!(receive(&mut near.reader, &near.handle).unwrap() == vec![index; 1 << 20]);
             }
             until(|| sent.load(SeqCst) >= 7);
             assert!(sent.load(SeqCst) <= 64 + 8);
             for index in 0..100u8 {
-                assert!(receive(&mut far.reader, &far.bell).unwrap() == vec![index; 1 << 20]);
+                assert!(receive(&mut far.reader, &far.handle).unwrap() == vec![index; 1 << 20]);
             }
         });
     });
@@ -77,8 +77,8 @@ fn closing_delivers_what_was_sent_and_ends_both_sides() {
         for len in [0, 5, MAX_FRAME_BYTES, MAX_FRAME_BYTES, 9] {
             near.writer.send(&[&vec![len as u8; len]]).unwrap();
         }
-        near.bell.close(PATIENCE);
-        assert!(near.writer.send(&[]).is_err() && near.bell.has_frames());
+        near.handle.close(PATIENCE);
+        assert!(near.writer.send(&[]).is_err() && near.handle.has_frames());
         assert!(ending(&mut near).contains("this process has closed"));
         until(|| far.writer.send(&[]).is_err());
         for len in [0, 5, MAX_FRAME_BYTES, MAX_FRAME_BYTES, 9] {
@@ -94,7 +94,7 @@ fn dropping_a_link_says_goodbye_and_frees_a_blocked_writer() {
         exchange(&mut near, &mut far);
         let frame = vec![1; MAX_FRAME_BYTES];
         let writer = std::thread::spawn(move || (0..).find_map(|_| far.writer.send(&[&frame]).err()).unwrap());
-        near.bell.sleep(None);
+        near.handle.sleep(None);
         drop(near);
         let reason = writer.join().unwrap().to_string();
         assert!(reason.contains("closed the link"), "{reason}");
@@ -114,26 +114,26 @@ fn a_frame_past_the_limit_ends_the_link() {
 #[test]
 fn the_bell_rings_times_out_and_hands_over_from_a_poller() {
     on_every_link(|mut near, mut far| {
-        near.bell.ring();
-        near.bell.sleep(None);
-        near.bell.sleep(Some(Duration::from_millis(1)));
-        assert!(!near.bell.has_frames());
+        near.handle.wake();
+        near.handle.sleep(None);
+        near.handle.sleep(Some(Duration::from_millis(1)));
+        assert!(!near.handle.has_frames());
 
-        let bell = near.bell.clone();
+        let handle = near.handle.clone();
         let sleeper = std::thread::spawn(move || {
-            bell.sleep(Some(Duration::MAX));
-            bell.has_frames()
+            handle.sleep(Some(Duration::MAX));
+            handle.has_frames()
         });
-        let polling = near.bell.polling();
+        let polling = near.handle.start_polling();
         std::thread::sleep(Duration::from_millis(20));
         far.writer.send(&[b"abc", b"def"]).unwrap();
-        until(|| near.bell.has_frames());
+        until(|| near.handle.has_frames());
         drop(polling);
         assert!(sleeper.join().unwrap());
 
         let mut middle = [0; 2];
         near.reader.try_next().unwrap().unwrap().read(2, &mut middle);
-        assert_eq!((&middle, near.bell.has_frames()), (b"cd", false));
+        assert_eq!((&middle, near.handle.has_frames()), (b"cd", false));
     });
 }
 
@@ -155,7 +155,7 @@ fn a_client_refuses_a_worker_that_is_late_gone_newer_or_sends_unsealed_memory() 
     let failure = |worker: &dyn Fn(&UnixStream)| {
         let (near, far) = UnixStream::pair().unwrap();
         worker(&far);
-        Link::shared_client(near.into(), Duration::from_millis(10)).err().unwrap().to_string()
+        Link::shared_memory_client(near.into(), Duration::from_millis(10)).err().unwrap().to_string()
     };
     let file = tempfile::tempfile().unwrap();
     let greet = |far: &UnixStream, version: u16| {

@@ -29,7 +29,7 @@ fn say_last_words(mut link: Link) {
 }
 
 fn kill_once_heard(mut child: Child, link: &mut Link) -> String {
-    until(|| link.bell.has_frames());
+    until(|| link.handle.has_frames());
     child.kill().unwrap();
     child.wait().unwrap();
     assert_eq!(next(link), b"last words");
@@ -39,8 +39,12 @@ fn kill_once_heard(mut child: Child, link: &mut Link) -> String {
 #[test]
 fn a_killed_peer_is_noticed_though_its_socket_stays_open() {
     fn end(role: &str, socket: UnixStream) -> Link {
-        if role == "client" { Link::shared_client(socket.into(), PATIENCE) } else { Link::shared_worker(socket.into()) }
-            .unwrap()
+        if role == "client" {
+            Link::shared_memory_client(socket.into(), PATIENCE)
+        } else {
+            Link::shared_memory_worker(socket.into())
+        }
+        .unwrap()
     }
     in_time(|| {
         if let Some((role, socket)) = role() {
@@ -107,7 +111,7 @@ fn a_forked_child_neither_uses_nor_ends_its_parents_link() {
             let (mut client, mut worker): (Link, Link) = pair();
             exchange(&mut client, &mut worker);
             worker.writer.send(&[b"for the parent"]).unwrap();
-            until(|| client.bell.has_frames());
+            until(|| client.handle.has_frames());
             // SAFETY: the child takes no lock but the allocator's, which the C library prepares for a fork.
             let pid = unsafe { libc::fork() };
             if pid == 0 {
@@ -117,7 +121,7 @@ fn a_forked_child_neither_uses_nor_ends_its_parents_link() {
                     let closed = before - open_descriptors().len();
                     closed >= 2 && client.writer.send(&[b"child"]).is_err() && client.reader.try_next().is_err()
                 };
-                client.bell.close(PATIENCE);
+                client.handle.close(PATIENCE);
                 drop((client, worker));
                 // SAFETY: it does not return.
                 unsafe { libc::_exit(!good as i32) };

@@ -140,7 +140,7 @@ fn closing_with_the_path_down_waits_only_as_long_as_asked() {
         let (mut client, _worker, relay) = relayed(LONG_GRACE, LONG_GRACE);
         relay.faults().silent_below = usize::MAX;
         client.writer.send(&[b"never arrives"]).unwrap();
-        client.bell.close(Duration::from_millis(50));
+        client.handle.close(Duration::from_millis(50));
         assert!(ending(&mut client).contains("this process has closed"));
     });
 }

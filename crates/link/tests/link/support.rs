@@ -63,8 +63,8 @@ pub fn serve_worker(grace: Duration) -> (Link, SocketAddr, ClientCredentials) {
 
 pub fn shared_pair() -> (Link, Link) {
     let (near, far) = UnixStream::pair().unwrap();
-    let worker = Link::shared_worker(far.into()).unwrap();
-    (Link::shared_client(near.into(), PATIENCE).unwrap(), worker)
+    let worker = Link::shared_memory_worker(far.into()).unwrap();
+    (Link::shared_memory_client(near.into(), PATIENCE).unwrap(), worker)
 }
 
 pub fn tls_pair() -> (Link, Link) {
@@ -72,24 +72,24 @@ pub fn tls_pair() -> (Link, Link) {
     (Link::tls_client(&address.into(), &credentials, LONG_GRACE).unwrap(), worker)
 }
 
-pub fn receive(reader: &mut Reader, bell: &Bell) -> Result<Vec<u8>, Closed> {
+pub fn receive(reader: &mut Reader, handle: &LinkHandle) -> Result<Vec<u8>, Closed> {
     loop {
         if let Some(frame) = reader.try_next()? {
             let mut bytes = vec![0; frame.len_bytes()];
             frame.read(0, &mut bytes);
             return Ok(bytes);
         }
-        bell.sleep(None);
+        handle.sleep(None);
     }
 }
 
 pub fn next(link: &mut Link) -> Vec<u8> {
-    receive(&mut link.reader, &link.bell).unwrap()
+    receive(&mut link.reader, &link.handle).unwrap()
 }
 
 /// Waits for the link's end, with no frame before it.
 pub fn ending(link: &mut Link) -> String {
-    receive(&mut link.reader, &link.bell).unwrap_err().to_string()
+    receive(&mut link.reader, &link.handle).unwrap_err().to_string()
 }
 
 pub fn exchange(client: &mut Link, worker: &mut Link) {
@@ -126,7 +126,7 @@ impl Random {
 /// Sends `count` frames each way at once, and compares every byte.
 pub fn checked_traffic(client: &mut Link, worker: &mut Link, seed: u64, count: usize) {
     std::thread::scope(|scope| {
-        for (Link { writer, reader, bell, .. }, sent, expected) in [(client, seed, !seed), (worker, !seed, seed)] {
+        for (Link { writer, reader, handle, .. }, sent, expected) in [(client, seed, !seed), (worker, !seed, seed)] {
             scope.spawn(move || {
                 let mut random = Random(sent);
                 for _ in 0..count {
@@ -138,7 +138,7 @@ pub fn checked_traffic(client: &mut Link, worker: &mut Link, seed: u64, count: u
             scope.spawn(move || {
                 let mut random = Random(expected);
                 for index in 0..count {
-                    assert!(receive(reader, bell).unwrap() == random.frame(), "frame {index} differs");
+                    assert!(receive(reader, handle).unwrap() == random.frame(), "frame {index} differs");
                 }
             });
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outboard_link::{Contact, WorkerCredentials};
+use outboard_link::{ConnectionEvent, WorkerCredentials};
 use serde::{Deserialize, Serialize};
 
 use super::directive::{Directive, Status};
@@ -105,7 +105,7 @@ pub enum WorkerMessage {
         bytes: u64,
     },
     /// Reports a change in the connection to a client on another host.
-    Contact(Contact),
+    ConnectionEvent(ConnectionEvent),
     /// Reports that the client has gone, and that the worker is making the last of its calls.
     Finishing,
     /// Reports what the worker is doing, for the scheduler.

@@ -97,7 +97,7 @@ impl Attendant {
                 WorkerMessage::HostMemory { bytes } => {
                     channel.tell(&hold_host_memory(shared, session, tenant, bytes))?
                 }
-                WorkerMessage::Contact(contact) => note_contact(shared, session, contact),
+                WorkerMessage::ConnectionEvent(contact) => note_contact(shared, session, contact),
                 // From now on others wait for its memory, and are not refused.
                 WorkerMessage::Finishing => {
                     deadline.get_or_insert(Instant::now() + LAST_CALLS);

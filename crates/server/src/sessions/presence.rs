@@ -6,7 +6,7 @@
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
-use outboard_link::{Contact, DIAL_TIMEOUT};
+use outboard_link::{ConnectionEvent, DIAL_TIMEOUT};
 
 /// How long a client that has closed its control connection has to reach its worker. A living one has dialled before it
 /// closes, so this only covers a handshake that is under way.
@@ -27,7 +27,7 @@ pub enum Presence {
     /// It has not reached its worker, and has closed its control connection.
     Abandoned { since: Instant },
     /// The worker's last word on the link.
-    Reported { contact: Contact, since: Instant },
+    Reported { contact: ConnectionEvent, since: Instant },
 }
 
 /// What follows for the session.
@@ -45,7 +45,7 @@ impl Presence {
     /// Since when it has been connected through a tunnel, which shows that the tunnel works.
     pub fn tunnel_open_since(self) -> Option<Instant> {
         match self {
-            Presence::Reported { contact: Contact::Connected { tunnelled: true }, since } => Some(since),
+            Presence::Reported { contact: ConnectionEvent::Connected { tunnelled: true }, since } => Some(since),
             _ => None,
         }
     }
@@ -57,18 +57,20 @@ impl Presence {
             Presence::Abandoned { since } if now >= since + ARRIVAL_TIMEOUT => {
                 Verdict::Gone("its client left before it had reached its worker")
             }
-            Presence::Reported { contact: Contact::HungUp { tunnelled: false }, since }
+            Presence::Reported { contact: ConnectionEvent::HungUp { tunnelled: false }, since }
                 if now < since + LONGEST_DOUBT =>
             {
                 Verdict::Doubtful
             }
-            Presence::Reported { contact: Contact::HungUp { tunnelled: true }, since } => match tunnel_open_since() {
-                Some(open_since) if now >= since.max(open_since) + REDIAL_TIMEOUT => {
-                    Verdict::Gone("its client hung up, and did not dial again although its tunnel is open")
+            Presence::Reported { contact: ConnectionEvent::HungUp { tunnelled: true }, since } => {
+                match tunnel_open_since() {
+                    Some(open_since) if now >= since.max(open_since) + REDIAL_TIMEOUT => {
+                        Verdict::Gone("its client hung up, and did not dial again although its tunnel is open")
+                    }
+                    Some(_) => Verdict::Doubtful,
+                    None => Verdict::Present,
                 }
-                Some(_) => Verdict::Doubtful,
-                None => Verdict::Present,
-            },
+            }
             _ => Verdict::Present,
         }
     }
@@ -82,7 +84,7 @@ mod tests {
     fn a_hang_up_in_a_tunnel_counts_from_when_the_tunnel_is_known_to_be_open() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let hung_up = |tunnelled| Presence::Reported { contact: Contact::HungUp { tunnelled }, since: start };
+        let hung_up = |tunnelled| Presence::Reported { contact: ConnectionEvent::HungUp { tunnelled }, since: start };
         assert_eq!(hung_up(true).verdict(at(50), || None), Verdict::Present);
         assert_eq!(hung_up(true).verdict(at(50), || Some(at(46))), Verdict::Doubtful);
         assert!(matches!(hung_up(true).verdict(at(50), || Some(at(45))), Verdict::Gone(_)));
