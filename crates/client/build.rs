@@ -27,7 +27,7 @@ fn main() -> std::io::Result<()> {
 
 fn export(symbol: &str) -> String {
     let signature = SIGNATURES.iter().find(|(name, _)| *name == symbol);
-    let (Some((call, per_thread)), Some((_, types))) = (table::line_of(symbol), signature) else {
+    let (Some(call), Some((_, types))) = (table::line_of(symbol), signature) else {
         return format!("extern \"C\" fn {symbol}() -> CUresult {{ entry::unsupported(\"{symbol}\") }}");
     };
     let list = |each: &dyn Fn(usize) -> String| Vec::from_iter((0..types.len()).map(each)).join(", ");
@@ -40,7 +40,7 @@ fn export(symbol: &str) -> String {
         Some(handler) => format!("{handler}({arguments})"),
         None => format!("remote::{}({arguments}).relay()", call.name),
     };
-    if per_thread {
+    if table::base_of_per_thread(symbol).is_some() {
         body = format!("entry::with_per_thread_stream(|| {body})");
     }
     let early = call.cost == Cost::Early;

@@ -1,35 +1,19 @@
-//! The table of driver calls. Exports, `cuGetProcAddress`, encoding, dispatch, tracing and the page of supported
-//! calls all come from it. A name that is not here is exported too, and answers "not supported".
+//! The table of driver calls. The client's exports, `cuGetProcAddress`, the encoding and dispatch of forwarded calls,
+//! tracing and the page of supported calls all come from it. A name that is not here is exported too, and answers "not
+//! supported".
 //!
-//! A line is `KIND name [= opcode(arguments)] [=> handler];`
-//! - With an opcode, the worker makes that very call. Each argument's type says how it travels. Opcodes are never
-//!   reused, and a changed signature is a new line.
-//! - A handler is a function of the client, which the compiler checks against the call's signature in `cuda.h`.
-//!   Without one, the call is forwarded as it is and waits for its answer.
-//! - The per-thread variants (`_ptds`, `_ptsz`) of a line come with it.
+//! A line is `COST name [= DISPATCH opcode(arguments)] [=> handler];`
+//! - `COST` is a [`Cost`].
+//! - With an opcode, the client can forward the call to the worker. Each argument's type says how it travels. An opcode
+//!   is never reused, and a changed signature is a new line.
+//! - `DISPATCH` says what the worker does with the arguments. With `Direct` it calls the driver. With `Wrapped` it calls
+//!   a function of its own that has the same name, which is for a call that needs more, such as the server's consent.
+//! - A handler is a function of the client, which the compiler checks against the call's signature in `cuda.h`. A call
+//!   without a handler is forwarded as it is, and waits for its answer.
+//!
+//! The per-thread variants of a function (`_ptds`, `_ptsz`) come with its line.
 
-/// What a call usually costs its caller.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cost {
-    /// Answered in the client, also before `cuInit`.
-    Early,
-    /// Answered in the client.
-    Local,
-    /// One round trip for each distinct input.
-    Remembered,
-    /// Sent without waiting.
-    Queued,
-    /// One round trip.
-    Waiting,
-}
-
-pub struct Call {
-    pub name: &'static str,
-    pub cost: Cost,
-    pub opcode: Option<u16>,
-    pub handler: Option<&'static str>,
-}
-
+/// Calls the macro `$side` with every line of the table.
 #[macro_export]
 macro_rules! for_each_call { ($side:ident) => { $side! {
     Early cuInit => process::init;
@@ -65,9 +49,9 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuDeviceGetCliqueCount => device::clique_count;
     Local cuDeviceGetCliqueInfo => device::cliques;
     Local cuDeviceGetExecAffinitySupport => device::affinity_support;
-    Waiting cuDeviceGetP2PAttribute = 0x101(value: Out<i32>, which: u32, from: Device, to: Device) => device::peer_attribute;
-    Waiting cuDeviceGetTexture1DLinearMaxWidth = 0x102(width: Out<usize>, format: u32, channels: u32, device: Device);
-    Waiting cuDeviceGetP2PAtomicCapabilities = 0x103(found: Out<u32>, operation: In<u32>, count: One, from: Device, to: Device) => device::peer_atomics;
+    Waiting cuDeviceGetP2PAttribute = Direct 0x101(value: Out<i32>, which: u32, from: Device, to: Device) => device::peer_attribute;
+    Waiting cuDeviceGetTexture1DLinearMaxWidth = Direct 0x102(width: Out<usize>, format: u32, channels: u32, device: Device);
+    Waiting cuDeviceGetP2PAtomicCapabilities = Direct 0x103(found: Out<u32>, operation: In<u32>, count: One, from: Device, to: Device) => device::peer_atomics;
 
     Waiting cuDevicePrimaryCtxRetain => context::primary::retain;
     Waiting cuDevicePrimaryCtxRelease => context::primary::release_v1;
@@ -97,24 +81,24 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuCtxGetId => context::settings::unique_id;
     Local cuCtxGetApiVersion => context::settings::api_version;
     Local cuCtxGetStreamPriorityRange => context::settings::priority_range;
-    Local cuCtxGetLimit = 0x201(value: Out<usize>, limit: u32) => context::settings::limit;
-    Waiting cuCtxSetLimit = 0x202(limit: u32, value: usize) => context::settings::set_limit;
-    Waiting cuCtxGetCacheConfig = 0x203(config: Out<u32>);
-    Waiting cuCtxSetCacheConfig = 0x204(config: u32);
-    Waiting cuCtxGetSharedMemConfig = 0x205(config: Out<u32>);
-    Waiting cuCtxSetSharedMemConfig = 0x206(config: u32);
-    Waiting cuCtxResetPersistingL2Cache = 0x207();
-    Waiting cuCtxEnablePeerAccess = 0x208(peer: Handle<Context>, flags: u32) => context::settings::enable_peer;
-    Waiting cuCtxDisablePeerAccess = 0x209(peer: Handle<Context>) => context::settings::disable_peer;
-    Waiting cuCtxGetExecAffinity = 0x20a(affinity: Out<CUexecAffinityParam>, kind: u32);
+    Local cuCtxGetLimit = Direct 0x201(value: Out<usize>, limit: u32) => context::settings::limit;
+    Waiting cuCtxSetLimit = Wrapped 0x202(limit: u32, value: usize) => context::settings::set_limit;
+    Waiting cuCtxGetCacheConfig = Direct 0x203(config: Out<u32>);
+    Waiting cuCtxSetCacheConfig = Direct 0x204(config: u32);
+    Waiting cuCtxGetSharedMemConfig = Direct 0x205(config: Out<u32>);
+    Waiting cuCtxSetSharedMemConfig = Direct 0x206(config: u32);
+    Waiting cuCtxResetPersistingL2Cache = Direct 0x207();
+    Waiting cuCtxEnablePeerAccess = Direct 0x208(peer: Handle<ContextId>, flags: u32) => context::settings::enable_peer;
+    Waiting cuCtxDisablePeerAccess = Direct 0x209(peer: Handle<ContextId>) => context::settings::disable_peer;
+    Waiting cuCtxGetExecAffinity = Direct 0x20a(affinity: Out<flat::CUexecAffinityParam>, kind: u32);
     Waiting cuCtxSynchronize => order::synchronize_current;
     Waiting cuCtxSynchronize_v2 => order::synchronize_context;
     Queued cuCtxRecordEvent => event::record_context;
     Queued cuCtxWaitEvent => event::wait_in_context;
 
-    Waiting cuDeviceGetDevResource = 0x281(device: Device, resource: Out<CUdevResource>, kind: u32);
-    Waiting cuCtxGetDevResource = 0x282(context: Handle<Context>, resource: Out<CUdevResource>, kind: u32);
-    Waiting cuGreenCtxGetDevResource = 0x283(green: Handle<GreenContext>, resource: Out<CUdevResource>, kind: u32);
+    Waiting cuDeviceGetDevResource = Direct 0x281(device: Device, resource: Out<flat::CUdevResource>, kind: u32);
+    Waiting cuCtxGetDevResource = Direct 0x282(context: Handle<ContextId>, resource: Out<flat::CUdevResource>, kind: u32);
+    Waiting cuGreenCtxGetDevResource = Direct 0x283(green: Handle<GreenContextId>, resource: Out<flat::CUdevResource>, kind: u32);
     Waiting cuDevSmResourceSplitByCount => context::green::split;
     Waiting cuDevSmResourceSplit => context::green::split_as;
     Waiting cuStreamGetDevResource => context::green::resource_of_stream;
@@ -138,12 +122,12 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuStreamGetCtx => stream::context;
     Local cuStreamGetCtx_v2 => stream::contexts;
     Local cuStreamGetGreenCtx => stream::green_context;
-    Waiting cuStreamGetAttribute = 0x301(stream: Stream, which: Attribute, value: Out<CUlaunchAttributeValue>) => stream::attribute;
-    Waiting cuStreamSetAttribute = 0x302(stream: Stream, which: Attribute, value: In<CUlaunchAttributeValue>) => stream::set_attribute;
+    Waiting cuStreamGetAttribute = Direct 0x301(stream: Stream, which: Attribute, value: Out<flat::CUlaunchAttributeValue>) => stream::attribute;
+    Waiting cuStreamSetAttribute = Direct 0x302(stream: Stream, which: Attribute, value: In<flat::CUlaunchAttributeValue>) => stream::set_attribute;
     Waiting cuStreamCopyAttributes => stream::copy_attributes;
     Local cuStreamQuery => order::query_stream;
     Waiting cuStreamSynchronize => order::synchronize_stream;
-    Queued cuStreamWaitEvent = 0x304(stream: Stream, event: Handle<Event>, flags: u32) => event::wait_in_stream;
+    Queued cuStreamWaitEvent = Direct 0x304(stream: Stream, event: Handle<EventId>, flags: u32) => event::wait_in_stream;
     Queued cuLaunchHostFunc => callback::launch;
     Queued cuLaunchHostFunc_v2 => callback::launch_v2;
     Queued cuStreamAddCallback => callback::add;
@@ -158,9 +142,9 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Queued cuStreamBatchMemOp => values::batch;
     Queued cuStreamBatchMemOp_v2 => values::batch;
 
-    Queued cuEventCreate = 0x401(event: New<Event>, flags: u32) => event::create;
+    Queued cuEventCreate = Direct 0x401(event: New<EventId>, flags: u32) => event::create;
     Queued cuEventDestroy => event::destroy;
-    Queued cuEventDestroy_v2 = 0x402(event: Gone<Event>) => event::destroy;
+    Queued cuEventDestroy_v2 = Direct 0x402(event: Gone<EventId>) => event::destroy;
     Queued cuEventRecord => event::record;
     Queued cuEventRecordWithFlags => event::record_with_flags;
     Local cuEventQuery => event::query;
@@ -276,68 +260,68 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Queued cuMemsetD2D8_v2 => fill::plane::<u8>;
     Queued cuMemsetD2D16_v2 => fill::plane::<u16>;
     Queued cuMemsetD2D32_v2 => fill::plane::<u32>;
-    Queued cuMemsetD8Async = 0x501(to: u64, value: u8, count: usize, stream: Stream) => fill::line_async::<u8>;
-    Queued cuMemsetD16Async = 0x502(to: u64, value: u16, count: usize, stream: Stream) => fill::line_async::<u16>;
-    Queued cuMemsetD32Async = 0x503(to: u64, value: u32, count: usize, stream: Stream) => fill::line_async::<u32>;
-    Queued cuMemsetD2D8Async = 0x504(to: u64, pitch: usize, value: u8, width: usize, height: usize, stream: Stream) => fill::plane_async::<u8>;
-    Queued cuMemsetD2D16Async = 0x505(to: u64, pitch: usize, value: u16, width: usize, height: usize, stream: Stream) => fill::plane_async::<u16>;
-    Queued cuMemsetD2D32Async = 0x506(to: u64, pitch: usize, value: u32, width: usize, height: usize, stream: Stream) => fill::plane_async::<u32>;
+    Queued cuMemsetD8Async = Direct 0x501(to: u64, value: u8, count: usize, stream: Stream) => fill::line_async::<u8>;
+    Queued cuMemsetD16Async = Direct 0x502(to: u64, value: u16, count: usize, stream: Stream) => fill::line_async::<u16>;
+    Queued cuMemsetD32Async = Direct 0x503(to: u64, value: u32, count: usize, stream: Stream) => fill::line_async::<u32>;
+    Queued cuMemsetD2D8Async = Direct 0x504(to: u64, pitch: usize, value: u8, width: usize, height: usize, stream: Stream) => fill::plane_async::<u8>;
+    Queued cuMemsetD2D16Async = Direct 0x505(to: u64, pitch: usize, value: u16, width: usize, height: usize, stream: Stream) => fill::plane_async::<u16>;
+    Queued cuMemsetD2D32Async = Direct 0x506(to: u64, pitch: usize, value: u32, width: usize, height: usize, stream: Stream) => fill::plane_async::<u32>;
 
     Waiting cuArrayCreate_v2 => array::create_flat;
-    Waiting cuArray3DCreate_v2 = 0x601(array: New<Array>, shape: In<CUDA_ARRAY3D_DESCRIPTOR>) => array::create;
-    Waiting cuArrayDestroy = 0x602(array: Gone<Array>) => array::destroy;
+    Waiting cuArray3DCreate_v2 = Direct 0x601(array: New<ArrayId>, shape: In<flat::CUDA_ARRAY3D_DESCRIPTOR>) => array::create;
+    Waiting cuArrayDestroy = Direct 0x602(array: Gone<ArrayId>) => array::destroy;
     Local cuArrayGetDescriptor_v2 => array::flat_shape;
-    Local cuArray3DGetDescriptor_v2 = 0x603(shape: Out<CUDA_ARRAY3D_DESCRIPTOR>, array: Handle<Array>) => array::shape;
-    Waiting cuMipmappedArrayCreate = 0x604(mipmap: New<Mipmap>, shape: In<CUDA_ARRAY3D_DESCRIPTOR>, levels: u32) => array::create_mipmap;
-    Waiting cuMipmappedArrayDestroy = 0x605(mipmap: Gone<Mipmap>) => array::destroy_mipmap;
-    Waiting cuMipmappedArrayGetLevel = 0x606(level: Part<Array>, mipmap: Handle<Mipmap>, index: u32) => array::level;
-    Waiting cuArrayGetPlane = 0x60b(plane: Part<Array>, array: Handle<Array>, index: u32) => array::plane;
-    Waiting cuArrayGetMemoryRequirements = 0x60c(needs: Out<CUDA_ARRAY_MEMORY_REQUIREMENTS>, array: Handle<Array>, device: Device);
-    Waiting cuMipmappedArrayGetMemoryRequirements = 0x60d(needs: Out<CUDA_ARRAY_MEMORY_REQUIREMENTS>, mipmap: Handle<Mipmap>, device: Device);
-    Waiting cuArrayGetSparseProperties = 0x60e(tiles: Out<CUDA_ARRAY_SPARSE_PROPERTIES>, array: Handle<Array>);
-    Waiting cuMipmappedArrayGetSparseProperties = 0x60f(tiles: Out<CUDA_ARRAY_SPARSE_PROPERTIES>, mipmap: Handle<Mipmap>);
+    Local cuArray3DGetDescriptor_v2 = Direct 0x603(shape: Out<flat::CUDA_ARRAY3D_DESCRIPTOR>, array: Handle<ArrayId>) => array::shape;
+    Waiting cuMipmappedArrayCreate = Direct 0x604(mipmap: New<MipmapId>, shape: In<flat::CUDA_ARRAY3D_DESCRIPTOR>, levels: u32) => array::create_mipmap;
+    Waiting cuMipmappedArrayDestroy = Direct 0x605(mipmap: Gone<MipmapId>) => array::destroy_mipmap;
+    Waiting cuMipmappedArrayGetLevel = Direct 0x606(level: Part<ArrayId>, mipmap: Handle<MipmapId>, index: u32) => array::level;
+    Waiting cuArrayGetPlane = Direct 0x60b(plane: Part<ArrayId>, array: Handle<ArrayId>, index: u32) => array::plane;
+    Waiting cuArrayGetMemoryRequirements = Direct 0x60c(needs: Out<CUDA_ARRAY_MEMORY_REQUIREMENTS>, array: Handle<ArrayId>, device: Device);
+    Waiting cuMipmappedArrayGetMemoryRequirements = Direct 0x60d(needs: Out<CUDA_ARRAY_MEMORY_REQUIREMENTS>, mipmap: Handle<MipmapId>, device: Device);
+    Waiting cuArrayGetSparseProperties = Direct 0x60e(tiles: Out<flat::CUDA_ARRAY_SPARSE_PROPERTIES>, array: Handle<ArrayId>);
+    Waiting cuMipmappedArrayGetSparseProperties = Direct 0x60f(tiles: Out<flat::CUDA_ARRAY_SPARSE_PROPERTIES>, mipmap: Handle<MipmapId>);
     Waiting cuMemMapArrayAsync => array::map;
     Waiting cuTexObjectCreate => texture::create;
-    Waiting cuTexObjectDestroy = 0x607(texture: u64) => texture::destroy;
+    Waiting cuTexObjectDestroy = Direct 0x607(texture: u64) => texture::destroy;
     Local cuTexObjectGetResourceDesc => texture::resource;
-    Waiting cuTexObjectGetTextureDesc = 0x608(sampling: Out<CUDA_TEXTURE_DESC>, texture: u64);
-    Waiting cuTexObjectGetResourceViewDesc = 0x609(view: Out<CUDA_RESOURCE_VIEW_DESC>, texture: u64);
+    Waiting cuTexObjectGetTextureDesc = Direct 0x608(sampling: Out<CUDA_TEXTURE_DESC>, texture: u64);
+    Waiting cuTexObjectGetResourceViewDesc = Direct 0x609(view: Out<flat::CUDA_RESOURCE_VIEW_DESC>, texture: u64);
     Waiting cuSurfObjectCreate => texture::create_surface;
-    Waiting cuSurfObjectDestroy = 0x60a(surface: u64) => texture::destroy_surface;
+    Waiting cuSurfObjectDestroy = Direct 0x60a(surface: u64) => texture::destroy_surface;
     Local cuSurfObjectGetResourceDesc => texture::surface_resource;
 
     Remembered cuModuleGetTexRef => code::module::texture;
     Remembered cuModuleGetSurfRef => code::module::surface;
-    Waiting cuTexRefCreate = 0x680(texture: Made<TextureRef>);
-    Waiting cuTexRefDestroy = 0x681(texture: Gone<TextureRef>) => reference::destroy;
-    Waiting cuTexRefSetAddress_v2 = 0x682(offset: Out<usize>, texture: Handle<TextureRef>, address: u64, len: usize) => reference::bind_line;
+    Waiting cuTexRefCreate = Direct 0x680(texture: Made<TextureRefId>);
+    Waiting cuTexRefDestroy = Direct 0x681(texture: Gone<TextureRefId>) => reference::destroy;
+    Waiting cuTexRefSetAddress_v2 = Direct 0x682(offset: Out<usize>, texture: Handle<TextureRefId>, address: u64, len: usize) => reference::bind_line;
     Waiting cuTexRefSetAddress2D_v2 => reference::bind_plane;
-    Waiting cuTexRefSetAddress2D_v3 = 0x683(texture: Handle<TextureRef>, shape: In<CUDA_ARRAY_DESCRIPTOR>, address: u64, pitch: usize) => reference::bind_plane;
-    Waiting cuTexRefSetArray = 0x684(texture: Handle<TextureRef>, array: Handle<Array>, flags: u32) => reference::bind_array;
-    Waiting cuTexRefSetMipmappedArray = 0x685(texture: Handle<TextureRef>, mipmap: Handle<Mipmap>, flags: u32) => reference::bind_mipmap;
-    Waiting cuTexRefSetFormat = 0x686(texture: Handle<TextureRef>, format: u32, channels: i32) => reference::set_format;
-    Waiting cuTexRefSetAddressMode = 0x687(texture: Handle<TextureRef>, axis: i32, mode: u32) => reference::set_address_mode;
-    Waiting cuTexRefSetFilterMode = 0x688(texture: Handle<TextureRef>, mode: u32) => reference::set_filter;
-    Waiting cuTexRefSetMipmapFilterMode = 0x689(texture: Handle<TextureRef>, mode: u32) => reference::set_level_filter;
-    Waiting cuTexRefSetMipmapLevelBias = 0x68a(texture: Handle<TextureRef>, bias: f32) => reference::set_level_bias;
-    Waiting cuTexRefSetMipmapLevelClamp = 0x68b(texture: Handle<TextureRef>, least: f32, most: f32) => reference::set_level_clamp;
-    Waiting cuTexRefSetMaxAnisotropy = 0x68c(texture: Handle<TextureRef>, most: u32) => reference::set_anisotropy;
-    Waiting cuTexRefSetBorderColor = 0x68d(texture: Handle<TextureRef>, colour: Colour) => reference::set_border;
-    Waiting cuTexRefSetFlags = 0x68e(texture: Handle<TextureRef>, flags: u32) => reference::set_flags;
-    Waiting cuTexRefGetAddress_v2 = 0x690(address: Out<u64>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetArray = 0x691(array: Made<Array>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetMipmappedArray = 0x692(mipmap: Made<Mipmap>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetFormat = 0x693(format: Out<u32>, channels: Out<i32>, texture: Handle<TextureRef>) => reference::format;
-    Waiting cuTexRefGetAddressMode = 0x694(mode: Out<u32>, texture: Handle<TextureRef>, axis: i32);
-    Waiting cuTexRefGetFilterMode = 0x695(mode: Out<u32>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetMipmapFilterMode = 0x696(mode: Out<u32>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetMipmapLevelBias = 0x697(bias: Out<f32>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetMipmapLevelClamp = 0x698(least: Out<f32>, most: Out<f32>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetMaxAnisotropy = 0x699(most: Out<i32>, texture: Handle<TextureRef>);
-    Waiting cuTexRefGetBorderColor = 0x69a(colour: Colour, texture: Handle<TextureRef>) => reference::border;
-    Waiting cuTexRefGetFlags = 0x69b(flags: Out<u32>, texture: Handle<TextureRef>);
-    Waiting cuSurfRefSetArray = 0x69c(surface: Handle<SurfaceRef>, array: Handle<Array>, flags: u32) => reference::bind_surface;
-    Waiting cuSurfRefGetArray = 0x69d(array: Made<Array>, surface: Handle<SurfaceRef>);
+    Waiting cuTexRefSetAddress2D_v3 = Direct 0x683(texture: Handle<TextureRefId>, shape: In<CUDA_ARRAY_DESCRIPTOR>, address: u64, pitch: usize) => reference::bind_plane;
+    Waiting cuTexRefSetArray = Direct 0x684(texture: Handle<TextureRefId>, array: Handle<ArrayId>, flags: u32) => reference::bind_array;
+    Waiting cuTexRefSetMipmappedArray = Direct 0x685(texture: Handle<TextureRefId>, mipmap: Handle<MipmapId>, flags: u32) => reference::bind_mipmap;
+    Waiting cuTexRefSetFormat = Direct 0x686(texture: Handle<TextureRefId>, format: u32, channels: i32) => reference::set_format;
+    Waiting cuTexRefSetAddressMode = Direct 0x687(texture: Handle<TextureRefId>, axis: i32, mode: u32) => reference::set_address_mode;
+    Waiting cuTexRefSetFilterMode = Direct 0x688(texture: Handle<TextureRefId>, mode: u32) => reference::set_filter;
+    Waiting cuTexRefSetMipmapFilterMode = Direct 0x689(texture: Handle<TextureRefId>, mode: u32) => reference::set_level_filter;
+    Waiting cuTexRefSetMipmapLevelBias = Direct 0x68a(texture: Handle<TextureRefId>, bias: f32) => reference::set_level_bias;
+    Waiting cuTexRefSetMipmapLevelClamp = Direct 0x68b(texture: Handle<TextureRefId>, least: f32, most: f32) => reference::set_level_clamp;
+    Waiting cuTexRefSetMaxAnisotropy = Direct 0x68c(texture: Handle<TextureRefId>, most: u32) => reference::set_anisotropy;
+    Waiting cuTexRefSetBorderColor = Direct 0x68d(texture: Handle<TextureRefId>, colour: Colour) => reference::set_border;
+    Waiting cuTexRefSetFlags = Direct 0x68e(texture: Handle<TextureRefId>, flags: u32) => reference::set_flags;
+    Waiting cuTexRefGetAddress_v2 = Direct 0x690(address: Out<u64>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetArray = Direct 0x691(array: Made<ArrayId>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetMipmappedArray = Direct 0x692(mipmap: Made<MipmapId>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetFormat = Direct 0x693(format: Out<u32>, channels: Out<i32>, texture: Handle<TextureRefId>) => reference::format;
+    Waiting cuTexRefGetAddressMode = Direct 0x694(mode: Out<u32>, texture: Handle<TextureRefId>, axis: i32);
+    Waiting cuTexRefGetFilterMode = Direct 0x695(mode: Out<u32>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetMipmapFilterMode = Direct 0x696(mode: Out<u32>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetMipmapLevelBias = Direct 0x697(bias: Out<f32>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetMipmapLevelClamp = Direct 0x698(least: Out<f32>, most: Out<f32>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetMaxAnisotropy = Direct 0x699(most: Out<i32>, texture: Handle<TextureRefId>);
+    Waiting cuTexRefGetBorderColor = Direct 0x69a(colour: Colour, texture: Handle<TextureRefId>) => reference::border;
+    Waiting cuTexRefGetFlags = Direct 0x69b(flags: Out<u32>, texture: Handle<TextureRefId>);
+    Waiting cuSurfRefSetArray = Direct 0x69c(surface: Handle<SurfaceRefId>, array: Handle<ArrayId>, flags: u32) => reference::bind_surface;
+    Waiting cuSurfRefGetArray = Direct 0x69d(array: Made<ArrayId>, surface: Handle<SurfaceRefId>);
 
     Early cuModuleGetLoadingMode => code::module::loading_mode;
     Waiting cuModuleLoad => code::module::load_file;
@@ -382,9 +366,9 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Local cuFuncIsLoaded => code::function::is_loaded;
     Remembered cuFuncLoad => code::function::load;
     Local cuFuncGetAttribute => code::attributes::of_function;
-    Remembered cuFuncSetAttribute = 0x701(function: Handle<Function>, which: u32, value: i32) => code::attributes::set_for_function;
-    Remembered cuFuncSetCacheConfig = 0x702(function: Handle<Function>, config: u32) => code::attributes::set_cache_for_function;
-    Remembered cuFuncSetSharedMemConfig = 0x703(function: Handle<Function>, config: u32) => code::attributes::set_banks_for_function;
+    Remembered cuFuncSetAttribute = Direct 0x701(function: Handle<FunctionId>, which: u32, value: i32) => code::attributes::set_for_function;
+    Remembered cuFuncSetCacheConfig = Direct 0x702(function: Handle<FunctionId>, config: u32) => code::attributes::set_cache_for_function;
+    Remembered cuFuncSetSharedMemConfig = Direct 0x703(function: Handle<FunctionId>, config: u32) => code::attributes::set_banks_for_function;
 
     Queued cuLaunchKernel => launch::plain;
     Queued cuLaunchKernelEx => launch::configured;
@@ -400,17 +384,17 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Queued cuLaunchGrid => code::stepwise::launch_grid;
     Queued cuLaunchGridAsync => code::stepwise::launch_in;
     Remembered cuOccupancyMaxActiveBlocksPerMultiprocessor => occupancy::blocks;
-    Remembered cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags = 0x801(blocks: Out<i32>, function: Handle<Function>, threads: i32, shared: usize, flags: u32) => occupancy::blocks_with_flags;
-    Remembered cuOccupancyAvailableDynamicSMemPerBlock = 0x802(shared: Out<usize>, function: Handle<Function>, blocks: i32, threads: i32) => occupancy::shared_memory;
+    Remembered cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags = Direct 0x801(blocks: Out<i32>, function: Handle<FunctionId>, threads: i32, shared: usize, flags: u32) => occupancy::blocks_with_flags;
+    Remembered cuOccupancyAvailableDynamicSMemPerBlock = Direct 0x802(shared: Out<usize>, function: Handle<FunctionId>, blocks: i32, threads: i32) => occupancy::shared_memory;
     Remembered cuOccupancyMaxPotentialBlockSize => occupancy::block_size;
-    Remembered cuOccupancyMaxPotentialBlockSizeWithFlags = 0x803(grid: Out<i32>, block: Out<i32>, function: Handle<Function>, callback: NoCallback, shared: usize, limit: i32, flags: u32) => occupancy::block_size_with_flags;
+    Remembered cuOccupancyMaxPotentialBlockSizeWithFlags = Direct 0x803(grid: Out<i32>, block: Out<i32>, function: Handle<FunctionId>, callback: NoCallback, shared: usize, limit: i32, flags: u32) => occupancy::block_size_with_flags;
     Remembered cuOccupancyMaxActiveClusters => occupancy::clusters;
     Remembered cuOccupancyMaxPotentialClusterSize => occupancy::cluster_size;
     Remembered cuTensorMapEncodeTiled => tensor_map::tiled;
     Remembered cuTensorMapEncodeIm2col => tensor_map::im2col;
     Remembered cuTensorMapEncodeIm2colWide => tensor_map::im2col_wide;
-    Remembered cuTensorMapReplaceAddress = 0x804(map: InOut<CUtensorMap>, address: DeviceAddress) => tensor_map::replace_address;
-    Remembered cuTensorMapSetAllocationClass = 0x805(map: InOut<CUtensorMap>, wanted: u32, granted: Out<u32>) => tensor_map::set_class;
+    Remembered cuTensorMapReplaceAddress = Direct 0x804(map: InOut<CUtensorMap>, address: DeviceAddress) => tensor_map::replace_address;
+    Remembered cuTensorMapSetAllocationClass = Direct 0x805(map: InOut<CUtensorMap>, wanted: u32, granted: Out<u32>) => tensor_map::set_class;
 
     Local cuThreadExchangeStreamCaptureMode => graph::capture::exchange_mode;
     Queued cuStreamBeginCapture => graph::capture::begin_v1;
@@ -424,21 +408,21 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuStreamUpdateCaptureDependencies => graph::capture::update_v1;
     Waiting cuStreamUpdateCaptureDependencies_v2 => graph::capture::update;
 
-    Waiting cuGraphCreate = 0x901(graph: Made<Graph>, flags: u32);
-    Waiting cuGraphClone = 0x902(clone: Made<Graph>, graph: Handle<Graph>) => graph::structure::clone;
-    Waiting cuGraphDestroy = 0x903(graph: Gone<Graph>) => graph::structure::destroy;
-    Waiting cuGraphDestroyNode = 0x904(node: Gone<Node>) => graph::structure::destroy_node;
-    Waiting cuGraphNodeGetType = 0x905(node: Handle<Node>, kind: Out<u32>) => graph::structure::node_type;
-    Waiting cuGraphNodeFindInClone = 0x906(found: Part<Node>, node: Handle<Node>, clone: Handle<Graph>);
-    Waiting cuGraphChildGraphNodeGetGraph = 0x907(node: Handle<Node>, child: Part<Graph>);
-    Waiting cuGraphConditionalHandleCreate = 0x908(handle: Out<u64>, graph: Handle<Graph>, context: Handle<Context>, initial: u32, flags: u32);
-    Waiting cuGraphKernelNodeGetAttribute = 0x909(node: Handle<Node>, which: Attribute, value: Out<CUlaunchAttributeValue>);
-    Waiting cuGraphKernelNodeSetAttribute = 0x90a(node: Handle<Node>, which: Attribute, value: In<CUlaunchAttributeValue>) => graph::from_device::set_attribute;
-    Waiting cuGraphKernelNodeCopyAttributes = 0x90b(to: Handle<Node>, from: Handle<Node>);
-    Waiting cuGraphGetId = 0x90c(graph: Handle<Graph>, id: Out<u32>);
-    Waiting cuGraphNodeGetLocalId = 0x90d(node: Handle<Node>, id: Out<u32>);
-    Waiting cuGraphNodeGetToolsId = 0x90e(node: Handle<Node>, id: Out<u64>);
-    Waiting cuGraphNodeGetContainingGraph = 0x90f(node: Handle<Node>, graph: Made<Graph>);
+    Waiting cuGraphCreate = Direct 0x901(graph: Made<GraphId>, flags: u32);
+    Waiting cuGraphClone = Direct 0x902(clone: Made<GraphId>, graph: Handle<GraphId>) => graph::structure::clone;
+    Waiting cuGraphDestroy = Direct 0x903(graph: Gone<GraphId>) => graph::structure::destroy;
+    Waiting cuGraphDestroyNode = Direct 0x904(node: Gone<NodeId>) => graph::structure::destroy_node;
+    Waiting cuGraphNodeGetType = Direct 0x905(node: Handle<NodeId>, kind: Out<u32>) => graph::structure::node_type;
+    Waiting cuGraphNodeFindInClone = Direct 0x906(found: Part<NodeId>, node: Handle<NodeId>, clone: Handle<GraphId>);
+    Waiting cuGraphChildGraphNodeGetGraph = Direct 0x907(node: Handle<NodeId>, child: Part<GraphId>);
+    Waiting cuGraphConditionalHandleCreate = Direct 0x908(handle: Out<u64>, graph: Handle<GraphId>, context: Handle<ContextId>, initial: u32, flags: u32);
+    Waiting cuGraphKernelNodeGetAttribute = Direct 0x909(node: Handle<NodeId>, which: Attribute, value: Out<flat::CUlaunchAttributeValue>);
+    Waiting cuGraphKernelNodeSetAttribute = Direct 0x90a(node: Handle<NodeId>, which: Attribute, value: In<flat::CUlaunchAttributeValue>) => graph::from_device::set_attribute;
+    Waiting cuGraphKernelNodeCopyAttributes = Direct 0x90b(to: Handle<NodeId>, from: Handle<NodeId>);
+    Waiting cuGraphGetId = Direct 0x90c(graph: Handle<GraphId>, id: Out<u32>);
+    Waiting cuGraphNodeGetLocalId = Direct 0x90d(node: Handle<NodeId>, id: Out<u32>);
+    Waiting cuGraphNodeGetToolsId = Direct 0x90e(node: Handle<NodeId>, id: Out<u64>);
+    Waiting cuGraphNodeGetContainingGraph = Direct 0x90f(node: Handle<NodeId>, graph: Made<GraphId>);
     Waiting cuGraphDebugDotPrint => graph::structure::print;
     Waiting cuGraphGetNodes => graph::structure::nodes;
     Waiting cuGraphGetRootNodes => graph::structure::roots;
@@ -509,85 +493,21 @@ macro_rules! for_each_call { ($side:ident) => { $side! {
     Waiting cuGraphInstantiateWithParams => graph::exec::instantiate_with_params;
     Waiting cuGraphExecUpdate => graph::exec::update_v1;
     Waiting cuGraphExecUpdate_v2 => graph::exec::update;
-    Queued cuGraphLaunch = 0xa01(exec: Handle<GraphExec>, stream: Stream) => graph::exec::launch;
-    Queued cuGraphUpload = 0xa02(exec: Handle<GraphExec>, stream: Stream) => graph::exec::upload;
-    Queued cuGraphExecDestroy = 0xa03(exec: Gone<GraphExec>) => graph::exec::destroy;
-    Waiting cuGraphExecGetFlags = 0xa04(exec: Handle<GraphExec>, flags: Out<u64>);
-    Waiting cuGraphExecGetId = 0xa05(exec: Handle<GraphExec>, id: Out<u32>);
-    Waiting cuGraphNodeSetEnabled = 0xa06(exec: Handle<GraphExec>, node: Handle<Node>, enabled: u32);
-    Waiting cuGraphNodeGetEnabled = 0xa07(exec: Handle<GraphExec>, node: Handle<Node>, enabled: Out<u32>);
+    Queued cuGraphLaunch = Direct 0xa01(exec: Handle<GraphExecId>, stream: Stream) => graph::exec::launch;
+    Queued cuGraphUpload = Direct 0xa02(exec: Handle<GraphExecId>, stream: Stream) => graph::exec::upload;
+    Queued cuGraphExecDestroy = Direct 0xa03(exec: Gone<GraphExecId>) => graph::exec::destroy;
+    Waiting cuGraphExecGetFlags = Direct 0xa04(exec: Handle<GraphExecId>, flags: Out<u64>);
+    Waiting cuGraphExecGetId = Direct 0xa05(exec: Handle<GraphExecId>, id: Out<u32>);
+    Waiting cuGraphNodeSetEnabled = Direct 0xa06(exec: Handle<GraphExecId>, node: Handle<NodeId>, enabled: u32);
+    Waiting cuGraphNodeGetEnabled = Direct 0xa07(exec: Handle<GraphExecId>, node: Handle<NodeId>, enabled: Out<u32>);
     Waiting cuUserObjectCreate => callback::create_user_object;
-    Waiting cuUserObjectRetain = 0xa08(object: Handle<UserObject>, count: u32);
-    Waiting cuUserObjectRelease = 0xa09(object: Handle<UserObject>, count: u32);
-    Waiting cuGraphRetainUserObject = 0xa0a(graph: Handle<Graph>, object: Handle<UserObject>, count: u32, flags: u32);
-    Waiting cuGraphReleaseUserObject = 0xa0b(graph: Handle<Graph>, object: Handle<UserObject>, count: u32);
+    Waiting cuUserObjectRetain = Direct 0xa08(object: Handle<UserObjectId>, count: u32);
+    Waiting cuUserObjectRelease = Direct 0xa09(object: Handle<UserObjectId>, count: u32);
+    Waiting cuGraphRetainUserObject = Direct 0xa0a(graph: Handle<GraphId>, object: Handle<UserObjectId>, count: u32, flags: u32);
+    Waiting cuGraphReleaseUserObject = Direct 0xa0b(graph: Handle<GraphId>, object: Handle<UserObjectId>, count: u32);
 }}}
 
-macro_rules! optional {
-    () => {
-        None
-    };
-    ($value:expr) => {
-        Some($value)
-    };
-}
+// After the macro, which the module uses.
+mod lines;
 
-macro_rules! calls {
-    ($($cost:ident $name:ident $(= $opcode:literal($($arg:ident: $ty:ty),*))? $(=> $handler:path)?;)*) => {
-        pub const CALLS: &[Call] = &[$(Call {
-            name: stringify!($name),
-            cost: Cost::$cost,
-            opcode: optional!($($opcode)?),
-            handler: optional!($(stringify!($handler))?),
-        }),*];
-    };
-}
-for_each_call!(calls);
-
-macro_rules! signatures {
-    ($($name:ident($($arg:ident: $ty:ty),*) -> CUresult;)*) => {
-        /// Every function of `cuda.h`, and the two of `cudaProfiler.h`, with the types of its parameters.
-        pub const SIGNATURES: &[(&str, &[&str])] =
-            &[$((stringify!($name), &[$(stringify!($ty)),*]),)* ("cuProfilerStart", &[]), ("cuProfilerStop", &[])];
-    };
-}
-for_each_cuda_function!(signatures);
-
-/// The line that a symbol belongs to, and whether the symbol is its per-thread variant.
-pub fn line_of(symbol: &str) -> Option<(&'static Call, bool)> {
-    let base = symbol.strip_suffix("_ptsz").or(symbol.strip_suffix("_ptds"));
-    CALLS.iter().find(|call| call.name == base.unwrap_or(symbol)).map(|call| (call, base.is_some()))
-}
-
-/// Every name that the client exports, sorted.
-pub fn symbols() -> Vec<&'static str> {
-    let mut symbols: Vec<_> = SIGNATURES.iter().map(|(name, _)| *name).chain(crate::CUDA_EXPORTS.lines()).collect();
-    symbols.sort_unstable();
-    symbols.dedup();
-    symbols
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::HashSet;
-
-    use super::*;
-
-    #[test]
-    fn names_and_opcodes_are_unique_and_in_the_header() {
-        let (mut names, mut opcodes) = (HashSet::new(), HashSet::new());
-        for call in CALLS {
-            assert!(names.insert(call.name), "{} stands twice", call.name);
-            assert!(call.opcode.is_none_or(|opcode| opcodes.insert(opcode)), "{} reuses an opcode", call.name);
-            assert!(call.opcode.is_some() || call.handler.is_some(), "{} does nothing", call.name);
-            assert!(SIGNATURES.iter().any(|(name, _)| *name == call.name), "{} is in no header", call.name);
-        }
-    }
-
-    #[test]
-    fn every_version_names_a_function_of_the_header() {
-        for (_, _, _, symbol) in crate::VERSIONS {
-            assert!(SIGNATURES.iter().any(|(name, _)| name == symbol), "{symbol}");
-        }
-    }
-}
+pub use lines::*;

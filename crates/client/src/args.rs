@@ -4,9 +4,9 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::Id;
 
 use crate::errors::Outcome;
+use crate::id::Id;
 
 pub trait FromRaw<R>: Sized {
     /// # Safety

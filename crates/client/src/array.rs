@@ -1,7 +1,5 @@
 //! Arrays and mipmaps. The driver allocates their memory itself, so it is counted by an estimate of its size.
 
-use std::mem::offset_of;
-
 use crate::client::State;
 use crate::order::Scope;
 use crate::prelude::*;
@@ -10,7 +8,7 @@ use crate::remote::Forward;
 #[derive(Clone, Copy)]
 pub struct Array {
     pub context: &'static Context,
-    shape: CUDA_ARRAY3D_DESCRIPTOR,
+    shape: flat::CUDA_ARRAY3D_DESCRIPTOR,
     charged_bytes: u64,
     /// For a level or a plane, the mipmap or array that it dies with.
     whole: Id,
@@ -67,7 +65,7 @@ fn make<'a>(kind: Kind, shape: &CUDA_ARRAY3D_DESCRIPTOR, call: impl FnOnce(Id) -
     let (context, mut client) = (current()?, lock()?);
     client.forbid_in_capture()?;
 
-    let mut array = Array { context, shape: *shape, charged_bytes: 0, whole: Id::NONE };
+    let mut array = Array { context, shape: shape.into(), charged_bytes: 0, whole: Id::NONE };
     let bytes = [shape.Width, shape.Height, shape.Depth]
         .iter()
         .fold(array.item_bytes(), |bytes, length| bytes.saturating_mul(*length.max(&1) as u64));
@@ -108,7 +106,8 @@ fn unmake(kind: Kind, id: Id) -> Outcome {
 }
 
 pub fn create(out: &mut Id, shape: &CUDA_ARRAY3D_DESCRIPTOR) -> Outcome {
-    make(Kind::Array, shape, |id| remote::cuArray3DCreate_v2(id, shape)).map(|id| *out = id)
+    let flat = shape.into();
+    make(Kind::Array, shape, |id| remote::cuArray3DCreate_v2(id, &flat)).map(|id| *out = id)
 }
 
 pub fn create_flat(out: &mut Id, flat: &CUDA_ARRAY_DESCRIPTOR) -> Outcome {
@@ -127,7 +126,8 @@ pub fn create_flat(out: &mut Id, flat: &CUDA_ARRAY_DESCRIPTOR) -> Outcome {
 }
 
 pub fn create_mipmap(out: &mut Id, shape: &CUDA_ARRAY3D_DESCRIPTOR, levels: u32) -> Outcome {
-    make(Kind::Mipmap, shape, |id| remote::cuMipmappedArrayCreate(id, shape, levels)).map(|id| *out = id)
+    let flat = shape.into();
+    make(Kind::Mipmap, shape, |id| remote::cuMipmappedArrayCreate(id, &flat, levels)).map(|id| *out = id)
 }
 
 pub fn destroy(id: Id) -> Outcome {
@@ -158,26 +158,31 @@ pub fn plane(out: &mut Id, array: Id, index: u32) -> Outcome {
 
 /// Gives memory to sparse arrays, or to those that are mapped later, or takes it away.
 pub fn map(list: Items<CUarrayMapInfo>, count: u32, stream: Id) -> Outcome {
-    let (mut list, mut client) = (list.read(count as usize)?, lock()?);
+    let (mut list, mut client) = (list.read_flat(count as usize)?, lock()?);
     let (lane, mut used) = (client.work_lane(stream)?, Vec::new());
     for item in &mut list {
-        let array = Id(item.field(offset_of!(CUarrayMapInfo, resource)));
+        let array = Id(*item.resource.array());
         let device =
             process()?.device(item.deviceBitMask.trailing_zeros() as CUdevice).or(Err(CUDA_ERROR_INVALID_VALUE))?;
         let sessions = [client.array(array)?.context.session.number, device.session.number];
         require(item.deviceBitMask.is_power_of_two() && sessions == [lane.context.session.number; 2])?;
         item.deviceBitMask = 1 << device.index;
-        if let Some(memory) = Id(item.field(offset_of!(CUarrayMapInfo, memHandle))).some() {
+        if client.array(array)?.shape.Flags & CUDA_ARRAY3D_DEFERRED_MAPPING != 0 {
+            // The driver ignores these for such an array, so the program may not have set them.
+            item.subresourceType = CU_ARRAY_SPARSE_SUBRESOURCE_TYPE_SPARSE_LEVEL;
+            item.subresource = Default::default();
+        }
+        if let Some(memory) = Id(*item.memHandle.memHandle()).some() {
             client.memory.mappings.get(memory)?;
             used.push((array, memory));
         }
     }
     // First, as the program may release the memory while the call is still parked.
     used.into_iter().for_each(|(array, memory)| client.memory.mappings.lend_to_array(array, memory));
-    client.submit(lane.target(), &Request::MapArrays { list: list.into_iter().map(Raw).collect() }, &[], false)
+    client.submit(lane.target(), &calls::MapArrays { list: list.into_iter().map(Raw).collect() }.into(), &[], false)
 }
 
-pub fn shape(out: &mut CUDA_ARRAY3D_DESCRIPTOR, id: Id) -> Outcome {
+pub fn shape(out: &mut flat::CUDA_ARRAY3D_DESCRIPTOR, id: Id) -> Outcome {
     lock()?.array(id).map(|array| *out = array.shape)
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use outboard_protocol::calls::Transfer;
+use outboard_protocol::calls::{CallbackId, HostNodeRun, Transfer};
 use parking_lot::Mutex;
 
 use crate::host::mirror;
@@ -38,7 +38,7 @@ impl Callback {
         function.map(|function| Callback::Program(function, argument)).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 
-    pub fn register(self) -> u64 {
+    pub fn register(self) -> CallbackId {
         let mut registry = REGISTRY.lock();
         let Registry { all, last_number, functions, copies } = registry.get_or_insert_default();
         *last_number += 1;
@@ -48,7 +48,7 @@ impl Callback {
             Callback::Copy(transfer) => *copies.entry(transfer).or_insert(next),
         };
         all.insert(number, self);
-        number
+        CallbackId(number)
     }
 
     /// For a copy that no graph holds any more.
@@ -60,7 +60,7 @@ impl Callback {
         }
     }
 
-    pub fn find(number: u64) -> Option<Callback> {
+    pub fn find(CallbackId(number): CallbackId) -> Option<Callback> {
         REGISTRY.lock().as_ref()?.all.get(&number).copied()
     }
 
@@ -73,14 +73,14 @@ impl Callback {
     }
 }
 
-pub fn run_host_node(session: &'static Session, callback: u64, run: u64) {
+pub fn run_host_node(session: &'static Session, callback: CallbackId, run: HostNodeRun) {
     CALLBACKS.post(move || {
         Callback::find(callback).inspect(Callback::run);
-        mirror::send_after_changes(session.target(), move || Request::HostNodeDone { run });
+        mirror::send_after_changes(session.target(), move || calls::HostNodeDone { run }.into());
     });
 }
 
-pub fn run_destructor(callback: u64) {
+pub fn run_destructor(callback: CallbackId) {
     CALLBACKS.post(move || _ = Callback::find(callback).inspect(Callback::run));
 }
 
@@ -96,9 +96,9 @@ impl Client {
     ) -> Outcome {
         let job = move || {
             function();
-            mirror::send_after_changes(lane.target(), || Request::Release);
+            mirror::send_after_changes(lane.target(), || calls::Release.into());
         };
-        self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(move || thread.post(job))))?;
+        self.post(lane.target(), &calls::Hold.into(), &[], Fence::Then(Box::new(move || thread.post(job))))?;
         self.note_hold(lane, writes)
     }
 
@@ -113,7 +113,7 @@ impl Client {
             return self.call_in_stream(lane, move || _ = lane.context.check().map(|()| callback.run()));
         }
         self.graphs.has_gates |= lane.capture.is_some();
-        self.send(lane.target(), &Request::HostFunction { callback: callback.register() }, &[])?;
+        self.send(lane.target(), &calls::HostFunction { callback: callback.register() }.into(), &[])?;
         self.note_hold(lane, ANYWHERE)
     }
 }
@@ -147,5 +147,7 @@ pub fn create_user_object(out: &mut Id, argument: u64, destructor: CUhostFn, cou
     let (callback, mut client) = (Callback::of(destructor, argument)?.register(), lock()?);
     let session = current().map_or(process()?.device(0)?.session, |context| context.session);
     let id = client.new_id(Kind::UserObject, session);
-    client.ask(session.target_with_context(), &Request::CreateUserObject { id, callback, count }).map(|()| *out = id)
+    client
+        .ask(session.target_with_context(), calls::CreateUserObject { id: id.typed()?, destructor: callback, count })
+        .map(|()| *out = id)
 }

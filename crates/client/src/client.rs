@@ -3,10 +3,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use outboard_protocol::calls::Route;
-use outboard_protocol::calls::frame::{self, MAX_BULK_BYTES};
+use outboard_protocol::calls::frame::{self, MAX_PAYLOAD_BYTES};
+use outboard_protocol::calls::{Declaration, Mode, OutgoingCall, Payload, Route};
 use parking_lot::MutexGuard;
-use serde::de::DeserializeOwned;
 
 use crate::prelude::*;
 use crate::session::{self, Fence, Outbox, Reply};
@@ -67,24 +66,24 @@ impl Target {
     }
 
     pub fn reading(mut self, id: Id) -> Target {
-        self.route.reads = id;
+        self.route.reads = id.any();
         self
     }
 
     pub fn writing(mut self, id: Id) -> Target {
-        self.route.writes = id;
+        self.route.writes = id.any();
         self
     }
 
     /// For having the driver check a call of a stream, without waiting for that stream.
     pub fn dry_run(mut self) -> Target {
-        self.route.stream = Id::NONE;
-        self.route.dry_run = true;
+        self.route.stream = None;
+        self.route.mode = Mode::DryRun;
         self
     }
 
     pub fn replying(mut self) -> Target {
-        self.route.reply = true;
+        self.route.wants_reply = true;
         self
     }
 }
@@ -112,9 +111,9 @@ impl DerefMut for Client {
     }
 }
 
-/// Takes a value off the front of an answer.
-pub fn decode<T: DeserializeOwned>(answer: &mut &[u8]) -> Outcome<T> {
-    frame::decode(answer).map_err(|_| CUDA_ERROR_UNKNOWN)
+/// Decodes the answer to a request of the type `R`.
+pub fn answer_to<R: Declaration>(mut answer: &[u8]) -> Outcome<R::Answer> {
+    frame::decode(&mut answer).map_err(|_| CUDA_ERROR_UNKNOWN)
 }
 
 impl Client {
@@ -132,22 +131,24 @@ impl Client {
         let (state, Target { session, route, reusable }) = (&mut *self.0, target);
         session.check()?;
         let bulk_bytes = bulk.len();
-        if !frame::begin(&(route, request), &mut state.scratch) || bulk_bytes > MAX_BULK_BYTES {
+        if frame::begin(&OutgoingCall { route, request }, &mut state.scratch).is_err() || bulk_bytes > MAX_PAYLOAD_BYTES
+        {
             return refuse("a call with more than 1 MiB of arguments or 2 GiB of code");
         }
         let outbox = &mut state.outboxes[session.number];
         outbox.calls += 1;
         let ticket = Ticket { session, number: outbox.calls };
-        if route.reply {
+        if route.wants_reply {
             session.inbox.lock().replies.insert(ticket.number, None);
         }
-        if request.is_fence() && !route.dry_run {
+        let properties = request.properties();
+        if properties.is_fence() && route.mode != Mode::DryRun {
             session.inbox.lock().fences.insert(ticket.number, fence);
         }
         outbox.send(&state.scratch, bulk, reusable)?;
         stats::note_sent(&state.outboxes);
-        if route.stream != Id::NONE && !route.captured {
-            state.note_work(route.stream, request, bulk_bytes, ticket);
+        if let (Some(stream), Mode::Run) = (route.stream, route.mode) {
+            state.note_work(Id::of(stream), &properties, bulk_bytes, ticket);
         }
         Ok(ticket)
     }
@@ -159,14 +160,14 @@ impl Client {
     }
 
     /// Sends a call and waits for its answer.
-    pub fn ask<T: DeserializeOwned>(&mut self, target: Target, request: &Request) -> Outcome<T> {
-        let reply = self.exchange(target, request, &[])?;
-        reply.result.and_then(|()| decode(&mut &reply.answer[..]))
+    pub fn ask<R: Declaration + Into<Request>>(&mut self, target: Target, request: R) -> Outcome<R::Answer> {
+        let reply = self.exchange(target, &request.into(), &[])?;
+        reply.result.and_then(|()| answer_to::<R>(&reply.answer))
     }
 
     /// Whether a call might be parked behind a stream that waits for the program. A captured call never is.
     pub fn may_be_held(&mut self, Target { route, .. }: Target) -> bool {
-        !route.captured && [route.stream, route.writes] != [Id::NONE; 2] && self.order.has_gates()
+        route.mode != Mode::Capture && (route.stream.is_some() || route.writes.is_some()) && self.order.has_gates()
     }
 
     /// Queues a call that is `sure` to be accepted, and else gets the driver's verdict first.
@@ -177,8 +178,9 @@ impl Client {
         if !self.may_be_held(target) {
             return self.exchange(target, request, bulk)?.result;
         }
-        if !sure && request.has_dry_run() && target.route.writes == Id::NONE {
-            let bulk = if matches!(request, Request::Upload { .. }) { &[] } else { bulk };
+        let properties = request.properties();
+        if !sure && properties.has_dry_run() && target.route.writes.is_none() {
+            let bulk = if properties.payload == Payload::Rows { &[] } else { bulk };
             self.exchange(target.dry_run(), request, bulk)?.result?;
         }
         self.send(target, request, bulk)

@@ -83,7 +83,11 @@ impl Client {
     fn create_backing(&mut self, context: &'static Context, flags: u32) -> Outcome<Event> {
         let event = Event::new(self.new_id(Kind::Event, context.session), context, flags);
         match event.is_shared() {
-            true => self.send(context.target(), &Request::CreateSharedEvent { id: event.backing, key: None }, &[])?,
+            true => self.send(
+                context.target(),
+                &calls::CreateSharedEvent { id: event.backing.typed()?, key: None }.into(),
+                &[],
+            )?,
             false => {
                 let sure = self.has_handles_to_spare(context.session);
                 remote::cuEventCreate(event.backing, flags).submit(self, context.target(), sure)?
@@ -95,7 +99,7 @@ impl Client {
     fn destroy_backing(&mut self, event: Event) -> Outcome {
         let target = event.route(event.context.target(), true);
         match event.is_shared() {
-            true => self.send(target, &Request::DestroySharedEvent { id: event.backing }, &[]),
+            true => self.send(target, &calls::DestroySharedEvent { id: event.backing.typed()? }.into(), &[]),
             false => remote::cuEventDestroy_v2(event.backing).queue(self, target),
         }
     }
@@ -125,7 +129,11 @@ impl Client {
     fn is_done(&mut self, event: Event) -> Outcome<bool> {
         let done = match event.recorded {
             _ if event.is_external() => {
-                self.ask(event.route(event.context.target(), false), &Request::QueryEvent { event: event.backing })?
+                self.ask(
+                    event.route(event.context.target(), false),
+                    calls::QueryEvent { event: event.backing.typed()? },
+                )?
+                .is_done
             }
             Recorded::At(ticket) => ticket.is_done() || (ticket.session.poll() && ticket.is_done()),
             _ => true,
@@ -163,10 +171,10 @@ impl Client {
             self.destroy_backing(event)?;
             event = self.create_backing(event.context, event.flags)?;
         }
-        let request = Request::RecordEvent { event: event.backing, flags, fence: lane.capture.is_none() };
+        let request = calls::RecordEvent { event: event.backing.typed()?, flags, is_fence: lane.capture.is_none() };
         let target = event.route(lane.target(), true);
         let ticket =
-            self.post(if event.is_shared() { target.replying() } else { target }, &request, &[], Fence::Plain)?;
+            self.post(if event.is_shared() { target.replying() } else { target }, &request.into(), &[], Fence::Plain)?;
         event.in_graph |= external;
         event.recorded = match lane.capture {
             None => Recorded::At(ticket),
@@ -200,7 +208,7 @@ impl Client {
         if !event.is_shared() {
             return remote::cuStreamWaitEvent((), event.backing, flags).submit(self, target, sure);
         }
-        self.ask::<()>(target, &Request::WaitSharedEvent { id: event.backing })?;
+        self.ask(target, calls::WaitSharedEvent { id: event.backing.typed()? })?;
         self.note_hold(lane, ANYWHERE)
     }
 
@@ -317,6 +325,6 @@ pub fn elapsed_time(out: &mut f32, start: Id, end: Id) -> Outcome {
     if !client.is_done(start)? || !client.is_done(end)? {
         return Err(CUDA_ERROR_NOT_READY);
     }
-    let request = Request::ElapsedTime { start: start.backing, end: end.backing };
-    client.ask(end.context.target(), &request).map(|milliseconds| *out = milliseconds)
+    let request = calls::ElapsedTime { start: start.backing.typed()?, end: end.backing.typed()? };
+    client.ask(end.context.target(), request).map(|elapsed| *out = elapsed.milliseconds)
 }

@@ -4,7 +4,7 @@ use crate::order::Scope;
 use crate::prelude::*;
 use crate::remote::Forward;
 
-pub trait Element: Plain {
+pub trait Element: Flat {
     fn line(to: u64, value: Self, count: usize) -> Forward<'static>;
     fn plane(to: u64, pitch: usize, value: Self, width: usize, height: usize) -> Forward<'static>;
 }

@@ -3,10 +3,12 @@
 
 use std::ffi::c_void;
 
-use outboard_protocol::calls::{Launch, attribute_names_event};
+use outboard_protocol::calls::{Launch, LaunchAttribute, LaunchConfig, ParamForm, ParamLayout};
+use zerocopy::IntoBytes;
 
 use crate::code::Function;
 use crate::device::Device;
+use crate::flatten;
 use crate::memo::Effect;
 use crate::order::Scope;
 use crate::prelude::*;
@@ -20,37 +22,30 @@ const MAX_STACK_BYTES: u64 = 512 << 10;
 #[derive(Clone, Copy)]
 pub struct Params(pub *mut *mut c_void, pub *mut *mut c_void);
 
-/// How many bytes of an attribute's value count. The rest is whatever was on the program's stack.
-fn value_bytes(id: CUlaunchAttributeID) -> Outcome<usize> {
-    Ok(match id {
-        CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW => 28,
-        CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT => 16,
-        CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION | CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION => 12,
-        CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT => 12,
-        CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP => 2,
-
-        ..CU_LAUNCH_ATTRIBUTE_MAX => 4,
-        _ => return Err(CUDA_ERROR_INVALID_VALUE),
-    })
-}
-
-pub fn from_config(config: &CUlaunchConfig, function: Id) -> Outcome<Launch> {
+pub fn from_config(config: &CUlaunchConfig) -> Outcome<LaunchConfig> {
     let mut attributes = Vec::new();
     for index in 0..config.numAttrs as usize {
-        let CUlaunchAttribute { id, mut value, .. } = Items::inner(config.attrs).get(index)?;
-        value.bytes_mut()[value_bytes(id)?..].fill(0);
-        attributes.extend((id != CU_LAUNCH_ATTRIBUTE_IGNORE).then_some((id, Raw(value))));
+        let (id, value) = flatten::attribute_at(config, index)?;
+        let value = Raw(flatten::attribute_value(id, value)?);
+        attributes.extend((id != CU_LAUNCH_ATTRIBUTE_IGNORE).then_some(LaunchAttribute { id, value }));
     }
     let (grid, block) =
         ([config.gridDimX, config.gridDimY, config.gridDimZ], [config.blockDimX, config.blockDimY, config.blockDimZ]);
-    Ok(Launch { function, grid, block, shared_bytes: config.sharedMemBytes, packed: false, attributes })
+    Ok(LaunchConfig { grid, block, shared_bytes: config.sharedMemBytes, attributes })
 }
 
-fn attribute<T: Plain>(launch: &Launch, which: CUlaunchAttributeID) -> Option<T> {
-    launch.attributes.iter().find(|(id, _)| *id == which).map(|(_, value)| value.0.field(0))
+fn attribute<T: Flat>(launch: &LaunchConfig, which: CUlaunchAttributeID) -> Option<T> {
+    let attribute = launch.attributes.iter().find(|attribute| attribute.id == which)?;
+    T::read_from_prefix(attribute.value.0.as_bytes()).ok().map(|(value, _)| value)
 }
 
-fn is_within_limits(launch: &Launch, function: &Function, device: &Device) -> bool {
+/// All that any attribute uses of its value.
+fn leading_words(value: &flat::CUlaunchAttributeValue) -> [u64; 4] {
+    let [words @ .., _, _, _, _]: [u64; 8] = zerocopy::transmute!(*value);
+    words
+}
+
+fn is_within_limits(launch: &LaunchConfig, function: &Function, device: &Device) -> bool {
     let within =
         |sizes: [u32; 3], first| (0..3).all(|axis| (1..=device.limit(first + axis)).contains(&sizes[axis as usize]));
     let limit = |which| function.attribute(which).unwrap_or(0) as u32;
@@ -62,7 +57,7 @@ fn is_within_limits(launch: &Launch, function: &Function, device: &Device) -> bo
 
 /// What the driver's verdict depends on of the grid, for a launch that has attributes, clusters or a required block.
 /// `None` for a plain one.
-fn judged_grid(launch: &Launch, function: &Function) -> Option<[u32; 3]> {
+fn judged_grid(launch: &LaunchConfig, function: &Function) -> Option<[u32; 3]> {
     let required =
         [0, 1, 2].map(|axis| function.attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH + axis).unwrap_or(0) as u32);
     if launch.attributes.is_empty()
@@ -83,16 +78,19 @@ impl Client {
     /// Resolves a launch's function, and makes `out` its parameters.
     pub fn prepare_launch(
         &mut self,
-        launch: &mut Launch,
+        handle: Id,
+        config: LaunchConfig,
         context: &'static Context,
         params: Params,
         out: &mut Vec<u8>,
-    ) -> Outcome {
-        launch.function = self.resolve(launch.function, Some(context))?;
-        launch.packed = !params.1.is_null();
+    ) -> Outcome<Launch> {
+        let function = self.resolve(handle, Some(context))?;
+        let param_form = if params.1.is_null() { ParamForm::List } else { ParamForm::Buffer };
+        let layout = self.params_of(function)?.iter().map(ParamLayout::range);
         // SAFETY: the program vouches for its lists, for this kernel.
-        unsafe { outboard_abi::params::gather(self.params_of(launch.function)?, params.0, params.1, out) }?;
-        self.reach_params(context.session, out)
+        unsafe { outboard_abi::params::gather(layout, params.0, params.1, out) }?;
+        self.reach_params(context.session, out)?;
+        Ok(Launch { function: function.typed()?, config, param_form })
     }
 
     fn stack_limit(&mut self, context: &Context) -> Outcome<Option<&mut u64>> {
@@ -113,34 +111,34 @@ impl Client {
         self.leave_room_for_driver(lane.context.ordinal).map(|()| true)
     }
 
-    fn launch(&mut self, mut launch: Launch, stream: Id, params: Params, bytes: &mut Vec<u8>) -> Outcome {
+    fn launch(&mut self, handle: Id, config: LaunchConfig, stream: Id, params: Params, bytes: &mut Vec<u8>) -> Outcome {
         let lane = self.work_lane(stream)?;
-        self.prepare_launch(&mut launch, lane.context, params, bytes)?;
-        let mut target = lane.target().reading(launch.function);
-        for (_, Raw(value)) in launch.attributes.iter_mut().filter(|(id, _)| attribute_names_event(*id)) {
+        let mut launch = self.prepare_launch(handle, config, lane.context, params, bytes)?;
+        let mut target = lane.target().reading(Id::of(launch.function));
+        for event in launch.config.attributes.iter_mut().filter_map(LaunchAttribute::event_mut) {
             // Only the driver knows when such an event is recorded, as for one in a graph.
-            value.set_field(0, self.hand_to_graph(Id(value.field(0)))?.0);
+            *event = self.hand_to_graph(Id(*event))?.0;
             target = target.writing(Id::GRAPH_EVENTS);
         }
         self.step_before(lane)?;
 
-        let function = self.code.function(launch.function)?;
+        let function = self.code.function(Id::of(launch.function))?;
         if function.context.ordinal != lane.context.ordinal {
             return Err(CUDA_ERROR_INVALID_HANDLE);
         }
-        let mut sure = is_within_limits(&launch, function, lane.context.device()?);
+        let mut sure = is_within_limits(&launch.config, function, lane.context.device()?);
         sure &= function.context.id == lane.context.id;
-        let grid = judged_grid(&launch, function);
+        let grid = judged_grid(&launch.config, function);
         let fingerprint = function.fingerprint;
         let stack_bytes = function.attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES).unwrap_or(0) as u64;
         let grows_stacks = sure && stack_bytes > USUAL_STACK_BYTES && self.prepare_stacks(lane, stack_bytes)?;
         let launched = match grid.filter(|_| sure && !grows_stacks) {
-            None => self.submit(target, &Request::Launch(launch), bytes, sure && !grows_stacks),
+            None => self.submit(target, &launch.into(), bytes, sure && !grows_stacks),
             Some(grid) => {
-                let values =
-                    Vec::from_iter(launch.attributes.iter().map(|(id, value)| (*id, value.0.field::<[u64; 4]>(0))));
-                let shape = (fingerprint, grid, launch.block, launch.shared_bytes, values, target.route.captured);
-                self.remember(shape, Effect::Changes, target, &Request::Launch(launch), bytes).map(drop)
+                let LaunchConfig { block, shared_bytes, attributes, .. } = &launch.config;
+                let values = Vec::from_iter(attributes.iter().map(|it| (it.id, leading_words(&it.value.0))));
+                let shape = (fingerprint, grid, *block, *shared_bytes, values, target.route.mode);
+                self.remember(shape, Effect::Changes, target, &launch.into(), bytes).map(drop)
             }
         };
         launched.inspect_err(|_| self.invalidate_capture(lane))?;
@@ -155,10 +153,10 @@ impl Client {
     }
 }
 
-fn run(launch: Launch, stream: Id, params: Params) -> Outcome {
+fn run(function: Id, config: LaunchConfig, stream: Id, params: Params) -> Outcome {
     let mut client = lock()?;
     let mut bytes = std::mem::take(&mut client.code.params);
-    let launched = client.launch(launch, stream, params, &mut bytes);
+    let launched = client.launch(function, config, stream, params, &mut bytes);
     client.code.params = bytes;
     launched
 }
@@ -176,9 +174,8 @@ pub fn plain(
     list: *mut *mut c_void,
     extra: *mut *mut c_void,
 ) -> Outcome {
-    let launch =
-        Launch { function, grid: [x, y, z], block: [width, height, depth], shared_bytes, ..Default::default() };
-    run(launch, stream, Params(list, extra))
+    let config = LaunchConfig { grid: [x, y, z], block: [width, height, depth], shared_bytes, attributes: Vec::new() };
+    run(function, config, stream, Params(list, extra))
 }
 
 pub fn cooperative(
@@ -193,15 +190,14 @@ pub fn cooperative(
     stream: Id,
     list: *mut *mut c_void,
 ) -> Outcome {
-    let mut yes = CUlaunchAttributeValue::zeroed();
-    yes.set_field(0, 1u32);
-    let attributes = vec![(CU_LAUNCH_ATTRIBUTE_COOPERATIVE, Raw(yes))];
-    let launch =
-        Launch { function, grid: [x, y, z], block: [width, height, depth], shared_bytes, packed: false, attributes };
-    run(launch, stream, Params(list, std::ptr::null_mut()))
+    let mut yes = flat::CUlaunchAttributeValue::default();
+    *yes.cooperative_mut() = 1;
+    let attributes = vec![LaunchAttribute { id: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value: Raw(yes) }];
+    let config = LaunchConfig { grid: [x, y, z], block: [width, height, depth], shared_bytes, attributes };
+    run(function, config, stream, Params(list, std::ptr::null_mut()))
 }
 
 pub fn configured(config: &CUlaunchConfig, function: Id, list: *mut *mut c_void, extra: *mut *mut c_void) -> Outcome {
-    run(from_config(config, function)?, Id(config.hStream as u64), Params(list, extra))?;
+    run(function, from_config(config)?, Id(config.hStream as u64), Params(list, extra))?;
     crate::graph::from_device::after_launch(config)
 }

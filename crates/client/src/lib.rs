@@ -20,8 +20,10 @@ mod entry;
 mod errors;
 mod event;
 mod fill;
+mod flatten;
 mod graph;
 mod host;
+mod id;
 mod launch;
 mod lookup;
 mod memo;
@@ -54,15 +56,16 @@ mod exports {
 
 /// What nearly every module needs.
 mod prelude {
-    pub use outboard_abi::Plain;
     pub use outboard_abi::cuda::*;
+    pub use outboard_abi::flat::{self, Flat};
     pub use outboard_base::Map;
-    pub use outboard_protocol::calls::{Id, Kind, Raw, Request};
+    pub use outboard_protocol::calls::{self, Kind, Raw, Request};
 
     pub use crate::args::Items;
     pub use crate::client::{Client, Target, lock};
     pub use crate::context::{Context, current};
     pub use crate::errors::{Outcome, refuse, require};
+    pub use crate::id::Id;
     pub use crate::process::process;
     pub(crate) use crate::remote;
     pub use crate::session::{Session, Ticket};

@@ -21,13 +21,13 @@ fn find(name: &CStr, version: i32, flags: u64) -> Outcome<Result<u64, CUdriverPr
     // Runtime 12.1 spells out the suffix of one name.
     let base = name.strip_suffix("_ptsz").unwrap_or(name);
     let per_thread = flags == u64::from(CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) || base != name;
-    let variants =
-        &VERSIONS[VERSIONS.partition_point(|line| line.0 < base)..VERSIONS.partition_point(|line| line.0 <= base)];
-    let allowed = variants.iter().filter(|line| line.1 as i32 <= version && (per_thread || !line.2));
-    Ok(match allowed.max_by_key(|line| (line.2, line.1)) {
+    let variants = &VERSIONS
+        [VERSIONS.partition_point(|line| line.name < base)..VERSIONS.partition_point(|line| line.name <= base)];
+    let allowed = variants.iter().filter(|line| line.since as i32 <= version && (per_thread || !line.is_per_thread));
+    Ok(match allowed.max_by_key(|line| (line.is_per_thread, line.since)) {
         Some(line) => {
-            NEWEST_ASKED.fetch_max(line.1 as i32, Relaxed);
-            exports::address(line.3).ok_or(CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND)
+            NEWEST_ASKED.fetch_max(line.since as i32, Relaxed);
+            exports::address(line.symbol).ok_or(CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND)
         }
         None if variants.is_empty() => exports::address(name)
             // Calls from headers other than cuda.h, such as the profiler's, have one signature.

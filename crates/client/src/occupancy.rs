@@ -1,8 +1,8 @@
 //! Occupancy. Each distinct question is put to the driver once.
 
-use outboard_protocol::calls::Launch;
+use outboard_protocol::calls::ClusterQuestion;
 
-use crate::client::decode;
+use crate::client::answer_to;
 use crate::launch::from_config;
 use crate::memo::Effect;
 use crate::prelude::*;
@@ -76,19 +76,20 @@ pub fn block_size_with_flags(
     Ok(())
 }
 
-fn ask_about_clusters(out: &mut i32, handle: Id, config: &CUlaunchConfig, size: bool) -> Outcome {
-    let (shape, mut client) = (from_config(config, Id::NONE)?, lock()?);
+fn ask_about_clusters(out: &mut i32, handle: Id, config: &CUlaunchConfig, asked: ClusterQuestion) -> Outcome {
+    let (shape, mut client) = (from_config(config)?, lock()?);
     let id = client.resolve(handle, None)?;
     let function = client.code.function(id)?;
-    let (target, question) = (function.context.target().reading(id), ("clusters", function.fingerprint, &shape, size));
-    let request = Request::ClusterOccupancy { launch: Launch { function: id, ..shape.clone() }, size };
-    decode(&mut &client.remember(question, Effect::None, target, &request, &[])?[..]).map(|count| *out = count)
+    let (target, question) = (function.context.target().reading(id), ("clusters", function.fingerprint, &shape, asked));
+    let request = calls::ClusterOccupancy { function: id.typed()?, config: shape.clone(), question: asked };
+    let answer = client.remember(question, Effect::None, target, &request.into(), &[])?;
+    answer_to::<calls::ClusterOccupancy>(&answer).map(|limit| *out = limit.most)
 }
 
 pub fn clusters(out: &mut i32, function: Id, config: &CUlaunchConfig) -> Outcome {
-    ask_about_clusters(out, function, config, false)
+    ask_about_clusters(out, function, config, ClusterQuestion::ActiveClusters)
 }
 
 pub fn cluster_size(out: &mut i32, function: Id, config: &CUlaunchConfig) -> Outcome {
-    ask_about_clusters(out, function, config, true)
+    ask_about_clusters(out, function, config, ClusterQuestion::ClusterSize)
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use outboard_base::Set;
+use outboard_protocol::calls::{Completion, LaterWaits, Payload, Properties};
 
 use crate::client::State;
 use crate::context::named;
@@ -146,18 +147,15 @@ impl Scope {
 
 impl State {
     /// Keeps a stream's backlog, for a call that has just been sent to it.
-    pub fn note_work(&mut self, id: Id, request: &Request, bulk_bytes: usize, ticket: Ticket) {
-        use Request::*;
-        if matches!(request, Release | QueryStream | DestroyStream | BeginCapture { .. } | Upload { held: true, .. }) {
-            return;
-        }
+    pub fn note_work(&mut self, id: Id, properties: &Properties, bulk_bytes: usize, ticket: Ticket) {
+        let Some(call) = properties.stream.filter(|call| call.later_waits != LaterWaits::Unaffected) else { return };
         let Ok(crate::stream::Stream { backlog, .. }) = self.streams.get(id) else { return };
         if matches!(backlog.tail, Tail::Idle) {
             self.order.busy.insert(id);
         }
-        backlog.tail = if request.is_fence() && !matches!(request, Hold) { Tail::Fenced(ticket) } else { Tail::Open };
-        backlog.computes |= !matches!(request, Upload { .. } | Fence);
-        backlog.stretch_bytes += CALL_BYTES + if matches!(request, Upload { .. }) { 0 } else { bulk_bytes };
+        backlog.tail = if call.completion == Completion::ReportedAtEnd { Tail::Fenced(ticket) } else { Tail::Open };
+        backlog.computes |= call.later_waits == LaterWaits::MustWait;
+        backlog.stretch_bytes += CALL_BYTES + if properties.payload == Payload::Rows { 0 } else { bulk_bytes };
     }
 
     /// Forgets work that has finished.
@@ -219,7 +217,7 @@ impl Client {
             Tail::Fenced(ticket) => Ok(Some(ticket)),
             Tail::Open => {
                 let target = self.lane_of(id)?.uncaptured().target();
-                self.post(target, &Request::Fence, &[], Fence::Plain).map(Some)
+                self.post(target, &calls::Fence.into(), &[], Fence::Plain).map(Some)
             }
         }
     }
@@ -250,14 +248,14 @@ impl Client {
 
     /// Makes a stream's later work follow a fence of the same session, without waiting here.
     pub fn follow(&mut self, lane: Lane, ticket: Ticket) -> Outcome {
-        self.send(lane.target(), &Request::AwaitFence { ticket: ticket.number }, &[])?;
+        self.send(lane.target(), &calls::AwaitFence { ticket: calls::Ticket(ticket.number) }.into(), &[])?;
         self.note_hold(lane, 0..0)
     }
 
     /// For a call that does nothing in the driver, and must still take its place in the legacy stream's implicit order.
     pub fn keep_implicit_order(&mut self, lane: Lane) -> Outcome {
         if lane.capture.is_none() && self.busy_in(Scope::BeforeNext(lane)).iter().any(|busy| *busy != lane.id) {
-            self.send(lane.target(), &Request::RecordEvent { event: Id::NONE, flags: 0, fence: true }, &[])?;
+            self.send(lane.target(), &calls::OrderedFence.into(), &[])?;
         }
         Ok(())
     }
@@ -341,8 +339,8 @@ impl Client {
         if streams.is_empty() || !self.holds_only_uploads(scope)? {
             return self.synchronize(scope);
         }
-        let tickets = self.fence_all(&streams)?.iter().map(|ticket| ticket.number).collect();
-        self.send(scope.session().target(), &Request::Barrier { tickets }, &[])?;
+        let tickets = self.fence_all(&streams)?.iter().map(|ticket| calls::Ticket(ticket.number)).collect();
+        self.send(scope.session().target(), &calls::Barrier { tickets }.into(), &[])?;
         for id in streams {
             // Its stretches stay, or a loop of uploads and waits would never be held back.
             self.streams.get(id)?.backlog.tail = Tail::Idle;
@@ -382,10 +380,10 @@ pub fn query_stream(handle: Id) -> Outcome {
         else {
             return Err(CUDA_ERROR_NOT_READY);
         };
-        let ticket = client.post(stream.target().replying(), &Request::QueryStream, &[], Fence::Plain)?;
+        let ticket = client.post(stream.target().replying(), &calls::QueryStream.into(), &[], Fence::Plain)?;
         let fence = client.fence(id)?;
         let reply = client.unlocked(|| ticket.reply())?;
-        if !reply.result.and_then(|()| crate::client::decode(&mut &reply.answer[..]))? {
+        if !reply.result.and_then(|()| crate::client::answer_to::<calls::QueryStream>(&reply.answer))?.is_done {
             return Err(CUDA_ERROR_NOT_READY);
         }
         // It follows at once, and no later query may contradict this one.

@@ -50,7 +50,7 @@ impl Process {
     }
 
     pub fn session_of(&self, id: Id, kind: Kind) -> Outcome<&'static Session> {
-        self.sessions.get(id.session()).copied().filter(|_| id.is(kind)).ok_or(kind.invalid())
+        self.sessions.get(id.session()).copied().filter(|_| id.is(kind)).ok_or(kind.bad_handle_error())
     }
 }
 
@@ -88,8 +88,8 @@ fn open() -> Result<Process, String> {
     });
     fill_standard_descriptors();
     let attached = outboard_pool::attach().map_err(|error| error.to_string())?;
-    if attached.sessions.len() > Id::MAX_SESSIONS {
-        return Err(format!("one process can use at most {} servers; choose fewer GPUs", Id::MAX_SESSIONS));
+    if attached.sessions.len() > calls::MAX_SESSIONS {
+        return Err(format!("one process can use at most {} servers; choose fewer GPUs", calls::MAX_SESSIONS));
     }
     let mut state = State::default();
     let mut sessions = Vec::new();

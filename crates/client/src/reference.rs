@@ -6,6 +6,8 @@
 
 use std::ffi::{CStr, CString};
 
+use outboard_protocol::calls::ReferenceId;
+
 use crate::order::Scope;
 use crate::prelude::*;
 use crate::remote::Forward;
@@ -53,7 +55,15 @@ impl Client {
             return Ok(*id);
         }
         let id = self.new_id(kind, context.session);
-        self.ask::<()>(context.target().writing(code), &Request::FindReference { code, name: name.into(), id })?;
+        let reference = if kind == Kind::SurfaceRef {
+            ReferenceId::Surface(id.typed()?)
+        } else {
+            ReferenceId::Texture(id.typed()?)
+        };
+        self.ask(
+            context.target().writing(code),
+            calls::FindReference { code: code.typed()?, name: name.into(), id: reference },
+        )?;
         self.references.all.insert(id, Reference { code, context, settings: Map::default() });
         Ok(*self.references.named.entry(key).or_insert(id))
     }

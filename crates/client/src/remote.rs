@@ -5,16 +5,21 @@
 use std::marker::PhantomData;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::objects;
-use outboard_protocol::calls::objects::*;
+use outboard_abi::flat::{self, Flat};
+use outboard_abi::table::Opcode;
+use outboard_protocol::calls::{
+    ArrayId, ContextId, EventId, Forwarded, FunctionId, GraphExecId, GraphId, GreenContextId, MipmapId, NodeId,
+    ObjectId, SurfaceRefId, TextureRefId, UserObjectId,
+};
+use zerocopy::IntoBytes;
 
 use crate::memo::Effect;
-use crate::prelude::{Client, Id, Outcome, Plain, Request, Session, Target, current, lock, process};
+use crate::prelude::{Client, Id, Outcome, Request, Session, Target, current, lock, process};
 
 /// A call that is ready to send.
 #[must_use]
 pub struct Forward<'a> {
-    opcode: u16,
+    opcode: Opcode,
     bytes: Vec<u8>,
     /// The arguments that are not handles.
     question: Vec<u8>,
@@ -33,7 +38,7 @@ impl Forward<'_> {
     }
 
     fn request(&self) -> Outcome<Request> {
-        self.session.map(|_| Request::Driver { opcode: self.opcode })
+        self.session.map(|_| Forwarded { opcode: self.opcode }.into())
     }
 
     fn deliver(self, mut answer: &[u8]) -> Outcome {
@@ -65,8 +70,13 @@ impl Forward<'_> {
     /// `subject` stands for the call's handles: it holds all about them that the answer depends on.
     pub fn remember(self, client: &mut Client, target: Target, subject: &[u8; 16]) -> Outcome {
         let effect = if self.outputs.is_empty() { Effect::Changes } else { Effect::None };
-        let answer =
-            client.remember((subject, self.opcode, &self.question), effect, target, &self.request()?, &self.bytes)?;
+        let answer = client.remember(
+            (subject, self.opcode as u16, &self.question),
+            effect,
+            target,
+            &self.request()?,
+            &self.bytes,
+        )?;
         self.deliver(&answer)
     }
 
@@ -91,11 +101,11 @@ pub trait Travels {
     fn put<'a>(value: Self::Value<'a>, call: &mut Forward<'a>);
 }
 
-impl<T: Plain> Travels for T {
+impl<T: Flat> Travels for T {
     type Value<'a> = T;
     fn put(value: T, call: &mut Forward<'_>) {
-        call.bytes.extend_from_slice(value.bytes());
-        call.question.extend_from_slice(value.bytes());
+        call.bytes.extend_from_slice(value.as_bytes());
+        call.question.extend_from_slice(value.as_bytes());
     }
 }
 
@@ -124,18 +134,18 @@ arguments! {
         call.belongs_to(device.map(|device| device.session));
         u32::put(device.map_or(0, |device| device.index), call)
     };
-    In<T: Plain> = &'a T, |value, call| T::put(*value, call);
-    Out<T: Plain> = &'a mut T, |value, call| call.outputs.push(value.bytes_mut());
-    InOut<T: Plain> = &'a mut T, |value, call| {
+    In<T: Flat> = &'a T, |value, call| T::put(*value, call);
+    Out<T: Flat> = &'a mut T, |value, call| call.outputs.push(value.as_mut_bytes());
+    InOut<T: Flat> = &'a mut T, |value, call| {
         T::put(*value, call);
-        call.outputs.push(value.bytes_mut())
+        call.outputs.push(value.as_mut_bytes())
     };
-    Handle<O: objects::Object> = Id, |id, call| {
+    Handle<O: ObjectId> = Id, |id, call| {
         call.belongs_to(process().and_then(|process| process.session_of(id, O::KIND)));
         call.first_handle = call.first_handle.some().unwrap_or(id);
-        call.bytes.extend_from_slice(id.0.bytes())
+        call.bytes.extend_from_slice(id.0.as_bytes())
     };
-    Made<O: objects::Object> = &'a mut Id, |id, call| call.outputs.push(id.0.bytes_mut());
+    Made<O: ObjectId> = &'a mut Id, |id, call| call.outputs.push(id.0.as_mut_bytes());
 }
 
 type Attribute = u32;
@@ -145,11 +155,12 @@ type Gone<O> = Handle<O>;
 type Part<O> = Made<O>;
 
 macro_rules! functions {
-    ($($cost:ident $name:ident $(= $opcode:literal($($arg:ident: $ty:ty),*))? $(=> $handler:path)?;)*) => {$($(
+    ($($cost:ident $name:ident $(= $dispatch:ident $opcode:literal($($arg:ident: $ty:ty),*))? $(=> $handler:path)?;)*) => {$($(
         pub fn $name<'a>($($arg: <$ty as Travels>::Value<'a>),*) -> Forward<'a> {
+            let opcode = Opcode::$name;
             let (bytes, question, outputs, first_handle) = Default::default();
             #[allow(unused_mut)]
-            let mut call = Forward { opcode: $opcode, bytes, question, outputs, session: Ok(None), first_handle };
+            let mut call = Forward { opcode, bytes, question, outputs, session: Ok(None), first_handle };
             $(<$ty>::put($arg, &mut call);)*
             call
         }

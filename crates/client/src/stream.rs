@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use outboard_protocol::calls::Route;
+use outboard_protocol::calls::{ContextId, Mode, Route, StreamId, TypedId};
 
 use crate::client::State;
-use crate::entry;
 use crate::order::Backlog;
 use crate::prelude::*;
 use crate::threads::this_thread;
+use crate::{entry, flatten};
 
 pub const LEGACY: Id = Id(1);
 pub const PER_THREAD: Id = Id(2);
@@ -32,7 +32,7 @@ pub struct Stream {
     /// While it is captured, the worker's stream that records its calls. That one has no earlier work to wait behind.
     pub recorder: Id,
     /// What the program has set.
-    pub attributes: Vec<(CUstreamAttrID, CUlaunchAttributeValue)>,
+    pub attributes: Vec<(CUstreamAttrID, flat::CUlaunchAttributeValue)>,
     /// The round of mirror patches that it has been told to wait for.
     pub step: u64,
 }
@@ -89,9 +89,9 @@ pub struct Lane {
 
 impl Lane {
     pub fn target(&self) -> Target {
-        let captured = self.capture.is_some();
-        let stream = if captured { self.recorder } else { self.id };
-        Target::new(self.context.session, Route { context: self.context.id, stream, captured, ..Default::default() })
+        let (stream, mode) = if self.capture.is_some() { (self.recorder, Mode::Capture) } else { (self.id, Mode::Run) };
+        let (context, stream) = (ContextId::from_bits(self.context.id.0), StreamId::from_bits(stream.0));
+        Target::new(self.context.session, Route { context, stream, mode, ..Default::default() })
     }
 
     /// For calls on the stream itself, which a capture does not record.
@@ -148,7 +148,7 @@ impl Client {
     pub fn create_stream(&mut self, context: &'static Context, role: Role, flags: u32, priority: i32) -> Outcome<Id> {
         let id = self.new_id(Kind::Stream, context.session);
         let sure = self.has_handles_to_spare(context.session);
-        self.submit(context.target(), &Request::CreateStream { id, flags, priority }, &[], sure)?;
+        self.submit(context.target(), &calls::CreateStream { id: id.typed()?, flags, priority }.into(), &[], sure)?;
         self.streams.all.insert(id, Stream::new(context, role, flags, priority));
         if let Some(event) = self.record(context.id)?.awaited.some() {
             let lane = self.lane_of(id)?;
@@ -161,7 +161,7 @@ impl Client {
         self.leave_capture(id);
         self.retire_freed(id)?;
         let (lane, busy) = (self.lane_of(id)?, self.fence(id)?.is_some());
-        self.send(lane.uncaptured().target(), &Request::DestroyStream, &[])?;
+        self.send(lane.uncaptured().target(), &calls::DestroyStream.into(), &[])?;
         self.streams.get(id)?.role = Role::Destroyed;
         if busy {
             self.prune()
@@ -235,7 +235,7 @@ pub fn contexts(handle: Id, out: Option<&mut Id>, green: Option<&mut Id>) -> Out
     Ok(())
 }
 
-pub fn attribute(handle: Id, which: u32, out: &mut CUlaunchAttributeValue) -> Outcome {
+pub fn attribute(handle: Id, which: u32, out: &mut flat::CUlaunchAttributeValue) -> Outcome {
     let mut client = lock()?;
     let lane = client.lane(handle)?;
     if !client.may_be_held(lane.target()) {
@@ -243,14 +243,18 @@ pub fn attribute(handle: Id, which: u32, out: &mut CUlaunchAttributeValue) -> Ou
     }
     let stream = client.streams.get(lane.id)?;
     match stream.attributes.iter().find(|(set, _)| *set == which) {
-        _ if which == CU_LAUNCH_ATTRIBUTE_PRIORITY => out.set_field(0, stream.priority),
+        _ if which == CU_LAUNCH_ATTRIBUTE_PRIORITY => *out.priority_mut() = stream.priority,
         Some((_, value)) => *out = *value,
         None => return remote::cuStreamGetAttribute((), which, out).wait(&mut client, lane.target().dry_run()),
     }
     Ok(())
 }
 
-pub fn set_attribute(handle: Id, which: u32, value: &CUlaunchAttributeValue) -> Outcome {
+pub fn set_attribute(handle: Id, which: u32, value: Items<CUlaunchAttributeValue>) -> Outcome {
+    apply_attribute(handle, which, &flatten::attribute_value(which, value)?)
+}
+
+fn apply_attribute(handle: Id, which: u32, value: &flat::CUlaunchAttributeValue) -> Outcome {
     let mut client = lock()?;
     let lane = client.lane(handle)?;
     remote::cuStreamSetAttribute((), which, value).submit(&mut client, lane.target(), false)?;
@@ -258,7 +262,7 @@ pub fn set_attribute(handle: Id, which: u32, value: &CUlaunchAttributeValue) -> 
         remote::cuStreamSetAttribute((), which, value).queue(&mut client, lane.uncaptured().target())?;
     }
     let info = &client.record(lane.context.id)?.info;
-    let priority = value.field::<i32>(0).min(info.least_priority).max(info.greatest_priority);
+    let priority = (*value.priority()).min(info.least_priority).max(info.greatest_priority);
     let stream = client.streams.get(lane.id)?;
     if which == CU_LAUNCH_ATTRIBUTE_PRIORITY {
         stream.priority = priority;
@@ -282,9 +286,9 @@ pub fn copy_attributes(to: Id, from: Id) -> Outcome {
     }
     drop(client);
     for which in changed {
-        let mut value = CUlaunchAttributeValue::zeroed();
+        let mut value = flat::CUlaunchAttributeValue::default();
         attribute(from, which, &mut value)?;
-        set_attribute(to, which, &value)?;
+        apply_attribute(to, which, &value)?;
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! Tensor maps. Callers edit them, so they get the driver's real bytes, remembered by their arguments.
 
-use outboard_protocol::calls::{MAX_RANK, TensorForm, TensorMap};
+use outboard_protocol::calls::{MAX_RANK, Tensor, TensorForm};
 
-use crate::client::decode;
+use crate::client::answer_to;
 use crate::memo::Effect;
 use crate::prelude::*;
 
@@ -28,7 +28,7 @@ fn encode(
     let ([interleave, swizzle, l2_promotion, fill], context) = (modes, current()?);
     let (dimensions, strides, element_strides) =
         (padded(layout.0, rank)?, padded(layout.1, rank.saturating_sub(1))?, padded(layout.2, rank)?);
-    let map = TensorMap {
+    let map = Tensor {
         data_type,
         rank,
         address,
@@ -41,10 +41,11 @@ fn encode(
         fill,
         form,
     };
-    let (request, mut client) = (Request::EncodeTensorMap(Box::new(map)), lock()?);
+    let (request, mut client) = (calls::EncodeTensorMap { tensor: Box::new(map.clone()) }, lock()?);
     client.reach_address(context.session, address)?;
-    let answer = client.remember((context.device()?.model, &request), Effect::None, context.target(), &request, &[])?;
-    decode(&mut &answer[..]).map(|Raw(map)| *out = map)
+    let question = ("tensor map", context.device()?.model, map);
+    let answer = client.remember(question, Effect::None, context.target(), &request.into(), &[])?;
+    answer_to::<calls::EncodeTensorMap>(&answer).map(|encoded| *out = encoded.map.0)
 }
 
 pub fn tiled(

@@ -1,27 +1,20 @@
 //! Stream memory operations: waiting for a value, and writing one.
 
-use std::mem::offset_of;
-
+use crate::flatten;
 use crate::order::ANYWHERE;
 use crate::prelude::*;
 
-type Operation = CUstreamBatchMemOpParams;
-type ValueOperation = CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st;
-type Reduction = CUstreamBatchMemOpParams_union_CUstreamMemOpAtomicReductionParams_st;
+type Operation = flat::CUstreamBatchMemOpParams;
 
 impl Client {
     /// Makes the operations' memory reachable, and says whether any of them waits.
     pub fn prepare_operations(&mut self, session: &'static Session, operations: &[Operation]) -> Outcome<bool> {
         let mut waits = false;
         for operation in operations {
-            let kind = operation.field(0);
+            let kind = *operation.operation();
             waits |= matches!(kind, CU_STREAM_MEM_OP_WAIT_VALUE_32 | CU_STREAM_MEM_OP_WAIT_VALUE_64);
             let reduces = kind == CU_STREAM_MEM_OP_ATOMIC_REDUCTION;
-            let address = operation.field(if reduces {
-                offset_of!(Reduction, address)
-            } else {
-                offset_of!(ValueOperation, address)
-            });
+            let address = if reduces { operation.atomicReduction().address } else { operation.waitValue().address };
             self.reach_address(session, address)?;
             self.restore_graph_allocation(address)?;
         }
@@ -30,9 +23,8 @@ impl Client {
 
     /// Whether an operation is an ordinary one on memory that we know.
     fn is_sure(&self, operation: &Operation) -> bool {
-        let (address, flags): (u64, u32) =
-            (operation.field(offset_of!(ValueOperation, address)), operation.field(offset_of!(ValueOperation, flags)));
-        let (len, max_flags) = match operation.field(0) {
+        let (address, flags) = (operation.waitValue().address, operation.waitValue().flags);
+        let (len, max_flags) = match *operation.operation() {
             CU_STREAM_MEM_OP_WAIT_VALUE_32 => (4, CU_STREAM_WAIT_VALUE_AND),
             CU_STREAM_MEM_OP_WAIT_VALUE_64 => (8, CU_STREAM_WAIT_VALUE_AND),
             CU_STREAM_MEM_OP_WRITE_VALUE_32 => (4, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER),
@@ -47,7 +39,7 @@ impl Client {
 
 fn is_on_value(operation: &Operation) -> bool {
     matches!(
-        operation.field(0),
+        *operation.operation(),
         CU_STREAM_MEM_OP_WAIT_VALUE_32
             | CU_STREAM_MEM_OP_WAIT_VALUE_64
             | CU_STREAM_MEM_OP_WRITE_VALUE_32
@@ -61,7 +53,7 @@ fn run(stream: Id, operations: Vec<Operation>) -> Outcome {
     let waits = client.prepare_operations(lane.context.session, &operations)?;
     for operation in operations.iter().filter(|operation| is_on_value(operation)) {
         // A dry run would accept any address.
-        let address = operation.field(offset_of!(ValueOperation, address));
+        let address = operation.waitValue().address;
         if client.memory.find(address).is_none() && client.host.find(address).is_none() {
             client.locate_in_driver(lane.context, address)?.ok_or(CUDA_ERROR_INVALID_VALUE)?;
         }
@@ -70,7 +62,7 @@ fn run(stream: Id, operations: Vec<Operation>) -> Outcome {
     client.step_before(lane)?;
     client.submit(
         lane.target(),
-        &Request::MemoryOperations { operations: operations.into_iter().map(Raw).collect() },
+        &calls::MemoryOperations { operations: operations.into_iter().map(Raw).collect() }.into(),
         &[],
         sure,
     )?;
@@ -80,12 +72,7 @@ fn run(stream: Id, operations: Vec<Operation>) -> Outcome {
 }
 
 fn single(kind: CUstreamBatchMemOpType, stream: Id, address: u64, value: u64, flags: u32) -> Outcome {
-    let mut operation = Operation::zeroed();
-    operation.set_field(0, kind);
-    operation.set_field(offset_of!(ValueOperation, address), address);
-    operation.set_field(offset_of!(ValueOperation, __bindgen_anon_1), value);
-    operation.set_field(offset_of!(ValueOperation, flags), flags);
-    run(stream, vec![operation])
+    run(stream, vec![flatten::value_operation(kind, address, value, flags)])
 }
 
 pub fn wait32(stream: Id, address: u64, value: u32, flags: u32) -> Outcome {
@@ -104,7 +91,7 @@ pub fn write64(stream: Id, address: u64, value: u64, flags: u32) -> Outcome {
     single(CU_STREAM_MEM_OP_WRITE_VALUE_64, stream, address, value, flags)
 }
 
-pub fn batch(stream: Id, count: u32, operations: Items<Operation>, flags: u32) -> Outcome {
+pub fn batch(stream: Id, count: u32, operations: Items<CUstreamBatchMemOpParams>, flags: u32) -> Outcome {
     require(flags == 0)?;
-    run(stream, operations.read(count as usize)?)
+    run(stream, operations.read_flat(count as usize)?)
 }

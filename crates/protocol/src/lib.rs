@@ -7,9 +7,8 @@
 //! | [`supervisor`] | a server and its own child processes | JSON, with file descriptors |
 
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 pub mod calls;
-#[warn(missing_docs)]
 pub mod control;
-#[warn(missing_docs)]
 pub mod supervisor;

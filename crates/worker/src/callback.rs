@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use outboard_abi::cuda::*;
 use outboard_base::Map;
 use outboard_link::LinkHandle;
-use outboard_protocol::calls::{Id, Kind, Notice};
+use outboard_protocol::calls::{CallbackId, HostNodeRun, Kind, Notice};
 
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 
 /// Each callback's number, and for a host node what it waits on.
-static DUE: Mutex<Vec<(u64, Option<Sender<()>>)>> = Mutex::new(Vec::new());
+static DUE: Mutex<Vec<(CallbackId, Option<Sender<()>>)>> = Mutex::new(Vec::new());
 static ANY_DUE: AtomicBool = AtomicBool::new(false);
 static LINK: OnceLock<LinkHandle> = OnceLock::new();
 
@@ -29,7 +30,7 @@ pub fn wake() {
 }
 
 fn hand_over(callback: *mut c_void, done: Option<Sender<()>>) {
-    DUE.lock().unwrap_or_else(PoisonError::into_inner).push((callback as u64, done));
+    DUE.lock().unwrap_or_else(PoisonError::into_inner).push((CallbackId(callback as u64), done));
     ANY_DUE.store(true, SeqCst);
     wake();
 }
@@ -62,8 +63,8 @@ impl HostNodes {
         self.waiting.values().map(|(_, since)| since.elapsed()).max()
     }
 
-    pub fn finish(&mut self, run: u64) -> Outcome {
-        self.waiting.remove(&run).map(drop).ok_or(CUDA_ERROR_INVALID_VALUE)
+    pub fn finish(&mut self, run: HostNodeRun) -> Outcome {
+        self.waiting.remove(&run.0).map(drop).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 }
 
@@ -81,22 +82,22 @@ impl Worker {
             let notice = done.map_or(Notice::Destructor { callback }, |done| {
                 nodes.runs += 1;
                 nodes.waiting.insert(nodes.runs, (done, Instant::now()));
-                Notice::HostNode { callback, run: nodes.runs }
+                Notice::HostNode { callback, run: HostNodeRun(nodes.runs) }
             });
             self.outbox.send(&notice, &[]);
         }
         true
     }
 
-    pub fn host_function(&mut self, stream: CUstream, callback: u64) -> Outcome {
+    pub fn host_function(&mut self, stream: CUstream, callback: CallbackId) -> Outcome {
         self.host_nodes.exist = true;
-        cu!(self.driver, cuLaunchHostFunc(stream, Some(host_node), callback as _))
+        cu!(self.driver, cuLaunchHostFunc(stream, Some(host_node), callback.0 as _))
     }
 
-    pub fn create_user_object(&mut self, id: Id, callback: u64, count: u32) -> Outcome {
+    pub fn create_user_object(&mut self, id: Id, callback: CallbackId, count: u32) -> Outcome {
         self.handles.vacant(Kind::UserObject, id)?;
         let flags = CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
-        let object = made!(self.driver, cuUserObjectCreate(_, callback as _, Some(destructor), count, flags))?;
+        let object = made!(self.driver, cuUserObjectCreate(_, callback.0 as _, Some(destructor), count, flags))?;
         self.handles.insert(id, object as usize, Default::default());
         Ok(())
     }

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use outboard_abi::cuda::*;
 use outboard_base::Map;
-use outboard_protocol::calls::{FunctionInfo, Global, Id, JitOptions, Kind};
+use outboard_protocol::calls::{self, FunctionInfo, Global, JitOptions, KernelNames, Kind, ParamLayout};
 
 use crate::handles::Handles;
+use crate::id::Id;
 use crate::jit::{Jit, Outputs};
 use crate::linked::Linked;
 use crate::worker::{Outcome, Worker};
@@ -22,7 +23,7 @@ enum Code {
 pub struct Programs {
     code: Map<Id, Code>,
     /// The offset and size of each parameter, by function.
-    pub layouts: Map<Id, Vec<(u32, u32)>>,
+    pub layouts: Map<Id, Vec<ParamLayout>>,
     /// The driver may read these until their code is unloaded.
     linked: Map<Id, Linked>,
     /// By address.
@@ -52,12 +53,12 @@ fn owned(name: *const c_char) -> CString {
 }
 
 /// `param` gives the offset and size of one parameter, and fails past the last.
-fn layout(param: impl Fn(usize, *mut usize, *mut usize) -> Outcome) -> Outcome<Vec<(u32, u32)>> {
+fn layout(param: impl Fn(usize, *mut usize, *mut usize) -> Outcome) -> Outcome<Vec<ParamLayout>> {
     let mut params = Vec::new();
     loop {
         let (mut offset, mut size) = (0, 0);
         match param(params.len(), &raw mut offset, &raw mut size) {
-            Ok(()) => params.push((offset as u32, size as u32)),
+            Ok(()) => params.push(ParamLayout { offset_bytes: offset as u32, len_bytes: size as u32 }),
             Err(CUDA_ERROR_INVALID_VALUE) => return Ok(params),
             Err(error) => return Err(error),
         }
@@ -86,7 +87,7 @@ impl Worker {
         // No driver promises to take a wrapper, so if it does not, the linked image still gets its chance.
         let loaded = linked.as_ref().and_then(|linked| load(linked.wrapper()).ok());
         let loaded = loaded.map_or_else(|| load(image.as_ptr().cast()), Ok);
-        self.answer(jit.report())?;
+        self.answer::<calls::LoadCode>(jit.report())?;
         let (code, raw, owner) = loaded?;
         self.programs.linked.extend(linked.map(|linked| (id, linked)));
         self.handles.insert(id, raw, [owner, Id::NONE]);
@@ -136,7 +137,7 @@ impl Worker {
     }
 
     pub fn list_kernels(&mut self, code: Id) -> Outcome {
-        self.answer(self.kernel_names(code)?)
+        self.answer::<calls::ListKernels>(KernelNames { names: self.kernel_names(code)? })
     }
 
     /// Loads a kernel into the current context.
@@ -158,12 +159,14 @@ impl Worker {
         Ok(())
     }
 
+    pub fn check_kernel(&mut self, library: Id, name: &CStr) -> Outcome {
+        let Code::Library(library) = self.code(library)? else { return Err(CUDA_ERROR_INVALID_HANDLE) };
+        made!(self.driver, cuLibraryGetKernel(_, library, name.as_ptr())).map(|_: CUkernel| ())
+    }
+
     /// Unless the call is `awaited`, the client has the answer already.
     pub fn find_function(&mut self, code: Id, name: &CStr, id: Id, awaited: bool) -> Outcome {
         let driver = self.driver;
-        if let (Code::Library(library), Id::NONE) = (self.code(code)?, id) {
-            return made!(driver, cuLibraryGetKernel(_, library, name.as_ptr())).map(|_: CUkernel| ());
-        }
         let function = self.load_function(code, name)?;
         let params = layout(|index, offset, size| cu!(driver, cuFuncGetParamInfo(function, index, offset, size)))?;
         let attribute = |which| made!(driver, cuFuncGetAttribute(_, which, function)).ok();
@@ -177,8 +180,8 @@ impl Worker {
             self.overhead
                 .note_function(id, info.attributes[CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES as usize].unwrap_or(0) as u64);
         }
-        info.restricts_block = awaited && self.restricts_block(id, &info.params);
-        self.answer(info)
+        info.restricts_block = awaited && self.restricts_block(id.typed()?, &info.params);
+        self.answer::<calls::FindFunction>(info)
     }
 
     pub fn find_global(&mut self, code: Id, name: &CStr, managed: bool) -> Outcome {
@@ -192,13 +195,13 @@ impl Worker {
         let _ =
             cu!(driver, cuPointerGetAttribute((&raw mut is_managed).cast(), CU_POINTER_ATTRIBUTE_IS_MANAGED, address));
         let pages = crate::host::pages(address, len as u64);
-        let global = Global { address, len_bytes: len as u64, pages, managed: managed || is_managed != 0 };
-        if global.managed {
+        let global = Global { address, len_bytes: len as u64, pages, is_managed: managed || is_managed != 0 };
+        if global.is_managed {
             let variable =
                 ManagedVariable { pages: global.pages.clone(), owners: [code, self.current], mirrors: Vec::new() };
             self.programs.managed.entry(address).or_insert(variable);
         }
-        self.answer(global)
+        self.answer::<calls::FindGlobal>(global)
     }
 
     pub fn find_reference(&mut self, code: Id, name: &CStr, id: Id) -> Outcome {

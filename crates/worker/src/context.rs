@@ -1,9 +1,11 @@
 //! Contexts, and their failure.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::objects::{self, GreenContext, ResourceSet};
-use outboard_protocol::calls::{ContextInfo, ContextKind, Id, Kind, Notice};
+use outboard_protocol::calls::{
+    self, ContextId, ContextInfo, ContextKind, GreenContextId, Kind, Notice, ResourceSetId, Tag,
+};
 
+use crate::id::Id;
 use crate::staging::Staging;
 use crate::stream::{Class, Stream};
 use crate::worker::{Outcome, Worker};
@@ -63,8 +65,9 @@ impl Worker {
                 self.with_context(id, device, || made!(driver, cuCtxCreate_v2(_, flags & !CU_CTX_SCHED_MASK, ordinal)))?
             }
             ContextKind::Green { id: green_id, resources, flags } => {
+                let (green_id, resources) = (Id::of(green_id), Id::of(resources));
                 self.handles.vacant(Kind::GreenContext, green_id)?;
-                let resources = self.handles.get::<ResourceSet>(resources)?;
+                let resources = self.handles.get::<ResourceSetId>(resources)?;
                 let green = made!(driver, cuGreenCtxCreate(_, resources, ordinal, flags))?;
                 self.handles.insert(green_id, green as usize, Default::default());
                 made!(driver, cuCtxFromGreenCtx(_, green))?
@@ -82,7 +85,7 @@ impl Worker {
         cu!(driver, cuCtxGetStreamPriorityRange(&raw mut info.least_priority, &raw mut info.greatest_priority))?;
         let limit = |which| made!(driver, cuCtxGetLimit(_, which)).map(|value: usize| value as u64);
         info.limits = (0..CU_LIMIT_MAX).map(limit).collect();
-        self.answer(info)
+        self.answer::<calls::CreateContext>(info)
     }
 
     /// The client has waited for the context's work.
@@ -90,7 +93,7 @@ impl Worker {
         self.retire_streams(id);
         self.destroy_shared_events_of(id);
         self.unpin_shelter();
-        let raw = self.handles.get::<objects::Context>(id)?;
+        let raw = self.handles.get::<ContextId>(id)?;
         let context = self.contexts.remove(&id).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
         self.forget_managed_variables(id);
         self.forget_overhead_of(id, context.device);
@@ -108,7 +111,8 @@ impl Worker {
             }
             ContextKind::Created { .. } => cu!(self.driver, cuCtxDestroy_v2(raw)),
             ContextKind::Green { id, .. } => {
-                let green = self.handles.get::<GreenContext>(id)?;
+                let id = Id::of(id);
+                let green = self.handles.get::<GreenContextId>(id)?;
                 self.handles.remove(id);
                 cu!(self.driver, cuGreenCtxDestroy(green))
             }
@@ -116,10 +120,10 @@ impl Worker {
     }
 
     /// Makes every later query and wait of a context report `result`. With no context, does so for all.
-    pub fn poison(&mut self, id: Id, result: CUresult, refused: Option<String>) {
+    pub fn poison(&mut self, id: Id, result: CUresult, refused: Option<Tag>) {
         if id == Id::NONE {
             let all = Vec::from_iter(self.contexts.keys().copied());
-            return all.into_iter().for_each(|id| self.poison(id, result, refused.clone()));
+            return all.into_iter().for_each(|id| self.poison(id, result, refused));
         }
         let Some(context) = self.contexts.get_mut(&id).filter(|context| context.failure.is_none()) else { return };
         context.failure = Some(result);
@@ -129,6 +133,8 @@ impl Worker {
         }
         self.output.forward(&mut self.outbox);
         log::debug!("context {:#x} failed with error {result}", id.0);
-        self.outbox.send(&Notice::Failed { context: id, result, refused }, &[]);
+        if let Ok(context) = id.typed() {
+            self.outbox.send(&Notice::ContextFailed { context, result, refused }, &[]);
+        }
     }
 }

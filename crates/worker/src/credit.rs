@@ -3,9 +3,11 @@
 pub mod overhead;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::Id;
+use outboard_protocol::calls;
+use outboard_protocol::calls::{Available, CreditGrant};
 use outboard_protocol::supervisor::Usage;
 
+use crate::id::Id;
 use crate::memory::{Memory, Physical, Piece};
 use crate::worker::{Outcome, Worker};
 
@@ -142,7 +144,7 @@ impl Worker {
         let account = self.memory.account(device)?;
         account.granted_bytes += granted;
         account.borrows |= borrows && granted > 0;
-        self.answer(granted)
+        self.answer::<calls::AskCredit>(CreditGrant { granted_bytes: granted })
     }
 
     pub fn return_credit(&mut self, device: u32, bytes: u64) -> Outcome {
@@ -159,7 +161,7 @@ impl Worker {
         self.report_usage(device);
         let evictable_bytes = self.supervisor.evictable_memory(device as usize);
         let bytes = self.room_on_card(device, evictable_bytes)?.min(self.supervisor.available_memory(device as usize));
-        self.answer(bytes)
+        self.answer::<calls::AvailableMemory>(Available { bytes })
     }
 
     pub fn charge(&mut self, device: u32, bytes: i64) -> Outcome {

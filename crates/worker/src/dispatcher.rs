@@ -6,8 +6,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outboard_link::{LinkHandle, Reader};
-use outboard_protocol::calls::{Id, Malformed, Request, Route};
+use outboard_protocol::calls::{Completion, LegacyOrder, Malformed, Mode, OrderedFence, Payload, Request, Ticket};
 
+use crate::id::Id;
 use crate::intake::{Cache, Intake};
 use crate::queues::{Claims, Queues};
 use crate::stream::Class;
@@ -28,7 +29,7 @@ pub struct Dispatcher {
     queues: Queues<Call>,
     /// The tickets that a barrier waits for, and the calls that stand behind it, behind a call that lacks a piece, or
     /// behind the gate.
-    barrier: Vec<u64>,
+    barrier: Vec<Ticket>,
     behind_barrier: VecDeque<Call>,
     parked_bytes: usize,
     intake: Intake,
@@ -123,10 +124,10 @@ impl Dispatcher {
     }
 
     fn arrive(&mut self, call: Call) -> Result<(), Malformed> {
-        if call.request.is_fence() && !call.route.dry_run {
+        if call.properties.is_fence() && call.route.mode != Mode::DryRun {
             self.worker.progress.open.insert(call.ticket);
         }
-        if call.request.is_urgent() {
+        if call.properties.is_urgent() {
             let overtakes = !self.behind_barrier.is_empty() || self.queues.blocks(&self.claims(&call));
             return self.worker.execute_urgent(call, overtakes);
         }
@@ -140,18 +141,17 @@ impl Dispatcher {
     }
 
     fn admit(&mut self, mut call: Call) -> Result<(), Malformed> {
-        match &mut call.request {
-            Request::Barrier { tickets } => {
-                self.barrier = std::mem::take(tickets);
-                return Ok(());
-            }
-            // The fence tells the client that the stream is here. The hold itself then stands parked until released.
-            Request::Hold => {
-                let request = Request::RecordEvent { event: Id::NONE, flags: 0, fence: true };
-                self.admit(Call { request, bulk: Vec::new(), staged: None, ..call })?;
-            }
-            Request::LoadCode { .. } => self.worker.output.note_code(&call.bulk),
-            _ => {}
+        if let Request::Barrier(barrier) = &mut call.request {
+            self.barrier = std::mem::take(&mut barrier.tickets);
+            return Ok(());
+        }
+        // The fence tells the client that the stream is here. The call itself then stands parked until it may go on.
+        if call.properties.stream.is_some_and(|stream| stream.completion == Completion::ReportedAtStart) {
+            let request = Request::from(OrderedFence);
+            self.admit(Call { properties: request.properties(), request, bulk: Vec::new(), staged: None, ..call })?;
+        }
+        if call.properties.payload == Payload::Code {
+            self.worker.output.note_code(&call.bulk);
         }
         let claims = self.claims(&call);
         if !self.queues.blocks(&claims) && self.worker.is_ready(&call) {
@@ -189,11 +189,13 @@ impl Dispatcher {
 
     /// The legacy stream's implicit order is a claim on its context: it writes, and blocking streams read.
     fn claims(&self, call: &Call) -> Claims {
-        let Route { context, stream, reads, writes, .. } = call.route;
+        let Call { context, stream, .. } = *call;
+        let reads = Id::of_optional(call.route.reads);
+        let writes = Id::of_optional(call.route.writes);
         // A call that names nothing has no lane. Later calls count on it, so it must never stand behind one that does.
         let lane = stream.some().or(writes.some()).unwrap_or(reads);
         let mut claims = Claims { lane, reads: [reads, Id::NONE], writes: [writes, Id::NONE] };
-        if !matches!(call.request, Request::Fence | Request::QueryStream) {
+        if call.properties.stream.is_some_and(|stream| stream.legacy_order == LegacyOrder::Joins) {
             match self.worker.streams.get(&stream).map(|stream| stream.class) {
                 Some(Class::Legacy) => claims.writes[1] = context,
                 Some(Class::Blocking) => claims.reads[1] = context,

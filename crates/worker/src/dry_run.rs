@@ -3,8 +3,11 @@
 //! This gives a program the driver's own error at the call, even while the call's real stream is held.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{Id, Launch, Request, Side, Transfer};
+use outboard_protocol::calls::{
+    self, FunctionId, Launch, LaunchConfig, ParamForm, ParamLayout, Request, Side, Transfer,
+};
 
+use crate::id::Id;
 use crate::worker::{Call, Outcome, Worker};
 
 impl Worker {
@@ -24,18 +27,18 @@ impl Worker {
 
     /// Gives the error that a call would give.
     pub fn dry_run(&mut self, call: &Call) -> Outcome {
-        let context = call.route.context;
+        let context = call.context;
         self.in_discarded_capture(|worker, stream| match &call.request {
             Request::Launch(launch) => worker.issue_launch(stream, launch, &call.bulk),
-            Request::Copy(transfer) => worker.copy(stream, transfer),
-            &Request::Upload { to, extent, .. } => {
+            Request::CopyMemory(copy) => worker.copy(stream, &copy.transfer),
+            &Request::Upload(calls::Upload { to, extent, .. }) => {
                 worker.check_staged_copy(context, stream, extent, |from| Transfer { from, to, extent })
             }
-            &Request::Download { from, extent } => {
+            &Request::Download(calls::Download { from, extent }) => {
                 worker.check_staged_copy(context, stream, extent, |to| Transfer { from, to, extent })
             }
-            Request::MemoryOperations { operations } => worker.memory_operations(stream, operations),
-            &Request::Driver { opcode } => worker.forward(opcode, stream, &call.bulk),
+            Request::MemoryOperations(batch) => worker.memory_operations(stream, &batch.operations),
+            Request::Forwarded(forwarded) => worker.forward(forwarded.opcode, stream, &call.bulk),
             _ => Err(CUDA_ERROR_NOT_SUPPORTED),
         })
     }
@@ -55,11 +58,12 @@ impl Worker {
     }
 
     /// Whether the driver refuses small blocks for a function. No attribute shows a block size that a kernel requires.
-    pub fn restricts_block(&mut self, function: Id, params: &[(u32, u32)]) -> bool {
-        let zeros = vec![0; params.last().map_or(0, |(offset, size)| offset + size) as usize];
+    pub fn restricts_block(&mut self, function: FunctionId, params: &[ParamLayout]) -> bool {
+        let zeros = vec![0; params.last().map_or(0, |last| last.range().end)];
         // The driver takes a block of one thread to mean the required one.
         [2, 3].into_iter().any(|threads| {
-            let launch = Launch { function, grid: [1; 3], block: [threads, 1, 1], ..Launch::default() };
+            let config = LaunchConfig { grid: [1; 3], block: [threads, 1, 1], shared_bytes: 0, attributes: Vec::new() };
+            let launch = Launch { function, config, param_form: ParamForm::List };
             let verdict = self.in_discarded_capture(|worker, stream| worker.issue_launch(stream, &launch, &zeros));
             verdict == Err(CUDA_ERROR_INVALID_VALUE)
         })

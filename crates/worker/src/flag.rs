@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::Id;
 
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 
 /// After this long, the cost of an event no longer matters.

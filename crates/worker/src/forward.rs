@@ -3,11 +3,17 @@
 
 use std::marker::PhantomData;
 
-use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::objects::*;
-use outboard_protocol::calls::{Id, attribute_names_event};
+use outboard_abi::flat;
+use outboard_abi::flat::Flat;
+use outboard_abi::table::Opcode;
+use outboard_protocol::calls::{
+    ArrayId, ContextId, EventId, FunctionId, GraphExecId, GraphId, GreenContextId, LaunchAttribute, MipmapId, NodeId,
+    ObjectId, SurfaceRefId, TextureRefId, UserObjectId,
+};
+use zerocopy::IntoBytes;
 
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 
 struct Arguments<'a> {
@@ -19,8 +25,9 @@ struct Arguments<'a> {
 }
 
 impl Arguments<'_> {
-    fn plain<T: Plain>(&mut self) -> Outcome<T> {
-        self.bytes.split_off(..size_of::<T>()).and_then(T::from_bytes).ok_or(CUDA_ERROR_INVALID_VALUE)
+    fn plain<T: Flat>(&mut self) -> Outcome<T> {
+        let bytes = self.bytes.split_off(..size_of::<T>()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        T::read_from_bytes(bytes).map_err(|_| CUDA_ERROR_INVALID_VALUE)
     }
 }
 
@@ -56,12 +63,12 @@ by_value! {
     NoCallback: CUoccupancyB2DSize = |_| Ok(None);
     One: u32 = |_| Ok(1);
     Attribute: CUlaunchAttributeID = |from| match from.plain()? {
-        id if attribute_names_event(id) => Err(CUDA_ERROR_INVALID_VALUE),
+        id if LaunchAttribute::names_event(id) => Err(CUDA_ERROR_INVALID_VALUE),
         id => Ok(id),
     };
 }
 
-impl<T: Plain> Argument for T {
+impl<T: Flat> Argument for T {
     type Raw = T;
     fn take(from: &mut Arguments<'_>) -> Outcome<T> {
         from.plain()
@@ -72,13 +79,13 @@ impl<T: Plain> Argument for T {
 }
 
 struct In<T>(T);
-impl<T: Plain> Argument for In<T> {
-    type Raw = *const T;
+impl<T: Flat> Argument for In<T> {
+    type Raw = *const T::C;
     fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
         from.plain().map(In)
     }
-    fn raw(&mut self) -> *const T {
-        &raw const self.0
+    fn raw(&mut self) -> *const T::C {
+        self.0.as_c_ptr()
     }
 }
 
@@ -87,16 +94,16 @@ impl<T: Plain> Argument for In<T> {
 struct Written<T, const READ: bool>(T);
 type Out<T> = Written<T, false>;
 type InOut<T> = Written<T, true>;
-impl<T: Plain, const READ: bool> Argument for Written<T, READ> {
-    type Raw = *mut T;
+impl<T: Flat, const READ: bool> Argument for Written<T, READ> {
+    type Raw = *mut T::C;
     fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
-        if READ { from.plain().map(Written) } else { Ok(Written(T::zeroed())) }
+        if READ { from.plain().map(Written) } else { Ok(Written(T::new_zeroed())) }
     }
-    fn raw(&mut self) -> *mut T {
-        &raw mut self.0
+    fn raw(&mut self) -> *mut T::C {
+        self.0.as_c_mut_ptr()
     }
     fn finish(self, to: &mut Arguments<'_>) {
-        to.worker.answer.extend_from_slice(self.0.bytes());
+        to.worker.answer.extend_from_slice(self.0.as_bytes());
     }
 }
 
@@ -111,15 +118,15 @@ impl Argument for Colour {
         self.0.as_mut_ptr()
     }
     fn finish(self, to: &mut Arguments<'_>) {
-        to.worker.answer.extend_from_slice(self.0.bytes());
+        to.worker.answer.extend_from_slice(self.0.as_bytes());
     }
 }
 
 /// An existing object, which with `GONE` the call destroys.
-struct Known<O: Object, const GONE: bool>(Id, *mut O::Target);
+struct Known<O: ObjectId, const GONE: bool>(Id, *mut O::Target);
 type Handle<O> = Known<O, false>;
 type Gone<O> = Known<O, true>;
-impl<O: Object, const GONE: bool> Argument for Known<O, GONE> {
+impl<O: ObjectId, const GONE: bool> Argument for Known<O, GONE> {
     type Raw = *mut O::Target;
     fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
         from.last = Id(from.plain()?);
@@ -136,8 +143,8 @@ impl<O: Object, const GONE: bool> Argument for Known<O, GONE> {
 }
 
 /// A new object of the current context, under the id that the client chose.
-struct New<O: Object>(Id, *mut O::Target);
-impl<O: Object> Argument for New<O> {
+struct New<O: ObjectId>(Id, *mut O::Target);
+impl<O: ObjectId> Argument for New<O> {
     type Raw = *mut *mut O::Target;
     fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
         let id = Id(from.plain()?);
@@ -152,10 +159,10 @@ impl<O: Object> Argument for New<O> {
 }
 
 /// An object that the driver names, which with `PART` lives as long as the call's last handle.
-struct Found<O: Object, const PART: bool>(*mut O::Target, PhantomData<O>);
+struct Found<O: ObjectId, const PART: bool>(*mut O::Target, PhantomData<O>);
 type Made<O> = Found<O, false>;
 type Part<O> = Found<O, true>;
-impl<O: Object, const PART: bool> Argument for Found<O, PART> {
+impl<O: ObjectId, const PART: bool> Argument for Found<O, PART> {
     type Raw = *mut *mut O::Target;
     fn take(from: &mut Arguments<'_>) -> Outcome<Self> {
         if !PART {
@@ -168,22 +175,41 @@ impl<O: Object, const PART: bool> Argument for Found<O, PART> {
     }
     fn finish(self, to: &mut Arguments<'_>) {
         let id = to.worker.handles.found::<O>(self.0, if PART { to.last } else { Id::NONE });
-        to.worker.answer.extend_from_slice(id.0.bytes());
+        to.worker.answer.extend_from_slice(id.0.as_bytes());
     }
 }
 
+/// The worker's own functions for the lines of the table that say `Wrapped`. Each takes what the driver's would.
+#[allow(non_snake_case)]
+mod wrapped {
+    use super::*;
+
+    /// A limit may make the driver take device memory.
+    pub fn cuCtxSetLimit(worker: &mut Worker, limit: CUlimit, value: usize) -> Outcome {
+        worker.set_limit(limit, value)
+    }
+}
+
+/// Makes a call in the way that its line of the table says.
+macro_rules! call {
+    (Direct, $worker:expr, $name:ident($($arg:expr),*)) => {
+        cu!($worker.driver, $name($($arg),*))
+    };
+    (Wrapped, $worker:expr, $name:ident($($arg:expr),*)) => {
+        wrapped::$name($worker, $($arg),*)
+    };
+}
+
 macro_rules! dispatch {
-    ($($cost:ident $name:ident $(= $opcode:literal($($arg:ident: $ty:ty),*))? $(=> $handler:path)?;)*) => {
-        fn dispatch(opcode: u16, arguments: &mut Arguments<'_>) -> Outcome {
+    ($($cost:ident $name:ident $(= $dispatch:ident $opcode:literal($($arg:ident: $ty:ty),*))? $(=> $handler:path)?;)*) => {
+        fn dispatch(opcode: Opcode, arguments: &mut Arguments<'_>) -> Outcome {
             match opcode {
-                $($($opcode => {
+                $($(Opcode::$name => {
                     $(let mut $arg = <$ty>::take(arguments)?;)*
-                    cu!(arguments.worker.driver, $name($($arg.raw()),*))?;
+                    call!($dispatch, arguments.worker, $name($($arg.raw()),*))?;
                     $($arg.finish(arguments);)*
                     Ok(())
                 })?)*
-                // A newer client's call.
-                _ => Err(CUDA_ERROR_NOT_SUPPORTED),
             }
         }
     };
@@ -191,14 +217,7 @@ macro_rules! dispatch {
 outboard_abi::for_each_call!(dispatch);
 
 impl Worker {
-    pub fn forward(&mut self, opcode: u16, stream: CUstream, bytes: &[u8]) -> Outcome {
-        /// `cuCtxSetLimit`, which may take device memory.
-        const SET_LIMIT: u16 = 0x202;
-        let mut arguments = Arguments { worker: self, stream, bytes, last: Id::NONE };
-        if opcode == SET_LIMIT {
-            let (limit, value) = (arguments.plain()?, arguments.plain()?);
-            return self.set_limit(limit, value);
-        }
-        dispatch(opcode, &mut arguments)
+    pub fn forward(&mut self, opcode: Opcode, stream: CUstream, bytes: &[u8]) -> Outcome {
+        dispatch(opcode, &mut Arguments { worker: self, stream, bytes, last: Id::NONE })
     }
 }

@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use outboard_abi::cuda::*;
-use outboard_protocol::calls::{Id, Malformed, Notice, Request};
+use outboard_protocol::calls::{Allocates, Malformed, Mode, Needs, Notice, OutputStream, Urgency};
 use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
 use outboard_sched::Drain;
 
+use crate::id::Id;
 use crate::stream::Stream;
 use crate::worker::{Call, Worker};
 
@@ -62,42 +62,12 @@ impl Window {
     }
 }
 
-#[derive(PartialEq)]
-enum Needs {
-    Nothing,
-    /// It frees things, and can do so wherever they are, but not while they move.
-    Stillness,
-    /// All memory on the card, since the driver may look at addresses.
-    Memory,
-    /// That, and an open gate.
-    Turn,
-}
-
-fn needs(call: &Call) -> Needs {
-    use Request::*;
-    match call.request {
-        Fence | Hold | AwaitStep { .. } | AwaitFence { .. } | Barrier { .. } => Needs::Nothing,
-        Hello { .. } | ElapsedTime { .. } => Needs::Nothing,
-        AskCredit { .. } | ReturnCredit { .. } | AvailableMemory { .. } | Withdraw { .. } => Needs::Nothing,
-        CreateStream { .. } | DestroyStream | UnloadCode { .. } => Needs::Nothing,
-        Charge { bytes, .. } if bytes <= 0 => Needs::Nothing,
-        Unback { .. } | Unmap { .. } | ReleaseMemory { .. } | DestroyContext => Needs::Stillness,
-        BeginCapture { .. } | EndCapture | CaptureInfo => Needs::Memory,
-        _ if call.route.stream == Id::NONE || call.route.captured => Needs::Memory,
-        _ => Needs::Turn,
-    }
-}
-
 /// The device on which a call takes memory, and how much beside a context.
-fn price(request: &Request) -> Option<(u32, u64)> {
-    match *request {
-        Request::CreateContext { device, .. } => Some((device, 0)),
-        Request::Back { device, chunk_bytes, count, .. } => Some((device, chunk_bytes.saturating_mul(count.into()))),
-        Request::Charge { device, bytes } => Some((device, bytes.try_into().ok()?)),
-        Request::CreateMemory { len_bytes, properties, .. } => (properties.location_type
-            == CU_MEM_LOCATION_TYPE_DEVICE)
-            .then_some((properties.location_id as u32, len_bytes)),
-        _ => None,
+fn price(call: &Call) -> Option<(u32, u64)> {
+    match call.properties.allocates {
+        Allocates::Context { device } => Some((device, 0)),
+        Allocates::Credit { device, bytes } => Some((device, bytes)),
+        Allocates::Nothing | Allocates::UnknownAmount => None,
     }
 }
 
@@ -165,18 +135,19 @@ impl Worker {
     /// Whether a call that is otherwise free to go to the driver may do so now.
     pub fn passes_gate(&self, call: &Call, stream: Option<&Stream>) -> bool {
         let gate = &self.gate;
-        match (needs(call), stream) {
-            (Needs::Nothing, _) => true,
+        let gives_work = call.stream != Id::NONE && call.route.mode != Mode::Capture;
+        match (call.properties.needs, stream) {
+            (Needs::Nothing | Needs::Release | Needs::Fence(_) | Needs::PatchRound(_), _) => true,
             // The driver would wait for the context's work, which may be a host function that waits for this thread.
-            (Needs::Stillness, _) if matches!(call.request, Request::DestroyContext) => {
-                let works = |stream: &Stream| stream.context == call.route.context && stream.in_driver.calls > 0;
+            (Needs::IdleContext, _) => {
+                let works = |stream: &Stream| stream.context == call.context && stream.in_driver.calls > 0;
                 !self.swap.is_moving() && !self.streams.values().any(works)
             }
-            (Needs::Stillness, _) => !self.swap.is_moving(),
-            (Needs::Turn, _) if self.outbox.is_backed_up() => false,
-            (Needs::Turn, Some(stream)) => {
+            (Needs::SwapAtRest, _) => !self.swap.is_moving(),
+            (Needs::Turn, _) if gives_work && self.outbox.is_backed_up() => false,
+            (Needs::Turn, Some(stream)) if gives_work => {
                 let steps = |pause| stream.in_driver.calls == 0 && stream.progressed.elapsed() >= pause;
-                let helps = |drain: &Drain<Id>| drain.may_step(&call.route.stream) && steps(drain.step_pause());
+                let helps = |drain: &Drain<Id>| drain.may_step(&call.stream) && steps(drain.step_pause());
                 let open = match gate.terms.run_state {
                     RunState::Running if !gate.terms.is_paced => true,
                     RunState::Running => stream.markers.is_empty() || stream.in_driver.calls < stream.window.0,
@@ -185,12 +156,14 @@ impl Worker {
                 };
                 gate.note(open && self.swap.is_whole())
             }
-            _ => gate.note(self.is_allowed(&call.request) && self.swap.is_whole()),
+            (Needs::ResidentMemory | Needs::CodeLoading | Needs::Turn, _) => {
+                gate.note(self.is_allowed(call) && self.swap.is_whole())
+            }
         }
     }
 
-    fn is_allowed(&self, request: &Request) -> bool {
-        let Some((device, bytes)) = price(request) else { return true };
+    fn is_allowed(&self, call: &Call) -> bool {
+        let Some((device, bytes)) = price(call) else { return true };
         // What has not been paid for goes on, and fails.
         let Some(need_bytes) = self.memory.need_with(device, bytes) else { return true };
         let allowed = need_bytes <= self.gate.allowed_bytes(device);
@@ -203,17 +176,17 @@ impl Worker {
     /// Whether a call may leave the line of arrival. One that has no stream keeps its place there until it can run,
     /// since later calls count on it without saying so.
     pub fn may_proceed(&mut self, call: &Call) -> bool {
-        if call.route.stream != Id::NONE {
+        if call.stream != Id::NONE {
             return true;
         }
-        if let Request::CreateContext { device, .. } = call.request {
+        if let Allocates::Context { device } = call.properties.allocates {
             self.claim_context(device);
         }
         if !self.passes_gate(call, None) {
             self.gate.short_since = None;
             return false;
         }
-        let Some((device, bytes)) = price(&call.request) else { return true };
+        let Some((device, bytes)) = price(call) else { return true };
         if self.is_short(device, bytes)
             && self.gate.short_since.get_or_insert_with(Instant::now).elapsed() < SHORTAGE_PATIENCE
         {
@@ -226,13 +199,15 @@ impl Worker {
 
     /// Makes an urgent call, as soon as the memory that it writes is there.
     pub fn execute_urgent(&mut self, call: Call, overtakes: bool) -> Result<(), Malformed> {
-        match call.request {
-            Request::Upload { .. } | Request::HostNodeDone { .. } if !self.swap.is_whole() => {
-                self.gate.deferred.push_back(call)
-            }
-            Request::Release if !self.gate.deferred.is_empty() => self.gate.deferred.push_back(call),
-            _ => return self.execute(call, overtakes),
+        let must_wait = match call.properties.urgency {
+            Urgency::OnceResident => !self.swap.is_whole(),
+            Urgency::AfterUrgentCalls => !self.gate.deferred.is_empty(),
+            Urgency::OnArrival | Urgency::InOrder => false,
+        };
+        if !must_wait {
+            return self.execute(call, overtakes);
         }
+        self.gate.deferred.push_back(call);
         Ok(())
     }
 
@@ -276,7 +251,7 @@ impl Worker {
                 false => "other programs hold the memory that this one needs",
             };
             let line = format!("outboard: waiting for a turn on the GPU, as {why}; see `outboard ps`\n");
-            self.outbox.send(&Notice::Output { stderr: true }, line.as_bytes());
+            self.outbox.send(&Notice::Output(OutputStream::Stderr), line.as_bytes());
         }
     }
 

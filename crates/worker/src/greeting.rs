@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{DeviceInfo, Welcome};
+use outboard_protocol::calls::{self, DeviceInfo, Welcome};
 use outboard_protocol::control::Version;
 
 use crate::GrantedDevice;
@@ -24,7 +24,7 @@ impl Worker {
         // Clients keep answers under this name, so it holds all that could change their meaning or their layout.
         let driver_build = format!("{} {}", Version::ours(), kernel_module.lines().next().unwrap_or_default());
         let cached = self.cache.as_ref().map(|cache| cache.pieces.samples());
-        self.answer(Welcome {
+        self.answer::<calls::Hello>(Welcome {
             driver_version: made!(self.driver, cuDriverGetVersion(_))?,
             driver_build,
             devices,

@@ -4,9 +4,9 @@ use std::cell::Cell;
 
 use outboard_abi::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use outboard_base::{Map, Set};
-use outboard_protocol::calls::objects::Object;
-use outboard_protocol::calls::{Id, Kind};
+use outboard_protocol::calls::{AnyId, Kind, ObjectId};
 
+use crate::id::Id;
 use crate::worker::Outcome;
 
 struct Entry {
@@ -43,15 +43,15 @@ impl Handles {
     }
 
     pub fn raw(&self, kind: Kind, id: Id) -> Outcome<usize> {
-        self.entries.get(&id).filter(|_| id.is(kind)).map(|entry| entry.raw).ok_or(kind.invalid())
+        self.entries.get(&id).filter(|_| id.is(kind)).map(|entry| entry.raw).ok_or(kind.bad_handle_error())
     }
 
-    pub fn get<O: Object>(&self, id: Id) -> Outcome<*mut O::Target> {
+    pub fn get<O: ObjectId>(&self, id: Id) -> Outcome<*mut O::Target> {
         self.raw(O::KIND, id).map(|raw| raw as _)
     }
 
-    pub fn all<O: Object>(&self, ids: &[Id]) -> Outcome<Vec<*mut O::Target>> {
-        ids.iter().map(|id| self.get::<O>(*id)).collect()
+    pub fn all<O: ObjectId>(&self, ids: &[O]) -> Outcome<Vec<*mut O::Target>> {
+        ids.iter().map(|id| self.get::<O>(Id::of(*id))).collect()
     }
 
     pub fn contains(&self, id: Id) -> bool {
@@ -60,7 +60,7 @@ impl Handles {
 
     /// Checks an id that the client made for a new object.
     pub fn vacant(&self, kind: Kind, id: Id) -> Outcome {
-        if id.is(kind) && !self.contains(id) { self.check_room() } else { Err(kind.invalid()) }
+        if id.is(kind) && !self.contains(id) { self.check_room() } else { Err(kind.bad_handle_error()) }
     }
 
     pub fn insert(&mut self, id: Id, raw: usize, owners: [Id; 2]) {
@@ -73,18 +73,18 @@ impl Handles {
         self.ids.insert(raw, id);
     }
 
-    pub fn id_of<O: Object>(&self, raw: *mut O::Target) -> Id {
+    pub fn id_of<O: ObjectId>(&self, raw: *mut O::Target) -> Id {
         self.ids.get(&(raw as usize)).copied().filter(|id| id.is(O::KIND)).unwrap_or_default()
     }
 
     /// The id of an object that the driver has named, made up now if it is new.
-    pub fn found<O: Object>(&mut self, raw: *mut O::Target, owner: Id) -> Id {
+    pub fn found<O: ObjectId>(&mut self, raw: *mut O::Target, owner: Id) -> Id {
         if raw.is_null() {
             return Id::NONE;
         }
         self.id_of::<O>(raw).some().unwrap_or_else(|| {
             self.found += 1;
-            let id = Id::found(O::KIND, self.session, self.found);
+            let id = Id::of(AnyId::found(O::KIND, self.session, self.found));
             self.insert(id, raw as usize, [owner, Id::NONE]);
             id
         })
@@ -126,18 +126,18 @@ impl Handles {
 
 #[cfg(test)]
 mod tests {
-    use outboard_protocol::calls::objects::{Graph, Node};
+    use outboard_protocol::calls::{GraphId, NodeId};
 
     use super::*;
 
     #[test]
     fn nodes_keep_their_ids_and_die_with_their_graph() {
         let mut handles = Handles::default();
-        let graph = handles.found::<Graph>(8 as _, Id::NONE);
-        let node = handles.found::<Node>(16 as _, graph);
-        assert_eq!(handles.found::<Node>(16 as _, graph), node);
-        assert!(handles.get::<Graph>(node).is_err(), "a node is no graph");
+        let graph = handles.found::<GraphId>(8 as _, Id::NONE);
+        let node = handles.found::<NodeId>(16 as _, graph);
+        assert_eq!(handles.found::<NodeId>(16 as _, graph), node);
+        assert!(handles.get::<GraphId>(node).is_err(), "a node is no graph");
         handles.remove(graph);
-        assert!(handles.get::<Node>(node).is_err() && handles.ids.is_empty());
+        assert!(handles.get::<NodeId>(node).is_err() && handles.ids.is_empty());
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::shadow::{POLLED_BYTES, ShadowCopy};
-use outboard_protocol::calls::{Malformed, Notice, Place, Side};
+use outboard_protocol::calls::{Malformed, MemoryRef, Notice, PatchRound, Side};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::outbox::Outbox;
@@ -23,7 +23,7 @@ pub struct Host {
     pinned: BTreeMap<u64, u64>,
     mirrors: BTreeMap<u64, ShadowCopy>,
     /// The last round of the client's patches that has arrived whole.
-    pub step: u64,
+    pub step: PatchRound,
     /// Whether work has finished that may have written a mirror.
     pub touched: bool,
     /// While the GPU is busy: when small mirrors are next sent, and whether the client has been told.
@@ -48,7 +48,7 @@ pub fn pages(address: u64, len_bytes: u64) -> Range<u64> {
 impl Host {
     pub fn new(shared_file: Option<OwnedFd>) -> Host {
         let (pinned, mirrors) = Default::default();
-        Host { shared_file, range: 0..0, pinned, mirrors, step: 0, touched: false, refresh: None }
+        Host { shared_file, range: 0..0, pinned, mirrors, step: PatchRound(0), touched: false, refresh: None }
     }
 
     pub fn reserve(&mut self, base: u64, len_bytes: u64) -> Outcome {
@@ -66,14 +66,14 @@ impl Host {
 
     /// Refuses a host side of a copy that is not wholly inside pinned memory of the session.
     pub fn check(&self, side: &Side, extent: [u64; 3]) -> Outcome {
-        let Place::Host(_) = side.place else { return Ok(()) };
+        let MemoryRef::Host(_) = side.base else { return Ok(()) };
         let span = side.span(extent).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         let inside = self.pinned.range(..=span.start).next_back().is_some_and(|(start, len)| span.end <= start + len);
         if inside { Ok(()) } else { Err(CUDA_ERROR_INVALID_VALUE) }
     }
 
     pub fn is_pinned(&self, address: u64) -> bool {
-        self.check(&Side::linear(Place::Host(address)), [1, 1, 1]).is_ok()
+        self.check(&Side::linear(MemoryRef::Host(address)), [1, 1, 1]).is_ok()
     }
 
     /// Keeps memory in step with the client from now on.
@@ -115,7 +115,7 @@ fn send_patches(address: u64, twin: &mut ShadowCopy, outbox: &mut Outbox) {
     for words in twin.pieces() {
         twin.diff(words, &mut patch);
         if !patch.is_empty() {
-            outbox.send(&Notice::Patch { address }, &patch);
+            outbox.send(&Notice::PatchMirror { address }, &patch);
             patch.clear();
         }
     }
@@ -182,7 +182,7 @@ impl Worker {
             (Some((_, told)), busy) => {
                 host.send_changes(POLLED_BYTES, &mut self.outbox);
                 if busy != told {
-                    self.outbox.send(&Notice::Busy(busy), &[]);
+                    self.outbox.send(&Notice::GpuActivity { is_busy: busy }, &[]);
                 }
                 host.refresh = busy.then(|| (Instant::now() + REFRESH_EVERY, true));
             }

@@ -9,9 +9,10 @@ use std::thread::JoinHandle;
 
 use outboard_cache::PieceCache;
 use outboard_link::Frame;
-use outboard_protocol::calls::frame::{self, MAX_BULK_BYTES, PIECE_BYTES};
-use outboard_protocol::calls::{Malformed, Notice, Piece, Request, Route, compression};
+use outboard_protocol::calls::frame::{self, MAX_PAYLOAD_BYTES, PIECE_BYTES};
+use outboard_protocol::calls::{ClientMessage, Malformed, Mode, Notice, Payload, Piece, Ticket, compression};
 
+use crate::id::Id;
 use crate::worker::{Call, Worker};
 
 /// Pieces that may wait for the disk before the dispatcher does.
@@ -51,7 +52,7 @@ pub struct Intake {
     bulk: Vec<u8>,
     scratch: Vec<u8>,
     /// Pieces that the cache lacked, oldest first: the call, and where in its bulk.
-    missing: VecDeque<(u64, Range<usize>)>,
+    missing: VecDeque<(Ticket, Range<usize>)>,
 }
 
 impl Intake {
@@ -62,7 +63,7 @@ impl Intake {
 
     fn extend(&mut self, len_bytes: usize) -> Result<Range<usize>, Malformed> {
         let range = self.bulk.len()..self.bulk.len() + len_bytes;
-        if len_bytes > PIECE_BYTES || range.end > MAX_BULK_BYTES {
+        if len_bytes > PIECE_BYTES || range.end > MAX_PAYLOAD_BYTES {
             return Err(Malformed("a call is longer than the limit of 2 GiB"));
         }
         self.bulk.resize(range.end, 0);
@@ -77,50 +78,49 @@ impl Intake {
         held: &mut VecDeque<Call>,
     ) -> Result<Option<Call>, Malformed> {
         let read = |offset, out: &mut [u8]| frame.read(offset, out);
-        let ((route, request), bulk_at): ((Route, Request), _) =
-            frame::open(frame.len_bytes(), read, &mut self.scratch)?;
+        let bulk_at = frame::read_message(frame.len_bytes(), read, &mut self.scratch)?;
         let bulk_bytes = frame.len_bytes() - bulk_at;
-        let Request::Piece(piece) = request else {
-            let direct = matches!(request, Request::Upload { .. })
-                && self.bulk.is_empty()
-                && !route.dry_run
-                && !worker.limits.is_tight();
-            let mut staged = direct.then(|| worker.stage(route.context, bulk_bytes).ok()).flatten();
-            match &mut staged {
-                Some(slot) => frame.read(bulk_at, slot.bytes_mut()),
-                None => self.extend(bulk_bytes).map(|range| frame.read(bulk_at, &mut self.bulk[range]))?,
+        let piece = match ClientMessage::decode(&self.scratch)? {
+            ClientMessage::Piece(piece) => piece,
+            ClientMessage::Call { route, request } => {
+                let properties = request.properties();
+                let (context, stream) = (Id::of_optional(route.context), Id::of_optional(route.stream));
+                let direct = properties.payload == Payload::Rows
+                    && self.bulk.is_empty()
+                    && route.mode != Mode::DryRun
+                    && !worker.limits.is_tight();
+                let mut staged = direct.then(|| worker.stage(context, bulk_bytes).ok()).flatten();
+                match &mut staged {
+                    Some(slot) => frame.read(bulk_at, slot.bytes_mut()),
+                    None => self.extend(bulk_bytes).map(|range| frame.read(bulk_at, &mut self.bulk[range]))?,
+                }
+                self.tickets += 1;
+                let (ticket, bulk) = (Ticket(self.tickets), std::mem::take(&mut self.bulk));
+                return Ok(Some(Call { ticket, route, context, stream, request, properties, bulk, staged }));
             }
-            self.tickets += 1;
-            return Ok(Some(Call {
-                ticket: self.tickets,
-                route,
-                request,
-                bulk: std::mem::take(&mut self.bulk),
-                staged,
-            }));
         };
         let kept = match piece {
-            Piece::Plain { keep } => {
+            Piece::Plain { keep_in_cache: keep } => {
                 let range = self.extend(bulk_bytes)?;
                 frame.read(bulk_at, &mut self.bulk[range.clone()]);
                 keep.then(|| &self.bulk[range])
             }
-            Piece::Packed { len_bytes, keep } => {
+            Piece::Compressed { len_bytes, keep_in_cache: keep } => {
                 let range = self.extend(len_bytes as usize)?;
                 self.scratch.resize(bulk_bytes, 0);
                 frame.read(bulk_at, &mut self.scratch);
-                compression::unpack(&self.scratch, &mut self.bulk[range.clone()])?;
+                compression::decompress(&self.scratch, &mut self.bulk[range.clone()])?;
                 keep.then(|| &self.bulk[range])
             }
-            Piece::Known { len_bytes, hash } => {
+            Piece::FromCache { len_bytes, hash } => {
                 let range = self.extend(len_bytes as usize)?;
                 let found =
                     worker.cache.as_ref().is_some_and(|cache| cache.pieces.get(&hash, &mut self.bulk[range.clone()]));
-                self.missing.extend((!found).then_some((self.tickets + 1, range)));
-                worker.outbox.send(&Notice::Recalled { found }, &[]);
+                self.missing.extend((!found).then_some((Ticket(self.tickets + 1), range)));
+                worker.outbox.send(&Notice::CacheLookup { found }, &[]);
                 None
             }
-            Piece::Supplied => {
+            Piece::AfterCacheMiss => {
                 let (ticket, range) = self.missing.pop_front().ok_or(Malformed("a piece that nobody asked for"))?;
                 let call =
                     held.binary_search_by_key(&ticket, |call| call.ticket).ok().and_then(|index| held.get_mut(index));

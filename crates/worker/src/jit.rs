@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{JitOptions, JitReport};
+use outboard_protocol::calls::{JitOption, JitOptions, JitReport};
 
 use crate::worker::Outcome;
 
@@ -27,7 +27,7 @@ pub enum Outputs {
 
 impl Jit {
     pub fn new(wanted: &JitOptions) -> Outcome<Jit> {
-        if !wanted.values.iter().all(|(option, _)| JitOptions::is_plain(*option)) {
+        if !wanted.values.iter().all(|option| JitOption::is_plain(option.name)) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         let mut logs =
@@ -39,8 +39,9 @@ impl Jit {
                 all.extend([(option, log.as_mut_ptr() as u64), (option + 1, log.len() as u64)]);
             }
         }
+        let plain = wanted.values.iter().map(|option| (option.name, option.value));
         let (options, values) =
-            all.iter().chain(&wanted.values).map(|&(option, value)| (option, value as *mut c_void)).unzip();
+            all.iter().copied().chain(plain).map(|(option, value)| (option, value as *mut c_void)).unzip();
         Ok(Jit { options, values, logs, output_count: all.len() })
     }
 

@@ -2,11 +2,13 @@
 
 use std::ffi::c_void;
 
-use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::objects::{Event, Function};
-use outboard_protocol::calls::{Id, Launch, Raw, attribute_names_event};
+use outboard_protocol::calls::{
+    ClusterLimit, ClusterOccupancy, ClusterQuestion, EventId, FunctionId, Launch, LaunchAttribute, LaunchConfig,
+    ParamForm,
+};
 
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 
 /// A kernel's parameters in the driver's form. It points into the bytes that it was made from, and into itself.
@@ -28,7 +30,7 @@ impl Params {
 
 impl Worker {
     pub fn params(&self, launch: &Launch, bytes: &[u8]) -> Outcome<Params> {
-        if launch.packed {
+        if launch.param_form == ParamForm::Buffer {
             let mut len = Box::new(bytes.len());
             let (buffer, size) =
                 (CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as usize);
@@ -36,10 +38,10 @@ impl Worker {
                 [buffer, bytes.as_ptr() as usize, size, (&raw mut *len) as usize, CU_LAUNCH_PARAM_END_AS_INT as usize];
             return Ok(Params { pointers: list.map(|word| word as _).into(), packed_bytes: Some(len) });
         }
-        let layout = self.programs.layouts.get(&launch.function).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let layout = self.programs.layouts.get(&Id::of(launch.function)).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
         let mut pointers = Vec::with_capacity(layout.len());
-        for &(offset, size) in layout {
-            let param = bytes.get(offset as usize..(offset + size) as usize).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        for param in layout {
+            let param = bytes.get(param.range()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
             pointers.push(param.as_ptr() as _);
         }
         Ok(Params { pointers, packed_bytes: None })
@@ -49,16 +51,17 @@ impl Worker {
     fn configured<T>(
         &self,
         stream: CUstream,
-        launch: &Launch,
+        launch: &LaunchConfig,
         with: impl FnOnce(&CUlaunchConfig) -> Outcome<T>,
     ) -> Outcome<T> {
-        let attribute = |&(id, Raw(mut value)): &(CUlaunchAttributeID, Raw<CUlaunchAttributeValue>)| {
-            if attribute_names_event(id) {
-                value.set_field(0, self.handles.get::<Event>(Id(value.field(0)))? as usize);
+        let attribute = |mut attribute: LaunchAttribute| {
+            if let Some(event) = attribute.event_mut() {
+                *event = self.handles.get::<EventId>(Id(*event))? as u64;
             }
+            let (id, value) = (attribute.id, CUlaunchAttributeValue { pad: *attribute.value.0.pad() });
             Ok(CUlaunchAttribute { id, pad: [0; 4], value })
         };
-        let mut attributes = launch.attributes.iter().map(attribute).collect::<Outcome<Vec<_>>>()?;
+        let mut attributes = launch.attributes.iter().copied().map(attribute).collect::<Outcome<Vec<_>>>()?;
         let mut config = CUlaunchConfig { sharedMemBytes: launch.shared_bytes, hStream: stream, ..Default::default() };
         [config.gridDimX, config.gridDimY, config.gridDimZ] = launch.grid;
         [config.blockDimX, config.blockDimY, config.blockDimZ] = launch.block;
@@ -69,13 +72,14 @@ impl Worker {
     }
 
     pub fn launch(&mut self, stream: CUstream, launch: &Launch, bytes: &[u8]) -> Outcome {
-        self.pay_for_stacks(launch.function)?;
+        self.pay_for_stacks(Id::of(launch.function))?;
         self.issue_launch(stream, launch, bytes)
     }
 
     pub fn issue_launch(&self, stream: CUstream, launch: &Launch, bytes: &[u8]) -> Outcome {
-        let function = self.handles.get::<Function>(launch.function)?;
+        let function = self.handles.get::<FunctionId>(Id::of(launch.function))?;
         let mut params = self.params(launch, bytes)?;
+        let launch = &launch.config;
         let (list, extra) = params.raw();
         if launch.attributes.is_empty() {
             let ([x, y, z], [width, height, depth], shared) = (launch.grid, launch.block, launch.shared_bytes);
@@ -87,12 +91,12 @@ impl Worker {
         self.configured(stream, launch, |config| cu!(self.driver, cuLaunchKernelEx(config, function, list, extra)))
     }
 
-    pub fn cluster_occupancy(&mut self, launch: &Launch, size: bool) -> Outcome {
-        let (driver, function) = (self.driver, self.handles.get::<Function>(launch.function)?);
-        let count: i32 = self.configured(std::ptr::null_mut(), launch, |config| match size {
-            true => made!(driver, cuOccupancyMaxPotentialClusterSize(_, function, config)),
-            false => made!(driver, cuOccupancyMaxActiveClusters(_, function, config)),
+    pub fn cluster_occupancy(&mut self, request: &ClusterOccupancy) -> Outcome {
+        let (driver, function) = (self.driver, self.handles.get::<FunctionId>(Id::of(request.function))?);
+        let count: i32 = self.configured(std::ptr::null_mut(), &request.config, |config| match request.question {
+            ClusterQuestion::ClusterSize => made!(driver, cuOccupancyMaxPotentialClusterSize(_, function, config)),
+            ClusterQuestion::ActiveClusters => made!(driver, cuOccupancyMaxActiveClusters(_, function, config)),
         })?;
-        self.answer(count)
+        self.answer::<ClusterOccupancy>(ClusterLimit { most: count })
     }
 }

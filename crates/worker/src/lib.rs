@@ -42,6 +42,7 @@ mod greeting;
 mod handles;
 mod host;
 mod host_nodes;
+mod id;
 mod intake;
 mod jit;
 mod launch;

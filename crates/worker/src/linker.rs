@@ -3,8 +3,9 @@
 use std::ffi::CStr;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{Id, JitOptions, Kind};
+use outboard_protocol::calls::{self, InputReports, JitOptions, JitReport, Kind, LinkedImage};
 
+use crate::id::Id;
 use crate::jit::{Jit, Outputs};
 use crate::worker::{Outcome, Worker};
 
@@ -13,8 +14,8 @@ impl Worker {
         self.handles.raw(Kind::Linker, id).map(|raw| raw as _)
     }
 
-    fn answer_linker_report(&mut self, id: Id) -> Outcome {
-        self.answer(self.linkers.get(&id).map(Jit::report).unwrap_or_default())
+    fn linker_report(&self, id: Id) -> JitReport {
+        self.linkers.get(&id).map(Jit::report).unwrap_or_default()
     }
 
     pub fn create_linker(&mut self, id: Id, options: &JitOptions) -> Outcome {
@@ -24,7 +25,7 @@ impl Worker {
         cu!(self.driver, cuLinkCreate_v2(count, names, values, &raw mut linker))?;
         self.handles.insert(id, linker as usize, Default::default());
         self.linkers.insert(id, jit);
-        self.answer_linker_report(id)
+        self.answer::<calls::CreateLinker>(self.linker_report(id))
     }
 
     pub fn add_to_linker(
@@ -45,17 +46,17 @@ impl Worker {
             self.driver,
             cuLinkAddData_v2(linker, kind, input.as_mut_ptr().cast(), len, name, count, names, values)
         );
-        self.answer_linker_report(id)?;
-        self.answer(jit.report()).and(added)
+        self.answer::<calls::AddToLinker>(InputReports { linker: self.linker_report(id), input: jit.report() })
+            .and(added)
     }
 
     pub fn complete_linker(&mut self, id: Id) -> Outcome {
         let (linker, mut image, mut len) = (self.linker(id)?, std::ptr::null_mut(), 0);
         let completed = cu!(self.driver, cuLinkComplete(linker, &raw mut image, &raw mut len));
-        self.answer_linker_report(id).and(completed)?;
         // SAFETY: the linker owns these bytes until it is destroyed.
-        self.answer.extend_from_slice(unsafe { std::slice::from_raw_parts(image.cast::<u8>(), len) });
-        Ok(())
+        let image = completed.map(|()| unsafe { std::slice::from_raw_parts(image.cast::<u8>(), len) }.to_vec());
+        let answer = LinkedImage { report: self.linker_report(id), image: image.unwrap_or_default() };
+        self.answer::<calls::CompleteLinker>(answer).and(completed)
     }
 
     pub fn destroy_linker(&mut self, id: Id) -> Outcome {

@@ -6,10 +6,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use outboard_abi::cuda::*;
+use outboard_abi::flat;
+use outboard_abi::flat::Flat;
 use outboard_base::Map;
-use outboard_protocol::calls::{DeviceInfo, Id, Kind, MemoryProperties, Raw};
+use outboard_protocol::calls::{self, AddressRange, DeviceInfo, Kind, MemoryProperties, Raw};
 
 use crate::credit::Account;
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 use crate::{Driver, Grant};
 
@@ -229,8 +232,8 @@ impl Worker {
     ) -> Outcome {
         self.memory.check(address, len_bytes)?;
         let access = Vec::from_iter(self.memory.account(device)?.reached_by.iter().map(|device| {
-            let location = CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, *device as i32);
-            Raw(CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE })
+            let location = flat::CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, *device as i32);
+            Raw(flat::CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE })
         }));
         let mut mapped_bytes = 0;
         let mut map_all = || {
@@ -259,7 +262,7 @@ impl Worker {
     pub fn locate_address(&mut self, address: u64) -> Outcome {
         let (mut start, mut len_bytes) = (0, 0);
         cu!(self.driver, cuMemGetAddressRange_v2(&raw mut start, &raw mut len_bytes, address))?;
-        self.answer((start, len_bytes as u64))
+        self.answer::<calls::LocateAddress>(AddressRange { start, len_bytes: len_bytes as u64 })
     }
 
     fn release(&mut self, piece: Piece) -> Outcome {
@@ -319,20 +322,22 @@ impl Worker {
         }
     }
 
-    pub fn mirror_mapping(&mut self, address: u64, mut access: CUmemAccessDesc) -> Outcome {
+    pub fn unmirror_mapping(&mut self, address: u64) -> Outcome {
+        self.memory.mappings.get(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        self.host.forget_mirror(address);
+        Ok(())
+    }
+
+    pub fn mirror_mapping(&mut self, address: u64, location: flat::CUmemLocation) -> Outcome {
         let &Mapping { piece, len_bytes, .. } = self.memory.mappings.get(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        if access.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE {
-            self.host.forget_mirror(address);
-            return Ok(());
-        }
         let is_host = |kind| matches!(kind, CU_MEM_LOCATION_TYPE_HOST | CU_MEM_LOCATION_TYPE_HOST_NUMA);
         let properties = self.memory.physical(piece)?.properties;
-        if !(properties.is_some_and(|it| is_host(it.location_type)) && is_host(access.location.type_)) {
+        if !(properties.is_some_and(|it| is_host(it.location_type)) && is_host(location.type_)) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         // Patches are stored here, whatever the program may do.
-        access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        cu!(self.driver, cuMemSetAccess(address, len_bytes as usize, &raw const access, 1))?;
+        let access = flat::CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
+        cu!(self.driver, cuMemSetAccess(address, len_bytes as usize, access.as_c_ptr(), 1))?;
         // SAFETY: the driver has just opened the mapping to the host. Nothing else changes the host's access, and
         // `unmap_one` forgets the mirror first.
         unsafe { self.host.mirror(address, len_bytes) };
@@ -341,14 +346,14 @@ impl Worker {
     }
 
     /// For devices only.
-    pub fn set_access(&mut self, address: u64, len_bytes: u64, access: &[Raw<CUmemAccessDesc>]) -> Outcome {
+    pub fn set_access(&mut self, address: u64, len_bytes: u64, access: &[Raw<flat::CUmemAccessDesc>]) -> Outcome {
         self.memory.check(address, len_bytes)?;
-        let renumbered = |&Raw(mut access): &Raw<CUmemAccessDesc>| {
+        let renumbered = |&Raw(access): &Raw<flat::CUmemAccessDesc>| {
             if access.location.type_ != CU_MEM_LOCATION_TYPE_DEVICE {
                 return Err(CUDA_ERROR_INVALID_VALUE);
             }
-            access.location = CUmemLocation::new(access.location.type_, self.ordinal(access.location.id() as u32)?);
-            Ok(access)
+            let location = CUmemLocation::new(access.location.type_, self.ordinal(access.location.id() as u32)?);
+            Ok(CUmemAccessDesc { location, flags: access.flags })
         };
         let access = access.iter().map(renumbered).collect::<Outcome<Vec<_>>>()?;
         cu!(self.driver, cuMemSetAccess(address, len_bytes as usize, access.as_ptr(), access.len()))?;

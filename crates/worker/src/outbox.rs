@@ -26,13 +26,14 @@ impl Outbox {
     }
 
     fn send_frame(&mut self, notice: &Notice, bulk: &[u8]) {
-        frame::begin(notice, &mut self.scratch);
+        // No notice is too long: lists of tickets are cut to fit.
+        let _ = frame::begin(notice, &mut self.scratch);
         let parts = [&self.scratch, bulk];
         let send = || match self.writer.wait_for_room(parts[0].len() + bulk.len(), PATIENCE) {
             true => self.writer.send(&parts).map(|()| true),
             false => Ok(false),
         };
-        if !self.backlog.is_empty() || matches!(self.squeezer.time(bulk.len(), send), Ok(false)) {
+        if !self.backlog.is_empty() || matches!(self.squeezer.time_sending(bulk.len(), send), Ok(false)) {
             self.backlog.push_back(parts.concat());
         }
     }
@@ -56,9 +57,9 @@ impl Outbox {
     pub fn send(&mut self, notice: &Notice, bulk: &[u8]) {
         let mut pieces = bulk.chunks(PIECE_BYTES).peekable();
         while let Some(piece) = pieces.next() {
-            match self.over_network.then(|| self.squeezer.pack(piece)).flatten() {
-                Some(packed) => self.send_frame(&Notice::Packed { len_bytes: piece.len() as u32 }, &packed),
-                None if pieces.peek().is_some() => self.send_frame(&Notice::More, piece),
+            match self.over_network.then(|| self.squeezer.compress(piece)).flatten() {
+                Some(packed) => self.send_frame(&Notice::CompressedPiece { len_bytes: piece.len() as u32 }, &packed),
+                None if pieces.peek().is_some() => self.send_frame(&Notice::Piece, piece),
                 None => return self.send_frame(notice, piece),
             }
         }

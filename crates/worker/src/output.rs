@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use outboard_protocol::calls::Notice;
+use outboard_protocol::calls::{Notice, OutputStream};
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -76,9 +76,9 @@ impl Output {
     pub fn forward(&mut self, outbox: &mut Outbox) {
         // SAFETY: a null stream flushes all of the C library's streams.
         unsafe { libc::fflush(std::ptr::null_mut()) };
-        for (caught, stderr) in self.caught.iter_mut().zip([false, true]) {
+        for (caught, stream) in self.caught.iter_mut().zip([OutputStream::Stdout, OutputStream::Stderr]) {
             if let Some(text) = caught.take() {
-                outbox.send(&Notice::Output { stderr }, &text);
+                outbox.send(&Notice::Output(stream), &text);
             }
         }
     }

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use outboard_abi::cuda::*;
 use outboard_base::Set;
-use outboard_protocol::calls::{Id, Notice};
+use outboard_protocol::calls::{Declaration, Notice, QueryResult, Ticket};
 
 use crate::flag::Flag;
+use crate::id::Id;
 use crate::staging::Slot;
 use crate::stream::Class;
 use crate::worker::{Outcome, Worker};
@@ -54,9 +55,9 @@ impl SubAssign for Load {
 #[derive(Default)]
 pub struct Stretch {
     pub load: Load,
-    pub tickets: Vec<u64>,
+    pub tickets: Vec<Ticket>,
     /// Staging in use, with the ticket of the download that it receives, if any.
-    pub slots: Vec<(Slot, Option<u64>)>,
+    pub slots: Vec<(Slot, Option<Ticket>)>,
 }
 
 pub struct Marker {
@@ -70,13 +71,13 @@ pub struct Marker {
 #[derive(Default)]
 pub struct Progress {
     /// Fences that have arrived and are not done.
-    pub open: Set<u64>,
+    pub open: Set<Ticket>,
     /// Streams with markers.
     marked: Vec<Id>,
     /// Streams with work after their last marker.
     unmarked: Vec<Id>,
     /// Fences on streams that had nothing left to do.
-    passed: Vec<u64>,
+    passed: Vec<Ticket>,
     flag: Option<Flag>,
 }
 
@@ -188,7 +189,7 @@ impl Worker {
     }
 
     /// A fence that the program is likely to be waiting for.
-    pub fn fence(&mut self, id: Id, ticket: u64) -> Outcome {
+    pub fn fence(&mut self, id: Id, ticket: Ticket) -> Outcome {
         let stream = self.stream(id)?;
         let short = stream.markers.is_empty() && (1..=FLAGGED_CALLS).contains(&stream.unmarked.load.calls);
         if short
@@ -202,7 +203,7 @@ impl Worker {
     }
 
     /// Has the client told of `ticket` once the stream has done its work so far.
-    pub fn fence_at_leisure(&mut self, id: Id, ticket: u64) -> Outcome {
+    pub fn fence_at_leisure(&mut self, id: Id, ticket: Ticket) -> Outcome {
         if self.stream(id)?.unmarked.load.calls > 0 {
             self.mark(id)?;
         }
@@ -275,7 +276,7 @@ impl Worker {
             }
             for (slot, download) in stretch.slots {
                 if let Some(ticket) = download.filter(|_| owner.failure.is_none()) {
-                    self.outbox.send(&Notice::Data { ticket }, slot.bytes());
+                    self.outbox.send(&Notice::DownloadedRows { ticket }, slot.bytes());
                 }
                 owner.staging.give_back(slot);
             }
@@ -309,13 +310,13 @@ impl Worker {
         self.report_effects();
     }
 
-    pub fn answer_query(&mut self, query: Outcome) -> Outcome {
+    pub fn answer_query<R: Declaration<Answer = QueryResult>>(&mut self, query: Outcome) -> Outcome {
         match query {
             Ok(()) => self.report_all(),
             Err(CUDA_ERROR_NOT_READY) => {}
             Err(error) => return Err(error),
         }
-        self.answer(query.is_ok())
+        self.answer::<R>(QueryResult { is_done: query.is_ok() })
     }
 
     /// Reports all of a context's fences as done, for when it is about to go.

@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 
 use outboard_base::Map;
-use outboard_protocol::calls::Id;
+
+use crate::id::Id;
 
 /// `Id::NONE` claims nothing.
 #[derive(Clone, Copy, Default)]

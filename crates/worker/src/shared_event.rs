@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use outboard_abi::cuda::*;
 use outboard_base::Map;
-use outboard_protocol::calls::{Id, Kind};
+use outboard_protocol::calls::Kind;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 use crate::{IpcKey, Parcel};
 

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{Export, Id, frame};
+use outboard_protocol::calls::{ExportIpc, Exportable, IpcExport, frame};
 use serde::{Deserialize, Serialize};
 
+use crate::id::Id;
 use crate::memory::{Physical, Piece};
 use crate::worker::{Outcome, Worker};
 use crate::{IpcKey, Parcel};
@@ -38,11 +39,13 @@ impl Worker {
         Ok(Physical::imported(handle, len_bytes))
     }
 
-    pub fn export(&mut self, what: &Export) -> Outcome {
+    pub fn export(&mut self, what: &Exportable) -> Outcome {
         let pieces = match *what {
-            Export::Chunks { address, len_bytes } => self.memory.chunks_in(address, len_bytes)?,
-            Export::Memory(id) => vec![Piece::Created(id)],
-            Export::Event(id) => return self.export_event(id).and_then(|key| self.answer(key)),
+            Exportable::Chunks { address, len_bytes } => self.memory.chunks_in(address, len_bytes)?,
+            Exportable::Memory(id) => vec![Piece::Created(Id::of(id))],
+            Exportable::Event(id) => {
+                return self.export_event(Id::of(id)).and_then(|key| self.answer::<ExportIpc>(IpcExport { key }));
+            }
         };
         // The last parcel goes first, so that each can name the next.
         let mut first = None;
@@ -52,7 +55,7 @@ impl Worker {
             self.next_parcels.extend(first.map(|next| (key, next)));
             first = Some(key);
         }
-        self.answer(first.ok_or(CUDA_ERROR_INVALID_VALUE)?)
+        self.answer::<ExportIpc>(IpcExport { key: first.ok_or(CUDA_ERROR_INVALID_VALUE)? })
     }
 
     fn publish(&mut self, pieces: &[Piece], next: Option<IpcKey>) -> Outcome<IpcKey> {

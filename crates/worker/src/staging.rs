@@ -1,11 +1,11 @@
 //! Pinned buffers through which copies pass, so that the driver never has to wait to take or deliver their bytes.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::Id;
 use outboard_protocol::calls::frame::PIECE_BYTES;
 
 use crate::Driver;
 use crate::context::Context;
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 
 /// Each is carved from blocks of [`PIECE_BYTES`], since pinning costs much more than a small copy.

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
+use outboard_abi::flat;
 use outboard_protocol::calls::frame::PIECE_BYTES;
-use outboard_protocol::calls::objects::Event;
-use outboard_protocol::calls::{Id, Kind, Raw};
+use outboard_protocol::calls::{self, Elapsed, EventId, Kind, Raw, Ticket};
 
 use crate::gate::Window;
+use crate::id::Id;
 use crate::progress::{Load, Marker, Stretch};
 use crate::worker::{Outcome, Worker};
 
@@ -84,44 +85,48 @@ impl Worker {
     }
 
     /// The marker goes first, so that whatever waited for the event is never seen to finish before the marker is.
-    pub fn record_event(&mut self, stream: Id, event: Id, flags: u32, fence: Option<u64>) -> Outcome {
+    pub fn record_event(&mut self, stream: Id, event: Id, flags: u32, fence: Option<Ticket>) -> Outcome {
         if self.shared_events.contains(event) {
             let raw = self.stream(stream)?.raw;
             return self
                 .record_shared_event(raw, event)
                 .and_then(|()| fence.map_or(Ok(()), |ticket| self.fence_at_leisure(stream, ticket)));
         }
-        let event = event.some().map(|event| self.handles.get::<Event>(event)).transpose()?;
+        let event = self.handles.get::<EventId>(event)?;
         if let Some(ticket) = fence {
             self.fence_at_leisure(stream, ticket)?;
         }
         let raw = self.stream(stream)?.raw;
-        event.map_or(Ok(()), |event| cu!(self.driver, cuEventRecordWithFlags(event, raw, flags)))
+        cu!(self.driver, cuEventRecordWithFlags(event, raw, flags))
     }
 
     pub fn query_event(&mut self, event: Id) -> Outcome {
         if self.shared_events.contains(event) {
             let unfinished = self.unfinished_record(event)?;
-            return self.answer_query(unfinished.map_or(Ok(()), |_| Err(CUDA_ERROR_NOT_READY)));
+            return self.answer_query::<calls::QueryEvent>(unfinished.map_or(Ok(()), |_| Err(CUDA_ERROR_NOT_READY)));
         }
-        let event = self.handles.get::<Event>(event)?;
-        self.answer_query(cu!(self.driver, cuEventQuery(event)))
+        let event = self.handles.get::<EventId>(event)?;
+        self.answer_query::<calls::QueryEvent>(cu!(self.driver, cuEventQuery(event)))
     }
 
     pub fn elapsed_time(&mut self, start: Id, end: Id) -> Outcome {
-        let (start, end) = (self.handles.get::<Event>(start)?, self.handles.get::<Event>(end)?);
+        let (start, end) = (self.handles.get::<EventId>(start)?, self.handles.get::<EventId>(end)?);
         // An event is next in its stream after the marker that the client has seen, so it can only be moments behind.
         let deadline = Instant::now() + Duration::from_secs(1);
         loop {
             match made!(self.driver, cuEventElapsedTime(_, start, end)) {
                 Err(CUDA_ERROR_NOT_READY) if Instant::now() < deadline => std::thread::yield_now(),
-                milliseconds => return self.answer(milliseconds?),
+                milliseconds => return self.answer::<calls::ElapsedTime>(Elapsed { milliseconds: milliseconds? }),
             }
         }
     }
 
-    pub fn memory_operations(&mut self, stream: CUstream, operations: &[Raw<CUstreamBatchMemOpParams>]) -> Outcome {
+    pub fn memory_operations(
+        &mut self,
+        stream: CUstream,
+        operations: &[Raw<flat::CUstreamBatchMemOpParams>],
+    ) -> Outcome {
         let mut operations = Vec::from_iter(operations.iter().map(|operation| operation.0));
-        cu!(self.driver, cuStreamBatchMemOp_v2(stream, operations.len() as u32, operations.as_mut_ptr(), 0))
+        cu!(self.driver, cuStreamBatchMemOp_v2(stream, operations.len() as u32, operations.as_mut_ptr().cast(), 0))
     }
 }

@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{Id, Notice};
+use outboard_protocol::calls::{Notice, OutputStream};
 use outboard_protocol::supervisor::RunState;
 
+use crate::id::Id;
 use crate::memory::{Physical, Piece};
 use crate::shelter::{Place, Shelter};
 use crate::worker::{Outcome, Worker};
@@ -101,7 +102,7 @@ impl Worker {
             let line = format!(
                 "outboard: this program's GPU memory is needed by others and cannot be saved (error {error})\n"
             );
-            self.outbox.send(&Notice::Output { stderr: true }, line.as_bytes());
+            self.outbox.send(&Notice::Output(OutputStream::Stderr), line.as_bytes());
             self.swap.failed = true;
             true
         });

@@ -2,9 +2,8 @@
 
 use std::ffi::c_void;
 
-use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{MAX_RANK, Raw, TensorForm, TensorMap};
+use outboard_protocol::calls::{EncodeTensorMap, EncodedTensorMap, MAX_RANK, Raw, Tensor, TensorForm};
 
 use crate::worker::{Outcome, Worker};
 
@@ -13,14 +12,14 @@ use crate::worker::{Outcome, Worker};
 struct Aligned(CUtensorMap);
 
 impl Worker {
-    pub fn encode_tensor_map(&mut self, wanted: &TensorMap) -> Outcome {
-        let &TensorMap { data_type, rank, address, interleave, swizzle, l2_promotion, fill, .. } = wanted;
+    pub fn encode_tensor_map(&mut self, wanted: &Tensor) -> Outcome {
+        let &Tensor { data_type, rank, address, interleave, swizzle, l2_promotion, fill, .. } = wanted;
         if rank as usize > MAX_RANK {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         let (sizes, strides, steps) =
             (wanted.dimensions.as_ptr(), wanted.strides.as_ptr(), wanted.element_strides.as_ptr());
-        let mut aligned = Aligned(CUtensorMap::zeroed());
+        let mut aligned = Aligned(CUtensorMap::default());
         let (driver, map, address) = (self.driver, &raw mut aligned.0, address as *mut c_void);
         match &wanted.form {
             TensorForm::Tiled { tile } => cu!(
@@ -82,6 +81,6 @@ impl Worker {
                 )
             ),
         }?;
-        self.answer(Raw(aligned.0))
+        self.answer::<EncodeTensorMap>(EncodedTensorMap { map: Raw(aligned.0) })
     }
 }

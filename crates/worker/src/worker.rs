@@ -8,8 +8,7 @@ use std::os::fd::OwnedFd;
 use outboard_abi::cuda::*;
 use outboard_base::Map;
 use outboard_link::Writer;
-use outboard_protocol::calls::{Id, Request, Route, frame};
-use serde::Serialize;
+use outboard_protocol::calls::{Declaration, Properties, Request, Route, Ticket, frame};
 
 use self::limits::Limits;
 use crate::callback::HostNodes;
@@ -19,6 +18,7 @@ use crate::credit::overhead::Overhead;
 use crate::gate::Gate;
 use crate::handles::Handles;
 use crate::host::Host;
+use crate::id::Id;
 use crate::intake::Cache;
 use crate::jit::Jit;
 use crate::memory::Memory;
@@ -34,9 +34,13 @@ use crate::{Driver, Grant, IpcKey, Supervisor};
 pub type Outcome<T = ()> = Result<T, CUresult>;
 
 pub struct Call {
-    pub ticket: u64,
+    pub ticket: Ticket,
     pub route: Route,
+    /// The route's context and stream.
+    pub context: Id,
+    pub stream: Id,
     pub request: Request,
+    pub properties: Properties,
     pub bulk: Vec<u8>,
     /// An upload's bulk, already in pinned memory.
     pub staged: Option<Slot>,
@@ -110,8 +114,8 @@ impl Worker {
         })
     }
 
-    /// Adds to the answer of the call being made.
-    pub fn answer(&mut self, value: impl Serialize) -> Outcome {
+    /// Sets the answer of the call being made, whose request is an `R`.
+    pub fn answer<R: Declaration>(&mut self, value: R::Answer) -> Outcome {
         frame::encode(&value, &mut self.answer);
         Ok(())
     }

@@ -450,6 +450,12 @@ impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpFlushRemoteWritesParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub flags: ffi::c_uint,
@@ -465,6 +471,12 @@ impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpFlushRemoteWritesPa
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpMemoryBarrierParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub flags: ffi::c_uint,
@@ -480,6 +492,12 @@ impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpMemoryBarrierParams
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpAtomicReductionParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub flags: ffi::c_uint,
@@ -1202,6 +1220,12 @@ impl Default for CUDA_KERNEL_NODE_PARAMS_v3_st {
 pub type CUDA_KERNEL_NODE_PARAMS_v3 = CUDA_KERNEL_NODE_PARAMS_v3_st;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_MEMSET_NODE_PARAMS_st {
     pub dst: CUdeviceptr,
     pub pitch: usize,
@@ -1332,6 +1356,12 @@ pub type CUgraphDependencyType_enum = ffi::c_uint;
 pub use self::CUgraphDependencyType_enum as CUgraphDependencyType;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUgraphEdgeData_st {
     pub from_port: ffi::c_uchar,
     pub to_port: ffi::c_uchar,
@@ -1383,6 +1413,12 @@ pub type CUlaunchMemSyncDomain_enum = ffi::c_uint;
 pub use self::CUlaunchMemSyncDomain_enum as CUlaunchMemSyncDomain;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUlaunchMemSyncDomainMap_st {
     pub default_: ffi::c_uchar,
     pub remote: ffi::c_uchar,
@@ -1445,6 +1481,12 @@ pub union CUlaunchAttributeValue_union {
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUlaunchAttributeValue_union__bindgen_ty_1 {
     pub x: ffi::c_uint,
     pub y: ffi::c_uint,
@@ -1483,6 +1525,12 @@ impl Default for CUlaunchAttributeValue_union__bindgen_ty_3 {
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUlaunchAttributeValue_union__bindgen_ty_4 {
     pub x: ffi::c_uint,
     pub y: ffi::c_uint,
@@ -1586,6 +1634,12 @@ pub type CUexecAffinityType_enum = ffi::c_uint;
 pub use self::CUexecAffinityType_enum as CUexecAffinityType;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUexecAffinitySmCount_st {
     pub val: ffi::c_uint,
 }
@@ -1970,6 +2024,12 @@ impl Default for CUDA_MEMCPY_NODE_PARAMS_st {
 pub type CUDA_MEMCPY_NODE_PARAMS = CUDA_MEMCPY_NODE_PARAMS_st;
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_ARRAY_DESCRIPTOR_st {
     pub Width: usize,
     pub Height: usize,
@@ -2019,6 +2079,12 @@ pub struct CUDA_ARRAY_SPARSE_PROPERTIES_st {
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_ARRAY_SPARSE_PROPERTIES_st__bindgen_ty_1 {
     pub width: ffi::c_uint,
     pub height: ffi::c_uint,
@@ -2028,6 +2094,12 @@ pub type CUDA_ARRAY_SPARSE_PROPERTIES_v1 = CUDA_ARRAY_SPARSE_PROPERTIES_st;
 pub type CUDA_ARRAY_SPARSE_PROPERTIES = CUDA_ARRAY_SPARSE_PROPERTIES_v1;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_ARRAY_MEMORY_REQUIREMENTS_st {
     pub size: usize,
     pub alignment: usize,
@@ -2081,6 +2153,12 @@ impl Default for CUDA_RESOURCE_DESC_st__bindgen_ty_1__bindgen_ty_2 {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_RESOURCE_DESC_st__bindgen_ty_1__bindgen_ty_3 {
     pub devPtr: CUdeviceptr,
     pub format: CUarray_format,
@@ -2098,6 +2176,12 @@ impl Default for CUDA_RESOURCE_DESC_st__bindgen_ty_1__bindgen_ty_3 {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_RESOURCE_DESC_st__bindgen_ty_1__bindgen_ty_4 {
     pub devPtr: CUdeviceptr,
     pub format: CUarray_format,
@@ -2117,6 +2201,12 @@ impl Default for CUDA_RESOURCE_DESC_st__bindgen_ty_1__bindgen_ty_4 {
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_RESOURCE_DESC_st__bindgen_ty_1__bindgen_ty_5 {
     pub reserved: [ffi::c_int; 32usize],
 }
@@ -2142,6 +2232,12 @@ pub type CUDA_RESOURCE_DESC_v1 = CUDA_RESOURCE_DESC_st;
 pub type CUDA_RESOURCE_DESC = CUDA_RESOURCE_DESC_v1;
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUDA_TEXTURE_DESC_st {
     pub addressMode: [CUaddress_mode; 3usize],
     pub filterMode: CUfilter_mode,
@@ -2229,6 +2325,12 @@ pub type CUDA_RESOURCE_VIEW_DESC = CUDA_RESOURCE_VIEW_DESC_v1;
 #[repr(C)]
 #[repr(align(128))]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUtensorMap_st {
     pub opaque: [cuuint64_t; 16usize],
 }
@@ -2800,6 +2902,12 @@ pub union CUarrayMapInfo_st__bindgen_ty_2 {
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUarrayMapInfo_st__bindgen_ty_2__bindgen_ty_1 {
     pub level: ffi::c_uint,
     pub layer: ffi::c_uint,
@@ -2861,7 +2969,6 @@ pub struct CUmemLocation_st {
 #[derive(Copy, Clone)]
 pub union CUmemLocation_st__bindgen_ty_1 {
     pub id: ffi::c_int,
-    pub localized: CUmemLocation_st__bindgen_ty_1__bindgen_ty_1,
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
@@ -3846,6 +3953,12 @@ pub const CU_DEV_RESOURCE_TYPE_WORKQUEUE: CUdevResourceType = 10000;
 pub type CUdevResourceType = ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUdevSmResource_st {
     pub smCount: ffi::c_uint,
     pub minSmPartitionSize: ffi::c_uint,
@@ -3859,6 +3972,12 @@ pub const CU_WORKQUEUE_SCOPE_GREEN_CTX_BALANCED: CUdevWorkqueueConfigScope = 1;
 pub type CUdevWorkqueueConfigScope = ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUdevWorkqueueConfigResource_st {
     pub device: CUdevice,
     pub wqConcurrencyLimit: ffi::c_uint,
@@ -3876,6 +3995,12 @@ impl Default for CUdevWorkqueueConfigResource_st {
 pub type CUdevWorkqueueConfigResource = CUdevWorkqueueConfigResource_st;
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CUdevWorkqueueResource_st {
     pub reserved: [ffi::c_uchar; 40usize],
 }
@@ -3891,6 +4016,12 @@ impl Default for CUdevWorkqueueResource_st {
 pub type CUdevWorkqueueResource = CUdevWorkqueueResource_st;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+#[derive(
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout
+)]
 pub struct CU_DEV_SM_RESOURCE_GROUP_PARAMS_st {
     pub smCount: ffi::c_uint,
     pub coscheduledSmCount: ffi::c_uint,

@@ -19,7 +19,7 @@ const COSTS: [(Cost, &str, &str); 5] = [
 
 /// The exported names that have no line in the table, with per-thread variants folded into their plain forms.
 fn unbuilt() -> Vec<&'static str> {
-    let plain = |symbol: &'static str| symbol.strip_suffix("_ptsz").or(symbol.strip_suffix("_ptds")).unwrap_or(symbol);
+    let plain = |symbol: &'static str| table::base_of_per_thread(symbol).unwrap_or(symbol);
     let mut names = Vec::from_iter(table::symbols().into_iter().filter(|it| table::line_of(it).is_none()).map(plain));
     names.sort_unstable();
     names.dedup();

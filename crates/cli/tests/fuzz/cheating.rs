@@ -1,10 +1,12 @@
 //! Chosen calls that our own client would not make, on the real worker.
 
-use outboard_abi::Plain;
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{ContextKind, Id, Kind, MemoryProperties, Piece, Request};
+use outboard_abi::flat;
+use outboard_abi::table::Opcode;
+use outboard_protocol::calls::*;
+use zerocopy::IntoBytes;
 
-use crate::calls::{CONTEXT, EVENT, LEGACY, STREAM, Session, call, driver};
+use crate::calls::{CREATE_CONTEXT, EVENT, STREAM, Session, call, driver, piece};
 use crate::world::*;
 
 const OK: Option<CUresult> = Some(CUDA_SUCCESS);
@@ -13,14 +15,16 @@ const OK: Option<CUresult> = Some(CUDA_SUCCESS);
 fn held(address: &str) -> Session {
     let mut session = Session::open(address);
     session.set_up();
-    assert_eq!(session.make(STREAM, Request::HostFunction { callback: 1 }, &[]), OK);
+    assert_eq!(session.make(Some(STREAM), HostFunction { callback: CallbackId(1) }, &[]), OK);
     session
 }
 
 /// Leaves calls behind that take the worker so many seconds, as it waits one for each event that is not reached.
 fn leave_with_work(mut session: Session, seconds: usize) {
-    assert_eq!(session.make(STREAM, Request::RecordEvent { event: EVENT, flags: 0, fence: false }, &[]), OK);
-    (0..seconds).for_each(|_| session.send(&call(Id::NONE, Request::ElapsedTime { start: EVENT, end: EVENT }, &[])));
+    assert_eq!(session.make(Some(STREAM), RecordEvent { event: EVENT, flags: 0, is_fence: false }, &[]), OK);
+    for _ in 0..seconds {
+        session.send(&call(None, ElapsedTime { start: EVENT, end: EVENT }, &[]));
+    }
     session.link.handle.close(PATIENCE);
 }
 
@@ -37,8 +41,9 @@ fn a_worker_that_takes_memory_without_asking_is_charged_and_past_its_limit_ended
         let (format, side) = (CU_AD_FORMAT_UNSIGNED_INT8, 16 << 10);
         let shape =
             CUDA_ARRAY3D_DESCRIPTOR { Width: side, Height: side, Depth: 0, Format: format, NumChannels: 1, Flags: 0 };
-        let arguments = [Id::new(Kind::Array, 0, number).0.bytes(), shape.bytes()].concat();
-        assert_eq!(session.make(Id::NONE, driver("cuArray3DCreate_v2"), &arguments), OK);
+        let shape = flat::CUDA_ARRAY3D_DESCRIPTOR::from(&shape);
+        let arguments = [ArrayId::new(0, number).bits().as_bytes(), shape.as_bytes()].concat();
+        assert_eq!(session.make(None, driver(Opcode::cuArray3DCreate_v2), &arguments), OK);
     };
     take_256_mib(100);
     let listing = format!("gpus --json --server {address}");
@@ -55,13 +60,12 @@ fn a_context_is_destroyed_only_after_its_host_function_and_the_worker_listens_me
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
     let mut session = held(&server.unix);
-    session.send(&call(Id::NONE, Request::DestroyContext, &[]));
-    eventually("the host function is let go", || session.make(Id::NONE, Request::HostNodeDone { run: 1 }, &[]) == OK);
-    let again = Request::CreateContext { id: CONTEXT, legacy_stream: LEGACY, device: 0, kind: ContextKind::Primary };
-    assert_eq!(session.make(Id::NONE, again, &[]), OK);
+    session.send(&call(None, DestroyContext, &[]));
+    eventually("the host function is let go", || session.make(None, HostNodeDone { run: HostNodeRun(1) }, &[]) == OK);
+    assert_eq!(session.make(None, CREATE_CONTEXT, &[]), OK);
 
     let mut deserter = held(&server.unix);
-    deserter.send(&call(Id::NONE, Request::DestroyContext, &[]));
+    deserter.send(&call(None, DestroyContext, &[]));
     deserter.link.handle.close(PATIENCE);
     eventually("its session ends", || server.sessions().len() == 1);
     assert!(!server.process.errors().contains("still in a call"));
@@ -83,8 +87,8 @@ fn an_allocation_waits_for_the_memory_of_a_worker_whose_client_has_gone() {
     let server = world.serve("s", "--simulate 1 --gpu-memory 1G --swap 0");
     let mut next = world.client(&format!("--server {}", server.unix));
     let mut session = held(&server.unix);
-    let most = Request::AskCredit { device: 0, need_bytes: 700 << 20, want_bytes: 0 };
-    assert_eq!((session.make(Id::NONE, most, &[]), next.ask("hold=700").as_str()), (OK, "error 2"));
+    let most = AskCredit { device: 0, need_bytes: 700 << 20, want_bytes: 0 };
+    assert_eq!((session.make(None, most, &[]), next.ask("hold=700").as_str()), (OK, "error 2"));
     leave_with_work(session, 7);
     eventually("the server knows that the client has gone", || server.gpus()[0]["sessions"] == 1);
     assert_eq!(server.sessions().len(), 2);
@@ -96,7 +100,8 @@ fn a_call_past_the_limit_on_size_ends_its_session_with_the_limit() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
     let mut session = Session::open(&server.unix);
-    assert_eq!(session.make(Id::NONE, Request::Piece(Piece::Packed { len_bytes: u32::MAX, keep: false }), &[]), None);
+    session.send(&piece(Piece::Compressed { len_bytes: u32::MAX, keep_in_cache: false }, &[]));
+    assert_eq!(session.reply(PATIENCE), None);
     eventually("the server says why", || server.process.errors().contains("longer than the limit of 2 GiB"));
 }
 
@@ -106,11 +111,13 @@ fn calls_that_wait_past_their_limit_end_the_session_with_the_limit() {
     let server = world.serve("s", "--simulate 1");
     let mut session = Session::open(&server.unix);
     // A piece that is named by its hash costs the sender nothing, and its call waits until it is supplied.
-    let lacking = call(Id::NONE, Request::Piece(Piece::Known { len_bytes: 1 << 20, hash: [0; 32] }), &[]);
+    let lacking = piece(Piece::FromCache { len_bytes: 1 << 20, hash: [0; 32] }, &[]);
     for _ in 0..16 {
         assert_eq!(server.sessions().len(), 1);
-        (0..256).for_each(|_| session.send(&lacking));
-        session.send(&call(Id::NONE, Request::CaptureInfo, &[]));
+        for _ in 0..256 {
+            session.send(&lacking);
+        }
+        session.send(&call(None, GetCapturePoint, &[]));
     }
     assert_eq!(session.reply(PATIENCE), None);
     eventually("the server says why", || server.process.errors().contains("the limit of 4 GiB of calls are waiting"));
@@ -125,8 +132,8 @@ fn memory_that_is_created_on_the_host_counts_against_that_limit() {
     let location_type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
     let properties =
         MemoryProperties { location_type, location_id: 0, handle_types: 0, compression: 0, rdma: 0, usage: 0 };
-    let [first, second] = [100, 101].map(|number| Id::new(Kind::Memory, 0, number));
-    let create = |id| Request::CreateMemory { id, len_bytes: 60 << 20, properties };
-    let calls = [create(first), create(second), Request::ReleaseMemory { id: first }, create(second)];
-    assert_eq!(calls.map(|it| session.make(Id::NONE, it, &[])), [OK, Some(CUDA_ERROR_OUT_OF_MEMORY), OK, OK]);
+    let [first, second] = [100, 101].map(|number| MemoryId::new(0, number));
+    let create = |id| Request::from(CreateMemory { id, len_bytes: 60 << 20, properties });
+    let calls = [create(first), create(second), ReleaseMemory { id: first }.into(), create(second)];
+    assert_eq!(calls.map(|it| session.make(None, it, &[])), [OK, Some(CUDA_ERROR_OUT_OF_MEMORY), OK, OK]);
 }

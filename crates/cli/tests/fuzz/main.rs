@@ -6,7 +6,9 @@ mod cheating;
 mod code;
 mod connections;
 mod mutate;
+mod older_worker;
 mod text;
+mod unknown;
 #[allow(dead_code, unused_imports, reason = "the tests of the commands use the rest")]
 #[path = "../commands/world.rs"]
 mod world;

@@ -15,7 +15,7 @@ pub fn is_wanted() -> bool {
 impl Client {
     fn load_kernels(&mut self, code: Id, context: &'static Context) -> Outcome {
         self.load_on(code, context)?;
-        self.send(context.target().writing(code), &Request::LoadKernels { code }, &[])
+        self.send(context.target().writing(code), &calls::LoadKernels { code: code.typed()? }.into(), &[])
     }
 
     /// For new code: a module goes into its own context, and a library into all.

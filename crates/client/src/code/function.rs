@@ -1,5 +1,7 @@
 //! What can be asked of a kernel or a function, attributes aside. Runtimes pass either kind of handle for the other.
 
+use outboard_protocol::calls::ParamLayout;
+
 use super::{Kernel, explain};
 use crate::memo::Effect;
 use crate::prelude::*;
@@ -22,14 +24,14 @@ impl Client {
         }
         let session = process()?.session_of(code, Kind::Code)?;
         let question = ("kernel", self.code.code(code)?.fingerprint, name.clone(), session.models());
-        let request = Request::FindFunction { code, name, id: Id::NONE };
-        let found = self.remember(question, Effect::None, session.target().writing(code), &request, &[]);
+        let request = calls::CheckKernel { library: code.typed()?, name };
+        let found = self.remember(question, Effect::None, session.target().writing(code), &request.into(), &[]);
         let contents = &self.code.code(code)?.contents;
         found.map(drop).map_err(|error| explain(error, contents, session))
     }
 
     /// The offset and size of each parameter.
-    pub fn params_of(&mut self, handle: Id) -> Outcome<&[(u32, u32)]> {
+    pub fn params_of(&mut self, handle: Id) -> Outcome<&[ParamLayout]> {
         let kernel = self.kernel_behind(handle)?;
         if self.code.kernel(kernel)?.params.is_none() {
             let context = self.context_on(current().map_or(0, |context| context.ordinal))?;
@@ -66,8 +68,8 @@ pub fn name(out: &mut u64, handle: Id) -> Outcome {
 
 pub fn param(handle: Id, index: usize, offset: &mut usize, size: Option<&mut usize>) -> Outcome {
     let found = *lock()?.params_of(handle)?.get(index).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-    *offset = found.0 as usize;
-    size.into_iter().for_each(|out| *out = found.1 as usize);
+    *offset = found.offset_bytes as usize;
+    size.into_iter().for_each(|out| *out = found.len_bytes as usize);
     Ok(())
 }
 

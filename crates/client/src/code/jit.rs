@@ -1,9 +1,8 @@
 //! Options for the driver's compiler. They mix numbers, the program's log buffers, and outputs that are written back
 //! into the list of values.
 
-use outboard_protocol::calls::{JitOptions, JitReport};
+use outboard_protocol::calls::{JitOption, JitOptions, JitReport};
 
-use crate::client::decode;
 use crate::prelude::*;
 
 /// The program's buffer for a log: its address, its capacity, and where the length written goes.
@@ -27,7 +26,11 @@ impl Options {
     pub fn read(count: u32, names: Items<CUjit_option>, values: Items<u64>) -> Outcome<Options> {
         let mut options = Options::default();
         for index in 0..count as usize {
-            let (name, value, slot) = (names.get(index)?, values.get(index)?, values.address() + 8 * index as u64);
+            let (name, slot) = (names.get(index)?, values.address() + 8 * index as u64);
+            require(!values.is_null())?;
+            // The program need not have set the value of an output, or of an option that has none.
+            let has_value = !matches!(name, CU_JIT_WALL_TIME | CU_JIT_TARGET_FROM_CUCONTEXT);
+            let value = if has_value { values.get(index)? } else { 0 };
             match name {
                 CU_JIT_WALL_TIME => options.time = slot,
                 CU_JIT_INFO_LOG_BUFFER => options.info.buffer = value,
@@ -38,7 +41,7 @@ impl Options {
                 CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES => {
                     (options.errors.capacity, options.errors.length) = (value as u32, slot)
                 }
-                _ if JitOptions::is_plain(name) => options.wanted.values.push((name, value)),
+                _ if JitOption::is_plain(name) => options.wanted.values.push(JitOption { name, value }),
                 ..CU_JIT_NUM_OPTIONS => {
                     return refuse(format_args!("compiler option {name}, which holds host addresses,"));
                 }
@@ -63,9 +66,8 @@ impl Options {
         }
     }
 
-    /// Takes a report off the front of an answer, if it has one, and writes it where the program asked.
-    pub fn report(&self, answer: &mut &[u8]) -> Outcome {
-        let Ok(report) = decode::<JitReport>(answer) else { return Ok(()) };
+    /// Writes a report where the program asked.
+    pub fn report(&self, report: JitReport) -> Outcome {
         for (log, text) in [(self.info, report.info_log), (self.errors, report.error_log)] {
             if log.buffer != 0 && log.capacity != 0 {
                 Items::at(log.length).set(0, Items::at(log.buffer).write_text(&text, log.capacity as usize)?)?;

@@ -2,8 +2,11 @@
 
 use std::ffi::CStr;
 
+use outboard_protocol::calls::{Declaration, LinkedImage};
+
 use super::image;
 use super::jit::Options;
+use crate::client::answer_to;
 use crate::prelude::*;
 
 pub struct Linker {
@@ -18,29 +21,44 @@ impl Client {
         self.code.linkers.get_mut(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
     }
 
-    /// Makes a call on a linker, and passes on its report. Gives the result, and the rest of the answer.
-    fn link(&mut self, id: Id, request: &Request, bulk: &[u8]) -> Outcome<(Outcome, Vec<u8>)> {
+    /// Makes a call on a linker. Gives the result, and the answer if there is one.
+    fn link<R: Declaration + Into<Request>>(
+        &mut self,
+        id: Id,
+        request: R,
+        bulk: &[u8],
+    ) -> Outcome<(Outcome, Option<R::Answer>)> {
         let target = self.linker(id)?.context.target();
-        let reply = self.exchange(target, request, bulk)?;
-        let mut answer = &reply.answer[..];
-        self.linker(id)?.options.report(&mut answer)?;
-        Ok((reply.result, answer.to_vec()))
+        let reply = self.exchange(target, &request.into(), bulk)?;
+        Ok((reply.result, answer_to::<R>(&reply.answer).ok()))
     }
 }
 
 pub fn create(count: u32, names: Items<u32>, values: Items<u64>, out: &mut Id) -> Outcome {
     let (options, context, mut client) = (Options::read(count, names, values)?, current()?, lock()?);
     let id = client.new_id(Kind::Linker, context.session);
-    client.exchange(context.target(), &Request::CreateLinker { id, options: options.wanted.clone() }, &[])?.result?;
+    client
+        .exchange(
+            context.target(),
+            &calls::CreateLinker { id: id.typed()?, options: options.wanted.clone() }.into(),
+            &[],
+        )?
+        .result?;
     client.code.linkers.insert(id, Linker { context, options, output: Vec::new() });
     *out = id;
     Ok(())
 }
 
 fn add_bytes(id: Id, kind: CUjitInputType, input: &[u8], name: Option<&CStr>, options: &Options) -> Outcome {
-    let request = Request::AddToLinker { id, kind, name: name.map(Into::into), options: options.wanted.clone() };
-    let (result, rest) = lock()?.link(id, &request, input)?;
-    options.report(&mut &rest[..]).and(result)
+    let mut client = lock()?;
+    let request =
+        calls::AddToLinker { id: id.typed()?, kind, name: name.map(Into::into), options: options.wanted.clone() };
+    let (result, reports) = client.link(id, request, input)?;
+    if let Some(reports) = reports {
+        client.linker(id)?.options.report(reports.linker)?;
+        options.report(reports.input)?;
+    }
+    result
 }
 
 pub fn add(
@@ -72,7 +90,9 @@ pub fn add_file(
 
 pub fn complete(id: Id, address: &mut u64, len_bytes: Option<&mut usize>) -> Outcome {
     let mut client = lock()?;
-    let (result, output) = client.link(id, &Request::CompleteLinker { id }, &[])?;
+    let (result, linked) = client.link(id, calls::CompleteLinker { id: id.typed()? }, &[])?;
+    let Some(LinkedImage { report, image: output }) = linked else { return result.and(Err(CUDA_ERROR_UNKNOWN)) };
+    client.linker(id)?.options.report(report)?;
     result?;
     *address = output.as_ptr() as u64;
     len_bytes.into_iter().for_each(|out| *out = output.len());
@@ -82,5 +102,5 @@ pub fn complete(id: Id, address: &mut u64, len_bytes: Option<&mut usize>) -> Out
 pub fn destroy(id: Id) -> Outcome {
     let mut client = lock()?;
     let linker = client.code.linkers.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
-    client.send(linker.context.session.target(), &Request::DestroyLinker { id }, &[])
+    client.send(linker.context.session.target(), &calls::DestroyLinker { id: id.typed()? }.into(), &[])
 }

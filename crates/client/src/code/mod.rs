@@ -17,10 +17,10 @@ mod variables;
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use outboard_protocol::calls::{FunctionInfo, Global, frame};
+use outboard_protocol::calls::{CodeKind, FunctionInfo, Global, ParamLayout, VariableLookup, frame};
 use serde::Serialize;
 
-use crate::client::decode;
+use crate::client::answer_to;
 use crate::errors::{say_once, spelt};
 use crate::host::Source;
 use crate::memo::Effect;
@@ -62,7 +62,7 @@ pub struct Kernel {
     code: Id,
     name: CString,
     /// The offset and size of each parameter, once a worker has been asked.
-    pub params: Option<Vec<(u32, u32)>>,
+    pub params: Option<Vec<ParamLayout>>,
     /// By context.
     functions: Vec<(Id, Id)>,
     /// For each device.
@@ -164,15 +164,18 @@ fn explain(error: CUresult, contents: &Contents, session: &Session) -> CUresult 
 impl Client {
     /// Loads an image in one session. It waits, unless the same GPUs are known to take it and no report is wanted.
     fn send_image(&mut self, target: Target, id: Id, image: &Image, options: &jit::Options) -> Outcome {
-        let library = target.route.context == Id::NONE;
+        let library = target.route.context.is_none();
+        let kind = if library { CodeKind::Library } else { CodeKind::Module };
         let target = Target { reusable: true, ..target.writing(id) };
-        let request = Request::LoadCode { id, library, options: options.wanted.clone() };
+        let request = calls::LoadCode { id: id.typed()?, kind, options: options.wanted.clone() };
         let known = self.memo.recall(("load", image.fingerprint, library, target.session.models()));
         if known.is_ok() && !options.wants_report() && !self.is_short_of_memory(target.session) {
-            return self.submit(target, &request, &image.bytes, true);
+            return self.submit(target, &request.into(), &image.bytes, true);
         }
-        let reply = self.exchange(target, &request, &image.bytes)?;
-        options.report(&mut &reply.answer[..])?;
+        let reply = self.exchange(target, &request.into(), &image.bytes)?;
+        if let Ok(report) = answer_to::<calls::LoadCode>(&reply.answer) {
+            options.report(report)?;
+        }
         reply.result.map_err(|error| explain(error, &image.contents, target.session))?;
         known.err().into_iter().for_each(|question| self.memo.learn(question, Ok(Vec::new())));
         Ok(())
@@ -232,7 +235,11 @@ impl Client {
         self.references.forget(id);
         self.code.forget(id);
         sessions.into_iter().try_for_each(|session| {
-            self.send(context.map_or(session.target(), Context::target).writing(id), &Request::UnloadCode { id }, &[])
+            self.send(
+                context.map_or(session.target(), Context::target).writing(id),
+                &calls::UnloadCode { id: id.typed()? }.into(),
+                &[],
+            )
         })?;
         self.refund_variables(|code, _| code == id)
     }
@@ -257,9 +264,14 @@ impl Client {
             context.map_or(session.target_with_context(), Context::target),
             ("kernels", fingerprint, session.models()),
         );
-        let answer =
-            self.remember(question, Effect::None, target.reading(code), &Request::ListKernels { code }, &[])?;
-        decode::<Vec<CString>>(&mut &answer[..])?.iter().map(|name| self.kernel_named(code, name)).collect()
+        let answer = self.remember(
+            question,
+            Effect::None,
+            target.reading(code),
+            &calls::ListKernels { code: code.typed()? }.into(),
+            &[],
+        )?;
+        answer_to::<calls::ListKernels>(&answer)?.names.iter().map(|name| self.kernel_named(code, name)).collect()
     }
 
     /// A kernel's function in a context, which the worker may not have yet.
@@ -313,12 +325,12 @@ impl Client {
             ("function", unset),
             if may_fail { Effect::FindsOrFails } else { Effect::Finds },
             context.target().reading(code).writing(id),
-            &Request::FindFunction { code, name, id },
+            &calls::FindFunction { code: code.typed()?, name, id: id.typed()? }.into(),
             &[],
         );
         let contents = &self.code.code(code)?.contents;
         let FunctionInfo { params, attributes, restricts_block } =
-            decode(&mut &answer.map_err(|error| explain(error, contents, context.session))?[..])?;
+            answer_to::<calls::FindFunction>(&answer.map_err(|error| explain(error, contents, context.session))?)?;
         let function = self.code.function(id)?;
         if !function.attributes.is_empty() {
             return Ok(());
@@ -338,13 +350,14 @@ impl Client {
         let key = (code, context.id, name.to_owned());
         if !self.code.variables.contains_key(&key) {
             self.load_on(code, context)?;
-            let found = self.ask::<Global>(
+            let lookup = if managed { VariableLookup::Managed } else { VariableLookup::Any };
+            let found = self.ask(
                 context.target().writing(code),
-                &Request::FindGlobal { code, name: name.into(), managed },
+                calls::FindGlobal { code: code.typed()?, name: name.into(), lookup },
             );
             let contents = &self.code.code(code)?.contents;
             let found = found.map_err(|error| explain(error, contents, context.session))?;
-            match found.managed {
+            match found.is_managed {
                 true => self.adopt_variable(context, code, &found)?,
                 false => drop(self.add_allocation(Allocation::new(
                     found.address,
@@ -357,7 +370,7 @@ impl Client {
             self.code.variables.insert(key.clone(), found);
         }
         let found =
-            self.code.variables.get(&key).filter(|found| found.managed || !managed).ok_or(CUDA_ERROR_NOT_FOUND)?;
+            self.code.variables.get(&key).filter(|found| found.is_managed || !managed).ok_or(CUDA_ERROR_NOT_FOUND)?;
         Ok((found.address, found.len_bytes as usize))
     }
 }

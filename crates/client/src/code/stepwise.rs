@@ -43,8 +43,8 @@ fn set_param(function: Id, offset: i32, bytes: &[u8]) -> Outcome {
     })
 }
 
-pub fn set_number<T: Plain>(function: Id, offset: i32, value: T) -> Outcome {
-    set_param(function, offset, value.bytes())
+pub fn set_number<T: Flat>(function: Id, offset: i32, value: T) -> Outcome {
+    set_param(function, offset, value.as_bytes())
 }
 
 pub fn set_bytes(function: Id, offset: i32, bytes: Items<u8>, len_bytes: u32) -> Outcome {

@@ -4,7 +4,6 @@
 use outboard_protocol::calls::frame;
 
 use super::image::Image;
-use crate::client::decode;
 use crate::prelude::*;
 
 /// Less than this is taken to be part of a context's own cost. Nearly all code has a few small variables.
@@ -15,7 +14,7 @@ impl Client {
     pub(super) fn variable_bytes(&mut self, image: &Image) -> Outcome<u64> {
         let architecture = process()?.device(current().map_or(0, |context| context.ordinal))?.architecture();
         let bytes = match self.memo.recall(("variables", image.fingerprint, architecture)) {
-            Ok(known) => decode(&mut &known?[..])?,
+            Ok(known) => frame::decode(&mut &known?[..]).map_err(|_| CUDA_ERROR_UNKNOWN)?,
             Err(question) => {
                 let bytes = self.unlocked(|| outboard_image::variable_bytes(&image.bytes, architecture));
                 let mut answer = Vec::new();

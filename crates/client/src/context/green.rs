@@ -1,6 +1,6 @@
 //! Green contexts, which own a part of a GPU's multiprocessors. Each is kept as the ordinary context that it stands for.
 
-use outboard_protocol::calls::ContextKind;
+use outboard_protocol::calls::{ContextKind, CountedSplit, Split};
 
 use super::{life, settings};
 use crate::device::device;
@@ -13,17 +13,17 @@ fn resource_session() -> Outcome<&'static Session> {
 }
 
 pub fn split(
-    out: Items<CUdevResource>,
+    out: Items<flat::CUdevResource>,
     count: &mut u32,
-    input: &CUdevResource,
-    rest: Option<&mut CUdevResource>,
+    input: flat::CUdevResource,
+    rest: Option<&mut flat::CUdevResource>,
     flags: u32,
     min_count: u32,
 ) -> Outcome {
     let groups = (!out.is_null()).then_some(*count);
-    let request = Request::SplitResource { input: Box::new(Raw(*input)), groups, flags, min_count };
-    let (made, parts, Raw(left)): (u32, Vec<Raw<CUdevResource>>, _) =
-        lock()?.ask(resource_session()?.target(), &request)?;
+    let request = calls::SplitResourceByCount { input: Box::new(Raw(input)), groups, flags, min_count };
+    let CountedSplit { count: made, groups: parts, remainder: Raw(left) } =
+        lock()?.ask(resource_session()?.target(), request)?;
     out.write(parts.into_iter().take(*count as usize).map(|part| part.0))?;
     rest.into_iter().for_each(|rest| *rest = left);
     *count = made;
@@ -31,24 +31,24 @@ pub fn split(
 }
 
 pub fn split_as(
-    out: Items<CUdevResource>,
+    out: Items<flat::CUdevResource>,
     count: u32,
-    input: &CUdevResource,
-    rest: Option<&mut CUdevResource>,
+    input: flat::CUdevResource,
+    rest: Option<&mut flat::CUdevResource>,
     flags: u32,
     groups: Items<CU_DEV_SM_RESOURCE_GROUP_PARAMS>,
 ) -> Outcome {
     let wanted = groups.read(count as usize)?.into_iter().map(Raw).collect();
     let request =
-        Request::SplitResourceAs { input: Box::new(Raw(*input)), groups: wanted, flags, make: !out.is_null() };
-    let (completed, parts, Raw(left)): (Vec<Raw<_>>, Vec<Raw<_>>, _) =
-        lock()?.ask(resource_session()?.target(), &request)?;
+        calls::SplitResource { input: Box::new(Raw(input)), params: wanted, flags, makes_groups: !out.is_null() };
+    let Split { params: completed, groups: parts, remainder: Raw(left) } =
+        lock()?.ask(resource_session()?.target(), request)?;
     groups.write(completed.into_iter().take(count as usize).map(|group| group.0))?;
     rest.into_iter().for_each(|rest| *rest = left);
     out.write(parts.into_iter().take(count as usize).map(|part| part.0))
 }
 
-pub fn resource_of_stream(stream: Id, out: &mut CUdevResource, kind: CUdevResourceType) -> Outcome {
+pub fn resource_of_stream(stream: Id, out: &mut flat::CUdevResource, kind: CUdevResourceType) -> Outcome {
     let mut client = lock()?;
     let context = client.lane(stream)?.context;
     if kind != CU_DEV_RESOURCE_TYPE_SM {
@@ -60,13 +60,14 @@ pub fn resource_of_stream(stream: Id, out: &mut CUdevResource, kind: CUdevResour
 pub fn describe(out: &mut Id, resources: Items<CUdevResource>, count: u32) -> Outcome {
     let (mut client, session) = (lock()?, resource_session()?);
     let id = client.new_id(Kind::ResourceSet, session);
-    let resources = resources.read(count as usize)?.into_iter().map(Raw).collect();
-    client.ask(session.target(), &Request::DescribeResources { id, resources }).map(|()| *out = id)
+    let resources = resources.read_flat(count as usize)?.into_iter().map(Raw).collect();
+    client.ask(session.target(), calls::DescribeResources { id: id.typed()?, resources }).map(|()| *out = id)
 }
 
 pub fn create(out: &mut Id, resources: Id, ordinal: CUdevice, flags: u32) -> Outcome {
     let id = lock()?.new_id(Kind::GreenContext, device(ordinal)?.session);
-    life::make(ordinal, id, 0, ContextKind::Green { id, resources, flags }).map(|_| *out = id)
+    life::make(ordinal, id, 0, ContextKind::Green { id: id.typed()?, resources: resources.typed()?, flags })
+        .map(|_| *out = id)
 }
 
 fn context_of(green: Id) -> Outcome<&'static Context> {

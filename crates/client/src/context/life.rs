@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::*;
 use outboard_protocol::calls::ContextKind;
 
 use super::current;
-use crate::client::decode;
+use crate::client::answer_to;
 use crate::device::device;
 use crate::order::Scope;
 use crate::prelude::*;
@@ -18,13 +18,18 @@ pub fn start(context: &'static Context, kind: ContextKind) -> Outcome {
     }
     let mut client = lock()?;
     let legacy_stream = client.new_id(Kind::Stream, context.session);
-    let request = Request::CreateContext { id: context.id, legacy_stream, device: context.device()?.index, kind };
-    let created = client.post(context.session.target().replying(), &request, &[], Fence::Plain)?;
+    let request = calls::CreateContext {
+        id: context.id.typed()?,
+        legacy_stream: legacy_stream.typed()?,
+        device: context.device()?.index,
+        kind,
+    };
+    let created = client.post(context.session.target().replying(), &request.into(), &[], Fence::Plain)?;
     // The first credit comes in the same round trip.
     client.refill_credit(context.ordinal)?;
     let reply = client.unlocked(|| created.reply())?;
     client.collect_refill(context.ordinal, false)?;
-    let info = reply.result.and_then(|()| decode(&mut &reply.answer[..]))?;
+    let info = reply.result.and_then(|()| answer_to::<calls::CreateContext>(&reply.answer))?;
     let record = client.record(context.id)?;
     (record.info, record.legacy_stream, record.awaited) = (info, legacy_stream, Id::NONE);
     client.streams.add_legacy(legacy_stream, context);
@@ -58,7 +63,7 @@ pub fn stop(context: &'static Context) -> Outcome {
     client.references.forget(context.id);
     client.forget_streams_of(context);
     // Mostly the process is exiting, and need not wait. A failure, though, must not be heard of after it is cleared.
-    let destroyed = client.submit(context.target(), &Request::DestroyContext, &[], context.check().is_ok());
+    let destroyed = client.submit(context.target(), &calls::DestroyContext.into(), &[], context.check().is_ok());
     context.failure.store(CUDA_SUCCESS, Release);
     context.peers.store(0, Relaxed);
     context.unique_id.store(client.new_number(), Release);

@@ -8,7 +8,7 @@ pub mod settings;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 
-use outboard_protocol::calls::{ContextInfo, Route};
+use outboard_protocol::calls::{ContextId, ContextInfo, Route, TypedId};
 use parking_lot::Mutex;
 
 use crate::client::State;
@@ -105,7 +105,7 @@ impl Context {
     }
 
     pub fn target(&self) -> Target {
-        Target::new(self.session, Route { context: self.id, ..Default::default() })
+        Target::new(self.session, Route { context: ContextId::from_bits(self.id.0), ..Default::default() })
     }
 
     /// Reports a sticky error, or the loss of the link.

@@ -95,7 +95,7 @@ impl Client {
 
     /// Queues a copy through the slot that [`Client::next_slot`] gave.
     fn use_slot(&mut self, bounce: &mut Bounce, lane: Lane, transfer: Transfer) -> Outcome {
-        self.send(lane.target(), &Request::Copy(transfer), &[])?;
+        self.send(lane.target(), &calls::CopyMemory { transfer }.into(), &[])?;
         bounce.slots[0].1 = self.fence(lane.id)?;
         bounce.slots.rotate_left(1);
         Ok(())

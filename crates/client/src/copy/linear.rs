@@ -1,12 +1,12 @@
 //! The calls that copy one run of bytes.
 
-use outboard_protocol::calls::Place::{self, Device, Host};
+use outboard_protocol::calls::MemoryRef::{self, Device, Host};
 use outboard_protocol::calls::{Side, Transfer};
 
 use crate::prelude::*;
 
 /// An address whose kind the call does not say is host memory unless our tables know better.
-fn run(to: Place, from: Place, len_bytes: usize, stream: Option<Id>) -> Outcome {
+fn run(to: MemoryRef, from: MemoryRef, len_bytes: usize, stream: Option<Id>) -> Outcome {
     super::run(Transfer { from: Side::linear(from), to: Side::linear(to), extent: [len_bytes as u64, 1, 1] }, stream)
 }
 

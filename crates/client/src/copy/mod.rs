@@ -8,7 +8,7 @@ pub mod shaped;
 mod through;
 pub mod window;
 
-use outboard_protocol::calls::{Place, Side, Transfer};
+use outboard_protocol::calls::{MemoryRef, Side, Transfer};
 
 use crate::host::Reach;
 use crate::order::Scope;
@@ -22,7 +22,7 @@ const MAX_SET_ASIDE_BYTES: u64 = 4 << 20;
 
 /// Each row of a copy's side in the program's own memory.
 pub fn rows(side: Side, extent: [u64; 3]) -> impl Iterator<Item = Items<u8>> {
-    let base = if let Place::Host(base) = side.place { base } else { 0 };
+    let base = if let MemoryRef::Host(base) = side.base { base } else { 0 };
     let starts =
         (0..extent[2]).flat_map(move |layer| (0..extent[1]).filter_map(move |row| side.offset([0, row, layer])));
     starts.map(move |offset| Items::at(base + offset))
@@ -47,15 +47,15 @@ enum End {
 impl End {
     fn is_host(&self) -> bool {
         let (End::There { side, .. } | End::Here { side, .. }) = self;
-        matches!(side.place, Place::Host(_))
+        matches!(side.base, MemoryRef::Host(_))
     }
 }
 
 impl Client {
     /// A place that is in none of our tables is the program's own memory, or else the driver's.
     fn find_end(&mut self, mut side: Side, extent: [u64; 3], context: &'static Context) -> Outcome<End> {
-        let (Place::Device(address) | Place::Host(address)) = side.place else {
-            let home = if let Place::Array(id) = side.place { self.array(id)?.context } else { context };
+        let (MemoryRef::Device(address) | MemoryRef::Host(address)) = side.base else {
+            let home = if let MemoryRef::Array(id) = side.base { self.array(Id::of(id))?.context } else { context };
             return Ok(End::There { side, home, sure: false });
         };
         let (fits_row, fits_layer) = (
@@ -67,9 +67,9 @@ impl Client {
         if let Some((region, offset)) = self.host.find(address) {
             require(self.host.covers(region, offset, span.end - address))?;
             let reached = region.reach != Reach::None && region.context.session.number == context.session.number;
-            side.place = match region.source {
-                source if source.is_drivers() && reached => Place::Device(address),
-                _ => Place::Host(if reached { region.device_address } else { region.address } + offset),
+            side.base = match region.source {
+                source if source.is_drivers() && reached => MemoryRef::Device(address),
+                _ => MemoryRef::Host(if reached { region.device_address } else { region.address } + offset),
             };
             return Ok(if reached {
                 End::There { side, home: context, sure: true }
@@ -81,24 +81,26 @@ impl Client {
             let owner = process()?.device(allocation.ordinal)?;
             require(self.memory.covers(&span))?;
             self.restore_graph_allocation(address)?;
-            side.place = Place::Device(address);
+            side.base = MemoryRef::Device(address);
             let home =
                 if owner.session.number == context.session.number { context } else { self.context_on(owner.ordinal)? };
             return Ok(End::There { side, home, sure: true });
         }
-        if matches!(side.place, Place::Host(_)) && is_readable(span.start) && !process()?.is_reserved(address) {
+        if matches!(side.base, MemoryRef::Host(_)) && is_readable(span.start) && !process()?.is_reserved(address) {
             return Ok(End::Here { side, pinned: false });
         }
         require(self.locate_in_driver(context, address)?.is_some_and(|range| span.end <= range.end))?;
-        side.place = Place::Device(address);
+        side.base = MemoryRef::Device(address);
         Ok(End::There { side, home: context, sure: true })
     }
 
     /// The devices, other than a context's own, whose memory a copy uses, by [`crate::device::Device::bit`].
     fn peers_in(&self, transfer: &Transfer, context: &Context) -> u64 {
-        let owner = |side: Side| match side.place {
-            Place::Device(address) | Place::Host(address) => self.memory.find(address).map(|found| found.ordinal),
-            Place::Array(_) => None,
+        let owner = |side: Side| match side.base {
+            MemoryRef::Device(address) | MemoryRef::Host(address) => {
+                self.memory.find(address).map(|found| found.ordinal)
+            }
+            MemoryRef::Array(_) => None,
         };
         let others = [transfer.from, transfer.to].into_iter().filter_map(owner).filter(|it| *it != context.ordinal);
         others.filter_map(|ordinal| crate::device::device(ordinal).ok()).fold(0, |bits, device| bits | device.bit())
@@ -169,7 +171,7 @@ impl Client {
                 }
                 self.submit(
                     lane.target(),
-                    &Request::Copy(Transfer { from: source, to: target, extent }),
+                    &calls::CopyMemory { transfer: Transfer { from: source, to: target, extent } }.into(),
                     &[],
                     sure && too,
                 )?;
@@ -187,10 +189,10 @@ impl Client {
 
     /// A side in host memory that CUDA knows, by its host address. Any other as it is.
     fn as_host(&self, side: Side) -> Side {
-        let (Place::Device(address) | Place::Host(address)) = side.place else { return side };
+        let (MemoryRef::Device(address) | MemoryRef::Host(address)) = side.base else { return side };
         self.host
             .find(address)
-            .map_or(side, |(region, offset)| Side { place: Place::Host(region.address + offset), ..side })
+            .map_or(side, |(region, offset)| Side { base: MemoryRef::Host(region.address + offset), ..side })
     }
 
     /// A copy that involves another server than its stream's goes through this process, and is waited for.

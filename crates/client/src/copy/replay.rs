@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use outboard_protocol::calls::{Place, Side, Transfer};
+use outboard_protocol::calls::{MemoryRef, Side, Transfer};
 
 use super::End;
 use crate::callback::Callback;
@@ -30,7 +30,7 @@ impl Client {
             return Ok(Replayed { before: Some(Callback::Copy(here)), transfer: None, after: None, buffer: None });
         }
         for side in [transfer.from, transfer.to] {
-            if let Place::Device(address) | Place::Host(address) = side.place {
+            if let MemoryRef::Device(address) | MemoryRef::Host(address) = side.base {
                 self.reach_address(context.session, address)?;
             }
             ends.push(match self.find_end(side, extent, context)? {
@@ -68,7 +68,7 @@ impl Client {
         let Replayed { before, transfer, after, buffer } = self.replayed(lane.context, transfer)?;
         self.capture(lane)?.holdings.add_buffers(Id::NONE, buffer);
         before.map_or(Ok(()), |callback| self.queue_callback(lane, callback))?;
-        transfer.map_or(Ok(()), |transfer| self.send(lane.target(), &Request::Copy(transfer), &[]))?;
+        transfer.map_or(Ok(()), |transfer| self.send(lane.target(), &calls::CopyMemory { transfer }.into(), &[]))?;
         after.map_or(Ok(()), |callback| self.queue_callback(lane, callback))
     }
 }

@@ -1,19 +1,17 @@
 //! The calls that copy rows and layers, and those for arrays.
 
-use std::mem::offset_of;
-
-use outboard_protocol::calls::{Place, Side, Transfer, copies};
+use outboard_protocol::calls::{DriverMemory, MemoryRef, Side, Transfer};
 
 use super::linear::{check_batch_stream, honour_order};
 use super::run;
 use crate::prelude::*;
 
 pub fn transfer(copy: &CUDA_MEMCPY3D) -> Outcome<Transfer> {
-    copies::from_driver(copy, |kind, host, device, array| match kind {
-        CU_MEMORYTYPE_HOST => Ok(Place::Host(host)),
-        CU_MEMORYTYPE_DEVICE => Ok(Place::Device(device)),
-        CU_MEMORYTYPE_ARRAY => Ok(Place::Array(Id(array as u64))),
-        CU_MEMORYTYPE_UNIFIED => Ok(Place::Host(device)),
+    Transfer::from_driver(copy, |DriverMemory { memory_type, host, device, array }| match memory_type {
+        CU_MEMORYTYPE_HOST => Ok(MemoryRef::Host(host)),
+        CU_MEMORYTYPE_DEVICE => Ok(MemoryRef::Device(device)),
+        CU_MEMORYTYPE_ARRAY => Ok(MemoryRef::Array(Id(array as u64).typed()?)),
+        CU_MEMORYTYPE_UNIFIED => Ok(MemoryRef::Host(device)),
         _ => Err(CUDA_ERROR_INVALID_VALUE),
     })
 }
@@ -72,7 +70,15 @@ pub fn peer_async(copy: &CUDA_MEMCPY3D_PEER, stream: Id) -> Outcome {
 
 /// An operand as words: a pointer, its row length and its layer height, or an array and an offset in it.
 fn operand(operand: &CUmemcpy3DOperand) -> (bool, [u64; 4]) {
-    (operand.type_ == CU_MEMCPY_OPERAND_TYPE_ARRAY, operand.field(offset_of!(CUmemcpy3DOperand, op)))
+    if operand.type_ == CU_MEMCPY_OPERAND_TYPE_ARRAY {
+        // SAFETY: the program vouches for the member that the type names.
+        let array = unsafe { &operand.op.array };
+        (true, [array.array as u64, array.offset.x as u64, array.offset.y as u64, array.offset.z as u64])
+    } else {
+        // SAFETY: as above.
+        let pointer = unsafe { &operand.op.ptr };
+        (false, [pointer.ptr, pointer.rowLength as u64, pointer.layerHeight as u64, 0])
+    }
 }
 
 pub fn with_attributes(copy: &CUDA_MEMCPY3D_BATCH_OP, flags: u64, stream: Id) -> Outcome {
@@ -83,17 +89,18 @@ pub fn with_attributes(copy: &CUDA_MEMCPY3D_BATCH_OP, flags: u64, stream: Id) ->
     let item_bytes = array.map_or(Ok(1), |(_, words)| lock()?.array(Id(words[0]))?.exact_item_bytes())?;
     let [width, height, depth] = [copy.extent.width, copy.extent.height, copy.extent.depth].map(|length| length as u64);
     let side = |(is_array, [base, first, second, third]): (bool, [u64; 4])| match is_array {
-        true => {
-            Side { origin: [first.saturating_mul(item_bytes), second, third], ..Side::linear(Place::Array(Id(base))) }
-        }
-        false => Side {
+        true => Id(base).typed().map(|array| Side {
+            origin: [first.saturating_mul(item_bytes), second, third],
+            ..Side::linear(MemoryRef::Array(array))
+        }),
+        false => Ok(Side {
             pitch_bytes: if first == 0 { width } else { first }.saturating_mul(item_bytes),
             layer_rows: if second == 0 { height } else { second },
-            ..Side::linear(Place::Host(base))
-        },
+            ..Side::linear(MemoryRef::Host(base))
+        }),
     };
     run(
-        Transfer { from: side(from), to: side(to), extent: [width.saturating_mul(item_bytes), height, depth] },
+        Transfer { from: side(from)?, to: side(to)?, extent: [width.saturating_mul(item_bytes), height, depth] },
         Some(stream),
     )?;
     honour_order(copy.srcAccessOrder, from.1[0], stream)
@@ -116,9 +123,9 @@ pub fn batch_v1(
 }
 
 /// Copies within the first row of an array. Each end is a place and an offset in it.
-fn line(to: (Place, usize), from: (Place, usize), len_bytes: usize, stream: Option<Id>) -> Outcome {
-    let side = |(place, offset): (Place, usize)| Side {
-        place,
+fn line(to: (MemoryRef, usize), from: (MemoryRef, usize), len_bytes: usize, stream: Option<Id>) -> Outcome {
+    let side = |(place, offset): (MemoryRef, usize)| Side {
+        base: place,
         origin: [offset as u64, 0, 0],
         pitch_bytes: len_bytes as u64,
         layer_rows: 1,
@@ -127,29 +134,29 @@ fn line(to: (Place, usize), from: (Place, usize), len_bytes: usize, stream: Opti
 }
 
 pub fn host_to_array(to: Id, offset: usize, from: u64, len_bytes: usize) -> Outcome {
-    line((Place::Array(to), offset), (Place::Host(from), 0), len_bytes, None)
+    line((MemoryRef::Array(to.typed()?), offset), (MemoryRef::Host(from), 0), len_bytes, None)
 }
 
 pub fn host_to_array_async(to: Id, offset: usize, from: u64, len_bytes: usize, stream: Id) -> Outcome {
-    line((Place::Array(to), offset), (Place::Host(from), 0), len_bytes, Some(stream))
+    line((MemoryRef::Array(to.typed()?), offset), (MemoryRef::Host(from), 0), len_bytes, Some(stream))
 }
 
 pub fn array_to_host(to: u64, from: Id, offset: usize, len_bytes: usize) -> Outcome {
-    line((Place::Host(to), 0), (Place::Array(from), offset), len_bytes, None)
+    line((MemoryRef::Host(to), 0), (MemoryRef::Array(from.typed()?), offset), len_bytes, None)
 }
 
 pub fn array_to_host_async(to: u64, from: Id, offset: usize, len_bytes: usize, stream: Id) -> Outcome {
-    line((Place::Host(to), 0), (Place::Array(from), offset), len_bytes, Some(stream))
+    line((MemoryRef::Host(to), 0), (MemoryRef::Array(from.typed()?), offset), len_bytes, Some(stream))
 }
 
 pub fn device_to_array(to: Id, offset: usize, from: u64, len_bytes: usize) -> Outcome {
-    line((Place::Array(to), offset), (Place::Device(from), 0), len_bytes, None)
+    line((MemoryRef::Array(to.typed()?), offset), (MemoryRef::Device(from), 0), len_bytes, None)
 }
 
 pub fn array_to_device(to: u64, from: Id, offset: usize, len_bytes: usize) -> Outcome {
-    line((Place::Device(to), 0), (Place::Array(from), offset), len_bytes, None)
+    line((MemoryRef::Device(to), 0), (MemoryRef::Array(from.typed()?), offset), len_bytes, None)
 }
 
 pub fn array_to_array(to: Id, to_offset: usize, from: Id, from_offset: usize, len_bytes: usize) -> Outcome {
-    line((Place::Array(to), to_offset), (Place::Array(from), from_offset), len_bytes, None)
+    line((MemoryRef::Array(to.typed()?), to_offset), (MemoryRef::Array(from.typed()?), from_offset), len_bytes, None)
 }

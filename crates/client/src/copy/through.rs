@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use outboard_protocol::calls::frame::PIECE_BYTES;
-use outboard_protocol::calls::{Side, Transfer};
+use outboard_protocol::calls::{Side, Transfer, UploadTiming};
 
 use super::rows;
 use crate::order::Scope;
@@ -56,10 +56,10 @@ fn span(side: &Side, extent: [u64; 3]) -> Outcome<Range<u64>> {
 fn feed(lane: Lane, transfer: Transfer, sent: usize) -> Outcome {
     let mut buffer = Vec::new();
     for part in parts(transfer).skip(sent) {
-        let request = Request::Upload { to: part.to, extent: part.extent, held: true };
-        lock()?.send(lane.target(), &request, source(&part, &mut buffer))?;
+        let request = calls::Upload { to: part.to, extent: part.extent, timing: UploadTiming::AtHold };
+        lock()?.send(lane.target(), &request.into(), source(&part, &mut buffer))?;
     }
-    lock()?.send(lane.target(), &Request::Release, &[])
+    lock()?.send(lane.target(), &calls::Release.into(), &[])
 }
 
 impl Client {
@@ -94,11 +94,11 @@ impl Client {
     /// Holds the stream, and sends all but the first `sent` parts when it gets there.
     fn upload_on_arrival(&mut self, lane: Lane, transfer: Transfer, sure: bool, sent: usize) -> Outcome {
         for part in parts(transfer).skip(sent).filter(|_| !sure) {
-            let request = Request::Upload { to: part.to, extent: part.extent, held: false };
-            self.exchange(lane.target().dry_run(), &request, &[])?.result?;
+            let request = calls::Upload { to: part.to, extent: part.extent, timing: UploadTiming::InOrder };
+            self.exchange(lane.target().dry_run(), &request.into(), &[])?.result?;
         }
         let job = move || FEEDER.post(move || _ = feed(lane, transfer, sent));
-        self.post(lane.target(), &Request::Hold, &[], Fence::Then(Box::new(job)))?;
+        self.post(lane.target(), &calls::Hold.into(), &[], Fence::Then(Box::new(job)))?;
         self.note_hold(lane, 0..0)
     }
 
@@ -119,9 +119,9 @@ impl Client {
                 Err(CUDA_ERROR_NOT_READY) => return self.upload_on_arrival(lane, transfer, sure, index),
                 room => room?,
             }
-            let request = Request::Upload { to: part.to, extent: part.extent, held: false };
+            let request = calls::Upload { to: part.to, extent: part.extent, timing: UploadTiming::InOrder };
             let bytes = source(&part, &mut buffer);
-            self.submit(target, &request, bytes, sure)?;
+            self.submit(target, &request.into(), bytes, sure)?;
             self.count_upload(lane, bytes.len())?;
         }
         Ok(())
@@ -134,14 +134,14 @@ impl Client {
         }
         let judged = !sure && !self.may_be_held(lane.target());
         for part in parts(transfer).filter(|_| !sure && !judged) {
-            let request = Request::Download { from: part.from, extent: part.extent };
-            self.exchange(lane.target().dry_run(), &request, &[])?.result?;
+            let request = calls::Download { from: part.from, extent: part.extent };
+            self.exchange(lane.target().dry_run(), &request.into(), &[])?.result?;
         }
         let target = if judged { lane.target().replying() } else { lane.target() };
         let mut tickets = Vec::new();
         for part in parts(transfer) {
-            let request = Request::Download { from: part.from, extent: part.extent };
-            tickets.push(self.post(target, &request, &[], Fence::Download(part.to, part.extent))?);
+            let request = calls::Download { from: part.from, extent: part.extent };
+            tickets.push(self.post(target, &request.into(), &[], Fence::Download(part.to, part.extent))?);
         }
         let verdicts = tickets.iter().filter(|_| judged);
         let verdict = self.unlocked(|| verdicts.map(|ticket| ticket.reply()?.result).fold(Ok(()), Result::and));

@@ -3,11 +3,11 @@
 
 use std::cell::Cell;
 
-use outboard_protocol::calls::Edges;
+use outboard_protocol::calls::{CapturePoint, NodeId};
 
 use super::memory::Holdings;
 use super::read_edges;
-use crate::client::decode;
+use crate::client::answer_to;
 use crate::prelude::*;
 use crate::session::Fence;
 use crate::stream::Lane;
@@ -28,7 +28,7 @@ pub struct Capture {
     given_graph: bool,
     pub holdings: Holdings,
     /// What the last query of each stream gave the program.
-    edges: Map<Id, (Vec<Id>, Vec<CUgraphEdgeData>)>,
+    edges: Map<Id, (Vec<NodeId>, Vec<CUgraphEdgeData>)>,
 }
 
 thread_local! {
@@ -91,7 +91,8 @@ impl Client {
     fn add_to_capture(&mut self, lane: Lane, number: u64) -> Outcome<Lane> {
         let recorder = self.new_id(Kind::Stream, lane.context.session);
         let stream = self.streams.get(lane.id)?;
-        let request = Request::CreateStream { id: recorder, flags: CU_STREAM_NON_BLOCKING, priority: stream.priority };
+        let request =
+            calls::CreateStream { id: recorder.typed()?, flags: CU_STREAM_NON_BLOCKING, priority: stream.priority };
         let attributes = stream.attributes.clone();
         stream.capture = Some(number);
         stream.recorder = recorder;
@@ -100,7 +101,7 @@ impl Client {
         capture.streams.push(lane.id);
         capture.recorders.push(recorder);
         capture.blocking |= lane.is_blocking;
-        self.send(lane.context.target(), &request, &[])?;
+        self.send(lane.context.target(), &request.into(), &[])?;
         for (which, value) in attributes {
             remote::cuStreamSetAttribute((), which, &value).queue(self, joined.target())?;
         }
@@ -112,8 +113,8 @@ impl Client {
         capture.streams.iter().for_each(|id| _ = self.streams.get(*id).map(|stream| stream.capture = None));
         capture.recorders.iter().try_for_each(|&recorder| {
             let mut target = capture.context.target();
-            target.route.stream = recorder;
-            self.send(target, &Request::DestroyStream, &[])
+            target.route.stream = Some(recorder.typed()?);
+            self.send(target, &calls::DestroyStream.into(), &[])
         })
     }
 
@@ -140,10 +141,10 @@ impl Client {
     fn finish_capture(&mut self, origin: Lane) -> Outcome<Id> {
         let capture =
             origin.capture.and_then(|number| self.graphs.captures.remove(&number)).ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
-        let ended = self.post(origin.target().replying(), &Request::EndCapture, &[], Fence::Plain)?;
+        let ended = self.post(origin.target().replying(), &calls::EndCapture.into(), &[], Fence::Plain)?;
         self.dissolve(&capture)?;
         let reply = self.unlocked(|| ended.reply())?;
-        let graph = decode::<Id>(&mut &reply.answer[..]).unwrap_or_default();
+        let graph = answer_to::<calls::EndCapture>(&reply.answer).map_or(Id::NONE, |captured| Id::of(captured.graph));
         let result = if capture.invalidated { Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) } else { reply.result };
         if result.is_ok() || (capture.given_graph && graph != Id::NONE) {
             self.graphs.memory.add_to(graph, capture.holdings);
@@ -177,7 +178,7 @@ pub fn exchange_mode(mode: &mut CUstreamCaptureMode) -> Outcome {
     require(*mode <= CU_STREAM_CAPTURE_MODE_RELAXED).map(|()| *mode = MODE.replace(*mode))
 }
 
-fn start(stream: Id, mode: CUstreamCaptureMode, into: Option<(Id, Edges)>) -> Outcome {
+fn start(stream: Id, mode: CUstreamCaptureMode, into: Option<CapturePoint>) -> Outcome {
     let mut client = lock()?;
     let lane = client.lane(stream)?;
     require(mode <= CU_STREAM_CAPTURE_MODE_RELAXED).and(lane.context.check())?;
@@ -202,7 +203,7 @@ fn start(stream: Id, mode: CUstreamCaptureMode, into: Option<(Id, Edges)>) -> Ou
     };
     client.graphs.captures.insert(number, capture);
     let lane = client.add_to_capture(lane, number)?;
-    let begun = client.submit(lane.target(), &Request::BeginCapture { into }, &[], !given_graph);
+    let begun = client.submit(lane.target(), &calls::BeginCapture { into }.into(), &[], !given_graph);
     if begun.is_err()
         && let Some(capture) = client.graphs.captures.remove(&number)
     {
@@ -227,7 +228,7 @@ pub fn begin_into(
     count: usize,
     mode: u32,
 ) -> Outcome {
-    start(stream, mode, Some((graph, read_edges(after, data, count)?)))
+    start(stream, mode, Some(CapturePoint { graph: graph.typed()?, dependencies: read_edges(after, data, count)? }))
 }
 
 pub fn end(stream: Id, out: Option<&mut Id>) -> Outcome {
@@ -294,19 +295,19 @@ pub fn info(
     if graph.is_none() && after.is_none() && count.is_none() {
         return Ok(());
     }
-    let (id, edges): (Id, Edges) = client.ask(lane.target(), &Request::CaptureInfo)?;
+    let CapturePoint { graph: id, dependencies: edges } = client.ask(lane.target(), calls::GetCapturePoint)?;
     if after.is_some() && data.is_none() && !edges.data.is_empty() {
         return Err(CUDA_ERROR_LOSSY_QUERY);
     }
     let all_data =
-        (0..edges.nodes.len()).map(|index| edges.data.get(index).map_or(Plain::zeroed(), |data| data.0)).collect();
+        (0..edges.nodes.len()).map(|index| edges.data.get(index).map_or(Default::default(), |data| data.0)).collect();
     let kept = client.capture(lane)?.edges.entry(lane.id).or_default();
     // A program may still hold the addresses from its last query, if nothing has changed since.
     if kept.0 != edges.nodes || !edges.data.is_empty() {
         *kept = (edges.nodes, all_data);
     }
     let address = |start: u64| if kept.0.is_empty() { 0 } else { start };
-    graph.into_iter().for_each(|out| *out = id);
+    graph.into_iter().for_each(|out| *out = Id::of(id));
     after.into_iter().for_each(|out| *out = address(kept.0.as_ptr() as u64));
     data.into_iter().for_each(|out| *out = address(kept.1.as_ptr() as u64));
     count.into_iter().for_each(|out| *out = kept.0.len());
@@ -324,5 +325,5 @@ pub fn update(stream: Id, after: Items<Id>, data: Items<CUgraphEdgeData>, count:
     if flags & CU_STREAM_SET_CAPTURE_DEPENDENCIES != 0 {
         holdings.forget_order_in(lane.id);
     }
-    client.ask(lane.target(), &Request::UpdateCapture { edges, flags })
+    client.ask(lane.target(), calls::UpdateCapture { dependencies: edges, flags })
 }

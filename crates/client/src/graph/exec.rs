@@ -1,7 +1,9 @@
 //! Instances of graphs: making, updating and launching them.
 
+use outboard_protocol::calls::{InstantiateReport, UpdateReport};
+
 use super::{from_device, target};
-use crate::client::decode;
+use crate::client::answer_to;
 use crate::order::{ANYWHERE, Scope};
 use crate::prelude::*;
 
@@ -10,9 +12,13 @@ fn make(graph: Id, flags: u64) -> Outcome<(Outcome<Id>, Id, CUgraphInstantiateRe
     let (target, mut client) = (target(graph, Kind::Graph)?, lock()?);
     client.restore_graph_memory(graph)?;
     let id = client.new_id(Kind::GraphExec, target.session);
-    let reply = client.exchange(target, &Request::Instantiate { id, graph, flags }, &[])?;
-    let (at_fault, reason, has_host_nodes) =
-        decode(&mut &reply.answer[..]).unwrap_or((Id::NONE, CUDA_GRAPH_INSTANTIATE_ERROR, false));
+    let reply =
+        client.exchange(target, &calls::Instantiate { id: id.typed()?, graph: graph.typed()?, flags }.into(), &[])?;
+    let unanswered =
+        InstantiateReport { result: CUDA_GRAPH_INSTANTIATE_ERROR, node_at_fault: None, has_host_nodes: false };
+    let InstantiateReport { result: reason, node_at_fault, has_host_nodes } =
+        answer_to::<calls::Instantiate>(&reply.answer).unwrap_or(unanswered);
+    let at_fault = Id::of_optional(node_at_fault);
     let made = reply.result.and_then(|()| client.share_graph_memory(id, graph, Some(flags)));
     client.graphs.instances.extend(made.ok().map(|()| (id, has_host_nodes)));
     if made.is_ok() && flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0 {
@@ -48,9 +54,16 @@ pub fn instantiate_with_params(out: &mut Id, graph: Id, params: &mut CUDA_GRAPH_
 pub fn update(exec: Id, graph: Id, info: &mut CUgraphExecUpdateResultInfo) -> Outcome {
     let mut client = lock()?;
     client.restore_graph_memory(graph)?;
-    let reply = client.exchange(target(exec, Kind::GraphExec)?, &Request::UpdateExec { exec, graph }, &[])?;
-    let (result, node, from_node) =
-        decode(&mut &reply.answer[..]).unwrap_or((CU_GRAPH_EXEC_UPDATE_ERROR, Id::NONE, Id::NONE));
+    let reply = client.exchange(
+        target(exec, Kind::GraphExec)?,
+        &calls::UpdateExec { exec: exec.typed()?, graph: graph.typed()? }.into(),
+        &[],
+    )?;
+    let unanswered =
+        UpdateReport { result: CU_GRAPH_EXEC_UPDATE_ERROR, node_at_fault: None, dependency_at_fault: None };
+    let UpdateReport { result, node_at_fault, dependency_at_fault } =
+        answer_to::<calls::UpdateExec>(&reply.answer).unwrap_or(unanswered);
+    let (node, from_node) = (Id::of_optional(node_at_fault), Id::of_optional(dependency_at_fault));
     *info = CUgraphExecUpdateResultInfo { result, errorNode: node.0 as _, errorFromNode: from_node.0 as _ };
     reply.result.and_then(|()| client.share_graph_memory(exec, graph, None))
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 
-use outboard_protocol::calls::Edges;
 use parking_lot::Mutex;
 
+use crate::flatten;
 use crate::prelude::*;
 
 const UPDATABLE: CUlaunchAttributeID = CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE;
@@ -23,7 +23,7 @@ pub fn id_of(handle: u64) -> Id {
 
 /// The handle for the program, of an instance that kernels can launch.
 pub(super) fn handle_of(client: &mut Client, target: Target, exec: Id) -> Outcome<Id> {
-    let handle = client.ask(target, &Request::DeviceHandle { exec })?;
+    let handle = client.ask(target, calls::GetDeviceHandle { exec: exec.typed()? })?.handle;
     if *INSTANCES.lock().entry(handle).or_insert(exec) != exec {
         return refuse("a graph for launch from the device with the same handle as another server's");
     }
@@ -37,17 +37,17 @@ pub(super) fn forget(exec: Id) {
 
 /// Writes a node's handle for kernels into the program's `value`, if that asks for one.
 fn hand_out(node: impl FnOnce() -> Outcome<Id>, value: Items<CUlaunchAttributeValue>) -> Outcome {
-    let (mut wanted, mut found) = (value.get(0)?, CUlaunchAttributeValue::zeroed());
-    if wanted.field::<u32>(0) == 0 {
+    let mut found = flat::CUlaunchAttributeValue::default();
+    if flatten::attribute_value(UPDATABLE, value)?.deviceUpdatableKernelNode().deviceUpdatable == 0 {
         return Ok(());
     }
     remote::cuGraphKernelNodeGetAttribute(node()?, UPDATABLE, &mut found).relay()?;
-    wanted.set_field(8, found.field::<u64>(8));
-    value.set(0, wanted)
+    let offset = offset_of!(CUlaunchAttributeValue, deviceUpdatableKernelNode.devNode);
+    Items::at(value.address() + offset as u64).set(0, found.deviceUpdatableKernelNode().devNode)
 }
 
 pub fn set_attribute(node: Id, which: CUlaunchAttributeID, value: Items<CUlaunchAttributeValue>) -> Outcome {
-    remote::cuGraphKernelNodeSetAttribute(node, which, &value.get(0)?).relay()?;
+    remote::cuGraphKernelNodeSetAttribute(node, which, &flatten::attribute_value(which, value)?).relay()?;
     if which == UPDATABLE { hand_out(|| Ok(node), value) } else { Ok(()) }
 }
 
@@ -55,17 +55,15 @@ pub fn set_attribute(node: Id, which: CUlaunchAttributeID, value: Items<CUlaunch
 fn last_node(stream: Id) -> Outcome<Id> {
     let mut client = lock()?;
     let lane = client.lane(stream)?;
-    let (_, edges): (Id, Edges) = client.ask(lane.target(), &Request::CaptureInfo)?;
-    edges.nodes.last().copied().ok_or(CUDA_ERROR_INVALID_VALUE)
+    let edges = client.ask(lane.target(), calls::GetCapturePoint)?.dependencies;
+    edges.nodes.last().copied().map(Id::of).ok_or(CUDA_ERROR_INVALID_VALUE)
 }
 
 /// For a launch that has succeeded.
 pub fn after_launch(config: &CUlaunchConfig) -> Outcome {
-    let attributes = Items::<CUlaunchAttribute>::inner(config.attrs);
     for index in 0..config.numAttrs as usize {
-        if attributes.get(index)?.id == UPDATABLE {
-            let offset = index * size_of::<CUlaunchAttribute>() + offset_of!(CUlaunchAttribute, value);
-            hand_out(|| last_node(Id(config.hStream as u64)), Items::at(attributes.address() + offset as u64))?;
+        if let (UPDATABLE, value) = flatten::attribute_at(config, index)? {
+            hand_out(|| last_node(Id(config.hStream as u64)), value)?;
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ pub mod params;
 pub mod queries;
 pub mod structure;
 
-use outboard_protocol::calls::{Edges, NodeParams, Transfer};
+use outboard_protocol::calls::{Edges, NodeId, NodeParams, Transfer};
 
 use crate::prelude::*;
 
@@ -53,7 +53,11 @@ pub struct Graphs {
 
 fn read_edges(nodes: Items<Id>, data: Items<CUgraphEdgeData>, count: usize) -> Outcome<Edges> {
     let data = if data.is_null() { Vec::new() } else { data.read(count)?.into_iter().map(Raw).collect() };
-    Ok(Edges { nodes: nodes.read(count)?, data })
+    Ok(Edges { nodes: read_nodes(nodes, count)?, data })
+}
+
+fn read_nodes(nodes: Items<Id>, count: usize) -> Outcome<Vec<NodeId>> {
+    (0..count).map(|index| nodes.get(index)?.typed()).collect()
 }
 
 /// Where calls on a graph, a node or an instance go. Calls that write the same one keep their order.

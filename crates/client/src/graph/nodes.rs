@@ -1,6 +1,6 @@
 //! Adding nodes to graphs, and changing them in graphs and in instances.
 
-use outboard_protocol::calls::{Edges, NodeParams};
+use outboard_protocol::calls::{AddedNode, Edges, NodeParams};
 
 use super::params::{Described, Describes};
 use super::{StandIn, memory, read_edges, target};
@@ -31,9 +31,12 @@ impl Client {
             self.graphs.nodes.entry(node).or_default().stand_in = Some(stand_in);
         }
         if !described.buffers.is_empty() || self.graphs.memory.has_buffers_for(node) {
-            let holder = exec
-                .some()
-                .map_or_else(|| self.ask(target(node, Kind::Node)?, &Request::OutermostGraph { node }), Ok)?;
+            let holder = match exec.some() {
+                Some(exec) => exec,
+                None => Id::of(
+                    self.ask(target(node, Kind::Node)?, calls::FindOutermostOwner { node: node.typed()? })?.owner,
+                ),
+            };
             self.set_node_buffers(holder, node, described.buffers);
         }
         Ok(node)
@@ -43,22 +46,23 @@ impl Client {
 /// An event's earlier calls must have been made before a graph can use it.
 fn after_event(target: Target, params: &NodeParams) -> Target {
     match *params {
-        NodeParams::RecordEvent { event } | NodeParams::WaitEvent { event } => target.reading(event),
-        NodeParams::Kernel { ref launch, .. } => target.reading(launch.function),
+        NodeParams::RecordEvent { event } | NodeParams::WaitEvent { event } => target.reading(Id::of(event)),
+        NodeParams::Kernel { ref launch, .. } => target.reading(Id::of(launch.function)),
         _ => target,
     }
 }
 
 pub(super) fn send_add(client: &mut Client, graph: Id, edges: Edges, params: NodeParams) -> Outcome<Id> {
     let target = after_event(target(graph, Kind::Graph)?, &params);
-    let (node, bodies): (Id, Vec<Id>) =
-        client.ask(target, &Request::AddNode { graph, edges, params: Box::new(params.clone()) })?;
+    let AddedNode { node, bodies } = client
+        .ask(target, calls::AddNode { graph: graph.typed()?, dependencies: edges, params: Box::new(params.clone()) })?;
+    let node = Id::of(node);
     match params {
         NodeParams::Conditional { .. } => {
             let kept = client.graphs.nodes.entry(node).or_default();
-            (kept.words, kept.conditional) = (bodies.iter().map(|body| body.0).collect(), Some(params));
+            (kept.words, kept.conditional) = (bodies.iter().map(|body| Id::of(*body).0).collect(), Some(params));
         }
-        NodeParams::MovedChild { graph: child } => client.graphs.memory.hand_over(child, graph),
+        NodeParams::MovedChild { graph: child } => client.graphs.memory.hand_over(Id::of(child), graph),
         _ => {}
     }
     Ok(node)
@@ -79,7 +83,13 @@ fn change(exec: Id, node: Id, params: impl Describes, context: Id) -> Outcome {
     let send = |client: &mut Client, params: NodeParams| {
         let target = exec.some().map_or(target(node, Kind::Node), |exec| target(exec, Kind::GraphExec))?;
         let target = after_event(target, &params);
-        client.submit(target, &Request::SetNodeParams { exec, node, params: Box::new(params) }, &[], false)?;
+        client.submit(
+            target,
+            &calls::SetNodeParams { exec: exec.typed_optional()?, node: node.typed()?, params: Box::new(params) }
+                .into(),
+            &[],
+            false,
+        )?;
         Ok(node)
     };
     client.use_described(exec, described, send).map(drop)

@@ -273,18 +273,22 @@ impl Client {
         self.graphs.memory.pages.pages.entry(address).and_modify(|page| page.block = Some(id));
         let users = owner.session.devices().filter(|user| user.ordinal == owner.ordinal || user.reaches(owner));
         let access = users.map(|user| {
-            let location = CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, user.index as i32);
-            Raw(CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE })
+            let location = flat::CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, user.index as i32);
+            Raw(flat::CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE })
         });
-        self.send(owner.session.target(), &Request::Map { id, address, len_bytes }, &[])?;
-        self.send(owner.session.target(), &Request::SetAccess { address, len_bytes, access: access.collect() }, &[])
+        self.send(owner.session.target(), &calls::MapMemory { id: id.typed()?, address, len_bytes }.into(), &[])?;
+        self.send(
+            owner.session.target(),
+            &calls::SetAccess { address, len_bytes, access: access.collect() }.into(),
+            &[],
+        )
     }
 
     fn create_block(&mut self, class: Class) -> Outcome<Id> {
         let (owner, len_bytes) = (device(class.0)?, class.1);
         let id = self.new_id(Kind::Memory, owner.session);
         let properties = MemoryProperties::on_device(owner.index, CU_MEM_HANDLE_TYPE_NONE);
-        self.send(owner.session.target(), &Request::CreateMemory { id, len_bytes, properties }, &[])?;
+        self.send(owner.session.target(), &calls::CreateMemory { id: id.typed()?, len_bytes, properties }.into(), &[])?;
         let pages = &mut self.graphs.memory.pages;
         pages.blocks.insert(id, Block { class, pages: 1, private: false, last_launch: None });
         let gauge = pages.gauge(owner.ordinal);
@@ -300,13 +304,13 @@ impl Client {
         block.pages -= 1;
         let ((ordinal, len_bytes), is_last) = (block.class, block.pages == 0);
         let target = device(ordinal)?.session.target();
-        self.send(target, &Request::Unmap { address, len_bytes }, &[])?;
+        self.send(target, &calls::UnmapMemory { address, len_bytes }.into(), &[])?;
         if !is_last {
             return Ok(());
         }
         self.graphs.memory.pages.blocks.remove(&id);
         self.graphs.memory.pages.gauge(ordinal).now -= len_bytes;
-        self.send(target, &Request::ReleaseMemory { id }, &[])?;
+        self.send(target, &calls::ReleaseMemory { id: id.typed()? }.into(), &[])?;
         self.refund(ordinal, len_bytes)
     }
 

@@ -1,6 +1,6 @@
 //! Reads the program's many descriptions of a node into the one that the protocol has.
 
-use outboard_protocol::calls::{Edges, Launch, NodeParams};
+use outboard_protocol::calls::{Edges, LaunchConfig, NodeParams};
 
 use super::buffers::Buffer;
 use super::{StandIn, nodes};
@@ -38,19 +38,20 @@ macro_rules! kernels {
             fn describe(self, client: &mut Client, _: Id) -> Outcome<Described> {
                 let handles: fn(&$ty) -> (CUkernel, CUcontext) = $handles;
                 let (kernel, context) = handles(self);
-                let mut launch = Launch {
-                    function: Id(self.func as u64).some().unwrap_or(Id(kernel as u64)),
+                let function = Id(self.func as u64).some().unwrap_or(Id(kernel as u64));
+                let config = LaunchConfig {
                     grid: [self.gridDimX, self.gridDimY, self.gridDimZ],
                     block: [self.blockDimX, self.blockDimY, self.blockDimZ],
                     shared_bytes: self.sharedMemBytes,
-                    ..Default::default()
+                    attributes: Vec::new(),
                 };
-                let context = match client.code.function(launch.function) {
+                let context = match client.code.function(function) {
                     Ok(function) => function.context,
                     Err(_) => client.context(if self.func.is_null() { Id(context as u64) } else { Id::NONE })?,
                 };
                 let mut params = Vec::new();
-                client.prepare_launch(&mut launch, context, Params(self.kernelParams, self.extra), &mut params)?;
+                let given = Params(self.kernelParams, self.extra);
+                let launch = client.prepare_launch(function, config, context, given, &mut params)?;
                 Ok(NodeParams::Kernel { launch, params }.into())
             }
         }
@@ -68,7 +69,8 @@ impl Describes for &CUDA_MEMCPY3D {
         let (wanted, context) = (shaped::transfer(self)?, client.context(context)?);
         let Replayed { before, transfer, after, buffer } = client.replayed(context, wanted)?;
         let buffers = Vec::from_iter(buffer);
-        let copy = transfer.map(|copy| NodeParams::Copy { copy, context: context.id });
+        let context_id = Some(context.id.typed()?);
+        let copy = transfer.map(|copy| NodeParams::Copy { copy, context: context_id });
         let [before, after] = [before, after].map(|callback| callback.map(|callback| host_node(client, callback)));
         let mut steps = Vec::from_iter([before, copy, after].into_iter().flatten());
         let stand_in = Some(StandIn::Copy(wanted));
@@ -78,9 +80,9 @@ impl Describes for &CUDA_MEMCPY3D {
         let (mut graph, mut edges) = (Id::NONE, Edges::default());
         remote::cuGraphCreate(&mut graph, 0).wait(client, context.target())?;
         for step in steps {
-            edges = Edges { nodes: vec![nodes::send_add(client, graph, edges, step)?], data: Vec::new() };
+            edges = Edges { nodes: vec![nodes::send_add(client, graph, edges, step)?.typed()?], data: Vec::new() };
         }
-        Ok(Described { params: NodeParams::Child { graph }, stand_in, scaffold: graph, buffers })
+        Ok(Described { params: NodeParams::Child { graph: graph.typed()? }, stand_in, scaffold: graph, buffers })
     }
 }
 
@@ -90,7 +92,7 @@ impl Describes for &CUDA_MEMSET_NODE_PARAMS {
         client.reach_address(context.session, params.dst)?;
         client.restore_graph_allocation(params.dst)?;
         params.dst = client.host.find(params.dst).map_or(params.dst, |(region, offset)| region.device_address + offset);
-        Ok(NodeParams::Memset { params: Raw(params), context: context.id }.into())
+        Ok(NodeParams::Memset { params: Raw(params), context: Some(context.id.typed()?) }.into())
     }
 }
 
@@ -107,11 +109,16 @@ impl Describes for &CUDA_HOST_NODE_PARAMS {
 
 impl Describes for &CUDA_BATCH_MEM_OP_NODE_PARAMS {
     fn describe(self, client: &mut Client, _: Id) -> Outcome<Described> {
-        let (operations, context) =
-            (Items::inner(self.paramArray).read(self.count as usize)?, client.context(Id(self.ctx as u64))?);
+        let (operations, context) = (
+            Items::<CUstreamBatchMemOpParams>::inner(self.paramArray).read_flat(self.count as usize)?,
+            client.context(Id(self.ctx as u64))?,
+        );
         client.graphs.has_gates |= client.prepare_operations(context.session, &operations)?;
-        Ok(NodeParams::MemoryOperations { operations: operations.into_iter().map(Raw).collect(), context: context.id }
-            .into())
+        Ok(NodeParams::MemoryOperations {
+            operations: operations.into_iter().map(Raw).collect(),
+            context: Some(context.id.typed()?),
+        }
+        .into())
     }
 }
 
@@ -139,10 +146,10 @@ macro_rules! handles {
 handles! {
     Child(CUgraph) = |client, graph| match client.graphs.memory.has_memory_nodes(graph) {
         true => Err(CUDA_ERROR_NOT_SUPPORTED),
-        false => Ok(NodeParams::Child { graph }),
+        false => Ok(NodeParams::Child { graph: graph.typed()? }),
     };
-    Record(CUevent) = |client, id| client.hand_to_graph(id).map(|event| NodeParams::RecordEvent { event });
-    Wait(CUevent) = |client, id| client.hand_to_graph(id).map(|event| NodeParams::WaitEvent { event });
+    Record(CUevent) = |client, id| Ok(NodeParams::RecordEvent { event: client.hand_to_graph(id)?.typed()? });
+    Wait(CUevent) = |client, id| Ok(NodeParams::WaitEvent { event: client.hand_to_graph(id)?.typed()? });
 }
 
 impl Describes for &CUgraphNodeParams {
@@ -167,12 +174,14 @@ impl Describes for &CUgraphNodeParams {
                     Child(Id(any.graph.graph as u64)).describe(client, Id::NONE)
                 }
                 CU_GRAPH_NODE_TYPE_GRAPH => require(any.graph.ownership == CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE)
-                    .map(|()| NodeParams::MovedChild { graph: Id(any.graph.graph as u64) }.into()),
+                    .and(Id(any.graph.graph as u64).typed())
+                    .map(|graph| NodeParams::MovedChild { graph }.into()),
                 CU_GRAPH_NODE_TYPE_EVENT_RECORD => Record(Id(any.eventRecord.event as u64)).describe(client, Id::NONE),
                 CU_GRAPH_NODE_TYPE_WAIT_EVENT => Wait(Id(any.eventWait.event as u64)).describe(client, Id::NONE),
                 CU_GRAPH_NODE_TYPE_CONDITIONAL => {
                     let CUDA_CONDITIONAL_NODE_PARAMS { handle, type_: kind, size: bodies, ctx, .. } = any.conditional;
-                    Ok(NodeParams::Conditional { handle, kind, bodies, context: Id(ctx as u64) }.into())
+                    Ok(NodeParams::Conditional { handle, kind, bodies, context: Id(ctx as u64).typed_optional()? }
+                        .into())
                 }
                 CU_GRAPH_NODE_TYPE_MEM_ALLOC | CU_GRAPH_NODE_TYPE_MEM_FREE => Err(CUDA_ERROR_INVALID_VALUE),
                 kind => refuse(format_args!("a graph node of type {kind}")),

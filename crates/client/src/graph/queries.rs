@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use outboard_protocol::calls::{NodeParams, Place, copies};
+use outboard_protocol::calls::{MemoryRef, NodeParams, ParamForm};
 
 use super::{Kept, StandIn, memory, structure, target};
 use crate::callback::Callback;
@@ -12,15 +12,15 @@ const WRONG_KIND: Outcome = Err(CUDA_ERROR_INVALID_VALUE);
 
 fn ask(client: &mut Client, node: Id) -> Outcome<NodeParams> {
     match client.stand_in(node) {
-        Some(StandIn::Copy(copy)) => Ok(NodeParams::Copy { copy, context: Id::NONE }),
-        _ => client.ask(target(node, Kind::Node)?, &Request::GetNodeParams { node }),
+        Some(StandIn::Copy(copy)) => Ok(NodeParams::Copy { copy, context: None }),
+        _ => client.ask(target(node, Kind::Node)?, calls::GetNodeParams { node: node.typed()? }),
     }
 }
 
 pub fn kernel_v1(node: Id, out: &mut CUDA_KERNEL_NODE_PARAMS_v1) -> Outcome {
     let mut client = lock()?;
     let NodeParams::Kernel { launch, params } = ask(&mut client, node)? else { return WRONG_KIND };
-    let layout = client.params_of(launch.function)?.to_vec();
+    let layout = client.params_of(Id::of(launch.function))?.to_vec();
     let kept = client.graphs.nodes.entry(node).or_default();
     // In place, since the program may still hold the addresses from its last query.
     kept.bytes.clone_from(&params);
@@ -28,13 +28,13 @@ pub fn kernel_v1(node: Id, out: &mut CUDA_KERNEL_NODE_PARAMS_v1) -> Outcome {
     kept.words.reserve(layout.len().max(6));
     let (start, list) = (kept.bytes.as_ptr() as u64, kept.words.as_ptr() as u64);
     *out = CUDA_KERNEL_NODE_PARAMS_v1 {
-        func: launch.function.0 as _,
-        sharedMemBytes: launch.shared_bytes,
+        func: Id::of(launch.function).0 as _,
+        sharedMemBytes: launch.config.shared_bytes,
         ..Default::default()
     };
-    [out.gridDimX, out.gridDimY, out.gridDimZ] = launch.grid;
-    [out.blockDimX, out.blockDimY, out.blockDimZ] = launch.block;
-    if launch.packed {
+    [out.gridDimX, out.gridDimY, out.gridDimZ] = launch.config.grid;
+    [out.blockDimX, out.blockDimY, out.blockDimZ] = launch.config.block;
+    if launch.param_form == ParamForm::Buffer {
         let [buffer, size, end] =
             [CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, CU_LAUNCH_PARAM_END_AS_INT]
                 .map(u64::from);
@@ -42,7 +42,7 @@ pub fn kernel_v1(node: Id, out: &mut CUDA_KERNEL_NODE_PARAMS_v1) -> Outcome {
         kept.words.extend([buffer, start, size, list + 5 * 8, end, params.len() as u64]);
         out.extra = list as _;
     } else {
-        kept.words.extend(layout.iter().map(|(offset, _)| start + u64::from(*offset)));
+        kept.words.extend(layout.iter().map(|param| start + u64::from(param.offset_bytes)));
         out.kernelParams = list as _;
     }
     Ok(())
@@ -61,14 +61,14 @@ pub fn copy(node: Id, out: &mut CUDA_MEMCPY3D) -> Outcome {
     let mut client = lock()?;
     let NodeParams::Copy { mut copy, .. } = ask(&mut client, node)? else { return WRONG_KIND };
     for side in [&mut copy.from, &mut copy.to] {
-        let Place::Host(address) = side.place else { continue };
-        side.place = match client.host.find(address) {
-            Some((region, offset)) => Place::Host(region.address + offset),
-            None if client.memory.find(address).is_some() => Place::Device(address),
-            None => side.place,
+        let MemoryRef::Host(address) = side.base else { continue };
+        side.base = match client.host.find(address) {
+            Some((region, offset)) => MemoryRef::Host(region.address + offset),
+            None if client.memory.find(address).is_some() => MemoryRef::Device(address),
+            None => side.base,
         };
     }
-    let Ok(described) = copies::to_driver(&copy, |array| Ok::<_, Infallible>(array.0 as _));
+    let Ok(described) = copy.to_driver(|array| Ok::<_, Infallible>(Id::of(array).0 as _));
     *out = described;
     Ok(())
 }
@@ -93,20 +93,20 @@ pub fn memory_operations(node: Id, out: &mut CUDA_BATCH_MEM_OP_NODE_PARAMS) -> O
     let NodeParams::MemoryOperations { operations, context } = ask(&mut client, node)? else { return WRONG_KIND };
     let words = &mut client.graphs.nodes.entry(node).or_default().words;
     words.clear();
-    words.extend(operations.iter().flat_map(|operation| operation.0.field::<[u64; 6]>(0)));
-    let (ctx, count) = (context.0 as _, operations.len() as u32);
+    words.extend(operations.iter().flat_map(|operation| *operation.0.pad()));
+    let (ctx, count) = (Id::of_optional(context).0 as _, operations.len() as u32);
     *out = CUDA_BATCH_MEM_OP_NODE_PARAMS { ctx, count, paramArray: words.as_mut_ptr().cast(), flags: 0 };
     Ok(())
 }
 
 pub fn recorded_event(node: Id, out: &mut Id) -> Outcome {
     let NodeParams::RecordEvent { event } = ask(&mut lock()?, node)? else { return WRONG_KIND };
-    lock()?.event_behind(event).map(|event| *out = event)
+    lock()?.event_behind(Id::of(event)).map(|event| *out = event)
 }
 
 pub fn awaited_event(node: Id, out: &mut Id) -> Outcome {
     let NodeParams::WaitEvent { event } = ask(&mut lock()?, node)? else { return WRONG_KIND };
-    lock()?.event_behind(event).map(|event| *out = event)
+    lock()?.event_behind(Id::of(event)).map(|event| *out = event)
 }
 
 /// # Safety
@@ -123,7 +123,7 @@ fn conditional(node: Id, out: &mut CUDA_CONDITIONAL_NODE_PARAMS) -> Outcome {
     else {
         return WRONG_KIND;
     };
-    (out.handle, out.type_, out.size, out.ctx) = (*handle, *kind, *bodies, context.0 as _);
+    (out.handle, out.type_, out.size, out.ctx) = (*handle, *kind, *bodies, Id::of_optional(*context).0 as _);
     out.phGraph_out = words.as_mut_ptr().cast();
     Ok(())
 }

@@ -3,21 +3,24 @@
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 
-use outboard_protocol::calls::{Edges, NodeList};
+use outboard_protocol::calls::{EdgeChange, ListedNodes, NodeId, NodeList};
 
-use super::{StandIn, read_edges, target};
+use super::{StandIn, read_edges, read_nodes, target};
 use crate::prelude::*;
 
 type EdgeData = Items<CUgraphEdgeData>;
 
-fn ask(client: &mut Client, of: Id, which: NodeList) -> Outcome<(Edges, Vec<Id>)> {
-    let kind = if matches!(which, NodeList::Dependencies | NodeList::Dependents) { Kind::Node } else { Kind::Graph };
-    client.ask(target(of, kind)?, &Request::ListNodes { of, which })
+fn ask(client: &mut Client, which: NodeList) -> Outcome<ListedNodes> {
+    let target = match which {
+        NodeList::Nodes(graph) | NodeList::Roots(graph) | NodeList::Edges(graph) => target(Id::of(graph), Kind::Graph),
+        NodeList::Dependencies(node) | NodeList::Dependents(node) => target(Id::of(node), Kind::Node),
+    };
+    client.ask(target?, calls::ListNodes { which })
 }
 
 /// With no array, gives the number. Else fills the array, pads it with nulls, and gives the number filled.
-fn list(of: Id, which: NodeList, nodes: Items<Id>, targets: Items<Id>, data: EdgeData, count: &mut usize) -> Outcome {
-    let (found, found_targets) = ask(&mut lock()?, of, which)?;
+fn list(which: NodeList, nodes: Items<Id>, targets: Items<Id>, data: EdgeData, count: &mut usize) -> Outcome {
+    let ListedNodes { nodes: found, targets: found_targets } = ask(&mut lock()?, which)?;
     if nodes.is_null() {
         *count = found.nodes.len();
         return require(targets.is_null() && data.is_null());
@@ -26,22 +29,24 @@ fn list(of: Id, which: NodeList, nodes: Items<Id>, targets: Items<Id>, data: Edg
         return Err(CUDA_ERROR_LOSSY_QUERY);
     }
     let capacity = std::mem::replace(count, found.nodes.len().min(*count));
-    let padded = |ids: Vec<Id>| ids.into_iter().chain(std::iter::repeat(Id::NONE)).take(capacity);
-    if matches!(which, NodeList::Edges) {
+    let padded = |ids: Vec<NodeId>| ids.into_iter().map(Id::of).chain(std::iter::repeat(Id::NONE)).take(capacity);
+    if matches!(which, NodeList::Edges(_)) {
         targets.write(padded(found_targets))?;
     }
     if !data.is_null() {
-        data.write(found.data.into_iter().map(|data| data.0).chain(std::iter::repeat(Plain::zeroed())).take(capacity))?;
+        data.write(
+            found.data.into_iter().map(|data| data.0).chain(std::iter::repeat(Default::default())).take(capacity),
+        )?;
     }
     nodes.write(padded(found.nodes))
 }
 
 pub fn nodes(graph: Id, out: Items<Id>, count: &mut usize) -> Outcome {
-    list(graph, NodeList::Nodes, out, Items::NONE, Items::NONE, count)
+    list(NodeList::Nodes(graph.typed()?), out, Items::NONE, Items::NONE, count)
 }
 
 pub fn roots(graph: Id, out: Items<Id>, count: &mut usize) -> Outcome {
-    list(graph, NodeList::Roots, out, Items::NONE, Items::NONE, count)
+    list(NodeList::Roots(graph.typed()?), out, Items::NONE, Items::NONE, count)
 }
 
 pub fn edges_v1(graph: Id, from: Items<Id>, to: Items<Id>, count: &mut usize) -> Outcome {
@@ -49,7 +54,7 @@ pub fn edges_v1(graph: Id, from: Items<Id>, to: Items<Id>, count: &mut usize) ->
 }
 
 pub fn edges(graph: Id, from: Items<Id>, to: Items<Id>, data: EdgeData, count: &mut usize) -> Outcome {
-    list(graph, NodeList::Edges, from, to, data, count)
+    list(NodeList::Edges(graph.typed()?), from, to, data, count)
 }
 
 pub fn dependencies_v1(node: Id, out: Items<Id>, count: &mut usize) -> Outcome {
@@ -57,7 +62,7 @@ pub fn dependencies_v1(node: Id, out: Items<Id>, count: &mut usize) -> Outcome {
 }
 
 pub fn dependencies(node: Id, out: Items<Id>, data: EdgeData, count: &mut usize) -> Outcome {
-    list(node, NodeList::Dependencies, out, Items::NONE, data, count)
+    list(NodeList::Dependencies(node.typed()?), out, Items::NONE, data, count)
 }
 
 pub fn dependents_v1(node: Id, out: Items<Id>, count: &mut usize) -> Outcome {
@@ -65,12 +70,24 @@ pub fn dependents_v1(node: Id, out: Items<Id>, count: &mut usize) -> Outcome {
 }
 
 pub fn dependents(node: Id, out: Items<Id>, data: EdgeData, count: &mut usize) -> Outcome {
-    list(node, NodeList::Dependents, out, Items::NONE, data, count)
+    list(NodeList::Dependents(node.typed()?), out, Items::NONE, data, count)
 }
 
-fn change_edges(graph: Id, from: Items<Id>, to: Items<Id>, data: EdgeData, count: usize, add: bool) -> Outcome {
-    let request = Request::ChangeEdges { graph, from: read_edges(from, data, count)?, to: to.read(count)?, add };
-    lock()?.ask(target(graph, Kind::Graph)?, &request)
+fn change_edges(
+    graph: Id,
+    from: Items<Id>,
+    to: Items<Id>,
+    data: EdgeData,
+    count: usize,
+    change: EdgeChange,
+) -> Outcome {
+    let request = calls::ChangeEdges {
+        graph: graph.typed()?,
+        from: read_edges(from, data, count)?,
+        to: read_nodes(to, count)?,
+        change,
+    };
+    lock()?.ask(target(graph, Kind::Graph)?, request)
 }
 
 pub fn add_edges_v1(graph: Id, from: Items<Id>, to: Items<Id>, count: usize) -> Outcome {
@@ -78,7 +95,7 @@ pub fn add_edges_v1(graph: Id, from: Items<Id>, to: Items<Id>, count: usize) -> 
 }
 
 pub fn add_edges(graph: Id, from: Items<Id>, to: Items<Id>, data: EdgeData, count: usize) -> Outcome {
-    change_edges(graph, from, to, data, count, true)
+    change_edges(graph, from, to, data, count, EdgeChange::Add)
 }
 
 pub fn remove_edges_v1(graph: Id, from: Items<Id>, to: Items<Id>, count: usize) -> Outcome {
@@ -86,12 +103,15 @@ pub fn remove_edges_v1(graph: Id, from: Items<Id>, to: Items<Id>, count: usize) 
 }
 
 pub fn remove_edges(graph: Id, from: Items<Id>, to: Items<Id>, data: EdgeData, count: usize) -> Outcome {
-    change_edges(graph, from, to, data, count, false)
+    change_edges(graph, from, to, data, count, EdgeChange::Remove)
 }
 
 /// A graph's nodes, unless nothing is kept here for any node.
 fn kept_nodes(client: &mut Client, graph: Id) -> Outcome<Vec<Id>> {
-    if client.graphs.nodes.is_empty() { Ok(Vec::new()) } else { Ok(ask(client, graph, NodeList::Nodes)?.0.nodes) }
+    if client.graphs.nodes.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(ask(client, NodeList::Nodes(graph.typed()?))?.nodes.nodes.into_iter().map(Id::of).collect())
 }
 
 /// As with NVIDIA's driver, a graph with memory nodes cannot be cloned.
@@ -139,6 +159,6 @@ pub fn node_type(node: Id, out: &mut CUgraphNodeType) -> Outcome {
 }
 
 pub fn print(graph: Id, path: &CStr, flags: u32) -> Outcome {
-    let text: Vec<u8> = lock()?.ask(target(graph, Kind::Graph)?, &Request::PrintGraph { graph, flags })?;
-    std::fs::write(OsStr::from_bytes(path.to_bytes()), text).map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)
+    let printed = lock()?.ask(target(graph, Kind::Graph)?, calls::PrintGraph { graph: graph.typed()?, flags })?;
+    std::fs::write(OsStr::from_bytes(path.to_bytes()), printed.dot).map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)
 }

@@ -56,7 +56,7 @@ impl Client {
         self.start_mirror(&region);
         self.host.regions.insert(pages.start, region);
         self.host.reached += 1;
-        self.ask(context.target(), &Request::MirrorVariable { variable: variable.address, pages })
+        self.ask(context.target(), calls::MirrorVariable { variable: variable.address, pages })
     }
 
     fn advice(&mut self, address: u64, len_bytes: usize) -> Outcome<&mut Advice> {

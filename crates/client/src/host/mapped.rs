@@ -12,7 +12,7 @@ impl Client {
         context: &'static Context,
         address: u64,
         len_bytes: u64,
-        access: CUmemAccessDesc,
+        location: flat::CUmemLocation,
     ) -> Outcome {
         if self.host.regions.contains_key(&address) {
             return Ok(());
@@ -24,7 +24,7 @@ impl Client {
         self.start_mirror(&region);
         self.host.regions.insert(address, region);
         self.host.reached += 1;
-        let opened = self.ask(context.session.target(), &Request::MirrorMapping { address, access: Raw(access) });
+        let opened = self.ask(context.session.target(), calls::MirrorMapping { address, location: Raw(location) });
         opened.inspect_err(|_| _ = self.drop_region(address))
     }
 
@@ -37,8 +37,8 @@ impl Client {
     /// For a region whose mirror has been stopped.
     pub(super) fn close_mapping(&mut self, region: &Region) -> Outcome {
         // Waited for, so that no patch of an old mirror arrives once the address has a new one.
-        let request = Request::MirrorMapping { address: region.address, access: Raw(Plain::zeroed()) };
-        let closed = self.ask(region.context.session.target(), &request);
+        let request = calls::UnmirrorMapping { address: region.address };
+        let closed = self.ask(region.context.session.target(), request);
         // SAFETY: the program has given up its access.
         unsafe { addresses::unmap_pages(&region.range()) }.and(closed)
     }

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use outboard_protocol::calls::Malformed;
 use outboard_protocol::calls::shadow::{self, POLLED_BYTES, ShadowCopy};
+use outboard_protocol::calls::{Malformed, PatchRound, PinnedPages};
 
 use super::dirty::{self, Watch};
 use super::{Reach, Region, Source};
@@ -112,10 +112,11 @@ impl Client {
         if let Some(mut region) = self.host.find(address).map(|found| found.0).filter(unreached).cloned() {
             let words = region.device_words();
             log::debug!("keeping {} bytes of host memory at {:#x} in step", region.len_bytes, region.address);
-            let request = Request::Pin { address: words.start, len_bytes: words.end - words.start, mirror: true };
+            let request =
+                calls::Pin { address: words.start, len_bytes: words.end - words.start, pages: PinnedPages::Mirrored };
             // A server that has no room must refuse this call, and not the context's later work. The lock is kept, so
             // that no other thread finds the region half made.
-            self.post(region.context.target().replying(), &request, &[], Fence::Plain)?.reply()?.result?;
+            self.post(region.context.target().replying(), &request.into(), &[], Fence::Plain)?.reply()?.result?;
             let downloads =
                 Vec::from_iter(self.order.writers(&region.range()).filter(|it| it.1 != ANYWHERE).map(|it| it.0));
             self.host.steps[session.number].downloads.extend(downloads);
@@ -145,7 +146,7 @@ impl Client {
                 twin.pieces().for_each(|words| twin.diff(words, &mut patch));
             }
             if !patch.is_empty() {
-                self.send(session.target(), &Request::Patch { address }, &patch)?;
+                self.send(session.target(), &calls::PatchMirror { address }.into(), &patch)?;
                 patch.clear();
             }
         }
@@ -182,7 +183,7 @@ impl Client {
         }
         match std::mem::replace(&mut self.streams.get(lane.id)?.step, step) == step {
             true => Ok(()),
-            false => self.send(lane.target(), &Request::AwaitStep { step }, &[]),
+            false => self.send(lane.target(), &calls::AwaitPatchRound { round: PatchRound(step) }.into(), &[]),
         }
     }
 }
@@ -216,7 +217,7 @@ fn send_changes(session: &'static Session, max_bytes: usize) -> Outcome {
             if !patch.is_empty() {
                 let mut client = lock()?;
                 if session.mirrors.lock().all.get(&address).is_some_and(|mirror| mirror.serial == serial) {
-                    client.send(session.target(), &Request::Patch { address }, &patch)?;
+                    client.send(session.target(), &calls::PatchMirror { address }.into(), &patch)?;
                 }
                 patch.clear();
             }
@@ -233,7 +234,7 @@ fn round(session: &'static Session) -> Outcome {
         steps.begun
     };
     send_changes(session, usize::MAX)?;
-    lock()?.send(session.target(), &Request::Stepped { step }, &[])
+    lock()?.send(session.target(), &calls::EndPatchRound { round: PatchRound(step) }.into(), &[])
 }
 
 /// Sends the request that lets work go on after a host function, once that function's stores are in the mirrors.

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::LazyLock;
 
+use outboard_protocol::calls::PinnedPages;
 use outboard_protocol::calls::shadow::POLLED_BYTES;
 use rustix::fs::FallocateFlags;
 use rustix::mm;
@@ -83,16 +84,19 @@ impl Client {
         let (session, blocks) = (context.session, self.take_blocks(context.session, len_bytes)?);
         let mut made = map_blocks(session, &blocks);
         if made.is_ok() && session.shared_file.is_some() {
-            let request =
-                Request::Pin { address: blocks.start, len_bytes: len_bytes.next_multiple_of(8), mirror: false };
-            made = self.ask(context.target(), &request);
+            let request = calls::Pin {
+                address: blocks.start,
+                len_bytes: len_bytes.next_multiple_of(8),
+                pages: PinnedPages::Shared,
+            };
+            made = self.ask(context.target(), request);
         }
         made.inspect_err(|_| _ = self.free_blocks(context, blocks.clone(), None)).map(|()| blocks)
     }
 
     pub fn free_blocks(&mut self, context: &'static Context, blocks: Range<u64>, pinned_at: Option<u64>) -> Outcome {
         // Waited for, so that no patch of an old mirror arrives once the address has a new one.
-        let unpinned = pinned_at.map_or(Ok(()), |address| self.ask(context.target(), &Request::Unpin { address }));
+        let unpinned = pinned_at.map_or(Ok(()), |address| self.ask(context.target(), calls::Unpin { address }));
         self.host.spaces[context.session.number].give(blocks.clone());
         unmap_blocks(context.session, &blocks).and(unpinned)
     }

@@ -2,7 +2,7 @@
 //! and yet reports out-of-memory itself.
 
 use super::GRANULE_BYTES;
-use crate::client::decode;
+use crate::client::answer_to;
 use crate::prelude::*;
 use crate::session::Fence;
 
@@ -86,7 +86,7 @@ impl Client {
         let credit = self.credit(ordinal)?;
         credit.bytes -= bytes;
         let (target, device) = (credit.session.target(), credit.index);
-        self.send(target, &Request::ReturnCredit { device, bytes }, &[])
+        self.send(target, &calls::ReturnCredit { device, bytes }.into(), &[])
     }
 
     /// Comes before a call for which the driver takes memory by itself, since the credit may count on that memory.
@@ -100,13 +100,17 @@ impl Client {
     /// Pays for memory that the driver allocates itself. That cannot be swapped, so the server may refuse what the
     /// credit covers.
     pub fn pay_for_fixed(&mut self, context: &'static Context, bytes: u64) -> Outcome {
-        let request = Request::Charge { device: context.device()?.index, bytes: bytes as i64 };
+        let request = calls::Charge { device: context.device()?.index, bytes: bytes as i64 };
         self.spend(context.ordinal, bytes)?;
-        self.ask(context.target(), &request).inspect_err(|_| _ = self.refund(context.ordinal, bytes))
+        self.ask(context.target(), request).inspect_err(|_| _ = self.refund(context.ordinal, bytes))
     }
 
     pub fn refund_fixed(&mut self, context: &'static Context, bytes: u64) -> Outcome {
-        self.send(context.target(), &Request::Charge { device: context.device()?.index, bytes: -(bytes as i64) }, &[])?;
+        self.send(
+            context.target(),
+            &calls::Charge { device: context.device()?.index, bytes: -(bytes as i64) }.into(),
+            &[],
+        )?;
         self.refund(context.ordinal, bytes)
     }
 
@@ -118,9 +122,9 @@ impl Client {
         let credit = self.credit(ordinal)?;
         if credit.refill.is_none() && credit.bytes < credit.slack_bytes {
             let request =
-                Request::AskCredit { device: credit.index, need_bytes: GRANULE_BYTES, want_bytes: credit.slack_bytes };
+                calls::AskCredit { device: credit.index, need_bytes: GRANULE_BYTES, want_bytes: credit.slack_bytes };
             let target = credit.session.target().replying();
-            let ticket = self.post(target, &request, &[], Fence::Plain)?;
+            let ticket = self.post(target, &request.into(), &[], Fence::Plain)?;
             self.credit(ordinal)?.refill = Some(ticket);
         }
         Ok(())
@@ -130,7 +134,7 @@ impl Client {
     pub fn collect_refill(&mut self, ordinal: CUdevice, waits: bool) -> Outcome<bool> {
         let Some(ticket) = self.credit(ordinal)?.refill.take() else { return Ok(false) };
         let reply = self.unlocked(|| ticket.reply_costing(waits && !ticket.is_answered()))?;
-        let granted_bytes = reply.result.and_then(|()| decode(&mut &reply.answer[..]))?;
+        let granted_bytes = reply.result.and_then(|()| answer_to::<calls::AskCredit>(&reply.answer))?.granted_bytes;
         Ok(self.credit(ordinal)?.receive(granted_bytes))
     }
 
@@ -142,9 +146,9 @@ impl Client {
         let credit = self.credit(ordinal)?;
         let need_bytes = bytes.saturating_sub(credit.bytes).max(1);
         let want_bytes = need_bytes.saturating_add(credit.slack_bytes);
-        let request = Request::AskCredit { device: credit.index, need_bytes, want_bytes };
+        let request = calls::AskCredit { device: credit.index, need_bytes, want_bytes };
         let target = credit.session.target();
-        let granted_bytes: u64 = self.ask(target, &request)?;
+        let granted_bytes = self.ask(target, request)?.granted_bytes;
         let credit = self.credit(ordinal)?;
         let any = credit.receive(granted_bytes);
         credit.is_short = granted_bytes < want_bytes;

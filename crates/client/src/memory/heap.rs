@@ -199,9 +199,9 @@ impl Client {
             heap.chunks.insert(address + index * chunk_bytes, Chunk { len_bytes: chunk_bytes, used_bytes: 0 });
         }
         heap.credit.bytes -= chunk_bytes * count;
-        let request = Request::Back { device: heap.credit.index, address, chunk_bytes, count: count as u32 };
+        let request = calls::CreateChunks { device: heap.credit.index, address, chunk_bytes, count: count as u32 };
         let target = heap.credit.session.target();
-        self.send(target, &request, &[])
+        self.send(target, &request.into(), &[])
     }
 
     /// Gives up empty chunks, by their ascending addresses.
@@ -219,7 +219,11 @@ impl Client {
             }
         }
         for run in runs {
-            self.send(target, &Request::Unback { address: run.start, len_bytes: run.end - run.start }, &[])?;
+            self.send(
+                target,
+                &calls::ReleaseChunks { address: run.start, len_bytes: run.end - run.start }.into(),
+                &[],
+            )?;
             self.refund(ordinal, run.end - run.start)?;
         }
         Ok(())

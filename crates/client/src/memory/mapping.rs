@@ -77,8 +77,8 @@ impl Client {
         }
         let physical = self.memory.mappings.physical.remove(&id).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         let target = device(physical.ordinal)?.session.target();
-        physical.exported.map_or(Ok(()), |key| self.send(target, &Request::Withdraw { key }, &[]))?;
-        self.send(target, &Request::ReleaseMemory { id }, &[])?;
+        physical.exported.map_or(Ok(()), |key| self.send(target, &calls::WithdrawExport { key }.into(), &[]))?;
+        self.send(target, &calls::ReleaseMemory { id: id.typed()? }.into(), &[])?;
         self.refund(physical.ordinal, if physical.ours && !physical.is_on_host() { physical.len_bytes } else { 0 })
     }
 
@@ -109,7 +109,12 @@ impl Client {
             // Only its kernels use the memory through which NCCL's ranks meet, though it asks for the host too.
             _ if shareable && self.unlocked(nccl::is_calling) => Ok(()),
             _ if shared => refuse(SHARED_WITH_HOST),
-            _ => self.open_to_host(device(mapping.ordinal)?.primary, mapping.address, mapping.len_bytes, access),
+            _ => self.open_to_host(
+                device(mapping.ordinal)?.primary,
+                mapping.address,
+                mapping.len_bytes,
+                (&access.location).into(),
+            ),
         }
     }
 
@@ -169,15 +174,15 @@ pub fn create(out: &mut Id, len_bytes: usize, wanted: &CUmemAllocationProp, flag
     };
     let mut client = lock()?;
     let id = client.new_id(Kind::Memory, device.session);
-    let (target, request) = (device.session.target(), Request::CreateMemory { id, len_bytes, properties });
+    let (target, request) = (device.session.target(), calls::CreateMemory { id: id.typed()?, len_bytes, properties });
     if home.device().is_some() {
         client.spend(device.ordinal, len_bytes)?;
         let created =
-            client.remember(("cuMemCreate", device.model, properties), Effect::Changes, target, &request, &[]);
+            client.remember(("cuMemCreate", device.model, properties), Effect::Changes, target, &request.into(), &[]);
         created.inspect_err(|_| _ = client.refund(device.ordinal, len_bytes))?;
     } else {
         // No credit vouches for the server's host memory.
-        client.ask::<()>(target, &request)?;
+        client.ask(target, request)?;
     }
     let physical = Physical {
         len_bytes,
@@ -219,7 +224,12 @@ pub fn map(address: u64, len_bytes: usize, offset: usize, id: Id, flags: u64) ->
         return refuse("mapping memory of one server into addresses reserved for another");
     }
     require(client.memory.allocations.range(..end).next_back().is_none_or(|(_, before)| before.end() <= address))?;
-    client.submit(session.target(), &Request::Map { id, address, len_bytes }, &[], len_bytes == whole_bytes)?;
+    client.submit(
+        session.target(),
+        &calls::MapMemory { id: id.typed()?, address, len_bytes }.into(),
+        &[],
+        len_bytes == whole_bytes,
+    )?;
     client.memory.mappings.get(id)?.mappings += 1;
     client.add_allocation(Allocation::new(
         address,
@@ -237,7 +247,7 @@ pub fn unmap(address: u64, len_bytes: usize) -> Outcome {
     for Allocation { address, len_bytes, ordinal, origin, .. } in client.mappings_in(address, len_bytes)? {
         client.close_to_host(address)?;
         client.remove_allocation(address)?;
-        client.send(device(ordinal)?.session.target(), &Request::Unmap { address, len_bytes }, &[])?;
+        client.send(device(ordinal)?.session.target(), &calls::UnmapMemory { address, len_bytes }.into(), &[])?;
         if let Origin::Mapping { memory, .. } = origin {
             client.end_mapping(memory)?;
         }
@@ -263,11 +273,15 @@ pub fn set_access(address: u64, len_bytes: usize, wanted: Items<CUmemAccessDesc>
         if user.session.number != session.number {
             return Err(CUDA_ERROR_INVALID_DEVICE);
         }
-        let location = CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, user.index as i32);
-        access.push(Raw(CUmemAccessDesc { location, flags: wanted.flags }));
+        let location = flat::CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, user.index as i32);
+        access.push(Raw(flat::CUmemAccessDesc { location, flags: wanted.flags }));
     }
     if !access.is_empty() {
-        client.send(session.target(), &Request::SetAccess { address, len_bytes: len_bytes as u64, access }, &[])?;
+        client.send(
+            session.target(),
+            &calls::SetAccess { address, len_bytes: len_bytes as u64, access }.into(),
+            &[],
+        )?;
     }
     client.memory.allocations.extend(mappings.into_iter().map(|mapping| (mapping.address, mapping)));
     Ok(())

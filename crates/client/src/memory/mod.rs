@@ -119,8 +119,8 @@ impl Client {
         if address == 0 || process()?.is_reserved(address) {
             return Ok(None);
         }
-        match self.ask::<(u64, u64)>(context.target(), &Request::LocateAddress { address }) {
-            Ok((start, len_bytes)) => Ok(Some(start..start.saturating_add(len_bytes))),
+        match self.ask(context.target(), calls::LocateAddress { address }) {
+            Ok(calls::AddressRange { start, len_bytes }) => Ok(Some(start..start.saturating_add(len_bytes))),
             Err(CUDA_ERROR_NOT_FOUND | CUDA_ERROR_INVALID_VALUE) => Ok(None),
             Err(error) => Err(error),
         }
@@ -137,7 +137,11 @@ impl Client {
     pub fn remove_allocation(&mut self, address: u64) -> Outcome<Allocation> {
         let allocation = self.memory.allocations.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         if let Some(key) = allocation.exported {
-            self.send(process()?.device(allocation.ordinal)?.session.target(), &Request::Withdraw { key }, &[])?;
+            self.send(
+                process()?.device(allocation.ordinal)?.session.target(),
+                &calls::WithdrawExport { key }.into(),
+                &[],
+            )?;
         }
         Ok(allocation)
     }

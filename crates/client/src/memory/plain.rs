@@ -77,7 +77,7 @@ pub fn info(free: Option<&mut usize>, total: Option<&mut usize>) -> Outcome {
     let (context, mut client) = (current()?, lock()?);
     let device = context.device()?;
     context.check()?;
-    let available: u64 = client.ask(context.target(), &Request::AvailableMemory { device: device.index })?;
+    let available = client.ask(context.target(), calls::AvailableMemory { device: device.index })?.bytes;
     // Replies come in order, so credit that was asked for earlier has arrived, and is no longer available.
     client.collect_refill(device.ordinal, false)?;
     let free_bytes = (available + client.heap(device.ordinal)?.spare_bytes()).min(device.info.memory_bytes);

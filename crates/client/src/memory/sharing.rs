@@ -3,7 +3,7 @@
 
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
-use outboard_protocol::calls::{Export, IpcKey, MemoryProperties, frame};
+use outboard_protocol::calls::{Declaration, Exportable, IpcKey, MemoryProperties, frame};
 use rustix::fs::MemfdFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -72,12 +72,12 @@ fn device_marked(mark: [u8; 8]) -> Outcome<CUdevice> {
 }
 
 impl Client {
-    fn offer(&mut self, target: Target, what: Export) -> Outcome<IpcKey> {
+    fn offer(&mut self, target: Target, what: Exportable) -> Outcome<IpcKey> {
         self.order.shares = true;
-        self.ask(target, &Request::Export(what))
+        self.ask(target, calls::ExportIpc { what }).map(|export| export.key)
     }
 
-    fn redeem(&mut self, target: Target, request: &Request) -> Outcome {
+    fn redeem(&mut self, target: Target, request: impl Declaration<Answer = ()> + Into<Request>) -> Outcome {
         self.order.shares = true;
         match self.ask(target, request) {
             Err(CUDA_ERROR_NOT_FOUND) if self.unlocked(nccl::is_calling) => nccl::refuse_other_server(),
@@ -100,7 +100,7 @@ impl Client {
         let key = match allocation.exported {
             Some(key) => key,
             None => {
-                let chunks = Export::Chunks { address, len_bytes: chunks_bytes };
+                let chunks = Exportable::Chunks { address, len_bytes: chunks_bytes };
                 self.offer(device(allocation.ordinal)?.session.target(), chunks)?
             }
         };
@@ -124,8 +124,8 @@ impl Client {
         require(chunks_bytes.is_multiple_of(GRANULE_BYTES) && offset.saturating_add(len_bytes) <= chunks_bytes)?;
         let space = &mut self.memory.spaces[context.session.number];
         let chunks = space.take(chunks_bytes, GRANULE_BYTES).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-        let request = Request::ImportChunks { key, address: chunks.start, len_bytes: chunks_bytes };
-        let imported = self.redeem(context.target(), &request);
+        let request = calls::ImportChunks { key, address: chunks.start, len_bytes: chunks_bytes };
+        let imported = self.redeem(context.target(), request);
         imported.inspect_err(|_| self.memory.spaces[context.session.number].give(chunks.clone()))?;
         let (address, origin) = (chunks.start + offset, Origin::Imported { key, chunks, opened: 1 });
         Ok(self.add_allocation(Allocation::new(address, len_bytes, context.ordinal, owner, origin)))
@@ -138,7 +138,7 @@ impl Client {
         self.memory.spaces[session.number].give(chunks.clone());
         self.send(
             session.target(),
-            &Request::Unback { address: chunks.start, len_bytes: chunks.end - chunks.start },
+            &calls::ReleaseChunks { address: chunks.start, len_bytes: chunks.end - chunks.start }.into(),
             &[],
         )
     }
@@ -176,7 +176,7 @@ pub fn close(address: u64) -> Outcome {
 pub fn export_event(out: &mut CUipcEventHandle, id: Id) -> Outcome {
     let mut client = lock()?;
     let event = *client.event(id)?;
-    let key = client.offer(event.context.target(), Export::Event(event.backing))?;
+    let key = client.offer(event.context.target(), Exportable::Event(event.backing.typed()?))?;
     out.reserved = write_note(&key).map(|byte| byte as _);
     Ok(())
 }
@@ -184,7 +184,7 @@ pub fn export_event(out: &mut CUipcEventHandle, id: Id) -> Outcome {
 pub fn open_event(out: &mut Id, handle: CUipcEventHandle) -> Outcome {
     let (key, context, mut client) = (read_note(&handle.reserved.map(|byte| byte as _))?, current()?, lock()?);
     let id = client.new_id(Kind::Event, context.session);
-    client.redeem(context.target(), &Request::CreateSharedEvent { id, key: Some(key) })?;
+    client.redeem(context.target(), calls::CreateSharedEvent { id: id.typed()?, key: Some(key) })?;
     client.events.insert(id, Event::new(id, context, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING));
     *out = id;
     Ok(())
@@ -197,7 +197,8 @@ pub fn export_file(out: u64, id: Id, kind: CUmemAllocationHandleType, flags: u64
     if client.is_open_to_host(id) {
         return refuse(SHARED_WITH_HOST);
     }
-    let key = exported.map_or_else(|| client.offer(device(ordinal)?.session.target(), Export::Memory(id)), Ok)?;
+    let key = exported
+        .map_or_else(|| client.offer(device(ordinal)?.session.target(), Exportable::Memory(id.typed()?)), Ok)?;
     client.memory.mappings.get(id)?.exported = Some(key);
     note_to_file(out, &(key, len_bytes, mark_of(ordinal)?, properties), kind)
 }
@@ -207,7 +208,7 @@ pub fn import_file(out: &mut Id, file: u64, kind: CUmemAllocationHandleType) -> 
     let (ordinal, mut client) = (device_marked(mark)?, lock()?);
     let session = device(ordinal)?.session;
     let id = client.new_id(Kind::Memory, session);
-    client.redeem(session.target(), &Request::ImportMemory { key, id })?;
+    client.redeem(session.target(), calls::ImportMemory { key, id: id.typed()? })?;
     let physical = Physical { len_bytes, ordinal, properties, handles: 1, mappings: 0, ours: false, exported: None };
     client.memory.mappings.physical.insert(id, physical);
     *out = id;

@@ -2,6 +2,7 @@
 //! so it cannot be forwarded.
 
 use md2::{Digest, Md2};
+use zerocopy::IntoBytes;
 
 use super::{HANDSHAKE, RUNTIME, TABLES};
 use crate::prelude::*;
@@ -13,8 +14,8 @@ const FIXED_ANSWERS: [u128; 2] = [0x5c67cb031c184133e8d14c1faa83d38e, 0x5c67cb03
 /// `words` are the driver's version, the runtime's, the process and the thread; `longs` three addresses and the time.
 fn digest(words: [u32; 4], longs: [u64; 4], devices: impl Iterator<Item = ([u8; 16], [u32; 3])>) -> [u8; 16] {
     let keyed = |pad: u8| Md2::new().chain_update(KEY.to_be_bytes().map(|byte| byte ^ pad));
-    let inner = keyed(0x36).chain_update(words.bytes()).chain_update(longs.bytes());
-    let inner = devices.fold(inner, |hash, (uuid, pci)| hash.chain_update(uuid).chain_update(pci.bytes()));
+    let inner = keyed(0x36).chain_update(words.as_bytes()).chain_update(longs.as_bytes());
+    let inner = devices.fold(inner, |hash, (uuid, pci)| hash.chain_update(uuid).chain_update(pci.as_bytes()));
     keyed(0x5c).chain_update(inner.finalize()).finalize().into()
 }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use outboard_link::{Link, SHARED_FILE_BYTES};
-use outboard_protocol::calls::{Notice, Route, Welcome, frame};
+use outboard_protocol::calls::{Hello, Notice, OutgoingCall, Route, Welcome, frame};
 
 use super::Outbox;
 use super::addresses::{candidates, claim, release};
@@ -15,9 +15,10 @@ use crate::threads;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// `None` if the worker cannot reserve the range.
-fn greet(link: &mut Link, hello: Request) -> Result<Option<Welcome>, String> {
+fn greet(link: &mut Link, hello: Hello) -> Result<Option<Welcome>, String> {
     let (mut bytes, start) = (Vec::new(), Instant::now());
-    frame::begin(&(Route { reply: true, ..Default::default() }, hello), &mut bytes);
+    let call = OutgoingCall { route: Route { wants_reply: true, ..Default::default() }, request: &hello.into() };
+    frame::begin(&call, &mut bytes).map_err(|error| error.to_string())?;
     link.writer.send(&[&bytes]).map_err(|closed| closed.to_string())?;
     while start.elapsed() < PATIENCE {
         let Some(frame) = link.reader.try_next().map_err(|closed| closed.to_string())? else {
@@ -51,7 +52,7 @@ impl Session {
                 continue;
             }
             sent += 1;
-            let welcome = greet(&mut link, Request::Hello { session: number as u8, base, device_bytes, host_bytes });
+            let welcome = greet(&mut link, Hello { session: number as u8, base, device_bytes, host_bytes });
             let Some(mut welcome) = welcome.inspect_err(|_| release(&range)).map_err(fail)? else {
                 release(&range);
                 continue;

@@ -4,7 +4,7 @@ use outboard_base::Set;
 use outboard_link::Writer;
 use outboard_protocol::calls::compression::Compressor;
 use outboard_protocol::calls::frame::{self, PIECE_BYTES};
-use outboard_protocol::calls::{Piece, Route};
+use outboard_protocol::calls::{OutgoingPiece, Piece};
 
 use crate::prelude::*;
 
@@ -34,13 +34,14 @@ impl Outbox {
 
     fn send_frame(&mut self, message: &[u8], bulk: &[u8]) -> Outcome {
         self.sent_bytes += (message.len() + bulk.len()) as u64;
-        let sent = self.squeezer.time(bulk.len(), || self.writer.send(&[message, bulk]));
+        let sent = self.squeezer.time_sending(bulk.len(), || self.writer.send(&[message, bulk]));
         sent.map_err(|closed| self.session.lose(&closed))
     }
 
     pub fn send_piece(&mut self, piece: Piece, bulk: &[u8]) -> Outcome {
         let mut message = std::mem::take(&mut self.scratch);
-        frame::begin(&(Route::default(), Request::Piece(piece)), &mut message);
+        // No piece has a message that is too long.
+        let _ = frame::begin(&OutgoingPiece(piece), &mut message);
         let sent = self.send_frame(&message, bulk);
         self.scratch = message;
         sent
@@ -58,11 +59,11 @@ impl Outbox {
             // A sample that is new means a piece that is new, which is then not even hashed.
             if keep && self.samples.as_mut().is_some_and(|samples| !samples.insert(outboard_cache::sample(piece))) {
                 self.session.hold_offered(piece, MAX_OFFERED_BYTES)?;
-                self.send_piece(Piece::Known { len_bytes, hash: outboard_cache::hash(piece) }, &[])?;
-            } else if let Some(packed) = self.squeezer.pack(piece).filter(|_| self.session.shared_file.is_none()) {
-                self.send_piece(Piece::Packed { len_bytes, keep }, &packed)?;
+                self.send_piece(Piece::FromCache { len_bytes, hash: outboard_cache::hash(piece) }, &[])?;
+            } else if let Some(packed) = self.squeezer.compress(piece).filter(|_| self.session.shared_file.is_none()) {
+                self.send_piece(Piece::Compressed { len_bytes, keep_in_cache: keep }, &packed)?;
             } else if keep || pieces.peek().is_some() {
-                self.send_piece(Piece::Plain { keep }, piece)?;
+                self.send_piece(Piece::Plain { keep_in_cache: keep }, piece)?;
             } else {
                 return self.send_frame(message, piece);
             }

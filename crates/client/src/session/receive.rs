@@ -4,8 +4,8 @@
 use std::sync::atomic::Ordering::*;
 
 use outboard_link::{Closed, Frame, Reader};
-use outboard_protocol::calls::frame::{self, MAX_BULK_BYTES, PIECE_BYTES};
-use outboard_protocol::calls::{Malformed, Notice, Piece, compression};
+use outboard_protocol::calls::frame::{self, MAX_PAYLOAD_BYTES, PIECE_BYTES};
+use outboard_protocol::calls::{Malformed, Notice, OutputStream, Piece, compression};
 
 use super::{Fence, Reply};
 use crate::copy::rows;
@@ -31,7 +31,8 @@ pub fn serve(session: &'static Session) {
 
 pub fn open(frame: &Frame<'_>, scratch: &mut Vec<u8>) -> Result<(Notice, usize), Malformed> {
     stats::RECEIVED_BYTES.fetch_add(frame.len_bytes() as u64, Relaxed);
-    frame::open(frame.len_bytes(), |offset, out| frame.read(offset, out), scratch)
+    let bulk_at = frame::read_message(frame.len_bytes(), |offset, out| frame.read(offset, out), scratch)?;
+    Ok((frame::decode(&mut &scratch[..])?, bulk_at))
 }
 
 impl Receiver {
@@ -61,21 +62,21 @@ fn take(
 ) -> Result<(), Malformed> {
     let (notice, at) = open(frame, scratch)?;
     let (sent_bytes, start) = (frame.len_bytes() - at, bulk.len());
-    if let (Notice::Data { ticket }, 0) = (&notice, start) {
-        return deliver(session, *ticket, sent_bytes, |offset, row| frame.read(at + offset, row));
+    if let (Notice::DownloadedRows { ticket }, 0) = (&notice, start) {
+        return deliver(session, ticket.0, sent_bytes, |offset, row| frame.read(at + offset, row));
     }
-    let len_bytes = if let Notice::Packed { len_bytes } = notice { len_bytes as usize } else { sent_bytes };
-    if len_bytes > PIECE_BYTES || start + len_bytes > MAX_BULK_BYTES {
+    let len_bytes = if let Notice::CompressedPiece { len_bytes } = notice { len_bytes as usize } else { sent_bytes };
+    if len_bytes > PIECE_BYTES || start + len_bytes > MAX_PAYLOAD_BYTES {
         return Err(Malformed("an answer is too long"));
     }
     bulk.resize(start + len_bytes, 0);
-    if let Notice::Packed { .. } = notice {
+    if let Notice::CompressedPiece { .. } = notice {
         scratch.resize(sent_bytes, 0);
         frame.read(at, scratch);
-        return compression::unpack(scratch, &mut bulk[start..]);
+        return compression::decompress(scratch, &mut bulk[start..]);
     }
     frame.read(at, &mut bulk[start..]);
-    if matches!(notice, Notice::More) { Ok(()) } else { act(session, notice, std::mem::take(bulk)) }
+    if matches!(notice, Notice::Piece) { Ok(()) } else { act(session, notice, std::mem::take(bulk)) }
 }
 
 /// Puts a download's rows in place. `read` fills a row from an offset in the bytes that came.
@@ -93,37 +94,43 @@ fn deliver(session: &Session, ticket: u64, len_bytes: usize, read: impl Fn(usize
 
 fn act(session: &'static Session, notice: Notice, bulk: Vec<u8>) -> Result<(), Malformed> {
     match notice {
-        Notice::More | Notice::Packed { .. } => {}
-        Notice::Data { ticket } => {
-            deliver(session, ticket, bulk.len(), |at, row| row.copy_from_slice(&bulk[at..][..row.len()]))?
+        Notice::Piece | Notice::CompressedPiece { .. } => {}
+        Notice::DownloadedRows { ticket } => {
+            deliver(session, ticket.0, bulk.len(), |at, row| row.copy_from_slice(&bulk[at..][..row.len()]))?
         }
-        Notice::Recalled { found } => session.change(|inbox| {
+        Notice::CacheLookup { found } => session.change(|inbox| {
             let Some(piece) = inbox.offered.pop_front() else { return };
             inbox.offered_bytes -= piece.len();
             inbox.wake(super::ROOM_TO_OFFER);
             if !found {
                 FEEDER.post(move || {
-                    _ = lock()
-                        .and_then(|mut client| client.outboxes[session.number].send_piece(Piece::Supplied, &piece))
+                    _ = lock().and_then(|mut client| {
+                        client.outboxes[session.number].send_piece(Piece::AfterCacheMiss, &piece)
+                    })
                 });
             }
         }),
-        Notice::Reply { ticket, result } => session.change(|inbox| {
+        Notice::Reply { ticket: calls::Ticket(ticket), result } => session.change(|inbox| {
             let result = if result == CUDA_SUCCESS { Ok(()) } else { Err(result) };
             inbox.replies.entry(ticket).and_modify(|slot| *slot = Some(Reply { result, answer: bulk }));
             inbox.wake(ticket);
         }),
         Notice::Done { tickets } => session.change(|inbox| {
-            for ticket in tickets {
+            for calls::Ticket(ticket) in tickets {
                 if let Some(Fence::Then(job)) = inbox.fences.remove(&ticket) {
                     job();
                 }
                 inbox.wake(ticket);
             }
         }),
-        Notice::Failed { context, result, refused } => {
-            session.inbox.lock().contexts.get(&context).inspect(|context| context.failure.store(result, Release));
-            if let Some(call) = refused {
+        Notice::ContextFailed { context, result, refused } => {
+            session
+                .inbox
+                .lock()
+                .contexts
+                .get(&Id::of(context))
+                .inspect(|context| context.failure.store(result, Release));
+            if let Some(call) = refused.map(Request::name_of) {
                 let (server, result) = (&session.server, spelt(result));
                 say_once(format_args!(
                     "the driver at {server} refused an earlier {call} with {result}, and its context is lost; set CUDA_LAUNCH_BLOCKING=1 to get the error at the call"
@@ -132,9 +139,13 @@ fn act(session: &'static Session, notice: Notice, bulk: Vec<u8>) -> Result<(), M
                 mirror::explain_fault();
             }
         }
-        Notice::Output { stderr } => print(&bulk, stderr),
-        Notice::Patch { address } => session.mirrors.lock().apply(address, &bulk)?,
-        Notice::Busy(busy) => mirror::refresh_while(session, busy),
+        Notice::Unsupported { tag } => {
+            let (call, server) = (Request::name_of(tag), &session.server);
+            say_once(format_args!("{call} is not supported by the server at {server}; upgrade Outboard there"));
+        }
+        Notice::Output(stream) => print(&bulk, stream == OutputStream::Stderr),
+        Notice::PatchMirror { address } => session.mirrors.lock().apply(address, &bulk)?,
+        Notice::GpuActivity { is_busy } => mirror::refresh_while(session, is_busy),
         Notice::HostNode { callback, run } => callback::run_host_node(session, callback, run),
         Notice::Destructor { callback } => callback::run_destructor(callback),
     }

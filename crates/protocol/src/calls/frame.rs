@@ -1,22 +1,34 @@
-//! The layout of one frame of a session: the length of its message (u32), the message in postcard, then bulk bytes.
+//! The layout of one frame of a session, in either direction.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 4 | the length of the message, little-endian |
+//! | that length | the message, in postcard |
+//! | the rest | the payload, or one piece of a payload |
 
-use outboard_abi::Plain;
-use serde::de::{DeserializeOwned, Error};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-/// The most bulk bytes in one frame. Longer bulk is sent ahead of its message, in pieces.
-pub const PIECE_BYTES: usize = 1 << 20;
-/// The longest message, bulk aside.
-pub const MAX_MESSAGE_BYTES: usize = (1 << 20) - PREFIX_BYTES;
-/// The longest bulk. Code images are the largest: NCCL has one of 168 MiB.
-pub const MAX_BULK_BYTES: usize = 2 << 30;
+/// The length of the number that begins a frame.
 pub const PREFIX_BYTES: usize = 4;
+/// The longest message, its payload aside.
+pub const MAX_MESSAGE_BYTES: usize = (1 << 20) - PREFIX_BYTES;
+/// The most payload in one frame. A longer payload is sent ahead of its message, in pieces.
+pub const PIECE_BYTES: usize = 1 << 20;
+/// The longest payload. Code images are the largest: NCCL has one of 168 MiB.
+pub const MAX_PAYLOAD_BYTES: usize = 2 << 30;
 
-/// What the other end sent makes no sense. It ends the session.
+/// The error for a frame that breaks the protocol, with what is wrong. Such a frame ends the session.
 #[derive(Debug, thiserror::Error)]
 #[error("malformed message: {0}")]
 pub struct Malformed(pub &'static str);
 
+/// The error for a message that is longer than [`MAX_MESSAGE_BYTES`].
+#[derive(Debug, thiserror::Error)]
+#[error("a message is longer than the limit of 1 MiB")]
+pub struct TooLong;
+
+/// Postcard's output, appended to a vector that the caller keeps, so that encoding allocates nothing.
 struct Append<'a>(&'a mut Vec<u8>);
 
 impl postcard::ser_flavors::Flavor for Append<'_> {
@@ -39,7 +51,7 @@ impl postcard::ser_flavors::Flavor for Append<'_> {
 
 /// Appends `value` to `out`.
 pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
-    // Only a sequence of unknown length can fail, and no message has one.
+    // Only a sequence of unknown length can fail to encode, and no message has one.
     let _ = postcard::serialize_with_flavor(value, Append(out));
 }
 
@@ -50,80 +62,67 @@ pub fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T, Malformed> {
     Ok(value)
 }
 
-/// Makes `out` the start of a frame. False if the message is too long.
-pub fn begin(message: &impl Serialize, out: &mut Vec<u8>) -> bool {
+/// Replaces the content of `out` by the start of a frame for `message`. Only the payload has to follow.
+pub fn begin(message: &impl Serialize, out: &mut Vec<u8>) -> Result<(), TooLong> {
     out.clear();
     out.extend_from_slice(&[0; PREFIX_BYTES]);
     encode(message, out);
-    let len = out.len() - PREFIX_BYTES;
-    out[..PREFIX_BYTES].copy_from_slice(&(len as u32).to_le_bytes());
-    len <= MAX_MESSAGE_BYTES
+    let message_bytes = out.len() - PREFIX_BYTES;
+    if message_bytes > MAX_MESSAGE_BYTES {
+        return Err(TooLong);
+    }
+    out[..PREFIX_BYTES].copy_from_slice(&(message_bytes as u32).to_le_bytes());
+    Ok(())
 }
 
-/// Decodes the message of a frame that `read(offset, out)` copies from, and says where its bulk begins.
-pub fn open<T: DeserializeOwned>(
+/// Copies a frame's message into `message`, and returns the offset at which the frame's payload begins.
+///
+/// `read(offset, out)` fills `out` from the frame. The message is copied before it is decoded, because the frame may
+/// lie in memory that the peer can still write.
+pub fn read_message(
     frame_bytes: usize,
     read: impl Fn(usize, &mut [u8]),
-    scratch: &mut Vec<u8>,
-) -> Result<(T, usize), Malformed> {
-    let room = frame_bytes.checked_sub(PREFIX_BYTES).ok_or(Malformed("the frame is too short"))?;
+    message: &mut Vec<u8>,
+) -> Result<usize, Malformed> {
+    let rest_bytes = frame_bytes.checked_sub(PREFIX_BYTES).ok_or(Malformed("the frame is too short"))?;
     let mut prefix = [0; PREFIX_BYTES];
     read(0, &mut prefix);
-    let len = u32::from_le_bytes(prefix) as usize;
-    if len > room || room - len > PIECE_BYTES {
+    let message_bytes = u32::from_le_bytes(prefix) as usize;
+    if message_bytes > rest_bytes || rest_bytes - message_bytes > PIECE_BYTES {
         return Err(Malformed("its length does not fit its frame"));
     }
-    scratch.resize(len, 0);
-    read(PREFIX_BYTES, scratch);
-    Ok((decode(&mut &scratch[..])?, PREFIX_BYTES + len))
-}
-
-/// A C structure that travels as its bytes.
-#[derive(Clone, Copy)]
-pub struct Raw<T>(pub T);
-
-impl<T: Plain> std::fmt::Debug for Raw<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "<{} bytes>", size_of::<T>())
-    }
-}
-
-impl<T: Plain> Serialize for Raw<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(self.0.bytes())
-    }
-}
-
-impl<'de, T: Plain> Deserialize<'de> for Raw<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = <&[u8]>::deserialize(deserializer)?;
-        T::from_bytes(bytes).map(Raw).ok_or_else(|| D::Error::custom("a structure of the wrong size"))
-    }
+    message.resize(message_bytes, 0);
+    read(PREFIX_BYTES, message);
+    Ok(PREFIX_BYTES + message_bytes)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::calls::Raw;
 
     type Message = (u64, Raw<[u32; 2]>);
 
     fn opened(frame: &[u8]) -> Result<(Message, usize), Malformed> {
-        open(frame.len(), |offset, out| out.copy_from_slice(&frame[offset..][..out.len()]), &mut Vec::new())
+        let read = |offset: usize, out: &mut [u8]| out.copy_from_slice(&frame[offset..][..out.len()]);
+        let mut message = Vec::new();
+        let payload_at = read_message(frame.len(), read, &mut message)?;
+        Ok((decode(&mut &message[..])?, payload_at))
     }
 
     #[test]
-    fn a_frame_gives_back_its_message_and_bulk() {
+    fn a_frame_gives_back_its_message_and_payload() {
         let mut frame = Vec::new();
-        assert!(begin(&(300u64, Raw([7u32, 9])), &mut frame));
-        frame.extend(b"bulk");
-        let ((number, Raw(pair)), bulk_at) = opened(&frame).unwrap();
-        assert_eq!((number, pair, &frame[bulk_at..]), (300, [7, 9], &b"bulk"[..]));
+        assert!(begin(&(300u64, Raw([7u32, 9])), &mut frame).is_ok());
+        frame.extend(b"rows");
+        let ((number, Raw(pair)), payload_at) = opened(&frame).unwrap();
+        assert_eq!((number, pair, &frame[payload_at..]), (300, [7, 9], &b"rows"[..]));
     }
 
     #[test]
     fn every_truncated_frame_is_refused() {
         let mut frame = Vec::new();
-        begin(&(300u64, Raw([7u32, 9])), &mut frame);
+        begin(&(300u64, Raw([7u32, 9])), &mut frame).unwrap();
         for len in 0..frame.len() {
             assert!(opened(&frame[..len]).is_err(), "{len} bytes");
         }

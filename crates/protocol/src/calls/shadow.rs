@@ -1,92 +1,124 @@
-//! Keeps two copies of a piece of memory in step while both are written.
+//! The patches that keep host memory and its mirror in step while the program and the GPU both write.
 //!
-//! Each end holds a twin: the bytes as it last sent or received them. It sends only the bytes that differ from the
-//! twin, so neither end overwrites what the other stored, even in the same word.
+//! Each end holds a shadow copy of the memory: the bytes as that end last sent or received them. An end sends only the
+//! bytes that differ from its shadow copy, so neither end overwrites the other's stores, even within one word.
 //!
-//! A patch is a run of records: the first word's index (u64) and a count (u16), then for each word a mask of its
-//! changed bytes (u8) and its value (u64).
+//! A patch is a run of records. All numbers are little-endian.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 8 | the index of the record's first word in the memory |
+//! | 2 | how many words the record has |
+//! | 9 for each word | a mask with a bit for each changed byte, and then the word's value |
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::calls::frame::Malformed;
+use super::frame::Malformed;
 
 const RECORD_HEAD_BYTES: usize = 10;
-const WORD_RECORD_BYTES: usize = 9;
-/// Compared together, which lets the processor run ahead through clean memory.
+const WORD_ENTRY_BYTES: usize = 9;
+/// How many words are compared together, which lets the processor run ahead through unchanged memory.
 const BLOCK_WORDS: usize = 64;
-/// Words to compare for one patch, so that it always fits a frame.
+/// The most words that are compared for one patch, so that the patch always fits a frame.
 pub const PATCH_WORDS: usize = 32 << 10;
-/// Memory up to this size is also refreshed while kernels run, since programs poll it.
+/// Memory up to this size is kept in step even while kernels run, since programs and kernels poll such memory.
 pub const POLLED_BYTES: usize = 64 << 10;
 
-/// Cuts a range of words into ranges for [`ShadowCopy::diff`].
+/// Cuts a range of words into ranges that are short enough for [`ShadowCopy::diff`].
 pub fn pieces_of(words: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    words.clone().step_by(PATCH_WORDS).map(move |start| start..words.end.min(start + PATCH_WORDS))
+    let end = words.end;
+    words.step_by(PATCH_WORDS).map(move |start| start..end.min(start + PATCH_WORDS))
 }
 
+/// One end's memory, and the shadow copy that tells which of its bytes the other end lacks.
 pub struct ShadowCopy {
     memory: &'static [AtomicU64],
-    known: Vec<u64>,
+    /// The words as they were last sent or received.
+    shadow: Vec<u64>,
 }
 
 impl ShadowCopy {
-    /// Both ends start from zeros, so the first patch carries all that `memory` holds.
+    /// Starts to track `memory`. Both ends start from zeros, so the first patch carries all that the memory holds.
     pub fn new(memory: &'static [AtomicU64]) -> ShadowCopy {
-        ShadowCopy { memory, known: vec![0; memory.len()] }
+        ShadowCopy { memory, shadow: vec![0; memory.len()] }
     }
 
+    /// Returns the size of the memory.
     pub fn len_bytes(&self) -> usize {
-        self.known.len() * 8
+        size_of_val(self.memory)
     }
 
-    /// Ranges of words for [`ShadowCopy::diff`] that cover the memory.
+    /// Returns ranges of words for [`ShadowCopy::diff`] that cover the memory.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        pieces_of(0..self.known.len())
+        pieces_of(0..self.shadow.len())
     }
 
-    /// Appends to `patch` what changed here in a range of words, and takes it as sent.
+    /// Appends to `patch` what has changed at this end in a range of words, and takes those changes as sent.
     pub fn diff(&mut self, words: Range<usize>, patch: &mut Vec<u8>) {
-        let blocks =
-            self.memory[words.clone()].chunks(BLOCK_WORDS).zip(self.known[words.clone()].chunks_mut(BLOCK_WORDS));
-        for (index, (memory, known)) in blocks.enumerate() {
-            if memory.iter().zip(&*known).fold(0, |changed, (now, known)| changed | (now.load(Relaxed) ^ known)) == 0 {
-                continue;
-            }
-            patch.extend_from_slice(&((words.start + index * BLOCK_WORDS) as u64).to_le_bytes());
-            patch.extend_from_slice(&(known.len() as u16).to_le_bytes());
-            for (now, known) in memory.iter().zip(known) {
-                let now = now.load(Relaxed);
-                let changed = (now ^ *known).to_le_bytes();
-                patch.push((0..8).fold(0, |mask, byte| mask | u8::from(changed[byte] != 0) << byte));
-                patch.extend_from_slice(&now.to_le_bytes());
-                *known = now;
+        let memory_blocks = self.memory[words.clone()].chunks(BLOCK_WORDS);
+        let shadow_blocks = self.shadow[words.clone()].chunks_mut(BLOCK_WORDS);
+        for (index, (memory, shadow)) in memory_blocks.zip(shadow_blocks).enumerate() {
+            if differs(memory, shadow) {
+                append_record(words.start + index * BLOCK_WORDS, memory, shadow, patch);
             }
         }
     }
 
-    /// Stores what the other end changed.
+    /// Stores what the other end has changed.
     pub fn apply(&mut self, mut patch: &[u8]) -> Result<(), Malformed> {
-        const BAD: Malformed = Malformed("a patch does not fit its memory");
-        while let Some((&[start @ .., low, high], rest)) = patch.split_first_chunk::<RECORD_HEAD_BYTES>() {
-            let (start, count) = (u64::from_le_bytes(start) as usize, usize::from(u16::from_le_bytes([low, high])));
-            let (records, rest) = rest.split_at_checked(count * WORD_RECORD_BYTES).ok_or(BAD)?;
-            let memory = self.memory.get(start..).and_then(|memory| memory.get(..count)).ok_or(BAD)?;
-            let records = records.as_chunks::<WORD_RECORD_BYTES>().0;
-            for ((word, known), &[mask, value @ ..]) in memory.iter().zip(&mut self.known[start..]).zip(records) {
-                let bits = u64::from_le_bytes(std::array::from_fn(|byte| (mask >> byte & 1) * 0xff));
-                let merged = |old: u64| old & !bits | u64::from_le_bytes(value) & bits;
-                *known = merged(*known);
-                match mask {
-                    0 => {}
-                    0xff => word.store(*known, Relaxed),
-                    // The word's other bytes may be being stored to at this moment.
-                    _ => drop(word.fetch_update(Relaxed, Relaxed, |old| Some(merged(old)))),
-                }
+        const MISFIT: Malformed = Malformed("a patch does not fit its memory");
+        while !patch.is_empty() {
+            let (head, rest) = patch.split_first_chunk::<RECORD_HEAD_BYTES>().ok_or(MISFIT)?;
+            let [first_word @ .., count_low, count_high] = *head;
+            let first_word = u64::from_le_bytes(first_word) as usize;
+            let count = usize::from(u16::from_le_bytes([count_low, count_high]));
+            let (entries, rest) = rest.split_at_checked(count * WORD_ENTRY_BYTES).ok_or(MISFIT)?;
+            let memory = self.memory.get(first_word..).and_then(|memory| memory.get(..count)).ok_or(MISFIT)?;
+            let (entries, _) = entries.as_chunks::<WORD_ENTRY_BYTES>();
+            for ((word, shadow), entry) in memory.iter().zip(&mut self.shadow[first_word..]).zip(entries) {
+                store_changed_bytes(word, shadow, entry);
             }
             patch = rest;
         }
-        if patch.is_empty() { Ok(()) } else { Err(BAD) }
+        Ok(())
+    }
+}
+
+/// Whether any word of a block differs from its shadow. The loop has no early exit, which makes it faster.
+fn differs(memory: &[AtomicU64], shadow: &[u64]) -> bool {
+    let differences = memory.iter().zip(shadow).map(|(word, shadow)| word.load(Relaxed) ^ shadow);
+    differences.fold(0, |all, difference| all | difference) != 0
+}
+
+/// Appends the record for one block to `patch`, and brings the block's shadow up to date.
+fn append_record(first_word: usize, memory: &[AtomicU64], shadow: &mut [u64], patch: &mut Vec<u8>) {
+    patch.extend_from_slice(&(first_word as u64).to_le_bytes());
+    patch.extend_from_slice(&(shadow.len() as u16).to_le_bytes());
+    for (word, shadow) in memory.iter().zip(shadow) {
+        let value = word.load(Relaxed);
+        let difference = (value ^ *shadow).to_le_bytes();
+        let mask = (0..8).fold(0, |mask, byte| mask | u8::from(difference[byte] != 0) << byte);
+        patch.push(mask);
+        patch.extend_from_slice(&value.to_le_bytes());
+        *shadow = value;
+    }
+}
+
+/// Stores the bytes that an entry of a record marks as changed, in a word and in its shadow.
+#[inline]
+fn store_changed_bytes(word: &AtomicU64, shadow: &mut u64, entry: &[u8; WORD_ENTRY_BYTES]) {
+    let [mask, value @ ..] = *entry;
+    let changed_bits = u64::from_le_bytes(std::array::from_fn(|byte| (mask >> byte & 1) * 0xff));
+    let merged = |old: u64| old & !changed_bits | u64::from_le_bytes(value) & changed_bits;
+    *shadow = merged(*shadow);
+    match mask {
+        0 => {}
+        0xff => word.store(*shadow, Relaxed),
+        // This end may be storing to the word's other bytes at this very moment.
+        _ => {
+            let _ = word.fetch_update(Relaxed, Relaxed, |old| Some(merged(old)));
+        }
     }
 }
 
@@ -100,16 +132,20 @@ mod tests {
 
     fn changes(end: &mut ShadowCopy) -> Vec<u8> {
         let mut patch = Vec::new();
-        end.pieces().for_each(|words| end.diff(words, &mut patch));
+        for words in end.pieces() {
+            end.diff(words, &mut patch);
+        }
         patch
     }
 
     #[test]
     fn crossing_stores_to_one_word_both_survive() {
-        let (mut host, mut device) = (end(100_001), end(100_001));
+        let mut host = end(100_001);
+        let mut device = end(100_001);
         host.memory[100_000].store(0x11, Relaxed);
         device.memory[100_000].store(0x2200, Relaxed);
-        let (up, down) = (changes(&mut host), changes(&mut device));
+        let up = changes(&mut host);
+        let down = changes(&mut device);
         device.apply(&up).unwrap();
         host.apply(&down).unwrap();
         for end in [&mut host, &mut device] {

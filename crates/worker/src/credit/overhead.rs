@@ -4,8 +4,8 @@
 
 use outboard_abi::cuda::*;
 use outboard_base::Map;
-use outboard_protocol::calls::Id;
 
+use crate::id::Id;
 use crate::worker::{Outcome, Worker};
 
 /// What a session may take of each device without asking. It is well within the audit's margin.

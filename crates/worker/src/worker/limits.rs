@@ -2,7 +2,7 @@
 //! comes with a line that names the limit.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::Notice;
+use outboard_protocol::calls::{Notice, OutputStream};
 
 use crate::worker::{Outcome, Worker};
 
@@ -28,7 +28,7 @@ impl Limits {
 impl Worker {
     fn explain(&mut self, refusal: String) {
         if self.limits.said != refusal {
-            self.outbox.send(&Notice::Output { stderr: true }, format!("outboard: {refusal}\n").as_bytes());
+            self.outbox.send(&Notice::Output(OutputStream::Stderr), format!("outboard: {refusal}\n").as_bytes());
             self.limits.said = refusal;
         }
     }

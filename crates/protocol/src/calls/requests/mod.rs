@@ -1,0 +1,43 @@
+//! The requests, in one file for each CUDA subject. Each request has its declaration beside it.
+
+mod callbacks;
+mod capture;
+mod code;
+mod contexts;
+mod copies;
+mod credit;
+mod events;
+mod forwarded;
+mod graphs;
+mod greeting;
+mod host_memory;
+mod instances;
+mod ipc;
+mod jit;
+mod launches;
+mod memory;
+mod ordering;
+mod streams;
+mod tensor_maps;
+mod textures;
+
+pub use callbacks::*;
+pub use capture::*;
+pub use code::*;
+pub use contexts::*;
+pub use copies::*;
+pub use credit::*;
+pub use events::*;
+pub use forwarded::*;
+pub use graphs::*;
+pub use greeting::*;
+pub use host_memory::*;
+pub use instances::*;
+pub use ipc::*;
+pub use jit::*;
+pub use launches::*;
+pub use memory::*;
+pub use ordering::*;
+pub use streams::*;
+pub use tensor_maps::*;
+pub use textures::*;
