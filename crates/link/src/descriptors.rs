@@ -15,18 +15,22 @@ use rustix::net::{
 pub const MAX_DESCRIPTORS: usize = 16;
 const SPACE_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
-/// Returns how many of `bytes` were sent. The descriptors travel with the first byte, so there must be one.
+/// Sends `bytes` with `descriptors`, and returns how many bytes were sent. The descriptors travel with the first
+/// byte, so there must be one.
 pub fn send_with_descriptors(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); SPACE_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    let fits = !bytes.is_empty() && descriptors.len() <= MAX_DESCRIPTORS;
-    if !(descriptors.is_empty() || fits && control.push(SendAncillaryMessage::ScmRights(descriptors))) {
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, "too many descriptors, or no byte to carry them"));
+    if !descriptors.is_empty() {
+        let was_added = control.push(SendAncillaryMessage::ScmRights(descriptors));
+        if !was_added || bytes.is_empty() || descriptors.len() > MAX_DESCRIPTORS {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "too many descriptors, or no byte to carry them"));
+        }
     }
     Ok(retry_on_intr(|| rustix::net::sendmsg(&socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL))?)
 }
 
-/// Returns how much of `bytes` was filled, which is 0 at the end, and appends to `descriptors` those that came along.
+/// Receives into `bytes`, and appends the descriptors that came with them to `descriptors`. Returns how many bytes
+/// were received, which is 0 at the end of the stream.
 pub fn receive_with_descriptors(
     socket: impl AsFd,
     bytes: &mut [u8],

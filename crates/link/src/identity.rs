@@ -1,4 +1,5 @@
-//! Who is who: a server's lasting identity, a session's short-lived one, and the TLS settings that pin them.
+//! Keys and secrets: a server's lasting identity, a session's short-lived credentials, and the TLS settings that pin
+//! them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,16 +16,21 @@ use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
 use serde::{Deserialize, Serialize};
 
-use crate::{Fingerprint, SessionId};
+use crate::address::Fingerprint;
+use crate::preamble::SessionId;
 
+/// Why an identity or credentials cannot be made or used.
 #[derive(Debug, thiserror::Error)]
 pub enum IdentityError {
+    /// The certificate cannot be parsed.
     #[error("the certificate is damaged ({0}); restore it, or remove it and its key and hand out new addresses")]
     Certificate(String),
+    /// The private key cannot be parsed, or belongs to another certificate.
     #[error(
         "the key is damaged or is not the certificate's ({0}); restore it, or remove both and hand out new addresses"
     )]
     Key(String),
+    /// A new key or secret could not be made.
     #[error("cannot make a key ({0}); check that the kernel's random numbers are available")]
     Generate(String),
 }
@@ -32,22 +38,26 @@ pub enum IdentityError {
 /// A server's self-signed certificate and its private key.
 #[derive(Clone)]
 pub struct Identity {
+    /// The certificate.
     pub certificate_pem: String,
+    /// The private key.
     pub key_pem: String,
 }
 
 impl Identity {
+    /// Makes a new key and a certificate for it.
     #[cfg(feature = "generate")]
     pub fn generate() -> Result<Self, IdentityError> {
         let made = rcgen::generate_simple_self_signed(["outboard".to_owned()]).map_err(cannot_generate)?;
         Ok(Self { certificate_pem: made.cert.pem(), key_pem: made.signing_key.serialize_pem() })
     }
 
+    /// The certificate's fingerprint, which ends the server's addresses.
     pub fn fingerprint(&self) -> Result<Fingerprint, IdentityError> {
         Ok(Fingerprint::of(&self.certificate()?))
     }
 
-    /// For control connections: TLS 1.3, with no client certificates and no tickets.
+    /// The server's settings for control connections: TLS 1.3, with no client certificates and no tickets.
     pub fn server_config(&self) -> Result<ServerConfig, IdentityError> {
         let key = PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())
             .map_err(|_| IdentityError::Key("no private key in PEM".into()))?;
@@ -78,28 +88,38 @@ impl fmt::Debug for Secret {
 /// What a client needs to reach its worker. It travels on the control connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClientCredentials {
+    /// The session that the worker serves.
     pub session: SessionId,
+    /// The fingerprint of the worker's public key.
     pub(crate) worker: Fingerprint,
+    /// What the client shows the worker.
     pub(crate) secret: Secret,
 }
 
 /// What a worker needs to prove itself to its client, and to recognise it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerCredentials {
+    /// The session that the worker serves.
     pub session: SessionId,
     key_seed: Secret,
+    /// What the client must show.
     pub(crate) secret: Secret,
 }
 
 /// Makes a new session's id, Ed25519 key and secret.
 pub fn session_credentials() -> Result<(ClientCredentials, WorkerCredentials), IdentityError> {
-    let (session, key_seed, secret) = (SessionId(random()?), Secret(random()?), Secret(random()?));
+    let session = SessionId(random()?);
+    let key_seed = Secret(random()?);
+    let secret = Secret(random()?);
     let pair = Ed25519KeyPair::from_seed_unchecked(&key_seed.0).map_err(cannot_generate)?;
     let worker = Fingerprint::of(pair.public_key().as_der().map_err(cannot_generate)?.as_ref());
-    Ok((ClientCredentials { session, worker, secret: secret.clone() }, WorkerCredentials { session, key_seed, secret }))
+    let for_client = ClientCredentials { session, worker, secret: secret.clone() };
+    let for_worker = WorkerCredentials { session, key_seed, secret };
+    Ok((for_client, for_worker))
 }
 
 impl WorkerCredentials {
+    /// The worker's settings for call connections: a raw public key, and traffic keys that [`crate::record`] can take.
     pub(crate) fn server_config(&self) -> Result<ServerConfig, IdentityError> {
         let pair = Ed25519KeyPair::from_seed_unchecked(&self.key_seed.0).map_err(cannot_generate)?;
         let public = pair.public_key().as_der().map_err(cannot_generate)?.as_ref().to_vec();
@@ -141,14 +161,17 @@ fn server_builder() -> Result<rustls::ConfigBuilder<ServerConfig, rustls::server
 /// What the other end must prove that it holds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Pin {
+    /// A server's certificate, on a control connection.
     Certificate(Fingerprint),
+    /// A worker's public key, on a call connection.
     RawKey(Fingerprint),
 }
 
 impl Pin {
+    /// The settings of a client that accepts only this certificate or key.
     pub fn client_config(self) -> Result<Arc<ClientConfig>, rustls::Error> {
         let provider = provider();
-        let verifier = Verifier { pin: self, algorithms: provider.signature_verification_algorithms };
+        let verifier = PinVerifier { pin: self, algorithms: provider.signature_verification_algorithms };
         let mut config = ClientConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .dangerous()
@@ -160,18 +183,19 @@ impl Pin {
     }
 }
 
-/// The pin alone decides, so no name is sent or checked.
+/// A name to give rustls. The pin alone decides, so no name is sent or checked.
 pub(crate) fn any_server_name() -> ServerName<'static> {
     ServerName::from(std::net::Ipv4Addr::UNSPECIFIED)
 }
 
+/// Accepts the one certificate or key that is pinned, whoever signed it.
 #[derive(Debug)]
-struct Verifier {
+struct PinVerifier {
     pin: Pin,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for PinVerifier {
     fn verify_server_cert(
         &self,
         presented: &CertificateDer<'_>,

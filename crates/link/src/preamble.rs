@@ -2,14 +2,47 @@
 
 use std::fmt;
 
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
 /// The version of everything in this crate that travels: preamble, segments and the layout of shared memory.
 pub const LINK_VERSION: u16 = 1;
-/// A server reads exactly this much from a new connection, TCP or Unix, and leaves the rest in the socket.
-pub const PREAMBLE_BYTES: usize = 32;
-pub const REFUSAL_BYTES: usize = 12;
-pub(crate) const MAGIC: [u8; 8] = *b"OUTBOARD";
+/// The length of a [`Preamble`]. A server reads exactly this much from a new connection, TCP or Unix, and leaves the
+/// rest in the socket.
+pub const PREAMBLE_BYTES: usize = size_of::<RawPreamble>();
+/// The length of a [`Refusal`].
+pub const REFUSAL_BYTES: usize = size_of::<Prefix>();
 
-/// Names a session. Random, but not secret: it travels in the clear.
+const MAGIC: [u8; 8] = *b"OUTBOARD";
+const KIND_CONTROL: u8 = 1;
+const KIND_CALLS: u8 = 2;
+
+/// The start of a preamble, and the whole of a refusal.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Prefix {
+    magic: [u8; 8],
+    version: U16,
+    /// The kind of connection, or the reason for the refusal.
+    code: u8,
+    unused: u8,
+}
+
+impl Prefix {
+    fn new(code: u8) -> Self {
+        Self { magic: MAGIC, version: LINK_VERSION.into(), code, unused: 0 }
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RawPreamble {
+    prefix: Prefix,
+    unused: [u8; 4],
+    session: [u8; 16],
+}
+
+/// The id of a session. It is random but not secret, as it travels in the clear.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct SessionId(pub [u8; 16]);
 
@@ -19,87 +52,98 @@ impl fmt::Display for SessionId {
     }
 }
 
-/// The server sends nothing in answer to a preamble that it accepts.
+/// A client's first bytes, which say what the connection is for. A server that accepts them sends no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Preamble {
-    /// Over TCP, a TLS handshake with the server's identity follows. Over a Unix socket, control messages follow.
+    /// A control connection. Over TCP, a TLS handshake with the server's identity follows. Over a Unix socket, control
+    /// messages follow.
     Control,
-    /// The socket belongs in that session's [`crate::Acceptor`].
+    /// A call connection. The server hands the socket to that session's [`crate::Acceptor`].
     Calls(SessionId),
 }
 
+/// Why a server cannot accept a preamble.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PreambleError {
+    /// The bytes are not a preamble.
     #[error("the peer is not an Outboard client")]
     Foreign,
-    /// Answer with [`Refusal::Version`].
+    /// The client speaks another link version. Answer with [`Refusal::Version`].
     #[error("the client speaks link version {0} and this server {LINK_VERSION}; upgrade the older one")]
     Version(u16),
-    /// Answer with [`Refusal::Version`].
+    /// The kind of connection is unknown. Answer with [`Refusal::Version`].
     #[error("the client asks for a connection of kind {0}, which this server lacks; upgrade the server")]
     Kind(u8),
 }
 
 impl Preamble {
+    /// The preamble as it is sent.
     pub fn to_bytes(self) -> [u8; PREAMBLE_BYTES] {
-        let mut bytes = [0; PREAMBLE_BYTES];
-        bytes[..8].copy_from_slice(&MAGIC);
-        bytes[8..10].copy_from_slice(&LINK_VERSION.to_le_bytes());
-        match self {
-            Self::Control => bytes[10] = 1,
-            Self::Calls(session) => {
-                bytes[10] = 2;
-                bytes[16..].copy_from_slice(&session.0);
-            }
-        }
-        bytes
+        let (kind, session) = match self {
+            Self::Control => (KIND_CONTROL, [0; 16]),
+            Self::Calls(session) => (KIND_CALLS, session.0),
+        };
+        transmute!(RawPreamble { prefix: Prefix::new(kind), unused: [0; 4], session })
     }
 
+    /// Reads a preamble.
     pub fn parse(bytes: &[u8; PREAMBLE_BYTES]) -> Result<Self, PreambleError> {
-        if !Self::may_start_with(bytes) {
+        let RawPreamble { prefix, session, .. } = transmute!(*bytes);
+        if prefix.magic != MAGIC {
             return Err(PreambleError::Foreign);
         }
-        match (u16::from_le_bytes([bytes[8], bytes[9]]), bytes[10]) {
-            (LINK_VERSION, 1) => Ok(Self::Control),
-            (LINK_VERSION, 2) => Ok(Self::Calls(SessionId(std::array::from_fn(|index| bytes[16 + index])))),
-            (LINK_VERSION, kind) => Err(PreambleError::Kind(kind)),
-            (version, _) => Err(PreambleError::Version(version)),
+        if prefix.version != LINK_VERSION {
+            return Err(PreambleError::Version(prefix.version.get()));
+        }
+        match prefix.code {
+            KIND_CONTROL => Ok(Self::Control),
+            KIND_CALLS => Ok(Self::Calls(SessionId(session))),
+            kind => Err(PreambleError::Kind(kind)),
         }
     }
 
-    /// Tells Outboard's connections from others on the same port, such as HTTP, by their first bytes.
+    /// Whether a preamble can start with `bytes`. This tells Outboard's connections from others on the same port, such
+    /// as HTTP.
     pub fn may_start_with(bytes: &[u8]) -> bool {
         bytes.iter().zip(MAGIC).all(|(&byte, expected)| byte == expected)
     }
 }
 
-/// Sent in place of a TLS handshake. Shut down writing and read to the end before closing: closing with the client's
-/// greeting unread resets the connection, and a relay may then lose the refusal.
+/// What a server sends in place of a TLS handshake to turn a connection away.
+///
+/// After sending it, shut down writing and read to the end before closing. Closing with the client's bytes unread
+/// resets the connection, and a relay may then lose the refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// The client stops dialling at once.
+    /// The session has ended, or never existed. The client stops dialling at once.
     SessionGone = 1,
+    /// The server does not speak the client's link version.
     Version = 2,
-    /// Too many connections. A client that is resuming tries again.
+    /// The server has too many connections. A client that is resuming tries again.
     Busy = 3,
 }
 
+/// A refusal as a client reads it.
+pub(crate) struct ReceivedRefusal {
+    /// A reason that this version does not know counts as [`Refusal::Version`].
+    pub reason: Refusal,
+    /// The link version that the server speaks.
+    pub server_version: u16,
+}
+
 impl Refusal {
+    /// The refusal as it is sent.
     pub fn to_bytes(self) -> [u8; REFUSAL_BYTES] {
-        let mut bytes = [0; REFUSAL_BYTES];
-        bytes[..8].copy_from_slice(&MAGIC);
-        bytes[8..10].copy_from_slice(&LINK_VERSION.to_le_bytes());
-        bytes[10] = self as u8;
-        bytes
+        transmute!(Prefix::new(self as u8))
     }
 
-    /// The reason, and the server's link version.
-    pub(crate) fn parse(bytes: &[u8; REFUSAL_BYTES]) -> Option<(Self, u16)> {
-        let reason = match bytes[10] {
-            1 => Self::SessionGone,
-            3 => Self::Busy,
-            _ => Self::Version,
-        };
-        bytes.starts_with(&MAGIC).then_some((reason, u16::from_le_bytes([bytes[8], bytes[9]])))
+    /// Reads a refusal, if the bytes are one.
+    pub(crate) fn parse(bytes: &[u8; REFUSAL_BYTES]) -> Option<ReceivedRefusal> {
+        let prefix: Prefix = transmute!(*bytes);
+        if prefix.magic != MAGIC {
+            return None;
+        }
+        let known = [Self::SessionGone, Self::Busy].into_iter().find(|&reason| reason as u8 == prefix.code);
+        Some(ReceivedRefusal { reason: known.unwrap_or(Self::Version), server_version: prefix.version.get() })
     }
 }

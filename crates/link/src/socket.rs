@@ -1,44 +1,45 @@
 //! Stream sockets with deadlines. They never raise SIGPIPE, and work whether or not the descriptor is non-blocking.
 
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
-use crate::guest::Tracked;
+use crate::fork::TrackedFd;
 
+/// A stream socket, TCP or Unix, that a forked child gives up.
 #[derive(Debug)]
-pub(crate) struct Socket(Tracked);
+pub(crate) struct Socket(TrackedFd);
 
 impl Socket {
+    /// Takes over `descriptor`.
     pub fn new(descriptor: OwnedFd) -> Self {
-        Self(Tracked::new(descriptor))
+        Self(TrackedFd::new(descriptor))
     }
 
-    /// Fails in a forked child, where the descriptor's number may by now belong to another file.
-    pub fn usable(&self) -> io::Result<BorrowedFd<'_>> {
-        if self.0.origin.is_forgotten() {
-            return Err(io::Error::other("the connection belongs to the parent process"));
-        }
-        Ok(self.0.as_fd())
+    /// The descriptor. Fails in a forked child.
+    pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
+        self.0.get()
     }
 
+    /// Waits until the socket is ready for one of `events`, or fails with `TimedOut`.
     pub fn wait(&self, events: PollFlags, deadline: Option<Instant>) -> io::Result<()> {
-        poll(&mut [PollFd::from_borrowed_fd(self.usable()?, events)], deadline)
+        poll(&mut [PollFd::from_borrowed_fd(self.fd()?, events)], deadline)
     }
 
-    /// `None` if nothing has arrived.
+    /// Receives without waiting. Returns how many bytes came, or `None` if nothing has arrived.
     pub fn try_receive(&self, bytes: &mut [u8], flags: RecvFlags) -> io::Result<Option<usize>> {
-        match rustix::net::recv(self.usable()?, bytes, flags | RecvFlags::DONTWAIT) {
+        match rustix::net::recv(self.fd()?, bytes, flags | RecvFlags::DONTWAIT) {
             Ok((count, _)) => Ok(Some(count)),
             Err(Errno::AGAIN | Errno::INTR) => Ok(None),
             Err(error) => Err(error.into()),
         }
     }
 
+    /// Waits for bytes or the end of the stream, and returns how many bytes came.
     pub fn receive(&self, bytes: &mut [u8], flags: RecvFlags, deadline: Option<Instant>) -> io::Result<usize> {
         loop {
             match self.try_receive(bytes, flags)? {
@@ -48,34 +49,35 @@ impl Socket {
         }
     }
 
-    pub fn until(&self, deadline: Option<Instant>) -> Timed<'_> {
-        Timed { socket: self, deadline }
+    /// The socket as a blocking `Read` and `Write`.
+    pub fn with_deadline(&self, deadline: Option<Instant>) -> BlockingSocket<'_> {
+        BlockingSocket { socket: self, deadline }
     }
 
     /// Ends the connection, and with it every wait on it.
     pub fn shut_down(&self) {
-        if let Ok(descriptor) = self.usable() {
+        if let Ok(descriptor) = self.fd() {
             let _ = rustix::net::shutdown(descriptor, Shutdown::Both);
         }
     }
 }
 
-/// Fails with `TimedOut` once it would have to wait past its deadline.
-pub(crate) struct Timed<'a> {
+/// A socket whose reads and writes block, and fail with `TimedOut` where they would have to wait past a deadline.
+pub(crate) struct BlockingSocket<'a> {
     socket: &'a Socket,
     deadline: Option<Instant>,
 }
 
-impl Read for Timed<'_> {
+impl Read for BlockingSocket<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.socket.receive(bytes, RecvFlags::empty(), self.deadline)
     }
 }
 
-impl Write for Timed<'_> {
+impl Write for BlockingSocket<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
-            match rustix::net::send(self.socket.usable()?, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+            match rustix::net::send(self.socket.fd()?, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
                 Err(Errno::AGAIN | Errno::INTR) => self.socket.wait(PollFlags::OUT, self.deadline)?,
                 other => return Ok(other?),
             }
@@ -100,6 +102,7 @@ pub(crate) fn poll(descriptors: &mut [PollFd<'_>], deadline: Option<Instant>) ->
     }
 }
 
+/// `duration` for a system call, cut to what a 32-bit time holds.
 pub(crate) fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs().min(i32::MAX as u64) as i64, tv_nsec: duration.subsec_nanos().into() }
 }

@@ -1,4 +1,4 @@
-//! The client's end over TLS: it dials every connection, and decides when to give up.
+//! The client's end over TLS. It dials every connection, and decides when to give up on the worker.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -6,187 +6,240 @@ use std::time::{Duration, Instant};
 
 use rustls::ClientConfig;
 
-use super::record::Connection;
-use super::segment::{Greeting, Lane};
-use super::session::{OnBulk, Session, wait_while};
-use super::{LONGEST_HEARTBEAT, LONGEST_WAIT, SHORT_GRACE, SHORTEST_HEARTBEAT, STRIPES, handshake};
-use crate::channel::Channel;
-use crate::dial::{connect, resolve};
-use crate::guest::{lock, spawn_without_signals};
-use crate::identity::Pin;
-use crate::ring::Ring;
-use crate::{ClientCredentials, DIAL_TIMEOUT, DialError, DialFailure, Endpoint, Link};
+use super::connection::Connection;
+use super::group::{run_primary, run_secondary};
+use super::handshake;
+use super::segment::{Epoch, Hello, Role};
+use super::timing::{LONGEST_HEARTBEAT, SHORT_GRACE, SHORTEST_HEARTBEAT};
+use super::transport::{OpenSecondaries, RingSizes, TlsTransport};
+use crate::address::Endpoint;
+use crate::dial::{DIAL_TIMEOUT, DialError, DialFailure, connect_tcp, resolve};
+use crate::identity::{ClientCredentials, Pin};
+use crate::link::Link;
+use crate::sync::{FOREVER, lock, wait_while};
+use crate::thread::spawn_without_signals;
 
-/// Holds what is not yet acknowledged, so uploads reach at most this much in each round trip.
-const OUTBOUND_BYTES: usize = 32 << 20;
-const INBOUND_BYTES: usize = 8 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// How soon stripes that could not be opened are tried again.
-const STRIPE_PAUSE: Duration = Duration::from_secs(10);
+const RING_SIZES: RingSizes = RingSizes { outbound_bytes: 32 << 20, inbound_bytes: 8 << 20 };
+/// One thread cannot encrypt and send as fast as plain TCP sends, so large transfers take this many connections
+/// (`examples/speed.rs`).
+const SECONDARIES: usize = 4;
+/// How soon secondary connections that could not be opened are tried again.
+const SECONDARY_RETRY: Duration = Duration::from_secs(10);
+/// The bounds on the pause between redials, which doubles each time.
+const FIRST_BACKOFF: Duration = Duration::from_millis(5);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+const HEARTBEATS_PER_GRACE: u32 = 8;
 
 impl Link {
-    /// The client's end over TLS. Waits for the first handshake, for at most [`DIAL_TIMEOUT`].
+    /// Makes the client's end over TLS. Waits for the first handshake, for at most [`DIAL_TIMEOUT`].
+    ///
+    /// After a break the client dials again, until it has heard nothing from the worker for `grace`.
     pub fn tls_client(
         endpoint: &Endpoint,
         credentials: &ClientCredentials,
         grace: Duration,
     ) -> Result<Link, DialError> {
-        start(endpoint, credentials, grace.min(LONGEST_WAIT), false).map_err(|cause| cause.at(endpoint))
+        start(endpoint, credentials, grace, Route::Direct).map_err(|cause| cause.at(endpoint))
     }
 
-    /// The same, where `endpoint` is the near end of a tunnel that may close and be opened again. Neither end then takes
-    /// a hang-up or a refusing port for the other's death.
+    /// As [`Link::tls_client`], where `endpoint` is the near end of a tunnel that may close and be opened again.
+    /// Neither end then takes a hang-up or a refusing port for the other's death.
     pub fn tunnelled_client(
         endpoint: &Endpoint,
         credentials: &ClientCredentials,
         grace: Duration,
     ) -> Result<Link, DialError> {
-        start(endpoint, credentials, grace.min(LONGEST_WAIT), true).map_err(|cause| cause.at(endpoint))
+        start(endpoint, credentials, grace, Route::Tunnel).map_err(|cause| cause.at(endpoint))
     }
+}
+
+/// What lies between the client and the server's port.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Route {
+    Direct,
+    Tunnel,
 }
 
 fn start(
     endpoint: &Endpoint,
     credentials: &ClientCredentials,
     grace: Duration,
-    tunnelled: bool,
+    route: Route,
 ) -> Result<Link, DialFailure> {
     let deadline = Instant::now() + DIAL_TIMEOUT;
-    let [outbound, inbound] =
-        [OUTBOUND_BYTES, INBOUND_BYTES].map(|bytes| Ring::private(bytes).map_err(DialFailure::Local));
-    let channel = Channel::new(outbound?, inbound?, format!("the worker at {endpoint}"));
+    let peer = format!("the worker at {endpoint}");
+    let (transport, link) = TlsTransport::with_link(RING_SIZES, peer).map_err(DialFailure::Local)?;
     let dialler = Arc::new(Dialler {
-        session: Session::new(channel.clone()),
+        transport,
         addresses: Mutex::new(resolve(endpoint, deadline)?),
         config: Pin::RawKey(credentials.worker).client_config().map_err(DialFailure::Handshake)?,
         credentials: credentials.clone(),
-        grace,
-        tunnelled,
-        heartbeat: (grace / 8).clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT),
-        stripes: Mutex::default(),
+        grace: grace.min(FOREVER),
+        route,
+        heartbeat: (grace / HEARTBEATS_PER_GRACE).clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT),
+        secondaries: Mutex::default(),
     });
-    let (session, connection) = (dialler.session.clone(), dialler.begin(1, deadline)?);
+    let connection = dialler.start_group(Epoch::FIRST, deadline)?;
     spawn_without_signals("outboard-send", move || dialler.run(connection)).map_err(DialFailure::Local)?;
-    Ok(Link::new(channel, session, None))
+    Ok(link)
 }
 
+/// What the client needs to open connections to its worker.
 struct Dialler {
-    session: Arc<Session>,
-    /// The one that answered last comes first. The name is not looked up again: a broken path breaks lookups too.
+    transport: Arc<TlsTransport>,
+    /// The host's addresses, with the one that answered last in front. The name is not looked up again, as a broken
+    /// path breaks lookups too.
     addresses: Mutex<Vec<SocketAddr>>,
     config: Arc<ClientConfig>,
     credentials: ClientCredentials,
     grace: Duration,
-    tunnelled: bool,
+    route: Route,
     heartbeat: Duration,
-    stripes: Mutex<Stripes>,
+    secondaries: Mutex<Secondaries>,
 }
 
+/// The secondary connections that the client has asked for in one group.
 #[derive(Default)]
-struct Stripes {
-    generation: u64,
-    /// Open, or being opened.
+struct Secondaries {
+    epoch: Epoch,
+    /// How many are open, or being opened.
     count: usize,
     failed_at: Option<Instant>,
 }
 
+/// What carries over from one redial to the next.
+struct Redial {
+    /// The epoch of the last attempt.
+    epoch: Epoch,
+    /// The pause before the next attempt. It is zero after a group in which the worker has spoken.
+    backoff: Duration,
+}
+
 impl Dialler {
-    fn open(&self, lane: Lane, generation: u64, deadline: Instant) -> Result<Connection, DialFailure> {
+    /// Dials one connection, and sends the hello.
+    fn open(&self, role: Role, epoch: Epoch, deadline: Instant) -> Result<Connection, DialFailure> {
         let addresses = lock(&self.addresses).clone();
-        let (socket, answered) = connect(&addresses, deadline)?;
-        lock(&self.addresses).sort_by_key(|&address| address != answered);
-        let mut connection = handshake::as_client(socket, self.config.clone(), self.credentials.session, deadline)?;
-        let (report, secret) = (self.session.report(&self.session.state()), self.credentials.secret.clone());
-        let greeting =
-            Greeting { lane, tunnelled: self.tunnelled, heartbeat: self.heartbeat, generation, report, secret };
-        connection.sealer.send(&[&greeting.to_bytes()]).map_err(DialFailure::of_exchange)?;
-        log::debug!("connected to {}: generation {generation}, {lane:?}", self.session.channel.peer);
+        let tcp = connect_tcp(&addresses, deadline)?;
+        lock(&self.addresses).sort_by_key(|&address| address != tcp.address);
+        let mut connection = handshake::as_client(tcp.socket, self.config.clone(), self.credentials.session, deadline)?;
+        let hello = Hello {
+            role,
+            is_tunnelled: self.route == Route::Tunnel,
+            heartbeat: self.heartbeat,
+            epoch,
+            ack: self.transport.state().ack(),
+            secret: self.credentials.secret.clone(),
+        };
+        connection.sender.send(&[&hello.to_bytes()]).map_err(DialFailure::of_exchange)?;
+        log::debug!("connected to {}: epoch {epoch}, {role:?}", self.transport.channel.peer);
         Ok(connection)
     }
 
-    fn begin(&self, generation: u64, deadline: Instant) -> Result<Connection, DialFailure> {
-        let connection = self.open(Lane::First, generation, deadline)?;
-        self.session.begin(&mut self.session.state(), generation, self.heartbeat, &connection);
+    /// Dials the primary connection of a new group.
+    fn start_group(&self, epoch: Epoch, deadline: Instant) -> Result<Connection, DialFailure> {
+        let connection = self.open(Role::Primary, epoch, deadline)?;
+        self.transport.state().start_group(epoch, self.heartbeat, connection.socket());
         Ok(connection)
     }
 
+    /// Serves one group after another, until the link ends.
     fn run(self: Arc<Self>, mut connection: Connection) {
-        let (channel, dialler) = (&self.session.channel, self.clone());
-        let on_bulk: OnBulk = Arc::new(move |generation| dialler.open_stripes(generation));
-        let (mut generation, mut pause) = (1, Duration::ZERO);
+        let transport = &self.transport;
+        let channel = &transport.channel;
+        let dialler = self.clone();
+        let open_secondaries: OpenSecondaries = Arc::new(move |epoch| dialler.open_secondaries(epoch));
+        let mut redial = Redial { epoch: Epoch::FIRST, backoff: Duration::ZERO };
         loop {
-            let broken = self.session.run_first(connection, Some(on_bulk.clone()));
+            let failure = run_primary(transport, connection, Some(open_secondaries.clone()));
             if channel.has_ended() {
                 return;
             }
-            log::debug!("lost the connection to {}: {}", channel.peer, broken.cause);
-            if self.session.state().generation.confirmed {
-                pause = Duration::ZERO;
+            log::debug!("lost the connection to {}: {}", channel.peer, failure.cause);
+            if transport.state().group.is_confirmed {
+                redial.backoff = Duration::ZERO;
             }
-            match self.redial(&mut generation, &mut pause) {
+            match self.redial(&mut redial) {
                 Ok(next) => connection = next,
                 Err(cause) => {
                     channel.end(&format!("lost {} and cannot reach it again: {cause}", channel.peer));
-                    // Closing tests for the end under the lock.
-                    let _state = self.session.state();
-                    return self.session.changed.notify_all();
+                    // A thread that is closing the link tests for the end under the lock.
+                    let _state = transport.state();
+                    transport.changed.notify_all();
+                    return;
                 }
             }
         }
     }
 
-    /// Dials at least once, and the first time at once: the worker takes a client that does not for dead.
-    fn redial(&self, generation: &mut u64, pause: &mut Duration) -> Result<Connection, DialFailure> {
-        let session = &self.session;
-        let give_up = session.state().last_heard + self.grace;
-        let (mut cause, mut refused_since) = (DialFailure::HungUp, None);
+    /// Dials until a new group starts or the client gives up.
+    ///
+    /// After a working group it dials at once, even if the grace period is over: the worker takes a client that does
+    /// not for dead.
+    fn redial(&self, redial: &mut Redial) -> Result<Connection, DialFailure> {
+        let transport = &self.transport;
+        let channel = &transport.channel;
+        let give_up_at = transport.state().last_heard + self.grace;
+        let mut cause = DialFailure::HungUp;
+        let mut refused_since = None;
         loop {
-            let until = Instant::now() + *pause;
-            drop(wait_while(&session.changed, session.state(), Some(until), |_| !session.channel.has_ended()));
+            let pause_end = Instant::now() + redial.backoff;
+            drop(wait_while(&transport.changed, transport.state(), Some(pause_end), |_| !channel.has_ended()));
             let now = Instant::now();
-            if session.channel.has_ended() || (now >= give_up && !pause.is_zero()) {
+            if channel.has_ended() || (now >= give_up_at && !redial.backoff.is_zero()) {
                 return Err(cause);
             }
-            *pause = (2 * *pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-            *generation += 1;
-            cause = match self.begin(*generation, give_up.clamp(now + LONGEST_PAUSE, now + DIAL_TIMEOUT)) {
+
+            redial.backoff = (2 * redial.backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+            redial.epoch = redial.epoch.next();
+            let deadline = give_up_at.clamp(now + LONGEST_BACKOFF, now + DIAL_TIMEOUT);
+            cause = match self.start_group(redial.epoch, deadline) {
                 Ok(connection) => return Ok(connection),
                 Err(cause) => cause,
             };
-            log::debug!("cannot reach {}: {cause}", session.channel.peer);
+            log::debug!("cannot reach {}: {cause}", channel.peer);
             match cause {
                 DialFailure::SessionGone | DialFailure::Version(_) => return Err(cause),
-                DialFailure::Refused if self.tunnelled => {}
-                DialFailure::Refused if now - *refused_since.get_or_insert(now) >= SHORT_GRACE => return Err(cause),
-                DialFailure::Refused => {}
+                // A tunnel's port refuses while the tunnel is being opened again.
+                DialFailure::Refused if self.route == Route::Tunnel => {}
+                DialFailure::Refused => {
+                    let since = *refused_since.get_or_insert(now);
+                    if now - since >= SHORT_GRACE {
+                        return Err(cause);
+                    }
+                }
                 _ => refused_since = None,
             }
         }
     }
 
-    fn open_stripes(self: &Arc<Self>, generation: u64) {
-        let mut stripes = lock(&self.stripes);
-        if stripes.generation != generation {
-            *stripes = Stripes { generation, ..Stripes::default() };
+    /// Starts a thread for each secondary connection that the group of `epoch` lacks.
+    fn open_secondaries(self: &Arc<Self>, epoch: Epoch) {
+        let mut secondaries = lock(&self.secondaries);
+        if secondaries.epoch != epoch {
+            *secondaries = Secondaries { epoch, ..Secondaries::default() };
         }
-        while stripes.count < STRIPES && stripes.failed_at.is_none_or(|failed_at| failed_at.elapsed() > STRIPE_PAUSE) {
+        if secondaries.failed_at.is_some_and(|failed_at| failed_at.elapsed() <= SECONDARY_RETRY) {
+            return;
+        }
+        while secondaries.count < SECONDARIES {
             let dialler = self.clone();
-            match spawn_without_signals("outboard-stripe", move || dialler.run_stripe(generation)) {
-                Ok(()) => stripes.count += 1,
-                Err(_) => stripes.failed_at = Some(Instant::now()),
+            if spawn_without_signals("outboard-conn", move || dialler.serve_secondary(epoch)).is_err() {
+                secondaries.failed_at = Some(Instant::now());
+                return;
             }
+            secondaries.count += 1;
         }
     }
 
-    fn run_stripe(&self, generation: u64) {
-        match self.open(Lane::Stripe, generation, Instant::now() + DIAL_TIMEOUT) {
-            Ok(connection) => self.session.run_stripe(connection, generation),
+    fn serve_secondary(&self, epoch: Epoch) {
+        match self.open(Role::Secondary, epoch, Instant::now() + DIAL_TIMEOUT) {
+            Ok(connection) => run_secondary(&self.transport, connection, epoch),
             Err(cause) => {
-                log::debug!("cannot open a further connection to {}: {cause}", self.session.channel.peer);
-                let mut stripes = lock(&self.stripes);
-                if stripes.generation == generation {
-                    (stripes.count, stripes.failed_at) = (stripes.count - 1, Some(Instant::now()));
+                log::debug!("cannot open a further connection to {}: {cause}", self.transport.channel.peer);
+                let mut secondaries = lock(&self.secondaries);
+                if secondaries.epoch == epoch {
+                    secondaries.count -= 1;
+                    secondaries.failed_at = Some(Instant::now());
                 }
             }
         }

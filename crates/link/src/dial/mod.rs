@@ -1,0 +1,10 @@
+//! Reaching a server. Every way of failing ends within [`DIAL_TIMEOUT`], in an error with address, cause and remedy.
+
+mod connect;
+mod control;
+mod error;
+
+pub use connect::DIAL_TIMEOUT;
+pub(crate) use connect::{connect_tcp, resolve, send_opening};
+pub use control::{ControlConnection, dial};
+pub use error::{DialError, DialFailure};
