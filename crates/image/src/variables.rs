@@ -1,50 +1,61 @@
-//! Measures the global variables of some code, which take device memory when it is loaded.
+//! Measures the global variables of some code, which take device memory when the code is loaded.
 
-use crate::fatbin::{self, Entry, EntryKind};
-use crate::{Kind, cubin, kind_of};
+use crate::cubin;
+use crate::fatbin::{self, EntryKind};
+use crate::kind::{Kind, kind_of};
 
 /// The size of the variables that an image has on a GPU of architecture `sm`.
 ///
 /// What cannot be read counts as nothing, since the driver refuses it or the server's audit finds it.
 pub fn variable_bytes(image: &[u8], sm: u32) -> u64 {
     if kind_of(image) != Kind::Fatbin {
-        return in_cubin_or_ptx(image);
+        return variable_bytes_in_code(image);
     }
     let entries = fatbin::entries(image).unwrap_or_default();
-    let suitable = entries.iter().filter(|entry| entry.may_run_on(sm) && !matches!(entry.kind, EntryKind::Other(_)));
-    // The driver prefers machine code to PTX, and the newest of either.
-    let chosen = suitable.max_by_key(|entry| (entry.kind != EntryKind::Ptx, entry.sm));
-    match chosen.map(Entry::contents) {
-        Some(Ok(contents)) => in_cubin_or_ptx(&contents),
-        _ => 0,
-    }
+    let usable = entries.iter().filter(|entry| entry.may_run_on(sm) && !matches!(entry.kind, EntryKind::Other(_)));
+    // The driver prefers machine code to PTX, and the newest of either. Only that entry is decompressed, but all of
+    // it: a cubin's section table is at its end.
+    let Some(chosen) = usable.max_by_key(|entry| (entry.kind == EntryKind::Cubin, entry.sm)) else { return 0 };
+    chosen.contents().map_or(0, |code| variable_bytes_in_code(&code))
 }
 
-fn in_cubin_or_ptx(code: &[u8]) -> u64 {
+/// The size of the variables in a cubin, or of the arrays in PTX.
+fn variable_bytes_in_code(code: &[u8]) -> u64 {
     if kind_of(code) == Kind::Cubin {
         return cubin::global_section_bytes(code).unwrap_or(0);
     }
     let text = String::from_utf8_lossy(code);
-    let statements = text.lines().flat_map(|line| line.split("//").next().unwrap_or_default().split([';', '}']));
-    statements.filter_map(declared_bytes).fold(0, u64::saturating_add)
+    let statements = text.lines().flat_map(|line| without_comment(line).split([';', '}']));
+    statements.filter_map(global_array_bytes).fold(0, u64::saturating_add)
+}
+
+fn without_comment(line: &str) -> &str {
+    line.split_once("//").map_or(line, |(code, _comment)| code)
 }
 
 /// The size of the array that a PTX statement such as `.visible .global .align 4 .b8 table[1024]` declares.
-fn declared_bytes(statement: &str) -> Option<u64> {
-    let (directives, dimensions) = statement.split('=').next()?.split_once('[')?;
+fn global_array_bytes(statement: &str) -> Option<u64> {
+    let declaration = statement.split_once('=').map_or(statement, |(declaration, _initializer)| declaration);
+    let (directives, dimensions) = declaration.split_once('[')?;
     let mut words = directives.split_whitespace().skip_while(|word| matches!(*word, ".visible" | ".weak" | ".common"));
     if words.next()? != ".global" {
         return None;
     }
-    let mut bytes = 1u64;
-    for word in words {
-        let number =
-            |prefixes: &[&str]| prefixes.iter().find_map(|prefix| word.strip_prefix(prefix)?.parse::<u64>().ok());
-        let element_bytes = number(&[".b", ".u", ".s", ".f"]).map(|bits| bits / 8);
-        bytes = bytes.saturating_mul(element_bytes.or(number(&[".v"])).unwrap_or(1));
+    let element_bytes = words.filter_map(size_factor).fold(1, u64::saturating_mul);
+    let lengths = dimensions.split(['[', ']']).filter_map(|length| length.trim().parse().ok());
+    Some(lengths.fold(element_bytes, u64::saturating_mul))
+}
+
+/// What a directive multiplies an element's size by: the bytes of a type such as `.f64`, or the length of a vector
+/// such as `.v2`.
+fn size_factor(directive: &str) -> Option<u64> {
+    let (prefix, digits) = directive.split_at_checked(2)?;
+    let number: u64 = digits.parse().ok()?;
+    match prefix {
+        ".b" | ".u" | ".s" | ".f" => Some(number / 8),
+        ".v" => Some(number),
+        _ => None,
     }
-    let lengths = dimensions.split(['[', ']']).filter_map(|length| length.trim().parse::<u64>().ok());
-    Some(lengths.fold(bytes, u64::saturating_mul))
 }
 
 #[cfg(test)]

@@ -107,3 +107,45 @@ fn code_is_taken_to_print_unless_all_of_it_was_searched() {
         assert!(may_print(&image, 1024));
     }
 }
+
+/// A cubin with a `.nv.global.init` section of `data_bytes`, and `symbols` variables that each cover all of it.
+fn cubin_with_variables(data_bytes: usize, symbols: usize) -> Vec<u8> {
+    const SECTIONS: usize = 4;
+    let names = b"\0.nv.global.init\0table\0";
+    let mut symbol = [0; 24];
+    for (at, len, value) in [(0, 4, 17), (4, 1, 1), (6, 2, 3), (16, 8, data_bytes as u64)] {
+        put(&mut symbol, at, len, value);
+    }
+
+    let mut elf = cubin(90);
+    elf.truncate(64);
+    elf.resize(64 + SECTIONS * 64, 0);
+    for (at, len, value) in [(56, 2, 0), (60, 2, SECTIONS as u64), (62, 2, 1)] {
+        put(&mut elf, at, len, value);
+    }
+    let sections = [(1, 0, 3, names.to_vec()), (2, 0, 2, symbol.repeat(symbols)), (3, 1, 1, vec![7; data_bytes])];
+    for (index, name, kind, bytes) in sections {
+        let offset = elf.len() as u64;
+        for (at, len, value) in [(0, 4, name), (4, 4, kind), (24, 8, offset), (32, 8, bytes.len() as u64), (40, 4, 1)] {
+            put(&mut elf, 64 + index * 64 + at, len, value);
+        }
+        elf.extend(bytes);
+    }
+    elf
+}
+
+#[test]
+fn variables_are_measured_and_read_at_any_alignment() {
+    let unaligned = [&[0], &cubin_with_variables(100, 1)[..]].concat();
+    let image = &unaligned[1..];
+    assert_eq!(variable_bytes(image, 90), 100);
+    let expected = cubin::Global { name: "table".into(), len_bytes: 100, initial: vec![7; 100], managed: false };
+    assert_eq!(cubin::contents(image).unwrap().globals, [expected]);
+}
+
+#[test]
+fn symbols_that_share_their_data_cannot_claim_quadratic_memory() {
+    assert_eq!(cubin::contents(&cubin_with_variables(10_000, 4)).unwrap().globals.len(), 4);
+    let error = cubin::contents(&cubin_with_variables(10_000, 400)).unwrap_err();
+    assert_eq!(error, ImageError::Malformed("symbol table"));
+}

@@ -70,7 +70,7 @@ pub fn choose(image: &[u8]) -> std::result::Result<Choice<'_>, Refusal> {
                 let code = if text.contains(".version") { CUDA_ERROR_INVALID_PTX } else { CUDA_ERROR_INVALID_IMAGE };
                 return Err(Refusal(code, "line 1; error: the text does not start with .version and .target".into()));
             };
-            check_version(header.version)?;
+            check_version((header.version.major, header.version.minor))?;
             let suits = ptx_suits(header.sm, &String::from_iter(header.suffix));
             if suits { Ok(Choice::Ptx(text)) } else { Err(other_architecture(CUDA_ERROR_INVALID_PTX)) }
         }
@@ -84,7 +84,7 @@ pub fn choose(image: &[u8]) -> std::result::Result<Choice<'_>, Refusal> {
             };
             match (best(EntryKind::Ptx), best(EntryKind::Cubin)) {
                 (Some(ptx), cubin) => {
-                    cubin.map_or_else(|| check_version(ptx.version), |_| Ok(()))?;
+                    cubin.map_or_else(|| check_version((ptx.version.major, ptx.version.minor)), |_| Ok(()))?;
                     Ok(Choice::Ptx(text(&ptx.contents()?)))
                 }
                 (None, Some(cubin)) => Ok(Choice::Cubin(cubin.contents()?)),
