@@ -7,11 +7,10 @@ use aws_lc_rs::error::Unspecified;
 
 /// Encrypts or decrypts `bytes` in place. One key and nonce must never encrypt two different values.
 pub fn apply_keystream(key: &[u8; 32], nonce: u64, bytes: &mut [u8]) -> io::Result<()> {
-    // The lower half counts the value's blocks.
+    let failed = |_: Unspecified| io::Error::other("the cipher failed");
+    let key = UnboundCipherKey::new(&AES_256, key).and_then(EncryptingKey::ctr).map_err(failed)?;
+    // The nonce is the counter's upper half, and the lower half counts the value's blocks.
     let counter = (u128::from(nonce) << 64).to_be_bytes();
-    let mut apply = || -> Result<_, Unspecified> {
-        let key = EncryptingKey::ctr(UnboundCipherKey::new(&AES_256, key)?)?;
-        key.less_safe_encrypt(bytes, EncryptionContext::Iv128(counter.into()))
-    };
-    apply().map(drop).map_err(|_| io::Error::other("the cipher failed"))
+    key.less_safe_encrypt(bytes, EncryptionContext::Iv128(counter.into())).map_err(failed)?;
+    Ok(())
 }

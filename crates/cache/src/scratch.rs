@@ -7,13 +7,16 @@ use std::os::unix::fs::FileExt;
 
 use crate::cipher::apply_keystream;
 
-/// A file of blocks, encrypted under a random key that exists only in memory. A deleted file's blocks stay on the disk.
+/// A file of blocks, encrypted under a random key that exists only in memory. Deleting a file would not be enough, as
+/// its blocks stay on the disk.
 pub struct ScratchFile {
     file: File,
     key: [u8; 32],
     /// The nonce of the block at each offset. Every write takes a new one.
     nonces: HashMap<u64, u64>,
+    /// How many blocks have been written, which is also the last nonce.
     writes: u64,
+    /// Kept so that a write allocates nothing.
     ciphertext: Vec<u8>,
 }
 
@@ -25,7 +28,7 @@ impl ScratchFile {
         Ok(ScratchFile { file, key, nonces: HashMap::new(), writes: 0, ciphertext: Vec::new() })
     }
 
-    /// Writes a block. Blocks at different offsets must not overlap.
+    /// Writes a block at `offset`. Blocks at different offsets must not overlap.
     pub fn write_block(&mut self, block: &[u8], offset: u64) -> io::Result<()> {
         self.writes += 1;
         self.nonces.remove(&offset);
