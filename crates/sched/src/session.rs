@@ -4,161 +4,223 @@ use std::time::Duration;
 
 use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
 
-/// A session that wakes after this long is taken for an interactive one.
+/// A session that gets work after having none for this long is taken for an interactive one.
 const LONG_IDLE: Duration = Duration::from_millis(500);
 
-/// A session's part of one GPU.
+/// The scheduler's name for a session. Its caller chooses the numbers, and never reuses one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SessionId(pub u64);
+
+/// The name of a gang, which is the number of a session that was once its only member.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GangId(pub u64);
+
+/// A session's memory on one GPU.
 #[derive(Clone, Default)]
-pub struct Part {
+pub struct Holding {
+    /// The GPU's number on the server.
     pub gpu: usize,
-    /// All that it has been promised, and how much of that can never leave the card.
+    /// All that the session has been promised.
     pub promised_bytes: u64,
+    /// How much of the promise can never leave the card.
     pub fixed_bytes: u64,
+    /// What the worker last reported.
     pub usage: Usage,
+    /// The session's allowance.
     pub allowed_bytes: u64,
-    /// The most that it can have on the card: its allowance, or more until it has confirmed a lower one.
+    /// The most that the session can have on the card: its allowance, or more until it has confirmed a lower one.
     pub held_bytes: u64,
-    /// The terms that last lowered the allowance.
+    /// The serial of the directive that last lowered the allowance.
     pub lowered_in: u64,
-    pub evicting: bool,
+    /// Whether the session is to take memory off this GPU.
+    pub is_evicting: bool,
 }
 
-impl Part {
+impl Holding {
+    /// Returns what must be on the card for the session's next call to run.
     pub fn need_bytes(&self) -> u64 {
         self.usage.need_bytes.min(self.promised_bytes)
     }
 
-    /// What no eviction can take.
+    /// Returns what no eviction can take off the card.
     pub fn floor_bytes(&self) -> u64 {
         self.fixed_bytes.min(self.usage.resident_bytes)
     }
-
-    pub fn is_used(&self) -> bool {
-        self.promised_bytes > 0
-    }
 }
 
-/// A claim to be wholly on the card.
+/// A session's right to be wholly on the card.
 #[derive(Clone, Copy)]
 pub struct Turn {
     pub began: Duration,
-    /// The time spent waiting for memory to move, and the time spent running.
+    /// The time spent waiting for memory to move.
     pub cost: Duration,
+    /// The time spent wholly on the card.
     pub used: Duration,
-    /// From now on it lasts only until somebody has a better claim.
-    pub over: bool,
+    /// Whether the turn has had its time. From then on it lasts only until somebody has a better claim.
+    pub is_over: bool,
 }
 
-/// The last time that a session was brought back to the card.
+/// The last time that a session's memory was brought back to the card.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Switch {
-    /// How many there have been.
+pub struct SwapIn {
+    /// How many such times there have been.
     pub count: u64,
+    /// How much memory came back.
     pub bytes: u64,
-    /// From when memory could first move until all of it was in place.
+    /// The time from when memory could first move until all of it was in place.
     pub time: Duration,
 }
 
+/// A move of memory to the card that is under way.
+#[derive(Clone, Copy)]
+pub struct Loading {
+    /// When memory could first move.
+    pub began: Duration,
+    /// How much was off the card then.
+    pub bytes: u64,
+}
+
+/// One session.
 #[derive(Default)]
 pub struct Session {
     pub tenant: String,
+    /// The tenant's weight.
     pub weight: f64,
-    pub gang: u64,
-    pub parts: Vec<Part>,
-    pub leaving: bool,
+    pub gang: GangId,
+    /// One holding for each GPU, in the session's order of devices.
+    pub holdings: Vec<Holding>,
+    /// Whether the worker is on its way out.
+    pub is_leaving: bool,
+    /// The value for [`Directive::host_bytes`].
     pub host_bytes: Option<u64>,
 
-    pub wants: bool,
-    pub working: bool,
+    /// The last [`Status::has_work`].
+    pub has_work: bool,
+    /// The last [`Status::has_work_in_driver`].
+    pub has_work_in_driver: bool,
+    /// When the session last ran out of work, unless it has work now.
     pub idle_since: Option<Duration>,
-    /// It has woken from a long rest, and has had no turn since.
-    pub fresh: bool,
+    /// Whether the session has got work after a long rest, and has had no turn since.
+    pub is_interactive: bool,
+    /// When the session began to wait for its next turn.
     pub waiting_since: Duration,
     pub turn: Option<Turn>,
-    /// When memory began to move for this turn, and how much was off the card.
-    pub loading: Option<(Duration, u64)>,
-    pub switch: Switch,
-    /// Since when others have been waiting for its memory and have got none.
-    pub ousted_since: Option<Duration>,
-    /// Since when it has been held back for being ahead of its share of time.
+    pub loading: Option<Loading>,
+    pub last_swap_in: SwapIn,
+    /// Since when others have been waiting for this session's memory, and have got none.
+    pub blocking_since: Option<Duration>,
+    /// Since when the session has been paused for being ahead of its tenant's share of time.
     pub paused_since: Option<Duration>,
+    /// Whether the session has been paused since it last had its GPUs to its own tenant.
     pub was_paused: bool,
-    pub spared_until: Duration,
+    /// The end of a break in a long pause.
+    pub unpausable_until: Duration,
 
-    pub terms: Directive,
-    pub terms_sent: Duration,
-    /// The newest terms that the worker has confirmed, and those that shut the gate.
-    pub confirmed: u64,
-    pub shut_in: u64,
+    /// The newest directive, and when it was last sent.
+    pub directive: Directive,
+    pub directive_sent: Duration,
+    /// The serial of the newest directive that the worker has confirmed.
+    pub confirmed_serial: u64,
+    /// The serial of the first directive after the last that let work go to the driver.
+    pub stopped_in: u64,
 }
 
 impl Session {
-    pub fn hear(&mut self, status: &Status, now: Duration) {
-        self.confirmed = status.serial.min(self.terms.serial);
-        if status.has_work && !self.wants {
-            self.fresh = self.idle_since.take().is_none_or(|since| now.saturating_sub(since) >= LONG_IDLE);
+    /// Takes in what the worker has reported.
+    pub fn receive_status(&mut self, status: &Status, now: Duration) {
+        self.confirmed_serial = status.serial.min(self.directive.serial);
+        if status.has_work && !self.has_work {
+            let idle_since = self.idle_since.take();
+            self.is_interactive = idle_since.is_none_or(|since| now.saturating_sub(since) >= LONG_IDLE);
             self.waiting_since = now;
-        } else if self.wants && !status.has_work {
+        } else if self.has_work && !status.has_work {
             self.idle_since = Some(now);
         }
-        (self.wants, self.working) = (status.has_work, status.has_work_in_driver);
-        for (part, usage) in self.parts.iter_mut().zip(&status.devices) {
-            // A tenant may have taken over its worker, so no figure can get it more than it was given.
-            let resident_bytes = usage.resident_bytes.min(part.held_bytes);
-            if part.evicting && resident_bytes < part.usage.resident_bytes {
-                self.ousted_since = Some(now);
+        self.has_work = status.has_work;
+        self.has_work_in_driver = status.has_work_in_driver;
+        for (holding, reported) in self.holdings.iter_mut().zip(&status.devices) {
+            // A tenant may have taken over its worker, so no figure may get a session more than it was given.
+            let usage = Usage {
+                resident_bytes: reported.resident_bytes.min(holding.held_bytes),
+                swapped_bytes: reported.swapped_bytes.min(holding.promised_bytes),
+                short_bytes: reported.short_bytes.min(holding.promised_bytes),
+                ..*reported
+            };
+            if holding.is_evicting && usage.resident_bytes < holding.usage.resident_bytes {
+                self.blocking_since = Some(now);
             }
-            let [swapped_bytes, short_bytes] =
-                [usage.swapped_bytes, usage.short_bytes].map(|it| it.min(part.promised_bytes));
-            part.usage = Usage { resident_bytes, swapped_bytes, short_bytes, ..*usage };
-            if self.confirmed >= part.lowered_in {
-                part.held_bytes = part.allowed_bytes.max(resident_bytes);
-                part.evicting &= resident_bytes > part.allowed_bytes;
+            holding.usage = usage;
+            if self.confirmed_serial >= holding.lowered_in {
+                holding.held_bytes = holding.allowed_bytes.max(usage.resident_bytes);
+                holding.is_evicting &= usage.resident_bytes > holding.allowed_bytes;
             }
         }
     }
 
-    pub fn part(&self, gpu: usize) -> Option<&Part> {
-        self.parts.iter().find(|part| part.gpu == gpu)
+    /// Notes that the worker is on its way out.
+    pub fn begin_leaving(&mut self) {
+        self.is_leaving = true;
+        self.has_work = false;
     }
 
-    /// The GPUs that it uses. A process that is given eight often touches only one.
+    /// Returns the session's holding on a GPU of the server, if the GPU is one of its devices.
+    pub fn holding(&self, gpu: usize) -> Option<&Holding> {
+        self.holdings.iter().find(|holding| holding.gpu == gpu)
+    }
+
+    pub fn holding_mut(&mut self, gpu: usize) -> Option<&mut Holding> {
+        self.holdings.iter_mut().find(|holding| holding.gpu == gpu)
+    }
+
+    /// Returns the GPUs that the session uses. A process that is given eight often touches only one.
     pub fn gpus(&self) -> impl Iterator<Item = usize> {
-        self.parts.iter().filter(|part| part.is_used()).map(|part| part.gpu)
+        self.holdings.iter().filter(|holding| holding.promised_bytes > 0).map(|holding| holding.gpu)
     }
 
+    /// Whether a GPU is among [`Session::gpus`].
+    pub fn uses(&self, gpu: usize) -> bool {
+        self.gpus().any(|used| used == gpu)
+    }
+
+    /// Returns how much of the session's memory is off its cards.
     pub fn swapped_bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.usage.swapped_bytes).sum()
+        self.holdings.iter().map(|holding| holding.usage.swapped_bytes).sum()
     }
 
-    /// Whether memory is no obstacle to its next call.
+    /// Whether memory is no obstacle to the session's next call.
     pub fn is_loaded(&self) -> bool {
-        self.parts.iter().all(|part| part.usage.swapped_bytes == 0 && part.need_bytes() <= part.allowed_bytes)
+        self.holdings.iter().all(|it| it.usage.swapped_bytes == 0 && it.need_bytes() <= it.allowed_bytes)
     }
 
+    /// Whether the session is to take memory off any GPU.
+    pub fn is_evicting(&self) -> bool {
+        self.holdings.iter().any(|holding| holding.is_evicting)
+    }
+
+    /// Whether the session has work and no turn.
     pub fn is_waiting(&self) -> bool {
-        self.wants && self.turn.is_none()
+        self.has_work && self.turn.is_none()
     }
 
+    /// Whether the session runs unless it is paused.
     pub fn is_runnable(&self) -> bool {
-        self.wants && self.turn.is_some() && self.is_loaded()
+        self.has_work && self.turn.is_some() && self.is_loaded()
     }
 
-    /// Whether it has nothing in the driver, and can put nothing there.
-    pub fn is_quiet(&self) -> bool {
-        matches!(self.terms.run_state, RunState::Paused | RunState::Evicting)
-            && self.confirmed >= self.shut_in
-            && !self.working
+    /// Whether the session has nothing in the driver, and can put nothing there.
+    pub fn is_stopped(&self) -> bool {
+        let is_told = matches!(self.directive.run_state, RunState::Paused | RunState::Evicting);
+        is_told && self.confirmed_serial >= self.stopped_in && !self.has_work_in_driver
     }
 
-    /// Sets an allowance. It may rise above what is held only by what the caller knows to be free.
+    /// Sets the allowance on a GPU. The allowance may rise above what is held only by what the caller knows to be free.
     pub fn allow(&mut self, gpu: usize, bytes: u64) {
-        let next_serial = self.terms.serial + 1;
-        let Some(part) = self.parts.iter_mut().find(|part| part.gpu == gpu) else { return };
-        if bytes < part.allowed_bytes {
-            part.lowered_in = next_serial;
+        let next_serial = self.directive.serial + 1;
+        let Some(holding) = self.holding_mut(gpu) else { return };
+        if bytes < holding.allowed_bytes {
+            holding.lowered_in = next_serial;
         }
-        part.allowed_bytes = bytes;
-        part.held_bytes = part.held_bytes.max(bytes);
+        holding.allowed_bytes = bytes;
+        holding.held_bytes = holding.held_bytes.max(bytes);
     }
 }

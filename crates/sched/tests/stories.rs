@@ -18,7 +18,7 @@ struct Worker {
     resident: Vec<u64>,
     /// What it has ever had on the card, and so must restore.
     made: Vec<u64>,
-    terms: Directive,
+    directive: Directive,
     told: Option<Status>,
     /// Kernels that are yet to start, the milliseconds of each, and what is left of the one that runs.
     kernels: u64,
@@ -38,10 +38,10 @@ struct World {
     workers: BTreeMap<u64, Worker>,
     now_ms: u64,
     ended: Vec<u64>,
-    /// Terms on their way, with when they arrive.
+    /// Directives on their way, with when they arrive.
     post: Vec<(u64, u64, Directive)>,
     seed: u64,
-    /// Whether terms are late, out of order, and sometimes lost.
+    /// Whether directives are late, out of order, and sometimes lost.
     rough: bool,
     changed: bool,
 }
@@ -63,10 +63,10 @@ impl World {
         self.scheduler.open(SessionId(id), tenant, weight, gpus);
         (0..gpus.len()).for_each(|device| self.scheduler.promise(SessionId(id), device, size + CONTEXT + 10, CONTEXT));
         let (need, none) = (vec![size + CONTEXT; gpus.len()], vec![0; gpus.len()]);
-        let terms = Directive { allowed_bytes: none.clone(), ..Directive::default() };
+        let directive = Directive { allowed_bytes: none.clone(), ..Directive::default() };
         let (gpus, resident, made) = (gpus.into(), none.clone(), none);
         let worker =
-            Worker { gpus, need, resident, made, terms, kernels: u64::MAX, kernel_ms: 5.0, ..Worker::default() };
+            Worker { gpus, need, resident, made, directive, kernels: u64::MAX, kernel_ms: 5.0, ..Worker::default() };
         self.workers.entry(id).or_insert(worker)
     }
 
@@ -87,9 +87,9 @@ impl World {
     fn step(&mut self) {
         self.now_ms += 1;
         let now = Duration::from_millis(self.now_ms);
-        for (_, id, terms) in self.post.extract_if(.., |(due, ..)| *due <= self.now_ms) {
-            let worker = self.workers.get_mut(&id).filter(|worker| worker.terms.serial < terms.serial);
-            worker.into_iter().for_each(|worker| worker.terms = terms.clone());
+        for (_, id, directive) in self.post.extract_if(.., |(due, ..)| *due <= self.now_ms) {
+            let worker = self.workers.get_mut(&id).filter(|worker| worker.directive.serial < directive.serial);
+            worker.into_iter().for_each(|worker| worker.directive = directive.clone());
         }
         let (mut busy, mut taken) = ([0.0; 4], [0; 4]);
         self.workers
@@ -103,7 +103,7 @@ impl World {
             let status = worker.step(worker.gpus.iter().map(|gpu| busy[*gpu]).fold(1.0, f64::max), blocked);
             worker.gpus.iter().zip(&worker.resident).for_each(|(gpu, size)| taken[*gpu] += size);
             if worker.told.replace(status.clone()).is_none_or(|told| told != status) {
-                self.scheduler.hear(SessionId(*id), &status, now);
+                self.scheduler.receive_status(SessionId(*id), &status, now);
                 self.changed = true;
             }
         }
@@ -113,10 +113,10 @@ impl World {
         }
         for action in self.scheduler.decide(now) {
             match action {
-                Action::Tell(..) if self.rough && self.random(100) == 0 => {}
-                Action::Tell(SessionId(id), terms) => {
+                Action::Send(..) if self.rough && self.random(100) == 0 => {}
+                Action::Send(SessionId(id), directive) => {
                     let due = self.now_ms + if self.rough { self.random(5) } else { 0 };
-                    self.post.push((due, id, terms));
+                    self.post.push((due, id, directive));
                 }
                 Action::End(SessionId(id)) => (self.ended.push(id), self.remove(id)).1,
             }
@@ -152,18 +152,18 @@ impl Worker {
             self.served_ms += 1.0 / sharers;
         }
         for (device, resident) in self.resident.iter_mut().enumerate() {
-            let (allowed, made) = (self.terms.allowed_bytes[device], &mut self.made[device]);
-            if self.terms.run_state == RunState::Evicting && self.running_ms <= 0.0 && *resident > allowed {
+            let (allowed, made) = (self.directive.allowed_bytes[device], &mut self.made[device]);
+            if self.directive.run_state == RunState::Evicting && self.running_ms <= 0.0 && *resident > allowed {
                 let size = (*resident - allowed).min(SPEED);
                 (*resident, self.evicted) = (*resident - size, self.evicted + size);
-            } else if self.terms.run_state != RunState::Evicting && *resident < allowed.min(*made) {
+            } else if self.directive.run_state != RunState::Evicting && *resident < allowed.min(*made) {
                 *resident = (*resident + SPEED).min(allowed).min(*made);
             } else if resident == made && self.kernels > 0 && self.need[device] <= allowed {
                 (*resident, *made) = (self.need[device], self.need[device]);
             }
         }
         let open =
-            matches!(self.terms.run_state, RunState::Running | RunState::Stepping(_)) && self.resident == self.need;
+            matches!(self.directive.run_state, RunState::Running | RunState::Stepping(_)) && self.resident == self.need;
         if open && self.running_ms <= 0.0 && self.kernels > 0 {
             (self.kernels, self.started, self.running_ms) = (self.kernels - 1, self.started + 1, self.kernel_ms);
         }
@@ -174,9 +174,9 @@ impl Worker {
             ..Usage::default()
         };
         let (working, devices) =
-            (self.running_ms > 0.0 && self.terms.run_state != RunState::Running, (0..self.gpus.len()).map(usage));
+            (self.running_ms > 0.0 && self.directive.run_state != RunState::Running, (0..self.gpus.len()).map(usage));
         Status {
-            serial: self.terms.serial,
+            serial: self.directive.serial,
             has_work: self.wants(),
             has_work_in_driver: working,
             devices: devices.collect(),
@@ -197,7 +197,7 @@ fn a_lone_session_and_equals_that_fit_are_left_in_peace() {
     assert_eq!(world.scheduler.next_decision(), None);
     world.add(2, "b", 1, &[0], 400);
     assert_eq!(world.shares([1, 2], 10_000), [50, 50]);
-    assert!(world.workers.values().all(|worker| worker.terms.serial == 1 && !worker.terms.is_paced));
+    assert!(world.workers.values().all(|worker| worker.directive.serial == 1 && !worker.directive.is_paced));
 }
 
 #[test]
@@ -218,9 +218,9 @@ fn switching_overlaps_and_costs_little() {
     let mut world = World::new(1);
     [(1, "a"), (2, "b")].into_iter().for_each(|(id, tenant)| _ = world.add(id, tenant, 1, &[0], 900));
     assert!(world.shares([1, 2], 60_000).iter().sum::<u64>() >= 96);
-    let switch = world.scheduler.last_switch(SessionId(1));
-    assert_eq!(switch.bytes, 2 * (900 + CONTEXT) - POOL);
-    assert!(switch.time.as_millis() as u64 <= switch.bytes / SPEED + 4, "{switch:?}");
+    let swap_in = world.scheduler.last_swap_in(SessionId(1));
+    assert_eq!(swap_in.bytes, 2 * (900 + CONTEXT) - POOL);
+    assert!(swap_in.time.as_millis() as u64 <= swap_in.bytes / SPEED + 4, "{swap_in:?}");
 }
 
 #[test]
@@ -303,7 +303,7 @@ fn a_card_that_turns_out_short_has_more_evicted() {
     world.run(100);
     let mut status = world.worker(2).told.clone().unwrap();
     status.devices[0].short_bytes = 200;
-    world.scheduler.hear(SessionId(2), &status, Duration::from_millis(100));
+    world.scheduler.receive_status(SessionId(2), &status, Duration::from_millis(100));
     world.changed = true;
     world.run(150);
     assert_eq!(world.worker(1).evicted, 40);

@@ -111,7 +111,7 @@ impl Turns {
     }
 
     pub fn swap_ins(&self, key: SessionKey) -> SwapIns {
-        let switch = self.scheduler.last_switch(id(key));
+        let switch = self.scheduler.last_swap_in(id(key));
         SwapIns { count: switch.count, last_bytes: switch.bytes, last_seconds: switch.time.as_secs_f64() }
     }
 
@@ -157,13 +157,13 @@ fn settle(mut table: MutexGuard<Table>, asking: Option<SessionKey>) -> Option<Di
         turns.alarm = turns.scheduler.next_decision();
         turns.clock.iter().for_each(Thread::unpark);
     }
-    let terms = asking.and_then(|key| turns.scheduler.terms(id(key)).cloned());
+    let terms = asking.and_then(|key| turns.scheduler.directive(id(key)).cloned());
     let files = turns.spill.iter_mut().flat_map(|spill| spill.fresh.drain(..));
     let mut orders = Vec::from_iter(files.map(|(key, file)| (key, Order::Spill, Some(OwnedFd::from(file)))));
     for action in actions {
         match action {
-            Action::Tell(SessionId(key), _) if asking == Some(SessionKey(key)) => {}
-            Action::Tell(SessionId(key), terms) => orders.push((SessionKey(key), Order::Directive(terms), None)),
+            Action::Send(SessionId(key), _) if asking == Some(SessionKey(key)) => {}
+            Action::Send(SessionId(key), terms) => orders.push((SessionKey(key), Order::Directive(terms), None)),
             Action::End(SessionId(key)) => {
                 let (late, time) =
                     (table.sessions.get(&SessionKey(key)).map(|it| it.id.clone()), show_seconds(deadline.as_secs()));
@@ -253,6 +253,6 @@ pub fn hear(shared: &Shared, session: SessionKey, status: &Status) {
         table.ledger.report(session, device, usage.used_bytes, usage.swapped_bytes);
     }
     let now = table.turns.started.elapsed();
-    table.turns.scheduler.hear(id(session), status, now);
+    table.turns.scheduler.receive_status(id(session), status, now);
     settle(table, None);
 }
