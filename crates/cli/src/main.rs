@@ -14,7 +14,6 @@ mod screen;
 mod ssh;
 mod supervise;
 mod target;
-mod worker;
 
 use std::process::ExitCode;
 

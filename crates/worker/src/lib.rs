@@ -52,6 +52,7 @@ mod memory;
 mod node;
 mod outbox;
 mod output;
+mod process;
 mod progress;
 mod queues;
 mod resources;
@@ -67,15 +68,16 @@ mod texture;
 mod worker;
 
 pub use driver::{Driver, LoadError, load_nvidia_library};
-pub use gate::post_terms;
-pub use shelter::post_spill_file;
-pub use supervisor::{Grant, GrantedDevice, IpcKey, Parcel, Status, Supervisor};
+use gate::post_terms;
+pub use process::{ServerConventions, check, main};
+use shelter::post_spill_file;
+use supervisor::{Grant, GrantedDevice, IpcKey, Parcel, Supervisor};
 
 /// Serves one client until it leaves. `cuInit` has been called. An error is one line for the server's log.
 ///
 /// Takes over descriptors 1 and 2, where the driver prints for kernels. The process must end afterwards: that is what
 /// frees the GPU, whatever is still running on it.
-pub fn serve(
+fn serve(
     driver: &'static Driver,
     link: outboard_link::Link,
     grant: Grant,

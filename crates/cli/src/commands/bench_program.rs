@@ -6,10 +6,10 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use outboard_worker::check;
 use serde::{Deserialize, Serialize};
 
 use super::demo_program::drop_in_driver;
-use crate::worker::check;
 
 const PTX: &CStr = c".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }\n";
 const LAUNCHES: u32 = 500;

@@ -6,10 +6,9 @@ use std::process::ExitCode;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
-use outboard_worker::Driver;
+use outboard_worker::{Driver, check};
 
 use crate::output::line;
-use crate::worker::check;
 
 const PTX: &str = concat!(include_str!("demo.ptx"), "\0");
 const COLUMNS: i32 = 72;

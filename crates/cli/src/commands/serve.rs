@@ -182,7 +182,7 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
         advertise: Box::new(move |bound| advertise.map_or_else(|| reachable(bound), |it| it.or_port(bound.port()))),
         gpu_memory: args.gpus.gpu_memory,
         worker,
-        launcher: Box::new(move || crate::worker::command(&setup)),
+        launcher: Box::new(move || super::worker::command(&setup)),
         meter: Box::new(super::meter::command),
         simulated_holders: outboard_sim::holders,
         sharing: args.sharing.into(),

@@ -2,11 +2,11 @@
 
 use std::ffi::CStr;
 
+use crate::Driver;
 use anyhow::{Result, anyhow, ensure};
 use outboard_abi::cuda::*;
 use outboard_protocol::control::Card;
 use outboard_protocol::supervisor::Inventory;
-use outboard_worker::Driver;
 
 /// Beyond the last one in our headers, as a newer driver has more.
 const ATTRIBUTES: u32 = CU_DEVICE_ATTRIBUTE_MAX + 64;

@@ -11,14 +11,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use outboard_protocol::supervisor::{Confinement, Landlock, Sandbox};
-use outboard_server::WORKER_USER;
-use outboard_server::state_dir::StateDir;
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
+/// What the sandbox must know of the server's ways, beside what the server's first message says.
+#[derive(Clone, Copy)]
+pub struct ServerConventions {
+    /// The user and group that a worker becomes if it is started as root.
+    pub worker_user: u32,
+    /// Names a file in the given state folder that only the server's user may open.
+    pub private_file: fn(&Path) -> PathBuf,
+}
+
 /// Confines this thread, and all that it starts. Returns what the kernel enforces.
-pub fn enter(sandbox: &Sandbox) -> Result<Confinement> {
+pub fn enter(sandbox: &Sandbox, conventions: ServerConventions) -> Result<Confinement> {
     // The first use reads the auxiliary vector, which a confined process cannot.
     rustix::param::page_size();
     let devices = std::fs::read_dir("/dev")?.flatten().map(|entry| entry.path());
@@ -26,7 +33,7 @@ pub fn enter(sandbox: &Sandbox) -> Result<Confinement> {
     let layers = sandbox.layers;
     let landlock = if layers.files { files::restrict(sandbox, &devices)? } else { Landlock::Absent };
     if layers.user {
-        give_up_root(sandbox, &devices).context("cannot become the user nobody")?;
+        give_up_root(sandbox, &devices, conventions.worker_user).context("cannot become the user nobody")?;
     }
     // A root that stays has some, and so may another user.
     let none = CapabilitySet::empty();
@@ -41,22 +48,22 @@ pub fn enter(sandbox: &Sandbox) -> Result<Confinement> {
         user: rustix::process::geteuid().as_raw(),
         seccomp: layers.calls,
         landlock,
-        reaches_state: landlock == Landlock::Absent && permissions_admit(&sandbox.state_dir),
+        reaches_state: landlock == Landlock::Absent && permissions_admit(&sandbox.state_dir, conventions),
     })
 }
 
 /// Whether this thread's user may open the server's private files, or put others in their place.
-fn permissions_admit(state_dir: &Path) -> bool {
-    let may_open = std::fs::File::open(StateDir::new(state_dir).lock_file()).is_ok();
+fn permissions_admit(state_dir: &Path, conventions: ServerConventions) -> bool {
+    let may_open = std::fs::File::open((conventions.private_file)(state_dir)).is_ok();
     may_open || rustix::fs::access(state_dir, Access::WRITE_OK).is_ok()
 }
 
-fn give_up_root(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<()> {
+fn give_up_root(sandbox: &Sandbox, devices: &[PathBuf], user: u32) -> Result<()> {
     if rustix::process::geteuid().is_root() {
-        let uid = Uid::from_raw(WORKER_USER);
-        let gid = Gid::from_raw(WORKER_USER);
+        let uid = Uid::from_raw(user);
+        let gid = Gid::from_raw(user);
         if let Some(folder) = &sandbox.jit_cache {
-            std::os::unix::fs::chown(folder, Some(WORKER_USER), Some(WORKER_USER))?;
+            std::os::unix::fs::chown(folder, Some(user), Some(user))?;
         }
         // Root is exempt from this limit, and `nobody` shares it among the threads of all workers.
         let maximum = rustix::process::getrlimit(Resource::Nproc).maximum;
@@ -104,7 +111,8 @@ mod tests {
             layers: outboard_protocol::supervisor::Layers::ALL,
         };
         let inside = thread::spawn(move || {
-            let enforced = enter(&sandbox).unwrap();
+            let conventions = ServerConventions { worker_user: 65534, private_file: |folder| folder.join("key") };
+            let enforced = enter(&sandbox, conventions).unwrap();
             assert!(!rustix::process::geteuid().is_root());
             assert_eq!(net::TcpStream::connect(tcp.local_addr().unwrap()).unwrap_err().kind(), PermissionDenied);
             assert_eq!(UnixStream::connect(&socket).unwrap_err().kind(), PermissionDenied);

@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
+use crate::{IpcKey, Parcel, Supervisor};
 use outboard_protocol::supervisor::{Channel, Status, WithDirective, WorkerMessage};
-use outboard_worker::{IpcKey, Parcel, Supervisor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -36,7 +36,7 @@ impl Server {
     /// The allowance comes with the answer, so that a program which fits never waits for it.
     fn ask_with_terms<T: DeserializeOwned + Default>(&mut self, notice: WorkerMessage) -> T {
         let (WithDirective { answer, directive }, _) = self.ask(notice, &[]);
-        directive.into_iter().for_each(outboard_worker::post_terms);
+        directive.into_iter().for_each(crate::post_terms);
         answer
     }
 }

@@ -7,35 +7,18 @@ mod supervisor;
 mod trial;
 
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
-use std::process::Command;
 
+use crate::{Driver, Grant, GrantedDevice};
 use anyhow::{Context, Result, anyhow, bail};
 use outboard_link::{Acceptor, Link};
-use outboard_pool::{job, servers, stats};
 use outboard_protocol::supervisor::{Assignment, Channel, Inventory, Order, Setup, Simulation, Started, WorkerMessage};
-use outboard_worker::{Driver, Grant, GrantedDevice};
 
 pub use inventory::check;
 use jit_cache::JitCache;
+pub use sandbox::ServerConventions;
 
-/// The command that a server starts a worker with.
-pub fn command(setup: &Setup) -> Command {
-    let mut command = crate::background::beside_the_driver("worker");
-    // These are for clients. Blocking launches would also stop the thread that must never wait.
-    for name in [servers::VARIABLE, job::DEVICES_VARIABLE, stats::FOLDER_VARIABLE, "CUDA_LAUNCH_BLOCKING"] {
-        command.env_remove(name);
-    }
-    if setup.simulation.is_some() {
-        command.env_remove("CUDA_VISIBLE_DEVICES");
-    } else if ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"].iter().all(|name| std::env::var_os(name).is_none()) {
-        // As nvidia-smi numbers them.
-        command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
-    }
-    command
-}
-
-pub fn main() -> ! {
-    crate::background::stand_apart();
+/// Runs this process as a worker of the server that started it. The process must have one thread.
+pub fn main(conventions: ServerConventions) -> ! {
     let _ = rustix::thread::set_name(c"outboard-worker");
     // A session takes over descriptors 1 and 2, to pass on what kernels print.
     let log = std::io::stderr().as_fd().try_clone_to_owned().ok().map(Into::into);
@@ -45,7 +28,7 @@ pub fn main() -> ! {
         // Without this thread, the client could wait for ever.
         exit(101)
     }));
-    exit(live().map_or_else(|error| (log::error!("{error:#}"), 1).1, |()| 0))
+    exit(live(conventions).map_or_else(|error| (log::error!("{error:#}"), 1).1, |()| 0))
 }
 
 /// Skips the driver's exit handlers, which wait for running kernels.
@@ -54,7 +37,7 @@ fn exit(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
-fn live() -> Result<()> {
+fn live(conventions: ServerConventions) -> Result<()> {
     let server = rustix::process::getppid().context("a worker is started by a server")?;
     let orders = Channel::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let (setup, files) = orders.receive::<Setup>().context("a worker is started by a server, not by hand")?;
@@ -64,7 +47,7 @@ fn live() -> Result<()> {
     let spare_jit_cache = setup.sandbox.as_ref().and_then(|sandbox| sandbox.spare_jit_cache.as_deref());
     // SAFETY: no thread has been started yet.
     let jit_cache = spare_jit_cache.map(|folder| unsafe { JitCache::start_with(folder) }).transpose()?;
-    let started = start(&setup, files.next(), server);
+    let started = start(&setup, conventions, files.next(), server);
     let report: Started =
         started.as_ref().map(|(_, inventory)| inventory.clone()).map_err(|error| format!("{error:#}"));
     // Each of these means that the server has no more use for this worker.
@@ -80,15 +63,23 @@ fn live() -> Result<()> {
     Ok(())
 }
 
-fn start(setup: &Setup, counts: Option<OwnedFd>, server: rustix::process::Pid) -> Result<(&'static Driver, Inventory)> {
+fn start(
+    setup: &Setup,
+    conventions: ServerConventions,
+    counts: Option<OwnedFd>,
+    server: rustix::process::Pid,
+) -> Result<(&'static Driver, Inventory)> {
     // Loading starts no thread, and shows the sandbox where the driver's libraries are.
     let driver = match &setup.simulation {
         Some(simulation) => simulator(simulation, counts),
         None => Driver::nvidia().map_err(|error| anyhow!("{error}"))?,
     };
-    let confinement = setup.sandbox.as_ref().map(sandbox::enter).transpose()?;
+    let confinement = setup.sandbox.as_ref().map(|sandbox| sandbox::enter(sandbox, conventions)).transpose()?;
     // After the sandbox, as a change of user undoes it.
-    crate::supervise::die_with(server)?;
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    if rustix::process::getppid() != Some(server) {
+        return Err(std::io::Error::from(rustix::io::Errno::SRCH).into());
+    }
     let simulated = setup.simulation.is_some();
     let inventory = inventory::take(driver, simulated, setup.assignment == Assignment::Probe && !simulated)?;
     let trial_failure = (setup.assignment == Assignment::Trial)
@@ -146,7 +137,7 @@ fn serve(
     });
     let cache = files.pop().map(|file| (file.into(), cache_bytes));
     let grant = Grant { devices: devices.collect(), cache, max_handles };
-    outboard_worker::serve(driver, link, grant, Box::new(notices)).map_err(|error| anyhow!(error))
+    crate::serve(driver, link, grant, Box::new(notices)).map_err(|error| anyhow!(error))
 }
 
 fn obey(orders: &Channel, acceptor: Option<Acceptor>) {
@@ -156,8 +147,8 @@ fn obey(orders: &Channel, acceptor: Option<Acceptor>) {
                 log::debug!("took a connection as descriptor {}", socket.as_raw_fd());
                 acceptor.accept(socket);
             }),
-            (Order::Directive(terms), _) => outboard_worker::post_terms(terms),
-            (Order::Spill, _) => files.into_iter().for_each(|file| outboard_worker::post_spill_file(file.into())),
+            (Order::Directive(terms), _) => crate::post_terms(terms),
+            (Order::Spill, _) => files.into_iter().for_each(|file| crate::post_spill_file(file.into())),
             _ => log::warn!("a worker was given an order that does not apply to it"),
         }
     }

@@ -3,9 +3,9 @@
 
 use std::ptr::null_mut;
 
+use crate::Driver;
 use anyhow::Result;
 use outboard_abi::cuda::*;
-use outboard_worker::Driver;
 
 use super::check;
 
