@@ -295,6 +295,16 @@ impl Server<'_> {
         self.outboard("gpus --json").json()["gpus"].as_array().unwrap().clone()
     }
 
+    /// Waits until the server counts at least `mib` MiB as used on its GPUs. An allocation within a client's credit
+    /// is queued, and the worker reports it later, so the server's figures lag behind the client's answer.
+    #[track_caller]
+    pub fn await_used_mib(&self, mib: u64) {
+        eventually(&format!("the server counts {mib} MiB as used"), || {
+            let used_bytes: u64 = self.gpus().iter().map(|gpu| gpu["used_bytes"].as_u64().unwrap()).sum();
+            used_bytes >= mib << 20
+        });
+    }
+
     pub fn worker_of(&self, client: &Running) -> u32 {
         let session = self.sessions().into_iter().find(|session| session["process"]["pid"] == client.pid());
         session.unwrap()["worker_pid"].as_u64().unwrap() as u32

@@ -133,6 +133,7 @@ fn a_full_gpu_fails_no_task_while_another_has_room() {
         let options = if holder == "ada" { String::new() } else { format!("--server {}", server.token(holder)) };
         let mut holder = world.client(&options);
         assert_eq!(holder.ask("hold=240"), "ok");
+        server.await_used_mib(240);
         let full = server.gpus().iter().position(|gpu| gpu["used_bytes"] != 0).unwrap();
         let Ended { status, out, err } =
             world.map("-k", &format!("{} && echo $1", allocates()), "1 2 3 4 5 6 7 8").end();

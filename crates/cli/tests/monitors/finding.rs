@@ -52,6 +52,7 @@ fn the_stand_in_answers_where_there_is_no_nvidia_smi() {
     let options = format!("--server {}", server.unix);
     let mut client = world.client(&options);
     assert_eq!(client.ask("hold=256"), "ok");
+    server.await_used_mib(256);
     let smi = |arguments: &str| {
         let mut command = under(&world, &options, &["nvidia-smi"]);
         command.args(arguments.split_whitespace()).env("PATH", world.path("tmp"));

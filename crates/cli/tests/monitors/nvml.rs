@@ -60,6 +60,7 @@ fn a_tenant_sees_its_own_programs_only() {
     assert_eq!(probe(&world, &ada, "programs").ok(), "");
     let (mut hers, mut his) = (world.client(&ada), world.client(&ben));
     assert_eq!([hers.ask("hold=1024"), his.ask("hold=256")], ["ok", "ok"]);
+    server.await_used_mib(1024 + 256);
     assert_eq!(probe(&world, &ada, "programs").ok(), format!("{} 1024 puppet\n", hers.pid()));
     assert_eq!(probe(&world, &ben, "programs").ok(), format!("{} 256 puppet\n", his.pid()));
 }

@@ -68,6 +68,7 @@ fn the_report_has_each_gpus_memory_and_programs() {
     std::os::unix::fs::symlink(puppet(), world.path(name)).unwrap();
     let mut client = under(&world, &options, &[name]).start();
     assert_eq!([client.line(), client.ask("hold=256")], ["ok", "ok"]);
+    server.await_used_mib(256);
 
     let paths = ["gpu/uuid", "gpu/fb_memory_usage/used", "gpu/fb_memory_usage/free", ".//pid", ".//process_name"];
     let uuids: Vec<Value> = server.gpus().iter().map(|gpu| gpu["uuid"].clone()).collect();

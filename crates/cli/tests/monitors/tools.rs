@@ -23,6 +23,7 @@ fn monitors_show_the_gpu_and_the_program() {
     let options = format!("--server {}", server.token("ada"));
     let mut client = world.client(&options);
     assert_eq!(client.ask("hold=256"), "ok");
+    server.await_used_mib(256);
     let (pid, uuid) = (client.pid().to_string(), server.gpus()[0]["uuid"].as_str().unwrap().to_owned());
     let run = |name: &str, arguments: &str| {
         let mut command = under(&world, &options, &[&tool(name)]);
@@ -63,6 +64,7 @@ fn every_line_of_the_stand_ins_reports_is_one_of_nvidias() {
     let options = format!("--server {} --gpus all", server.unix);
     let mut client = world.client(&options);
     assert_eq!(client.ask("hold=256"), "ok");
+    server.await_used_mib(256);
     for arguments in ["-q", "-q -x", "-q -u -x", "-q -d MEMORY,PIDS"] {
         let print = |program: &[&str]| under(&world, &options, program).args(arguments.split(' ')).ok();
         let (ours, theirs) = (print(&[OUTBOARD, "smi"]), print(&[&tool("nvidia-smi")]));

@@ -14,9 +14,10 @@ use crate::world::*;
 const CARD: &str = "--simulate 1 --gpu-memory 1G --swap 0";
 
 /// A client that holds most of the card. Its session would outlive a broken connection for longer than a test waits.
-fn holder(world: &World, address: &str) -> Running {
+fn holder(world: &World, server: &Server, address: &str) -> Running {
     let mut client = world.bare(address, "").env("OUTBOARD_KEEP", "10m").start();
     assert_eq!([client.line(), client.ask("hold=800")], ["ok", "ok"]);
+    server.await_used_mib(800);
     client
 }
 
@@ -30,7 +31,7 @@ fn a_new_program_gets_its_context_only_when_the_worker_of_a_dead_one_has_gone() 
     let server = world.serve("s", CARD);
     let address = server.token("ada");
     for killed in [true, false] {
-        let mut first = holder(&world, &address);
+        let mut first = holder(&world, &server, &address);
         let worker = server.worker_of(&first);
         if killed {
             signal(first.pid(), Signal::KILL);
@@ -53,7 +54,7 @@ fn a_running_program_waits_for_the_memory_of_a_killed_one() {
     let address = server.token("ada");
     // Each is the other's only obstacle: memory on the card, a heap that the driver takes, and memory on the host.
     for order in ["hold=800", "heap=1000", "managed=30"] {
-        let mut first = holder(&world, &address);
+        let mut first = holder(&world, &server, &address);
         let mut second = world.client(&format!("--server {address}"));
         assert_eq!([first.ask("managed=30"), second.ask(order)], ["ok", OUT_OF_MEMORY], "{order}");
         drop(first);
@@ -83,7 +84,7 @@ fn a_client_whose_connection_was_closed_resumes_while_another_waits_for_its_memo
             sockets.extend([near, far]);
         }
     });
-    let mut first = holder(&world, &address);
+    let mut first = holder(&world, &server, &address);
     let mut second = world.client(&format!("--server {}", server.unix));
 
     let sockets = relayed.lock().unwrap();
@@ -104,7 +105,7 @@ fn behind_a_tunnel_the_next_program_shows_that_the_last_was_killed() {
     let users = world.pool_file().with_file_name(format!("ssh-{}.users", server.endpoint.rsplit(':').next().unwrap()));
     fs::create_dir_all(users.parent().unwrap()).unwrap();
     fs::write(users, "").unwrap();
-    drop(holder(&world, &address));
+    drop(holder(&world, &server, &address));
 
     // Another tenant's tunnel proves nothing.
     assert_eq!(world.bare(&server.token("ben"), "hold=800").ok(), format!("ok\n{OUT_OF_MEMORY}\n"));
