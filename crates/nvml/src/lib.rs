@@ -1,39 +1,33 @@
-//! The drop-in `libnvidia-ml.so.1`. It shows the GPUs that CUDA shows, and asks their servers over control
-//! connections, so it needs no worker. It starts no lasting thread and holds no lock, so a forked child can go on
-//! using it. `build.rs` says which function answers each call.
+//! The drop-in `libnvidia-ml.so.1`.
 //!
-//! Every `unsafe fn` here asks what NVIDIA's library asks: each pointer is null or valid for the call.
-#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
-#![allow(clippy::missing_safety_doc)]
+//! It shows the GPUs that CUDA shows, and asks their servers over control connections, so it needs no worker. It
+//! starts no lasting thread and never waits for a lock, so a forked child can go on using it.
+//!
+//! `build.rs` says which handler answers each call. Imports go down this list:
+//!
+//! | Module | Owns |
+//! |---|---|
+//! | `ffi` | the exports and the program's pointers; the only module with `unsafe` |
+//! | `system`, `topology`, `usage` | the answers about versions and events, about distances, and about memory |
+//! | `pci`, `fields` | PCI information and field values |
+//! | `readings`, `derived` | asking NVIDIA's NVML on a server, and the answers for when that is not possible |
+//! | `machine` | the GPUs that this process sees |
+//! | `server` | the connections to one server |
+//! | `outcome` | the result of a call |
 
-mod card;
-mod device;
-mod forward;
+#![deny(unsafe_code)]
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+#![warn(missing_docs)]
+
+mod derived;
+#[allow(unsafe_code)]
+mod ffi;
+mod fields;
 mod machine;
-mod outputs;
-mod smi;
+mod outcome;
+mod pci;
+mod readings;
+mod server;
 mod system;
-#[path = "../../client/src/thread_exit.rs"]
-mod thread_exit;
 mod topology;
 mod usage;
-
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use outboard_abi::nvml::*;
-
-type Outcome<T = ()> = Result<T, nvmlReturn_t>;
-
-/// No panic may reach the program.
-fn enter(name: &str, call: impl FnOnce() -> Outcome) -> nvmlReturn_t {
-    let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(NVML_ERROR_UNKNOWN));
-    let result = outcome.err().unwrap_or(NVML_SUCCESS);
-    log::trace!("{name} = {result}");
-    result
-}
-
-#[allow(non_snake_case, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
-mod exports {
-    use super::*;
-    include!(concat!(env!("OUT_DIR"), "/exports.rs"));
-}

@@ -1,104 +1,76 @@
-//! The GPUs that this process sees, the connections to their servers, and the count of initialisations.
+//! The GPUs that this process sees, and the count of initialisations.
 //!
-//! The GPUs are found by the first initialisation that succeeds, and never change, so handles outlive a shutdown.
+//! The first initialisation that succeeds finds the GPUs. They never change after that, so handles outlive a shutdown.
 
-use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use once_cell::race::OnceBox;
 use outboard_abi::nvml::*;
 use outboard_base::threads::at_once;
-use outboard_link::Address;
-use outboard_pool::{Connection, ControlError, distinct_ids};
-use outboard_protocol::control::nvml::{Describe, Description};
-use outboard_protocol::control::{Card, Request};
+use outboard_pool::distinct_ids;
+use outboard_protocol::control::Card;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
+use crate::server::{Server, fill_standard_descriptors};
 
-static MACHINE: AtomicPtr<Machine> = AtomicPtr::new(null_mut());
+/// Unlike a `OnceLock`, this cell has no lock that a fork could leave held.
+static MACHINE: OnceBox<Machine> = OnceBox::new();
+/// How many more times the program has initialised the library than shut it down.
 static INITIALISATIONS: AtomicUsize = AtomicUsize::new(0);
 
+/// The machine that the program believes it runs on.
 pub struct Machine {
-    /// Never empty.
-    pub servers: Vec<Server>,
+    /// The servers of the devices, each once. There is at least one.
+    pub servers: Vec<Arc<Server>>,
+    /// The devices, in the order in which CUDA numbers them.
     pub devices: Vec<Device>,
 }
 
-pub struct Server {
-    address: Address,
-    pub description: Description,
-    /// Connections that no thread is using, each from `Box::into_raw`.
-    idle: [AtomicPtr<Idle>; 4],
-    /// Whether the user has been told that it does not answer.
-    lost: AtomicBool,
-}
-
-struct Idle {
-    /// A forked child must neither use nor close its parent's connection.
-    owner: u32,
-    connection: Connection,
-}
-
+/// One GPU of the pool, as this process sees it.
 pub struct Device {
+    /// The device's number in this process.
     pub index: u32,
-    /// An index into [`Machine::servers`].
-    pub server: usize,
-    /// Its index on that server.
-    pub gpu: u32,
+    /// The server that has the GPU.
+    pub server: Arc<Server>,
+    /// The GPU's number on that server.
+    pub index_on_server: u32,
+    /// The GPU as its server describes it.
     pub card: Card,
-    /// As CUDA shows them, which for a repeated id is not as on the card.
+    /// The UUID that CUDA shows. It differs from the card's if another device has the same.
     pub uuid: [u8; 16],
+    /// The PCI domain, bus and device that CUDA shows. They differ from the card's if another device has the same.
     pub pci: [u32; 3],
 }
 
 impl Device {
+    /// Returns the handle by which the program names this device.
     pub fn handle(&self) -> nvmlDevice_t {
         std::ptr::from_ref(self).cast_mut().cast()
     }
-}
 
-impl Server {
-    /// Every request only reads, so one that met a stale connection is simply made again.
-    pub fn ask<R: Request>(&self, request: &R) -> Outcome<R::Reply> {
-        let attempt = |mut connection: Connection| connection.ask(request).inspect(|_| self.keep(connection));
-        let answer = match self.take().map(attempt) {
-            None | Some(Err(ControlError::Broken { .. })) => Connection::open(&self.address).and_then(attempt),
-            Some(answer) => answer,
-        };
-        let told = self.lost.swap(answer.is_err(), SeqCst);
-        answer.map_err(|error| {
-            if !told {
-                log::warn!("NVML: {error}");
-            }
-            NVML_ERROR_GPU_IS_LOST
-        })
-    }
-
-    fn take(&self) -> Option<Connection> {
-        self.idle.iter().find_map(|slot| {
-            let idle = std::ptr::NonNull::new(slot.swap(null_mut(), SeqCst))?;
-            // SAFETY: `keep` made it from a box, and the swap has made it ours alone.
-            let idle = unsafe { Box::from_raw(idle.as_ptr()) };
-            if idle.owner == std::process::id() {
-                return Some(idle.connection);
-            }
-            // The child may since have closed its descriptor, and opened something else under the same number.
-            Box::leak(idle);
-            None
-        })
-    }
-
-    fn keep(&self, connection: Connection) {
-        let idle = Box::into_raw(Box::new(Idle { owner: std::process::id(), connection }));
-        if !self.idle.iter().any(|slot| slot.compare_exchange(null_mut(), idle, SeqCst, SeqCst).is_ok()) {
-            // SAFETY: it was made from a box above, and no slot took it.
-            drop(unsafe { Box::from_raw(idle) });
-        }
+    /// Whether both devices are on one server.
+    pub fn shares_server_with(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.server, &other.server)
     }
 }
 
 impl Machine {
-    fn find() -> Result<Machine, Box<dyn std::error::Error>> {
+    /// Returns the device that has this handle. The handle is only compared, and never followed.
+    pub fn device(&self, handle: nvmlDevice_t) -> Outcome<&Device> {
+        self.devices.iter().find(|device| device.handle() == handle).ok_or(NVML_ERROR_INVALID_ARGUMENT)
+    }
+
+    /// Returns the first device that `is_wanted`.
+    pub fn find_device(&self, is_wanted: impl Fn(&Device) -> bool) -> Outcome<&Device> {
+        self.devices.iter().find(|device| is_wanted(device)).ok_or(NVML_ERROR_NOT_FOUND)
+    }
+
+    /// Connects to the servers of the GPUs that were chosen for this process.
+    fn connect() -> Result<Machine, Box<dyn std::error::Error>> {
+        // Choosing may open files and connections of its own.
+        fill_standard_descriptors();
         let choices = outboard_pool::chosen()?;
         let mut addresses = Vec::new();
         for choice in &choices {
@@ -106,81 +78,71 @@ impl Machine {
                 addresses.push(choice.server.clone());
             }
         }
-        let servers = at_once(&addresses, |address| -> Result<Server, ControlError> {
-            let mut connection = Connection::open(address)?;
-            let description = connection.ask(&Describe {})?;
-            let server = Server { address: address.clone(), description, idle: <_>::default(), lost: false.into() };
-            server.keep(connection);
-            Ok(server)
-        });
-        let servers = servers.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let mut servers = Vec::new();
+        for server in at_once(&addresses, Server::connect) {
+            servers.push(Arc::new(server?));
+        }
+
         let mut devices = Vec::new();
         for (choice, index) in choices.iter().zip(0..) {
-            let (server, gpu) = (addresses.iter().position(|it| *it == choice.server).unwrap_or(0), choice.gpu);
-            let card = servers[server].description.cards.get(gpu as usize).cloned();
-            let card = card.ok_or_else(|| format!("{} has no GPU {gpu}; choose again", choice.server))?;
-            devices.push(Device { index, server, gpu, uuid: card.uuid, pci: card.pci, card });
+            let position = addresses.iter().position(|address| *address == choice.server).unwrap_or(0);
+            let server = servers[position].clone();
+            let Some(card) = server.description.cards.get(choice.gpu as usize).cloned() else {
+                return Err(format!("{} has no GPU {}; choose again", choice.server, choice.gpu).into());
+            };
+            devices.push(Device { index, server, index_on_server: choice.gpu, uuid: card.uuid, pci: card.pci, card });
+        }
+        if devices.is_empty() {
+            return Err("the pool offers no GPU".into());
         }
         let ids = distinct_ids(devices.iter().map(|device| &device.card));
-        devices.iter_mut().zip(ids).for_each(|(device, ids)| (device.uuid, device.pci) = ids);
-        if devices.is_empty() { Err("the pool offers no GPU".into()) } else { Ok(Machine { servers, devices }) }
-    }
-
-    pub fn device(&self, handle: nvmlDevice_t) -> Outcome<&Device> {
-        self.devices.iter().find(|device| device.handle() == handle).ok_or(NVML_ERROR_INVALID_ARGUMENT)
-    }
-
-    fn hang_up(&self) {
-        self.servers.iter().for_each(|server| while server.take().is_some() {});
+        for (device, (uuid, pci)) in devices.iter_mut().zip(ids) {
+            device.uuid = uuid;
+            device.pci = pci;
+        }
+        Ok(Machine { servers, devices })
     }
 }
 
-/// The machine, whether or not the library is initialised now.
-pub fn found() -> Option<&'static Machine> {
-    // SAFETY: it is null, or a box that is never freed or changed.
-    unsafe { MACHINE.load(SeqCst).as_ref() }
+/// Returns the machine if an initialisation has ever succeeded, also after a shutdown.
+pub fn if_ever_initialised() -> Option<&'static Machine> {
+    MACHINE.get()
 }
 
-pub fn machine() -> Outcome<&'static Machine> {
-    found().filter(|_| INITIALISATIONS.load(SeqCst) > 0).ok_or(NVML_ERROR_UNINITIALIZED)
+/// Returns the machine, or an error if the library is not initialised now.
+pub fn current() -> Outcome<&'static Machine> {
+    match MACHINE.get() {
+        Some(machine) if INITIALISATIONS.load(SeqCst) > 0 => Ok(machine),
+        _ => Err(NVML_ERROR_UNINITIALIZED),
+    }
 }
 
-pub fn device(handle: nvmlDevice_t) -> Outcome<&'static Device> {
-    machine()?.device(handle)
-}
-
-pub fn refuse(result: nvmlReturn_t) -> Outcome {
-    machine().and(Err(result))
-}
-
+/// Counts an initialisation, and finds the GPUs if no earlier one has.
 pub fn init() -> Outcome {
     outboard_base::logging::init("nvml");
-    if found().is_none() {
-        let machine = Machine::find().map_err(|error| {
-            // Programs probe for a GPU again and again.
-            static TOLD: AtomicBool = AtomicBool::new(false);
-            let level = if TOLD.swap(true, SeqCst) { log::Level::Debug } else { log::Level::Warn };
-            log::log!(level, "NVML cannot start: {error}");
-            NVML_ERROR_DRIVER_NOT_LOADED
-        })?;
-        let machine = Box::leak(Box::new(machine));
-        if MACHINE.compare_exchange(null_mut(), machine, SeqCst, SeqCst).is_err() {
-            machine.hang_up();
-        }
+    // If several threads get here at once, each connects, and all but one drop their connections again.
+    if let Err(error) = MACHINE.get_or_try_init(|| Machine::connect().map(Box::new)) {
+        // Programs probe for a GPU again and again, and one warning is enough.
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        let level = if HAS_WARNED.swap(true, SeqCst) { log::Level::Debug } else { log::Level::Warn };
+        log::log!(level, "NVML cannot start: {error}");
+        return Err(NVML_ERROR_DRIVER_NOT_LOADED);
     }
     INITIALISATIONS.fetch_add(1, SeqCst);
     Ok(())
 }
 
-/// The flags say what to do about GPUs that are missing or not attached, and a pool's never are.
-pub fn init_with_flags(_flags: u32) -> Outcome {
-    init()
-}
-
+/// Takes back one initialisation. The last shutdown closes the connections.
 pub fn shutdown() -> Outcome {
-    let before = INITIALISATIONS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-    if before.map_err(|_| NVML_ERROR_UNINITIALIZED)? == 1 {
-        found().into_iter().for_each(Machine::hang_up);
+    let Ok(count_before) = INITIALISATIONS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else {
+        return Err(NVML_ERROR_UNINITIALIZED);
+    };
+    if count_before == 1
+        && let Some(machine) = MACHINE.get()
+    {
+        for server in &machine.servers {
+            server.close_idle();
+        }
     }
     Ok(())
 }

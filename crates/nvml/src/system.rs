@@ -1,130 +1,60 @@
-//! Calls that are about no one device: versions, error texts and events.
+//! The answers that are about no one device: versions and events.
 
-use std::ffi::{CStr, c_char};
 use std::time::Duration;
 
 use outboard_abi::nvml::*;
 use outboard_protocol::control::nvml::{Description, DriverVersions};
 
-use crate::machine::{self, Machine, machine};
-use crate::outputs::{put, put_text, require};
-use crate::{Outcome, enter};
+use crate::machine::Machine;
+use crate::outcome::Outcome;
 
-/// By this name a server knows not to take this library for NVIDIA's.
-#[unsafe(no_mangle)]
-extern "C" fn outboardRelease() -> *const c_char {
-    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
-}
+/// Versions of CUDA, the newest first, each with the first branch of NVIDIA's driver that has it.
+const DRIVER_BRANCHES: [(i32, u32); 5] = [(13000, 580), (12080, 570), (12040, 550), (12020, 535), (12000, 525)];
+/// The branch that is reported for any older version of CUDA.
+const OLDEST_DRIVER_BRANCH: u32 = 520;
 
-/// A program can rely only on what the oldest of its servers has.
-fn oldest(machine: &Machine) -> Option<&Description> {
+/// Describes the server with the oldest CUDA, since a program can rely only on what that server has.
+fn oldest_server(machine: &Machine) -> Option<&Description> {
     machine.servers.iter().map(|server| &server.description).min_by_key(|description| description.cuda_version)
 }
 
-/// Without a driver of NVIDIA's to ask, the first branch that has this version of CUDA. Programs parse the numbers.
-fn versions(description: Option<&Description>) -> DriverVersions {
-    const BRANCHES: [(i32, u32); 5] = [(13000, 580), (12080, 570), (12040, 550), (12020, 535), (12000, 525)];
-    description.and_then(|description| description.driver.clone()).unwrap_or_else(|| {
-        let cuda = description.map_or(BRANCHES[0].0, |description| description.cuda_version);
-        let branch = BRANCHES.iter().find(|(first, _)| cuda >= *first).map_or(520, |(_, branch)| *branch);
-        DriverVersions { driver: format!("{branch}.00.00"), nvml: format!("{}.{branch}.00.00", cuda / 1000) }
-    })
+/// Returns the version of CUDA, as `cuDriverGetVersion` gives it.
+pub fn cuda_version(machine: &Machine) -> Outcome<i32> {
+    oldest_server(machine).map(|server| server.cuda_version).ok_or(NVML_ERROR_UNKNOWN)
 }
 
-/// Works before initialisation.
-pub unsafe fn nvml_version(text: *mut c_char, room: u32) -> Outcome {
-    // SAFETY: the program's buffer.
-    unsafe { put_text(text, room, versions(machine::found().and_then(oldest)).nvml.as_bytes()) }
+/// Returns the versions of the driver and of NVML.
+///
+/// Programs parse these, so they must be numbers even where there is no driver of NVIDIA's to ask. They then name the
+/// first branch that has the server's version of CUDA.
+pub fn driver_versions(machine: Option<&Machine>) -> DriverVersions {
+    let server = machine.and_then(oldest_server);
+    if let Some(versions) = server.and_then(|server| server.driver.clone()) {
+        return versions;
+    }
+    let (newest_cuda, _) = DRIVER_BRANCHES[0];
+    let cuda = server.map_or(newest_cuda, |server| server.cuda_version);
+    let known = DRIVER_BRANCHES.iter().find(|(first_cuda, _)| cuda >= *first_cuda);
+    let branch = known.map_or(OLDEST_DRIVER_BRANCH, |(_, branch)| *branch);
+    DriverVersions { driver: format!("{branch}.00.00"), nvml: format!("{}.{branch}.00.00", cuda / 1000) }
 }
 
-pub unsafe fn driver_version(text: *mut c_char, room: u32) -> Outcome {
-    // SAFETY: the program's buffer.
-    unsafe { put_text(text, room, versions(oldest(machine()?)).driver.as_bytes()) }
-}
-
-pub unsafe fn cuda_version(version: *mut i32) -> Outcome {
-    // SAFETY: the program's pointer.
-    unsafe { put(version, oldest(machine()?).ok_or(NVML_ERROR_UNKNOWN)?.cuda_version) }
-}
-
-/// For counts of hardware that a pool never shows.
-pub unsafe fn none(count: *mut u32) -> Outcome {
-    machine()?;
-    // SAFETY: the program's pointer.
-    unsafe { put(count, 0) }
-}
-
-pub unsafe fn no_items<T>(count: *mut u32, _items: *mut T) -> Outcome {
-    // SAFETY: the program's pointer.
-    unsafe { none(count) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlGetBlacklistDeviceCount(count: *mut u32) -> nvmlReturn_t {
-    // SAFETY: the program's pointer.
-    enter("nvmlGetBlacklistDeviceCount", || unsafe { none(count) })
-}
-
-/// No event can be registered, so all sets are the empty one. nvidia-smi sleeps by waiting on it.
-fn empty_set() -> nvmlEventSet_t {
+/// Returns the handle of the only event set. No event can be registered, so every set is this empty one.
+pub fn empty_event_set() -> nvmlEventSet_t {
     static SET: u64 = 0;
     (&raw const SET).cast_mut().cast()
 }
 
-pub unsafe fn create_events(set: *mut nvmlEventSet_t) -> Outcome {
-    machine()?;
-    // SAFETY: the program's pointer.
-    unsafe { put(set, empty_set()) }
+/// Refuses a handle that is not that of [`empty_event_set`].
+pub fn check_event_set(set: nvmlEventSet_t) -> Outcome {
+    if set == empty_event_set() { Ok(()) } else { Err(NVML_ERROR_INVALID_ARGUMENT) }
 }
 
-pub fn free_events(set: nvmlEventSet_t) -> Outcome {
-    machine()?;
-    if set == empty_set() { Ok(()) } else { Err(NVML_ERROR_INVALID_ARGUMENT) }
-}
-
-pub fn wait_for_events(set: nvmlEventSet_t, data: *mut nvmlEventData_t, timeout_ms: u32) -> Outcome {
-    free_events(set).and(require(data))?;
-    // A signal ends the wait early, so that Ctrl-C stops `nvidia-smi -l` at once.
-    let _ = Duration::from_millis(timeout_ms.into()).try_into().map(|time| rustix::thread::nanosleep(&time));
+/// Waits for an event, which never comes. nvidia-smi sleeps in this way.
+pub fn wait_for_event(timeout: Duration) -> Outcome {
+    if let Ok(timeout) = timeout.try_into() {
+        // Unlike `thread::sleep`, this ends at a signal, so Ctrl-C stops `nvidia-smi -l` at once.
+        let _ = rustix::thread::nanosleep(&timeout);
+    }
     Err(NVML_ERROR_TIMEOUT)
-}
-
-/// Scripts match some of these texts in nvidia-smi's output, so those are spelt as usual.
-#[unsafe(no_mangle)]
-extern "C" fn nvmlErrorString(result: nvmlReturn_t) -> *const c_char {
-    let text: &CStr = match result {
-        NVML_SUCCESS => c"Success",
-        NVML_ERROR_UNINITIALIZED => c"Uninitialized",
-        NVML_ERROR_INVALID_ARGUMENT => c"Invalid Argument",
-        NVML_ERROR_NOT_SUPPORTED => c"Not Supported",
-        NVML_ERROR_NO_PERMISSION => c"Insufficient Permissions",
-        NVML_ERROR_ALREADY_INITIALIZED => c"Already Initialized",
-        NVML_ERROR_NOT_FOUND => c"Not Found",
-        NVML_ERROR_INSUFFICIENT_SIZE => c"Insufficient Size",
-        NVML_ERROR_INSUFFICIENT_POWER => c"Insufficient External Power",
-        NVML_ERROR_DRIVER_NOT_LOADED => c"Driver Not Loaded",
-        NVML_ERROR_TIMEOUT => c"Timeout",
-        NVML_ERROR_IRQ_ISSUE => c"Interrupt Request Issue",
-        NVML_ERROR_LIBRARY_NOT_FOUND => c"Library Not Found",
-        NVML_ERROR_FUNCTION_NOT_FOUND => c"Function Not Found",
-        NVML_ERROR_CORRUPTED_INFOROM => c"Corrupted infoROM",
-        NVML_ERROR_GPU_IS_LOST => c"GPU is lost",
-        NVML_ERROR_RESET_REQUIRED => c"GPU requires reset",
-        NVML_ERROR_OPERATING_SYSTEM => c"Blocked by the operating system",
-        NVML_ERROR_LIB_RM_VERSION_MISMATCH => c"Driver/library version mismatch",
-        NVML_ERROR_IN_USE => c"In Use",
-        NVML_ERROR_MEMORY => c"Insufficient Memory",
-        NVML_ERROR_NO_DATA => c"No Data",
-        NVML_ERROR_VGPU_ECC_NOT_SUPPORTED => c"vGPU is not available with ECC",
-        NVML_ERROR_INSUFFICIENT_RESOURCES => c"Insufficient Resources",
-        NVML_ERROR_FREQ_NOT_SUPPORTED => c"Frequency Not Supported",
-        NVML_ERROR_ARGUMENT_VERSION_MISMATCH => c"Argument Version Mismatch",
-        NVML_ERROR_DEPRECATED => c"Deprecated",
-        NVML_ERROR_NOT_READY => c"Not Ready",
-        NVML_ERROR_GPU_NOT_FOUND => c"GPU Not Found",
-        NVML_ERROR_INVALID_STATE => c"Invalid State",
-        NVML_ERROR_RESET_TYPE_NOT_SUPPORTED => c"Reset Type Not Supported",
-        _ => c"Unknown Error",
-    };
-    text.as_ptr()
 }

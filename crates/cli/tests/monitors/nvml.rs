@@ -73,6 +73,16 @@ fn a_forked_child_and_its_parent_both_go_on() {
 }
 
 #[test]
+fn its_sockets_never_take_the_standard_descriptors_that_the_program_has_closed() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    for address in [server.unix.clone(), server.token("ada")] {
+        assert_eq!(probe(&world, &format!("--server {address}"), "closed_descriptors").ok(), "done\n");
+        assert_eq!(bare_probe(&world, &address, "closed_descriptors").ok(), "done\n");
+    }
+}
+
+#[test]
 fn it_starts_once_the_server_is_up_and_outlives_a_restart() {
     let world = World::new();
     let mut client = bare_probe(&world, &format!("unix:{}/outboard.sock", world.path("s")), "outage").start();

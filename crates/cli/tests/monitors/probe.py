@@ -1,6 +1,7 @@
 """Checks of NVML through ctypes. The first argument names one, and the rest are its arguments."""
 
 import ctypes as c
+import errno
 import os
 import sys
 
@@ -115,6 +116,26 @@ def forks():
         sys.exit(nvml.nvmlShutdown())
     assert os.waitpid(child, 0)[1] == 0
     assert memory(gpu)[0] == total
+
+
+def closed_descriptors():
+    """A daemon closes descriptors 0 to 2, and may still print to them."""
+    report = os.dup(1)
+    sys.stderr = os.fdopen(os.dup(2), "w")
+    # The first round finds the GPUs, and the second only connects again.
+    for _ in range(2):
+        os.closerange(0, 3)
+        (gpu,) = gpus()
+        total = memory(gpu)[0]
+        for descriptor in range(3):
+            try:
+                os.write(descriptor, b"a line of the program\n")
+                raise AssertionError(f"descriptor {descriptor} took the program's output")
+            except OSError as error:
+                assert error.errno == errno.EBADF, error
+        assert memory(gpu)[0] == total
+        assert nvml.nvmlShutdown() == 0
+    os.write(report, b"done\n")
 
 
 def outage():
