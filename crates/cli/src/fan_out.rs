@@ -1,6 +1,5 @@
 //! What `each` and `map` share: their common options, and how a job begins and ends.
 
-use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::process::ExitCode;
@@ -8,19 +7,22 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use outboard_base::units::{parse_duration, show_seconds};
-use outboard_jobs::compile::find_program;
-use outboard_jobs::report::{Show, quoted};
-use outboard_jobs::runner::{self, Plan, Seat, Summary};
-use outboard_jobs::store::{Entered, Store};
+use outboard_jobs::ids::JobId;
+use outboard_jobs::plan::{Coupling, Plan, Summary};
+use outboard_jobs::records::TaskList;
+use outboard_jobs::show::Show;
+use outboard_jobs::store::Store;
 use outboard_jobs::template::Template;
+use outboard_jobs::words::quoted;
 use outboard_pool::choose::{Count, Wanted};
 use outboard_pool::job::Job;
+use outboard_programs::find_program;
 
 use crate::commands::{jobs, run};
 use crate::target::Target;
 use crate::{libraries, output};
 
-/// As with GNU parallel, the exit status counts the tasks that did not succeed, up to this.
+/// The highest exit status. As with GNU parallel, the status counts the tasks that did not succeed.
 const MAX_STATUS: usize = 101;
 
 #[derive(clap::Args)]
@@ -59,74 +61,82 @@ fn parse_limit(text: &str) -> Result<Duration> {
 
 /// Refuses a program that every task would fail to start.
 pub fn check_program(template: &Template) -> Result<()> {
+    let Some(program) = template.program() else { return Ok(()) };
+    let path = Path::new(&program);
     // Tasks find a stand-in for nvidia-smi on their `PATH`, if this machine has none.
-    let missing = |name: &OsString| name != "nvidia-smi" && find_program(Path::new(name)).is_none();
-    let Some(program) = template.program().filter(missing) else { return Ok(()) };
-    let (name, text) = (quoted(std::slice::from_ref(&program)), program.to_string_lossy());
-    match Path::new(&program) {
-        path if path.is_file() && !text.contains('/') => {
-            bail!("cannot find the program {name} on PATH; write ./{name}")
-        }
-        path if path.exists() => bail!("{name} is not a program; make it executable, or name its interpreter first"),
-        _ => bail!("cannot find the program {name}; check its name and PATH"),
+    if program == "nvidia-smi" || find_program(path).is_some() {
+        return Ok(());
     }
+    let name = quoted(std::slice::from_ref(&program));
+    if path.is_file() && !program.to_string_lossy().contains('/') {
+        bail!("cannot find the program {name} on PATH; write ./{name}");
+    }
+    if path.exists() {
+        bail!("{name} is not a program; make it executable, or name its interpreter first");
+    }
+    bail!("cannot find the program {name}; check its name and PATH")
 }
 
 impl Options {
+    /// Returns which GPUs the options ask for.
     pub fn wanted(&self) -> Wanted {
         Wanted { count: self.gpus, model: self.model.clone(), memory_bytes: self.min_memory.unwrap_or(0) }
     }
 
-    pub fn seats(&self) -> Result<Vec<Seat>> {
-        runner::seats(&self.target.servers()?, &self.wanted())
-    }
-
-    /// A plan with one task at a time on each GPU, and no retries.
-    pub fn plan(&self, job: u32, template: Template, tasks: Entered, show: Show) -> Result<Plan> {
+    /// Returns a plan for independent tasks, with one at a time on each GPU and no retries.
+    pub fn plan(&self, job: JobId, template: Template, tasks: TaskList, show: Show) -> Result<Plan> {
         Ok(Plan {
             job,
-            id: Job::new_id(),
+            id_on_servers: Job::new_id(),
             template,
-            tasks: tasks.todo,
+            tasks: tasks.pending,
             earlier: tasks.earlier,
-            ranks: false,
-            per_gpu: 1,
-            at_once: usize::MAX,
+            coupling: Coupling::Independent,
+            slots_per_gpu: 1,
+            max_running: None,
             retries: 0,
             timeout: self.timeout,
             lost_after: self.lost_after,
             fail_fast: self.fail_fast,
             show: if self.json { Show::Nothing } else { show },
-            tag: false,
-            progress: std::io::stderr().is_terminal(),
+            tag_lines: false,
+            show_progress: std::io::stderr().is_terminal(),
             environment: libraries::environment(&libraries::cached()?),
         })
     }
 
-    /// Prints the summary, and gives the exit status.
+    /// Prints how a run went, and returns the exit status. If a signal ended the run, this process dies of it.
     pub fn conclude(&self, store: &Store, plan: &Plan, summary: &Summary, time: Duration) -> Result<ExitCode> {
         if self.json {
             jobs::print_json(store, plan.job)?;
         }
-        let (job, missing) = (plan.job, plan.tasks.len() - summary.succeeded);
-        let others = [
-            (plan.earlier.len(), "had succeeded before"),
-            (summary.failed, "failed"),
-            (missing - summary.failed, "unfinished"),
-        ];
-        let others: String =
-            others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")).collect();
-        let advice = match (missing, plan.ranks) {
-            (0, _) => String::new(),
-            (_, true) => format!("; see `outboard jobs show {job}`"),
-            (_, false) => format!("; see `outboard jobs show {job}`, and add --resume to run only those"),
-        };
-        let time = show_seconds(time.as_secs());
-        output::note(format!("job {job}: {} succeeded{others} in {time}{advice}", summary.succeeded));
+        output::note(describe_run(plan, summary, time));
         if let Some(signal) = summary.signal {
-            // Dying of it is how a shell knows to leave a loop.
+            // A shell leaves a loop only if its child has died of the signal.
             signal_hook::low_level::emulate_default_handler(signal)?;
         }
-        Ok(ExitCode::from(missing.min(MAX_STATUS) as u8))
+        let unsuccessful = plan.tasks.len() - summary.succeeded;
+        Ok(ExitCode::from(unsuccessful.min(MAX_STATUS) as u8))
     }
+}
+
+/// Returns the line that sums up a run, and says what to do if not every task succeeded.
+fn describe_run(plan: &Plan, summary: &Summary, time: Duration) -> String {
+    let job = plan.job;
+    let unfinished = plan.tasks.len() - summary.succeeded - summary.failed;
+    let mut line = format!("job {job}: {} succeeded", summary.succeeded);
+    let others = [(plan.earlier.len(), "had succeeded before"), (summary.failed, "failed"), (unfinished, "unfinished")];
+    for (count, what) in others {
+        if count > 0 {
+            line += &format!(", {count} {what}");
+        }
+    }
+    line += &format!(" in {}", show_seconds(time.as_secs()));
+    if summary.succeeded < plan.tasks.len() {
+        line += &format!("; see `outboard jobs show {job}`");
+        if plan.coupling == Coupling::Independent {
+            line += ", and add --resume to run only those";
+        }
+    }
+    line
 }

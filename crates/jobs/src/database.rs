@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rusqlite::Connection;
 
-/// Kept as SQLite's `user_version`. Adding a column or a table does not change it, so earlier releases go on reading.
+/// The version of the file's format, kept as SQLite's `user_version`. Adding a column or a table does not change it,
+/// so earlier releases go on reading the file.
 const FORMAT: u32 = 1;
 
 const FIRST_SCHEMA: &str = "
@@ -18,7 +19,8 @@ const FIRST_SCHEMA: &str = "
         attempts INTEGER NOT NULL DEFAULT 0, server TEXT, gpu INTEGER, gpu_name TEXT, started REAL, seconds REAL,
         exit_status INTEGER, error TEXT, PRIMARY KEY (job, number)) WITHOUT ROWID;";
 
-/// Table, column and type. Each is null in the rows of a release that did not know it.
+/// The columns that are not in the first schema, each as its table, name and type. Such a column is null in the rows
+/// of a release that did not know it.
 const ADDED_COLUMNS: &[(&str, &str, &str)] =
     &[("jobs", "options", "BLOB"), ("jobs", "program", "TEXT"), ("tasks", "stamp", "TEXT")];
 
@@ -50,21 +52,23 @@ fn open_on(path: &Path, file_system: u32) -> Result<Connection> {
     let database = Connection::open(path)?;
     database.busy_timeout(Duration::from_secs(120))?;
     let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    let is_new = format == 0;
     ensure!(format <= FORMAT, "they have format {format}, and this release reads {FORMAT}; upgrade Outboard");
     // The write-ahead log needs shared memory, so two machines that use it corrupt the file. The machine that exports
     // the folder sees a local file system, and must not turn the log on again.
     if NETWORK_FILE_SYSTEMS.contains(&file_system) {
         database.execute_batch("PRAGMA journal_mode = DELETE;")?;
-    } else if format == 0 {
+    } else if is_new {
         database.execute_batch("PRAGMA journal_mode = WAL;")?;
     }
     database.execute_batch("PRAGMA synchronous = NORMAL;")?;
-    if format == 0 {
+    if is_new {
         database.execute_batch(&format!("BEGIN; {FIRST_SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
     }
     for (table, column, kind) in ADDED_COLUMNS {
         let sql = "SELECT count(*) > 0 FROM pragma_table_info(?) WHERE name = ?";
-        if !database.query_row(sql, [table, column], |row| row.get::<_, bool>(0))? {
+        let exists: bool = database.query_row(sql, [table, column], |row| row.get(0))?;
+        if !exists {
             database.execute_batch(&format!("ALTER TABLE {table} ADD COLUMN {column} {kind};"))?;
         }
     }

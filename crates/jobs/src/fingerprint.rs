@@ -9,14 +9,13 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use outboard_programs::{content_hash, find_program};
 use serde::{Deserialize, Serialize};
 
-use crate::compile::{find_program, hash};
-use crate::kubernetes::Cluster;
-
+/// The extensions of source files, in which the names of further files are looked for.
 const SOURCE_EXTENSIONS: &[&str] =
     &["py", "sh", "bash", "jl", "R", "r", "js", "mjs", "ts", "lua", "pl", "rb", "m", "cu", "cuh", "ipynb"];
-/// Of files that are part of a program, and in which no further names are looked for.
+/// The extensions of files that are part of a program, and in which no further names are looked for.
 const OTHER_EXTENSIONS: &[&str] = &["ptx", "cubin", "fatbin", "jar", "yaml", "yml", "toml", "ini", "cfg", "conf"];
 /// How much of a file is searched for names. A binary has those of its libraries near its start.
 const SEARCHED_BYTES: u64 = 1 << 20;
@@ -27,7 +26,8 @@ const ELF_MAGIC: &[u8] = b"\x7fELF";
 pub struct Fingerprint(BTreeMap<String, String>);
 
 impl Fingerprint {
-    /// Of a command that runs in the current folder. `texts` are its words, less the replacement strings.
+    /// Takes the fingerprint of a command that runs in the current folder. `texts` are its words, without the
+    /// replacement strings.
     pub fn of_command(texts: &[&[u8]]) -> Fingerprint {
         let folder = std::fs::canonicalize(".").unwrap_or_default();
         let mut parts = BTreeMap::new();
@@ -36,30 +36,33 @@ impl Fingerprint {
         while let Some(path) = unvisited.pop() {
             let Ok(path) = path.canonicalize() else { continue };
             if visited.insert(path.clone()) {
-                parts.insert(path.strip_prefix(&folder).unwrap_or(&path).display().to_string(), hash(&path));
+                let name = path.strip_prefix(&folder).unwrap_or(&path).display().to_string();
+                parts.insert(name, content_hash(&path));
                 unvisited.extend(named_by_file(&path));
             }
         }
         Fingerprint(parts)
     }
 
-    /// Of a command that runs in pods, whose files cannot be read from here.
-    pub fn of_pods(cluster: &Cluster) -> Fingerprint {
-        let mut parts = BTreeMap::from([("the image".to_owned(), cluster.image.clone())]);
-        if let Some(patch) = &cluster.patch {
-            parts.insert("the patch".into(), hash(patch));
+    /// Takes the fingerprint of a command that runs in containers, whose files cannot be read from here. `patch` is a
+    /// file that changes how the containers are set up.
+    pub fn of_image(image: &str, patch: Option<&Path>) -> Fingerprint {
+        let mut parts = BTreeMap::from([("the image".to_owned(), image.to_owned())]);
+        if let Some(patch) = patch {
+            parts.insert("the patch".into(), content_hash(patch));
         }
         Fingerprint(parts)
     }
 
-    /// The parts that are different in `later`, or gone from it. A new one may be something that a task made.
-    pub fn changed_in(&self, later: &Fingerprint) -> Vec<&str> {
+    /// Names the parts that are different in `later`, or gone from it. A new part is no change, since it may be
+    /// something that a task made.
+    pub(crate) fn changed_in(&self, later: &Fingerprint) -> Vec<String> {
         let changed = self.0.iter().filter(|(name, content)| later.0.get(*name) != Some(content));
-        changed.map(|(name, _)| name.as_str()).collect()
+        changed.map(|(name, _)| name.clone()).collect()
     }
 }
 
-/// The programs, scripts and configuration that the command names, also within a script for `sh -c`.
+/// Returns the programs, scripts and configuration that the command names, also within a script for `sh -c`.
 fn named_by_command(texts: &[&[u8]]) -> Vec<PathBuf> {
     let mut paths = Vec::new();
     for text in texts {
@@ -67,19 +70,22 @@ fn named_by_command(texts: &[&[u8]]) -> Vec<PathBuf> {
         for name in names_in(text).into_iter().chain([whole]) {
             paths.extend(find_program(name));
             // JSON on the command line is usually configuration. In a script it is as often a result.
-            if is_code(name) || has_extension(name, &["json"]) && name.is_file() {
+            let is_configuration = has_extension(name, &["json"]) && name.is_file();
+            if is_code(name) || is_configuration {
                 paths.push(name.into());
             }
         }
         paths.extend(imported(text, &[Path::new(".")]));
     }
+    // `python -m NAME` runs a module.
     for pair in texts.windows(2).filter(|pair| pair[0] == b"-m") {
         paths.extend(module_files(&String::from_utf8_lossy(pair[1]), &[Path::new(".")]));
     }
     paths
 }
 
-/// The code that a script names or imports, or the libraries that a binary names, in the current folder or beside it.
+/// Returns the code that a script names or imports, or the libraries that a binary names. They are looked for in the
+/// current folder, and beside the file.
 fn named_by_file(path: &Path) -> Vec<PathBuf> {
     let content = start_of(path, SEARCHED_BYTES);
     let is_binary = content.starts_with(ELF_MAGIC);
@@ -94,7 +100,7 @@ fn named_by_file(path: &Path) -> Vec<PathBuf> {
         }
         paths.push(name.to_owned());
         if name.extension().is_some() {
-            // As in `"$(dirname "$0")/train.py"`.
+            // A script may name a file beside itself, as in `"$(dirname "$0")/train.py"`.
             paths.push(path.with_file_name(name.strip_prefix("/").unwrap_or(name)));
         }
     }
@@ -106,18 +112,19 @@ fn named_by_file(path: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// The words of `text` that could be paths.
+/// Returns the words of `text` that could be paths.
 fn names_in(text: &[u8]) -> BTreeSet<&Path> {
     let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"_-+./".contains(byte);
     let words = text.split(|byte| !is_in_name(byte)).filter(|word| !word.is_empty());
     words.map(|word| Path::new(OsStr::from_bytes(word))).collect()
 }
 
-/// The files below `roots` of the modules that the Python code `source` imports.
+/// Returns the files below `roots` of the modules that the Python code `source` imports.
 fn imported(source: &[u8], roots: &[&Path]) -> Vec<PathBuf> {
     let mut modules = BTreeSet::new();
     for statement in String::from_utf8_lossy(source).split(['\n', ';']) {
-        let words: Vec<&str> = statement.split([' ', '\t', '\r', ',', '(', ')']).filter(|it| !it.is_empty()).collect();
+        let words: Vec<&str> =
+            statement.split([' ', '\t', '\r', ',', '(', ')']).filter(|word| !word.is_empty()).collect();
         match &words[..] {
             ["import", names @ ..] => modules.extend(names.iter().map(|name| name.to_string())),
             ["from", package, "import", names @ ..] => {
@@ -130,7 +137,7 @@ fn imported(source: &[u8], roots: &[&Path]) -> Vec<PathBuf> {
     modules.iter().flat_map(|module| module_files(module, roots)).collect()
 }
 
-/// The files below `roots` that Python runs for a module and for the packages that it lies in.
+/// Returns the files below `roots` that Python runs for a module and for the packages that it lies in.
 fn module_files(module: &str, roots: &[&Path]) -> Vec<PathBuf> {
     let mut paths = Vec::new();
     for root in roots {
@@ -159,9 +166,11 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().and_then(OsStr::to_str).is_some_and(|extension| extensions.contains(&extension))
 }
 
-/// The first bytes of a file, or none if it cannot be read.
+/// Returns the first bytes of a file, or none if it cannot be read.
 fn start_of(path: &Path, len_bytes: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(len_bytes).read_to_end(&mut bytes));
+    if let Ok(file) = File::open(path) {
+        let _ = file.take(len_bytes).read_to_end(&mut bytes);
+    }
     bytes
 }

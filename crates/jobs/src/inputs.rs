@@ -3,7 +3,7 @@
 //! A value is never trimmed, unquoted or expanded. Lines are text, and any other value is bytes.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{IsTerminal, Read};
+use std::io::{self, IsTerminal, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -13,21 +13,35 @@ use outboard_base::text::{self, DecodeError};
 /// One task's input: a value from each source.
 pub type Input = Vec<OsString>;
 
-/// Products grow quickly, and all tasks are held in memory.
+/// The most tasks in a sweep. Products grow quickly, and all tasks are held in memory.
 const MAX_TASKS: usize = 10_000_000;
+/// The file name that stands for standard input.
+const STANDARD_INPUT: &str = "-";
 
+/// A command, and the inputs to run it with.
 pub struct Sweep {
+    /// The command, with its replacement strings.
     pub command: Vec<OsString>,
+    /// One input for each task. There is at least one.
     pub inputs: Vec<Input>,
     /// How many values each input has.
-    pub sources: usize,
+    pub source_count: usize,
+}
+
+/// What ends each value in a file of inputs.
+#[derive(Clone, Copy)]
+pub enum Delimiter {
+    /// LF, CRLF or CR.
+    Newline,
+    /// A NUL, as from `find -print0`.
+    Nul,
 }
 
 /// One list of values.
 struct Source {
-    /// For messages.
+    /// What messages call the source.
     name: String,
-    /// A blank line is `None`, so that the lines after it keep their places.
+    /// The values. A blank line is `None`, so that the lines after it keep their numbers.
     values: Vec<Option<OsString>>,
 }
 
@@ -36,41 +50,46 @@ pub fn is_separator(word: &OsString) -> bool {
     matches!(word.as_bytes(), b":::" | b":::+" | b"::::" | b"::::+")
 }
 
-/// Splits `words` into the command and its sources, which come after those of `files`. With none, reads standard input.
-/// There is at least one input.
-pub fn gather(words: &[OsString], files: &[PathBuf], null: bool) -> Result<Sweep> {
+/// Splits `words` into the command and its sources, and combines the sources into inputs.
+///
+/// The sources in `files` come before those in `words`. If there is no source at all, standard input is read.
+pub fn gather(words: &[OsString], files: &[PathBuf], delimiter: Delimiter) -> Result<Sweep> {
     let mut parts = words.split(is_separator);
     let command = parts.next().unwrap_or_default().to_vec();
     ensure!(!command.is_empty(), "there is no command; write it like `outboard map -- COMMAND {{}} ::: INPUT...`");
+
     // The sources of one group are paired, and the groups are multiplied.
     let mut groups: Vec<Vec<Source>> = Vec::new();
     for path in files {
-        groups.push(vec![read(path, null)?]);
+        groups.push(vec![read_source(path, delimiter)?]);
     }
-    for (separator, part) in words.iter().filter(|word| is_separator(word)).zip(parts) {
-        ensure!(!part.is_empty(), "nothing follows {}; give at least one input", separator.display());
-        let sources = if separator.as_bytes().starts_with(b"::::") {
-            part.iter().map(|path| read(Path::new(path), null)).collect::<Result<_>>()?
-        } else {
-            let name = format!("the list after {}", separator.display());
-            vec![Source { name, values: part.iter().cloned().map(Some).collect() }]
-        };
-        for source in sources {
+    let separators = words.iter().filter(|word| is_separator(word));
+    for (separator, arguments) in separators.zip(parts) {
+        let is_paired = separator.as_bytes().ends_with(b"+");
+        for source in sources_after(separator, arguments, delimiter)? {
             match groups.last_mut() {
-                Some(group) if separator.as_bytes().ends_with(b"+") => group.push(source),
+                Some(group) if is_paired => group.push(source),
                 _ => groups.push(vec![source]),
             }
         }
     }
     if groups.is_empty() {
-        ensure!(
-            !std::io::stdin().is_terminal(),
-            "there are no inputs; give them after :::, with -a FILE, or in a pipe"
-        );
-        groups.push(vec![read(Path::new("-"), null)?]);
+        ensure!(!io::stdin().is_terminal(), "there are no inputs; give them after :::, with -a FILE, or in a pipe");
+        groups.push(vec![read_source(Path::new(STANDARD_INPUT), delimiter)?]);
     }
+
     let axes = groups.iter().map(|group| pair(group)).collect::<Result<Vec<_>>>()?;
-    Ok(Sweep { command, sources: groups.iter().map(Vec::len).sum(), inputs: multiply(&axes)? })
+    Ok(Sweep { command, inputs: multiply(&axes)?, source_count: groups.iter().map(Vec::len).sum() })
+}
+
+/// Returns the sources that one separator brings: one for each file after `::::`, or the one list after `:::`.
+fn sources_after(separator: &OsStr, arguments: &[OsString], delimiter: Delimiter) -> Result<Vec<Source>> {
+    ensure!(!arguments.is_empty(), "nothing follows {}; give at least one input", separator.display());
+    if separator.as_bytes().starts_with(b"::::") {
+        return arguments.iter().map(|path| read_source(Path::new(path), delimiter)).collect();
+    }
+    let name = format!("the list after {}", separator.display());
+    Ok(vec![Source { name, values: arguments.iter().cloned().map(Some).collect() }])
 }
 
 /// Pairs sources line by line. A line that is blank in all of them is skipped.
@@ -78,44 +97,52 @@ fn pair(sources: &[Source]) -> Result<Vec<Input>> {
     let line_count = sources.iter().map(|source| source.values.len()).max().unwrap_or(0);
     let mut inputs = Vec::new();
     for line in 0..line_count {
-        let input: Input = sources.iter().filter_map(|source| source.values.get(line)?.clone()).collect();
-        match sources.iter().find(|source| !matches!(source.values.get(line), Some(Some(_)))) {
-            None => inputs.push(input),
-            Some(_) if input.is_empty() => {}
-            Some(lacking) if line < lacking.values.len() => bail!(
-                "line {} of {} is blank, and is paired by + with an input; fill it in, or remove that line from both",
-                line + 1,
-                lacking.name
-            ),
-            Some(_) => {
-                let counts = sources.iter().map(|source| source.values.iter().flatten().count().to_string());
-                bail!("sources paired by + have {} inputs; give each as many", Vec::from_iter(counts).join(" and "))
-            }
+        let value_of = |source: &Source| source.values.get(line).cloned().flatten();
+        let input: Input = sources.iter().filter_map(value_of).collect();
+        if input.len() == sources.len() {
+            inputs.push(input);
+        } else if !input.is_empty() {
+            return Err(unpaired_line(sources, line));
         }
     }
     Ok(inputs)
 }
 
-/// Every combination of one input from each axis.
-fn multiply(axes: &[Vec<Input>]) -> Result<Vec<Input>> {
-    axes.iter().try_fold(vec![Input::new()], |inputs, axis| {
-        ensure!(
-            inputs.len().saturating_mul(axis.len()) <= MAX_TASKS,
-            "that is over {MAX_TASKS} tasks; split the sweep"
+/// Returns the error for a line that only some of the paired `sources` have a value on.
+fn unpaired_line(sources: &[Source], line: usize) -> anyhow::Error {
+    let lacking = sources.iter().find(|source| !matches!(source.values.get(line), Some(Some(_))));
+    if let Some(source) = lacking
+        && line < source.values.len()
+    {
+        return anyhow!(
+            "line {} of {} is blank, and is paired by + with an input; fill it in, or remove that line from both",
+            line + 1,
+            source.name
         );
-        Ok(inputs.iter().flat_map(|input| axis.iter().map(|values| [&input[..], values].concat())).collect())
-    })
+    }
+    let counts: Vec<String> = sources.iter().map(|source| source.values.iter().flatten().count().to_string()).collect();
+    anyhow!("sources paired by + have {} inputs; give each as many", counts.join(" and "))
 }
 
-fn read(path: &Path, null: bool) -> Result<Source> {
-    let (name, bytes) = if path == Path::new("-") {
-        let mut bytes = Vec::new();
-        ("standard input".into(), std::io::stdin().read_to_end(&mut bytes).map(|_| bytes))
-    } else {
-        (path.display().to_string(), std::fs::read(path))
-    };
-    let values = bytes.map_err(Into::into).and_then(|bytes| if null { Ok(strings(&bytes)) } else { lines(&bytes) });
-    let mut values = values.with_context(|| format!("cannot read inputs from {name}"))?;
+/// Returns every combination of one input from each axis.
+fn multiply(axes: &[Vec<Input>]) -> Result<Vec<Input>> {
+    let mut inputs = vec![Input::new()];
+    for axis in axes {
+        if inputs.len().saturating_mul(axis.len()) > MAX_TASKS {
+            bail!("that is over {MAX_TASKS} tasks; split the sweep");
+        }
+        let mut longer_inputs = Vec::new();
+        for input in &inputs {
+            longer_inputs.extend(axis.iter().map(|values| [&input[..], values].concat()));
+        }
+        inputs = longer_inputs;
+    }
+    Ok(inputs)
+}
+
+fn read_source(path: &Path, delimiter: Delimiter) -> Result<Source> {
+    let name = if path == Path::new(STANDARD_INPUT) { "standard input".into() } else { path.display().to_string() };
+    let mut values = read_values(path, delimiter).with_context(|| format!("cannot read inputs from {name}"))?;
     while values.last() == Some(&None) {
         values.pop();
     }
@@ -123,13 +150,24 @@ fn read(path: &Path, null: bool) -> Result<Source> {
     Ok(Source { name, values })
 }
 
-/// The strings between NULs.
-fn strings(bytes: &[u8]) -> Vec<Option<OsString>> {
+fn read_values(path: &Path, delimiter: Delimiter) -> Result<Vec<Option<OsString>>> {
+    let mut bytes = Vec::new();
+    if path == Path::new(STANDARD_INPUT) {
+        io::stdin().read_to_end(&mut bytes)?;
+    } else {
+        bytes = std::fs::read(path)?;
+    }
+    match delimiter {
+        Delimiter::Newline => split_lines(&bytes),
+        Delimiter::Nul => Ok(split_at_nuls(&bytes)),
+    }
+}
+
+fn split_at_nuls(bytes: &[u8]) -> Vec<Option<OsString>> {
     bytes.split(|byte| *byte == 0).map(|part| (!part.is_empty()).then(|| OsStr::from_bytes(part).into())).collect()
 }
 
-/// The lines, whether they end in LF, CRLF or CR.
-fn lines(bytes: &[u8]) -> Result<Vec<Option<OsString>>> {
+fn split_lines(bytes: &[u8]) -> Result<Vec<Option<OsString>>> {
     let text = text::decode(bytes).map_err(|error| match error {
         DecodeError::Nul => anyhow!("{error}, or give --null if they separate the inputs"),
         DecodeError::Malformed { .. } => anyhow!("{error}, or for names in other bytes use `find -print0` and --null"),
@@ -138,22 +176,13 @@ fn lines(bytes: &[u8]) -> Result<Vec<Option<OsString>>> {
     Ok(lines.map(|line| (!line.trim().is_empty()).then(|| line.into())).collect())
 }
 
-/// Words as one string of bytes. Each ends with a NUL, which no argument can hold.
-pub fn pack(words: &[OsString]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.as_bytes().iter().copied().chain([0])).collect()
-}
-
-pub fn unpack(bytes: &[u8]) -> Vec<OsString> {
-    bytes.split_inclusive(|byte| *byte == 0).map(|word| OsStr::from_bytes(&word[..word.len() - 1]).into()).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn gathered(line: &str) -> Result<Vec<String>, String> {
         let words: Vec<OsString> = line.split(' ').map(Into::into).collect();
-        let sweep = gather(&words, &[], false).map_err(|error| error.to_string())?;
+        let sweep = gather(&words, &[], Delimiter::Newline).map_err(|error| error.to_string())?;
         Ok(sweep.inputs.iter().map(|input| input.join(OsStr::new("")).into_string().unwrap()).collect())
     }
 
@@ -162,12 +191,5 @@ mod tests {
         assert_eq!(gathered("x ::: a b ::: 1 2").unwrap(), ["a1", "a2", "b1", "b2"]);
         assert_eq!(gathered("x ::: a b :::+ 1 2 ::: y z").unwrap(), ["a1y", "a1z", "b2y", "b2z"]);
         assert!(gathered("x ::: a b :::+ 1").unwrap_err().contains("2 and 1 inputs"));
-    }
-
-    #[test]
-    fn packing_keeps_empty_words() {
-        for words in [vec![], vec!["".into()], vec!["a".into(), "".into(), OsStr::from_bytes(&[0xff]).into()]] {
-            assert_eq!(unpack(&pack(&words)), words);
-        }
     }
 }

@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 
 /// A family of programs that take code among their arguments.
-pub struct Interpreter {
+struct Interpreter {
     /// The programs' names, without a version at the end.
     names: &'static [&'static str],
-    position: Position,
+    code_position: CodePosition,
     /// The options that the code follows.
     code_options: &'static [&'static str],
     /// The other options that take the next word as their value.
@@ -18,7 +18,7 @@ pub struct Interpreter {
 
 /// Where an interpreter's code stands.
 #[derive(Clone, Copy, PartialEq)]
-enum Position {
+enum CodePosition {
     /// After an option that comes before the first operand. Later options are a script's own.
     LeadingOption,
     /// After an option, wherever that stands.
@@ -35,77 +35,78 @@ const INTERPRETERS: &[Interpreter] = &[
             "sh", "bash", "rbash", "dash", "ash", "hush", "ksh", "mksh", "oksh", "posh", "yash", "zsh", "csh", "tcsh",
             "rc", "nu", "elvish", "xonsh",
         ],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-c", "--commands"],
         value_options: &["-o", "-O", "--rcfile", "--init-file"],
     },
     Interpreter {
         names: &["fish"],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-c", "-C", "--command", "--init-command"],
         value_options: &["-d", "-f", "-o", "-p"],
     },
     Interpreter {
         names: &["python", "pypy", "ipython"],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-c"],
         value_options: &["-W", "-X"],
     },
     Interpreter {
         names: &["perl", "ruby"],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-e", "-E"],
         value_options: &["-I", "-r", "-C"],
     },
     Interpreter {
         names: &["node", "nodejs", "bun"],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-e", "-p", "--eval", "--print"],
         value_options: &["-r", "--require", "--import"],
     },
     Interpreter {
         names: &["julia"],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-e", "-E", "--eval", "--print"],
         value_options: &["-t", "-p", "-L", "-J", "--threads", "--procs", "--load"],
     },
     Interpreter {
         names: &["R", "Rscript", "lua", "luajit", "php", "octave"],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-e", "-r", "--eval"],
         value_options: &["-l", "-d"],
     },
     Interpreter {
         names: &["env"],
-        position: Position::LeadingOption,
+        code_position: CodePosition::LeadingOption,
         code_options: &["-S", "--split-string"],
         value_options: &["-u", "-C"],
     },
     Interpreter {
         names: &["su", "runuser", "sg", "flock", "script", "pwsh", "sbatch", "nix-shell"],
-        position: Position::AnyOption,
+        code_position: CodePosition::AnyOption,
         code_options: &["-c", "-C", "--command", "--wrap", "--run"],
         value_options: &[],
     },
     Interpreter {
         names: &["awk", "gawk", "mawk", "nawk"],
-        position: Position::FirstOperand,
+        code_position: CodePosition::FirstOperand,
         code_options: &["-e", "--source"],
         value_options: &["-v", "-F", "-f"],
     },
-    Interpreter { names: &["ssh"], position: Position::Everywhere, code_options: &[], value_options: &[] },
+    Interpreter { names: &["ssh"], code_position: CodePosition::Everywhere, code_options: &[], value_options: &[] },
 ];
 
-/// The places of the words that are code, each with the name of the program that reads it. An interpreter is found
-/// behind any wrapper, such as `timeout` or `conda run`.
+/// Returns the positions of the words that are code, each with the name of the program that reads it.
+///
+/// An interpreter is found behind any wrapper, such as `timeout` or `conda run`.
 pub fn code_words(command: &[String]) -> BTreeMap<usize, &str> {
     let mut found = BTreeMap::new();
-    for (place, word) in command.iter().enumerate() {
+    for (position, word) in command.iter().enumerate() {
         let file_name = word.rsplit('/').next().unwrap_or_default();
         let name = file_name.trim_end_matches(|c: char| c.is_ascii_digit() || ".-".contains(c));
-        let Some(interpreter) = INTERPRETERS.iter().find(|it| it.names.contains(&name)) else { continue };
-        for argument in interpreter.code_arguments(&command[place + 1..]) {
-            found.insert(place + 1 + argument, name);
+        let Some(interpreter) = INTERPRETERS.iter().find(|known| known.names.contains(&name)) else { continue };
+        for argument in interpreter.code_arguments(&command[position + 1..]) {
+            found.insert(position + 1 + argument, name);
         }
     }
     found
@@ -119,53 +120,67 @@ pub fn is_plain(value: &[u8], program: &str) -> bool {
 }
 
 impl Interpreter {
-    /// The places of the arguments that are code.
+    /// Returns the positions of the arguments that are code.
     fn code_arguments(&self, arguments: &[String]) -> Vec<usize> {
-        if self.position == Position::Everywhere {
+        if self.code_position == CodePosition::Everywhere {
             return (0..arguments.len()).collect();
         }
-        let mut places = Vec::new();
-        let mut code_follows = self.position == Position::FirstOperand;
+        let takes_code_as_operand = self.code_position == CodePosition::FirstOperand;
+        let mut next_operand_is_code = takes_code_as_operand;
+        let mut positions = Vec::new();
         let mut words = arguments.iter().enumerate();
-        while let Some((place, word)) = words.next() {
-            if !word.starts_with(['-', '+']) {
-                if code_follows {
-                    places.push(place);
-                } else if self.position != Position::AnyOption {
+        while let Some((position, word)) = words.next() {
+            let is_operand = !word.starts_with(['-', '+']);
+            if is_operand {
+                if next_operand_is_code {
+                    positions.push(position);
+                } else if self.code_position != CodePosition::AnyOption {
+                    // This is a script, and the words after it are the script's own.
                     break;
                 }
-                code_follows = false;
+                next_operand_is_code = false;
                 continue;
             }
-            let (options, has_value) = split_options(word);
+
+            let OptionWord { options, has_value } = OptionWord::parse(word);
             if options.iter().any(|option| self.code_options.contains(&option.as_str())) {
-                places.push(place);
-                code_follows = !has_value;
-            } else if code_follows && has_value && self.position != Position::FirstOperand {
-                // Code may begin with a sign, as `-x` in Python does.
-                places.push(place);
+                positions.push(position);
+                next_operand_is_code = !has_value;
+            } else if next_operand_is_code && has_value && !takes_code_as_operand {
+                // Code may begin with a sign, as `-f(x)` in Python does.
+                positions.push(position);
             }
-            if self.position == Position::FirstOperand && word.starts_with("-f") {
-                code_follows = false;
+            if takes_code_as_operand && word.starts_with("-f") {
+                next_operand_is_code = false;
             }
-            if !has_value && options.last().is_some_and(|last| self.value_options.contains(&last.as_str())) {
+            let wants_value = options.last().is_some_and(|last| self.value_options.contains(&last.as_str()));
+            if wants_value && !has_value {
                 words.next();
             }
         }
-        places
+        positions
     }
 }
 
-/// The options in one word, such as `-e`, `-u` and `-c` in `-euc`, and whether a value is attached to them.
-fn split_options(word: &str) -> (Vec<String>, bool) {
-    if word.starts_with("--") {
-        let name = word.split('=').next().unwrap_or_default();
-        return (vec![name.into()], word.contains(['=', ' ', '{']));
+/// A word that starts with `-` or `+`.
+struct OptionWord {
+    /// The options in the word, such as `-e`, `-u` and `-c` in `-euc`.
+    options: Vec<String>,
+    /// Whether more text follows the options in the same word.
+    has_value: bool,
+}
+
+impl OptionWord {
+    fn parse(word: &str) -> OptionWord {
+        if word.starts_with("--") {
+            let name = word.split('=').next().unwrap_or_default();
+            return OptionWord { options: vec![name.into()], has_value: word.contains(['=', ' ', '{']) };
+        }
+        let letters = word[1..].chars().take_while(char::is_ascii_alphanumeric);
+        let options: Vec<String> = letters.map(|letter| format!("-{letter}")).collect();
+        let has_value = 1 + options.len() < word.len();
+        OptionWord { options, has_value }
     }
-    let letters = word[1..].chars().take_while(char::is_ascii_alphanumeric);
-    let options: Vec<String> = letters.map(|letter| format!("-{letter}")).collect();
-    let has_value = 1 + options.len() < word.len();
-    (options, has_value)
 }
 
 #[cfg(test)]
@@ -174,7 +189,7 @@ mod tests {
 
     fn placeholder_is_code(command: &str) -> bool {
         let words: Vec<String> = command.split(' ').map(Into::into).collect();
-        code_words(&words).keys().any(|place| words[*place].contains("{}"))
+        code_words(&words).keys().any(|position| words[*position].contains("{}"))
     }
 
     #[test]

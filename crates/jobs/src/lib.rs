@@ -1,22 +1,39 @@
-//! Building for the pool's architectures, and running tasks on all its GPUs.
+//! Running a job's tasks on all the GPUs of a pool, as `outboard map` and `outboard each` do.
 //!
-//! A job is a command [`template`] and one task for each of its [`inputs`]. The [`runner`] gives tasks to GPUs as its
-//! `queue` decides, has a [`keeper`] process run each, and writes what happened to the [`store`].
-#![deny(unsafe_code)]
+//! A *job* is a command [`template`] and one *task* for each of its [`inputs`]. A task may take several *attempts*.
+//! Each GPU has one or more *slots*, and a slot runs one attempt at a time.
+//!
+//! | Step | Modules |
+//! |---|---|
+//! | describe the job | [`inputs`], [`template`], [`gpus`], [`plan`] |
+//! | decide which task runs where | [`runner`], with `queue` for the decisions and `watch` for the servers' health |
+//! | run an attempt | [`executor`], a process for each slot |
+//! | keep the results | [`store`], [`records`], [`logs`] |
+//! | print them | [`report`], [`show`] |
+//! | go on with an earlier job | [`resume`], [`fingerprint`], [`stamp`] |
 
-pub mod arch;
-pub mod compile;
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
 mod database;
+pub mod executor;
 pub mod fingerprint;
-pub mod hosts;
+pub mod gpus;
+pub mod ids;
 pub mod inputs;
 mod interpreters;
-pub mod keeper;
-pub mod kubernetes;
+pub mod interrupt;
+pub mod logs;
+pub mod plan;
+mod printer;
 mod queue;
+pub mod records;
 pub mod report;
 pub mod resume;
 pub mod runner;
+pub mod show;
+pub mod stamp;
 pub mod store;
 pub mod template;
 mod watch;
+pub mod words;

@@ -1,419 +1,403 @@
-//! Runs a job's tasks on this machine, each with one GPU of the pool.
+//! Running a job's tasks on this machine, each with one GPU of the pool.
 //!
-//! One thread decides everything, from the events of keepers, watchers and signals. An outcome is recorded before it is
-//! shown, and before its slot gets another task.
+//! One thread decides everything, from the events of the executors, the servers' watchers and signals. An outcome is
+//! recorded before it is shown, and before its slot gets another task.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStringExt;
-use std::sync::mpsc::{self, Sender};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use outboard_base::units::show_seconds;
 use outboard_link::{Address, DEFAULT_GRACE};
-use outboard_pool::Connection;
-use outboard_pool::choose::{self, Choice, Count, Offer, Wanted};
 use outboard_pool::job::Job;
-use outboard_protocol::control::Ping;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
-use crate::keeper::{self, Attempt, Keeper, Order};
+use crate::executor::{Attempt, Executor, ExecutorEvent, Order};
+use crate::gpus::ChosenGpu;
+use crate::ids::{GpuIndex, SlotIndex, TaskIndex};
+use crate::interrupt::on_interrupt;
+use crate::plan::{Coupling, Plan, Summary};
 use crate::queue::{Next, Queue};
-use crate::report::{Output, Reporter, Show, quoted};
-use crate::store::{self, Earlier, Gpu, Outcome, State, Store, Todo};
-use crate::template::Template;
-use crate::watch::{self, Health, Look};
+use crate::records::{Outcome, State};
+use crate::report::Reporter;
+use crate::store::Store;
+use crate::watch::{Health, Status, Watcher};
 
-/// How often a task runs again for a fault that was not its own. One that brings servers down must not go on for ever.
-const MAX_MOVES: u32 = 5;
+/// How often a task runs again after a failure that was not its own. There is a limit because the task may be what
+/// brings its servers down.
+const MAX_EXCUSED_FAILURES: u32 = 5;
 
-/// A GPU that takes tasks.
-#[derive(Clone)]
-pub struct Seat {
-    pub server: Address,
-    pub gpu: Gpu,
-    /// Whether it is simulated, and its programs when it was chosen. Lower is better.
-    pub load: (bool, u32),
+/// Runs the tasks of `plan` on `gpus`, and returns when none is running and no other can start.
+pub fn run(plan: &Plan, gpus: &[ChosenGpu], store: &Store) -> Result<Summary> {
+    let (events, received) = mpsc::channel();
+    let signals = events.clone();
+    on_interrupt(move |signal| {
+        let _ = signals.send(Event::Signal(signal));
+    })?;
+    let mut runner = Runner::new(plan, gpus, store, events);
+    let ran = runner.run(&received);
+    // Dropping an executor waits until its task has ended, so nothing writes to a log while the rest is printed.
+    drop(runner.slots);
+    let summary = runner.reporter.finish();
+    ran.and(summary)
 }
 
-/// The GPUs that `wanted` describes, the least busy first. Servers that do not answer are skipped with a warning.
-pub fn seats(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
-    seats_among(choose::survey(servers)?, wanted)
-}
-
-/// The same for the ranks of one program, whose result depends on their number: "all" needs every server.
-pub fn seats_for_ranks(servers: &[Address], wanted: &Wanted) -> Result<Vec<Seat>> {
-    if wanted.count != Count::All {
-        return seats(servers, wanted);
-    }
-    let offers = choose::survey(servers)?;
-    let missing: Vec<String> = servers.iter().filter(|it| !is_offered(it, &offers)).map(Address::to_string).collect();
-    if !missing.is_empty() {
-        bail!(
-            "without {}, the job would have fewer ranks than the pool has GPUs; try again when the pool is whole, or \
-             give the number of ranks with --gpus N",
-            missing.join(" and ")
-        );
-    }
-    seats_among(offers, wanted)
-}
-
-/// Whether `server` is among `offers`, under this address or another.
-fn is_offered(server: &Address, offers: &[Offer]) -> bool {
-    if offers.iter().any(|offer| offer.connection.address() == server) {
-        return true;
-    }
-    let Ok(mut connection) = Connection::open(server) else { return false };
-    connection.ask(&Ping {}).is_ok() && offers.iter().any(|offer| offer.connection.is_to_same_server(&connection))
-}
-
-fn seats_among(mut offers: Vec<Offer>, wanted: &Wanted) -> Result<Vec<Seat>> {
-    let choices = choose::choose(&mut offers, wanted, &Job::new_id())?;
-    let seat = |Choice { server, gpu }| {
-        let offer = offers.iter().find(|offer| *offer.connection.address() == server)?;
-        let found = offer.gpus.iter().find(|it| it.index == gpu)?;
-        let gpu = Gpu { server: server.to_string(), index: gpu, name: found.card.name.clone() };
-        Some(Seat { server, gpu, load: (found.card.simulated, found.sessions + found.expected) })
-    };
-    let mut seats: Vec<_> = choices.into_iter().filter_map(seat).collect();
-    seats.sort_by_key(|seat| seat.load);
-    Ok(seats)
-}
-
-pub struct Plan {
-    pub job: u32,
-    /// What servers know the job by. Tasks that are not one program get ids that begin with it.
-    pub id: String,
-    pub template: Template,
-    pub tasks: Vec<Todo>,
-    /// The tasks that are not run, and whose output is printed from the records.
-    pub earlier: Vec<Earlier>,
-    /// The tasks are the ranks of one program: the first runs on the first GPU and nowhere else, and so on.
-    pub ranks: bool,
-    pub per_gpu: usize,
-    pub at_once: usize,
-    pub retries: u32,
-    pub timeout: Option<Duration>,
-    /// How long a server may be out of reach before its tasks are ended.
-    pub lost_after: Duration,
-    pub fail_fast: bool,
-    pub show: Show,
-    pub tag: bool,
-    pub progress: bool,
-    /// For every task.
-    pub environment: Vec<(&'static str, OsString)>,
-}
-
-impl Plan {
-    pub(crate) fn name(&self, place: usize) -> String {
-        let Todo { number, input } = &self.tasks[place];
-        if self.ranks { format!("rank {place}") } else { format!("task {number} ({})", quoted(input)) }
-    }
-
-    pub(crate) fn output(&self, store: &Store, place: usize) -> Output {
-        let output = self.output_of(store, &self.tasks[place]);
-        if self.tag && self.ranks { Output { tag: format!("[{place}] ").into(), ..output } } else { output }
-    }
-
-    fn output_of(&self, store: &Store, Todo { number, input }: &Todo) -> Output {
-        let tag = if self.tag { [input.join(OsStr::new(" ")).into_vec(), b"\t".into()].concat() } else { Vec::new() };
-        Output { logs: store::logs(store.folder(), self.job, *number), tag }
-    }
-
-    /// Starts printing, beginning with what is due of the earlier tasks' output.
-    pub(crate) fn reporter(&self, store: &Store) -> Reporter {
-        let earlier = self.earlier.iter().map(|it| (it.todo_before, self.output_of(store, &it.task)));
-        Reporter::start(self.tasks.len(), earlier.collect(), self.show, self.progress)
-    }
-}
-
-/// For a job with nothing left to run: prints the earlier tasks' output.
-pub fn print_earlier(plan: &Plan, store: &Store) -> Result<Summary> {
-    plan.reporter(store).close().map(|()| Summary::default())
-}
-
-#[derive(Default)]
-pub struct Summary {
-    pub succeeded: usize,
-    pub failed: usize,
-    /// The signal that ended the run.
-    pub signal: Option<i32>,
-}
-
-/// Passes on the first SIGINT or SIGTERM. A second one ends the process at once, and keepers then kill their tasks.
-pub(crate) fn on_interrupt(first: impl FnOnce(i32) + Send + 'static) -> Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
-    std::thread::spawn(move || {
-        if let Some(signal) = signals.forever().next() {
-            first(signal);
-        }
-        signals.forever().try_for_each(signal_hook::low_level::emulate_default_handler)
-    });
-    Ok(())
-}
+/// A server's position in [`Runner::servers`].
+#[derive(Clone, Copy)]
+struct ServerIndex(usize);
 
 enum Event {
-    /// With no outcome, the slot's keeper has gone.
-    Ended(usize, Option<Outcome>),
-    /// A look at one of the servers.
-    Seen(usize, Look),
+    Executor(SlotIndex, ExecutorEvent),
+    /// A server was checked. The slots had asked for this check, to have their failures judged.
+    Checked(ServerIndex, Status, Vec<SlotIndex>),
     Signal(i32),
 }
 
 struct Server {
     address: Address,
-    watcher: Sender<usize>,
+    watcher: Watcher,
     health: Health,
-    /// When it was last `Up`, and when it last answered at all.
-    usable: Instant,
-    answered: Instant,
+    last_up: Instant,
+    /// When the server was last up or draining.
+    last_answered: Instant,
 }
 
 #[derive(Default)]
 struct Slot {
-    keeper: Option<Keeper>,
-    place: Option<usize>,
-    /// A failure that is not judged until it is known whether its server is still there, and has room.
-    failure: Option<Outcome>,
-    /// Its task was told to stop because its server is lost.
-    lost: bool,
+    /// The slot's process, which is started for its first attempt.
+    executor: Option<Executor>,
+    attempt: Option<SlotAttempt>,
+}
+
+/// The attempt that holds a slot.
+struct SlotAttempt {
+    task: TaskIndex,
+    /// How the attempt failed. It holds its slot until a check has shown whether its server is there and has room.
+    unjudged_failure: Option<Outcome>,
+    /// Whether the attempt was told to stop because its server is lost.
+    stopped_for_lost_server: bool,
+}
+
+/// What most likely made an attempt fail.
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Task,
+    /// The server has gone, or takes no programs.
+    Server,
+    /// Other programs hold memory of the GPU.
+    CrowdedGpu,
+}
+
+/// How often one task has failed in this run.
+#[derive(Default)]
+struct Failures {
+    own: u32,
+    excused: u32,
 }
 
 struct Runner<'a> {
     plan: &'a Plan,
     store: &'a Store,
-    seats: &'a [Seat],
+    gpus: &'a [ChosenGpu],
     servers: Vec<Server>,
     slots: Vec<Slot>,
     queue: Queue,
-    /// Failures and moves, by place.
-    setbacks: HashMap<usize, (u32, u32)>,
+    failures: HashMap<TaskIndex, Failures>,
     events: Sender<Event>,
-    reporter: Reporter,
-    summary: Summary,
-    stopping: bool,
+    reporter: Reporter<'a>,
+    /// Whether the running tasks have been told to stop, and no other may start.
+    is_stopping: bool,
 }
 
-pub fn run(plan: &Plan, seats: &[Seat], store: &Store) -> Result<Summary> {
-    let (events, received) = mpsc::channel();
-    let signals = events.clone();
-    on_interrupt(move |signal| _ = signals.send(Event::Signal(signal)))?;
-    let mut servers: Vec<Server> = Vec::new();
-    for Seat { server, .. } in seats {
-        if servers.iter().all(|known| known.address != *server) {
-            let (index, events, now) = (servers.len(), events.clone(), Instant::now());
-            let watcher =
-                watch::start(server.clone(), plan.id.clone(), move |look| _ = events.send(Event::Seen(index, look)));
-            servers.push(Server { address: server.clone(), watcher, health: Health::Up, usable: now, answered: now });
-        }
-    }
-    let mut runner = Runner {
-        plan,
-        store,
-        seats,
-        servers,
-        slots: std::iter::repeat_with(Slot::default).take(seats.len() * plan.per_gpu).collect(),
-        queue: Queue::new(plan.tasks.len(), seats.len(), plan.per_gpu, plan.at_once, plan.ranks),
-        setbacks: HashMap::new(),
-        events,
-        reporter: plan.reporter(store),
-        summary: Summary::default(),
-        stopping: false,
-    };
-    let mut drive = || -> Result<()> {
-        while runner.fill_slots()? {
-            match received.recv()? {
-                Event::Ended(slot, outcome) => runner.ended(slot, outcome)?,
-                Event::Seen(server, look) => {
-                    runner.seen(server, &look);
-                    look.slots.iter().try_for_each(|slot| runner.judge(*slot, &look.health))?;
-                }
-                Event::Signal(signal) => {
-                    runner.summary.signal = Some(signal);
-                    runner.reporter.note("interrupted; ending the tasks that are running");
-                    runner.stop("interrupted");
-                }
-            }
-        }
-        Ok(())
-    };
-    let driven = drive();
-    drop(runner.slots);
-    driven.and(runner.reporter.close()).map(|()| runner.summary)
-}
-
-impl Runner<'_> {
-    fn seat(&self, slot: usize) -> &Seat {
-        &self.seats[self.queue.gpu_of(slot)]
-    }
-
-    fn server_of(&self, slot: usize) -> usize {
-        self.servers.iter().position(|server| server.address == self.seat(slot).server).unwrap_or_default()
-    }
-
-    /// Starts what can start, and says whether there is anything to wait for.
-    fn fill_slots(&mut self) -> Result<bool> {
-        while let Some((slot, place)) = (!self.stopping).then(|| self.queue.next()).flatten() {
-            self.start(slot, place)?;
-        }
-        if self.queue.running() > 0 || self.stopping || self.queue.waiting() == 0 {
-            return Ok(self.queue.running() > 0);
-        }
-        let hopeless = self.servers.iter().all(|server| server.usable.elapsed() >= self.plan.lost_after);
-        if hopeless {
-            self.reporter
-                .note(format!("no server has taken tasks for {}", show_seconds(self.plan.lost_after.as_secs())));
-        }
-        Ok(!hopeless)
-    }
-
-    fn start(&mut self, slot: usize, place: usize) -> Result<()> {
-        let (plan, Seat { server, gpu, .. }) = (self.plan, self.seat(slot).clone());
-        let Todo { number, input } = &plan.tasks[place];
-        // Servers schedule the processes of one id together.
-        let id = if plan.ranks || plan.tasks.len() == 1 { plan.id.clone() } else { plan.id.clone() + &Job::new_id() };
-        let choices = vec![Choice { server: server.clone(), gpu: gpu.index }];
-        let mut environment =
-            Job { id, servers: vec![server], choices, keep: Some(plan.lost_after).filter(|it| *it > DEFAULT_GRACE) }
-                .environment();
-        environment.push(("OUTBOARD_TASK", number.to_string()));
-        if plan.ranks {
-            environment.extend(["OUTBOARD_RANK", "RANK", "GROUP_RANK"].map(|name| (name, place.to_string())));
-        }
-        let environment = environment.into_iter().map(|(name, value)| (name.into(), value)).collect();
-        let command = plan.template.expand(input, *number, slot + 1);
-
-        let mut keeper = self.slots[slot].keeper.take().map_or_else(|| self.new_keeper(slot), Ok)?;
-        self.store.start(plan.job, *number, Some(&gpu))?;
-        keeper.tell(&Order::Run(Attempt { number: *number, command, environment, timeout: plan.timeout }));
-        self.reporter.started(place, plan.output(self.store, place));
-        self.slots[slot] = Slot { keeper: Some(keeper), place: Some(place), failure: None, lost: false };
-        Ok(())
-    }
-
-    fn new_keeper(&self, slot: usize) -> Result<Keeper> {
-        let mut command = keeper::this_program();
-        command.arg(keeper::COMMAND).arg(self.store.folder()).arg(self.plan.job.to_string());
-        // A task's one GPU is its device 0, which a mask meant for this machine's cards would hide.
-        command.envs(self.plan.environment.iter().cloned()).env_remove("CUDA_VISIBLE_DEVICES");
-        let events = self.events.clone();
-        Keeper::start(command, move |outcome| _ = events.send(Event::Ended(slot, outcome)))
-    }
-
-    fn stop(&mut self, why: &str) {
-        self.stopping = true;
-        for keeper in self.slots.iter_mut().filter_map(|slot| slot.keeper.as_mut()) {
-            keeper.tell(&Order::Stop(why.into()));
-        }
-    }
-
-    fn ended(&mut self, slot: usize, outcome: Option<Outcome>) -> Result<()> {
-        let outcome = outcome.unwrap_or_else(|| {
-            self.slots[slot].keeper = None;
-            Outcome { error: Some("the process that ran it was killed".into()), ..Outcome::default() }
+impl Server {
+    fn watch(index: ServerIndex, address: &Address, plan: &Plan, events: Sender<Event>) -> Server {
+        let watcher = Watcher::start(address.clone(), plan.id_on_servers.clone(), move |status, slots| {
+            let _ = events.send(Event::Checked(index, status, slots));
         });
-        let Slot { place: Some(place), failure: None, lost, .. } = self.slots[slot] else { return Ok(()) };
-        if outcome.error.is_none() || self.stopping {
-            if outcome.error.is_some() {
-                return self.settle(slot, place, Next::Retry, &outcome);
-            }
-            self.queue.count_result(self.queue.gpu_of(slot), true);
-            return self.settle(slot, place, Next::Done, &outcome);
+        let now = Instant::now();
+        Server { address: address.clone(), watcher, health: Health::Up, last_up: now, last_answered: now }
+    }
+
+    /// Records the result of a check. Returns a note for the user if the server's health has changed.
+    fn set_health(&mut self, health: &Health) -> Option<String> {
+        let address = &self.address;
+        let note = match (&self.health, health) {
+            (Health::Up | Health::Draining, Health::Down(why)) => Some(format!("lost a server: {why}")),
+            (Health::Up | Health::Down(_), Health::Draining) => Some(format!("{address} is draining")),
+            (Health::Draining | Health::Down(_), Health::Up) => Some(format!("{address} is back")),
+            _ => None,
+        };
+        self.health = health.clone();
+        if self.health == Health::Up {
+            self.last_up = Instant::now();
         }
-        self.slots[slot].failure = Some(outcome);
-        let server = &self.servers[self.server_of(slot)];
-        if lost || matches!(server.health, Health::Down(_)) || server.watcher.send(slot).is_err() {
-            return self.judge(slot, &server.health.clone());
+        if !self.is_down() {
+            self.last_answered = Instant::now();
+        }
+        note
+    }
+
+    fn is_down(&self) -> bool {
+        matches!(self.health, Health::Down(_))
+    }
+}
+
+impl<'a> Runner<'a> {
+    fn new(plan: &'a Plan, gpus: &'a [ChosenGpu], store: &'a Store, events: Sender<Event>) -> Runner<'a> {
+        let mut servers: Vec<Server> = Vec::new();
+        for gpu in gpus {
+            if servers.iter().all(|server| server.address != gpu.address) {
+                servers.push(Server::watch(ServerIndex(servers.len()), &gpu.address, plan, events.clone()));
+            }
+        }
+        Runner {
+            plan,
+            store,
+            gpus,
+            servers,
+            slots: std::iter::repeat_with(Slot::default).take(gpus.len() * plan.slots_per_gpu).collect(),
+            queue: Queue::new(plan.tasks.len(), gpus.len(), plan.slots_per_gpu, plan.max_running, plan.coupling),
+            failures: HashMap::new(),
+            events,
+            reporter: Reporter::start(plan, store),
+            is_stopping: false,
+        }
+    }
+
+    fn run(&mut self, events: &Receiver<Event>) -> Result<()> {
+        loop {
+            self.fill_slots()?;
+            if self.queue.running() == 0 {
+                if self.is_stopping || self.queue.waiting() == 0 {
+                    return Ok(());
+                }
+                if self.servers.iter().all(|server| server.last_up.elapsed() >= self.plan.lost_after) {
+                    let time = show_seconds(self.plan.lost_after.as_secs());
+                    self.reporter.note(format!("no server has taken tasks for {time}"));
+                    return Ok(());
+                }
+            }
+            self.handle(events.recv()?)?;
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Executor(slot, ExecutorEvent::AttemptEnded(outcome)) => self.attempt_ended(slot, outcome)?,
+            Event::Executor(slot, ExecutorEvent::Gone) => {
+                self.slots[slot.0].executor = None;
+                self.attempt_ended(slot, Outcome::failure("the process that ran it was killed"))?;
+            }
+            Event::Checked(server, status, slots) => {
+                self.server_checked(server, &status);
+                for slot in slots {
+                    self.judge_failure(slot)?;
+                }
+            }
+            Event::Signal(signal) => {
+                self.reporter.interrupted(signal, "interrupted; ending the tasks that are running");
+                self.stop_all("interrupted");
+            }
         }
         Ok(())
     }
 
-    /// Decides what becomes of a failed attempt. It is not the task's fault if the server has gone or refuses it, and
-    /// may not be if other programs hold the GPU's memory.
-    fn judge(&mut self, slot: usize, health: &Health) -> Result<()> {
-        let (Some(place), Some(mut outcome)) = (self.slots[slot].place, self.slots[slot].failure.take()) else {
+    fn gpu_of(&self, slot: SlotIndex) -> &'a ChosenGpu {
+        &self.gpus[self.queue.gpu_of(slot).0]
+    }
+
+    fn server_of(&self, slot: SlotIndex) -> &Server {
+        let address = &self.gpu_of(slot).address;
+        self.servers.iter().find(|server| server.address == *address).expect("every GPU's server is watched")
+    }
+
+    fn fill_slots(&mut self) -> Result<()> {
+        if self.is_stopping {
             return Ok(());
-        };
-        let (lost, gpu) = (self.slots[slot].lost, self.seat(slot).gpu.clone());
-        let server_failed = lost || *health != Health::Up;
-        let timed_out = self.plan.timeout.is_some_and(|limit| outcome.seconds >= limit.as_secs_f64());
-        let crowded = !server_failed && !timed_out && self.queue.is_crowded(self.queue.gpu_of(slot));
-        let circumstance = match health {
-            _ if lost => "",
-            Health::Draining => ", and its server is draining",
-            Health::Down(_) => ", and its server was lost",
-            Health::Up if crowded => ", and other programs hold memory of its GPU",
-            Health::Up => "",
-        };
-        outcome.error = outcome.error.map(|error| error + circumstance);
-        if !server_failed {
-            self.queue.count_result(self.queue.gpu_of(slot), false);
         }
-        let (failures, moves) = self.setbacks.entry(place).or_default();
-        let (count, most) = if server_failed || crowded { (moves, MAX_MOVES) } else { (failures, self.plan.retries) };
-        *count += 1;
-        let next = match *count <= most && !self.plan.ranks {
-            true if crowded => Next::MoreMemory,
-            true => Next::Retry,
-            false => Next::Done,
-        };
-        self.settle(slot, place, next, &outcome)?;
-        let (name, error) = (self.plan.name(place), outcome.error.unwrap_or_default());
-        let then = if next != Next::Done && !self.stopping { "; it will run again" } else { "" };
-        self.reporter.note(format!("{name} failed on {}#{}: {error}{then}", gpu.server, gpu.index));
-        if next == Next::Done && self.plan.fail_fast && !self.stopping {
-            self.stop(&format!("stopped because {name} failed"));
+        while let Some((slot, task)) = self.queue.assign() {
+            self.start_attempt(slot, task)?;
         }
         Ok(())
     }
 
-    fn settle(&mut self, slot: usize, place: usize, next: Next, outcome: &Outcome) -> Result<()> {
+    fn start_attempt(&mut self, slot: SlotIndex, index: TaskIndex) -> Result<()> {
+        let task = self.plan.task(index);
+        let gpu = self.gpu_of(slot);
+        let attempt = Attempt {
+            task: task.number,
+            command: self.plan.template.expand(&task.input, task.number, slot),
+            environment: task_environment(self.plan, index, gpu),
+            timeout: self.plan.timeout,
+        };
+        let mut executor = match self.slots[slot.0].executor.take() {
+            Some(executor) => executor,
+            None => self.start_executor(slot)?,
+        };
+        self.store.start_attempt(self.plan.job, task.number, Some(&gpu.gpu))?;
+        executor.send(&Order::Run(attempt));
+        self.reporter.attempt_started(index);
+        let attempt = SlotAttempt { task: index, unjudged_failure: None, stopped_for_lost_server: false };
+        self.slots[slot.0] = Slot { executor: Some(executor), attempt: Some(attempt) };
+        Ok(())
+    }
+
+    fn start_executor(&self, slot: SlotIndex) -> Result<Executor> {
+        let events = self.events.clone();
+        Executor::start(self.store.folder(), self.plan.job, &self.plan.environment, move |event| {
+            let _ = events.send(Event::Executor(slot, event));
+        })
+    }
+
+    fn stop_all(&mut self, reason: &str) {
+        self.is_stopping = true;
+        for executor in self.slots.iter_mut().filter_map(|slot| slot.executor.as_mut()) {
+            executor.send(&Order::Stop(reason.into()));
+        }
+    }
+
+    fn attempt_ended(&mut self, slot: SlotIndex, outcome: Outcome) -> Result<()> {
+        // An executor may also go while it has no attempt, or after its attempt has failed.
+        let Some(attempt) = &mut self.slots[slot.0].attempt else { return Ok(()) };
+        if attempt.unjudged_failure.is_some() {
+            return Ok(());
+        }
+        let task = attempt.task;
+        if outcome.error.is_none() {
+            self.queue.count_success(self.queue.gpu_of(slot));
+            return self.finish_attempt(slot, task, Next::Done, &outcome);
+        }
+        if self.is_stopping {
+            // The task stays pending, for when the job is resumed.
+            return self.finish_attempt(slot, task, Next::Retry, &outcome);
+        }
+
+        attempt.unjudged_failure = Some(outcome);
+        let was_given_up = attempt.stopped_for_lost_server;
+        let server = self.server_of(slot);
+        if was_given_up || server.is_down() {
+            return self.judge_failure(slot);
+        }
+        // The server may have gone since its last check, so the judgement waits for a new one.
+        let check_will_come = server.watcher.request_check(slot);
+        if check_will_come { Ok(()) } else { self.judge_failure(slot) }
+    }
+
+    /// Decides what becomes of the failed attempt in `slot`, by the last check of its server.
+    fn judge_failure(&mut self, slot: SlotIndex) -> Result<()> {
+        let Some(attempt) = &mut self.slots[slot.0].attempt else { return Ok(()) };
+        let Some(mut outcome) = attempt.unjudged_failure.take() else { return Ok(()) };
+        let task = attempt.task;
+        let (cause, explanation) = match attempt.stopped_for_lost_server {
+            // The attempt's error says so already.
+            true => (Cause::Server, ""),
+            false => self.find_cause(slot, &outcome),
+        };
+        let error = outcome.error.take().unwrap_or_default() + explanation;
+        outcome.error = Some(error.clone());
+        if cause != Cause::Server {
+            self.queue.count_failure(self.queue.gpu_of(slot));
+        }
+        let next = self.count_task_failure(task, cause);
+        self.finish_attempt(slot, task, next, &outcome)?;
+
+        let name = self.plan.task_name(task);
+        let gpu = &self.gpu_of(slot).gpu;
+        let outlook = if next != Next::Done && !self.is_stopping { "; it will run again" } else { "" };
+        self.reporter.note(format!("{name} failed on {}#{}: {error}{outlook}", gpu.server, gpu.index));
+        if next == Next::Done && self.plan.fail_fast && !self.is_stopping {
+            self.stop_all(&format!("stopped because {name} failed"));
+        }
+        Ok(())
+    }
+
+    /// Returns the cause of a failure, and what to add to the attempt's error to explain it.
+    fn find_cause(&self, slot: SlotIndex, outcome: &Outcome) -> (Cause, &'static str) {
+        let has_timed_out = self.plan.timeout.is_some_and(|limit| outcome.seconds >= limit.as_secs_f64());
+        let is_crowded = self.queue.is_crowded(self.queue.gpu_of(slot));
+        match self.server_of(slot).health {
+            Health::Draining => (Cause::Server, ", and its server is draining"),
+            Health::Down(_) => (Cause::Server, ", and its server was lost"),
+            Health::Up if is_crowded && !has_timed_out => {
+                (Cause::CrowdedGpu, ", and other programs hold memory of its GPU")
+            }
+            Health::Up => (Cause::Task, ""),
+        }
+    }
+
+    /// Counts a failure against one of the task's two limits, and returns whether and how the task runs again.
+    fn count_task_failure(&mut self, task: TaskIndex, cause: Cause) -> Next {
+        let failures = self.failures.entry(task).or_default();
+        let is_within_limit = if cause == Cause::Task {
+            failures.own += 1;
+            failures.own <= self.plan.retries
+        } else {
+            failures.excused += 1;
+            failures.excused <= MAX_EXCUSED_FAILURES
+        };
+        if !is_within_limit || self.plan.coupling == Coupling::Ranks {
+            return Next::Done;
+        }
+        if cause == Cause::CrowdedGpu { Next::MoreMemory } else { Next::Retry }
+    }
+
+    /// Records the end of the attempt in `slot`, frees the slot, and reports the task.
+    fn finish_attempt(&mut self, slot: SlotIndex, task: TaskIndex, next: Next, outcome: &Outcome) -> Result<()> {
         let state = if next == Next::Done { outcome.state() } else { State::Pending };
-        self.store.finish(self.plan.job, self.plan.tasks[place].number, state, outcome)?;
-        self.slots[slot].place = None;
-        self.queue.release(slot, place, next);
+        self.store.finish_attempt(self.plan.job, self.plan.task(task).number, state, outcome)?;
+        self.slots[slot.0].attempt = None;
+        self.queue.release(slot, task, next);
         match state {
-            State::Succeeded => self.summary.succeeded += 1,
-            State::Failed => self.summary.failed += 1,
-            _ => {
-                self.reporter.dropped(place);
-                return Ok(());
-            }
+            State::Succeeded => self.reporter.task_succeeded(task),
+            State::Failed => self.reporter.task_failed(task),
+            State::Pending | State::Running => self.reporter.attempt_discarded(task),
         }
-        self.reporter.ended(place, self.plan.output(self.store, place), state == State::Succeeded);
         Ok(())
     }
 
-    fn seen(&mut self, index: usize, Look { health, rooms, .. }: &Look) {
-        let server = &mut self.servers[index];
-        let address = server.address.clone();
-        match (&server.health, health) {
-            (Health::Up | Health::Draining, Health::Down(why)) => self.reporter.note(format!("lost a server: {why}")),
-            (Health::Up | Health::Down(_), Health::Draining) => self.reporter.note(format!("{address} is draining")),
-            (Health::Draining | Health::Down(_), Health::Up) => self.reporter.note(format!("{address} is back")),
-            _ => {}
+    fn server_checked(&mut self, index: ServerIndex, status: &Status) {
+        let server = &mut self.servers[index.0];
+        if let Some(note) = server.set_health(&status.health) {
+            self.reporter.note(note);
         }
-        let (up, down) = (*health == Health::Up, matches!(health, Health::Down(_)));
-        server.health = health.clone();
-        server.usable = if up { Instant::now() } else { server.usable };
-        server.answered = if down { server.answered } else { Instant::now() };
-        // Until then its tasks may still get their connections back, and hours of work with them.
-        let given_up = down && server.answered.elapsed() >= self.plan.lost_after;
-        for (slot, state) in self.slots.iter_mut().enumerate() {
-            let gpu = self.queue.gpu_of(slot);
-            if self.seats[gpu].server == address {
-                self.queue.set_usable(gpu, up);
-                if let Some((_, room)) = rooms.iter().find(|(index, _)| *index == self.seats[gpu].gpu.index) {
-                    self.queue.set_room(gpu, *room);
-                }
-                if let Some(keeper) = state.keeper.as_mut().filter(|_| given_up && state.place.is_some() && !state.lost)
-                {
-                    keeper.tell(&Order::Stop("its server was lost".into()));
-                    state.lost = true;
-                }
+        for (position, chosen) in self.gpus.iter().enumerate().filter(|(_, gpu)| gpu.address == server.address) {
+            let gpu = GpuIndex(position);
+            self.queue.set_usable(gpu, status.health == Health::Up);
+            if let Some((_, room)) = status.rooms.iter().find(|(number, _)| *number == chosen.gpu.index) {
+                self.queue.set_room(gpu, *room);
+            }
+        }
+        // Until this limit, the server's tasks may still get their connections back, and hours of work with them.
+        if server.is_down() && server.last_answered.elapsed() >= self.plan.lost_after {
+            self.stop_attempts_on(index);
+        }
+    }
+
+    fn stop_attempts_on(&mut self, lost_server: ServerIndex) {
+        for slot in (0..self.slots.len()).map(SlotIndex) {
+            if self.gpu_of(slot).address == self.servers[lost_server.0].address
+                && let Slot { executor: Some(executor), attempt: Some(attempt) } = &mut self.slots[slot.0]
+                && !attempt.stopped_for_lost_server
+            {
+                executor.send(&Order::Stop("its server was lost".into()));
+                attempt.stopped_for_lost_server = true;
             }
         }
     }
+}
+
+/// Returns the variables that give one task its GPU, and tell it which task it is.
+fn task_environment(plan: &Plan, index: TaskIndex, gpu: &ChosenGpu) -> Vec<(String, String)> {
+    // Servers schedule the processes of one id together, so independent tasks need different ids.
+    let mut id = plan.id_on_servers.clone();
+    if plan.coupling == Coupling::Independent && plan.tasks.len() > 1 {
+        id += &Job::new_id();
+    }
+    let keep = (plan.lost_after > DEFAULT_GRACE).then_some(plan.lost_after);
+    let mut variables = Job { id, servers: vec![gpu.address.clone()], choices: vec![gpu.choice()], keep }.environment();
+    variables.push(("OUTBOARD_TASK", plan.task(index).number.to_string()));
+    if plan.coupling == Coupling::Ranks {
+        variables.extend(["OUTBOARD_RANK", "RANK", "GROUP_RANK"].map(|name| (name, index.0.to_string())));
+    }
+    variables.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }

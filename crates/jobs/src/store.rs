@@ -1,431 +1,384 @@
-//! The records of jobs: one SQLite file, and a folder of logs for each job.
+//! Reading and writing the records of jobs: one SQLite file, and a folder of logs for each job.
 //!
-//! Each change is committed as it happens, so it outlives a killed process. Whether a job is running is not stored,
-//! but told by a lock that its command holds.
+//! Each change is committed as it happens, so it outlives a killed process. Whether a job is running is not stored.
+//! The command that runs it holds a lock, which the kernel releases however that command ends.
 
 use std::collections::{HashMap, VecDeque};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use outboard_base::units::wall_clock;
 use outboard_base::{files, folders};
-use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
-use serde::{Deserialize, Serialize};
+use rusqlite::{Connection, OptionalExtension, Row, Transaction, TransactionBehavior, params};
 
 use crate::database;
-use crate::fingerprint::Fingerprint;
-use crate::inputs::{Input, pack, unpack};
-use crate::resume::Stamp;
+use crate::ids::{JobId, TaskNumber};
+use crate::inputs::Input;
+use crate::logs::TaskLogs;
+use crate::records::{
+    Counts, EarlierTask, Gpu, Job, JobKind, Outcome, Setup, Spec, State, Task, TaskInput, TaskList, now,
+};
+use crate::stamp::Stamp;
+use crate::words::{pack, unpack};
 
-/// What makes two commands the same job.
-pub struct Spec {
-    /// "map" or "each".
-    pub kind: String,
-    pub command: Vec<OsString>,
-    /// The replacement string, if it is not `{}`.
-    pub marker: Option<String>,
-    pub folder: PathBuf,
-}
+/// The file in a job's folder that its command locks.
+const COMMAND_LOCK: &str = "command.lock";
+/// The file in a job's folder on which the processes that clean up after its command share a lock.
+const CLEANUP_LOCK: &str = "keepers.lock";
+/// How often a claim tries the command's lock. The pauses between the tries add up to about a second.
+const CLAIM_TRIES: u64 = 50;
 
-/// How a sweep last ran.
-pub struct Setup {
-    /// As words of `map`'s command line.
-    pub options: Vec<OsString>,
-    /// The version of the program that its results belong to.
-    pub program: Fingerprint,
-}
-
-pub struct Job {
-    pub id: u32,
-    pub spec: Spec,
-    /// In seconds since 1970.
-    pub created: f64,
-    pub running: bool,
-    pub counts: Counts,
-}
-
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Counts {
-    pub pending: u32,
-    pub running: u32,
-    pub succeeded: u32,
-    pub failed: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    Pending,
-    Running,
-    Succeeded,
-    Failed,
-}
-
-impl State {
-    pub fn name(self) -> &'static str {
-        match self {
-            State::Pending => "pending",
-            State::Running => "running",
-            State::Succeeded => "succeeded",
-            State::Failed => "failed",
-        }
-    }
-
-    /// Nothing runs once the job's command has gone, whatever it last wrote.
-    fn read(name: &str, job_runs: bool) -> State {
-        let mut all = [State::Succeeded, State::Failed].into_iter().chain(job_runs.then_some(State::Running));
-        all.find(|state| state.name() == name).unwrap_or(State::Pending)
-    }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Gpu {
-    /// Without its token.
-    pub server: String,
-    pub index: u32,
-    pub name: String,
-}
-
-/// How an attempt ended.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Outcome {
-    /// As a shell would give it: 128 and the number after a signal.
-    pub exit_status: Option<i32>,
-    pub seconds: f64,
-    /// Absent exactly if it succeeded.
-    pub error: Option<String>,
-}
-
-impl Outcome {
-    pub fn state(&self) -> State {
-        if self.error.is_none() { State::Succeeded } else { State::Failed }
-    }
-}
-
-pub struct Task {
-    pub number: u32,
-    pub input: Input,
-    pub state: State,
-    pub attempts: u32,
-    pub gpu: Option<Gpu>,
-    pub started: Option<f64>,
-    pub seconds: Option<f64>,
-    pub exit_status: Option<i32>,
-    pub error: Option<String>,
-    /// The state of its files when it succeeded.
-    pub stamp: Option<Stamp>,
-}
-
-/// A task that is to be run.
-#[derive(Clone)]
-pub struct Todo {
-    pub number: u32,
-    pub input: Input,
-}
-
-/// A task that succeeded in an earlier run of its job.
-pub struct Earlier {
-    pub task: Todo,
-    /// How many tasks that are still to be run come before it, in the order of the inputs.
-    pub todo_before: usize,
-}
-
-/// The tasks for a list of inputs, in that list's order.
-#[derive(Default)]
-pub struct Entered {
-    pub todo: Vec<Todo>,
-    pub earlier: Vec<Earlier>,
-}
-
-/// The sole right to run a job, for as long as this is held.
-pub struct Claim {
-    pub job: u32,
-    _lock: File,
-}
-
+/// One user's records.
 pub struct Store {
     folder: PathBuf,
     database: Connection,
 }
 
-pub fn now() -> f64 {
-    wall_clock().as_secs_f64()
+/// The sole right to run a job, for as long as this value is held.
+pub struct Claim {
+    /// The job that is claimed.
+    pub job: JobId,
+    _lock: File,
 }
 
-fn hash_of(inputs: &[Input]) -> String {
-    let mut hasher = blake3::Hasher::new();
-    for input in inputs {
-        hasher.update(&input.len().to_le_bytes()).update(&pack(input));
-    }
-    hasher.finalize().to_string()
-}
-
-/// The files that hold a task's standard output and standard error. One that would be empty is not made.
-pub fn logs(records: &Path, job: u32, number: u32) -> [PathBuf; 2] {
-    ["out", "err"].map(|stream| records.join(format!("{job}/{number}.{stream}")))
-}
-
-/// Marks this process as one that tidies up after the job's command. The next [`Store::claim`] waits for it to end.
-pub fn hold_back_claims(records: &Path, job: u32) -> std::io::Result<File> {
-    let file = files::open_lock(&records.join(format!("{job}/keepers.lock")))?;
-    file.lock_shared().map(|()| file)
+/// Marks this process as one that cleans up after a job's command, until the returned file is closed.
+///
+/// The next [`Store::claim`] of the job waits for that, so it never finds a task of the last run still alive.
+pub fn hold_cleanup_lock(records: &Path, job: JobId) -> io::Result<File> {
+    let file = files::open_lock(&job_folder(records, job).join(CLEANUP_LOCK))?;
+    file.lock_shared()?;
+    Ok(file)
 }
 
 impl Store {
-    /// This user's records.
-    pub fn usual() -> Result<Store> {
+    /// Opens this user's records.
+    pub fn open_default() -> Result<Store> {
         match std::env::var_os("OUTBOARD_JOBS_DIR").filter(|folder| !folder.is_empty()) {
             Some(folder) => Store::open(&std::path::absolute(folder)?),
             None => Store::open(&folders::state()?.join("jobs")),
         }
     }
 
+    /// Opens the records in `folder`, and makes them if there are none.
     pub fn open(folder: &Path) -> Result<Store> {
         let path = folder.join("jobs.sqlite");
-        let open = || -> Result<Connection> {
+        let open_database = || -> Result<Connection> {
             files::create_private_dir(folder)?;
-            // SQLite does not wait its turn to change a file's journal mode.
-            let _alone = files::lock(&folder.join("open.lock"))?;
+            // SQLite fails instead of waiting if two processes change a file's journal mode at once.
+            let _lock = files::lock(&folder.join("open.lock"))?;
             database::open(&path)
         };
-        let context =
-            || format!("cannot use the records in {} (OUTBOARD_JOBS_DIR names another folder)", path.display());
-        Ok(Store { folder: folder.into(), database: open().with_context(context)? })
+        let database = open_database().with_context(|| {
+            format!("cannot use the records in {} (OUTBOARD_JOBS_DIR names another folder)", path.display())
+        })?;
+        Ok(Store { folder: folder.into(), database })
     }
 
+    /// Returns the folder of the records.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    fn job_folder(&self, job: u32) -> PathBuf {
-        self.folder.join(job.to_string())
+    /// Names the logs of a task.
+    pub fn logs(&self, job: JobId, task: TaskNumber) -> TaskLogs {
+        TaskLogs::new(&self.folder, job, task)
     }
 
-    /// A new job with no tasks.
+    /// Makes a job with no tasks, and claims it.
     pub fn create(&self, spec: &Spec) -> Result<Claim> {
         let sql = "INSERT INTO jobs (kind, command, marker, folder, inputs_hash, created) VALUES (?, ?, ?, ?, '', ?)";
         let folder = spec.folder.as_os_str().as_bytes();
-        self.database.execute(sql, params![spec.kind, pack(&spec.command), spec.marker, folder, now()])?;
-        self.claim(self.database.last_insert_rowid().try_into()?)
+        self.database.execute(sql, params![spec.kind.name(), pack(&spec.command), spec.marker, folder, now()])?;
+        self.claim(JobId(self.database.last_insert_rowid().try_into()?))
     }
 
-    /// How a job last ran. It is empty if that was not recorded.
-    pub fn setup(&self, job: u32) -> Result<Setup> {
+    /// Takes the right to run a job. Tasks that its last command left as running become pending.
+    pub fn claim(&self, job: JobId) -> Result<Claim> {
+        let folder = job_folder(&self.folder, job);
+        let cannot_lock = || format!("cannot lock {}", folder.display());
+        files::create_private_dir(&folder).with_context(cannot_lock)?;
+        let lock = files::open_lock(&folder.join(COMMAND_LOCK)).with_context(cannot_lock)?;
+        ensure!(try_lock_repeatedly(&lock), "job {job} is still running; wait for it, or end its command first");
+        // Taking this lock waits for the processes that clean up after the last command.
+        drop(files::lock(&folder.join(CLEANUP_LOCK)).with_context(cannot_lock)?);
+        self.database.execute("UPDATE tasks SET state = 'pending' WHERE job = ? AND state = 'running'", [job])?;
+        Ok(Claim { job, _lock: lock })
+    }
+
+    /// Finds the last job with this command and these inputs, or else the last with this command.
+    pub fn find(&self, spec: &Spec, inputs: &[Input]) -> Result<Option<JobId>> {
+        let sql = "SELECT id FROM jobs WHERE kind = ? AND command = ? AND marker IS ? AND folder = ?
+                   ORDER BY inputs_hash = ? DESC, id DESC LIMIT 1";
+        let folder = spec.folder.as_os_str().as_bytes();
+        let values = params![spec.kind.name(), pack(&spec.command), spec.marker, folder, hash_inputs(inputs)];
+        Ok(self.database.query_row(sql, values, |row| row.get(0)).optional()?)
+    }
+
+    /// Returns how a job last ran. The setup is empty if that was not recorded.
+    pub fn setup(&self, job: JobId) -> Result<Setup> {
         let sql = "SELECT options, program FROM jobs WHERE id = ?";
-        let read = |row: &Row| Ok((row.get::<_, Option<Vec<u8>>>(0)?, row.get::<_, Option<String>>(1)?));
-        let (options, program) = self.database.query_row(sql, [job], read)?;
-        let program = program.map(|json| serde_json::from_str(&json)).transpose()?.unwrap_or_default();
+        let (options, program): (Option<Vec<u8>>, Option<String>) =
+            self.database.query_row(sql, [job], |row| row.try_into())?;
+        let program = match program {
+            Some(json) => serde_json::from_str(&json)?,
+            None => Default::default(),
+        };
         Ok(Setup { options: unpack(&options.unwrap_or_default()), program })
     }
 
     /// Records how a job runs from now on.
     pub fn set_setup(&self, claim: &Claim, setup: &Setup) -> Result<()> {
-        self.update(
+        self.write(
             "UPDATE jobs SET options = ?, program = ? WHERE id = ?",
             params![pack(&setup.options), serde_json::to_string(&setup.program)?, claim.job],
         )
     }
 
-    /// The last job with this command and these inputs, or else the last with this command.
-    pub fn find(&self, spec: &Spec, inputs: &[Input]) -> Result<Option<u32>> {
-        let sql = "SELECT id FROM jobs WHERE kind = ? AND command = ? AND marker IS ? AND folder = ?
-                   ORDER BY inputs_hash = ? DESC, id DESC LIMIT 1";
-        let folder = spec.folder.as_os_str().as_bytes();
-        let values = params![spec.kind, pack(&spec.command), spec.marker, folder, hash_of(inputs)];
-        Ok(self.database.query_row(sql, values, |row| row.get(0)).optional()?)
-    }
-
-    pub fn claim(&self, job: u32) -> Result<Claim> {
-        let folder = self.job_folder(job);
-        let context = || format!("cannot lock {}", folder.display());
-        files::create_private_dir(&folder).with_context(context)?;
-        let lock = files::open_lock(&folder.join("command.lock")).with_context(context)?;
-        // Those who only look hold the lock too, for an instant.
-        let mut tries = (0..50).map(|attempt| {
-            std::thread::sleep(Duration::from_millis(attempt));
-            lock.try_lock()
-        });
-        ensure!(tries.any(|taken| taken.is_ok()), "job {job} is still running; wait for it, or end its command first");
-        drop(files::lock(&folder.join("keepers.lock")).with_context(context)?);
-        self.database.execute("UPDATE tasks SET state = 'pending' WHERE job = ? AND state = 'running'", [job])?;
-        Ok(Claim { job, _lock: lock })
-    }
-
-    fn is_running(&self, job: u32) -> bool {
-        File::open(self.job_folder(job).join("command.lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
-    }
-
-    /// Gives each input a task, and sets those pending that have not succeeded. Inputs are recognised by their values,
-    /// not their places, so a list that was extended or reordered keeps its results.
-    pub fn enter(&mut self, claim: &Claim, inputs: Vec<Input>) -> Result<Entered> {
-        let (job, tasks) = (claim.job, self.tasks(claim.job)?);
-        let mut last = tasks.last().map_or(0, |task| task.number);
-        let mut known: HashMap<Input, VecDeque<(u32, State)>> = HashMap::new();
-        for task in tasks {
-            known.entry(task.input).or_default().push_back((task.number, task.state));
+    /// Gives each input a task, and makes those tasks pending that have not succeeded.
+    ///
+    /// Inputs are recognised by their values and not by their positions, so a list that was extended or reordered
+    /// keeps its results.
+    pub fn assign_tasks(&self, claim: &Claim, inputs: Vec<Input>) -> Result<TaskList> {
+        let job = claim.job;
+        let recorded = self.tasks(job)?;
+        let mut last_number = recorded.last().map_or(TaskNumber(0), |task| task.number);
+        // An input that is listed several times has a task for each time.
+        let mut unassigned: HashMap<Input, VecDeque<(TaskNumber, State)>> = HashMap::new();
+        for task in recorded {
+            unassigned.entry(task.input).or_default().push_back((task.number, task.state));
         }
-        let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        change.execute("UPDATE jobs SET inputs_hash = ? WHERE id = ?", params![hash_of(&inputs), job])?;
+
+        let transaction = self.begin()?;
+        transaction.execute("UPDATE jobs SET inputs_hash = ? WHERE id = ?", params![hash_inputs(&inputs), job])?;
         let sql = "INSERT INTO tasks (job, number, input) VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET state = 'pending'";
-        let mut insert = change.prepare(sql)?;
-        let mut entered = Entered::default();
+        let mut make_pending = self.database.prepare(sql)?;
+        let mut list = TaskList::default();
         for input in inputs {
-            let number = match known.get_mut(&input).and_then(VecDeque::pop_front) {
-                Some((number, State::Succeeded)) => {
-                    entered.earlier.push(Earlier { task: Todo { number, input }, todo_before: entered.todo.len() });
-                    continue;
-                }
-                Some((number, _)) => number,
+            let (number, state) = match unassigned.get_mut(&input).and_then(VecDeque::pop_front) {
+                Some(known) => known,
                 None => {
-                    last += 1;
-                    last
+                    last_number.0 += 1;
+                    (last_number, State::Pending)
                 }
             };
-            insert.execute(params![job, number, pack(&input)])?;
-            entered.todo.push(Todo { number, input });
+            let task = TaskInput { number, input };
+            if state == State::Succeeded {
+                list.earlier.push(EarlierTask { task, pending_before: list.pending.len() });
+            } else {
+                make_pending.execute(params![job, number, pack(&task.input)])?;
+                list.pending.push(task);
+            }
         }
-        drop(insert);
-        change.commit()?;
-        Ok(entered)
+        transaction.commit()?;
+        Ok(list)
     }
 
-    /// Sets the state of tasks that are not running. A success stands for their files as they are now.
-    pub fn restate(&self, claim: &Claim, numbers: &[u32], state: State) -> Result<()> {
-        let change = rusqlite::Transaction::new_unchecked(&self.database, TransactionBehavior::Immediate)?;
-        for &number in numbers {
-            self.update(
-                "UPDATE tasks SET state = ?, stamp = ? WHERE job = ? AND number = ?",
-                params![state.name(), self.stamp(claim.job, number, state)?, claim.job, number],
-            )?;
-        }
-        Ok(change.commit()?)
-    }
-
-    /// The stamp, as it is stored, of a task that gets this state now. Only a success has one.
-    fn stamp(&self, job: u32, number: u32, state: State) -> Result<Option<String>> {
-        if state != State::Succeeded {
-            return Ok(None);
-        }
-        let sql = "SELECT folder, input FROM tasks JOIN jobs ON id = job WHERE job = ? AND number = ?";
-        let read = |row: &Row| Ok((row.get::<_, Vec<u8>>(0)?, row.get::<_, Vec<u8>>(1)?));
-        let (folder, input) = self.database.query_row(sql, [job, number], read)?;
-        let stamp = Stamp::take(&logs(&self.folder, job, number), OsStr::from_bytes(&folder).as_ref(), &unpack(&input));
-        Ok(Some(serde_json::to_string(&stamp)?))
-    }
-
-    /// Adds a task under a number that another store gave it.
-    pub fn add(&self, claim: &Claim, task: &Todo) -> Result<()> {
-        self.update(
+    /// Adds a task under the number that another store gave it.
+    pub fn add_task(&self, claim: &Claim, task: &TaskInput) -> Result<()> {
+        self.write(
             "INSERT INTO tasks (job, number, input) VALUES (?, ?, ?)",
             params![claim.job, task.number, pack(&task.input)],
         )
     }
 
-    /// Says of the attempt that is running that it was in fact `attempts` of them, the last on `gpu`.
-    pub fn ran_elsewhere(&self, job: u32, number: u32, gpu: Option<&Gpu>, attempts: u32) -> Result<()> {
-        self.update(
-            "UPDATE tasks SET attempts = attempts - 1 + ?, server = ?, gpu = ?, gpu_name = ? WHERE job = ? AND number = ?",
-            params![attempts, gpu.map(|it| &it.server), gpu.map(|it| it.index), gpu.map(|it| &it.name), job, number],
+    /// Sets the state of tasks that are not running. A success is stamped with the task's files as they are now.
+    pub fn set_states(&self, claim: &Claim, tasks: &[TaskNumber], state: State) -> Result<()> {
+        let transaction = self.begin()?;
+        for &task in tasks {
+            let stamp = self.stamp_json(claim.job, task, state)?;
+            self.write(
+                "UPDATE tasks SET state = ?, stamp = ? WHERE job = ? AND number = ?",
+                params![state.name(), stamp, claim.job, task],
+            )?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// Records the start of an attempt, and removes the logs of the attempt before.
+    pub fn start_attempt(&self, job: JobId, task: TaskNumber, gpu: Option<&Gpu>) -> Result<()> {
+        self.logs(job, task).remove();
+        let (server, index, name) = gpu_columns(gpu);
+        self.write(
+            "UPDATE tasks SET state = 'running', attempts = attempts + 1, server = ?, gpu = ?, gpu_name = ?,
+             started = ?, seconds = NULL, exit_status = NULL, error = NULL WHERE job = ? AND number = ?",
+            params![server, index, name, now(), job, task],
         )
     }
 
-    fn update(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
-        let done = self.database.prepare(sql).and_then(|mut statement| statement.execute(values));
-        done.map(drop).with_context(|| format!("cannot write to the records in {}", self.folder.display()))
-    }
-
-    /// Begins an attempt. The logs of the one before are removed.
-    pub fn start(&self, job: u32, number: u32, gpu: Option<&Gpu>) -> Result<()> {
-        logs(&self.folder, job, number).iter().for_each(|path| drop(fs::remove_file(path)));
-        self.update(
-            "UPDATE tasks SET state = 'running', attempts = attempts + 1, server = ?, gpu = ?, gpu_name = ?, started = ?,
-             seconds = NULL, exit_status = NULL, error = NULL WHERE job = ? AND number = ?",
-            params![gpu.map(|it| &it.server), gpu.map(|it| it.index), gpu.map(|it| &it.name), now(), job, number],
+    /// Records that what counts here as one running attempt was `attempts` on another machine, the last on `gpu`.
+    pub fn set_remote_attempts(&self, job: JobId, task: TaskNumber, gpu: Option<&Gpu>, attempts: u32) -> Result<()> {
+        let (server, index, name) = gpu_columns(gpu);
+        self.write(
+            "UPDATE tasks SET attempts = attempts - 1 + ?, server = ?, gpu = ?, gpu_name = ?
+             WHERE job = ? AND number = ?",
+            params![attempts, server, index, name, job, task],
         )
     }
 
-    /// Ends the attempt that is running, if one is.
-    pub fn finish(&self, job: u32, number: u32, state: State, outcome: &Outcome) -> Result<()> {
-        let stamp = self.stamp(job, number, state)?;
-        self.update(
+    /// Records the end of a task's running attempt. It does nothing if no attempt is running.
+    pub fn finish_attempt(&self, job: JobId, task: TaskNumber, state: State, outcome: &Outcome) -> Result<()> {
+        let stamp = self.stamp_json(job, task, state)?;
+        self.write(
             "UPDATE tasks SET state = ?, seconds = ?, exit_status = ?, error = ?, stamp = ?
              WHERE job = ? AND number = ? AND state = 'running'",
-            params![state.name(), outcome.seconds, outcome.exit_status, outcome.error, stamp, job, number],
+            params![state.name(), outcome.seconds, outcome.exit_status, outcome.error, stamp, job, task],
         )
     }
 
-    /// All jobs, the oldest first.
+    /// Returns all jobs, the oldest first.
     pub fn jobs(&self) -> Result<Vec<Job>> {
         let mut select = self.database.prepare("SELECT id FROM jobs ORDER BY id")?;
-        let ids: Vec<u32> = select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+        let ids: Vec<JobId> = select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
         ids.into_iter().map(|id| self.job(id)).collect()
     }
 
-    pub fn last_job(&self) -> Result<Option<u32>> {
+    /// Returns the number of the newest job.
+    pub fn last_job(&self) -> Result<Option<JobId>> {
         Ok(self.database.query_row("SELECT max(id) FROM jobs", [], |row| row.get(0))?)
     }
 
-    pub fn job(&self, id: u32) -> Result<Job> {
-        let running = self.is_running(id);
+    /// Returns one job.
+    pub fn job(&self, id: JobId) -> Result<Job> {
+        let is_running = self.is_running(id);
         let read = |row: &Row| {
-            let (command, folder): (Vec<u8>, Vec<u8>) = (row.get("command")?, row.get("folder")?);
-            let (command, folder) = (unpack(&command), OsStr::from_bytes(&folder).into());
-            let spec = Spec { kind: row.get("kind")?, command, marker: row.get("marker")?, folder };
-            Ok(Job { id, spec, created: row.get("created")?, running, counts: Counts::default() })
+            Ok(Job { id, spec: read_spec(row)?, created: row.get("created")?, is_running, counts: Counts::default() })
         };
         let Some(mut job) = self.database.query_row("SELECT * FROM jobs WHERE id = ?", [id], read).optional()? else {
             bail!("there is no job {id}; `outboard jobs` lists them");
         };
         let mut select = self.database.prepare("SELECT state, count(*) FROM tasks WHERE job = ? GROUP BY state")?;
-        for group in select.query_map([id], |row| Ok((row.get::<_, String>(0)?, row.get::<_, u32>(1)?)))? {
-            let (state, count) = group?;
-            *match State::read(&state, running) {
-                State::Pending => &mut job.counts.pending,
-                State::Running => &mut job.counts.running,
-                State::Succeeded => &mut job.counts.succeeded,
-                State::Failed => &mut job.counts.failed,
-            } += count;
+        let mut rows = select.query([id])?;
+        while let Some(row) = rows.next()? {
+            job.counts.add(read_state(row, is_running)?, row.get(1)?);
         }
         Ok(job)
     }
 
-    /// A job's tasks, by number.
-    pub fn tasks(&self, job: u32) -> Result<Vec<Task>> {
-        let running = self.is_running(job);
-        let read = |row: &Row| {
-            let gpu =
-                |server| Ok::<_, rusqlite::Error>(Gpu { server, index: row.get("gpu")?, name: row.get("gpu_name")? });
-            Ok(Task {
-                number: row.get("number")?,
-                input: unpack(&row.get::<_, Vec<u8>>("input")?),
-                state: State::read(&row.get::<_, String>("state")?, running),
-                attempts: row.get("attempts")?,
-                gpu: row.get::<_, Option<String>>("server")?.map(gpu).transpose()?,
-                started: row.get("started")?,
-                seconds: row.get("seconds")?,
-                exit_status: row.get("exit_status")?,
-                error: row.get("error")?,
-                stamp: row.get::<_, Option<String>>("stamp")?.and_then(|json| serde_json::from_str(&json).ok()),
-            })
-        };
+    /// Returns a job's tasks, in the order of their numbers.
+    pub fn tasks(&self, job: JobId) -> Result<Vec<Task>> {
+        let is_running = self.is_running(job);
         let mut select = self.database.prepare("SELECT * FROM tasks WHERE job = ? ORDER BY number")?;
-        Ok(select.query_map([job], read)?.collect::<Result<_, _>>()?)
+        Ok(select.query_map([job], |row| read_task(row, is_running))?.collect::<Result<_, _>>()?)
     }
 
     /// Deletes a job's records and logs.
-    pub fn remove(&mut self, job: u32) -> Result<()> {
+    pub fn remove(&self, job: JobId) -> Result<()> {
         let _claim = self.claim(job)?;
-        let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        change.execute("DELETE FROM tasks WHERE job = ?", [job])?;
-        change.execute("DELETE FROM jobs WHERE id = ?", [job])?;
-        change.commit()?;
-        let folder = self.job_folder(job);
+        let transaction = self.begin()?;
+        transaction.execute("DELETE FROM tasks WHERE job = ?", [job])?;
+        transaction.execute("DELETE FROM jobs WHERE id = ?", [job])?;
+        transaction.commit()?;
+        let folder = job_folder(&self.folder, job);
         fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {}", folder.display()))
     }
+
+    fn is_running(&self, job: JobId) -> bool {
+        let Ok(lock) = File::open(job_folder(&self.folder, job).join(COMMAND_LOCK)) else { return false };
+        lock.try_lock_shared().is_err()
+    }
+
+    /// Returns the stamp to store for a task that gets `state` now. Only a success has one.
+    fn stamp_json(&self, job: JobId, task: TaskNumber, state: State) -> Result<Option<String>> {
+        if state != State::Succeeded {
+            return Ok(None);
+        }
+        let sql = "SELECT folder, input FROM tasks JOIN jobs ON id = job WHERE job = ? AND number = ?";
+        let take = |row: &Row| Ok(Stamp::take(&self.logs(job, task), &read_folder(row)?, &read_words(row, "input")?));
+        let stamp = self.database.query_row(sql, params![job, task], take)?;
+        Ok(Some(serde_json::to_string(&stamp)?))
+    }
+
+    fn begin(&self) -> rusqlite::Result<Transaction<'_>> {
+        Transaction::new_unchecked(&self.database, TransactionBehavior::Immediate)
+    }
+
+    fn write(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
+        let written = self.database.prepare(sql).and_then(|mut statement| statement.execute(values));
+        written.with_context(|| format!("cannot write to the records in {}", self.folder.display()))?;
+        Ok(())
+    }
+}
+
+fn job_folder(records: &Path, job: JobId) -> PathBuf {
+    records.join(job.to_string())
+}
+
+/// Takes a command's lock, and returns whether it could. One try is not enough, since `is_running` holds the lock too,
+/// for an instant.
+fn try_lock_repeatedly(lock: &File) -> bool {
+    for pause_ms in 0..CLAIM_TRIES {
+        std::thread::sleep(Duration::from_millis(pause_ms));
+        if lock.try_lock().is_ok() {
+            return true;
+        }
+    }
+    false
+}
+
+fn hash_inputs(inputs: &[Input]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for input in inputs {
+        hasher.update(&input.len().to_le_bytes());
+        hasher.update(&pack(input));
+    }
+    hasher.finalize().to_string()
+}
+
+/// Returns the values of the columns `server`, `gpu` and `gpu_name`.
+fn gpu_columns(gpu: Option<&Gpu>) -> (Option<&str>, Option<u32>, Option<&str>) {
+    match gpu {
+        Some(gpu) => (Some(&gpu.server), Some(gpu.index), Some(&gpu.name)),
+        None => (None, None, None),
+    }
+}
+
+fn read_words(row: &Row, column: &str) -> rusqlite::Result<Vec<OsString>> {
+    let bytes: Vec<u8> = row.get(column)?;
+    Ok(unpack(&bytes))
+}
+
+fn read_folder(row: &Row) -> rusqlite::Result<PathBuf> {
+    Ok(OsString::from_vec(row.get("folder")?).into())
+}
+
+fn read_spec(row: &Row) -> rusqlite::Result<Spec> {
+    Ok(Spec {
+        kind: JobKind::from_name(row.get("kind")?),
+        command: read_words(row, "command")?,
+        marker: row.get("marker")?,
+        folder: read_folder(row)?,
+    })
+}
+
+fn read_state(row: &Row, job_is_running: bool) -> rusqlite::Result<State> {
+    let name: String = row.get("state")?;
+    Ok(match State::from_name(&name) {
+        // No task runs once the job's command has gone, whatever that command last wrote.
+        State::Running if !job_is_running => State::Pending,
+        state => state,
+    })
+}
+
+fn read_task(row: &Row, job_is_running: bool) -> rusqlite::Result<Task> {
+    let gpu = match row.get("server")? {
+        Some(server) => Some(Gpu { server, index: row.get("gpu")?, name: row.get("gpu_name")? }),
+        None => None,
+    };
+    let stamp_json: Option<String> = row.get("stamp")?;
+    Ok(Task {
+        number: row.get("number")?,
+        input: read_words(row, "input")?,
+        state: read_state(row, job_is_running)?,
+        attempts: row.get("attempts")?,
+        gpu,
+        started: row.get("started")?,
+        seconds: row.get("seconds")?,
+        exit_status: row.get("exit_status")?,
+        error: row.get("error")?,
+        stamp: stamp_json.and_then(|json| serde_json::from_str(&json).ok()),
+    })
 }

@@ -1,75 +1,112 @@
-//! Watching one server during a job, on a thread of its own, so that a silent server delays nothing else.
+//! Watching one server during a job. Each server has a thread of its own, so a silent one delays nothing else.
 
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use outboard_link::Address;
 use outboard_pool::{Connection, ControlError};
 use outboard_protocol::control::{Gpu, ListGpus, ListSessions, SessionInfo};
 
+use crate::ids::SlotIndex;
 use crate::queue::Room;
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Whether a server takes programs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
+    /// It takes programs.
     Up,
+    /// It lets its programs finish, and takes no new ones.
     Draining,
-    /// With the reason.
+    /// It did not answer, for this reason.
     Down(String),
 }
 
-/// The result of one look at a server.
-pub struct Look {
+/// What one check of a server found.
+pub struct Status {
+    /// Whether the server takes programs.
     pub health: Health,
-    /// By the GPUs' indexes on the server. It is empty if the server is down.
+    /// The room on each GPU, by the GPU's number on the server. It is empty if the server is down.
     pub rooms: Vec<(u32, Room)>,
-    /// The slots that asked for this look.
-    pub slots: Vec<usize>,
 }
 
-/// Looks at the server now, then regularly, and at once for each slot that is sent. It ends when the sender is dropped.
-/// The server knows the job's own programs by ids that begin with `job_id`.
-pub fn start(server: Address, job_id: String, report: impl Fn(Look) + Send + 'static) -> Sender<usize> {
-    let (sender, asking) = mpsc::channel();
-    std::thread::spawn(move || {
-        let mut kept: Option<Connection> = None;
-        let mut slots = Vec::new();
-        loop {
-            // A connection that broke counts, even if a new one would work: the server may have been restarted.
-            let connection = kept.take().map_or_else(|| Connection::open(&server), Ok);
-            match connection.and_then(|mut it| Ok((ask(&mut it, &job_id)?, it))) {
-                Ok(((health, rooms), connection)) => {
-                    kept = Some(connection);
-                    report(Look { health, rooms, slots });
-                }
-                Err(error) => report(Look { health: Health::Down(error.to_string()), rooms: Vec::new(), slots }),
+/// The handle of the thread that watches a server. The thread ends when this is dropped.
+pub struct Watcher {
+    requests: Sender<SlotIndex>,
+}
+
+impl Watcher {
+    /// Starts checking `server`: now, then regularly, and whenever a slot asks.
+    ///
+    /// `on_status` gets each result, with the slots that asked for that check. The server knows the job's own
+    /// programs by ids that begin with `job_id`.
+    pub fn start(
+        server: Address,
+        job_id: String,
+        on_status: impl Fn(Status, Vec<SlotIndex>) + Send + 'static,
+    ) -> Watcher {
+        let (requests, received) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut checker = Checker { server, job_id, connection: None };
+            on_status(checker.check(), Vec::new());
+            while let Some(slots) = wait_for_next_check(&received) {
+                on_status(checker.check(), slots);
             }
-            slots = match asking.recv_timeout(INTERVAL) {
-                Ok(first) => [first].into_iter().chain(asking.try_iter()).collect(),
-                Err(RecvTimeoutError::Timeout) => Vec::new(),
-                Err(RecvTimeoutError::Disconnected) => return,
-            };
-        }
-    });
-    sender
+        });
+        Watcher { requests }
+    }
+
+    /// Asks for a check that begins after now. Returns `false` if none will come, as the thread has gone.
+    pub fn request_check(&self, slot: SlotIndex) -> bool {
+        self.requests.send(slot).is_ok()
+    }
 }
 
-fn ask(connection: &mut Connection, job_id: &str) -> Result<(Health, Vec<(u32, Room)>), ControlError> {
-    // In this order, a failed task whose session ends in between is not taken for another program.
-    let mut own_sessions = connection.ask(&ListSessions {})?.sessions;
-    own_sessions.retain(|session| session.process.job.starts_with(job_id));
-    let list = connection.ask(&ListGpus {})?;
-    let health = if list.draining { Health::Draining } else { Health::Up };
-    Ok((health, list.gpus.iter().map(|gpu| (gpu.index, room(gpu, &own_sessions))).collect()))
+/// Waits until a check is due, and returns the slots that asked for it. Returns `None` if the watcher was dropped.
+fn wait_for_next_check(requests: &Receiver<SlotIndex>) -> Option<Vec<SlotIndex>> {
+    match requests.recv_timeout(CHECK_INTERVAL) {
+        Ok(first) => Some([first].into_iter().chain(requests.try_iter()).collect()),
+        Err(RecvTimeoutError::Timeout) => Some(Vec::new()),
+        Err(RecvTimeoutError::Disconnected) => None,
+    }
 }
 
-/// What a task could allocate on `gpu`, if the job's own sessions were gone.
-fn room(gpu: &Gpu, own_sessions: &[SessionInfo]) -> Room {
-    let holdings = own_sessions.iter().flat_map(|session| &session.gpus).filter(|held| held.index == gpu.index);
-    let own_bytes: u64 = holdings.map(|held| held.granted_bytes).sum();
-    // A server that does not know `room_bytes` leaves it 0, and must not look full for that.
+struct Checker {
+    server: Address,
+    job_id: String,
+    /// The connection of the last check, if that succeeded.
+    connection: Option<Connection>,
+}
+
+impl Checker {
+    /// A broken connection counts as down even if a new one would work, since the server may have been restarted.
+    fn check(&mut self) -> Status {
+        self.ask().unwrap_or_else(|error| Status { health: Health::Down(error.to_string()), rooms: Vec::new() })
+    }
+
+    fn ask(&mut self) -> Result<Status, ControlError> {
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => Connection::open(&self.server)?,
+        };
+        // Sessions are listed before GPUs, so that a failed task whose session ends in between is not taken for
+        // another program that holds memory.
+        let mut own_sessions = connection.ask(&ListSessions {})?.sessions;
+        own_sessions.retain(|session| session.process.job.starts_with(&self.job_id));
+        let list = connection.ask(&ListGpus {})?;
+        self.connection = Some(connection);
+
+        let health = if list.draining { Health::Draining } else { Health::Up };
+        let rooms = list.gpus.iter().map(|gpu| (gpu.index, room_on(gpu, &own_sessions))).collect();
+        Ok(Status { health, rooms })
+    }
+}
+
+/// Returns what a task could allocate on `gpu` if the job's own sessions were gone.
+fn room_on(gpu: &Gpu, own_sessions: &[SessionInfo]) -> Room {
+    let holdings = own_sessions.iter().flat_map(|session| &session.gpus).filter(|holding| holding.index == gpu.index);
+    let own_bytes: u64 = holdings.map(|holding| holding.granted_bytes).sum();
     let left_bytes = gpu.room_bytes.max(gpu.free_bytes);
     Room { total_bytes: gpu.memory_bytes, free_bytes: gpu.memory_bytes.min(left_bytes + own_bytes) }
 }

@@ -9,22 +9,25 @@ use serde_json::{Value, json};
 
 use crate::edits::Edits;
 
+/// The kind of device in a CDI file, and the resource that a pod asks for.
 pub const KIND: &str = "outboard.dev/gpu";
-/// The first that lets a device's name start with a digit. An engine ignores a file of a version that it does not know.
+/// The first version of CDI that lets a device's name start with a digit. It is no higher, since an engine ignores a
+/// file of a version that it does not know.
 const VERSION: &str = "0.5.0";
 
 /// A GPU that a container can ask for by its number.
 pub struct NumberedGpu {
-    /// Its server, as containers know it.
+    /// The GPU's server, as containers know it.
     pub server: Address,
-    /// Its index there.
+    /// The GPU's number on that server.
     pub index: u32,
-    /// Where [`crate::edits::write_gpu`] put its token.
+    /// Where [`crate::mounted::write_gpu`] put the GPU's token.
     pub folder: PathBuf,
 }
 
-/// The file, which holds no token. Every device gets `common`. Only `any` and `all` mount `pool`, which has the tokens
-/// for all GPUs.
+/// Returns the file's content, which holds no token.
+///
+/// Every device gets the edits `common`. Only `any` and `all` mount the folder `pool`, which has tokens for all GPUs.
 pub fn file(common: &Edits, pool: &Path, gpus: &[NumberedGpu]) -> Value {
     let mut devices = Vec::new();
     for (name, count) in [("any", "1"), ("all", "all")] {
@@ -44,8 +47,12 @@ pub fn file(common: &Edits, pool: &Path, gpus: &[NumberedGpu]) -> Value {
 
 fn container_edits(edits: &Edits) -> Value {
     let variables: Vec<_> = edits.variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let mounts = edits.mounts.iter().map(|(host, container)| {
-        json!({ "hostPath": host.to_string_lossy(), "containerPath": container, "options": ["bind", "ro", "nosuid", "nodev"] })
+    let mounts = edits.mounts.iter().map(|mount| {
+        json!({
+            "hostPath": mount.host_path.to_string_lossy(),
+            "containerPath": mount.container_path,
+            "options": ["bind", "ro", "nosuid", "nodev"],
+        })
     });
     json!({ "env": variables, "mounts": mounts.collect::<Vec<_>>() })
 }

@@ -1,9 +1,9 @@
-//! `outboard arch`.
+//! `outboard arch`: the pool's GPU architectures, as each build system takes them.
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use outboard_jobs::arch::{self, Arch, Archs};
+use outboard_compile::arch::{self, Arch, Archs};
 use outboard_protocol::control::ListGpus;
 
 use crate::output;
@@ -33,7 +33,7 @@ enum Tool {
     Kokkos,
 }
 
-/// The architectures of all servers that answer. Those that drain count, as they may come back.
+/// Returns the architectures of all servers that answer. A draining server counts too, as it may come back.
 pub fn of_pool(target: &Target) -> Result<Archs> {
     let answers = ask_all(target.servers()?, |server| server.ask(&ListGpus {}));
     let gpus = answers.answered.iter().flat_map(|(_, list)| &list.gpus);
@@ -42,13 +42,18 @@ pub fn of_pool(target: &Target) -> Result<Archs> {
     if archs.is_empty() {
         bail!("no server told of a GPU: {}", errors.join("; and "));
     }
-    errors.iter().for_each(|error| log::warn!("leaving out a server's architectures: {error}"));
+    for error in errors {
+        log::warn!("leaving out a server's architectures: {error}");
+    }
     Ok(archs)
 }
 
+/// Prints the pool's architectures.
 pub fn run(args: Args) -> Result<ExitCode> {
     let archs = of_pool(&args.target)?;
-    let (nvcc, cmake, pytorch) = (arch::for_nvcc(&archs), arch::for_cmake(&archs), arch::for_pytorch(&archs));
+    let nvcc = arch::for_nvcc(&archs);
+    let cmake = arch::for_cmake(&archs);
+    let pytorch = arch::for_pytorch(&archs);
     let kokkos = arch::for_kokkos(&archs).context("Kokkos has no name for the pool's oldest architecture")?;
     match args.tool {
         Some(Tool::Nvcc) => output::line(nvcc),

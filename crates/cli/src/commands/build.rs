@@ -1,12 +1,12 @@
-//! `outboard build`.
+//! `outboard build`: compiling CUDA sources for the pool's architectures.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use outboard_jobs::arch::{self, Arch};
-use outboard_jobs::compile::{Build, find_nvcc};
+use outboard_compile::arch::{self, Arch};
+use outboard_compile::{Build, BuildOutcome, Nvcc, Rebuild};
 
 use crate::output;
 use crate::target::Target;
@@ -38,21 +38,45 @@ pub struct Args {
     flags: Vec<OsString>,
 }
 
+impl Args {
+    fn makes_library(&self) -> bool {
+        self.shared || self.output.as_ref().is_some_and(|path| path.extension() == Some("so".as_ref()))
+    }
+
+    /// Returns the path that `--output` gives, or else `NAME` or `libNAME.so` beside the first source.
+    fn output_path(&self) -> PathBuf {
+        if let Some(path) = &self.output {
+            return path.clone();
+        }
+        let first_source = &self.sources[0];
+        let stem = first_source.file_stem().unwrap_or_default();
+        if !self.makes_library() {
+            return first_source.with_file_name(stem);
+        }
+        first_source.with_file_name(OsString::from_iter(["lib".as_ref(), stem, ".so".as_ref()]))
+    }
+}
+
+/// Builds the sources, unless the result is up to date.
 pub fn run(args: Args) -> Result<ExitCode> {
-    let nvcc = find_nvcc(args.nvcc.as_deref())?;
+    let nvcc = Nvcc::find(args.nvcc.as_deref())?;
     let archs =
-        if args.arch.is_empty() { super::arch::of_pool(&args.target)? } else { args.arch.into_iter().collect() };
-    let shared = args.shared || args.output.as_ref().is_some_and(|path| path.extension() == Some("so".as_ref()));
-    let output = args.output.unwrap_or_else(|| {
-        let (first, mut name) = (&args.sources[0], OsString::from(if shared { "lib" } else { "" }));
-        name.extend([first.file_stem().unwrap_or_default(), if shared { ".so" } else { "" }.as_ref()]);
-        first.with_file_name(name)
-    });
-    let build = Build { nvcc, sources: args.sources, output, shared, archs, flags: args.flags };
-    let (name, archs) = (build.output.display(), arch::join(&build.archs, ", ", |arch| format!("sm_{arch}")));
-    match build.run(args.force)? {
-        true => output::line(format!("Built {name} for {archs}")),
-        false => output::line(format!("{name} is up to date for {archs}")),
-    }?;
+        if args.arch.is_empty() { super::arch::of_pool(&args.target)? } else { args.arch.iter().copied().collect() };
+    let build = Build {
+        nvcc,
+        output: args.output_path(),
+        shared: args.makes_library(),
+        sources: args.sources,
+        archs,
+        flags: args.flags,
+    };
+    let outcome = build.run(if args.force { Rebuild::Always } else { Rebuild::IfChanged })?;
+
+    let name = build.output.display();
+    let archs = arch::join(&build.archs, ", ", |arch| format!("sm_{arch}"));
+    match outcome {
+        BuildOutcome::Compiled => output::line(format!("Built {name} for {archs}"))?,
+        BuildOutcome::UpToDate => output::line(format!("{name} is up to date for {archs}"))?,
+    }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,5 +1,7 @@
-//! `outboard cdi`. The file that it writes is public, so the containers' tokens go in private folders that it
-//! names. Each is good only for the GPUs of its device.
+//! `outboard cdi`: writing the file by which Docker and Podman give containers the pool's GPUs.
+//!
+//! That file is public, so the containers' tokens go in private folders that it names. Each token is good only for the
+//! GPUs of its device.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -10,17 +12,18 @@ use anyhow::{Context, Result, bail, ensure};
 use outboard_base::files;
 use outboard_base::files::Durability;
 use outboard_kube::cdi::{self, KIND, NumberedGpu};
-use outboard_kube::edits::{self, Edits, Way};
+use outboard_kube::edits::Edits;
+use outboard_kube::mounted::{self, Route};
 use outboard_link::{Address, Fingerprint, Token};
 use outboard_pool::{program_token, servers};
-use outboard_protocol::control::{GpuList, ListGpus};
+use outboard_protocol::control::{Gpu, ListGpus};
 use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::{self, Tenant};
 
 use crate::target::{Target, ask_all};
 use crate::{libraries, output};
 
-/// Containers reach a server on this machine as this tenant.
+/// The tenant as which containers reach a server on this machine.
 const TENANT: &str = "containers";
 
 #[derive(clap::Args)]
@@ -35,84 +38,137 @@ pub struct Args {
     dir: PathBuf,
 }
 
-pub fn run(Args { target, output: path, dir }: Args) -> Result<ExitCode> {
-    let answers = ask_all(target.servers()?, |server| server.ask(&ListGpus {}));
-    // Without one server, the GPUs after it would change their numbers.
+/// Writes the CDI file and the folders that it names, and prints the devices.
+pub fn run(args: Args) -> Result<ExitCode> {
+    let answers = ask_all(args.target.servers()?, |server| server.ask(&ListGpus {}));
+    // If one server were left out, the GPUs after it would change their numbers.
     if let Some(server) = answers.unreachable.first() {
         bail!("{}; nothing was written, so try again, or name the other servers with --server", server.error);
     }
-    let (dir, mut guests) = (std::path::absolute(dir)?, None);
-    if let Some(obstacle) = dir.ancestors().find(|folder| folder.exists()).and_then(libraries::obstacle) {
-        bail!("{} {obstacle}; give another --dir", dir.display());
+    let mut devices = Devices::new(&args.dir)?;
+    for (server, list) in &answers.answered {
+        devices.add_server(server, &list.gpus)?;
     }
-    let (client, private) = (dir.join("client"), dir.join("private"));
-    let pool = private.join("pool");
-    let gpu_folders = private.join("gpus");
-    files::create_private_dir(&private)
-        .with_context(|| format!("cannot make {}; that may need root, or another --dir", private.display()))?;
+    mounted::write_client(&devices.client_folder, libraries::write)?;
+    mounted::write_pool(&devices.pool_folder, &devices.routes)?;
+    devices.withdraw_former_gpus()?;
 
-    let (mut ways, mut gpus, mut rows) = (Vec::new(), Vec::new(), Vec::new());
-    for (server, GpuList { gpus: listed, .. }) in answers.answered {
-        let way = match &server {
-            Address::Unix(socket) => {
-                ensure!(
-                    guests.is_none(),
-                    "containers can have only one server by its socket; join the others by their ports"
-                );
-                let state_dir = StateDir::new(socket.parent().unwrap_or(socket));
-                ensure!(state_dir.guests().is_dir(), "{server} has no socket for containers; upgrade and restart it");
-                guests = Some(state_dir.guests());
-                Way::Guest(guest_token(&state_dir, &pool)?)
-            }
-            Address::Tls { .. } => {
-                if servers::is_only_local(&server) {
-                    log::warn!("only containers with --network host can reach {server}");
-                }
-                Way::Network(program_token::narrow_address(&server, &listed.iter().map(|gpu| gpu.index).collect()))
-            }
-        };
-        for gpu in listed {
-            rows.push([format!("{KIND}={}", gpus.len()), format!("GPU {} of {server}, {}", gpu.index, gpu.card.name)]);
-            let folder = gpu_folders.join(gpu_folder_name(&server, gpu.index));
-            gpus.push(NumberedGpu { server: edits::write_gpu(&folder, &way, gpu.index)?, index: gpu.index, folder });
-        }
-        ways.push(way);
+    let edits = Edits::new(&devices.client_folder, devices.guests_folder.as_deref());
+    let file = cdi::file(&edits, &devices.pool_folder, &devices.gpus);
+    if args.output == Path::new("-") {
+        output::json(&file)?;
+        return Ok(ExitCode::SUCCESS);
     }
-    edits::write_client(&client, libraries::write)?;
-    edits::write_pool(&pool, &ways)?;
-    for folder in fs::read_dir(&gpu_folders).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if gpus.iter().all(|gpu| gpu.folder != folder) {
-            edits::withdraw_gpu(&folder)?;
-        }
-    }
-
-    let file = cdi::file(&Edits::new(&client, guests.as_deref()), &pool, &gpus);
-    if path == Path::new("-") {
-        return output::json(&file).map(|()| ExitCode::SUCCESS);
-    }
-    publish(&path, &format!("{file:#}\n"))
-        .with_context(|| format!("cannot write {}; that may need root, or another --output", path.display()))?;
-    let general = [("any", "the least busy GPU, for each program"), ("all", "every GPU")];
-    let general = general.map(|(name, meaning)| [format!("{KIND}={name}"), meaning.into()]);
-    output::table(["DEVICE", "GIVES"], general.into_iter().chain(rows))?;
+    publish(&args.output, &format!("{file:#}\n"))
+        .with_context(|| format!("cannot write {}; that may need root, or another --output", args.output.display()))?;
+    output::table(["DEVICE", "GIVES"], devices.rows)?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Not the device's number, which a change of the pool gives to another GPU while containers have the folder mounted.
-fn gpu_folder_name(server: &Address, gpu: u32) -> String {
-    format!("{:.16}-{gpu}", Fingerprint::of(server.to_string().as_bytes()).to_string())
+/// The devices that the file will offer, and the host's folders behind them.
+struct Devices {
+    client_folder: PathBuf,
+    pool_folder: PathBuf,
+    /// The folder that holds a folder for each GPU.
+    gpus_folder: PathBuf,
+    /// The `guests` folder of the server on this machine, if the pool has one.
+    guests_folder: Option<PathBuf>,
+    routes: Vec<Route>,
+    gpus: Vec<NumberedGpu>,
+    /// Each device's name and meaning, for the user.
+    rows: Vec<[String; 2]>,
 }
 
+impl Devices {
+    /// Makes the private folder in `dir`, and starts with no server.
+    fn new(dir: &Path) -> Result<Devices> {
+        let dir = std::path::absolute(dir)?;
+        if let Some(obstacle) = dir.ancestors().find(|folder| folder.exists()).and_then(libraries::obstacle) {
+            bail!("{} {obstacle}; give another --dir", dir.display());
+        }
+        let private = dir.join("private");
+        files::create_private_dir(&private)
+            .with_context(|| format!("cannot make {}; that may need root, or another --dir", private.display()))?;
+        Ok(Devices {
+            client_folder: dir.join("client"),
+            pool_folder: private.join("pool"),
+            gpus_folder: private.join("gpus"),
+            guests_folder: None,
+            routes: Vec::new(),
+            gpus: Vec::new(),
+            rows: vec![
+                [format!("{KIND}=any"), "the least busy GPU, for each program".into()],
+                [format!("{KIND}=all"), "every GPU".into()],
+            ],
+        })
+    }
+
+    /// Adds a device for each GPU of a server, and writes its token.
+    fn add_server(&mut self, server: &Address, gpus: &[Gpu]) -> Result<()> {
+        let route = match server {
+            Address::Unix(socket) => self.route_by_socket(server, socket)?,
+            Address::Tls { .. } => {
+                if servers::is_only_local(server) {
+                    log::warn!("only containers with --network host can reach {server}");
+                }
+                Route::Network(program_token::narrow_address(server, &gpus.iter().map(|gpu| gpu.index).collect()))
+            }
+        };
+        for gpu in gpus {
+            let name = format!("{KIND}={}", self.gpus.len());
+            self.rows.push([name, format!("GPU {} of {server}, {}", gpu.index, gpu.card.name)]);
+            let folder = self.gpus_folder.join(gpu_folder_name(server, gpu.index));
+            let address_in_container = mounted::write_gpu(&folder, &route, gpu.index)?;
+            self.gpus.push(NumberedGpu { server: address_in_container, index: gpu.index, folder });
+        }
+        self.routes.push(route);
+        Ok(())
+    }
+
+    fn route_by_socket(&mut self, server: &Address, socket: &Path) -> Result<Route> {
+        ensure!(
+            self.guests_folder.is_none(),
+            "containers can have only one server by its socket; join the others by their ports"
+        );
+        let state_dir = StateDir::new(socket.parent().unwrap_or(socket));
+        ensure!(state_dir.guests().is_dir(), "{server} has no socket for containers; upgrade and restart it");
+        self.guests_folder = Some(state_dir.guests());
+        Ok(Route::GuestSocket(guest_token(&state_dir, &self.pool_folder)?))
+    }
+
+    /// Takes the tokens out of the folders of GPUs that have left the pool.
+    fn withdraw_former_gpus(&self) -> Result<()> {
+        let Ok(entries) = fs::read_dir(&self.gpus_folder) else { return Ok(()) };
+        for folder in entries.flatten().map(|entry| entry.path()) {
+            if self.gpus.iter().all(|gpu| gpu.folder != folder) {
+                mounted::withdraw_gpu(&folder)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Names the folder for one GPU's token. The device's number would not do, since a change of the pool gives it to
+/// another GPU while containers have the folder mounted.
+fn gpu_folder_name(server: &Address, gpu: u32) -> String {
+    let server_hash = Fingerprint::of(server.to_string().as_bytes()).to_string();
+    format!("{server_hash:.16}-{gpu}")
+}
+
+/// Replaces the CDI file, and lets every user read it, whatever the umask is.
 fn publish(path: &Path, text: &str) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
     files::replace(path, text.as_bytes(), 0o644, Durability::Synced)?;
     fs::set_permissions(path, Permissions::from_mode(0o644))
 }
 
-/// The token of last time while it holds, as a new one would end the sessions of containers that are running.
+/// Returns the containers' token for the server on this machine. The last one is used again while it is valid, since
+/// a new one would end the sessions of running containers.
 fn guest_token(state_dir: &StateDir, pool: &Path) -> Result<Token> {
     let known = tokens::list(&state_dir.tokens())?;
-    if let Some(token) = edits::guests_token(pool).filter(|token| known.iter().any(|entry| entry.admits(token))) {
+    if let Some(token) = mounted::read_guest_token(pool).filter(|token| known.iter().any(|entry| entry.admits(token))) {
         return Ok(token);
     }
     let tenant = Tenant { name: TENANT.into(), memory: None, weight: 1, operator: false, expires: None };

@@ -1,4 +1,4 @@
-//! `outboard device-plugin`.
+//! `outboard device-plugin`: the process that gives the pods of one Kubernetes node their GPUs.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -11,6 +11,7 @@ use outboard_kube::plugin::{self, Discovery, Policy, Settings};
 use outboard_link::{Address, Fingerprint};
 use outboard_pool::servers;
 use outboard_server::DEFAULT_PORT;
+use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::MAX_WEIGHT;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -76,9 +77,56 @@ enum Offer {
     All,
 }
 
-/// `servers` without the later addresses of a server that is listed twice, whose GPUs would be offered twice.
+impl ServerPods {
+    /// Returns how to find these servers, or `None` if no selector was given.
+    fn discovery(&self) -> Result<Option<Discovery>> {
+        // clap demands the three together.
+        let (Some(selector), Some(token_file), Some(fingerprint)) =
+            (&self.selector, &self.token_file, self.fingerprint)
+        else {
+            return Ok(None);
+        };
+        let token = super::token::read(token_file)?;
+        Ok(Some(Discovery { selector: selector.clone(), port: self.port, token, fingerprint }))
+    }
+}
+
+/// Runs the device plugin until it is told to end.
+pub fn run(args: Args) -> Result<ExitCode> {
+    outboard_base::logging::init_with("plugin", LevelFilter::Info, None);
+    let servers = servers::parse_list(&args.server.join(","), "--server")?;
+    for server in &servers {
+        ensure!(
+            !servers::is_only_local(server),
+            "pods cannot reach {server}; give the address that other machines use"
+        );
+    }
+    let servers = without_aliases(servers);
+    let discovery = args.pods.discovery()?;
+    ensure!(discovery.is_some() || !servers.is_empty(), "no server is named; give --server or --selector");
+    exit_on_signal()?;
+    let settings = Settings {
+        node: args.node,
+        shares_per_gpu: args.shares,
+        offer: match args.offer {
+            Offer::Nearest => plugin::Offer::Nearest,
+            Offer::Local => plugin::Offer::Local,
+            Offer::All => plugin::Offer::All,
+        },
+        policy: Policy { default_memory: args.default_memory, max_weight: args.max_weight },
+        servers,
+        discovery,
+        folder: std::path::absolute(args.dir)?,
+        kubelet_folder: args.kubelet_dir,
+        guests: args.pods.state_dir.map(|folder| StateDir::new(&folder).guests()),
+    };
+    match plugin::run(settings, libraries::write)? {}
+}
+
+/// Keeps only the first address of a server that is listed under several, whose GPUs would be offered twice.
 fn without_aliases(mut servers: Vec<Address>) -> Vec<Address> {
     if servers.len() > 1 {
+        // `ask_all` answers once for each server, under its first address.
         let answers = ask_all(servers.clone(), |_| Ok(()));
         servers.retain(|server| {
             let is_down = answers.unreachable.iter().any(|down| down.server == server.to_string());
@@ -88,40 +136,15 @@ fn without_aliases(mut servers: Vec<Address>) -> Vec<Address> {
     servers
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { node, shares, offer, default_memory, max_weight, server, dir, kubelet_dir, pods } = args;
-    let ServerPods { selector, port, token_file, fingerprint, state_dir } = pods;
-    outboard_base::logging::init_with("plugin", LevelFilter::Info, None);
-    let servers = servers::parse_list(&server.join(","), "--server")?;
-    for server in &servers {
-        ensure!(
-            !servers::is_only_local(server),
-            "pods cannot reach {server}; give the address that other machines use"
-        );
-    }
-    let servers = without_aliases(servers);
-    let token = token_file.as_deref().map(super::token::read).transpose()?;
-    let discovery = selector.zip(token).zip(fingerprint);
-    let discovery = discovery.map(|((selector, token), fingerprint)| Discovery { selector, port, token, fingerprint });
-    ensure!(discovery.is_some() || !servers.is_empty(), "no server is named; give --server or --selector");
-    let offer = match offer {
-        Offer::Nearest => plugin::Offer::Nearest,
-        Offer::Local => plugin::Offer::Local,
-        Offer::All => plugin::Offer::All,
-    };
-    // The first process of a container ignores the signals that it does not handle. All that matters is on disk.
+/// Has SIGINT and SIGTERM end this process at once, which is safe as all that matters is on disk.
+///
+/// The first process of a container ignores the signals that it does not handle.
+fn exit_on_signal() -> Result<()> {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-    std::thread::spawn(move || signals.forever().next().map(|_| std::process::exit(0)));
-    let settings = Settings {
-        node,
-        shares,
-        offer,
-        policy: Policy { default_memory, max_weight },
-        servers,
-        discovery,
-        folder: std::path::absolute(dir)?,
-        kubelet_folder: kubelet_dir,
-        guests: state_dir.map(|folder| outboard_server::state_dir::StateDir::new(&folder).guests()),
-    };
-    match plugin::run(settings, libraries::write)? {}
+    std::thread::spawn(move || {
+        if signals.forever().next().is_some() {
+            std::process::exit(0);
+        }
+    });
+    Ok(())
 }

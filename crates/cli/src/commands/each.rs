@@ -1,4 +1,4 @@
-//! `outboard each`.
+//! `outboard each`: running one command on every GPU, as the ranks of one program.
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, TcpListener};
@@ -6,10 +6,12 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use outboard_jobs::report::Show;
-use outboard_jobs::runner::{self, Plan};
-use outboard_jobs::store::{Spec, Store};
+use outboard_jobs::plan::{Coupling, Environment, Plan};
+use outboard_jobs::records::{JobKind, Spec};
+use outboard_jobs::show::Show;
+use outboard_jobs::store::Store;
 use outboard_jobs::template::Template;
+use outboard_jobs::{gpus, runner};
 
 use crate::fan_out::{Options, check_program};
 
@@ -28,35 +30,52 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-/// What `torch.distributed` reads, and is the same for all ranks.
-fn world(size: usize) -> Result<Vec<(&'static str, OsString)>> {
-    let free = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)).and_then(|listener| listener.local_addr());
-    let port = free.context("cannot find a free port for the ranks to meet at")?.port().to_string();
-    let size = size.to_string();
-    // Programs take LOCAL_RANK for their device's number, so each rank is a node of one GPU.
-    let fixed =
-        [("OUTBOARD_WORLD_SIZE", &*size), ("WORLD_SIZE", &size), ("LOCAL_RANK", "0"), ("LOCAL_WORLD_SIZE", "1")];
-    // All ranks are on this machine. Python would hold their lines back, as they go to a pipe.
-    let defaults = [("MASTER_PORT", &*port), ("GLOO_SOCKET_IFNAME", "lo"), ("PYTHONUNBUFFERED", "1")];
-    let defaults = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
-    let all = fixed.into_iter().chain([("MASTER_ADDR", "127.0.0.1")]).chain(defaults);
-    Ok(all.map(|(name, value)| (name, value.into())).collect())
-}
-
+/// Runs the command once on each GPU.
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (start, template) = (Instant::now(), Template::literal(&args.command));
+    let start = Instant::now();
+    let template = Template::literal(&args.command);
     check_program(&template)?;
-    let mut seats = runner::seats_for_ranks(&args.options.target.servers()?, &args.options.wanted())?;
+    let mut gpus = gpus::choose_for_ranks(&args.options.target.servers()?, &args.options.wanted())?;
     // The same pool gives the same ranks, whatever its load.
-    seats.sort_by_key(|seat| (seat.gpu.server.clone(), seat.gpu.index));
-    let mut store = Store::usual()?;
+    gpus.sort_by_key(|chosen| (chosen.gpu.server.clone(), chosen.gpu.index));
+
+    let store = Store::open_default()?;
     let folder = std::env::current_dir().context("cannot find the current folder")?;
-    let claim = store.create(&Spec { kind: "each".into(), command: args.command, marker: None, folder })?;
-    let tasks = store.enter(&claim, (0..seats.len()).map(|rank| vec![rank.to_string().into()]).collect())?;
-    let plan = args.options.plan(claim.job, template, tasks, if args.group { Show::InOrder } else { Show::Lines })?;
-    let mut plan = Plan { ranks: true, tag: !args.no_tag, progress: false, ..plan };
-    plan.environment.extend(world(seats.len())?);
-    let summary = runner::run(&plan, &seats, &store)?;
+    let claim = store.create(&Spec { kind: JobKind::Each, command: args.command, marker: None, folder })?;
+    let ranks = (0..gpus.len()).map(|rank| vec![rank.to_string().into()]);
+    let tasks = store.assign_tasks(&claim, ranks.collect())?;
+
+    let show = if args.group { Show::InOrder } else { Show::Lines };
+    let plan = args.options.plan(claim.job, template, tasks, show)?;
+    let mut plan = Plan { coupling: Coupling::Ranks, tag_lines: !args.no_tag, show_progress: false, ..plan };
+    plan.environment.extend(shared_variables(gpus.len())?);
+    let summary = runner::run(&plan, &gpus, &store)?;
     drop(claim);
     args.options.conclude(&store, &plan, &summary, start.elapsed())
+}
+
+/// Returns the variables that `torch.distributed` reads, and that are the same for all ranks.
+fn shared_variables(rank_count: usize) -> Result<Environment> {
+    let mut variables: Environment = vec![
+        ("OUTBOARD_WORLD_SIZE", rank_count.to_string().into()),
+        ("WORLD_SIZE", rank_count.to_string().into()),
+        // Programs take LOCAL_RANK for their device's number, so each rank is a node of one GPU.
+        ("LOCAL_RANK", "0".into()),
+        ("LOCAL_WORLD_SIZE", "1".into()),
+        // All ranks are on this machine.
+        ("MASTER_ADDR", "127.0.0.1".into()),
+    ];
+    let defaults: [(&str, OsString); 3] = [
+        ("MASTER_PORT", free_port()?.to_string().into()),
+        ("GLOO_SOCKET_IFNAME", "lo".into()),
+        // Python would hold its lines back, as they go to a pipe.
+        ("PYTHONUNBUFFERED", "1".into()),
+    ];
+    variables.extend(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    Ok(variables)
+}
+
+fn free_port() -> Result<u16> {
+    let address = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)).and_then(|listener| listener.local_addr());
+    Ok(address.context("cannot find a free port for the ranks to meet at")?.port())
 }

@@ -1,5 +1,6 @@
-//! `outboard hostfile`. It writes nothing until it has the whole list.
+//! `outboard hostfile`: listing running containers for MPI's launcher. It writes nothing until it has the whole list.
 
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -10,7 +11,7 @@ use clap::ArgGroup;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use outboard_base::files;
 use outboard_base::files::Durability;
-use outboard_jobs::hosts::{self, docker, pods};
+use outboard_kube::hostfile::{self, dns, docker, pods};
 use serde_json::json;
 
 use crate::output;
@@ -62,19 +63,13 @@ enum Format {
     Mpich,
 }
 
+/// Prints or saves the hostfile.
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (service, network) = (args.service.as_deref(), args.network.as_deref());
-    let addresses = match (&args.project, service, &args.selector, &args.dns) {
-        (Some(project), ..) => docker::of_project(project, service, network),
-        (_, Some(service), ..) => docker::of_service(service, network),
-        (_, _, Some(selector), _) => pods::selected(selector, args.context.as_deref(), args.namespace.as_deref()),
-        (.., Some(name)) => hosts::named(name),
-        _ => bail!("say whose containers to list: give --service, --project, --selector or --dns"),
-    }?;
-    let hosts = hosts::with_slots(addresses, args.slots).into_iter();
+    let hosts = hostfile::slots_by_host(find_addresses(&args)?, args.slots).into_iter();
     if args.json {
-        let hosts = hosts.map(|(address, slots)| json!({ "address": address, "slots": slots }));
-        return output::json(&json!({ "hosts": Vec::from_iter(hosts) })).map(|()| ExitCode::SUCCESS);
+        let hosts: Vec<_> = hosts.map(|(address, slots)| json!({ "address": address, "slots": slots })).collect();
+        output::json(&json!({ "hosts": hosts }))?;
+        return Ok(ExitCode::SUCCESS);
     }
     let lines = hosts.map(|(host, slots)| match args.format {
         Format::Openmpi => format!("{host} slots={slots}"),
@@ -88,7 +83,24 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// An `mpirun` that starts meanwhile reads the old list or the new one. Links, modes and devices stay what they are.
+fn find_addresses(args: &Args) -> Result<Vec<IpAddr>> {
+    let network = args.network.as_deref();
+    if let Some(project) = &args.project {
+        docker::addresses_of_project(project, args.service.as_deref(), network)
+    } else if let Some(service) = &args.service {
+        docker::addresses_of_service(service, network)
+    } else if let Some(selector) = &args.selector {
+        pods::addresses_of(selector, args.context.as_deref(), args.namespace.as_deref())
+    } else if let Some(name) = &args.dns {
+        dns::addresses_of(name)
+    } else {
+        bail!("say whose containers to list: give --service, --project, --selector or --dns")
+    }
+}
+
+/// Writes the hostfile, so that an `mpirun` that starts meanwhile reads the whole old list or the whole new one.
+///
+/// A link stays a link, a file keeps its mode, and a device is written to and not replaced.
 fn save(path: &Path, text: &str) -> io::Result<()> {
     match fs::metadata(path) {
         Ok(old) if old.is_file() => {

@@ -1,14 +1,19 @@
-//! `outboard keep-tasks`, which `each` and `map` start for each slot.
+//! `outboard keep-tasks`: the executor that `each` and `map` start for each slot.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use outboard_jobs::executor;
+use outboard_jobs::ids::JobId;
+
 #[derive(clap::Args)]
 pub struct Args {
     records: PathBuf,
-    job: u32,
+    job: JobId,
 }
 
+/// Runs this process as an executor.
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    outboard_jobs::keeper::serve(&args.records, args.job).map(|()| ExitCode::SUCCESS)
+    executor::serve(&args.records, args.job)?;
+    Ok(ExitCode::SUCCESS)
 }

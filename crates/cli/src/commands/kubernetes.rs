@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use outboard_jobs::kubernetes::{self, pod};
+use outboard_kube::sweep::{guard, pod};
 
 use crate::libraries;
 
@@ -18,10 +18,15 @@ enum Role {
     Task,
 }
 
+/// Runs this process in one of the roles of a sweep.
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.role {
-        Role::Guard => kubernetes::guard().map(|()| ExitCode::SUCCESS),
-        Role::Install => pod::install().map(|()| ExitCode::SUCCESS),
-        Role::Task => pod::task(libraries::cached().map(|folder| libraries::environment(&folder))).map(ExitCode::from),
+        Role::Guard => guard::serve()?,
+        Role::Install => pod::install()?,
+        Role::Task => {
+            let environment = libraries::cached().map(|folder| libraries::environment(&folder));
+            return Ok(ExitCode::from(pod::run_task(environment)?));
+        }
     }
+    Ok(ExitCode::SUCCESS)
 }

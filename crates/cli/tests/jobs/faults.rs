@@ -62,7 +62,7 @@ fn what_a_task_leaves_running_ends_with_it() {
 }
 
 #[test]
-fn a_killed_keeper_fails_its_task_only() {
+fn a_killed_executor_fails_its_task_only() {
     let world = World::new();
     let _pool = world.pool(["--simulate 1"]);
     let ended = world.map("", "[ $1 = b ] || { echo $$ >> pids; kill -KILL $PPID; exec sleep 200; }", "a b").end();

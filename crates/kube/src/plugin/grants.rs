@@ -5,8 +5,8 @@
 //! container that lingers cannot read the next one's token.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use outboard_base::files;
@@ -16,17 +16,30 @@ use outboard_link::Fingerprint;
 use outboard_protocol::control::pods::PodToken;
 use serde::{Deserialize, Serialize};
 
-use super::shares::GpuId;
-use super::terms::Terms;
+use super::api::PodUid;
+use super::limits::Limits;
+use super::shares::{GpuId, ServerKey, ShareId};
 
-const RECORD: &str = "grant.json";
+const RECORD_FILE: &str = "grant.json";
 
+/// A grant's id, which is also the name of its folder.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GrantId(String);
+
+impl fmt::Display for GrantId {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+/// What one container was given.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Grant {
-    /// Sorted.
-    pub shares: Vec<String>,
-    /// Seconds since 1970.
+    /// The container's shares, sorted.
+    pub shares: Vec<ShareId>,
+    /// When the kubelet last asked for this grant's mounts, in seconds since 1970.
     pub created: u64,
+    /// The container's pod, or `None` until the container is about to start.
     pub holder: Option<Holder>,
 }
 
@@ -34,86 +47,112 @@ impl Stored for Grant {
     const FORMAT: u32 = 1;
 }
 
-/// It has tokens, so it is not `Debug`.
+/// The pod that holds a grant, and what it may use. This has tokens, so it is not `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Holder {
+    /// The pod's namespace.
     pub namespace: String,
+    /// The pod's name.
     pub name: String,
-    pub uid: String,
-    pub terms: Terms,
+    /// The pod's id.
+    pub uid: PodUid,
+    /// The pod's memory limit and weight.
+    #[serde(rename = "terms")]
+    pub limits: Limits,
+    /// The container's GPUs.
     pub gpus: Vec<GpuId>,
-    /// By server. Each has its own, so that none can use it at another.
-    pub tokens: BTreeMap<String, String>,
+    /// The container's token for each server. They differ, so that no server can use its own at another.
+    pub tokens: BTreeMap<ServerKey, String>,
 }
 
+impl Holder {
+    /// Whether the pod has this name in this namespace. A later pod may have the same.
+    pub fn is_named(&self, namespace: &str, name: &str) -> bool {
+        self.namespace == namespace && self.name == name
+    }
+
+    /// Returns what `server` must know of this holder, or `None` if the holder has no GPU there.
+    fn token_for(&self, server: &ServerKey) -> Option<PodToken> {
+        let token = self.tokens.get(server)?;
+        Some(PodToken {
+            sha256: Fingerprint::of(token.as_bytes()).to_string(),
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+            gpus: self.gpus.iter().filter(|gpu| gpu.server == *server).map(|gpu| gpu.index).collect(),
+            memory: self.limits.memory.map(Size::exact),
+            weight: self.limits.weight,
+        })
+    }
+}
+
+/// All grants of this node.
 pub struct Grants {
     folder: PathBuf,
-    /// By the names of their folders.
-    all: BTreeMap<String, Grant>,
+    all: BTreeMap<GrantId, Grant>,
 }
 
 impl Grants {
-    /// A record that cannot be read is left as it is, and its pod loses its GPUs.
+    /// Reads the grants in `folder`. A record that cannot be read is left as it is, and its pod loses its GPUs.
     pub fn open(folder: &Path) -> Result<Grants> {
-        let entries = files::create_private_dir(folder).and_then(|()| fs::read_dir(folder));
+        let cannot_use = || format!("cannot use {}; give another --dir", folder.display());
+        files::create_private_dir(folder).with_context(cannot_use)?;
         let mut all = BTreeMap::new();
-        for entry in entries.with_context(|| format!("cannot use {}; give another --dir", folder.display()))?.flatten()
-        {
-            match stored::load(&entry.path().join(RECORD)) {
-                Ok(grant) => drop(all.insert(entry.file_name().to_string_lossy().into(), grant)),
+        for entry in fs::read_dir(folder).with_context(cannot_use)?.flatten() {
+            match stored::load(&entry.path().join(RECORD_FILE)) {
+                Ok(grant) => {
+                    all.insert(GrantId(entry.file_name().to_string_lossy().into()), grant);
+                }
                 Err(error) => log::error!("{error}"),
             }
         }
         Ok(Grants { folder: folder.into(), all })
     }
 
-    pub fn all(&self) -> &BTreeMap<String, Grant> {
+    /// Returns every grant.
+    pub fn all(&self) -> &BTreeMap<GrantId, Grant> {
         &self.all
     }
 
-    pub fn holders(&self) -> impl Iterator<Item = (&String, &Holder)> {
+    /// Returns the holder of each grant that has one.
+    pub fn holders(&self) -> impl Iterator<Item = (&GrantId, &Holder)> {
         self.all.iter().filter_map(|(id, grant)| Some((id, grant.holder.as_ref()?)))
     }
 
-    /// The folder that the container has mounted.
-    pub fn pool(&self, id: &str) -> PathBuf {
-        self.folder.join(id).join("pool")
+    /// Returns the folder that a grant's container mounts.
+    pub fn pool_folder(&self, id: &GrantId) -> PathBuf {
+        self.folder.join(&id.0).join("pool")
     }
 
-    /// The id of a grant of these shares that has no holder. No container has started with it, so an old one will do.
-    pub fn prepare(&mut self, shares: Vec<String>) -> Result<String> {
-        let unused = self.all.iter().find(|(_, grant)| grant.shares == shares && grant.holder.is_none());
-        let id = unused.map_or(hex(&outboard_base::random::<8>()?), |(id, _)| id.clone());
-        fs::create_dir_all(self.pool(&id)).with_context(|| format!("cannot write in {}", self.folder.display()))?;
+    /// Returns a grant of these shares that has no holder. An old one will do, as no container has started with it.
+    pub fn prepare(&mut self, shares: Vec<ShareId>) -> Result<GrantId> {
+        let id = match self.all.iter().find(|(_, grant)| grant.shares == shares && grant.holder.is_none()) {
+            Some((id, _)) => id.clone(),
+            None => GrantId(hex(&outboard_base::random::<8>()?)),
+        };
+        let cannot_write = || format!("cannot write in {}", self.folder.display());
+        fs::create_dir_all(self.pool_folder(&id)).with_context(cannot_write)?;
         self.save(&id, Grant { shares, created: wall_clock().as_secs(), holder: None })?;
         Ok(id)
     }
 
-    pub fn save(&mut self, id: &str, grant: Grant) -> Result<()> {
-        stored::save(&self.folder.join(id).join(RECORD), &grant)?;
-        self.all.insert(id.into(), grant);
+    /// Replaces a grant's record.
+    pub fn save(&mut self, id: &GrantId, grant: Grant) -> Result<()> {
+        stored::save(&self.folder.join(&id.0).join(RECORD_FILE), &grant)?;
+        self.all.insert(id.clone(), grant);
         Ok(())
     }
 
-    pub fn remove(&mut self, id: &str) {
+    /// Deletes a grant. The servers drop its tokens at their next check.
+    pub fn remove(&mut self, id: &GrantId) {
         self.all.remove(id);
-        if let Err(error) = fs::remove_dir_all(self.folder.join(id)) {
-            log::warn!("cannot remove {}: {error}", self.folder.join(id).display());
+        let folder = self.folder.join(&id.0);
+        if let Err(error) = fs::remove_dir_all(&folder) {
+            log::warn!("cannot remove {}: {error}", folder.display());
         }
     }
 
-    /// All that `server` should know of this node's pods.
-    pub fn tokens_at(&self, server: &str) -> Vec<PodToken> {
-        let token = |(_, holder): (_, &Holder)| {
-            Some(PodToken {
-                sha256: Fingerprint::of(holder.tokens.get(server)?.as_bytes()).to_string(),
-                namespace: holder.namespace.clone(),
-                name: holder.name.clone(),
-                gpus: holder.gpus.iter().filter(|gpu| gpu.server == server).map(|gpu| gpu.index).collect(),
-                memory: holder.terms.memory.map(Size::exact),
-                weight: holder.terms.weight,
-            })
-        };
-        self.holders().filter_map(token).collect()
+    /// Returns all that `server` must know of this node's pods.
+    pub fn tokens_for(&self, server: &ServerKey) -> Vec<PodToken> {
+        self.holders().filter_map(|(_, holder)| holder.token_for(server)).collect()
     }
 }

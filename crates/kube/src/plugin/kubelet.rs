@@ -1,153 +1,129 @@
-//! The gRPC that passes between the plugin and its node's kubelet, in both directions.
+//! The plugin's calls to its node's kubelet.
 
-use std::convert::Infallible;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use hyper::http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
 use prost::Message;
 use serde_json::Value;
-use tokio::net::{UnixListener, UnixStream};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
-use tonic::body::Body;
-use tonic::transport::{Endpoint, Server};
-use tonic::{Request, Response, Status};
+use tokio::net::UnixStream;
+use tonic::Request;
+use tonic::transport::Endpoint;
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 
-use super::messages::*;
-use super::{Complaint, Plugin, RESOURCE};
+use super::api::PodUid;
+use super::messages::{Options, PodResources, Pods, Registration};
+use super::shares::ShareId;
+use crate::cdi::KIND;
+use crate::json::items;
 
-const SOCKET_NAME: &str = "outboard.sock";
-const OPTIONS: Options = Options { pre_start: true, preferences: true };
+/// The calls that the plugin wants from the kubelet, beyond those that every plugin gets.
+pub const OPTIONS: Options = Options { pre_start: true, preferences: true };
+const PLUGIN_SOCKET_NAME: &str = "outboard.sock";
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-const LOOK_EVERY: Duration = Duration::from_millis(500);
 
-/// The kubelet's folder.
-pub struct Kubelet(pub PathBuf);
+/// The node's kubelet.
+pub struct Kubelet {
+    folder: PathBuf,
+}
 
-impl Kubelet {
-    fn plugins(&self) -> PathBuf {
-        self.0.join("device-plugins")
+/// A pod as the kubelet lists it.
+pub struct ListedPod {
+    /// The pod's namespace.
+    pub namespace: String,
+    /// The pod's name.
+    pub name: String,
+    /// The shares of all but the pod's init containers.
+    shares: Vec<ShareId>,
+}
+
+impl ListedPod {
+    fn new(pod: PodResources) -> ListedPod {
+        let devices = pod.containers.into_iter().flat_map(|container| container.devices);
+        let shares = devices.filter(|held| held.resource == KIND).flat_map(|held| held.ids).map(ShareId).collect();
+        ListedPod { namespace: pod.namespace, name: pod.name, shares }
     }
 
-    /// The node's pods, with the devices of all but their init containers.
-    pub async fn pods(&self) -> Result<Vec<PodResources>> {
-        let socket = self.0.join("pod-resources/kubelet.sock");
-        call(&socket, "/v1.PodResourcesLister/List", ()).await.map(|Pods { pods }| pods)
-    }
-
-    /// The UID of the pod that holds `device`. No interface tells that of an init container, but the kubelet's record does.
-    pub fn recorded_holder(&self, device: &str) -> Option<String> {
-        let record = std::fs::read(self.plugins().join("kubelet_internal_checkpoint")).ok()?;
-        let record: Value = serde_json::from_slice(&record).ok()?;
-        let holds = |entry: &&Value| {
-            let mut lists = entry["DeviceIDs"].as_object().into_iter().flat_map(|by_numa_node| by_numa_node.values());
-            entry["ResourceName"] == RESOURCE
-                && lists.any(|ids| ids.as_array().is_some_and(|ids| ids.contains(&device.into())))
-        };
-        Some(record["Data"]["PodDeviceEntries"].as_array()?.iter().find(holds)?["PodUID"].as_str()?.into())
+    /// Whether the pod has one of `shares`.
+    pub fn holds_any(&self, shares: &[ShareId]) -> bool {
+        self.shares.iter().any(|share| shares.contains(share))
     }
 }
 
+impl Kubelet {
+    /// Names the kubelet that has this folder.
+    pub fn new(folder: &Path) -> Kubelet {
+        Kubelet { folder: folder.into() }
+    }
+
+    /// Returns the socket on which the kubelet expects this plugin.
+    pub fn plugin_socket(&self) -> PathBuf {
+        self.folder.join("device-plugins").join(PLUGIN_SOCKET_NAME)
+    }
+
+    /// Returns the socket on which the kubelet takes registrations.
+    pub fn registration_socket(&self) -> PathBuf {
+        self.folder.join("device-plugins/kubelet.sock")
+    }
+
+    /// Tells the kubelet that this plugin listens on [`Kubelet::plugin_socket`].
+    pub async fn register(&self) -> Result<()> {
+        let request = Registration {
+            version: "v1beta1".into(),
+            endpoint: PLUGIN_SOCKET_NAME.into(),
+            resource: KIND.into(),
+            options: Some(OPTIONS),
+        };
+        call(&self.registration_socket(), "/v1beta1.Registration/Register", request).await
+    }
+
+    /// Lists the node's pods.
+    pub async fn pods(&self) -> Result<Vec<ListedPod>> {
+        let socket = self.folder.join("pod-resources/kubelet.sock");
+        let list: Pods = call(&socket, "/v1.PodResourcesLister/List", ()).await?;
+        Ok(list.pods.into_iter().map(ListedPod::new).collect())
+    }
+
+    /// Returns the pod that holds `share`, from the kubelet's checkpoint file. No interface of the kubelet tells that
+    /// for an init container's share.
+    pub fn holder_in_checkpoint(&self, share: &ShareId) -> Option<PodUid> {
+        let checkpoint = std::fs::read(self.folder.join("device-plugins/kubelet_internal_checkpoint")).ok()?;
+        let checkpoint: Value = serde_json::from_slice(&checkpoint).ok()?;
+        let has_share = |entry: &Value| {
+            let lists_by_numa_node = entry["DeviceIDs"].as_object().into_iter().flat_map(|lists| lists.values());
+            lists_by_numa_node.flat_map(items).any(|id| *id == share.0)
+        };
+        let mut entries = items(&checkpoint["Data"]["PodDeviceEntries"]);
+        let entry = entries.find(|entry| entry["ResourceName"] == KIND && has_share(entry))?;
+        Some(PodUid(entry["PodUID"].as_str()?.into()))
+    }
+}
+
+/// Makes one gRPC call on a new connection to `socket`.
 async fn call<Reply: Message + Default + 'static>(
     socket: &Path,
     method: &'static str,
     request: impl Message + 'static,
 ) -> Result<Reply> {
-    let path = socket.to_owned();
-    let connect = service_fn(move |_| {
-        let path = path.clone();
-        async move { UnixStream::connect(path).await.map(TokioIo::new) }
-    });
-    let channel = Endpoint::from_static("http://localhost").timeout(CALL_TIMEOUT).connect_with_connector(connect).await;
     let unreachable = |error: tonic::transport::Error| {
         let cause = anyhow!(error).root_cause().to_string();
         anyhow!("cannot reach the kubelet at {}: {cause}; check that it runs, and --kubelet-dir", socket.display())
     };
-    let mut client = tonic::client::Grpc::new(channel.map_err(unreachable)?);
-    client.ready().await.map_err(unreachable)?;
-    let reply = client.unary(Request::new(request), PathAndQuery::from_static(method), ProstCodec::default()).await;
-    Ok(reply.map_err(|status| anyhow!("the kubelet refused: {}", status.message()))?.into_inner())
-}
-
-/// Serves the kubelet, and each one that follows it. A kubelet that starts deletes the plugins' sockets.
-pub async fn serve(plugin: Arc<Plugin>) -> Result<Infallible> {
-    let (ours, theirs) = (plugin.kubelet.plugins().join(SOCKET_NAME), plugin.kubelet.plugins().join("kubelet.sock"));
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
-    let complaint = Complaint::default();
-    loop {
-        let _ = std::fs::remove_file(&ours);
-        let listener = UnixListener::bind(&ours);
-        let listener = listener.with_context(|| format!("cannot make {}; check --kubelet-dir", ours.display()))?;
-        let sockets = [identity(&ours), identity(&theirs)];
-        let plugin = plugin.clone();
-        let service = service_fn(move |request| route(plugin.clone(), request));
-        let server = tokio::spawn(Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)));
-
-        let mut registered = false;
-        while sockets == [identity(&ours), identity(&theirs)] {
-            if !registered {
-                let (endpoint, resource) = (SOCKET_NAME.into(), RESOURCE.into());
-                let request = Registration { version: "v1beta1".into(), endpoint, resource, options: Some(OPTIONS) };
-                let answer = call::<()>(&theirs, "/v1beta1.Registration/Register", request).await;
-                registered = complaint.note(answer).is_some();
-                registered.then(|| log::info!("offering {RESOURCE} to the kubelet"));
-            }
-            tokio::time::sleep(LOOK_EVERY).await;
-        }
-        server.abort();
-    }
-}
-
-async fn route(plugin: Arc<Plugin>, request: hyper::Request<Body>) -> Result<hyper::Response<Body>, Infallible> {
-    Ok(match request.uri().path().trim_start_matches("/v1beta1.DevicePlugin/") {
-        "GetDevicePluginOptions" => unary(plugin, request, |_, ()| Ok(OPTIONS)).await,
-        "GetPreferredAllocation" => {
-            unary(plugin, request, |plugin, Choices { containers }| {
-                Ok(IdsOfContainers { containers: containers.iter().map(|choice| plugin.prefer(choice)).collect() })
-            })
-            .await
-        }
-        "Allocate" => {
-            unary(plugin, request, |plugin, IdsOfContainers { containers }| {
-                let containers = containers.into_iter().map(|Ids { ids }| plugin.allocate(ids));
-                Ok(Allocations { containers: containers.collect::<Result<_>>()? })
-            })
-            .await
-        }
-        "PreStartContainer" => unary(plugin, request, |plugin, Ids { ids }| plugin.start_container(ids)).await,
-        "ListAndWatch" => {
-            let watch = service_fn(move |_: Request<()>| {
-                let lists = WatchStream::new(plugin.devices.subscribe()).map(Ok::<_, Status>);
-                async move { Ok(Response::new(lists)) }
-            });
-            tonic::server::Grpc::new(ProstCodec::default()).server_streaming(watch, request).await
-        }
-        method => Status::unimplemented(method).into_http(),
-    })
-}
-
-/// Does `work` on a thread that may block. The kubelet shows an error's text in the pod's status and events.
-async fn unary<Asked: Message + Default + 'static, Reply: Message + 'static>(
-    plugin: Arc<Plugin>,
-    request: hyper::Request<Body>,
-    work: fn(&Plugin, Asked) -> Result<Reply>,
-) -> hyper::Response<Body> {
-    let service = service_fn(move |asked: Request<Asked>| {
-        let plugin = plugin.clone();
-        async move {
-            let done = tokio::task::spawn_blocking(move || work(&plugin, asked.into_inner())).await;
-            done.map_err(Into::into).flatten().map(Response::new).map_err(|error| {
-                log::warn!("{error:#}");
-                Status::failed_precondition(format!("outboard: {error:#}"))
-            })
-        }
+    let path = socket.to_owned();
+    let connector = service_fn(move |_| {
+        let path = path.clone();
+        async move { UnixStream::connect(path).await.map(TokioIo::new) }
     });
-    tonic::server::Grpc::new(ProstCodec::default()).unary(service, request).await
+    // The connector ignores this address, but tonic needs one.
+    let endpoint = Endpoint::from_static("http://localhost").timeout(CALL_TIMEOUT);
+    let channel = endpoint.connect_with_connector(connector).await.map_err(unreachable)?;
+    let mut client = tonic::client::Grpc::new(channel);
+    client.ready().await.map_err(unreachable)?;
+    match client.unary(Request::new(request), PathAndQuery::from_static(method), ProstCodec::default()).await {
+        Ok(reply) => Ok(reply.into_inner()),
+        Err(status) => Err(anyhow!("the kubelet refused: {}", status.message())),
+    }
 }

@@ -1,4 +1,6 @@
 //! The kubelet's messages: `v1beta1` of device plugins and `v1` of pod resources, with only the fields that are used.
+//!
+//! Each message's comment gives its name in Kubernetes's `.proto` files, which describe the fields.
 
 use std::collections::HashMap;
 
@@ -7,6 +9,7 @@ macro_rules! messages {
 }
 
 messages! {
+    /// `RegisterRequest`: a plugin's announcement to the kubelet.
     pub struct Registration {
         #[prost(string, tag = 1)]
         pub version: String,
@@ -19,6 +22,7 @@ messages! {
         pub options: Option<Options>,
     }
 
+    /// `DevicePluginOptions`: which optional calls a plugin wants.
     pub struct Options {
         #[prost(bool, tag = 1)]
         pub pre_start: bool,
@@ -26,11 +30,13 @@ messages! {
         pub preferences: bool,
     }
 
+    /// `ListAndWatchResponse`: all shares that the node offers.
     pub struct Devices {
         #[prost(message, repeated, tag = 1)]
         pub devices: Vec<Device>,
     }
 
+    /// `Device`: one share, and whether it is healthy.
     pub struct Device {
         #[prost(string, tag = 1)]
         pub id: String,
@@ -38,21 +44,25 @@ messages! {
         pub health: String,
     }
 
+    /// The shares of one container. Several of the kubelet's messages have this form.
     pub struct Ids {
         #[prost(string, repeated, tag = 1)]
         pub ids: Vec<String>,
     }
 
+    /// `AllocateRequest` and `PreferredAllocationResponse`: the shares of each container.
     pub struct IdsOfContainers {
         #[prost(message, repeated, tag = 1)]
         pub containers: Vec<Ids>,
     }
 
+    /// `PreferredAllocationRequest`: a choice for each container.
     pub struct Choices {
         #[prost(message, repeated, tag = 1)]
         pub containers: Vec<Choice>,
     }
 
+    /// `ContainerPreferredAllocationRequest`: the shares to choose from, those that must be chosen, and how many.
     pub struct Choice {
         #[prost(string, repeated, tag = 1)]
         pub available: Vec<String>,
@@ -62,11 +72,13 @@ messages! {
         pub count: i32,
     }
 
+    /// `AllocateResponse`: what each container gets.
     pub struct Allocations {
         #[prost(message, repeated, tag = 1)]
         pub containers: Vec<Allocation>,
     }
 
+    /// `ContainerAllocateResponse`: one container's variables and mounts.
     pub struct Allocation {
         #[prost(map = "string, string", tag = 1)]
         pub variables: HashMap<String, String>,
@@ -74,6 +86,7 @@ messages! {
         pub mounts: Vec<Mount>,
     }
 
+    /// `Mount`: one bind mount.
     pub struct Mount {
         #[prost(string, tag = 1)]
         pub container_path: String,
@@ -83,11 +96,13 @@ messages! {
         pub read_only: bool,
     }
 
+    /// `ListPodResourcesResponse`: the node's pods.
     pub struct Pods {
         #[prost(message, repeated, tag = 1)]
         pub pods: Vec<PodResources>,
     }
 
+    /// `PodResources`: one pod and its containers.
     pub struct PodResources {
         #[prost(string, tag = 1)]
         pub name: String,
@@ -97,11 +112,13 @@ messages! {
         pub containers: Vec<ContainerResources>,
     }
 
+    /// `ContainerResources`: the devices of one container.
     pub struct ContainerResources {
         #[prost(message, repeated, tag = 2)]
         pub devices: Vec<HeldDevices>,
     }
 
+    /// `ContainerDevices`: a container's devices of one resource.
     pub struct HeldDevices {
         #[prost(string, tag = 1)]
         pub resource: String,

@@ -1,96 +1,143 @@
-//! The servers that the plugin knows: where each is, how it is, and telling it of the node's pods.
+//! One server as the plugin knows it: its address, its health, and which pods' tokens it has been sent.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use outboard_link::{Address, Token};
 use outboard_pool::Connection;
 use outboard_protocol::control::pods::{PodToken, SetPodTokens};
 use outboard_protocol::control::{Gpu, ListGpus};
+use parking_lot::Mutex;
 
-use super::{Complaint, lock};
-use crate::edits::Way;
+use super::failure_log::FailureLog;
+use super::shares::ServerKey;
 
-/// Far less than the week after which a server drops tokens that were not repeated.
-const REPEAT_EVERY: Duration = Duration::from_secs(3600);
+/// How often unchanged tokens are sent again. A server drops tokens that were not repeated for a week.
+const RESEND_INTERVAL: Duration = Duration::from_secs(3600);
 
+/// Where a server runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Locality {
+    /// In a pod on the plugin's own node.
+    ThisNode,
+    /// In a pod on another node.
+    OtherNode,
+    /// At an address that the plugin's settings give.
+    OutsideCluster,
+}
+
+/// Whether a server that answers takes new programs.
+#[derive(Clone, Copy)]
+pub enum Availability {
+    /// It does.
+    Open,
+    /// It only lets its programs finish.
+    Draining,
+}
+
+/// A server whose GPUs the node may offer.
 pub struct Server {
-    /// From [`super::shares::server_key`].
-    pub key: String,
-    /// Whether it runs on the plugin's own node.
-    pub local: bool,
+    /// The server's name in ids and records.
+    pub key: ServerKey,
+    /// Where the server runs.
+    pub locality: Locality,
+    /// What is known of the server now.
     pub state: Mutex<State>,
-    /// Held for a whole exchange, so that an older list of tokens cannot overtake a newer one.
-    line: Mutex<Option<Line>>,
-    complaint: Complaint,
+    /// The connection of the last exchange, if that succeeded. The lock is held for a whole exchange, so that an
+    /// older list of tokens cannot overtake a newer one.
+    connection: Mutex<Option<KeptConnection>>,
+    failures: FailureLog,
 }
 
+/// What changes about a server.
 pub struct State {
-    /// With the issuer's token. Absent while the server's pod has none.
+    /// The server's address, with the issuer's token. It is `None` while the server's pod has none.
     pub address: Option<Address>,
-    /// When its pod was first missed.
-    pub missed: Option<Instant>,
-    /// As they last were.
+    /// Since when the API server has listed no pod for this server.
+    pub missing_since: Option<Instant>,
+    /// The server's GPUs, as it last listed them.
     pub gpus: Vec<Gpu>,
-    pub healthy: bool,
-    /// Whether it may still hold a token of this node's.
-    pub has_tokens: bool,
+    /// Whether the server took programs at its last check.
+    pub is_healthy: bool,
+    /// Whether the server may still hold a token of this node's pods.
+    pub may_have_tokens: bool,
 }
 
-struct Line {
+struct KeptConnection {
     connection: Connection,
-    told: Option<(Vec<PodToken>, Instant)>,
+    /// The tokens that were last sent on this connection, and when.
+    sent: Option<(Vec<PodToken>, Instant)>,
+}
+
+impl KeptConnection {
+    fn is_up_to_date(&self, tokens: &[PodToken]) -> bool {
+        self.sent.as_ref().is_some_and(|(sent, when)| sent == tokens && when.elapsed() <= RESEND_INTERVAL)
+    }
 }
 
 impl Server {
-    pub fn new(key: String, local: bool, address: Option<Address>) -> Server {
-        let state = State { address, missed: None, gpus: Vec::new(), healthy: false, has_tokens: false }.into();
-        Server { key, local, state, line: Mutex::default(), complaint: Complaint::default() }
-    }
-
-    /// How a pod with `token` gets there. `guests` is whether the node's own server has its socket mounted.
-    pub fn way(&self, token: Token, guests: bool) -> Option<Way> {
-        match lock(&self.state).address.clone() {
-            _ if self.local && guests => Some(Way::Guest(token)),
-            Some(Address::Tls { endpoint, fingerprint, .. }) => {
-                Some(Way::Network(Address::Tls { token, endpoint, fingerprint }))
-            }
-            _ => None,
+    /// Makes a server that has not been checked yet.
+    pub fn new(key: ServerKey, locality: Locality, address: Option<Address>) -> Server {
+        let state = State { address, missing_since: None, gpus: Vec::new(), is_healthy: false, may_have_tokens: false };
+        Server {
+            key,
+            locality,
+            state: Mutex::new(state),
+            connection: Mutex::new(None),
+            failures: FailureLog::default(),
         }
     }
 
-    /// Learns how the server is, and logs a change.
-    pub fn check(&self, node: &str, tokens: impl FnOnce() -> Vec<PodToken>) {
-        let answer = self.tell(node, tokens).and_then(|draining| {
-            anyhow::ensure!(!draining, "it is draining");
-            Ok(())
-        });
-        let healthy =
-            self.complaint.note(answer.with_context(|| format!("the GPUs of {} are unhealthy", self.key))).is_some();
-        if !std::mem::replace(&mut lock(&self.state).healthy, healthy) && healthy {
+    /// Whether the server runs on the plugin's own node.
+    pub fn is_local(&self) -> bool {
+        self.locality == Locality::ThisNode
+    }
+
+    /// Returns the server's network address, with `token` in place of the issuer's.
+    pub fn address_with(&self, token: Token) -> Option<Address> {
+        match self.state.lock().address.clone()? {
+            Address::Tls { endpoint, fingerprint, .. } => Some(Address::Tls { token, endpoint, fingerprint }),
+            Address::Unix(_) => None,
+        }
+    }
+
+    /// Does what [`Server::synchronise`] does, records whether the server is healthy, and logs any change in that.
+    pub fn check(&self, node: &str, current_tokens: impl FnOnce() -> Vec<PodToken>) {
+        let health = match self.synchronise(node, current_tokens) {
+            Ok(Availability::Open) => Ok(()),
+            Ok(Availability::Draining) => Err(anyhow!("it is draining")),
+            Err(error) => Err(error),
+        };
+        let health = health.with_context(|| format!("the GPUs of {} are unhealthy", self.key));
+        self.failures.record(&health);
+        let was_healthy = std::mem::replace(&mut self.state.lock().is_healthy, health.is_ok());
+        if health.is_ok() && !was_healthy {
             log::info!("the GPUs of {} are healthy", self.key);
         }
     }
 
-    /// Brings its tokens and the list of its GPUs up to date, and returns whether it is draining.
-    pub fn tell(&self, node: &str, tokens: impl FnOnce() -> Vec<PodToken>) -> Result<bool> {
-        let mut kept = lock(&self.line);
-        let address = lock(&self.state).address.clone().context("its pod is not running")?;
-        // A line that fails is not put back, and a new one tells everything again: the server may have lost its files.
-        let mut line = match kept.take().filter(|line| *line.connection.address() == address) {
-            Some(line) => line,
-            None => Line { connection: Connection::open(&address)?, told: None },
+    /// Fetches the server's GPUs, and sends it the tokens of the pods on `node` if they have changed.
+    ///
+    /// `current_tokens` is called during the exchange, so what is sent is never older than what was sent before.
+    pub fn synchronise(&self, node: &str, current_tokens: impl FnOnce() -> Vec<PodToken>) -> Result<Availability> {
+        let mut slot = self.connection.lock();
+        let address = self.state.lock().address.clone().context("its pod is not running")?;
+        // A connection that fails is not put back. The next one sends all tokens, as the server may have lost its files.
+        let mut kept = match slot.take() {
+            Some(kept) if *kept.connection.address() == address => kept,
+            _ => KeptConnection { connection: Connection::open(&address)?, sent: None },
         };
-        let (list, pods) = (line.connection.ask(&ListGpus {})?, tokens());
-        lock(&self.state).gpus = list.gpus;
-        if line.told.as_ref().is_none_or(|(told, when)| *told != pods || when.elapsed() > REPEAT_EVERY) {
-            lock(&self.state).has_tokens = true;
-            line.connection.ask(&SetPodTokens { node: node.into(), pods: pods.clone() })?;
-            lock(&self.state).has_tokens = !pods.is_empty();
-            line.told = Some((pods, Instant::now()));
+        let list = kept.connection.ask(&ListGpus {})?;
+        let tokens = current_tokens();
+        self.state.lock().gpus = list.gpus;
+        if !kept.is_up_to_date(&tokens) {
+            // If the request fails, it may still have arrived.
+            self.state.lock().may_have_tokens = true;
+            kept.connection.ask(&SetPodTokens { node: node.into(), pods: tokens.clone() })?;
+            self.state.lock().may_have_tokens = !tokens.is_empty();
+            kept.sent = Some((tokens, Instant::now()));
         }
-        *kept = Some(line);
-        Ok(list.draining)
+        *slot = Some(kept);
+        Ok(if list.draining { Availability::Draining } else { Availability::Open })
     }
 }

@@ -1,5 +1,7 @@
-//! What the plugin does unasked: it finds the servers, follows their health, and revokes the tokens of pods that have gone.
+//! What the plugin does unasked, in rounds: it finds the servers, revokes the tokens of pods that have gone, checks the
+//! servers' health, and updates the list of shares.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,131 +10,196 @@ use outboard_base::threads::at_once;
 use outboard_base::units::wall_clock;
 use outboard_link::Address;
 
-use super::grants::Grant;
+use super::api::Pod;
+use super::failure_log::FailureLog;
+use super::grants::{Grant, GrantId, Holder};
+use super::kubelet::ListedPod;
 use super::messages::{Device, Devices};
-use super::servers::Server;
-use super::shares::{GpuId, server_key};
-use super::{Complaint, Discovery, Plugin, lock};
+use super::node::Node;
+use super::servers::{Locality, Server};
+use super::settings::Discovery;
+use super::shares::{GpuId, ServerKey};
 
-const ROUND: Duration = Duration::from_secs(2);
-/// Every node asks the API server, so while all is well it does so only in one of this many rounds.
-const ROUNDS_BETWEEN_QUESTIONS: u64 = 15;
-/// A server whose pod is being replaced stays known for this long, so that its node does not turn to others meanwhile.
-const REMEMBER_SERVERS: Duration = Duration::from_secs(600);
-/// After this, a grant that no container has started with, and whose shares nobody holds, is left over.
-const UNUSED_SECONDS: u64 = 86_400;
+const ROUND_INTERVAL: Duration = Duration::from_secs(2);
+/// One in this many rounds is a full one. Every node asks the API server, so each must do so seldom.
+const ROUNDS_PER_FULL_ROUND: u64 = 15;
+/// How long a server stays known without a pod, so that its node does not turn to others while the pod is replaced.
+const FORGET_SERVER_AFTER: Duration = Duration::from_secs(600);
+/// After this long, a grant that no container has started with, and whose shares nobody holds, is removed.
+const UNUSED_GRANT_SECONDS: u64 = 86_400;
 
-/// Does one round, so that the kubelet's first list is right, and goes on in a thread.
-pub fn start(plugin: Arc<Plugin>) -> std::io::Result<()> {
-    let (of_servers, of_pods) = (Complaint::default(), Complaint::default());
-    let mut rounds = 0..;
-    let mut round = move || {
-        let thorough = rounds.next().is_some_and(|round| round % ROUNDS_BETWEEN_QUESTIONS == 0);
-        let offered = plugin.offered();
-        let in_trouble = offered.is_empty() || offered.iter().any(|server| !lock(&server.state).healthy);
-        if let Some(discovery) = plugin.settings.discovery.as_ref().filter(|_| thorough || in_trouble) {
-            of_servers.note(plugin.discover(discovery));
-        }
-        of_pods.note(plugin.release(thorough));
-        plugin.check_servers();
-    };
-    round();
-    let repeat = move || {
-        loop {
-            std::thread::sleep(ROUND);
-            round();
-        }
-    };
-    std::thread::Builder::new().name("upkeep".into()).spawn(repeat).map(drop)
+/// How much a round asks the API server.
+#[derive(Clone, Copy, PartialEq)]
+enum Round {
+    /// It asks only where something seems to have changed.
+    Quick,
+    /// It asks for the servers' pods, and for every holder of a grant.
+    Full,
 }
 
-impl Plugin {
-    /// A server is known by its node, as its pod's name and address change.
-    fn discover(&self, Discovery { selector, port, token, fingerprint }: &Discovery) -> Result<()> {
-        let mut pods = self.runtime.block_on(self.api.neighbours(selector))?;
-        pods.retain(|pod| !pod.spec.node_name.is_empty() && !pod.has_ended());
-        let (mut servers, mut moved) = (lock(&self.servers), false);
-        for pod in &pods {
-            let (key, local) = (server_key(&pod.spec.node_name), pod.spec.node_name == self.settings.node);
-            servers.entry(key.clone()).or_insert_with(|| Arc::new(Server::new(key, local, None)));
+/// Does one round, so that the kubelet's first list is right, and goes on in a thread.
+pub fn start(node: Arc<Node>) -> std::io::Result<()> {
+    let upkeep = Upkeep { node, discovery_failures: FailureLog::default(), revocation_failures: FailureLog::default() };
+    upkeep.run_round(Round::Full);
+    std::thread::Builder::new().name("upkeep".into()).spawn(move || {
+        for number in 1.. {
+            std::thread::sleep(ROUND_INTERVAL);
+            upkeep.run_round(if number % ROUNDS_PER_FULL_ROUND == 0 { Round::Full } else { Round::Quick });
         }
-        let outside: Vec<_> = self.settings.servers.iter().map(|address| server_key(&address.to_string())).collect();
-        servers.retain(|key, server| {
-            if outside.contains(key) {
-                return true;
-            }
-            let mut own = pods.iter().filter(|pod| server_key(&pod.spec.node_name) == *key).peekable();
-            let mut state = lock(&server.state);
-            state.missed = own.peek().is_none().then(|| state.missed.unwrap_or_else(Instant::now));
-            let address = own.find_map(|pod| pod.status.ip).map(|ip| Address::Tls {
-                token: token.clone(),
-                endpoint: std::net::SocketAddr::new(ip, *port).into(),
-                fingerprint: *fingerprint,
-            });
-            moved |= address.is_some() && address != state.address;
-            state.address = address;
-            state.missed.is_none_or(|since| since.elapsed() < REMEMBER_SERVERS)
-        });
-        drop(servers);
-        let grants = lock(&self.grants);
-        for (id, holder) in grants.holders().filter(|_| moved) {
-            if let Err(error) = self.write_pool(&grants, id, holder) {
-                log::warn!("pod {}/{}: {error:#}", holder.namespace, holder.name);
-            }
+    })?;
+    Ok(())
+}
+
+struct Upkeep {
+    node: Arc<Node>,
+    discovery_failures: FailureLog,
+    revocation_failures: FailureLog,
+}
+
+impl Upkeep {
+    fn run_round(&self, round: Round) {
+        let node = &*self.node;
+        let offered = node.offered_servers();
+        let is_all_well = !offered.is_empty() && offered.iter().all(|server| server.state.lock().is_healthy);
+        if let Some(discovery) = &node.settings.discovery
+            && (round == Round::Full || !is_all_well)
+        {
+            self.discovery_failures.record(&discover_servers(node, discovery));
         }
-        Ok(())
+        self.revocation_failures.record(&remove_ended_grants(node, round));
+
+        let offered = node.offered_servers();
+        check_servers(node, &offered);
+        publish_shares(node, &offered);
     }
+}
 
-    /// The kubelet tells a plugin of no pod's end. Its list is cheap, but is also empty while it starts, so the API
-    /// server has the last word. Older kubelets go on listing pods that have finished, which `thorough` finds.
-    fn release(&self, thorough: bool) -> Result<()> {
-        let grants = lock(&self.grants).all().clone();
-        if grants.is_empty() {
-            return Ok(());
-        }
-        let listed = self.runtime.block_on(self.kubelet.pods())?;
-        for (id, Grant { shares, created, holder }) in grants {
-            let Some(holder) = holder else {
-                let (mut grants, old) = (lock(&self.grants), created + UNUSED_SECONDS < wall_clock().as_secs());
-                let unchanged = grants.all().get(&id).is_some_and(|now| now.created == created && now.holder.is_none());
-                if old && unchanged && !listed.is_empty() && !listed.iter().any(|pod| pod.holds_any(&shares)) {
-                    grants.remove(&id);
-                }
-                continue;
-            };
-            if !thorough && listed.iter().any(|pod| (&pod.namespace, &pod.name) == (&holder.namespace, &holder.name)) {
-                continue;
-            }
-            let pod = self.runtime.block_on(self.api.pod(&holder.namespace, &holder.name))?;
-            if pod.is_none_or(|pod| pod.metadata.uid != holder.uid || pod.has_ended()) {
-                log::info!("pod {}/{} has ended, and loses its token", holder.namespace, holder.name);
-                lock(&self.grants).remove(&id);
-            }
-        }
-        Ok(())
+/// Brings the servers inside the cluster up to date. Each is known by its node, as its pod's name and address change.
+fn discover_servers(node: &Node, discovery: &Discovery) -> Result<()> {
+    let mut pods = node.runtime.block_on(node.api.pods_in_own_namespace(&discovery.selector))?;
+    pods.retain(|pod| !pod.spec.node_name.is_empty() && !pod.has_ended());
+
+    let mut servers = node.servers.lock();
+    for pod in &pods {
+        let key = ServerKey::new(&pod.spec.node_name);
+        let locality = if pod.spec.node_name == node.settings.node { Locality::ThisNode } else { Locality::OtherNode };
+        servers.entry(key.clone()).or_insert_with(|| Arc::new(Server::new(key, locality, None)));
     }
+    let mut any_has_moved = false;
+    for server in servers.values().filter(|server| server.locality != Locality::OutsideCluster) {
+        let own_pods: Vec<&Pod> = pods.iter().filter(|pod| ServerKey::new(&pod.spec.node_name) == server.key).collect();
+        let address = own_pods.iter().find_map(|pod| address_of(pod, discovery));
+        let mut state = server.state.lock();
+        if own_pods.is_empty() {
+            state.missing_since.get_or_insert_with(Instant::now);
+        } else {
+            state.missing_since = None;
+        }
+        any_has_moved |= address.is_some() && address != state.address;
+        state.address = address;
+    }
+    servers.retain(|_, server| {
+        server.state.lock().missing_since.is_none_or(|since| since.elapsed() < FORGET_SERVER_AFTER)
+    });
+    drop(servers);
 
-    fn check_servers(&self) {
-        let offered = self.offered();
-        let mut servers: Vec<_> = lock(&self.servers).values().cloned().collect();
-        let tokens = |server: &Server| lock(&self.grants).tokens_at(&server.key);
-        servers.retain(|server| {
-            let has_tokens = lock(&server.state).has_tokens;
-            has_tokens || offered.iter().any(|it| it.key == server.key) || !tokens(server).is_empty()
-        });
-        at_once(&servers, |server| server.check(&self.settings.node, || tokens(server)));
+    if any_has_moved {
+        rewrite_pools(node);
+    }
+    Ok(())
+}
 
-        let mut devices = Vec::new();
-        for server in offered {
-            let state = lock(&server.state);
-            let health = if state.healthy { "Healthy" } else { "Unhealthy" };
-            for gpu in state.gpus.iter().map(|gpu| GpuId { server: server.key.clone(), index: gpu.index }) {
-                devices.extend(
-                    (0..self.settings.shares).map(|share| Device { id: gpu.share(share), health: health.into() }),
-                );
+fn address_of(pod: &Pod, discovery: &Discovery) -> Option<Address> {
+    Some(Address::Tls {
+        token: discovery.token.clone(),
+        endpoint: SocketAddr::new(pod.status.ip?, discovery.port).into(),
+        fingerprint: discovery.fingerprint,
+    })
+}
+
+/// Gives every container its servers' present addresses.
+fn rewrite_pools(node: &Node) {
+    let grants = node.grants.lock();
+    for (id, holder) in grants.holders() {
+        if let Err(error) = node.write_pool(&grants, id, holder) {
+            log::warn!("pod {}/{}: {error:#}", holder.namespace, holder.name);
+        }
+    }
+}
+
+/// Removes the grants that no container will use again. The kubelet never tells a plugin that a pod has ended.
+fn remove_ended_grants(node: &Node, round: Round) -> Result<()> {
+    let grants = node.grants.lock().all().clone();
+    if grants.is_empty() {
+        return Ok(());
+    }
+    let listed = node.runtime.block_on(node.kubelet.pods())?;
+    for (id, grant) in &grants {
+        let Some(holder) = &grant.holder else {
+            remove_if_abandoned(node, id, grant, &listed);
+            continue;
+        };
+        if has_ended(node, holder, &listed, round)? {
+            log::info!("pod {}/{} has ended, and loses its token", holder.namespace, holder.name);
+            node.grants.lock().remove(id);
+        }
+    }
+    Ok(())
+}
+
+/// Whether the pod of `holder` has ended.
+///
+/// The kubelet's list is cheap, but is also empty while the kubelet starts, so only the API server can say that a pod
+/// has ended. Older kubelets go on listing pods that have finished, so a full round asks about listed pods too.
+fn has_ended(node: &Node, holder: &Holder, listed: &[ListedPod], round: Round) -> Result<bool> {
+    let is_listed = listed.iter().any(|pod| holder.is_named(&pod.namespace, &pod.name));
+    if is_listed && round == Round::Quick {
+        return Ok(false);
+    }
+    let pod = node.runtime.block_on(node.api.pod(&holder.namespace, &holder.name))?;
+    Ok(pod.is_none_or(|pod| pod.metadata.uid != holder.uid || pod.has_ended()))
+}
+
+/// Removes a grant that has had no holder for a long time, unless a pod has its shares.
+fn remove_if_abandoned(node: &Node, id: &GrantId, grant: &Grant, listed: &[ListedPod]) {
+    let is_old = grant.created + UNUSED_GRANT_SECONDS < wall_clock().as_secs();
+    // An empty list proves nothing, as the kubelet may be starting.
+    let is_unheld = !listed.is_empty() && !listed.iter().any(|pod| pod.holds_any(&grant.shares));
+    let mut grants = node.grants.lock();
+    // `grant` is a copy, and the kubelet may have asked for the grant again since it was taken.
+    let is_unchanged = grants.all().get(id).is_some_and(|now| now.created == grant.created && now.holder.is_none());
+    if is_old && is_unheld && is_unchanged {
+        grants.remove(id);
+    }
+}
+
+/// Checks the servers that are offered, and those that have or should have tokens of this node's pods.
+fn check_servers(node: &Node, offered: &[Arc<Server>]) {
+    let mut servers: Vec<Arc<Server>> = node.servers.lock().values().cloned().collect();
+    servers.retain(|server| {
+        let may_have_tokens = server.state.lock().may_have_tokens;
+        let is_offered = offered.iter().any(|other| other.key == server.key);
+        may_have_tokens || is_offered || !node.tokens_for(server).is_empty()
+    });
+    at_once(&servers, |server| server.check(&node.settings.node, || node.tokens_for(server)));
+}
+
+/// Gives the kubelet the shares of the offered servers' GPUs, if they or their health have changed.
+fn publish_shares(node: &Node, offered: &[Arc<Server>]) {
+    let mut devices = Vec::new();
+    for server in offered {
+        let state = server.state.lock();
+        let health = if state.is_healthy { "Healthy" } else { "Unhealthy" };
+        for gpu in &state.gpus {
+            let gpu = GpuId { server: server.key.clone(), index: gpu.index };
+            for number in 0..node.settings.shares_per_gpu {
+                devices.push(Device { id: gpu.share(number).0, health: health.into() });
             }
         }
-        let devices = Devices { devices };
-        self.devices.send_if_modified(|old| std::mem::replace(old, devices.clone()) != devices);
+    }
+    let devices = Devices { devices };
+    let has_changed = *node.devices.borrow() != devices;
+    if has_changed {
+        node.devices.send_replace(devices);
     }
 }

@@ -6,13 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args as _, Command, FromArgMatches};
+use outboard_jobs::ids::JobId;
 use outboard_jobs::inputs;
-use outboard_jobs::report::quoted;
+use outboard_jobs::words::quoted;
 use outboard_pool::servers;
 
-use super::Args;
+use super::args::Args;
 
-/// The options that are about the inputs or about one call, and not about how tasks run and print.
+/// The options that a job does not keep. They are about the inputs or about one call, and not about how tasks run.
 const NOT_KEPT: &[&str] =
     &["arg-file", "null", "replace", "resume", "if-changed", "new-options", "dry-run", "json", "no-progress"];
 
@@ -24,30 +25,30 @@ fn definition() -> Command {
 }
 
 impl CommandLine {
-    /// The command line of this process.
+    /// Parses the command line of this process.
     pub fn typed() -> Result<CommandLine> {
-        Ok(CommandLine::with(&[])?)
+        Ok(CommandLine::parse_after(&[])?)
     }
 
-    /// The command line of this process, after `options`.
-    fn with(options: &[OsString]) -> Result<CommandLine, clap::Error> {
+    /// Parses the command line of this process, with `options` in front.
+    fn parse_after(options: &[OsString]) -> Result<CommandLine, clap::Error> {
         let after_map = std::env::args_os().skip(2);
         definition().try_get_matches_from(options.iter().cloned().chain(after_map)).map(CommandLine)
     }
 
-    /// The options' values.
+    /// Returns the options' values.
     pub fn args(&self) -> Result<Args> {
         Ok(Args::from_arg_matches(&self.0)?)
     }
 
-    fn has(&self, option: &Arg) -> bool {
+    fn was_given(&self, option: &Arg) -> bool {
         self.0.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine)
     }
 
-    /// The options to keep with the job, each as one word. They hold no token, and mean the same in any folder.
-    pub fn to_keep(&self) -> Result<Vec<OsString>> {
+    /// Returns the options to keep with the job, each as one word. They hold no token, and mean the same in any folder.
+    pub fn options_to_keep(&self) -> Result<Vec<OsString>> {
         let mut words = Vec::new();
-        for option in definition().get_arguments().filter(|option| self.has(option)) {
+        for option in definition().get_arguments().filter(|option| self.was_given(option)) {
             let Some(name) = option.get_long().filter(|name| !NOT_KEPT.contains(name)) else { continue };
             if !option.get_action().takes_values() {
                 words.push(format!("--{name}").into());
@@ -67,12 +68,12 @@ impl CommandLine {
     }
 
     /// Adds the options that `job` has `kept`, except where a typed one takes their place.
-    pub fn resuming(self, job: u32, kept: &[OsString]) -> Result<CommandLine> {
+    pub fn with_kept_options(self, job: JobId, kept: &[OsString]) -> Result<CommandLine> {
         let definition = definition();
         let excludes = |one: &Arg, other: &Arg| definition.get_arg_conflicts_with(one).contains(&other);
         let is_replaced = |word: &OsString| {
             let Some(option) = option_named(&definition, word) else { return false };
-            let mut typed = definition.get_arguments().filter(|typed| self.has(typed));
+            let mut typed = definition.get_arguments().filter(|typed| self.was_given(typed));
             typed.any(|typed| typed == option || excludes(typed, option) || excludes(option, typed))
         };
         let added: Vec<OsString> = kept.iter().filter(|word| !is_replaced(word)).cloned().collect();
@@ -86,7 +87,7 @@ impl CommandLine {
             );
         }
         let shown = quoted(&added);
-        let merged = CommandLine::with(&added).map_err(|_| {
+        let merged = CommandLine::parse_after(&added).map_err(|_| {
             anyhow!("job {job} ran with {shown}, which does not go with these options; add --new-options")
         })?;
         crate::output::note(format!("job {job} keeps its options {shown}"));
@@ -94,13 +95,13 @@ impl CommandLine {
     }
 }
 
-/// A value of `--server`, without tokens.
+/// Returns a value of `--server`, without tokens.
 fn server_names(value: &OsStr) -> Result<String> {
     let addresses = servers::parse_list(value.to_str().context("--server is not UTF-8")?, "--server")?;
     Ok(addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
 }
 
-/// The option that `word` gives, as in `--jobs`, `--jobs=4`, `-j` and `-j4`.
+/// Returns the option that `word` gives, as in `--jobs`, `--jobs=4`, `-j` and `-j4`.
 fn option_named<'a>(definition: &'a Command, word: &OsStr) -> Option<&'a Arg> {
     let mut options = definition.get_arguments();
     match word.as_bytes() {
@@ -108,7 +109,7 @@ fn option_named<'a>(definition: &'a Command, word: &OsStr) -> Option<&'a Arg> {
             let name = rest.split(|byte| *byte == b'=').next()?;
             options.find(|option| option.get_long().is_some_and(|long| long.as_bytes() == name))
         }
-        // With a digit, it is a negative number.
+        // A dash and then a digit is a negative number, and no option.
         [b'-', letter, digits @ ..] if letter.is_ascii_alphabetic() && digits.iter().all(u8::is_ascii_digit) => {
             options.find(|option| option.get_short() == Some(char::from(*letter)))
         }

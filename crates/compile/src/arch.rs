@@ -2,33 +2,54 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
-/// A compute capability, such as 8.6.
+/// The numbers that are taken for an architecture when one is parsed.
+const PLAUSIBLE_NUMBERS: Range<u32> = 20..1000;
+
+/// The families that Kokkos has names for, the oldest first, each with its architectures' numbers.
+const KOKKOS_FAMILIES: [(&str, &[u32]); 9] = [
+    ("KEPLER", &[30, 32, 35, 37]),
+    ("MAXWELL", &[50, 52, 53]),
+    ("PASCAL", &[60, 61]),
+    ("VOLTA", &[70, 72]),
+    ("TURING", &[75]),
+    ("AMPERE", &[80, 86]),
+    ("ADA", &[89]),
+    ("HOPPER", &[90]),
+    ("BLACKWELL", &[100, 120]),
+];
+
+/// A compute capability, such as 8.6. It is displayed as in nvcc's names, such as `86` or `90a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Arch {
-    /// Ten times the major version, plus the minor.
     number: u32,
-    /// `a` or `f`, for code that only this architecture or its family can run.
+    /// `a` or `f`, for code that only this architecture or only its family can run.
     suffix: Option<char>,
 }
 
+/// A set of architectures, the oldest first.
+pub type Archs = BTreeSet<Arch>;
+
 impl Arch {
+    /// Makes the architecture of a GPU that has this compute capability.
     pub fn new((major, minor): (i32, i32)) -> Arch {
         Arch { number: (major * 10 + minor).max(0) as u32, suffix: None }
     }
 
+    /// Returns ten times the major version, plus the minor.
     pub fn number(self) -> u32 {
         self.number
     }
 
-    /// "8.6".
+    /// Returns the spelling with a dot, such as `8.6`.
     pub fn dotted(self) -> String {
         format!("{}.{}{}", self.number / 10, self.number % 10, String::from_iter(self.suffix))
     }
 
-    /// nvcc's flags for machine code, and for PTX that later GPUs can compile.
-    pub fn gencode(self) -> [String; 2] {
+    /// Returns nvcc's flags for machine code, and for PTX that later GPUs can compile.
+    pub fn gencode_flags(self) -> [String; 2] {
         ["sm", "compute"].map(|code| format!("-gencode=arch=compute_{self},code={code}_{self}"))
     }
 }
@@ -44,53 +65,48 @@ impl FromStr for Arch {
 
     fn from_str(text: &str) -> Result<Arch, Self::Err> {
         let text = text.trim().trim_start_matches("sm_").trim_start_matches("compute_");
-        let suffix = text.chars().last().filter(|last| matches!(last, 'a' | 'f'));
-        let digits = &text[..text.len() - usize::from(suffix.is_some())];
-        let digits = match digits.split_once('.') {
-            Some((major, minor)) if minor.len() == 1 => format!("{major}{minor}"),
-            _ => digits.into(),
+        let (version, suffix) = match text.strip_suffix(['a', 'f']) {
+            Some(version) => (version, text.chars().last()),
+            None => (text, None),
         };
-        let number = digits.parse().ok().filter(|number| (20..1000).contains(number));
-        number.map(|number| Arch { number, suffix }).ok_or("write it like 8.6, 86 or sm_86")
+        let digits = match version.split_once('.') {
+            Some((major, minor)) if minor.len() == 1 => format!("{major}{minor}"),
+            _ => version.into(),
+        };
+        match digits.parse() {
+            Ok(number) if PLAUSIBLE_NUMBERS.contains(&number) => Ok(Arch { number, suffix }),
+            _ => Err("write it like 8.6, 86 or sm_86"),
+        }
     }
 }
 
-pub type Archs = BTreeSet<Arch>;
-
+/// Spells each of `archs`, with `separator` between them.
 pub fn join(archs: &Archs, separator: &str, spell: impl Fn(Arch) -> String) -> String {
     archs.iter().copied().map(spell).collect::<Vec<_>>().join(separator)
 }
 
+/// Returns nvcc's flags for `archs`, as one line.
 pub fn for_nvcc(archs: &Archs) -> String {
-    join(archs, " ", |arch| arch.gencode().join(" "))
+    join(archs, " ", |arch| arch.gencode_flags().join(" "))
 }
 
-/// For `CMAKE_CUDA_ARCHITECTURES`, where a bare number means machine code and PTX.
+/// Returns a value for `CMAKE_CUDA_ARCHITECTURES`, where a bare number means machine code and PTX.
 pub fn for_cmake(archs: &Archs) -> String {
     join(archs, ";", |arch| arch.to_string())
 }
 
-/// For `TORCH_CUDA_ARCH_LIST`.
+/// Returns a value for `TORCH_CUDA_ARCH_LIST`.
 pub fn for_pytorch(archs: &Archs) -> String {
     join(archs, ";", |arch| arch.dotted() + "+PTX")
 }
 
-/// Kokkos builds for one architecture. This is the newest it knows whose PTX runs on all of `archs`.
+/// Returns a CMake flag for Kokkos, which builds for one architecture: the newest whose PTX runs on all of `archs`.
 pub fn for_kokkos(archs: &Archs) -> Option<String> {
-    const FAMILIES: [(&str, &[u32]); 9] = [
-        ("KEPLER", &[30, 32, 35, 37]),
-        ("MAXWELL", &[50, 52, 53]),
-        ("PASCAL", &[60, 61]),
-        ("VOLTA", &[70, 72]),
-        ("TURING", &[75]),
-        ("AMPERE", &[80, 86]),
-        ("ADA", &[89]),
-        ("HOPPER", &[90]),
-        ("BLACKWELL", &[100, 120]),
-    ];
     let oldest = archs.first()?.number;
-    let mut known = FAMILIES.iter().flat_map(|(family, numbers)| numbers.iter().map(move |number| (family, *number)));
-    known.rfind(|(_, number)| *number <= oldest).map(|(family, number)| format!("-DKokkos_ARCH_{family}{number}=ON"))
+    KOKKOS_FAMILIES.iter().rev().find_map(|(family, numbers)| {
+        let number = numbers.iter().rfind(|number| **number <= oldest)?;
+        Some(format!("-DKokkos_ARCH_{family}{number}=ON"))
+    })
 }
 
 #[cfg(test)]

@@ -1,0 +1,80 @@
+//! A pod's memory limit and weight, from its annotations.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow, bail};
+use outboard_base::units::Size;
+use serde::{Deserialize, Serialize};
+
+const PREFIX: &str = "outboard.dev/";
+
+/// What the servers hold a pod to.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// The most memory that the pod may use of each GPU.
+    pub memory: Option<Size>,
+    /// The pod's share of a GPU's time, relative to other tenants' weights.
+    pub weight: u32,
+}
+
+/// What the node's operator allows.
+pub struct Policy {
+    /// The memory limit of a pod that has no annotation for it.
+    pub default_memory: Option<Size>,
+    /// The highest weight that a pod may ask for.
+    pub max_weight: u32,
+}
+
+impl Policy {
+    /// Returns the limits of a pod that has these annotations.
+    ///
+    /// A misspelt annotation is refused, or its pod would run with no limit and nobody would know.
+    pub(super) fn limits(&self, annotations: &BTreeMap<String, String>) -> Result<Limits> {
+        let mut limits = Limits { memory: self.default_memory, weight: 1 };
+        for (name, value) in annotations {
+            let invalid = |cause: anyhow::Error| anyhow!("the annotation {name} is {value:?}: {cause}");
+            match name.strip_prefix(PREFIX) {
+                Some("memory") => limits.memory = Some(value.parse::<Size>().map_err(|error| invalid(error.into()))?),
+                Some("weight") => limits.weight = self.parse_weight(value).map_err(invalid)?,
+                Some(_) => bail!("the annotation {name} is not known; write {PREFIX}memory or {PREFIX}weight"),
+                None => {}
+            }
+        }
+        Ok(limits)
+    }
+
+    fn parse_weight(&self, text: &str) -> Result<u32> {
+        match text.trim().parse() {
+            Ok(weight) if (1..=self.max_weight).contains(&weight) => Ok(weight),
+            _ => bail!("write a whole number from 1 to {}", self.max_weight),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limits(name: &str, value: &str) -> Result<(Option<Size>, u32), String> {
+        let policy = Policy { default_memory: Some(Size::Percent(25.0)), max_weight: 10 };
+        let limits = policy.limits(&[(name.into(), value.into())].into());
+        limits.map(|limits| (limits.memory, limits.weight)).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn annotations_replace_the_defaults() {
+        assert_eq!(limits("example.com/memory", "x"), Ok((Some(Size::Percent(25.0)), 1)));
+        assert_eq!(limits("outboard.dev/memory", "8Gi"), Ok((Some(Size::Bytes(8 << 30)), 1)));
+        assert_eq!(limits("outboard.dev/weight", " 10\n"), Ok((Some(Size::Percent(25.0)), 10)));
+    }
+
+    #[test]
+    fn a_bad_annotation_is_named() {
+        let bad =
+            [("memory", "8"), ("memory", ""), ("weight", "0"), ("weight", "11"), ("weight", "1.5"), ("Memory", "8G")];
+        for (name, value) in bad {
+            let error = limits(&format!("{PREFIX}{name}"), value).unwrap_err();
+            assert!(error.starts_with(&format!("the annotation {PREFIX}{name} is ")), "{error}");
+        }
+    }
+}
