@@ -131,7 +131,8 @@ fn export(name: &str) -> String {
     let params = params.join(", ");
     let body = body(name, types.len());
     format!(
-        "#[unsafe(no_mangle)]\nunsafe extern \"C\" fn {name}({params}) -> nvmlReturn_t {{ guard({name:?}, || {body}) }}\n"
+        "#[unsafe(no_mangle)]\n\
+         unsafe extern \"C\" fn {name}({params}) -> nvmlReturn_t {{ guard({name:?}, || {body}) }}\n"
     )
 }
 

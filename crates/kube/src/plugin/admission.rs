@@ -56,7 +56,7 @@ pub fn prepare_start(node: &Node, shares: Ids) -> Result<()> {
     for key in servers {
         let server = node.server(&key).context("the server has gone")?;
         let send_tokens = || server.synchronise(&node.settings.node, || node.tokens_for(&server));
-        // The connection that was kept may be to a server that has since restarted, so one failure is not the last word.
+        // The connection that was kept may be to a server that has since restarted, so a failure is tried again.
         let sent = send_tokens().or_else(|_| send_tokens());
         sent.with_context(|| format!("cannot give the pod a token for the server {key}"))?;
     }

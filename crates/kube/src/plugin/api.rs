@@ -164,3 +164,18 @@ fn endpoint_from_environment() -> Option<Endpoint> {
     let port = std::env::var("KUBERNETES_SERVICE_PORT").ok()?.parse().ok()?;
     Some(Endpoint { host, port })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_two_phases_mean_that_a_pod_has_ended() {
+        let has_ended = |phase| {
+            let pod: Pod = serde_json::from_value(serde_json::json!({ "status": { "phase": phase } })).unwrap();
+            pod.has_ended()
+        };
+        let phases = ["Pending", "Running", "Unknown", "Succeeded", "Failed"];
+        assert_eq!(phases.map(has_ended), [false, false, false, true, true]);
+    }
+}

@@ -156,3 +156,28 @@ impl Grants {
         self.holders().filter_map(|(_, holder)| holder.token_for(server)).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_keeps_its_stored_form() {
+        let record = serde_json::json!({
+            "shares": ["node_1_3"],
+            "created": 7,
+            "holder": {
+                "namespace": "team",
+                "name": "train",
+                "uid": "1234",
+                "terms": { "memory": null, "weight": 2 },
+                "gpus": [{ "server": "node", "index": 1 }],
+                "tokens": { "node": "secret" },
+            },
+        });
+        let grant: Grant = serde_json::from_str(&record.to_string()).unwrap();
+        assert_eq!(serde_json::to_value(&grant).unwrap(), record);
+        let token = grant.holder.unwrap().token_for(&ServerKey::new("node")).unwrap();
+        assert_eq!((token.gpus.len(), token.weight), (1, 2));
+    }
+}

@@ -122,7 +122,7 @@ impl Server {
     pub fn synchronise(&self, node: &str, current_tokens: impl FnOnce() -> Vec<PodToken>) -> Result<Availability> {
         let mut slot = self.connection.lock();
         let address = self.state.lock().address.clone().context("its pod is not running")?;
-        // A connection that fails is not put back. The next one sends all tokens, as the server may have lost its files.
+        // A connection that fails is not put back. The next one sends all tokens, as the server may have lost them.
         let mut kept = match slot.take() {
             Some(kept) if *kept.connection.address() == address => kept,
             _ => KeptConnection { connection: Connection::open(&address)?, sent: None },

@@ -90,7 +90,11 @@ fn job_manifest(name: &str, plan: &Plan, gpus: &[ChosenGpu], cluster: &Cluster) 
                 { "action": "Ignore", "onPodConditions": [{ "type": "DisruptionTarget" }] },
                 {
                     "action": "FailIndex",
-                    "onExitCodes": { "containerName": TASK_CONTAINER, "operator": "NotIn", "values": [INTERRUPTED_STATUS] },
+                    "onExitCodes": {
+                        "containerName": TASK_CONTAINER,
+                        "operator": "NotIn",
+                        "values": [INTERRUPTED_STATUS],
+                    },
                 },
             ] },
             // The cluster removes the Job after a week, in case this machine dies, and the guard with it.
