@@ -11,9 +11,10 @@ mod connection;
 pub mod container;
 pub mod job;
 mod note;
-pub mod program_token;
+
 pub mod servers;
 pub mod stats;
 
 pub use attach::{AttachError, Attached, Device, Session, attach, chosen, distinct_ids};
 pub use connection::{Connection, ControlError};
+pub use outboard_program_token as program_token;

@@ -1,25 +1,28 @@
-//! One control connection: the hello, and then one answer to each request. Whatever arrives on it, only it can end.
+//! One control connection: the hello, and then one answer to each request. Bad input ends this connection, and nothing
+//! else.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use outboard_protocol::control::{self, Answer, Done, Envelope, Hello, ReadError, Reason, Refusal, Version, Welcome};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::door::{Peer, Socket, Visit};
+use crate::connections::{MAX_CONNECTIONS_PER_TENANT, Registration, Socket, TenantAtLimit};
 use crate::requests::{self, Context};
+use crate::shared::Shared;
 use crate::tokens::Caller;
 
-/// Clients dial again after a much shorter rest.
+/// How long a connection may be silent. Clients stop using a connection after a much shorter rest.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What [`Welcome::instance`] says. A process runs one server.
+/// The value of [`Welcome::instance`]. It can be static, as a process runs one server.
 static INSTANCE: LazyLock<Option<[u8; 16]>> = LazyLock::new(|| outboard_base::random().ok());
 
+/// A control connection, with TLS unless it is on a Unix socket.
 struct Stream {
     socket: Socket,
     tls: Option<rustls::ServerConnection>,
@@ -35,22 +38,24 @@ impl Read for Stream {
 }
 
 impl Stream {
+    /// Sends an answer. Only a Unix socket can carry `descriptor`.
     fn send(&mut self, answer: &Answer<impl Serialize>, descriptor: Option<OwnedFd>) -> io::Result<()> {
         let mut bytes = Vec::new();
         control::encode(answer, &mut bytes);
-        self.socket.deadline = Instant::now() + SEND_TIMEOUT;
+        self.socket.set_deadline_in(SEND_TIMEOUT);
         if let Some(tls) = &mut self.tls {
             let mut stream = rustls::Stream::new(tls, &mut self.socket);
-            return stream.write_all(&bytes).and_then(|()| stream.flush());
+            stream.write_all(&bytes)?;
+            return stream.flush();
         }
-        let sent = match descriptor {
+        let sent_bytes = match descriptor {
             Some(descriptor) => outboard_link::send_with_descriptors(&self.socket, &bytes, &[descriptor.as_fd()])?,
             None => 0,
         };
-        self.socket.write_all(&bytes[sent..])
+        self.socket.write_all(&bytes[sent_bytes..])
     }
 
-    /// `None` once the connection is over, because the peer has left or has been told what it did wrong.
+    /// Returns the next message, or `None` once the peer has left or has been told what it did wrong.
     fn receive<T: DeserializeOwned>(&mut self, limit_bytes: usize) -> io::Result<Option<T>> {
         let refusal = match control::read(self, limit_bytes) {
             Ok(message) => return Ok(Some(message)),
@@ -59,28 +64,34 @@ impl Stream {
             Err(error @ ReadError::TooLong { .. }) => Refusal::new(Reason::Limit, error.to_string()),
             Err(error @ ReadError::Malformed(_)) => Refusal::new(Reason::Malformed, error.to_string()),
         };
-        self.turn_away(refusal).map(|()| None)
+        self.refuse(refusal)?;
+        Ok(None)
     }
 
-    fn turn_away(&mut self, refusal: Refusal) -> io::Result<()> {
+    /// Sends a refusal, and ends the connection.
+    fn refuse(&mut self, refusal: Refusal) -> io::Result<()> {
         self.send(&Answer::<Done>::Err(refusal), None)?;
         self.socket.linger();
         Ok(())
     }
 }
 
-pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
-    let (peer, shared) = (visit.peer, visit.door.shared.clone());
-    let same_host = matches!(peer, Peer::Unix { .. } | Peer::Guest);
-    let tls = visit.door.tls.clone().filter(|_| !same_host).map(rustls::ServerConnection::new);
-    let mut stream = Stream { socket, tls: tls.transpose().map_err(io::Error::other)? };
+/// Serves a control connection until it ends.
+pub fn serve(shared: &Shared, mut connection: Registration, socket: Socket) -> io::Result<()> {
+    let peer = connection.peer;
+    let mut stream = Stream { socket, tls: None };
+    if let Some(config) = &shared.tls
+        && !peer.is_on_unix_socket()
+    {
+        stream.tls = Some(rustls::ServerConnection::new(config.clone()).map_err(io::Error::other)?);
+    }
 
     let Some(hello) = stream.receive(control::MAX_HELLO_BYTES)? else { return Ok(()) };
-    let caller = match admit(&mut visit, &hello) {
+    let caller = match admit(shared, &mut connection, &hello) {
         Ok(caller) => caller,
         Err(refusal) => {
             log::info!("refused {peer}: {refusal}");
-            return stream.turn_away(refusal);
+            return stream.refuse(refusal);
         }
     };
     let tenant = &caller.tenant;
@@ -95,39 +106,37 @@ pub fn converse(mut visit: Visit, socket: Socket) -> io::Result<()> {
     stream.send(&Ok(welcome), None)?;
 
     loop {
-        stream.socket.deadline = Instant::now() + IDLE_TIMEOUT;
+        stream.socket.set_deadline_in(IDLE_TIMEOUT);
         let Some(request) = stream.receive::<Envelope>(control::MAX_REQUEST_BYTES)? else { return Ok(()) };
         if let Err(refusal) = shared.tokens.current().confirm(&caller) {
-            return stream.turn_away(refusal);
+            return stream.refuse(refusal);
         }
         log::trace!("{} asks: {}", tenant.name, request.ask);
-        let client = &hello.version;
-        let mut context =
-            Context { shared: &shared, caller: &caller, client, same_host, descriptor: None, stop: false };
+        let mut context = Context::new(shared, &connection, &caller, &hello.version);
         let answer = requests::answer(&mut context, request);
         let sent = stream.send(&answer, context.descriptor);
-        if context.stop {
-            shared.stop();
+        if context.stops_server {
+            shared.table.begin_stopping();
         }
         sent?;
     }
 }
 
-fn admit(visit: &mut Visit, hello: &Hello) -> Result<Caller, Refusal> {
+/// Checks a hello's version and token, and counts the connection for its tenant.
+fn admit(shared: &Shared, connection: &mut Registration, hello: &Hello) -> Answer<Caller> {
     Version::check_same_protocol(&hello.version, &Version::ours())?;
-    let caller = match (&hello.token, visit.peer) {
-        (Some(token), peer) => Caller::identify(&visit.door.shared, token, peer)?,
-        (None, peer) if peer.needs_no_token() => Caller::local(),
-        (None, _) => {
+    let caller = match &hello.token {
+        Some(token) => shared.identify(token, connection.peer)?,
+        None if connection.peer.needs_no_token() => Caller::local(),
+        None => {
             let message = "only the server's own user may come without a token; ask the operator for an address";
             return Err(Refusal::new(Reason::Token, message));
         }
     };
-    visit.admit(&caller.tenant.name).map_err(|limit| {
-        Refusal::new(
-            Reason::Limit,
-            format!("this tenant is at the limit of {limit} control connections; try again later"),
-        )
-    })?;
+    if let Err(TenantAtLimit) = connection.admit(&caller.tenant.name) {
+        let limit = MAX_CONNECTIONS_PER_TENANT;
+        let message = format!("this tenant is at the limit of {limit} control connections; try again later");
+        return Err(Refusal::new(Reason::Limit, message));
+    }
     Ok(caller)
 }

@@ -1,283 +1,299 @@
-//! Who has been promised how much of each GPU's memory. It does no I/O and reads no clock.
+//! Who has been promised how much of each GPU's memory. The ledger does no I/O and reads no clock.
 //!
 //! What is granted can always be used: each session fits on the card beside what the others cannot take off it, and
-//! what they take off has a place to go. A tenant's grants on one GPU never pass its limit. What does not fit is
-//! refused: nothing is taken back from a live session.
+//! swap has room for what they do take off. A tenant's grants on one GPU never pass its limit. What does not fit is
+//! refused, and nothing is taken back from a live session.
 
-mod overhead;
+mod holding;
 
 use std::collections::BTreeMap;
 
 use outboard_base::units::Size;
 
-use crate::sessions::SessionKey;
+pub use self::holding::Holding;
+use self::holding::{Occupancy, swap_needs};
+use crate::ids::{DeviceIndex, GpuIndex, SessionKey};
 
 /// Credit beyond the need is granted in multiples of the driver's page size.
 const GRANULE_BYTES: u64 = 2 << 20;
 /// A card with room for fewer contexts than this may really be full, since the driver takes memory that nobody counts.
-const SURE_CONTEXTS: u64 = 5;
+const MARGIN_CONTEXTS: u64 = 5;
 
 /// How much of one GPU the pool may use.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
+    /// The most that all sessions together may have on the card.
     pub pool_bytes: u64,
     /// What the driver itself takes for each process that uses the GPU.
     pub context_bytes: u64,
 }
 
-/// One session's part of one GPU.
-#[derive(Clone, Debug, Default)]
-pub struct Holding {
-    pub gpu: usize,
-    pub granted_bytes: u64,
-    pub used_bytes: u64,
-    /// Of what is used: what is off the card, and what can never leave it.
-    pub swapped_bytes: u64,
-    pub fixed_bytes: u64,
-    /// Counted from the first use: a process that is given eight GPUs often touches only one.
-    context_bytes: u64,
-    /// What the driver holds beyond that and the grant: as the worker has declared, and as the audit has measured.
-    declared_bytes: u64,
-    measured_bytes: u64,
-    /// Whether the audit found the driver to hold so much that a little more would end the session.
-    driver_is_full: bool,
-    /// The most that was granted since the audit began.
-    peak_bytes: u64,
-    /// The most that it may have mapped of other sessions' memory, which NVML may count as its own.
-    imported_bytes: u64,
-}
-
-impl Holding {
-    fn overhead_bytes(&self) -> u64 {
-        self.declared_bytes.max(self.measured_bytes)
-    }
-
-    /// The most that it can have on the card.
-    pub fn promised_bytes(&self) -> u64 {
-        self.granted_bytes + self.context_bytes + self.overhead_bytes()
-    }
-
-    /// The least.
-    pub fn floor_bytes(&self) -> u64 {
-        self.fixed_bytes + self.context_bytes + self.overhead_bytes()
-    }
-
-    fn movable_bytes(&self) -> u64 {
-        self.granted_bytes.saturating_sub(self.fixed_bytes)
-    }
-}
-
-/// Whether a session's memory is about to come back. As an argument, it says up to which standing sessions are counted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+/// Whether a session's memory is about to be freed. A session that is doubtful or ending is said to be *leaving*.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    /// The session goes on.
     Staying,
-    /// Its client has probably died. If that dials again, the session stays.
+    /// The session's client has probably died. If the client dials again, the session stays.
     Doubtful,
-    /// Its worker is on the way out.
+    /// The session's worker is about to exit.
     Ending,
 }
 
+/// Which sessions a sum takes in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counted {
+    /// Every session, which gives the memory that is taken now.
+    All,
+    /// The sessions that are staying or doubtful.
+    NotEnding,
+    /// The sessions that will be left when those that are leaving have gone.
+    Staying,
+}
+
+/// All that one session holds.
 struct Account {
     tenant: String,
+    /// The tenant's limit on each GPU.
     limit: Option<Size>,
-    standing: Standing,
+    status: Status,
+    /// The holdings, by [`DeviceIndex`].
     holdings: Vec<Holding>,
 }
 
 impl Account {
     fn is_leaving(&self) -> bool {
-        self.standing != Standing::Staying
+        self.status != Status::Staying
     }
-}
 
-pub struct Ledger {
-    budgets: Vec<Budget>,
-    accounts: BTreeMap<SessionKey, Account>,
-    /// The room for what is off the cards, on the host and on disk together.
-    pub swap_bytes: u64,
+    fn is_counted(&self, counted: Counted) -> bool {
+        match counted {
+            Counted::All => true,
+            Counted::NotEnding => self.status != Status::Ending,
+            Counted::Staying => self.status == Status::Staying,
+        }
+    }
 }
 
 /// How busy a GPU is.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
+    /// How many sessions have the GPU.
     pub sessions: u32,
+    /// How much of their allocations is on the card.
     pub used_bytes: u64,
 }
 
-/// What each of one GPU's holdings may have to put in swap. The scheduler evicts only what does not fit, but may take
-/// all of that from any one of them, and each keeps its buffers for the next time.
-fn swap_needs<'a>(pool_bytes: u64, holdings: impl Iterator<Item = &'a Holding> + Clone) -> impl Iterator<Item = u64> {
-    let excess_bytes = holdings.clone().map(Holding::promised_bytes).sum::<u64>().saturating_sub(pool_bytes);
-    holdings.map(move |holding| holding.movable_bytes().min(excess_bytes).max(holding.swapped_bytes))
+/// The accounts of all sessions.
+pub struct Ledger {
+    /// The budgets, by [`GpuIndex`].
+    budgets: Vec<Budget>,
+    accounts: BTreeMap<SessionKey, Account>,
+    /// The room for what is off the cards, in host memory and on disk together.
+    pub swap_bytes: u64,
 }
 
-/// One GPU, as somebody who wants to change a holding on it finds it.
-struct Prospect<'a> {
-    pool_bytes: u64,
-    others: Vec<&'a Holding>,
-    /// The swap that this GPU may use.
-    swap_bytes: u64,
-}
-
-impl Prospect<'_> {
-    fn allows(&self, holding: &Holding) -> bool {
-        let all = self.others.iter().copied().chain([holding]);
-        let floors: u64 = all.clone().map(Holding::floor_bytes).sum();
-        let largest = all.clone().map(Holding::movable_bytes).max().unwrap_or(0);
-        floors + largest <= self.pool_bytes && swap_needs(self.pool_bytes, all).sum::<u64>() <= self.swap_bytes
-    }
-
-    /// The most that could be granted to `holding`, up to `most_bytes`.
-    fn room(&self, holding: &Holding, mut most_bytes: u64) -> u64 {
-        let mut least_bytes = 0;
-        while least_bytes < most_bytes {
-            let bytes = least_bytes.midpoint(most_bytes + 1);
-            match self.allows(&Holding { granted_bytes: holding.granted_bytes + bytes, ..*holding }) {
-                true => least_bytes = bytes,
-                false => most_bytes = bytes - 1,
-            }
-        }
-        least_bytes
-    }
-}
-
+// Opening and closing accounts.
 impl Ledger {
-    /// With no swap, until that is set.
+    /// Returns an empty ledger, with no swap.
     pub fn new(budgets: Vec<Budget>) -> Ledger {
         Ledger { budgets, accounts: BTreeMap::new(), swap_bytes: 0 }
     }
 
-    pub fn budgets(&self) -> &[Budget] {
-        &self.budgets
-    }
-
-    pub fn open(&mut self, session: SessionKey, tenant: &str, limit: Option<Size>, gpus: &[usize]) {
+    /// Opens an empty account on `gpus`.
+    pub fn open(&mut self, session: SessionKey, tenant: &str, limit: Option<Size>, gpus: &[GpuIndex]) {
         let holdings = gpus.iter().map(|&gpu| Holding { gpu, ..Holding::default() }).collect();
-        self.accounts.insert(session, Account { tenant: tenant.into(), limit, standing: Standing::Staying, holdings });
+        self.accounts.insert(session, Account { tenant: tenant.into(), limit, status: Status::Staying, holdings });
     }
 
+    /// Notes that a session's worker is about to exit.
     pub fn begin_closing(&mut self, session: SessionKey) {
-        self.accounts.entry(session).and_modify(|account| account.standing = Standing::Ending);
+        if let Some(account) = self.accounts.get_mut(&session) {
+            account.status = Status::Ending;
+        }
     }
 
-    /// Says whether a session's client has probably died, and returns whether that is news. One that is ending stays so.
-    pub fn set_doubtful(&mut self, session: SessionKey, doubtful: bool) -> bool {
-        let standing = if doubtful { Standing::Doubtful } else { Standing::Staying };
+    /// Notes that a session's client has probably died. Returns whether that changed anything.
+    pub fn mark_doubtful(&mut self, session: SessionKey) -> bool {
+        self.change_status(session, Status::Staying, Status::Doubtful)
+    }
+
+    /// Notes that a session's client lives. Returns whether that changed anything. An ending session keeps ending.
+    pub fn mark_staying(&mut self, session: SessionKey) -> bool {
+        self.change_status(session, Status::Doubtful, Status::Staying)
+    }
+
+    fn change_status(&mut self, session: SessionKey, from: Status, to: Status) -> bool {
         match self.accounts.get_mut(&session) {
-            Some(account) if account.standing != Standing::Ending => {
-                std::mem::replace(&mut account.standing, standing) != standing
+            Some(account) if account.status == from => {
+                account.status = to;
+                true
             }
             _ => false,
         }
     }
 
-    /// Whether a session is open, and doubtful or ending.
+    /// Returns whether a session is open, and doubtful or ending.
     pub fn is_leaving(&self, session: SessionKey) -> bool {
         self.accounts.get(&session).is_some_and(Account::is_leaving)
     }
 
-    /// Frees all that a session held. Its worker must be gone.
+    /// Frees all that a session held. The session's worker must be gone.
     pub fn close(&mut self, session: SessionKey) {
         self.accounts.remove(&session);
     }
+}
 
-    /// The size that a tenant with this limit sees as the card's.
-    pub fn visible_bytes(&self, gpu: usize, limit: Option<Size>) -> u64 {
-        let Budget { pool_bytes, context_bytes } = self.budgets[gpu];
+// Questions about GPUs and sessions.
+impl Ledger {
+    /// Returns the budget of a GPU.
+    pub fn budget(&self, gpu: GpuIndex) -> Budget {
+        self.budgets[gpu.0]
+    }
+
+    /// Returns a session's holdings, by [`DeviceIndex`].
+    pub fn holdings(&self, session: SessionKey) -> &[Holding] {
+        self.accounts.get(&session).map_or(&[], |account| &account.holdings)
+    }
+
+    /// Returns a session's holding on one of its devices.
+    pub fn holding(&self, session: SessionKey, device: DeviceIndex) -> Option<&Holding> {
+        self.holdings(session).get(device.0)
+    }
+
+    /// Returns a session's own number for a GPU, if the session has that GPU.
+    pub fn device_of(&self, session: SessionKey, gpu: GpuIndex) -> Option<DeviceIndex> {
+        self.holdings(session).iter().position(|holding| holding.gpu == gpu).map(DeviceIndex)
+    }
+
+    /// Returns how busy a GPU is with the sessions that are staying.
+    pub fn load(&self, gpu: GpuIndex) -> Load {
+        let mut load = Load::default();
+        for holding in self.holdings_on(gpu, Counted::Staying) {
+            load.sessions += 1;
+            load.used_bytes += holding.used_bytes - holding.swapped_bytes;
+        }
+        load
+    }
+
+    /// Returns the size that a tenant with this limit sees as the card's.
+    pub fn visible_bytes(&self, gpu: GpuIndex, limit: Option<Size>) -> u64 {
+        let Budget { pool_bytes, context_bytes } = self.budget(gpu);
         let whole_bytes = pool_bytes.saturating_sub(context_bytes);
         limit.map_or(whole_bytes, |limit| limit.of(whole_bytes).min(whole_bytes))
     }
 
-    /// What a new session of this tenant could have without any swapping, once those that are leaving have gone.
-    pub fn free_bytes(&self, gpu: usize, tenant: &str, limit: Option<Size>) -> u64 {
-        let taken_bytes: u64 = self.on(gpu, Standing::Staying).map(|(.., holding)| holding.promised_bytes()).sum();
-        self.visible_bytes(gpu, None).saturating_sub(taken_bytes).min(self.within_limit(
-            gpu,
-            tenant,
-            limit,
-            Standing::Staying,
-        ))
+    /// Returns what a tenant's new session could have without any swapping, once the leaving sessions have gone.
+    pub fn free_bytes(&self, gpu: GpuIndex, tenant: &str, limit: Option<Size>) -> u64 {
+        let taken_bytes: u64 = self.holdings_on(gpu, Counted::Staying).map(Holding::promised_bytes).sum();
+        let unpromised_bytes = self.visible_bytes(gpu, None).saturating_sub(taken_bytes);
+        unpromised_bytes.min(self.left_of_limit_bytes(gpu, tenant, limit, Counted::Staying))
     }
 
-    /// What it could be granted, with others swapped out for it.
-    pub fn newcomers_bytes(&self, gpu: usize, tenant: &str, limit: Option<Size>) -> u64 {
-        let holding = Holding { gpu, context_bytes: self.budgets[gpu].context_bytes, ..Holding::default() };
-        self.prospect(None, gpu, Standing::Staying)
-            .room(&holding, self.within_limit(gpu, tenant, limit, Standing::Staying))
+    /// Returns what a tenant's new session could be granted, with other sessions swapped out for it.
+    pub fn room_for_new_session_bytes(&self, gpu: GpuIndex, tenant: &str, limit: Option<Size>) -> u64 {
+        let holding = Holding { gpu, context_bytes: self.budget(gpu).context_bytes, ..Holding::default() };
+        let most_bytes = self.left_of_limit_bytes(gpu, tenant, limit, Counted::Staying);
+        self.occupancy(None, gpu, Counted::Staying).room_bytes(&holding, most_bytes)
     }
 
-    /// What `request` could grant, once the sessions that are leaving have gone.
-    pub fn available_bytes(&self, session: SessionKey, device: usize) -> u64 {
-        self.room_for(session, device, Standing::Staying)
+    /// Returns what [`Ledger::request`] could grant, once the leaving sessions have gone.
+    pub fn available_bytes(&self, session: SessionKey, device: DeviceIndex) -> u64 {
+        self.room_bytes(session, device, Counted::Staying)
     }
 
-    /// What the other sessions on a device could be made to take off it.
-    pub fn evictable_bytes(&self, session: SessionKey, device: usize) -> u64 {
-        let Some(holding) = self.holdings(session).get(device) else { return 0 };
-        let others = self
-            .on(holding.gpu, Standing::Ending)
-            .filter(|(key, account, _)| *key != session && (account.is_leaving() || self.swap_bytes > 0));
-        others.map(|(_, account, it)| if account.is_leaving() { it.promised_bytes() } else { it.movable_bytes() }).sum()
+    /// Returns what the other sessions on a device could be made to take off it.
+    pub fn evictable_bytes(&self, session: SessionKey, device: DeviceIndex) -> u64 {
+        let Some(own) = self.holding(session, device) else { return 0 };
+        let mut bytes = 0;
+        for (_, account, holding) in self.accounts_on(own.gpu, Counted::All).filter(|(key, ..)| *key != session) {
+            if account.is_leaving() {
+                bytes += holding.promised_bytes();
+            } else if self.swap_bytes > 0 {
+                bytes += holding.movable_bytes();
+            }
+        }
+        bytes
     }
 
-    /// Whether a request would be refused now, but granted when the sessions that are leaving have gone.
-    pub fn worth_waiting(&self, session: SessionKey, device: usize, need_bytes: u64) -> bool {
-        self.room_for(session, device, Standing::Ending) < need_bytes
-            && need_bytes <= self.room_for(session, device, Standing::Staying)
+    /// Returns whether a request would be refused now, but granted when the leaving sessions have gone.
+    pub fn is_worth_waiting(&self, session: SessionKey, device: DeviceIndex, need_bytes: u64) -> bool {
+        self.room_bytes(session, device, Counted::All) < need_bytes
+            && need_bytes <= self.room_bytes(session, device, Counted::Staying)
     }
 
-    /// The sessions that are leaving a GPU, if a new context should wait for them: they hold a large part of it, or it is
-    /// nearly full.
-    pub fn in_the_way(&self, gpu: usize) -> Vec<SessionKey> {
-        let Budget { pool_bytes, context_bytes } = self.budgets[gpu];
-        let all = self.on(gpu, Standing::Ending);
-        let leaving = all.clone().filter(|(_, account, _)| account.is_leaving());
+    /// Returns the leaving sessions for which a new context on `gpu` should wait. There are some only if they hold a
+    /// large part of the GPU, or if the GPU is nearly full.
+    pub fn in_the_way(&self, gpu: GpuIndex) -> Vec<SessionKey> {
+        let Budget { pool_bytes, context_bytes } = self.budget(gpu);
+        let leaving = self.accounts_on(gpu, Counted::All).filter(|(_, account, _)| account.is_leaving());
         let leaving_bytes: u64 = leaving.clone().map(|(.., holding)| holding.promised_bytes()).sum();
-        let free_bytes = pool_bytes.saturating_sub(all.map(|(.., holding)| holding.promised_bytes()).sum());
-        if leaving_bytes > pool_bytes / 8 || free_bytes < SURE_CONTEXTS * context_bytes {
+        let taken_bytes: u64 = self.holdings_on(gpu, Counted::All).map(Holding::promised_bytes).sum();
+        let free_bytes = pool_bytes.saturating_sub(taken_bytes);
+        if leaving_bytes > pool_bytes / 8 || free_bytes < MARGIN_CONTEXTS * context_bytes {
             return leaving.map(|(key, ..)| key).collect();
         }
         Vec::new()
     }
 
-    /// Grants between `need_bytes` and `want_bytes`, or 0. Credit never takes more than half of what is left, and where
-    /// much lies unspent, no more than half of what the session uses.
-    pub fn request(&mut self, session: SessionKey, device: usize, need_bytes: u64, want_bytes: u64) -> u64 {
-        let room_bytes = self.room_for(session, device, Standing::Ending);
-        let Some(mut holding) = self.with_context(session, device).filter(|_| need_bytes <= room_bytes) else {
+    /// Returns the swap that is set aside for the `counted` sessions together.
+    pub fn needed_swap_bytes(&self, counted: Counted) -> u64 {
+        self.gpus().map(|gpu| self.needed_swap_bytes_on(gpu, counted)).sum()
+    }
+
+    /// Returns the swap that is set aside for each session.
+    pub fn swap_by_session(&self) -> BTreeMap<SessionKey, u64> {
+        let mut by_session = BTreeMap::new();
+        for gpu in self.gpus() {
+            let needs = swap_needs(self.budget(gpu).pool_bytes, self.holdings_on(gpu, Counted::All));
+            for ((key, ..), bytes) in self.accounts_on(gpu, Counted::All).zip(needs) {
+                *by_session.entry(key).or_default() += bytes;
+            }
+        }
+        by_session
+    }
+}
+
+// Grants.
+impl Ledger {
+    /// Grants between `need_bytes` and `want_bytes`, or 0, and returns the amount.
+    ///
+    /// Credit beyond the need never takes more than half of what is left. Where much credit lies unspent, it takes no
+    /// more than half of what the session uses.
+    pub fn request(&mut self, session: SessionKey, device: DeviceIndex, need_bytes: u64, want_bytes: u64) -> u64 {
+        let Some(mut holding) = self.with_context(session, device) else { return 0 };
+        let room_bytes = self.room_bytes(session, device, Counted::All);
+        if need_bytes > room_bytes {
             return 0;
-        };
+        }
         // Credit is never taken back, so a crowd of small programs must not sit on the whole card.
-        let unspent = self.on(holding.gpu, Standing::Staying).map(|(.., other)| other.granted_bytes - other.used_bytes);
-        let crowded = unspent.sum::<u64>() > self.budgets[holding.gpu].pool_bytes / 8;
-        let fair_bytes = if crowded { holding.used_bytes } else { u64::MAX };
+        let staying = self.holdings_on(holding.gpu, Counted::Staying);
+        let unspent_bytes: u64 = staying.map(|other| other.granted_bytes - other.used_bytes).sum();
+        let is_crowded = unspent_bytes > self.budget(holding.gpu).pool_bytes / 8;
+        let fair_bytes = if is_crowded { holding.used_bytes } else { u64::MAX };
         let credit_bytes = (room_bytes - need_bytes).min(fair_bytes) / 2 / GRANULE_BYTES * GRANULE_BYTES;
         let bytes = want_bytes.clamp(need_bytes, need_bytes + credit_bytes);
-        holding.granted_bytes += bytes;
-        holding.peak_bytes = holding.peak_bytes.max(holding.granted_bytes);
-        self.holding(session, device).filter(|_| bytes > 0).into_iter().for_each(|old| *old = holding.clone());
+        if bytes > 0 {
+            holding.granted_bytes += bytes;
+            holding.peak_bytes = holding.peak_bytes.max(holding.granted_bytes);
+            self.store(session, device, Some(holding));
+        }
         bytes
     }
 
-    /// Whether a session could keep a context, and this much of its grant, on the card for good.
-    pub fn could_fix(&self, session: SessionKey, device: usize, fixed_bytes: u64, counted: Standing) -> bool {
-        let Some(new) = self.with_context(session, device).filter(|it| fixed_bytes <= it.granted_bytes) else {
-            return false;
-        };
-        let new = Holding { fixed_bytes, ..new };
-        new.floor_bytes() <= self.holdings(session)[device].floor_bytes()
-            || self.prospect(Some(session), new.gpu, counted).allows(&new)
+    /// Lets a session keep a context, and `fixed_bytes` of its grant, on the card for good. Returns whether they fit.
+    pub fn fix(&mut self, session: SessionKey, device: DeviceIndex, fixed_bytes: u64) -> bool {
+        let changed = self.with_fixed(session, device, fixed_bytes, Counted::All);
+        self.store(session, device, changed)
     }
 
-    pub fn fix(&mut self, session: SessionKey, device: usize, fixed_bytes: u64) -> bool {
-        let new = self
-            .with_context(session, device)
-            .filter(|_| self.could_fix(session, device, fixed_bytes, Standing::Ending));
-        self.holding(session, device).zip(new).map(|(old, new)| *old = Holding { fixed_bytes, ..new }).is_some()
+    /// Returns whether [`Ledger::fix`] would agree if only the `counted` sessions were there.
+    pub fn could_fix(&self, session: SessionKey, device: DeviceIndex, fixed_bytes: u64, counted: Counted) -> bool {
+        self.with_fixed(session, device, fixed_bytes, counted).is_some()
     }
 
-    pub fn give_back(&mut self, session: SessionKey, device: usize, bytes: u64) {
-        if let Some(holding) = self.holding(session, device) {
+    /// Takes back credit that a worker returns.
+    pub fn give_back(&mut self, session: SessionKey, device: DeviceIndex, bytes: u64) {
+        if let Some(holding) = self.holding_mut(session, device) {
             holding.granted_bytes = holding.granted_bytes.saturating_sub(bytes);
             for part in [&mut holding.used_bytes, &mut holding.swapped_bytes, &mut holding.fixed_bytes] {
                 *part = holding.granted_bytes.min(*part);
@@ -285,255 +301,201 @@ impl Ledger {
         }
     }
 
-    pub fn report(&mut self, session: SessionKey, device: usize, used_bytes: u64, swapped_bytes: u64) {
-        if let Some(holding) = self.holding(session, device) {
+    /// Notes what a worker says that it uses of its grant. Figures that cannot be true are cut down.
+    pub fn report(&mut self, session: SessionKey, device: DeviceIndex, used_bytes: u64, swapped_bytes: u64) {
+        if let Some(holding) = self.holding_mut(session, device) {
             holding.used_bytes = used_bytes.min(holding.granted_bytes);
             holding.swapped_bytes = swapped_bytes.min(holding.used_bytes);
         }
     }
+}
 
-    pub fn holdings(&self, session: SessionKey) -> &[Holding] {
-        self.accounts.get(&session).map_or(&[], |account| &account.holdings)
+// Overhead: the memory that the driver takes for a session by itself.
+impl Ledger {
+    /// Counts the overhead that a worker is about to cause. Returns whether it fits. Less than before always does.
+    pub fn declare_overhead(&mut self, session: SessionKey, device: DeviceIndex, declared_bytes: u64) -> bool {
+        let changed = self.with_overhead(session, device, Counted::All, |old| Holding { declared_bytes, ..*old });
+        self.store(session, device, changed)
     }
 
-    pub fn load(&self, gpu: usize) -> Load {
-        self.on(gpu, Standing::Staying).fold(Load::default(), |sum, (.., holding)| Load {
-            sessions: sum.sessions + 1,
-            used_bytes: sum.used_bytes + holding.used_bytes - holding.swapped_bytes,
+    /// Returns whether [`Ledger::declare_overhead`] would agree if only the `counted` sessions were there.
+    pub fn could_declare_overhead(
+        &self,
+        session: SessionKey,
+        device: DeviceIndex,
+        declared_bytes: u64,
+        counted: Counted,
+    ) -> bool {
+        self.with_overhead(session, device, counted, |old| Holding { declared_bytes, ..*old }).is_some()
+    }
+
+    /// Begins to note the peak of each grant on a GPU. Returns whether any session has the GPU.
+    pub fn begin_audit(&mut self, gpu: GpuIndex) -> bool {
+        let mut is_used = false;
+        let holdings = self.accounts.values_mut().flat_map(|account| &mut account.holdings);
+        for holding in holdings.filter(|holding| holding.gpu == gpu) {
+            holding.peak_bytes = holding.granted_bytes;
+            is_used = true;
+        }
+        is_used
+    }
+
+    /// Counts what a session was seen to hold since the audit began. Returns whether it can be granted that much.
+    pub fn audit(&mut self, session: SessionKey, gpu: GpuIndex, held_bytes: u64) -> bool {
+        let held_bytes = held_bytes.saturating_sub(self.budget(gpu).context_bytes);
+        let Some(device) = self.device_of(session, gpu) else { return held_bytes == 0 };
+        // The memory is taken already, so the memory of ending sessions does not count against it.
+        let changed = self.with_overhead(session, device, Counted::NotEnding, |old| old.measured_at(held_bytes));
+        self.store(session, device, changed)
+    }
+
+    /// Notes whether a session would still pass the audit if it held `held_bytes`, for [`Ledger::driver_may_grow`].
+    pub fn foresee_audit(&mut self, session: SessionKey, gpu: GpuIndex, held_bytes: u64) {
+        let Some(device) = self.device_of(session, gpu) else { return };
+        let held_bytes = held_bytes.saturating_sub(self.budget(gpu).context_bytes);
+        let changed = self.with_overhead(session, device, Counted::NotEnding, |old| old.measured_at(held_bytes));
+        if let Some(holding) = self.holding_mut(session, device) {
+            holding.driver_is_full = changed.is_none();
+        }
+    }
+
+    /// Returns whether a session may load more code or instantiate more graphs, whose size nobody knows beforehand.
+    pub fn driver_may_grow(&self, session: SessionKey) -> bool {
+        !self.holdings(session).iter().any(|holding| holding.driver_is_full)
+    }
+
+    /// Returns a session's grant on a GPU, with its overhead.
+    pub fn granted_on(&self, session: SessionKey, gpu: GpuIndex) -> u64 {
+        let holding = self.holdings(session).iter().find(|holding| holding.gpu == gpu);
+        holding.map_or(0, |holding| holding.granted_bytes + holding.overhead_bytes())
+    }
+
+    /// Notes that `session` has fetched an IPC export of `owner`. The export's size is not known, but it is part of the
+    /// owner's fixed memory.
+    pub fn note_import(&mut self, session: SessionKey, owner: SessionKey) {
+        let shared_bytes: u64 = self.holdings(owner).iter().map(|holding| holding.fixed_bytes).sum();
+        let limit = self.accounts.get(&session).and_then(|account| account.limit);
+        for device in 0..self.holdings(session).len() {
+            let most_bytes = self.visible_bytes(self.holdings(session)[device].gpu, limit);
+            if let Some(holding) = self.holding_mut(session, DeviceIndex(device)) {
+                holding.imported_bytes = most_bytes.min(holding.imported_bytes + shared_bytes);
+            }
+        }
+    }
+}
+
+// The sums behind the above.
+impl Ledger {
+    fn gpus(&self) -> impl Iterator<Item = GpuIndex> {
+        GpuIndex::all(self.budgets.len())
+    }
+
+    fn holding_mut(&mut self, session: SessionKey, device: DeviceIndex) -> Option<&mut Holding> {
+        self.accounts.get_mut(&session)?.holdings.get_mut(device.0)
+    }
+
+    /// Replaces a holding with `changed`, if there is one. Returns whether it did.
+    fn store(&mut self, session: SessionKey, device: DeviceIndex, changed: Option<Holding>) -> bool {
+        let (Some(holding), Some(changed)) = (self.holding_mut(session, device), changed) else { return false };
+        *holding = changed;
+        true
+    }
+
+    /// Returns a copy of a holding in which the context is counted.
+    fn with_context(&self, session: SessionKey, device: DeviceIndex) -> Option<Holding> {
+        let holding = self.holding(session, device)?;
+        Some(Holding { context_bytes: self.budget(holding.gpu).context_bytes, ..*holding })
+    }
+
+    /// Returns a copy of a holding with a context and `fixed_bytes`, if that fits.
+    fn with_fixed(
+        &self,
+        session: SessionKey,
+        device: DeviceIndex,
+        fixed_bytes: u64,
+        counted: Counted,
+    ) -> Option<Holding> {
+        let old = self.holding(session, device)?;
+        if fixed_bytes > old.granted_bytes {
+            return None;
+        }
+        let new = Holding { fixed_bytes, ..self.with_context(session, device)? };
+        let fits =
+            new.floor_bytes() <= old.floor_bytes() || self.occupancy(Some(session), new.gpu, counted).allows(&new);
+        fits.then_some(new)
+    }
+
+    /// Returns a copy of a holding with the overhead that `change` gives it, if that fits.
+    fn with_overhead(
+        &self,
+        session: SessionKey,
+        device: DeviceIndex,
+        counted: Counted,
+        change: impl Fn(&Holding) -> Holding,
+    ) -> Option<Holding> {
+        let account = self.accounts.get(&session)?;
+        let old = account.holdings.get(device.0)?;
+        let new = change(old);
+        let more_bytes = new.overhead_bytes().saturating_sub(old.overhead_bytes());
+        let fits = more_bytes == 0
+            || (more_bytes <= self.left_of_limit_bytes(new.gpu, &account.tenant, account.limit, counted)
+                && self.occupancy(Some(session), new.gpu, counted).allows(&new));
+        fits.then_some(new)
+    }
+
+    /// Returns the `counted` sessions that have a GPU, each with its holding there.
+    fn accounts_on(
+        &self,
+        gpu: GpuIndex,
+        counted: Counted,
+    ) -> impl Iterator<Item = (SessionKey, &Account, &Holding)> + Clone {
+        let accounts = self.accounts.iter().filter(move |(_, account)| account.is_counted(counted));
+        accounts.filter_map(move |(key, account)| {
+            let holding = account.holdings.iter().find(|holding| holding.gpu == gpu)?;
+            Some((*key, account, holding))
         })
     }
 
-    /// The swap that is set aside for all sessions together.
-    pub fn needed_swap_bytes(&self, counted: Standing) -> u64 {
-        (0..self.budgets.len()).map(|gpu| self.needed_swap_bytes_on(gpu, counted)).sum()
+    fn holdings_on(&self, gpu: GpuIndex, counted: Counted) -> impl Iterator<Item = &Holding> + Clone {
+        self.accounts_on(gpu, counted).map(|(.., holding)| holding)
     }
 
-    fn needed_swap_bytes_on(&self, gpu: usize, counted: Standing) -> u64 {
-        swap_needs(self.budgets[gpu].pool_bytes, self.on(gpu, counted).map(|(.., holding)| holding)).sum()
+    fn needed_swap_bytes_on(&self, gpu: GpuIndex, counted: Counted) -> u64 {
+        swap_needs(self.budget(gpu).pool_bytes, self.holdings_on(gpu, counted)).sum()
     }
 
-    /// The swap that is set aside for each session.
-    pub fn swap_by_session(&self) -> BTreeMap<SessionKey, u64> {
-        let mut all = BTreeMap::new();
-        for (gpu, budget) in self.budgets.iter().enumerate() {
-            let needs = swap_needs(budget.pool_bytes, self.on(gpu, Standing::Ending).map(|(.., holding)| holding));
-            self.on(gpu, Standing::Ending)
-                .zip(needs)
-                .for_each(|((key, ..), bytes)| *all.entry(key).or_default() += bytes);
-        }
-        all
-    }
-
-    fn holding(&mut self, session: SessionKey, device: usize) -> Option<&mut Holding> {
-        self.accounts.get_mut(&session)?.holdings.get_mut(device)
-    }
-
-    fn with_context(&self, session: SessionKey, device: usize) -> Option<Holding> {
-        let holding = self.holdings(session).get(device)?;
-        Some(Holding { context_bytes: self.budgets[holding.gpu].context_bytes, ..*holding })
-    }
-
-    fn on(&self, gpu: usize, counted: Standing) -> impl Iterator<Item = (SessionKey, &Account, &Holding)> + Clone {
-        let accounts = self.accounts.iter().filter(move |(_, account)| account.standing <= counted);
-        accounts
-            .filter_map(move |(key, account)| Some((*key, account, account.holdings.iter().find(|it| it.gpu == gpu)?)))
-    }
-
-    fn prospect(&self, session: Option<SessionKey>, gpu: usize, counted: Standing) -> Prospect<'_> {
-        let in_swap = |gpu| self.needed_swap_bytes_on(gpu, counted);
-        let elsewhere_bytes = (0..self.budgets.len()).filter(|other| *other != gpu).map(in_swap).sum();
-        Prospect {
-            pool_bytes: self.budgets[gpu].pool_bytes,
-            others: self
-                .on(gpu, counted)
-                .filter(|(key, ..)| Some(*key) != session)
-                .map(|(.., holding)| holding)
-                .collect(),
+    /// Returns a GPU with the holdings of the `counted` sessions, but for the session `left_out`.
+    fn occupancy(&self, left_out: Option<SessionKey>, gpu: GpuIndex, counted: Counted) -> Occupancy<'_> {
+        let other_gpus = self.gpus().filter(|other| *other != gpu);
+        let elsewhere_bytes = other_gpus.map(|other| self.needed_swap_bytes_on(other, counted)).sum();
+        let others = self.accounts_on(gpu, counted).filter(|(key, ..)| Some(*key) != left_out);
+        Occupancy {
+            pool_bytes: self.budget(gpu).pool_bytes,
+            others: others.map(|(.., holding)| holding).collect(),
             // Memory moves in whole pieces, so a little more may be in swap than was set aside.
-            swap_bytes: self.swap_bytes.saturating_sub(elsewhere_bytes).max(in_swap(gpu)),
+            swap_bytes: self.swap_bytes.saturating_sub(elsewhere_bytes).max(self.needed_swap_bytes_on(gpu, counted)),
         }
     }
 
-    /// With no limit, each of a tenant's processes may have the whole card.
-    fn within_limit(&self, gpu: usize, tenant: &str, limit: Option<Size>, counted: Standing) -> u64 {
-        let ours = self.on(gpu, counted).filter(|(_, account, _)| limit.is_some() && account.tenant == tenant);
-        let taken_bytes = ours.map(|(.., holding)| holding.granted_bytes + holding.overhead_bytes()).sum();
-        self.visible_bytes(gpu, limit).saturating_sub(taken_bytes)
+    /// Returns what a tenant's limit leaves of a GPU. With no limit, each of its sessions may have the whole card.
+    fn left_of_limit_bytes(&self, gpu: GpuIndex, tenant: &str, limit: Option<Size>, counted: Counted) -> u64 {
+        let visible_bytes = self.visible_bytes(gpu, limit);
+        if limit.is_none() {
+            return visible_bytes;
+        }
+        let own = self.accounts_on(gpu, counted).filter(|(_, account, _)| account.tenant == tenant);
+        let taken_bytes = own.map(|(.., holding)| holding.granted_bytes + holding.overhead_bytes()).sum();
+        visible_bytes.saturating_sub(taken_bytes)
     }
 
-    fn room_for(&self, session: SessionKey, device: usize, counted: Standing) -> u64 {
-        let (Some(account), Some(holding)) = (self.accounts.get(&session), self.with_context(session, device)) else {
-            return 0;
-        };
-        let most_bytes = self.within_limit(holding.gpu, &account.tenant, account.limit, counted);
-        self.prospect(Some(session), holding.gpu, counted).room(&holding, most_bytes)
+    /// Returns the most that could be added to a session's grant, if only the `counted` sessions were there.
+    fn room_bytes(&self, session: SessionKey, device: DeviceIndex, counted: Counted) -> u64 {
+        let Some(account) = self.accounts.get(&session) else { return 0 };
+        let Some(holding) = self.with_context(session, device) else { return 0 };
+        let most_bytes = self.left_of_limit_bytes(holding.gpu, &account.tenant, account.limit, counted);
+        self.occupancy(Some(session), holding.gpu, counted).room_bytes(&holding, most_bytes)
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const MIB: u64 = 1 << 20;
-    const A: SessionKey = SessionKey(1);
-    const B: SessionKey = SessionKey(2);
-    const C: SessionKey = SessionKey(3);
-
-    fn ledger() -> Ledger {
-        Ledger::new(vec![Budget { pool_bytes: 1100 * MIB, context_bytes: 100 * MIB }; 2])
-    }
-
-    #[test]
-    fn a_lone_session_gets_all_that_it_sees_and_each_context_is_counted() {
-        let mut ledger = ledger();
-        ledger.open(A, "a", None, &[0, 1]);
-        ledger.open(B, "b", None, &[1, 0]);
-        assert_eq!(ledger.visible_bytes(0, None), 1000 * MIB);
-        assert_eq!(ledger.request(A, 0, 1000 * MIB + 1, u64::MAX), 0);
-        assert_eq!(ledger.request(A, 0, 1000 * MIB, u64::MAX), 1000 * MIB);
-        ledger.give_back(A, 0, 400 * MIB);
-        assert_eq!([0, 1].map(|device| ledger.available_bytes(B, device)), [1000 * MIB, 300 * MIB]);
-    }
-
-    #[test]
-    fn a_limit_covers_all_of_a_tenants_sessions() {
-        let (mut ledger, limit) = (ledger(), Some(Size::Percent(30.0)));
-        ledger.open(A, "a", limit, &[0]);
-        ledger.open(B, "a", limit, &[0]);
-        ledger.open(C, "c", None, &[0]);
-        assert_eq!(ledger.request(A, 0, 200 * MIB, 0), 200 * MIB);
-        assert_eq!(ledger.request(B, 0, 101 * MIB, 0), 0);
-        assert_eq!(ledger.request(B, 0, 100 * MIB, 0), 100 * MIB);
-        assert_eq!(ledger.available_bytes(C, 0), 500 * MIB);
-    }
-
-    #[test]
-    fn with_swap_each_gets_the_card_less_what_the_others_cannot_take_off_it() {
-        let mut ledger = Ledger { swap_bytes: 2000 * MIB, ..ledger() };
-        [A, B, C].into_iter().for_each(|session| ledger.open(session, "a", None, &[0]));
-        assert_eq!(ledger.request(A, 0, 700 * MIB, 0), 700 * MIB);
-        assert!(ledger.fix(A, 0, 50 * MIB));
-        assert_eq!(ledger.available_bytes(B, 0), 850 * MIB);
-        assert_eq!(ledger.request(B, 0, 750 * MIB, 0), 750 * MIB);
-        assert_eq!(Vec::from_iter(ledger.swap_by_session().into_values()), [550 * MIB, 550 * MIB, 0]);
-        // A and B would then go out whole, which leaves 600 MiB of swap.
-        assert_eq!(ledger.available_bytes(C, 0), 600 * MIB);
-        assert!(ledger.fix(C, 0, 0));
-        assert!(!ledger.fix(A, 0, 51 * MIB), "B would no longer fit");
-    }
-
-    #[test]
-    fn credit_leaves_room_for_others() {
-        let mut ledger = ledger();
-        ledger.open(A, "a", None, &[0]);
-        assert_eq!(ledger.request(A, 0, 8 * MIB, 64 * MIB), 64 * MIB);
-        assert_eq!(ledger.request(A, 0, 136 * MIB, u64::MAX), 536 * MIB);
-    }
-
-    #[test]
-    fn a_crowds_credit_does_not_fill_the_card() {
-        let mut ledger = Ledger::new(vec![Budget { pool_bytes: 1000 * MIB, context_bytes: 0 }]);
-        for session in (0..200).map(SessionKey) {
-            ledger.open(session, "a", None, &[0]);
-            assert!(ledger.request(session, 0, 4 * MIB, 32 * MIB) >= 4 * MIB);
-            ledger.report(session, 0, 4 * MIB, 0);
-        }
-        assert_eq!(ledger.free_bytes(0, "a", None), (1000 - 200 * 4 - 5 * 28) * MIB);
-    }
-
-    #[test]
-    fn an_ending_sessions_memory_is_promised_but_not_granted_until_it_has_gone() {
-        let mut ledger = ledger();
-        ledger.open(A, "a", None, &[0]);
-        ledger.open(B, "b", None, &[0]);
-        ledger.request(A, 0, 900 * MIB, 0);
-        assert!(!ledger.worth_waiting(B, 0, 900 * MIB) && ledger.in_the_way(0).is_empty());
-        ledger.begin_closing(A);
-        assert!(
-            ledger.worth_waiting(B, 0, 900 * MIB) && ledger.in_the_way(0) == [A] && ledger.in_the_way(1).is_empty()
-        );
-        assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 0);
-        ledger.close(A);
-        assert_eq!(ledger.request(B, 0, 900 * MIB, 0), 900 * MIB);
-    }
-
-    #[test]
-    fn a_context_and_stacks_wait_for_a_doubtful_session_which_loses_nothing_if_it_stays() {
-        let mut ledger = ledger();
-        [A, B].into_iter().for_each(|session| ledger.open(session, "a", None, &[0]));
-        ledger.request(A, 0, 1000 * MIB, 0);
-        let fits = |ledger: &Ledger, counted| {
-            [ledger.could_fix(B, 0, 0, counted), ledger.could_declare_overhead(B, 0, MIB, counted)]
-        };
-        assert!(ledger.set_doubtful(A, true) && !ledger.set_doubtful(A, true));
-        assert_eq!([fits(&ledger, Standing::Staying), fits(&ledger, Standing::Ending)], [[true; 2], [false; 2]]);
-        assert!(ledger.in_the_way(0) == [A] && !ledger.fix(B, 0, 0) && !ledger.declare_overhead(B, 0, MIB));
-        assert!(ledger.set_doubtful(A, false));
-        assert_eq!((fits(&ledger, Standing::Staying), ledger.granted_on(A, 0)), ([false; 2], 1000 * MIB));
-        ledger.begin_closing(A);
-        assert!(!ledger.set_doubtful(A, false) && ledger.is_leaving(A));
-    }
-
-    #[test]
-    fn on_a_nearly_full_card_even_a_small_session_that_leaves_is_in_the_way() {
-        let mut ledger = ledger();
-        [A, B].into_iter().for_each(|session| ledger.open(session, "a", None, &[0]));
-        ledger.request(A, 0, 2 * MIB, 0);
-        ledger.begin_closing(A);
-        assert_eq!(ledger.in_the_way(0), []);
-        ledger.request(B, 0, 700 * MIB, 0);
-        assert_eq!(ledger.in_the_way(0), [A]);
-    }
-
-    #[test]
-    fn what_the_driver_takes_is_granted_afterwards_as_far_as_a_limit_and_other_promises_allow() {
-        let mut ledger = ledger();
-        ledger.open(A, "a", Some(Size::Bytes(500 * MIB)), &[1]);
-        ledger.open(B, "b", None, &[1]);
-        ledger.request(A, 0, 300 * MIB, 0);
-        assert!(ledger.audit(A, 1, 600 * MIB) && !ledger.audit(A, 1, 601 * MIB));
-        assert_eq!([A, B].map(|session| ledger.available_bytes(session, 0)), [0, 400 * MIB]);
-        assert!(ledger.audit(A, 1, 400 * MIB));
-        assert_eq!(ledger.request(B, 0, 550 * MIB, 0), 550 * MIB);
-        assert!(ledger.audit(A, 1, 450 * MIB) && !ledger.audit(A, 1, 451 * MIB));
-        assert!(!ledger.declare_overhead(B, 0, 1) && !ledger.declare_overhead(B, 0, u64::MAX));
-    }
-
-    #[test]
-    fn memory_that_was_freed_during_a_reading_or_is_another_sessions_is_no_excess() {
-        let (mut ledger, limit) = (ledger(), Some(Size::Bytes(500 * MIB)));
-        [A, B].into_iter().for_each(|session| ledger.open(session, "a", limit, &[0]));
-        ledger.request(A, 0, 500 * MIB, 0);
-        ledger.give_back(A, 0, 500 * MIB);
-        ledger.request(B, 0, 500 * MIB, 0);
-        assert!(ledger.audit(A, 0, 600 * MIB));
-        assert!(ledger.begin_audit(0) && !ledger.audit(A, 0, 600 * MIB));
-        ledger.fix(B, 0, 500 * MIB);
-        ledger.note_import(A, B);
-        assert!(ledger.audit(A, 0, 600 * MIB));
-    }
-
-    #[test]
-    fn a_driver_near_the_audits_margin_may_grow_only_while_there_is_room() {
-        let mut ledger = ledger();
-        ledger.open(A, "a", None, &[0]);
-        assert_eq!(ledger.request(A, 0, 900 * MIB, 900 * MIB), 900 * MIB);
-        for (held_mib, may_grow) in [(1100, true), (1101, false), (1000, true)] {
-            ledger.begin_audit(0);
-            ledger.foresee_audit(A, 0, held_mib * MIB);
-            assert_eq!(ledger.driver_may_grow(A), may_grow, "{held_mib} MiB");
-        }
-    }
-
-    #[test]
-    fn a_workers_false_figures_gain_it_nothing() {
-        let mut ledger = ledger();
-        ledger.open(A, "a", None, &[0]);
-        assert_eq!(ledger.request(A, 7, 1, 1), 0);
-        assert_eq!(ledger.request(A, 0, u64::MAX, u64::MAX), 0);
-        ledger.give_back(A, 0, u64::MAX);
-        ledger.report(A, 0, u64::MAX, u64::MAX);
-        assert!(!ledger.fix(A, 0, 1));
-        assert_eq!((ledger.available_bytes(A, 0), ledger.load(0).used_bytes), (1000 * MIB, 0));
-    }
-}
+mod tests;

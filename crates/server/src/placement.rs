@@ -1,6 +1,4 @@
-//! Which of this server's GPUs a new job gets. It does no I/O, and is told the time.
-
-mod agreements;
+//! Which of this server's GPUs a new job gets. This module does no I/O, and is told the time.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -8,9 +6,7 @@ use std::time::{Duration, Instant};
 
 use outboard_protocol::control::Gpu;
 
-use agreements::Agreements;
-
-/// Long enough for a large Python program to reach its first CUDA call.
+/// How long a placed job counts as load. A large Python program needs that long to reach its first CUDA call.
 const EXPECTED_FOR: Duration = Duration::from_secs(30);
 const MAX_EXPECTED: usize = 4096;
 
@@ -18,7 +14,6 @@ const MAX_EXPECTED: usize = 4096;
 #[derive(Default)]
 pub struct Placement {
     expected: VecDeque<Expected>,
-    pub agreements: Agreements,
 }
 
 struct Expected {
@@ -28,7 +23,8 @@ struct Expected {
 }
 
 impl Placement {
-    /// Takes the `count` best of `candidates`, in the server's order: those that have room, and then the least busy.
+    /// Picks the `count` best of `candidates` for `job`: those that have room, and then the least busy. Returns their
+    /// indices in ascending order.
     pub fn place(&mut self, mut candidates: Vec<Gpu>, count: usize, job: String, now: Instant) -> Vec<u32> {
         candidates.sort_by_key(|gpu| (gpu.shortage(), gpu.rivals(), Reverse(gpu.free_bytes), gpu.sessions, gpu.index));
         let mut gpus: Vec<u32> = candidates.iter().take(count).map(|gpu| gpu.index).collect();
@@ -40,10 +36,12 @@ impl Placement {
         gpus
     }
 
+    /// Notes that `job` has opened a session, which now counts as its load.
     pub fn arrived(&mut self, job: &str) {
         self.expected.retain(|expected| expected.job != job);
     }
 
+    /// Returns how many placed jobs are still expected on a GPU.
     pub fn expected_on(&self, gpu: u32, now: Instant) -> u32 {
         self.expected.iter().filter(|expected| expected.until > now && expected.gpus.contains(&gpu)).count() as u32
     }
@@ -55,7 +53,8 @@ mod tests {
 
     #[test]
     fn a_job_is_expected_until_it_arrives_or_is_late() {
-        let (mut placement, now) = (Placement::default(), Instant::now());
+        let mut placement = Placement::default();
+        let now = Instant::now();
         let gpu = |index, sessions, free_bytes| Gpu { index, sessions, free_bytes, ..Gpu::default() };
         let gpus = vec![gpu(0, 1, 9), gpu(1, 0, 1), gpu(2, 0, 2)];
         assert_eq!(placement.place(gpus.clone(), 1, "a".into(), now), [2]);

@@ -183,7 +183,7 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
         gpu_memory: args.gpus.gpu_memory,
         worker,
         launcher: Box::new(move || super::worker::command(&setup)),
-        meter: Box::new(super::meter::command),
+        nvml_helper: Box::new(super::meter::command),
         simulated_holders: outboard_sim::holders,
         sharing: args.sharing.into(),
         limits: Limits {

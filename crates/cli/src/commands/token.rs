@@ -117,7 +117,7 @@ impl Create {
 /// gone. A running server would delete them too, but none may be running.
 pub fn change<T>(state_dir: &StateDir, write: impl FnOnce(&Path) -> Result<T, TokenError>) -> Result<T, TokenError> {
     let written = state_dir.reserve().lend(|| write(&state_dir.tokens()))?;
-    caches::delete_those_without_a_token(state_dir);
+    caches::delete_orphans(state_dir);
     Ok(written)
 }
 

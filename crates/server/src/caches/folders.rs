@@ -9,17 +9,17 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::Uid;
 
-use crate::WORKER_USER;
+use crate::config::WORKER_USER;
 
 /// What an entry counts as at least, since even an empty file takes an inode.
 const LEAST_ENTRY_BYTES: u64 = 4096;
 
-/// The disk space that a file takes.
+/// Returns the disk space that a file takes.
 pub fn disk_bytes(metadata: &fs::Metadata) -> u64 {
     metadata.blocks() * 512
 }
 
-/// The disk space of all that is in `folder`.
+/// Returns the disk space of all that is in `folder`.
 pub fn measure(folder: &Path) -> io::Result<u64> {
     with_access(folder, |folder| {
         Ok(contents(folder)?.iter().map(|(_, metadata)| disk_bytes(metadata).max(LEAST_ENTRY_BYTES)).sum())
@@ -29,22 +29,27 @@ pub fn measure(folder: &Path) -> io::Result<u64> {
 /// Deletes `folder` with all that is in it.
 pub fn delete(folder: &Path) -> io::Result<()> {
     with_access(folder, |folder| {
-        contents(folder)?.iter().rev().try_for_each(|(path, metadata)| match metadata.is_dir() {
-            true => fs::remove_dir(path),
-            false => fs::remove_file(path),
-        })
+        for (path, metadata) in contents(folder)?.iter().rev() {
+            if metadata.is_dir() {
+                fs::remove_dir(path)?;
+            } else {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
     })?;
     fs::remove_dir(folder)
 }
 
-/// All that is below `root`, with each folder before its contents. No link is followed.
+/// Lists all that is below `root`, with each folder before its contents. It follows no link, and makes each folder
+/// readable that is not.
 fn contents(root: &Path) -> io::Result<Vec<(PathBuf, fs::Metadata)>> {
     let mut found = Vec::new();
     let mut unread = vec![root.to_path_buf()];
     while let Some(folder) = unread.pop() {
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
-            // A running driver may have deleted it meanwhile.
+            // A running driver may have deleted the entry meanwhile.
             let Ok(metadata) = entry.metadata() else { continue };
             if metadata.is_dir() {
                 if metadata.mode() & 0o700 != 0o700 {
@@ -65,7 +70,7 @@ fn with_access<T: Send>(folder: &Path, work: impl Fn(&Path) -> io::Result<T> + S
         Err(error) if error.kind() == ErrorKind::PermissionDenied && rustix::process::geteuid().is_root() => {}
         done => return done,
     }
-    // That user cannot pass through the state folder.
+    // The workers' user cannot pass through the state folder, so the folder is reached by a descriptor.
     let opened = File::open(folder)?;
     let path = PathBuf::from(format!("/proc/self/fd/{}", opened.as_raw_fd()));
     let as_worker = || {

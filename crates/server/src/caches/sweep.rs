@@ -12,12 +12,14 @@ use std::time::{Duration, SystemTime};
 
 use outboard_base::units::show_bytes;
 
-use super::{Caches, JIT_FOLDER, Owner, PIECES_FOLDER, folders};
+use super::folders;
+use super::owner::Owner;
+use super::store::{Caches, JIT_FOLDER, PIECES_FOLDER};
 use crate::state_dir::StateDir;
 use crate::tokens::{self, Entry};
-use crate::{lock, machine};
+use crate::{machine, threads};
 
-const EVERY: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_secs(1);
 
 /// A file of pieces, or a folder of compiled code.
 struct Cache {
@@ -31,21 +33,25 @@ impl Cache {
         if self.metadata.is_dir() { folders::measure(&self.path) } else { Ok(folders::disk_bytes(&self.metadata)) }
     }
 
-    /// A file keeps its name, or a worker that has it open would go on filling it unseen.
+    /// Frees the cache's space. A file keeps its name, or a worker that has it open would go on filling it unseen.
     fn empty(&self) -> io::Result<()> {
-        match self.metadata.is_dir() {
-            true => folders::delete(&self.path),
-            false => File::options().write(true).open(&self.path)?.set_len(0),
+        if self.metadata.is_dir() {
+            return folders::delete(&self.path);
         }
+        File::options().write(true).open(&self.path)?.set_len(0)
     }
 
     fn delete(&self) -> io::Result<()> {
         let deleted = if self.metadata.is_dir() { folders::delete(&self.path) } else { fs::remove_file(&self.path) };
-        // The server and a command may both be at it.
-        deleted.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+        match deleted {
+            // The server and a command may both be deleting the cache.
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            deleted => deleted,
+        }
     }
 }
 
+/// Returns all caches in the state folder.
 fn list(state_dir: &StateDir) -> Vec<Cache> {
     let mut caches = Vec::new();
     for folder in [PIECES_FOLDER, JIT_FOLDER] {
@@ -62,10 +68,11 @@ fn list(state_dir: &StateDir) -> Vec<Cache> {
     caches
 }
 
-/// The owners whose tokens hold. `None` while the file of tokens cannot be read, which is no reason to delete anything.
+/// Returns the owners whose tokens hold. It returns `None` while the file of tokens cannot be read, which is no reason
+/// to delete anything.
 ///
-/// It must be read after the caches were listed, or a new token's cache could pass for one that has no token.
-fn owners(state_dir: &StateDir) -> Option<BTreeSet<Owner>> {
+/// The caller must list the caches first, or a new token's cache could pass for one that has no token.
+fn valid_owners(state_dir: &StateDir) -> Option<BTreeSet<Owner>> {
     let entries = tokens::list(&state_dir.tokens()).ok()?;
     let now = tokens::now_seconds();
     let has_expired = |entry: &&Entry| entry.tenant.expires.is_some_and(|expiry| expiry <= now);
@@ -76,10 +83,11 @@ fn owners(state_dir: &StateDir) -> Option<BTreeSet<Owner>> {
     Some(entries.iter().filter(holds).map(Owner::of_token).chain([Owner::local()]).collect())
 }
 
-/// Deletes the caches of revoked and expired tokens now, whether or not a server runs. It warns of what it cannot delete.
-pub fn delete_those_without_a_token(state_dir: &StateDir) {
+/// Deletes the caches of revoked and expired tokens now, whether or not a server runs. It warns of what it cannot
+/// delete.
+pub fn delete_orphans(state_dir: &StateDir) {
     let caches = list(state_dir);
-    let Some(owners) = owners(state_dir) else { return };
+    let Some(owners) = valid_owners(state_dir) else { return };
     for cache in caches.iter().filter(|cache| !cache.owner.is_spare() && !owners.contains(&cache.owner)) {
         if let Err(error) = cache.delete() {
             log::warn!("cannot delete {}, whose token has gone: {error}", cache.path.display());
@@ -88,19 +96,19 @@ pub fn delete_those_without_a_token(state_dir: &StateDir) {
 }
 
 /// A cache, as the budget sees it.
-struct Tenancy {
+struct Footprint {
     bytes: u64,
     in_use: bool,
     last_used: SystemTime,
 }
 
-/// The indices of the caches to empty so that the rest fit in `budget_bytes`: first those that are not in use, from the
-/// least recently used, and then the largest.
-fn evictions(caches: &[Tenancy], budget_bytes: u64) -> Vec<usize> {
+/// Returns the indices of the caches to empty so that the rest fit in `budget_bytes`. Those that are not in use go
+/// first, from the least recently used. Then go those in use, from the largest.
+fn evictions(caches: &[Footprint], budget_bytes: u64) -> Vec<usize> {
     let mut order = Vec::from_iter((0..caches.len()).filter(|&index| caches[index].bytes > 0));
     order.sort_by_key(|&index| match &caches[index] {
-        Tenancy { in_use: false, last_used, .. } => (false, *last_used, Reverse(0)),
-        Tenancy { in_use: true, bytes, .. } => (true, SystemTime::UNIX_EPOCH, Reverse(*bytes)),
+        Footprint { in_use: false, last_used, .. } => (false, *last_used, Reverse(0)),
+        Footprint { in_use: true, bytes, .. } => (true, SystemTime::UNIX_EPOCH, Reverse(*bytes)),
     });
     let mut held_bytes: u64 = caches.iter().map(|cache| cache.bytes).sum();
     let mut chosen = Vec::new();
@@ -113,7 +121,7 @@ fn evictions(caches: &[Tenancy], budget_bytes: u64) -> Vec<usize> {
     chosen
 }
 
-/// Looks after a server's caches.
+/// The part of a server that deletes and empties caches.
 pub(crate) struct Sweeper {
     caches: Arc<Caches>,
     /// What each folder held at the last sweep. A folder that nobody has used since is not walked again.
@@ -123,15 +131,17 @@ pub(crate) struct Sweeper {
 }
 
 impl Sweeper {
+    /// Returns a sweeper whose thread has not started.
     pub fn new(caches: Arc<Caches>) -> Sweeper {
         Sweeper { caches, folder_bytes: BTreeMap::new(), failing: BTreeSet::new() }
     }
 
-    /// Starts the thread that sweeps once a second. It also makes up the reserve, when the disk has room again.
+    /// Starts the thread that sweeps once a second. That thread also refills the state folder's reserve, when the disk
+    /// has room again.
     pub fn start(mut self) -> io::Result<()> {
-        crate::spawn("caches", move || {
+        threads::spawn("caches", move || {
             loop {
-                std::thread::sleep(EVERY);
+                std::thread::sleep(INTERVAL);
                 self.sweep();
                 self.caches.state_dir.reserve().fill();
             }
@@ -144,30 +154,23 @@ impl Sweeper {
         if caches.is_empty() {
             return;
         }
-        let in_use = self.take_leased();
-        if let Some(owners) = owners(&self.caches.state_dir) {
-            let is_orphan = |cache: &mut Cache| match cache.owner.is_spare() {
-                true => !in_use.contains(&cache.owner),
-                false => !owners.contains(&cache.owner),
+        let in_use = self.caches.take_leased();
+        if let Some(owners) = valid_owners(&self.caches.state_dir) {
+            let is_orphan = |cache: &mut Cache| {
+                let kept = if cache.owner.is_spare() { &in_use } else { &owners };
+                !kept.contains(&cache.owner)
             };
             for cache in caches.extract_if(.., is_orphan) {
-                self.note(&cache, cache.delete());
+                self.log_failure_once(&cache, cache.delete());
             }
         }
         self.keep_to_budget(&caches, &in_use);
     }
 
-    /// The owners that have had a lease at any time since the last call.
-    fn take_leased(&self) -> BTreeSet<Owner> {
-        let mut leased = lock(&self.caches.leased);
-        let owners = leased.keys().cloned().collect();
-        leased.retain(|_, count| Arc::strong_count(count) > 1);
-        owners
-    }
-
+    /// Empties caches until all together take no more than their limit, and no more than half of their disk's room.
     fn keep_to_budget(&mut self, caches: &[Cache], in_use: &BTreeSet<Owner>) {
         let known_bytes = std::mem::take(&mut self.folder_bytes);
-        let mut tenancies = Vec::new();
+        let mut footprints = Vec::new();
         for cache in caches {
             let in_use = in_use.contains(&cache.owner);
             let known = known_bytes.get(&cache.path).copied();
@@ -176,28 +179,30 @@ impl Sweeper {
             if cache.metadata.is_dir() {
                 self.folder_bytes.insert(cache.path.clone(), bytes);
             }
-            tenancies.push(Tenancy {
+            footprints.push(Footprint {
                 bytes,
                 in_use,
                 last_used: cache.metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH),
             });
         }
 
-        let held_bytes: u64 = tenancies.iter().map(|cache| cache.bytes).sum();
+        let held_bytes: u64 = footprints.iter().map(|cache| cache.bytes).sum();
         let free_bytes = machine::free_disk_bytes(self.caches.state_dir.path()).unwrap_or(u64::MAX);
         let budget_bytes = held_bytes.midpoint(free_bytes).min(self.caches.total_bytes.unwrap_or(u64::MAX));
-        for index in evictions(&tenancies, budget_bytes) {
+        for index in evictions(&footprints, budget_bytes) {
             let cache = &caches[index];
             log::debug!("emptying {}, as caches may hold {} in all", cache.path.display(), show_bytes(budget_bytes));
-            self.note(cache, cache.empty());
+            self.log_failure_once(cache, cache.empty());
             self.folder_bytes.remove(&cache.path);
         }
     }
 
     /// Logs a failure once. The next sweep tries again.
-    fn note(&mut self, cache: &Cache, outcome: io::Result<()>) {
+    fn log_failure_once(&mut self, cache: &Cache, outcome: io::Result<()>) {
         match outcome {
-            Ok(()) => _ = self.failing.remove(&cache.path),
+            Ok(()) => {
+                self.failing.remove(&cache.path);
+            }
             Err(error) => {
                 if self.failing.insert(cache.path.clone()) {
                     log::warn!("cannot delete {}: {error}; if it stays, delete it as root", cache.path.display());
@@ -213,7 +218,7 @@ mod tests {
 
     #[test]
     fn unused_caches_go_first_from_the_oldest_and_then_the_largest() {
-        let cache = |bytes, in_use, second| Tenancy {
+        let cache = |bytes, in_use, second| Footprint {
             bytes,
             in_use,
             last_used: SystemTime::UNIX_EPOCH + Duration::from_secs(second),

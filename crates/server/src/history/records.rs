@@ -2,6 +2,7 @@
 //! belongs in it waits in memory until it is mended or moved away.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,12 +14,14 @@ use outboard_protocol::control::{Answer, Reason, Refusal};
 use serde::{Deserialize, Serialize};
 use time::{Date, OffsetDateTime};
 
+/// How many days a report covers unless it is told.
 const DEFAULT_DAYS: i64 = 30;
-/// With the longest names a row has under 800 bytes, so a page is half of what a control message may be.
+/// The most rows in one page. With the longest names a row has under 800 bytes, so a page is half of what a control
+/// message may be.
 const PAGE_ROWS: usize = 10_000;
 
-/// By day and tenant.
-pub type Pending = BTreeMap<Date, BTreeMap<String, Amounts>>;
+/// Usage by day, and then by the tenant's name.
+pub type UsageByDay = BTreeMap<Date, BTreeMap<String, Amounts>>;
 
 #[derive(Default, Serialize, Deserialize)]
 struct DayFile {
@@ -39,23 +42,28 @@ impl Stored for DayFile {
     const FORMAT: u32 = 1;
 }
 
+/// The folder of usage files.
 pub struct Records {
     folder: PathBuf,
-    waiting: Pending,
+    /// The usage that could not be saved yet.
+    waiting: UsageByDay,
     /// Why each day in `waiting` could not be saved.
     failures: BTreeMap<Date, String>,
 }
 
+/// Returns the day in UTC of a time.
 pub fn day_of(since_1970: Duration) -> Date {
     OffsetDateTime::UNIX_EPOCH.saturating_add(time::Duration::seconds(since_1970.as_secs() as i64)).date()
 }
 
+/// Parses a day that is written exactly as `YYYY-MM-DD`.
 fn parse_day(text: &str) -> Option<Date> {
     let [year, month, day] = text.split('-').collect::<Vec<_>>()[..] else { return None };
     let month = month.parse::<u8>().ok()?.try_into().ok()?;
-    Date::from_calendar_date(year.parse().ok()?, month, day.parse().ok()?).ok().filter(|it| it.to_string() == text)
+    Date::from_calendar_date(year.parse().ok()?, month, day.parse().ok()?).ok().filter(|date| date.to_string() == text)
 }
 
+/// Returns the days that a request names. By default they are the last [`DEFAULT_DAYS`].
 pub fn days(from: Option<&str>, to: Option<&str>, today: Date) -> Answer<RangeInclusive<Date>> {
     let refuse = |message: String| Refusal::new(Reason::Malformed, message);
     let parse = |name, text: Option<&str>, default| {
@@ -71,23 +79,27 @@ pub fn days(from: Option<&str>, to: Option<&str>, today: Date) -> Answer<RangeIn
 }
 
 impl Records {
+    /// Returns the records in `folder`, which is made when there is something to save.
     pub fn new(folder: PathBuf) -> Records {
-        Records { folder, waiting: Pending::new(), failures: BTreeMap::new() }
+        Records { folder, waiting: UsageByDay::new(), failures: BTreeMap::new() }
     }
 
     fn path(&self, day: Date) -> PathBuf {
         self.folder.join(format!("{day}.json"))
     }
 
-    pub fn add(&mut self, more: Pending) {
+    /// Adds `more` to the files, together with what could not be saved before.
+    pub fn add(&mut self, more: UsageByDay) {
         for (day, tenants) in more {
             let waiting = self.waiting.entry(day).or_default();
-            tenants.into_iter().for_each(|(tenant, amounts)| *waiting.entry(tenant).or_default() += amounts);
+            for (tenant, amounts) in tenants {
+                *waiting.entry(tenant).or_default() += amounts;
+            }
         }
         for (day, tenants) in std::mem::take(&mut self.waiting) {
-            let earlier = self.failures.remove(&day);
+            let earlier_failure = self.failures.remove(&day);
             if let Err(error) = self.save(day, &tenants).map_err(|error| error.to_string()) {
-                if earlier.as_ref() != Some(&error) {
+                if earlier_failure.as_ref() != Some(&error) {
                     log::error!("{error}; until then, that day's usage is kept in memory");
                 }
                 self.failures.insert(day, error);
@@ -100,31 +112,45 @@ impl Records {
         let path = self.path(day);
         files::create_private_dir(&self.folder).map_err(|cause| StoreError::Write { path: path.clone(), cause })?;
         let mut file: DayFile = stored::load(&path)?;
-        tenants.iter().for_each(|(tenant, more)| file.tenants.entry(tenant.clone()).or_default().amounts += *more);
+        for (tenant, more) in tenants {
+            file.tenants.entry(tenant.clone()).or_default().amounts += *more;
+        }
         stored::save(&path, &file)
     }
 
-    /// The rows of the tenants that are `shown`: a page of them from `start`, or else all.
+    /// Returns the days that have a file.
+    fn stored_days(&self) -> io::Result<BTreeSet<Date>> {
+        let listing = match std::fs::read_dir(&self.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeSet::new()),
+            listing => listing?,
+        };
+        Ok(listing
+            .flatten()
+            .filter_map(|entry| parse_day(entry.file_name().to_str()?.strip_suffix(".json")?))
+            .collect())
+    }
+
+    /// Returns the rows of the tenants for which `is_shown` holds: one page from `start`, or all rows if there is no
+    /// `start`.
     pub fn report(
         &self,
         days: RangeInclusive<Date>,
         start: Option<&PageStart>,
-        shown: impl Fn(&str) -> bool,
+        is_shown: impl Fn(&str) -> bool,
     ) -> UsageReport {
         let mut report = UsageReport::default();
         report.problems.extend(self.failures.range(days.clone()).map(|(_, failure)| failure.clone()));
-        let listing = std::fs::read_dir(&self.folder).inspect_err(|error| {
-            if error.kind() != std::io::ErrorKind::NotFound {
+        let stored_days = match self.stored_days() {
+            Ok(stored_days) => stored_days,
+            Err(error) => {
                 report.problems.push(format!("cannot read {}: {error}", self.folder.display()));
+                return report;
             }
-        });
-        let stored_days = listing.into_iter().flatten().flatten().filter_map(|entry| {
-            parse_day(entry.file_name().to_str()?.strip_suffix(".json")?).filter(|day| days.contains(day))
-        });
+        };
         let most_rows = if start.is_some() { PAGE_ROWS } else { usize::MAX };
         let start = start.cloned().unwrap_or_default();
         let mut rows_read = 0;
-        for date in BTreeSet::from_iter(stored_days) {
+        for date in stored_days.into_iter().filter(|date| days.contains(date)) {
             let day = date.to_string();
             if day < start.day {
                 continue;
@@ -144,7 +170,7 @@ impl Records {
             };
             rows_read += tenants.len();
             for (tenant, Entry { amounts, .. }) in tenants {
-                if !shown(&tenant) || (day == start.day && tenant < start.tenant) {
+                if !is_shown(&tenant) || (day == start.day && tenant < start.tenant) {
                     continue;
                 }
                 if report.usage.len() == most_rows {
@@ -174,7 +200,8 @@ mod tests {
     #[test]
     fn usage_waits_out_a_damaged_file_and_a_newer_releases_fields_are_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let (mut records, day) = (Records::new(folder.path().into()), parse_day("2024-03-01").unwrap());
+        let mut records = Records::new(folder.path().into());
+        let day = parse_day("2024-03-01").unwrap();
         let more = || [(day, [("a".into(), Amounts { gpu_seconds: 2.0, ..Amounts::default() })].into())].into();
         std::fs::write(records.path(day), "{").unwrap();
         records.add(more());

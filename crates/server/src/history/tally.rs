@@ -1,62 +1,71 @@
-//! What one look at the sessions adds to each tenant's usage. A GPU's time never adds up to more than has passed.
+//! What one sample of the sessions adds to each tenant's usage. A GPU's time never adds up to more than has passed.
 
 use std::collections::BTreeMap;
 
 use outboard_protocol::control::history::Amounts;
 use outboard_protocol::control::{SessionGpu, SessionInfo};
 
-/// The GPUs that a session is on. A process that is given eight often touches only one.
-pub fn gpus_in_use(session: &SessionInfo) -> impl Iterator<Item = &SessionGpu> {
-    let live = !matches!(session.state.as_str(), "starting" | "ending");
-    session.gpus.iter().filter(move |gpu| live && (session.gpus.len() == 1 || gpu.granted_bytes > 0))
+use crate::session::SessionState;
+
+/// What all sessions of one tenant do on one GPU.
+#[derive(Default)]
+struct Activity {
+    is_running: bool,
+    is_waiting: bool,
+    used_bytes: u64,
 }
 
+/// Returns the GPUs that a session uses. A process that is given eight often touches only one.
+pub fn gpus_in_use(session: &SessionInfo) -> impl Iterator<Item = &SessionGpu> {
+    let state = SessionState::from_name(&session.state);
+    let is_live = !matches!(state, Some(SessionState::Starting | SessionState::Ending));
+    session.gpus.iter().filter(move |gpu| is_live && (session.gpus.len() == 1 || gpu.granted_bytes > 0))
+}
+
+/// Returns each tenant's usage, if `sessions` stay as they are for `seconds`.
 pub fn amounts(sessions: &[SessionInfo], seconds: f64) -> BTreeMap<&str, Amounts> {
-    #[derive(Default)]
-    struct Presence {
-        running: bool,
-        waiting: bool,
-        bytes: u64,
-    }
-    let mut gpus = BTreeMap::<u32, BTreeMap<&str, Presence>>::new();
+    let mut by_gpu = BTreeMap::<u32, BTreeMap<&str, Activity>>::new();
     for session in sessions {
+        let state = SessionState::from_name(&session.state);
         for gpu in gpus_in_use(session) {
-            let presence = gpus.entry(gpu.index).or_default().entry(&session.tenant).or_default();
-            presence.running |= session.state == "running";
-            presence.waiting |= session.state == "waiting";
-            presence.bytes += gpu.used_bytes;
+            let activity = by_gpu.entry(gpu.index).or_default().entry(&session.tenant).or_default();
+            activity.is_running |= state == Some(SessionState::Running);
+            activity.is_waiting |= state == Some(SessionState::Waiting);
+            activity.used_bytes += gpu.used_bytes;
         }
     }
-    let mut tenants = BTreeMap::<&str, Amounts>::new();
-    for present in gpus.values() {
-        let running = present.values().filter(|presence| presence.running).count();
-        for (tenant, presence) in present {
-            let amounts = tenants.entry(tenant).or_default();
-            if presence.running {
-                amounts.gpu_seconds += seconds / running as f64;
-            } else if presence.waiting {
+    let mut by_tenant = BTreeMap::<&str, Amounts>::new();
+    for activities in by_gpu.values() {
+        let running_tenants = activities.values().filter(|activity| activity.is_running).count();
+        for (tenant, activity) in activities {
+            let amounts = by_tenant.entry(tenant).or_default();
+            if activity.is_running {
+                amounts.gpu_seconds += seconds / running_tenants as f64;
+            } else if activity.is_waiting {
                 amounts.waiting_seconds += seconds;
             }
             amounts.held_seconds += seconds;
-            amounts.memory_gib_seconds += presence.bytes as f64 / f64::from(1 << 30) * seconds;
-            amounts.peak_memory_bytes += presence.bytes;
+            amounts.memory_gib_seconds += activity.used_bytes as f64 / f64::from(1 << 30) * seconds;
+            amounts.peak_memory_bytes += activity.used_bytes;
         }
     }
-    tenants
+    by_tenant
 }
 
 #[cfg(test)]
 pub mod tests {
     use super::*;
 
-    /// `gib` is what it holds of GPUs 0, 1 and so on.
+    /// Returns a session that holds so many `gib` of GPUs 0, 1 and so on.
     pub fn session(tenant: &str, state: &str, gib: &[u64]) -> SessionInfo {
         let gpus = (0..).zip(gib).map(|(index, gib)| {
             let mut gpu = SessionGpu { index, ..SessionGpu::default() };
             (gpu.used_bytes, gpu.granted_bytes) = (gib << 30, gib << 30);
             gpu
         });
-        let (id, tenant, state) = (tenant.into(), tenant.into(), state.into());
+        let id = tenant.into();
+        let tenant = tenant.into();
+        let state = state.into();
         SessionInfo { id, tenant, state, gpus: gpus.collect(), ..SessionInfo::default() }
     }
 

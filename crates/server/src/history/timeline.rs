@@ -1,5 +1,6 @@
-//! The recent states of sessions, in bounded memory. It reads no clock.
+//! The recent states of sessions, in bounded memory. This module reads no clock.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 
 use outboard_protocol::control::SessionInfo;
@@ -10,36 +11,37 @@ use super::tally::gpus_in_use;
 const KEPT_MS: u64 = 15 * 60 * 1000;
 const MAX_SPANS: usize = 20_000;
 
+/// The timeline. A span is a time in which one session had one state on one GPU.
 #[derive(Default)]
 pub struct Spans {
-    /// By their ends.
+    /// The spans that are over, in the order of their ends.
     closed: VecDeque<Span>,
-    /// By session and GPU.
+    /// The spans that go on, by the session's id and the GPU.
     open: BTreeMap<(String, u32), Span>,
 }
 
 impl Spans {
+    /// Adds a sample, which says that `sessions` were the same from `from_ms` to `to_ms`.
     pub fn extend(&mut self, sessions: &[SessionInfo], from_ms: u64, to_ms: u64) {
-        let mut before = std::mem::take(&mut self.open);
+        let mut earlier = std::mem::take(&mut self.open);
         for session @ SessionInfo { id, tenant, state, .. } in sessions {
             for gpu in gpus_in_use(session).map(|gpu| gpu.index) {
-                let key = (id.clone(), gpu);
-                let goes_on = before.get(&key).is_some_and(|span| span.state == *state);
-                let span = match goes_on.then(|| before.remove(&key)).flatten() {
-                    Some(span) => Span { to_ms, ..span },
-                    None => {
+                let span = match earlier.entry((id.clone(), gpu)) {
+                    Entry::Occupied(same) if same.get().state == *state => Span { to_ms, ..same.remove() },
+                    _ => {
                         Span { session: id.clone(), tenant: tenant.clone(), gpu, state: state.clone(), from_ms, to_ms }
                     }
                 };
-                self.open.insert(key, span);
+                self.open.insert((id.clone(), gpu), span);
             }
         }
-        self.closed.extend(before.into_values());
-        let old = self.closed.partition_point(|span| span.to_ms + KEPT_MS < to_ms);
-        self.closed.drain(..old.max(self.closed.len().saturating_sub(MAX_SPANS)));
+        self.closed.extend(earlier.into_values());
+        let too_old = self.closed.partition_point(|span| span.to_ms + KEPT_MS < to_ms);
+        let too_many = self.closed.len().saturating_sub(MAX_SPANS);
+        self.closed.drain(..too_old.max(too_many));
     }
 
-    /// What lies after `start_ms`, cut off there.
+    /// Returns the spans that end after `start_ms`, cut off there.
     pub fn since(&self, start_ms: u64) -> impl Iterator<Item = Span> {
         let recent = self.closed.iter().chain(self.open.values()).filter(move |span| span.to_ms > start_ms);
         recent.map(move |span| Span { from_ms: span.from_ms.max(start_ms), ..span.clone() })

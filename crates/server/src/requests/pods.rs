@@ -5,14 +5,16 @@ use outboard_link::Fingerprint;
 use outboard_protocol::control::pods::{PodToken, SetPodTokens, tenant_of_pod};
 use outboard_protocol::control::{Answer, Done, Reason, Refusal};
 
-use super::Context;
+use super::context::Context;
 use crate::tokens::{self, Entry, MAX_WEIGHT, Scope, Tenant, now_seconds};
 
-/// Long enough for any outage of a plugin. It is there so that the tokens of a node that has vanished go too.
+/// How long a pod's token lasts unless it is renewed. The time outlasts any outage of a plugin, and makes the tokens of
+/// a vanished node go too.
 const LEASE_SECONDS: u64 = 7 * 86_400;
 /// The longest name of a Kubernetes object.
 const MAX_NAME_BYTES: usize = 253;
 
+/// Replaces all tokens that the caller has issued for one node.
 pub fn set_tokens(context: &mut Context, SetPodTokens { node, pods }: SetPodTokens) -> Answer<Done> {
     let caller = context.caller;
     if !caller.tenant.operator && !caller.scope.issuer {
@@ -23,10 +25,11 @@ pub fn set_tokens(context: &mut Context, SetPodTokens { node, pods }: SetPodToke
     let entries = pods.into_iter().map(|pod| entry(pod, &scope)).collect::<Answer<_>>()?;
     let state_dir = &context.shared.state_dir;
     // A pod that has ended must lose its token on a full disk too.
-    state_dir.reserve().lend(|| tokens::replace_issued(&state_dir.tokens(), &scope, entries)).map_err(|error| {
+    let stored = state_dir.reserve().lend(|| tokens::replace_issued(&state_dir.tokens(), &scope, entries));
+    if let Err(error) = stored {
         log::error!("{error}");
-        Refusal::new(Reason::Other, "the server cannot store tokens; see its log")
-    })?;
+        return Err(Refusal::new(Reason::Other, "the server cannot store tokens; see its log"));
+    }
     Ok(Done {})
 }
 
@@ -35,12 +38,14 @@ fn malformed(what: &str) -> Refusal {
 }
 
 fn check_name(name: &str) -> Answer<()> {
-    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
-    if plain && (1..=MAX_NAME_BYTES).contains(&name.len()) { Ok(()) } else { Err(malformed("name")) }
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
+    if is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()) { Ok(()) } else { Err(malformed("name")) }
 }
 
+/// Checks a pod's token, and returns it as it is stored.
 fn entry(PodToken { namespace, name, sha256, gpus, memory, weight }: PodToken, scope: &Scope) -> Answer<Entry> {
-    check_name(&namespace).and(check_name(&name))?;
+    check_name(&namespace)?;
+    check_name(&name)?;
     let tenant = Tenant {
         name: tenant_of_pod(&namespace, &name),
         memory: memory.map(|size| size.parse()).transpose().map_err(|_| malformed("memory limit"))?,

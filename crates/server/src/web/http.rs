@@ -5,29 +5,34 @@ use std::io::{self, ErrorKind, Read, Write};
 
 use outboard_protocol::control::{Reason, Refusal};
 
-/// Browsers send every cookie of the host, whichever port set it.
+/// The limit on a request's head. It is large, as browsers send every cookie of the host, whichever port set it.
 const MAX_HEAD_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
 
-/// No script, style or connection but our own, and no framing.
-const ALWAYS: &str = "Cache-Control: no-store\r\n\
+/// The headers of every response. They allow no script, style or connection but the server's own, and no framing.
+const SECURITY_HEADERS: &str = "Cache-Control: no-store\r\n\
     X-Content-Type-Options: nosniff\r\n\
     Referrer-Policy: no-referrer\r\n\
     Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'\r\n";
 
-/// Not `Debug`, as it holds the token.
+/// The head of a request. It is not `Debug`, as it holds a token.
 pub struct Request {
+    /// The method, such as `GET`.
     pub method: String,
+    /// The target without its query.
     pub path: String,
     query: String,
+    /// The `Host` header, which is empty if there was none.
     pub host: String,
+    /// The bearer token.
     pub token: Option<String>,
+    /// Whether another request can follow on the connection.
     pub keep_alive: bool,
 }
 
 impl Request {
-    /// No value that we take needs escaping, so none is undone.
+    /// Returns a parameter of the query. No route takes a value that needs escaping, so none is undone.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
@@ -57,7 +62,8 @@ impl Request {
     }
 }
 
-/// The next request, or the answer with which to end the connection. `unread` keeps what has come early.
+/// Reads the next request, or returns the response with which to end the connection. `unread` keeps the bytes that have
+/// come early.
 pub fn read(stream: &mut impl Read, unread: &mut Vec<u8>) -> io::Result<Result<Request, Response>> {
     loop {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
@@ -84,35 +90,59 @@ pub fn read(stream: &mut impl Read, unread: &mut Vec<u8>) -> io::Result<Result<R
     }
 }
 
+/// What becomes of a connection after a response.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Afterwards {
+    /// The connection takes another request.
+    KeepAlive,
+    /// The connection is closed.
+    Close,
+}
+
+/// A response that has not been sent yet.
 pub struct Response {
+    /// The status code.
     pub status: u16,
     headers: Vec<(&'static str, String)>,
     body: Cow<'static, str>,
 }
 
 impl Response {
+    /// Returns a response with any kind of body.
     pub fn new(status: u16, content_type: &str, body: impl Into<Cow<'static, str>>) -> Response {
         Response { status, headers: vec![("Content-Type", content_type.into())], body: body.into() }
     }
 
+    /// Returns a response with a body of JSON.
     pub fn json(status: u16, value: &serde_json::Value) -> Response {
         Response::new(status, "application/json", format!("{value}\n"))
     }
 
+    /// Returns a response whose JSON body has `message` as its `error`.
     pub fn error(status: u16, message: &str) -> Response {
         Response::json(status, &serde_json::json!({ "error": message }))
     }
 
-    pub fn with(mut self, header: &'static str, value: impl Into<String>) -> Response {
+    /// Adds a header.
+    pub fn with_header(mut self, header: &'static str, value: impl Into<String>) -> Response {
         self.headers.push((header, value.into()));
         self
     }
 
-    pub fn send(&self, stream: &mut impl Write, with_body: bool, stay: bool) -> io::Result<()> {
-        let mut text = format!("HTTP/1.1 {} \r\n{ALWAYS}Content-Length: {}\r\n", self.status, self.body.len());
-        text.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
-        text += if stay { "\r\n" } else { "Connection: close\r\n\r\n" };
-        text += if with_body { &self.body } else { "" };
+    /// Sends the response. `request` is what it answers, unless that could not be parsed.
+    pub fn send(&self, stream: &mut impl Write, request: Option<&Request>, afterwards: Afterwards) -> io::Result<()> {
+        let mut text =
+            format!("HTTP/1.1 {} \r\n{SECURITY_HEADERS}Content-Length: {}\r\n", self.status, self.body.len());
+        for (name, value) in &self.headers {
+            text += &format!("{name}: {value}\r\n");
+        }
+        if afterwards == Afterwards::Close {
+            text += "Connection: close\r\n";
+        }
+        text += "\r\n";
+        if request.is_none_or(|request| request.method != "HEAD") {
+            text += &self.body;
+        }
         stream.write_all(text.as_bytes())?;
         stream.flush()
     }
@@ -121,7 +151,7 @@ impl Response {
 impl From<Refusal> for Response {
     fn from(Refusal { reason, message }: Refusal) -> Response {
         let status = match reason {
-            Reason::Token => return Response::error(401, &message).with("WWW-Authenticate", "Bearer"),
+            Reason::Token => return Response::error(401, &message).with_header("WWW-Authenticate", "Bearer"),
             Reason::Malformed => 400,
             Reason::Forbidden => 403,
             Reason::NotFound => 404,

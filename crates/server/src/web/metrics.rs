@@ -7,36 +7,48 @@ use outboard_protocol::control::history::Amounts;
 use outboard_protocol::control::pods::pod_of_tenant;
 use outboard_protocol::control::{Gpu, GpuList, RELEASE, SessionInfo};
 
+/// The text of the metrics so far.
 #[derive(Default)]
 struct Page(String);
 
 impl Page {
+    /// Adds one metric, with the labels and the value of each of its series.
     fn family(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (String, f64)>) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         self.0 += &format!("# HELP outboard_{name} {help}\n# TYPE outboard_{name} {kind}\n");
-        self.0.extend(series.into_iter().map(|(labels, value)| format!("outboard_{name}{labels} {value}\n")));
+        for (labels, value) in series {
+            self.0 += &format!("outboard_{name}{labels} {value}\n");
+        }
     }
 }
 
+/// Writes the labels of one series.
 fn labels(pairs: &[(&str, &str)]) -> String {
     let escaped = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     let pairs: Vec<_> = pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).collect();
     format!("{{{}}}", pairs.join(","))
 }
 
-/// The labels of a tenant, with a pod's namespace and name, and then `others`.
+/// Writes the labels of a tenant, with the namespace and the name of a pod, and then `others`.
 fn tenant_labels(tenant: &str, others: &[(&str, &str)]) -> String {
-    let pod = pod_of_tenant(tenant).into_iter().flat_map(|(namespace, pod)| [("namespace", namespace), ("pod", pod)]);
-    labels(&[("tenant", tenant)].into_iter().chain(pod).chain(others.iter().copied()).collect::<Vec<_>>())
+    let mut pairs = vec![("tenant", tenant)];
+    if let Some((namespace, pod)) = pod_of_tenant(tenant) {
+        pairs.extend([("namespace", namespace), ("pod", pod)]);
+    }
+    pairs.extend(others);
+    labels(&pairs)
 }
 
+/// Writes all metrics. `usage` is each tenant's since the server started.
 pub fn page(list: &GpuList, sessions: &[SessionInfo], usage: &[(String, Amounts)]) -> String {
     let mut page = Page::default();
     page.family("build_info", "The server's release.", [(labels(&[("release", RELEASE)]), 1.0)]);
     page.family("draining", "1 if the server takes no new sessions.", [(String::new(), f64::from(list.draining))]);
 
     let info = |Gpu { index, card, .. }: &Gpu| {
-        let (index, uuid, simulated) = (index.to_string(), show_uuid(&card.uuid), card.simulated.to_string());
+        let index = index.to_string();
+        let uuid = show_uuid(&card.uuid);
+        let simulated = card.simulated.to_string();
         (labels(&[("gpu", &index), ("name", &card.name), ("uuid", &uuid), ("simulated", &simulated)]), 1.0)
     };
     page.family("gpu_info", "What each GPU is.", list.gpus.iter().map(info));
@@ -49,7 +61,8 @@ pub fn page(list: &GpuList, sessions: &[SessionInfo], usage: &[(String, Amounts)
     by_gpu("gpu_memory_used_bytes", "What all programs have on the card.", |gpu| gpu.used_bytes);
     by_gpu("gpu_sessions", "Sessions of all tenants.", |gpu| gpu.sessions.into());
 
-    let (mut counts, mut memory) = (BTreeMap::<_, f64>::new(), BTreeMap::<_, f64>::new());
+    let mut counts = BTreeMap::<_, f64>::new();
+    let mut memory = BTreeMap::<_, f64>::new();
     for SessionInfo { tenant, state, gpus, .. } in sessions {
         *counts.entry(tenant_labels(tenant, &[("state", state)])).or_default() += 1.0;
         for gpu in gpus {
@@ -61,13 +74,15 @@ pub fn page(list: &GpuList, sessions: &[SessionInfo], usage: &[(String, Amounts)
     page.family("tenant_memory_bytes", "What the tenant's programs have allocated.", memory);
 
     let mut by_tenant = |name, help, value: fn(&Amounts) -> f64| {
-        page.family(name, help, usage.iter().map(|(tenant, it)| (tenant_labels(tenant, &[]), value(it))));
+        page.family(name, help, usage.iter().map(|(tenant, amounts)| (tenant_labels(tenant, &[]), value(amounts))));
     };
-    by_tenant("tenant_gpu_seconds_total", "Time running, split among those who ran at once.", |it| it.gpu_seconds);
-    by_tenant("tenant_held_seconds_total", "Time with a session on a GPU.", |it| it.held_seconds);
-    by_tenant("tenant_waiting_seconds_total", "Time waiting for a turn.", |it| it.waiting_seconds);
-    by_tenant("tenant_memory_byte_seconds_total", "Allocations times their lives.", |it| {
-        it.memory_gib_seconds * f64::from(1 << 30)
+    by_tenant("tenant_gpu_seconds_total", "Time running, split among those who ran at once.", |amounts| {
+        amounts.gpu_seconds
+    });
+    by_tenant("tenant_held_seconds_total", "Time with a session on a GPU.", |amounts| amounts.held_seconds);
+    by_tenant("tenant_waiting_seconds_total", "Time waiting for a turn.", |amounts| amounts.waiting_seconds);
+    by_tenant("tenant_memory_byte_seconds_total", "Allocations times their lives.", |amounts| {
+        amounts.memory_gib_seconds * f64::from(1 << 30)
     });
     page.0
 }

@@ -1,24 +1,22 @@
-//! The routes, which `openapi.json` describes. Each asks what a control connection would, so who may see or end what
-//! is decided in one place.
-
-use std::sync::Arc;
+//! The routes, which `openapi.json` describes. Each makes the requests that a control connection would, so who may see
+//! or end what is decided in one place.
 
 use outboard_base::units::show_uuid;
 use outboard_protocol::control::history::{GetTimeline, GetUsage};
 use outboard_protocol::control::pods::pod_of_tenant;
-use outboard_protocol::control::{self, Answer, Envelope, Kill, ListGpus, ListSessions, Reason, Refusal, Version};
+use outboard_protocol::control::{self, Answer, Envelope, Kill, ListGpus, ListSessions, Reason, Refusal};
 use serde_json::{Value, json};
 
 use super::http::{Request, Response};
 use super::metrics;
 use crate::requests::{self, Context};
-use crate::tokens::Caller;
-use crate::{Shared, lock};
+use crate::table::{Phase, SharedTable};
 
+/// The path of the health check, which is answered without TLS too.
 pub const HEALTH: &str = "/health";
 const DEFAULT_TIMELINE_SECONDS: u64 = 60;
 
-/// They hold no data, so they need no token.
+/// The path, content type and text of each static file. They hold no data, so they need no token.
 const FILES: [(&str, &str, &str); 4] = [
     ("/", "text/html; charset=utf-8", include_str!("dashboard.html")),
     ("/dashboard.js", "text/javascript; charset=utf-8", include_str!("dashboard.js")),
@@ -26,37 +24,38 @@ const FILES: [(&str, &str, &str); 4] = [
     ("/openapi.json", "application/json", include_str!("openapi.json")),
 ];
 
-type Handler = fn(&mut Context, &Request) -> Answer<Response>;
+/// The handler of a route that needs a token.
+pub type Handler = fn(&mut Context, &Request) -> Answer<Response>;
 
-enum Route {
-    Open(Response),
-    Guarded(Handler),
+/// How a request is answered.
+pub enum Route {
+    /// With this response, whoever asks.
+    Public(Response),
+    /// By this handler, once the caller is known.
+    NeedsToken(Handler),
 }
 
-pub fn answer(shared: &Arc<Shared>, request: &Request, identify: impl FnOnce() -> Answer<Caller>) -> Response {
+/// Returns the route of a request's path and method.
+pub fn find(table: &SharedTable, request: &Request) -> Route {
     let (methods, route) = match request.path.as_str() {
-        HEALTH => ("GET, HEAD", Route::Open(health(shared))),
-        "/metrics" => ("GET, HEAD", Route::Guarded(metrics)),
-        "/api/v1/server" => ("GET, HEAD", Route::Guarded(server)),
-        "/api/v1/gpus" => ("GET, HEAD", Route::Guarded(gpus)),
-        "/api/v1/sessions" => ("GET, HEAD", Route::Guarded(|context, _| relay(context, ListSessions {}))),
-        "/api/v1/timeline" => ("GET, HEAD", Route::Guarded(timeline)),
-        "/api/v1/usage" => ("GET, HEAD", Route::Guarded(usage)),
-        path if path.starts_with("/api/v1/sessions/") => ("DELETE", Route::Guarded(kill)),
+        HEALTH => ("GET, HEAD", Route::Public(health(table))),
+        "/metrics" => ("GET, HEAD", Route::NeedsToken(metrics)),
+        "/api/v1/server" => ("GET, HEAD", Route::NeedsToken(server)),
+        "/api/v1/gpus" => ("GET, HEAD", Route::NeedsToken(gpus)),
+        "/api/v1/sessions" => ("GET, HEAD", Route::NeedsToken(|context, _| relay(context, ListSessions {}))),
+        "/api/v1/timeline" => ("GET, HEAD", Route::NeedsToken(timeline)),
+        "/api/v1/usage" => ("GET, HEAD", Route::NeedsToken(usage)),
+        path if path.starts_with("/api/v1/sessions/") => ("DELETE", Route::NeedsToken(kill)),
         path => match FILES.iter().find(|(name, ..)| *name == path) {
-            Some((_, content_type, text)) => ("GET, HEAD", Route::Open(Response::new(200, content_type, *text))),
-            None => return Response::error(404, "there is no such route; /openapi.json lists them"),
+            Some((_, content_type, text)) => ("GET, HEAD", Route::Public(Response::new(200, content_type, *text))),
+            None => return Route::Public(Response::error(404, "there is no such route; /openapi.json lists them")),
         },
     };
     if !methods.split(", ").any(|method| method == request.method) {
-        return Response::error(405, &format!("this route takes {methods}")).with("Allow", methods);
+        let refusal = Response::error(405, &format!("this route takes {methods}"));
+        return Route::Public(refusal.with_header("Allow", methods));
     }
-    match route {
-        Route::Open(response) => response,
-        Route::Guarded(handler) => identify()
-            .and_then(|caller| handler(&mut Context::within(shared, &caller, &Version::ours()), request))
-            .unwrap_or_else(Response::from),
-    }
+    route
 }
 
 fn ask_for_json<R: control::Request>(context: &mut Context, request: R) -> Answer<Value> {
@@ -68,18 +67,22 @@ fn ask<R: control::Request>(context: &mut Context, request: R) -> Answer<R::Repl
     reply.map_err(|error| Refusal::new(Reason::Other, error.to_string()))
 }
 
+/// Makes a control request, and sends its reply on as it is.
 fn relay(context: &mut Context, request: impl control::Request) -> Answer<Response> {
     Ok(Response::json(200, &ask_for_json(context, request)?))
 }
 
-fn health(shared: &Shared) -> Response {
-    let open = lock(&shared.table).check_open().is_ok();
-    let (status, word) = if open { (200, "ok") } else { (503, "draining") };
-    Response::json(status, &json!({ "status": word }))
+fn health(table: &SharedTable) -> Response {
+    let phase = table.lock().phase;
+    match phase {
+        Phase::Serving => Response::json(200, &json!({ "status": "ok" })),
+        Phase::Draining | Phase::Stopping => Response::json(503, &json!({ "status": "draining" })),
+    }
 }
 
 fn server(context: &mut Context, _: &Request) -> Answer<Response> {
-    let (list, tenant) = (ask(context, ListGpus {})?, &context.caller.tenant);
+    let list = ask(context, ListGpus {})?;
+    let tenant = &context.caller.tenant;
     let about = json!({
         "release": control::RELEASE,
         "cuda_version": format!("{}.{}", list.cuda_version / 1000, list.cuda_version % 1000 / 10),
@@ -122,8 +125,10 @@ fn usage(context: &mut Context, request: &Request) -> Answer<Response> {
 }
 
 fn metrics(context: &mut Context, _: &Request) -> Answer<Response> {
-    let (gpus, sessions) = (ask(context, ListGpus {})?, ask(context, ListSessions {})?.sessions);
-    let (mut usage, tokens) = (context.shared.history.since_start(context.caller), context.shared.tokens.current());
+    let gpus = ask(context, ListGpus {})?;
+    let sessions = ask(context, ListSessions {})?.sessions;
+    let mut usage = context.shared.history.since_start(context.caller);
+    let tokens = context.shared.tokens.current();
     // Every pod that has ever run would otherwise keep its series.
     usage.retain(|(tenant, _)| pod_of_tenant(tenant).is_none() || tokens.has_tenant(tenant));
     let text = metrics::page(&gpus, &sessions, &usage);

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 /// A longer line is passed on in parts.
 const MAX_LINE_BYTES: u64 = 16 << 10;
-/// A process that the child has started may keep the pipe open.
+/// How long to wait for the pipe to close. A process that the child has started may keep it open.
 const LAST_LINES_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The thread that reads one child's standard error.
 pub struct ChildLog {
-    /// Disconnects when the thread ends.
+    /// A channel that disconnects when the thread ends.
     finished: Receiver<()>,
 }
 
@@ -23,7 +23,7 @@ impl ChildLog {
     pub fn attach(command: &mut Command) -> io::Result<ChildLog> {
         let (reader, writer) = io::pipe()?;
         let (running, finished) = mpsc::channel();
-        crate::spawn("child-log", move || {
+        crate::threads::spawn("child-log", move || {
             pass_on_lines(BufReader::new(reader));
             drop(running);
         })?;

@@ -1,14 +1,15 @@
-//! The plans that the ranks of a job have agreed on. It does no I/O, and is told the time.
+//! The plans that the ranks of a job have agreed on. This module does no I/O, and is told the time.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// Since it was last asked for. Ranks start together, but may reach their first CUDA call minutes apart.
+/// How long a plan is kept after it was last asked for. Ranks start together, but may reach their first CUDA call
+/// minutes apart.
 const KEPT_FOR: Duration = Duration::from_secs(600);
 const MAX_PLANS: usize = 1024;
 const MAX_BYTES: usize = 8 << 20;
 
-/// The one that was asked for longest ago comes first. Losing one only spreads its job less evenly.
+/// The plans, starting with the one that was asked for longest ago. Losing a plan only spreads its job less evenly.
 #[derive(Default)]
 pub struct Agreements(VecDeque<Plan>);
 
@@ -20,10 +21,14 @@ struct Plan {
 }
 
 impl Agreements {
+    /// Returns the tenant's first proposal on `topic`, which is `proposal` if there was none before.
     pub fn decide(&mut self, tenant: &str, topic: String, proposal: String, now: Instant) -> String {
         self.0.retain(|plan| plan.until > now);
         let earlier = self.0.iter().position(|plan| plan.tenant == tenant && plan.topic == topic);
-        let decision = earlier.and_then(|at| self.0.remove(at)).map_or(proposal, |plan| plan.decision);
+        let decision = match earlier.and_then(|position| self.0.remove(position)) {
+            Some(plan) => plan.decision,
+            None => proposal,
+        };
         self.0.push_back(Plan { tenant: tenant.into(), topic, decision: decision.clone(), until: now + KEPT_FOR });
         let bytes = |plan: &Plan| plan.topic.len() + plan.decision.len();
         while self.0.len() > MAX_PLANS || self.0.iter().map(bytes).sum::<usize>() > MAX_BYTES {
@@ -39,7 +44,8 @@ mod tests {
 
     #[test]
     fn the_first_proposal_stands_for_its_tenant_until_it_is_forgotten() {
-        let (mut agreements, now) = (Agreements::default(), Instant::now());
+        let mut agreements = Agreements::default();
+        let now = Instant::now();
         let mut decide =
             |tenant, topic: &str, proposal: &str, at| agreements.decide(tenant, topic.into(), proposal.into(), at);
         assert_eq!(decide("ada", "job", "a", now), "a");

@@ -1,12 +1,16 @@
-//! Program tokens: what a program is given in place of its user's token, the parent. One is good for some GPUs of one
-//! server, and for as long as its parent is. The client derives it with no round trip, and the server stores nothing.
+//! Program tokens: what a program is given in place of its user's token, the *parent*. A program token is good for some
+//! GPUs of one server, and for as long as its parent is. The client derives it with no round trip, and the server
+//! stores nothing.
 //!
-//! It is a macaroon: a chain of keyed hashes that starts from the parent and takes in each caveat, a set of GPUs. Its
-//! holder can add a caveat, and cannot take one away.
+//! The token is a macaroon: a chain of keyed hashes that starts from the parent and takes in each caveat, which is a
+//! set of GPUs. The holder can add a caveat, and cannot take one away.
 //!
 //! The server needs the parent to check the chain, and keeps only the parent's hash. So, as in SCRAM (RFC 5802), the
-//! token carries the parent masked by a key that comes from that hash. Neither a program token nor the server's file
-//! of hashes reveals the parent, or lets its holder make another token; both together do.
+//! token carries the parent masked by a key that comes from that hash. Neither a program token nor the server's file of
+//! hashes reveals the parent, or lets its holder make another token. Both together do.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 use std::collections::BTreeSet;
 
@@ -15,11 +19,11 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use blake3::Hash;
 use outboard_link::{Address, Fingerprint, Token};
 
-/// The first field. Another layout or another hash needs another word, as containers keep their tokens.
+/// The first field of a token. Another layout or another hash needs another word here, as containers keep their tokens.
 const FORMAT: &str = "program1";
 const MASK_CONTEXT: &str = "Outboard program token 1: mask of the parent";
 const ROOT_CONTEXT: &str = "Outboard program token 1: root of the chain";
-/// Enough to find one token among a server's, and far too few to work out the mask.
+/// The length of a parent's id: enough to find one token among a server's, and far too little to work out the mask.
 const ID_DIGITS: usize = 12;
 
 /// GPUs, by their indices on one server.
@@ -38,7 +42,7 @@ pub enum Audience {
 pub struct ProgramToken {
     parent_id: String,
     masked_parent: Vec<u8>,
-    /// The token is good for the GPUs of all these. There are several only after [`ProgramToken::merge`].
+    /// The token is good for the GPUs of all these grants. There are several only after [`ProgramToken::merge`].
     grants: Vec<Grant>,
 }
 
@@ -48,17 +52,18 @@ struct Grant {
     tag: Hash,
 }
 
-/// The name of a token that is no secret: the start of its hash as servers store it.
+/// Returns a name for a token that is no secret: the start of its hash as servers store it.
 pub fn id_of(token: &Token) -> String {
     stored_hash(token.reveal().as_bytes())[..ID_DIGITS].into()
 }
 
-/// Whether `id`, from [`id_of`], names the token whose hash a server has stored as `sha256`.
+/// Returns whether `id`, from [`id_of`], names the token whose hash a server has stored as `sha256`.
 pub fn id_matches(id: &str, sha256: &str) -> bool {
     sha256.get(..ID_DIGITS) == Some(id)
 }
 
-/// A token that is good only for those of `gpus` that `token` is good for. `token` may be a program token itself.
+/// Returns a token that is good only for those of `gpus` that `token` is good for. `token` may be a program token
+/// itself.
 pub fn narrow(token: &Token, audience: Audience, gpus: &GpuSet) -> Token {
     let Some(mut narrowed) = ProgramToken::parse(token.reveal()) else {
         let parent = token.reveal().as_bytes();
@@ -78,7 +83,8 @@ pub fn narrow(token: &Token, audience: Audience, gpus: &GpuSet) -> Token {
     narrowed.to_token()
 }
 
-/// `address` with a token that is good only for `gpus`. The address of a Unix socket holds no token, and stays as it is.
+/// Returns `address` with a token that is good only for `gpus`. The address of a Unix socket holds no token, and stays
+/// as it is.
 pub fn narrow_address(address: &Address, gpus: &GpuSet) -> Address {
     let mut narrowed = address.clone();
     if let Address::Tls { token, fingerprint, .. } = &mut narrowed {
@@ -87,13 +93,13 @@ pub fn narrow_address(address: &Address, gpus: &GpuSet) -> Address {
     narrowed
 }
 
-/// Whether `address` holds a program token.
+/// Returns whether `address` holds a program token.
 pub fn is_in(address: &Address) -> bool {
     address.token().is_some_and(|token| ProgramToken::parse(token.reveal()).is_some())
 }
 
 impl ProgramToken {
-    /// `None` if `text` is not laid out as a program token. Nothing is verified.
+    /// Parses `text`, if it is laid out as a program token. Nothing is verified.
     pub fn parse(text: &str) -> Option<ProgramToken> {
         let mut fields = text.strip_prefix(FORMAT)?.strip_prefix('~')?.split('~');
         let parent_id = fields.next()?;
@@ -105,7 +111,7 @@ impl ProgramToken {
         Some(ProgramToken { parent_id: parent_id.into(), masked_parent, grants })
     }
 
-    /// One token for the GPUs of both. `None` unless both are program tokens of one parent.
+    /// Returns one token for the GPUs of both, if both are program tokens of one parent.
     pub fn merge(one: &Token, other: &Token) -> Option<Token> {
         let mut merged = ProgramToken::parse(one.reveal())?;
         let other = ProgramToken::parse(other.reveal())?;
@@ -116,7 +122,8 @@ impl ProgramToken {
         Some(merged.to_token())
     }
 
-    /// The GPUs that the token is good for, if it was derived for `audience` from the token whose hash is `sha256`.
+    /// Returns the GPUs that the token is good for, if it was derived for `audience` from the token whose hash is
+    /// `sha256`.
     pub fn verify(&self, sha256: &str, audience: Audience) -> Option<GpuSet> {
         if !id_matches(&self.parent_id, sha256) || self.grants.is_empty() {
             return None;
@@ -162,7 +169,7 @@ impl Grant {
         self
     }
 
-    /// The GPUs that every caveat allows.
+    /// Returns the GPUs that every caveat allows.
     fn gpus(&self) -> GpuSet {
         self.caveats.iter().cloned().reduce(|allowed, caveat| &allowed & &caveat).unwrap_or_default()
     }

@@ -8,22 +8,24 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use crate::state_dir::StateDir;
-
 /// What is held back beyond the size of the file of tokens.
 const MARGIN_BYTES: u64 = 1 << 20;
 
-/// The file `reserve` in a state folder. Whoever changes it holds a lock on the folder.
-pub struct Reserve<'a>(pub(crate) &'a StateDir);
+/// The file `reserve` in a state folder. Whoever changes the file holds a lock on the folder.
+pub struct Reserve {
+    pub(super) folder: PathBuf,
+    /// The file of tokens, which is the largest that may need replacing.
+    pub(super) tokens: PathBuf,
+}
 
-impl Reserve<'_> {
+impl Reserve {
     fn path(&self) -> PathBuf {
-        self.0.path().join("reserve")
+        self.folder.join("reserve")
     }
 
     /// Makes the reserve as large as it should be, or as the disk allows.
     pub(crate) fn fill(&self) {
-        if let Ok(folder) = File::open(self.0.path())
+        if let Ok(folder) = File::open(&self.folder)
             && folder.try_lock().is_ok()
         {
             let _ = self.grow();
@@ -33,17 +35,17 @@ impl Reserve<'_> {
     /// Frees the reserve for as long as `write` takes. Where no server has made one, it only calls `write`.
     pub fn lend<T>(&self, write: impl FnOnce() -> T) -> T {
         // Without the lock, the server could fill the reserve again before `write` has had the room.
-        let _folder = File::open(self.0.path()).and_then(|folder| folder.lock().map(|()| folder));
-        let freed = fs::remove_file(self.path()).is_ok();
+        let _folder = File::open(&self.folder).and_then(|folder| folder.lock().map(|()| folder));
+        let is_freed = fs::remove_file(self.path()).is_ok();
         let outcome = write();
-        if freed {
+        if is_freed {
             let _ = self.grow();
         }
         outcome
     }
 
     fn grow(&self) -> io::Result<()> {
-        let wanted_bytes = MARGIN_BYTES + fs::metadata(self.0.tokens()).map_or(0, |tokens| tokens.len());
+        let wanted_bytes = MARGIN_BYTES + fs::metadata(&self.tokens).map_or(0, |tokens| tokens.len());
         let lacking_bytes = wanted_bytes.saturating_sub(fs::metadata(self.path()).map_or(0, |reserve| reserve.len()));
         if lacking_bytes > 0 {
             let mut file = File::options().create(true).append(true).mode(0o600).open(self.path())?;

@@ -1,0 +1,118 @@
+//! Accepts connections, gives each a thread, and tells by its first bytes what it is: a control connection, a call
+//! connection for a worker, or HTTP.
+
+use std::io::{self, Read, Write};
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outboard_link::{PREAMBLE_BYTES, Preamble, PreambleError, Refusal, SessionId};
+use outboard_protocol::supervisor::Order;
+use rustix::net::sockopt;
+
+use crate::connections::{Peer, Registration, Registry, Socket};
+use crate::shared::Shared;
+use crate::{control, sessions, threads, web};
+
+/// How long a new connection has to show a token.
+const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause after accepting has failed. What has run out, such as descriptors, needs time to come back.
+const FAILURE_PAUSE: Duration = Duration::from_millis(100);
+
+/// Starts a thread for each of the server's sockets. A server with a TCP port also gets a socket for containers.
+pub fn start(shared: &Arc<Shared>, unix: UnixListener, tcp: Option<TcpListener>) -> io::Result<()> {
+    let listener = Listener { shared: shared.clone(), registry: Registry::default() };
+    listener.listen(move || {
+        let (socket, _) = unix.accept()?;
+        let uid = sockopt::socket_peercred(&socket)?.uid.as_raw();
+        Ok((Peer::Unix { uid }, socket.into()))
+    })?;
+    let Some(tcp) = tcp else { return Ok(()) };
+    match shared.state_dir.bind_guests() {
+        Ok(guests) => listener.listen(move || {
+            let (socket, _) = guests.accept()?;
+            Ok((Peer::Guest, socket.into()))
+        })?,
+        Err(error) => log::warn!("cannot make the guests' socket, so containers must use the port: {error}"),
+    }
+    listener.listen(move || {
+        let (socket, address) = tcp.accept()?;
+        socket.set_nodelay(true)?;
+        Ok((Peer::Tcp(address), socket.into()))
+    })
+}
+
+#[derive(Clone)]
+struct Listener {
+    shared: Arc<Shared>,
+    registry: Registry,
+}
+
+impl Listener {
+    /// Starts a thread that calls `accept` for ever.
+    fn listen(&self, accept: impl Fn() -> io::Result<(Peer, OwnedFd)> + Send + 'static) -> io::Result<()> {
+        let listener = self.clone();
+        threads::spawn("listener", move || {
+            loop {
+                let served = accept().and_then(|(peer, socket)| listener.start_serving(peer, socket));
+                if let Err(error) = served {
+                    log::warn!("cannot take a connection: {error}");
+                    std::thread::sleep(FAILURE_PAUSE);
+                }
+            }
+        })
+    }
+
+    /// Registers a new connection, and starts its thread.
+    fn start_serving(&self, peer: Peer, socket: OwnedFd) -> io::Result<()> {
+        let socket = Socket::new(socket, ANONYMOUS_TIMEOUT);
+        let connection = self.registry.register(peer, &socket);
+        let shared = self.shared.clone();
+        threads::spawn("connection", move || {
+            if let Err(error) = route(&shared, connection, socket) {
+                log::debug!("dropped the connection from {peer}: {error}");
+            }
+        })
+    }
+}
+
+/// Reads a connection's first bytes, and serves it as they ask.
+fn route(shared: &Shared, connection: Registration, mut socket: Socket) -> io::Result<()> {
+    let mut preamble = [0; PREAMBLE_BYTES];
+    socket.read_exact(&mut preamble[..1])?;
+    if !Preamble::may_start_with(&preamble[..1]) {
+        return web::serve(shared, connection, socket, preamble[0]);
+    }
+    socket.read_exact(&mut preamble[1..])?;
+    match Preamble::parse(&preamble) {
+        Ok(Preamble::Control) => {
+            let id = connection.id;
+            let outcome = control::serve(shared, connection, socket);
+            sessions::note_closed_control_connection(&shared.table, id);
+            outcome
+        }
+        Ok(Preamble::Calls(link)) => pass_to_worker(shared, connection, socket, link),
+        Err(error @ PreambleError::Foreign) => Err(io::Error::other(error)),
+        Err(error) => {
+            log::warn!("refused {}: {error}", connection.peer);
+            refuse(socket, Refusal::Version)
+        }
+    }
+}
+
+fn pass_to_worker(shared: &Shared, connection: Registration, socket: Socket, link: SessionId) -> io::Result<()> {
+    let worker = shared.table.lock().worker_of_link(link);
+    let Some(worker) = worker else { return refuse(socket, Refusal::SessionGone) };
+    log::debug!("passing the connection from {} to worker {}", connection.peer, worker.pid);
+    // Once the worker has the connection, the registry must not push it out as anonymous.
+    drop(connection);
+    worker.order(&Order::Connection, &[socket.hand_over()?])
+}
+
+fn refuse(mut socket: Socket, refusal: Refusal) -> io::Result<()> {
+    socket.write_all(&refusal.to_bytes())?;
+    socket.linger();
+    Ok(())
+}

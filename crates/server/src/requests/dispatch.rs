@@ -1,0 +1,56 @@
+//! The table that leads from a request's name to its handler.
+
+use outboard_protocol::control::gang::Agree;
+use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsage};
+use outboard_protocol::control::nvml::{Describe, Read, Usage};
+use outboard_protocol::control::pods::SetPodTokens;
+use outboard_protocol::control::{
+    Answer, Done, Drain, Envelope, Kill, ListGpus, ListSessions, Open, Ping, PlaceJob, Reason, Refusal, Request, Stop,
+    Version,
+};
+use serde_json::Value;
+
+use super::context::Context;
+use super::{gpus, history, nvml, operator, pods, sessions};
+use crate::session::clip;
+
+/// Answers one request. A request that this release does not know is refused by name.
+pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer<Value> {
+    match ask.as_str() {
+        Ping::NAME => call(context, with, |_, Ping {}| Ok(Done {})),
+        ListGpus::NAME => call(context, with, gpus::list),
+        PlaceJob::NAME => call(context, with, gpus::place),
+        Agree::NAME => call(context, with, gpus::agree),
+        Open::NAME => call(context, with, sessions::open),
+        ListSessions::NAME => call(context, with, sessions::list),
+        Kill::NAME => call(context, with, sessions::kill),
+        Drain::NAME => call(context, with, operator::drain),
+        Stop::NAME => call(context, with, operator::stop),
+        SetPodTokens::NAME => call(context, with, pods::set_tokens),
+        Describe::NAME => call(context, with, nvml::describe),
+        Usage::NAME => call(context, with, nvml::usage),
+        Read::NAME => call(context, with, nvml::read),
+        GetTimeline::NAME => call(context, with, history::timeline),
+        GetUsage::NAME => call(context, with, history::usage),
+        GetSite::NAME => call(context, with, history::site),
+        _ => {
+            let ask = clip(&ask);
+            let server = Version::ours();
+            let client = context.client_version;
+            let message = format!("{server} lacks the request \"{ask}\" that {client} sent; upgrade the server");
+            Err(Refusal::new(Reason::Unsupported, message))
+        }
+    }
+}
+
+/// Decodes a request's arguments, calls its handler, and encodes the reply.
+fn call<R: Request>(
+    context: &mut Context,
+    arguments: Value,
+    handler: fn(&mut Context, R) -> Answer<R::Reply>,
+) -> Answer<Value> {
+    let malformed = |_| Refusal::new(Reason::Malformed, format!("the request \"{}\" is malformed", R::NAME));
+    let request = serde_json::from_value(arguments).map_err(malformed)?;
+    let reply = handler(context, request)?;
+    serde_json::to_value(reply).map_err(|error| Refusal::new(Reason::Other, error.to_string()))
+}

@@ -1,0 +1,13 @@
+//! What the server answers to each control request, and who may make it. HTTP asks the same requests.
+
+mod context;
+mod dispatch;
+mod gpus;
+mod history;
+mod nvml;
+mod operator;
+mod pods;
+mod sessions;
+
+pub use context::Context;
+pub use dispatch::answer;

@@ -1,0 +1,72 @@
+//! The requests that open, list and end sessions. A tenant sees and ends only its own.
+
+use std::time::Duration;
+
+use outboard_protocol::control::{Answer, Done, Kill, ListSessions, Open, Opened, Reason, Refusal, SessionList};
+
+use super::context::Context;
+use crate::ids::SessionKey;
+use crate::session::Session;
+use crate::sessions::Transport;
+use crate::table::Table;
+use crate::tokens::Caller;
+
+/// How long a killed worker may take to go.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Opens a session for the caller.
+pub fn open(context: &mut Context, request: Open) -> Answer<Opened> {
+    context.require_may_run_on(&request.gpus)?;
+    let transport = if context.connection.peer.is_on_unix_socket() {
+        Transport::SharedMemory
+    } else {
+        Transport::Tls { opener: context.connection.id }
+    };
+    let (opened, socket) = crate::sessions::open(context.shared, context.caller, request, transport)?;
+    context.descriptor = socket;
+    Ok(opened)
+}
+
+/// Lists the sessions that the caller sees.
+pub fn list(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
+    let table = context.shared.table.lock();
+    let mut sessions = Vec::new();
+    for (&key, session) in &table.sessions {
+        if sees(context.caller, &table, key, session) {
+            let mut info = table.describe(key, session);
+            if !context.caller.tenant.operator {
+                info.worker_pid = None;
+            }
+            sessions.push(info);
+        }
+    }
+    Ok(SessionList { sessions })
+}
+
+/// Ends a session, and answers once its worker has gone.
+pub fn kill(context: &mut Context, Kill { session: id }: Kill) -> Answer<Done> {
+    let caller = context.caller;
+    let mut table = context.shared.table.lock();
+    let found =
+        table.sessions.iter().find(|&(&key, session)| session.id == id && may_end(caller, &table, key, session));
+    let Some((&key, _)) = found else {
+        return Err(Refusal::new(Reason::NotFound, "there is no such session; `outboard ps` lists them"));
+    };
+    table.end(key, &format!("{} killed it", caller.tenant.name));
+    drop(table);
+    let table = context.shared.table.wait_until(KILL_TIMEOUT, |table| !table.sessions.contains_key(&key));
+    if table.sessions.contains_key(&key) {
+        return Err(Refusal::new(Reason::Other, "the worker was killed but has not yet gone; the driver may be stuck"));
+    }
+    Ok(Done {})
+}
+
+fn sees(caller: &Caller, table: &Table, key: SessionKey, session: &Session) -> bool {
+    let gpus = table.ledger.holdings(key).iter().map(|holding| holding.gpu.number());
+    caller.sees_session(session.tenant(), gpus)
+}
+
+fn may_end(caller: &Caller, table: &Table, key: SessionKey, session: &Session) -> bool {
+    let is_own = session.tenant() == caller.tenant.name;
+    caller.tenant.operator || (is_own && sees(caller, table, key, session))
+}

@@ -1,0 +1,11 @@
+//! A session's life. It is opened, a thread answers its worker, and when the worker is gone, for whatever reason, all
+//! that the session held is given back.
+
+mod memory;
+mod open;
+mod registration;
+mod review;
+mod thread;
+
+pub use open::{Transport, open};
+pub use review::{note_closed_control_connection, review_clients, review_tokens};

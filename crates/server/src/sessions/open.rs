@@ -1,0 +1,216 @@
+//! Opening a session: it is entered in the table, given a worker, and left to a thread of its own.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outboard_base::units::hex;
+use outboard_link::{DEFAULT_GRACE, WorkerCredentials};
+use outboard_protocol::control::{Answer, Open, Opened, Process, Reason, Refusal, Secret};
+use outboard_protocol::supervisor::{GrantedDevice, Order};
+
+use super::registration::RegisteredSession;
+use super::thread::SessionThread;
+use crate::caches::Lease;
+use crate::config::Limits;
+use crate::ids::{ConnectionId, GpuIndex, SessionKey};
+use crate::presence::Presence;
+use crate::session::{Session, clip};
+use crate::shared::Shared;
+use crate::table::Table;
+use crate::threads;
+use crate::tokens::{Caller, Tenant};
+use crate::workers::{Worker, WorkerHandle};
+
+/// How a session's calls will reach its worker.
+#[derive(Clone, Copy)]
+pub enum Transport {
+    /// The client is on this host.
+    SharedMemory,
+    /// The client will dial the server's port again. `opener` is its control connection.
+    Tls { opener: ConnectionId },
+}
+
+/// What a worker is told of its session.
+struct Start<'a> {
+    tenant: &'a Tenant,
+    gpus: &'a [GpuIndex],
+    keep: Duration,
+    /// The worker's end of the session's TLS, unless the client is on this host.
+    credentials: Option<WorkerCredentials>,
+}
+
+/// Opens a session. For a client on this host, it also returns the socket on which the link is made.
+pub fn open(
+    shared: &Shared,
+    caller: &Caller,
+    request: Open,
+    transport: Transport,
+) -> Answer<(Opened, Option<OwnedFd>)> {
+    shared.audience.admit(caller)?;
+    let gpus = shared.check_gpus(&request.gpus)?;
+    let tenant = &caller.tenant;
+    let Process { command, host, job, .. } = &request.process;
+    let process = Process { command: clip(command), host: clip(host), job: clip(job), ..request.process };
+    let asked_keep = request.keep_seconds.map_or(DEFAULT_GRACE, |seconds| Duration::from_secs(seconds.max(1)));
+    let keep = asked_keep.min(shared.limits.keep);
+    let (presence, credentials) = match transport {
+        Transport::SharedMemory => (Presence::Local, None),
+        Transport::Tls { opener } => {
+            (Presence::Awaited { opener }, Some(outboard_link::session_credentials().map_err(fault)?))
+        }
+    };
+    let (client_credentials, worker_credentials) = credentials.unzip();
+    let id = hex(&outboard_base::random::<4>().map_err(fault)?);
+    let program = program_name(&process.command);
+    let summary = format!("{} on {} (pid {}), GPUs {gpus:?}: {program}", tenant.name, process.host, process.pid);
+
+    let session = Session {
+        id: id.clone(),
+        caller: caller.clone(),
+        process,
+        opened: Instant::now(),
+        keep,
+        link: client_credentials.as_ref().map(|credentials| credentials.session),
+        worker: None,
+        end_reason: None,
+        host_bytes: 0,
+        presence,
+    };
+    // On any failure below, the worker is dropped before this is.
+    let session = register(shared, session, &gpus)?;
+    let Worker { process, handle, .. } = take_worker(shared, session.key, &gpus).map_err(fault)?;
+    let start = Start { tenant, gpus: &gpus, keep, credentials: worker_credentials };
+    let (client_socket, caches) = send_start(shared, &handle, start)?;
+    let worker = Arc::new(handle);
+    attach_worker(&mut shared.table.lock(), session.key, worker.clone())?;
+    log::info!("session {id} opened by {summary}");
+    let thread = SessionThread { process, worker, session, _caches: caches };
+    threads::spawn("session", move || thread.run()).map_err(fault)?;
+
+    let opened = Opened {
+        session: id,
+        credentials: Secret(serde_json::to_value(client_credentials).unwrap_or_default()),
+        keep_seconds: keep.as_secs(),
+        cards: gpus.iter().map(|gpu| shared.cards[gpu.0].clone()).collect(),
+    };
+    Ok((opened, client_socket))
+}
+
+/// Enters a session in the table, unless the server takes no more.
+fn register(shared: &Shared, session: Session, gpus: &[GpuIndex]) -> Answer<RegisteredSession> {
+    let id = session.id.clone();
+    let tenant = session.tenant().to_owned();
+    let mut table = shared.table.lock();
+    table.require_serving()?;
+    check_limits(&table, &shared.limits, &tenant)?;
+    let key = table.insert(session, gpus);
+    Ok(RegisteredSession { table: shared.table.clone(), key, id, tenant })
+}
+
+fn check_limits(table: &Table, limits: &Limits, tenant: &str) -> Answer<()> {
+    let refuse = |whose: &str, limit: usize, flag: &str| {
+        let message = format!("{whose} is at the limit of {limit} sessions (serve {flag}); wait for one to end");
+        Err(Refusal::new(Reason::Limit, message))
+    };
+    if table.live_sessions().count() >= limits.sessions {
+        return refuse("the server", limits.sessions, "--max-sessions");
+    }
+    let own_sessions = table.live_sessions().filter(|(_, session)| session.tenant() == tenant);
+    if own_sessions.count() >= limits.sessions_per_tenant {
+        return refuse(tenant, limits.sessions_per_tenant, "--max-tenant-sessions");
+    }
+    Ok(())
+}
+
+/// Returns a worker for the session `key`, once the programs that have just ended have left room on its GPUs.
+///
+/// On a local GPU, a program's memory is free when the program has exited. The next program in a script counts on that.
+fn take_worker(shared: &Shared, key: SessionKey, gpus: &[GpuIndex]) -> Result<Worker, String> {
+    let table = shared.table.lock();
+    let in_the_way: Vec<SessionKey> = gpus.iter().flat_map(|&gpu| table.ledger.in_the_way(gpu)).collect();
+    drop(table);
+    shared.table.wait_for_departure(key, &in_the_way);
+
+    let mut taken = shared.spawner.take();
+    if taken.is_err() {
+        // The driver starts on all of the machine's GPUs, and may have lacked memory on another.
+        let table = shared.table.lock();
+        let leaving: Vec<SessionKey> =
+            table.sessions.keys().copied().filter(|&other| table.ledger.is_leaving(other)).collect();
+        drop(table);
+        if !leaving.is_empty() {
+            shared.table.wait_for_departure(key, &leaving);
+            taken = shared.spawner.take();
+        }
+    }
+    let (worker, inventory) = taken?;
+    if !inventory.cards.iter().map(|card| card.uuid).eq(shared.cards.iter().map(|card| card.uuid)) {
+        return Err("the machine's GPUs have changed, so the server needs a restart".into());
+    }
+    Ok(worker)
+}
+
+/// Orders a worker to serve a session. Returns the socket for a client on this host, and the lease on the caches.
+fn send_start(shared: &Shared, worker: &WorkerHandle, start: Start) -> Answer<(Option<OwnedFd>, Option<Lease>)> {
+    let Start { tenant, gpus, keep, credentials } = start;
+    let table = shared.table.lock();
+    let grant = |&gpu: &GpuIndex| GrantedDevice {
+        ordinal: gpu.0 as i32,
+        memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory),
+        context_bytes: table.ledger.budget(gpu).context_bytes,
+    };
+    let devices = gpus.iter().map(grant).collect();
+    drop(table);
+
+    let caches = shared.caches.of_tenant(&tenant.name);
+    let mut files = Vec::new();
+    let mut client_socket = None;
+    if credentials.is_none() {
+        let (workers_end, clients_end) = UnixStream::pair().map_err(fault)?;
+        files.push(OwnedFd::from(workers_end));
+        client_socket = Some(OwnedFd::from(clients_end));
+    } else if let Some(caches) = &caches {
+        files.extend(caches.open_pieces());
+    }
+    let jit_folder = match &caches {
+        Some(caches) if shared.has_jit_caches => caches.open_jit(),
+        _ => None,
+    };
+    let order = Order::Start {
+        devices,
+        credentials,
+        grace: keep,
+        cache_bytes: shared.caches.tenant_bytes(),
+        max_handles: shared.limits.handles,
+        has_jit_cache: jit_folder.is_some(),
+    };
+    files.extend(jit_folder);
+    worker.order(&order, &files).map_err(fault)?;
+    Ok((client_socket, caches.map(|caches| caches.lease)))
+}
+
+/// Gives a session its worker, unless the session was ended while the worker started.
+fn attach_worker(table: &mut Table, key: SessionKey, worker: Arc<WorkerHandle>) -> Answer<()> {
+    if let Some(session) = table.sessions.get_mut(&key) {
+        if let Some(reason) = &session.end_reason {
+            return Err(Refusal::new(Reason::Other, reason.clone()));
+        }
+        session.worker = Some(worker);
+    }
+    Ok(())
+}
+
+/// Returns all of a command line that may be logged. Arguments may hold secrets, and a log outlasts its sessions.
+fn program_name(command: &str) -> &str {
+    let path = command.split(' ').next().unwrap_or_default();
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+/// Logs a failure of the server's own, and returns the refusal that tells the client of it.
+fn fault(cause: impl ToString) -> Refusal {
+    let cause = cause.to_string();
+    log::error!("cannot open a session: {cause}");
+    Refusal::new(Reason::Other, format!("{cause}; tell the server's operator"))
+}

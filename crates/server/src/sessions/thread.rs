@@ -1,0 +1,166 @@
+//! A session's own thread. It answers the worker's messages, and ends the worker's process when there are no more.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outboard_protocol::calls::IpcKey;
+use outboard_protocol::control::ReadError;
+use outboard_protocol::supervisor::WorkerMessage;
+
+use super::registration::RegisteredSession;
+use super::{memory, review};
+use crate::caches::Lease;
+use crate::ids::DeviceIndex;
+use crate::ipc_exports::IpcExport;
+use crate::session::clip;
+use crate::workers::{ChildProcess, WorkerHandle};
+
+/// How long a worker may go on after its client has gone. One call that never returns would keep its memory for ever.
+const LAST_CALLS_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What a session's thread owns. The fields drop in this order, so the process is gone before its memory is given back.
+pub struct SessionThread {
+    /// The worker's process.
+    pub process: ChildProcess,
+    /// The worker's sockets.
+    pub worker: Arc<WorkerHandle>,
+    /// The session's entry in the table.
+    pub session: RegisteredSession,
+    /// The lease on the tenant's caches.
+    pub _caches: Option<Lease>,
+}
+
+impl SessionThread {
+    /// Serves the worker until it leaves or the session is ended, and logs how that came about.
+    pub fn run(mut self) {
+        let outcome = self.answer_until_worker_leaves();
+        let RegisteredSession { table, key, id, .. } = &self.session;
+        let mut table = table.lock();
+        let ordered_reason = table.sessions.get(key).and_then(|session| session.end_reason.clone());
+        table.mark_ending(*key, "");
+        drop(table);
+        let status = self.process.end();
+        match (ordered_reason, outcome) {
+            (Some(reason), _) => log::info!("session {id} ended: {reason}"),
+            (None, Ok(None)) => log::info!("session {id} ended"),
+            (None, Ok(Some(error))) => log::warn!("session {id} ended: {}", clip(&error)),
+            (None, Err(ReadError::Io(error))) if error.kind() != ErrorKind::Other => {
+                log::warn!("session {id} ended: its worker {}", describe_exit(status));
+            }
+            (None, Err(error)) => log::warn!("session {id} ended, as its worker misbehaved: {error}"),
+        }
+    }
+
+    /// Answers the worker's messages. Returns the error that the worker left with, if any.
+    fn answer_until_worker_leaves(&self) -> Result<Option<String>, ReadError> {
+        let RegisteredSession { table, tenant, .. } = &self.session;
+        let key = self.session.key;
+        let channel = &self.worker.messages;
+        let mut deadline = None;
+        loop {
+            let Some((message, files)) = self.receive_before(deadline)? else {
+                let seconds = LAST_CALLS_TIMEOUT.as_secs();
+                return Ok(Some(format!("a worker was still in a call {seconds} s after its client had gone")));
+            };
+            // Each answer is worked out in a statement of its own, so that the lock is released before it is sent.
+            match message {
+                WorkerMessage::RequestMemory { device, need_bytes, want_bytes } => {
+                    let granted = memory::request(table, key, DeviceIndex(device), need_bytes, want_bytes);
+                    channel.tell(&granted)?;
+                }
+                WorkerMessage::ReturnMemory { device, bytes } => {
+                    memory::give_back(table, key, DeviceIndex(device), bytes);
+                }
+                WorkerMessage::AvailableMemory { device } => {
+                    let bytes = table.lock().ledger.available_bytes(key, DeviceIndex(device));
+                    channel.tell(&bytes)?;
+                }
+                WorkerMessage::EvictableMemory { device } => {
+                    let bytes = table.lock().ledger.evictable_bytes(key, DeviceIndex(device));
+                    channel.tell(&bytes)?;
+                }
+                WorkerMessage::FixMemory { device, bytes } => {
+                    let fixed = memory::fix(table, key, DeviceIndex(device), bytes);
+                    channel.tell(&fixed)?;
+                }
+                WorkerMessage::Overhead { device, bytes } => {
+                    let fits = memory::declare_overhead(table, key, DeviceIndex(device), bytes);
+                    channel.tell(&fits)?;
+                }
+                WorkerMessage::MayDriverGrow => {
+                    let may_grow = table.lock().ledger.driver_may_grow(key);
+                    channel.tell(&may_grow)?;
+                }
+                WorkerMessage::HostMemory { bytes } => {
+                    let held = memory::hold_host_memory(table, key, tenant, bytes);
+                    channel.tell(&held)?;
+                }
+                WorkerMessage::ConnectionEvent(event) => review::note_connection_event(table, key, event),
+                WorkerMessage::Finishing => {
+                    deadline.get_or_insert(Instant::now() + LAST_CALLS_TIMEOUT);
+                    // From now on, other sessions wait for this one's memory and are not refused.
+                    table.lock().ledger.begin_closing(key);
+                }
+                WorkerMessage::Status(status) => memory::receive_status(table, key, &status),
+                WorkerMessage::Publish { note } => {
+                    let ipc_key = IpcKey(outboard_base::random()?);
+                    let export = IpcExport { owner: key, files, note };
+                    let is_published = table.lock().ipc_exports.publish(tenant, ipc_key, export);
+                    channel.tell(&is_published.then_some(ipc_key))?;
+                }
+                WorkerMessage::Withdraw { key: ipc_key } => {
+                    let export = table.lock().ipc_exports.withdraw(tenant, key, ipc_key);
+                    drop(export);
+                }
+                WorkerMessage::Fetch { key: ipc_key } => match self.import(ipc_key) {
+                    Some(export) => channel.send(&Some(&export.note), &export.files)?,
+                    None => channel.tell(&None::<Vec<u8>>)?,
+                },
+                WorkerMessage::Leaving { error } => return Ok(error),
+            }
+        }
+    }
+
+    /// Returns the worker's next message with its descriptors, or `None` once `deadline` has passed.
+    fn receive_before(&self, deadline: Option<Instant>) -> Result<Option<(WorkerMessage, Vec<OwnedFd>)>, ReadError> {
+        let channel = &self.worker.messages;
+        loop {
+            if let Some(deadline) = deadline {
+                let left = deadline.saturating_duration_since(Instant::now());
+                channel.socket().set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
+            }
+            let received = channel.receive();
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(None);
+            }
+            match received {
+                // A socket's timer is coarser than the clock, and may end the wait a little early.
+                Err(ReadError::Io(error)) if error.kind() == ErrorKind::WouldBlock => {}
+                received => return received.map(Some),
+            }
+        }
+    }
+
+    /// Returns an IPC export of the same tenant. Sessions that share memory may wait for each other, so this session
+    /// joins the gang of the export's owner.
+    fn import(&self, ipc_key: IpcKey) -> Option<Arc<IpcExport>> {
+        let RegisteredSession { table, key, tenant, .. } = &self.session;
+        let mut table = table.lock();
+        let export = table.ipc_exports.fetch(tenant, ipc_key)?;
+        table.turns.join(*key, export.owner);
+        table.ledger.note_import(*key, export.owner);
+        Some(export)
+    }
+}
+
+fn describe_exit(status: io::Result<ExitStatus>) -> String {
+    match status.map(|status| (status.signal(), status.code())) {
+        Ok((Some(signal), _)) => format!("was killed by signal {signal}"),
+        Ok((_, Some(code))) => format!("exited with status {code}"),
+        _ => "vanished".into(),
+    }
+}

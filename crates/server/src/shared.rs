@@ -1,0 +1,102 @@
+//! The parts of a running server that the threads of all connections share. Each part that changes has its own lock.
+
+use std::fs::File;
+use std::sync::{Arc, OnceLock};
+
+use outboard_link::Fingerprint;
+use outboard_program_token::Audience as TokenAudience;
+use outboard_protocol::control::{Answer, Card, Reason, Refusal};
+
+use crate::caches::Caches;
+use crate::config::Limits;
+use crate::confinement::Audience;
+use crate::connections::Peer;
+use crate::history::History;
+use crate::ids::GpuIndex;
+use crate::nvml_helper::NvmlHelper;
+use crate::state_dir::{Record, StateDir};
+use crate::table::SharedTable;
+use crate::tokens::{Caller, WatchedTokens};
+use crate::workers::Spawner;
+
+/// The parts of a running server.
+pub struct Shared {
+    /// The folder of the server's key, tokens and socket.
+    pub state_dir: StateDir,
+    /// The lock that keeps other servers out of that folder.
+    pub _state_lock: File,
+    /// Where the server listens.
+    pub record: Record,
+    /// The settings of TLS, unless the server has no TCP port.
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    /// The driver's CUDA version, as `cuDriverGetVersion` gives it.
+    pub cuda_version: i32,
+    /// The GPUs, by [`GpuIndex`].
+    pub cards: Vec<Card>,
+    /// The limits on what tenants may take.
+    pub limits: Limits,
+    /// Who may run programs.
+    pub audience: Audience,
+    /// The tenants' caches.
+    pub caches: Arc<Caches>,
+    /// Whether workers expect their tenant's folder for compiled code.
+    pub has_jit_caches: bool,
+    /// The file of tokens.
+    pub tokens: WatchedTokens,
+    /// The timeline and the usage records.
+    pub history: Arc<History>,
+    /// The source of workers.
+    pub spawner: Spawner,
+    /// The process that calls NVML.
+    pub nvml_helper: Arc<NvmlHelper>,
+    /// The sessions, and all that has been promised to them.
+    pub table: Arc<SharedTable>,
+    /// The server's certificate, once a request has needed it.
+    pub certificate: OnceLock<Certificate>,
+}
+
+/// The certificate with which a server proves who it is.
+pub struct Certificate {
+    /// The certificate in PEM.
+    pub pem: String,
+    /// The fingerprint that the server's addresses hold.
+    pub fingerprint: Fingerprint,
+}
+
+impl Shared {
+    /// Returns the holder of `token`, which is a stored token or a program token.
+    pub fn identify(&self, token: &str, peer: Peer) -> Answer<Caller> {
+        let audience = || match peer {
+            Peer::Tcp(_) => Ok(TokenAudience::Tls(self.certificate()?.fingerprint)),
+            Peer::Unix { .. } | Peer::Guest => Ok(TokenAudience::Socket),
+        };
+        self.tokens.current().identify(token, audience)
+    }
+
+    /// Returns the server's certificate.
+    pub fn certificate(&self) -> Answer<&Certificate> {
+        if let Some(known) = self.certificate.get() {
+            return Ok(known);
+        }
+        let unreadable = |cause: &dyn std::fmt::Display| {
+            log::error!("{cause}");
+            Refusal::new(Reason::Other, "the server cannot read its certificate; see its log")
+        };
+        let identity = self.state_dir.identity().map_err(|cause| unreadable(&cause))?;
+        let fingerprint = identity.fingerprint().map_err(|cause| unreadable(&cause))?;
+        Ok(self.certificate.get_or_init(|| Certificate { pem: identity.certificate_pem, fingerprint }))
+    }
+
+    /// Checks that the numbers in a request are distinct GPUs of this server, and returns them as indices.
+    pub fn check_gpus(&self, gpus: &[u32]) -> Answer<Vec<GpuIndex>> {
+        let count = self.cards.len();
+        if let Some(gpu) = gpus.iter().find(|&&gpu| gpu as usize >= count) {
+            return Err(Refusal::new(Reason::NotFound, format!("it has {count} GPUs, so no GPU {gpu}; choose again")));
+        }
+        let has_repeat = (1..gpus.len()).any(|index| gpus[..index].contains(&gpus[index]));
+        if gpus.is_empty() || has_repeat {
+            return Err(Refusal::new(Reason::Malformed, "name at least one GPU, and none twice"));
+        }
+        Ok(gpus.iter().map(|&gpu| GpuIndex(gpu as usize)).collect())
+    }
+}

@@ -1,0 +1,15 @@
+//! Tenants and their tokens.
+//!
+//! Only the tokens' hashes are stored, in one file. Commands change that file whether or not a server runs, and a
+//! running server follows it.
+
+mod caller;
+mod entry;
+mod file;
+mod watched;
+
+pub(crate) use caller::Caller;
+pub use entry::{Entry, LOCAL_TENANT, MAX_WEIGHT, Scope, Tenant, now_seconds};
+pub(crate) use file::replace_issued;
+pub use file::{TokenError, create, generate, list, revoke, store_with};
+pub(crate) use watched::WatchedTokens;
