@@ -1,48 +1,65 @@
-//! The one program, `outboard`. Each command is a file in [`commands`]; what they share lies beside this one.
+//! The one program, `outboard`.
+//!
+//! A module imports only modules in its own row or a later one:
+//!
+//! | Modules | Subject |
+//! |---|---|
+//! | `commands`, `fan_out` | one file for each command, and what `each` and `map` share |
+//! | `help` | examples, exit statuses and the man page |
+//! | `launch`, `stats` | giving a program its GPUs, and adding up its calls afterwards |
+//! | `target` | which servers a command talks to |
+//! | `ssh` | setting servers up on other machines, and tunnels to them |
+//! | `background` | servers and other processes that a command starts |
+//! | `libraries` | the drop-in libraries that this program carries |
+//! | `output`, `screen` | printing |
+//! | `sys` | safe wrappers of the C library, CUDA and NVML: the only module with `unsafe` |
 
-// They panic when the reader has gone; `output` does not.
+#![deny(unsafe_code)]
+// `println!` and `eprintln!` panic when the reader has gone, and the functions of `output` do not.
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
 
 mod background;
 mod commands;
 mod fan_out;
-mod finding;
 mod help;
+mod launch;
 mod libraries;
 mod output;
 mod screen;
 mod ssh;
-mod supervise;
+mod stats;
+#[allow(unsafe_code)]
+mod sys;
 mod target;
 
 use std::process::ExitCode;
 
-use clap::{FromArgMatches, Parser};
 use outboard_base::text::without_tokens;
 
-#[derive(Parser)]
-#[command(name = "outboard", version, about)]
-struct Cli {
-    #[command(subcommand)]
-    command: commands::Command,
-}
+use crate::commands::Command;
+
+/// The exit status for bad arguments, as clap has it.
+const USAGE_STATUS: u8 = 2;
 
 fn main() -> ExitCode {
-    let command = match help::command_line().try_get_matches().and_then(|mut it| Cli::from_arg_matches_mut(&mut it)) {
-        Ok(cli) => cli.command,
-        // Clap quotes what it did not expect, which may be an address.
+    let command = match Command::parse() {
+        Ok(command) => command,
+        // Clap quotes what it did not expect, which may be an address with its token.
         Err(error) if error.to_string().contains("outboard://") && error.use_stderr() => {
             output::aside(without_tokens(&error.to_string()).trim_end());
-            return ExitCode::from(2);
+            return ExitCode::from(USAGE_STATUS);
         }
         Err(error) => error.exit(),
     };
     if !command.starts_its_own_log() {
         outboard_base::logging::init("cli");
     }
-    let failure = command.failure_status();
-    command.run().unwrap_or_else(|error| {
-        output::note(format!("{error:#}"));
-        ExitCode::from(failure)
-    })
+    let failure_status = command.failure_status();
+    match command.run() {
+        Ok(status) => status,
+        Err(error) => {
+            output::note(format!("{error:#}"));
+            ExitCode::from(failure_status)
+        }
+    }
 }

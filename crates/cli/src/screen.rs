@@ -1,19 +1,25 @@
-//! The whole terminal, for a live view. Dropping it puts the terminal back as it was.
+//! The whole terminal, for a live view.
 
 use std::io::{self, IsTerminal, Read, Write};
 
-/// The alternate screen, no cursor, and no wrapping: the terminal knows better than we how wide a character is.
+use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
+
+/// Switches to the alternate screen, hides the cursor, and turns wrapping off, since only the terminal knows how wide a
+/// character is.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
 const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 
+/// The columns and rows of a terminal that does not tell its size.
+const DEFAULT_SIZE: (usize, usize) = (80, 24);
+
+/// The terminal while a live view has it. Dropping this puts the terminal back as it was.
 pub struct Screen {
-    /// Absent if the input is not a terminal.
-    keyboard: Option<libc::termios>,
+    /// The keyboard's earlier settings, unless the input is not a terminal.
+    keyboard: Option<Termios>,
 }
 
-fn set_keyboard(settings: &libc::termios) {
-    // SAFETY: the call only reads `settings`.
-    unsafe { libc::tcsetattr(libc::STDIN_FILENO, libc::TCSANOW, settings) };
+fn set_keyboard(settings: &Termios) {
+    let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, settings);
 }
 
 fn write(text: &str) -> io::Result<()> {
@@ -22,34 +28,36 @@ fn write(text: &str) -> io::Result<()> {
 }
 
 impl Screen {
-    /// Whether standard output is a terminal that can be steered.
+    /// Returns whether standard output is a terminal that takes escape sequences.
     pub fn is_available() -> bool {
         io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
     }
 
-    /// Calls `on_key`, on another thread, with each byte that is typed. Ctrl-C is such a byte.
+    /// Takes the terminal over. Another thread calls `on_key` with each byte that is typed, and Ctrl-C is such a byte.
     pub fn open(mut on_key: impl FnMut(u8) + Send + 'static) -> io::Result<Screen> {
-        // SAFETY: the structure is plain numbers, and the call writes only to it.
-        let keyboard = unsafe {
-            let mut settings = std::mem::zeroed();
-            (libc::tcgetattr(libc::STDIN_FILENO, &mut settings) == 0).then_some(settings)
-        };
-        if let Some(mut settings) = keyboard {
-            settings.c_lflag &= !(libc::ICANON | libc::ECHO | libc::ISIG);
-            (settings.c_cc[libc::VMIN], settings.c_cc[libc::VTIME]) = (1, 0);
+        let keyboard = termios::tcgetattr(io::stdin()).ok();
+        if let Some(mut settings) = keyboard.clone() {
+            settings.local_modes.remove(LocalModes::ICANON | LocalModes::ECHO | LocalModes::ISIG);
+            settings.special_codes[SpecialCodeIndex::VMIN] = 1;
+            settings.special_codes[SpecialCodeIndex::VTIME] = 0;
             set_keyboard(&settings);
-            std::thread::spawn(move || io::stdin().lock().bytes().map_while(Result::ok).for_each(&mut on_key));
+            std::thread::spawn(move || {
+                for key in io::stdin().lock().bytes().map_while(Result::ok) {
+                    on_key(key);
+                }
+            });
         }
         let screen = Screen { keyboard };
-        write(ENTER).map(|()| screen)
+        write(ENTER)?;
+        Ok(screen)
     }
 
-    /// Columns and rows.
+    /// Returns the terminal's columns and rows.
     fn size() -> (usize, usize) {
-        let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: this request writes one `winsize`.
-        unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size) };
-        if size.ws_col == 0 || size.ws_row == 0 { (80, 24) } else { (size.ws_col.into(), size.ws_row.into()) }
+        match termios::tcgetwinsize(io::stdout()) {
+            Ok(size) if size.ws_col > 0 && size.ws_row > 0 => (size.ws_col.into(), size.ws_row.into()),
+            _ => DEFAULT_SIZE,
+        }
     }
 
     /// Shows what fits of `lines`, which hold no control characters.
@@ -67,6 +75,8 @@ impl Screen {
 impl Drop for Screen {
     fn drop(&mut self) {
         let _ = write(LEAVE);
-        self.keyboard.iter().for_each(set_keyboard);
+        if let Some(settings) = &self.keyboard {
+            set_keyboard(settings);
+        }
     }
 }

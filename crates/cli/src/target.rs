@@ -13,6 +13,7 @@ use outboard_pool::{Connection, ControlError, servers};
 use outboard_protocol::control::Ping;
 use outboard_server::state_dir::StateDir;
 
+/// The options that say which servers a command talks to.
 #[derive(clap::Args, Default)]
 pub struct Target {
     /// Use this server and not the saved pool: an address, or a saved server's HOST[:PORT] [env: OUTBOARD_SERVER]
@@ -32,6 +33,7 @@ pub struct Local {
 }
 
 impl Local {
+    /// Returns the folder that was named, or else the default one.
     pub fn state_dir(&self) -> Result<StateDir> {
         Ok(StateDir::new(&self.state_dir.clone().map_or_else(folders::state, Ok)?))
     }
@@ -40,7 +42,9 @@ impl Local {
 /// A server that could not be asked, as `--json` shows it.
 #[derive(serde::Serialize)]
 pub struct Unreachable {
+    /// The server's address, without its token.
     pub server: String,
+    /// Why the server gave no answer.
     pub error: String,
 }
 
@@ -50,21 +54,26 @@ impl Unreachable {
     }
 }
 
+/// What the servers of a pool have answered.
 pub struct Answers<T> {
+    /// The servers that answered, each with its answer.
     pub answered: Vec<(Address, T)>,
+    /// The servers that did not.
     pub unreachable: Vec<Unreachable>,
 }
 
 impl<T> Answers<T> {
-    /// Warns of each server that did not answer. The command has failed if none did.
+    /// Warns of each server that did not answer, and returns the command's exit status: a failure if none did.
     pub fn conclude(&self) -> ExitCode {
-        self.unreachable.iter().for_each(|server| crate::output::note(&server.error));
+        for server in &self.unreachable {
+            crate::output::note(&server.error);
+        }
         if self.answered.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
     }
 }
 
 impl Target {
-    /// The pool, which may be empty. Tunnels that lead to its servers are opened.
+    /// Returns the pool, which may be empty, and opens the tunnels that lead to its servers.
     pub fn pool(&self) -> Result<Vec<Address>> {
         let pool = match &self.state_dir {
             Some(folder) => vec![servers::in_state_dir(folder)],
@@ -78,6 +87,7 @@ impl Target {
         Ok(pool)
     }
 
+    /// As [`Target::pool`], but an empty pool is an error.
     pub fn servers(&self) -> Result<Vec<Address>> {
         let pool = self.pool()?;
         if pool.is_empty() {
@@ -86,7 +96,8 @@ impl Target {
         Ok(pool)
     }
 
-    /// For commands that change a server: those that were named, or else the one on this machine. Never a whole pool.
+    /// Returns the servers that were named, or else the one on this machine, and never the saved pool. It is for
+    /// commands that change a server.
     pub fn named_or_local(&self) -> Result<Vec<Address>> {
         if self.server.is_empty() && self.state_dir.is_none() {
             return Ok(vec![servers::in_state_dir(&folders::state()?)]);
@@ -95,7 +106,7 @@ impl Target {
     }
 }
 
-/// Asks all `servers` at once. One that is listed under several addresses is asked once, under the first.
+/// Asks all `servers` at once. A server that is listed under several addresses is asked once, under the first.
 pub fn ask_all<T: Send>(
     servers: Vec<Address>,
     ask: impl Fn(&mut Connection) -> Result<T, ControlError> + Sync,
@@ -126,17 +137,20 @@ pub fn ask_all<T: Send>(
     answers
 }
 
-/// A connection whose server has taken its token, and has said who it is.
+/// Returns a connection whose server has taken the token, and has said who it is.
 pub fn greet(server: &Address) -> Result<Connection, ControlError> {
     let mut connection = Connection::open(server)?;
     connection.ask(&Ping {})?;
     Ok(connection)
 }
 
-/// The shortest of a few round trips.
+/// Returns the shortest of a few round trips.
 pub fn round_trip(connection: &mut Connection) -> Result<Duration, ControlError> {
-    (0..3).try_fold(Duration::MAX, |shortest, _| {
+    let mut shortest = Duration::MAX;
+    for _ in 0..3 {
         let start = Instant::now();
-        connection.ask(&Ping {}).map(|_| shortest.min(start.elapsed()))
-    })
+        connection.ask(&Ping {})?;
+        shortest = shortest.min(start.elapsed());
+    }
+    Ok(shortest)
 }

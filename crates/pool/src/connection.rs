@@ -11,53 +11,39 @@ use outboard_protocol::control::{self, Answer, Hello, Ping, ReadError, Reason, R
 use serde::de::DeserializeOwned;
 
 use crate::container;
-use crate::job::{Rank, insist};
+use crate::control_error::ControlError;
+use crate::rank::Rank;
+use crate::retry::retry_if_rank;
 
-/// From dialling to the server's welcome, so that any bad address has failed within five seconds.
+/// The time from dialling to the server's welcome. With it, any bad address has failed within five seconds.
 const WELCOME_TIMEOUT: Duration = Duration::from_millis(4500);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// Servers and relays drop quiet connections, so one that has rested this long is not used again.
+/// A connection that has rested this long is not used again, since servers and relays drop quiet connections.
 const LONGEST_REST: Duration = Duration::from_secs(60);
 
-#[derive(Debug, thiserror::Error)]
-pub enum ControlError {
-    #[error(transparent)]
-    Dial(#[from] DialError),
-    #[error("{server} refused: {refusal}")]
-    Refused { server: String, refusal: Refusal },
-    #[error("{server} did not answer in time; check that the server is running and not overloaded")]
-    Silent { server: String },
-    #[error("{server} broke off: {cause}; see the server's log")]
-    Broken { server: String, cause: String },
-}
-
-impl ControlError {
-    pub fn reason(&self) -> Option<Reason> {
-        match self {
-            ControlError::Refused { refusal, .. } => Some(refusal.reason),
-            _ => None,
-        }
-    }
-}
-
+/// A control connection to one server. It dials again by itself when it has to.
 pub struct Connection {
     address: Address,
     control: ControlConnection,
-    /// Absent until the hello has been sent and answered.
+    /// The server's answer to the hello, once that has come.
     welcome: Option<Welcome>,
     dialled: Instant,
-    /// Absent after a failure, which may have left half a message on the wire.
+    /// When the connection last worked. It is `None` after a failure, which may have left half a message on the wire.
     last_used: Option<Instant>,
 }
 
 impl Connection {
-    /// Dials. The hello leaves with the first request, which saves a round trip. A rank of an MPI job spends that,
-    /// so that it can try again until it has been welcomed.
+    /// Dials a server. The hello leaves with the first request, which saves a round trip. A rank of an MPI job does
+    /// spend that round trip, so that it can try again until it has been welcomed.
     pub fn open(address: &Address) -> Result<Connection, ControlError> {
         if Rank::of_this_process().is_none() {
             return Connection::dial(address);
         }
-        insist(|| Connection::dial(address).and_then(|mut connection| connection.ask(&Ping {}).map(|_| connection)))
+        retry_if_rank(|| {
+            let mut connection = Connection::dial(address)?;
+            connection.ask(&Ping {})?;
+            Ok(connection)
+        })
     }
 
     fn dial(address: &Address) -> Result<Connection, ControlError> {
@@ -66,31 +52,35 @@ impl Connection {
         Ok(Connection { address: address.clone(), control, welcome: None, dialled, last_used: Some(dialled) })
     }
 
+    /// Returns the address that was dialled.
     pub fn address(&self) -> &Address {
         &self.address
     }
 
-    /// What the server said of itself and of this client. It is known once a request has been answered.
+    /// Returns what the server said of itself and of this client. That is known once a request has been answered.
     pub fn welcome(&self) -> Option<&Welcome> {
         self.welcome.as_ref()
     }
 
-    /// Whether both lead to one running server, as two names or ports of a machine do. Both must have been answered.
+    /// Returns whether both connections lead to one running server, as two names or ports of a machine do. Both must
+    /// have had an answer.
     pub fn is_to_same_server(&self, other: &Connection) -> bool {
         let instance = |connection: &Connection| connection.welcome.as_ref()?.instance;
         instance(self).is_some() && instance(self) == instance(other)
     }
 
-    /// One round trip. It dials again first if the connection has failed or rested long, but never repeats a request.
+    /// Sends a request, and waits for its reply. If the connection has failed or rested long, it dials again first. It
+    /// never repeats a request.
     pub fn ask<R: Request>(&mut self, request: &R) -> Result<R::Reply, ControlError> {
         self.ask_within(request, ANSWER_TIMEOUT, &mut Vec::new())
     }
 
-    /// As [`Connection::ask`], and appends the descriptors that came with the reply.
+    /// As [`Connection::ask`], with a time limit of the caller's. Descriptors that come with the reply are appended to
+    /// `descriptors`.
     pub fn ask_within<R: Request>(
         &mut self,
         request: &R,
-        patience: Duration,
+        timeout: Duration,
         descriptors: &mut Vec<OwnedFd>,
     ) -> Result<R::Reply, ControlError> {
         if self.last_used.is_none_or(|when| when.elapsed() > LONGEST_REST) {
@@ -105,18 +95,21 @@ impl Connection {
         self.control.set_deadline(Some(Instant::now() + WELCOME_TIMEOUT));
         let sent = self.control.write_all(&bytes).and_then(|()| self.control.flush());
         if self.welcome.is_none() {
-            // Even if sending failed: a server that hung up may have said why.
+            // The welcome is read even if sending failed, since a server that hung up may have said why.
             let welcome: Answer<Welcome> = self.receive(self.dialled + WELCOME_TIMEOUT, descriptors)?;
-            let agreed = welcome.and_then(|it| Version::check_same_protocol(&Version::ours(), &it.version).map(|_| it));
-            self.welcome = Some(agreed.map_err(|refusal| self.refused(refusal))?);
+            let welcome = welcome.map_err(|refusal| self.refused(refusal))?;
+            Version::check_same_protocol(&Version::ours(), &welcome.version)
+                .map_err(|refusal| self.refused(refusal))?;
+            self.welcome = Some(welcome);
         }
         sent.map_err(|error| self.failed(error.into()))?;
-        let answer: Answer<R::Reply> = self.receive(Instant::now() + patience, descriptors)?;
+        let answer: Answer<R::Reply> = self.receive(Instant::now() + timeout, descriptors)?;
         self.last_used = Some(Instant::now());
         answer.map_err(|refusal| self.refused(refusal))
     }
 
-    /// The token to show. On a Unix socket, the server's own user has none.
+    /// Returns the token to show. For a Unix socket, that is in a file beside the socket or in a container's devices.
+    /// The server's own user has none.
     fn token(&self) -> Result<Option<String>, ControlError> {
         let path = match &self.address {
             Address::Tls { token, .. } => return Ok(Some(token.reveal().into())),
@@ -134,20 +127,19 @@ impl Connection {
         }
     }
 
-    fn receive<T: DeserializeOwned>(&mut self, until: Instant, files: &mut Vec<OwnedFd>) -> Result<T, ControlError> {
-        struct Collecting<'a>(&'a mut ControlConnection, &'a mut Vec<OwnedFd>);
-        impl Read for Collecting<'_> {
-            fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-                self.0.read_with_descriptors(bytes, self.1)
-            }
-        }
-        self.control.set_deadline(Some(until));
-        let received = control::read(&mut Collecting(&mut self.control, files), control::MAX_ANSWER_BYTES);
+    fn receive<T: DeserializeOwned>(
+        &mut self,
+        deadline: Instant,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> Result<T, ControlError> {
+        self.control.set_deadline(Some(deadline));
+        let mut reader = DescriptorReader { control: &mut self.control, descriptors };
+        let received = control::read(&mut reader, control::MAX_ANSWER_BYTES);
         received.map_err(|error| self.failed(error))
     }
 
     fn refused(&self, mut refusal: Refusal) -> ControlError {
-        refusal.message = outboard_base::text::printable(&refusal.message);
+        refusal.message = text::printable(&refusal.message);
         ControlError::Refused { server: self.address.to_string(), refusal }
     }
 
@@ -163,5 +155,17 @@ impl Connection {
             error => error.to_string(),
         };
         ControlError::Broken { server, cause }
+    }
+}
+
+/// A reader of a connection that keeps the descriptors which arrive with the bytes.
+struct DescriptorReader<'a> {
+    control: &'a mut ControlConnection,
+    descriptors: &'a mut Vec<OwnedFd>,
+}
+
+impl Read for DescriptorReader<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.control.read_with_descriptors(bytes, self.descriptors)
     }
 }

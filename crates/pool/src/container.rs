@@ -7,10 +7,10 @@ use std::path::Path;
 
 use outboard_base::stored::{self, Stored};
 use outboard_link::{Address, Token};
+use outboard_program_token::ProgramToken;
 use serde::{Deserialize, Serialize};
 
-use crate::program_token::ProgramToken;
-use crate::servers::{self, PoolError};
+use crate::addresses::{self, PoolError};
 
 /// In a container, the folder below which each device mounts its own.
 pub const MOUNTED_GPUS: &str = "/.outboard/gpus";
@@ -20,7 +20,7 @@ pub const GPU_FILE: &str = "gpu.json";
 /// How a container reaches one GPU. It holds a token, so it is not `Debug`.
 #[derive(Default, Serialize, Deserialize)]
 pub struct GpuFile {
-    /// The GPU's server, with its token. Empty once the GPU has left the pool.
+    /// The address of the GPU's server, with its token. It is empty once the GPU has left the pool.
     pub address: String,
     /// The token, where the address is that of a Unix socket.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -34,9 +34,9 @@ impl Stored for GpuFile {
 /// A server, with the token for all of the container's GPUs on it.
 #[derive(Debug)]
 pub struct MountedServer {
-    /// With that token, unless it is the address of a Unix socket.
+    /// The server's address. It holds the token, unless it is the address of a Unix socket.
     pub address: Address,
-    /// That token, if it is.
+    /// The token, where the address is that of a Unix socket.
     pub socket_token: Option<Token>,
 }
 
@@ -59,7 +59,7 @@ impl MountedServer {
     }
 }
 
-/// The servers of the devices that are mounted below `folder`. There are none outside such a container.
+/// Returns the servers of the devices that are mounted below `folder`. There are none outside such a container.
 pub fn mounted_servers(folder: &Path) -> Result<Vec<MountedServer>, PoolError> {
     let devices = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut paths: Vec<_> = devices.map(|device| device.path().join(GPU_FILE)).collect();
@@ -70,8 +70,8 @@ pub fn mounted_servers(folder: &Path) -> Result<Vec<MountedServer>, PoolError> {
         if file.address.is_empty() {
             continue;
         }
-        let malformed = |cause| PoolError::Malformed { place: path.display().to_string(), number: 1, cause };
-        let address = servers::parse(&file.address).map_err(malformed)?;
+        let malformed = |cause| PoolError::Malformed { list: path.display().to_string(), number: 1, cause };
+        let address = addresses::parse(&file.address).map_err(malformed)?;
         let socket_token = file.socket_token.map(|token| token.parse()).transpose().map_err(malformed)?;
         let server = MountedServer { address, socket_token };
         match servers.iter_mut().find(|known| known.address.has_same_endpoint(&server.address)) {
@@ -82,7 +82,7 @@ pub fn mounted_servers(folder: &Path) -> Result<Vec<MountedServer>, PoolError> {
     Ok(servers)
 }
 
-/// The token that this container's devices give it for the Unix socket `address`.
+/// Returns the token that this container's devices give it for the Unix socket `address`.
 pub(crate) fn socket_token(address: &Address) -> Option<Token> {
     let servers = mounted_servers(Path::new(MOUNTED_GPUS)).ok()?;
     servers.into_iter().find(|server| server.address == *address)?.socket_token

@@ -2,91 +2,64 @@
 //!
 //! A program and its libraries can be of different releases, so these formats may only grow.
 
-mod patience;
-mod rank;
-
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use outboard_link::Address;
+use outboard_program_token::{GpuSet, narrow_address};
 use outboard_protocol::control::Process;
 
-use crate::choose::Choice;
-use crate::program_token::{self, GpuSet};
-use crate::servers;
-pub(crate) use patience::insist;
-pub use rank::Rank;
-
-/// The chosen GPUs, as comma-separated `SERVER#INDEX`. A server is written without its token.
-pub const DEVICES_VARIABLE: &str = "OUTBOARD_DEVICES";
-/// How many GPUs to choose where `run` has not: a number, or `all`.
-pub const COUNT_VARIABLE: &str = "OUTBOARD_GPUS";
-pub const ID_VARIABLE: &str = "OUTBOARD_JOB";
-/// How long sessions should outlive a broken connection.
-pub const KEEP_VARIABLE: &str = "OUTBOARD_KEEP";
+use crate::choose::{Choice, spell_choices};
+use crate::environment::SERVER_VARIABLE;
+pub use crate::environment::{COUNT_VARIABLE, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE};
+pub use crate::rank::Rank;
 
 const MAX_COMMAND_CHARS: usize = 512;
 
 /// A program with its descendants, and the GPUs that were chosen for them.
 pub struct Job {
-    /// What servers know its processes by.
+    /// The id by which servers know the job's processes.
     pub id: String,
     /// The servers that were chosen from, with the user's own tokens.
     pub servers: Vec<Address>,
-    /// Its GPUs, in the order in which it numbers them.
+    /// The job's GPUs, in the order in which its programs number them.
     pub choices: Vec<Choice>,
-    /// How long its sessions should outlive a broken connection.
+    /// How long the job's sessions should outlive a broken connection.
     pub keep: Option<Duration>,
 }
 
 impl Job {
+    /// Returns a new random id.
     pub fn new_id() -> String {
-        outboard_base::units::hex(&outboard_base::random::<8>().unwrap_or_default())
+        crate::rank::new_job_id()
     }
 
-    /// The servers that have GPUs of this job, each with a program token that is good only for those.
+    /// Returns the servers that have GPUs of this job, each with a program token that is good only for those GPUs.
     pub fn addresses(&self) -> Vec<Address> {
         let narrow = |server: &Address| {
             let here = self.choices.iter().filter(|choice| choice.server == *server);
             let gpus: GpuSet = here.map(|choice| choice.gpu).collect();
-            if gpus.is_empty() { None } else { Some(program_token::narrow_address(server, &gpus)) }
+            if gpus.is_empty() { None } else { Some(narrow_address(server, &gpus)) }
         };
         self.servers.iter().filter_map(narrow).collect()
     }
 
-    /// The variables that give a program this job's GPUs. They hold none of the user's own tokens.
+    /// Returns the variables that give a program this job's GPUs. They hold none of the user's own tokens.
     pub fn environment(&self) -> Vec<(&'static str, String)> {
         let servers: Vec<_> = self.addresses().iter().map(Address::with_token).collect();
         let mut variables = vec![
-            (servers::VARIABLE, servers.join(",")),
+            (SERVER_VARIABLE, servers.join(",")),
             (DEVICES_VARIABLE, spell_choices(&self.choices)),
             (ID_VARIABLE, self.id.clone()),
         ];
-        variables.extend(self.keep.map(|keep| (KEEP_VARIABLE, format!("{}s", keep.as_secs()))));
+        if let Some(keep) = self.keep {
+            variables.push((KEEP_VARIABLE, format!("{}s", keep.as_secs())));
+        }
         variables
     }
 }
 
-/// A variable's value, unless it is unset or blank.
-pub(crate) fn variable(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().into_owned()).filter(|value| !value.trim().is_empty())
-}
-
-pub(crate) fn spell_choices(choices: &[Choice]) -> String {
-    choices.iter().map(|Choice { server, gpu }| format!("{server}#{gpu}")).collect::<Vec<_>>().join(",")
-}
-
-/// Reads [`DEVICES_VARIABLE`]'s value. `None` if it is malformed, or names a server that is not among `servers`.
-pub(crate) fn parse_choices(text: &str, servers: &[Address]) -> Option<Vec<Choice>> {
-    let parse = |item: &str| {
-        let (name, gpu) = item.trim().rsplit_once('#')?;
-        let server = servers.iter().find(|server| server.to_string() == name)?.clone();
-        Some(Choice { server, gpu: gpu.parse().ok()? })
-    };
-    text.split(',').map(parse).collect()
-}
-
-/// How this process appears in `outboard ps`.
+/// Returns how this process appears in `outboard ps`, as a part of the job with the id `job`.
 pub fn this_process(job: String) -> Process {
     let command = String::from_utf8_lossy(&std::fs::read("/proc/self/cmdline").unwrap_or_default()).replace('\0', " ");
     Process {
@@ -101,6 +74,8 @@ pub fn this_process(job: String) -> Process {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::choose::parse_choices;
+    use crate::servers;
 
     #[test]
     fn choices_survive_the_environment() {

@@ -1,20 +1,40 @@
-//! The saved list of servers, talking to them, choosing GPUs, and the tokens that programs get for those.
+//! The pool as its users see it: the saved list of servers, talking to them, and choosing GPUs.
 //!
-//! This crate runs inside other people's processes: it has no async runtime, installs no signal handler, and keeps
-//! no thread or descriptor beyond the values that it returns, one note of the GPUs that it chose, and a lock for
-//! each tunnel that it uses.
-#![forbid(unsafe_code)]
+//! This crate also runs inside users' programs. It has no async runtime and installs no signal handler. Beyond the
+//! values that it returns, it keeps only one descriptor for the GPUs that it chose, and one for each tunnel in use.
+//!
+//! A module imports only modules in its own row or a later one:
+//!
+//! | Modules | Subject |
+//! |---|---|
+//! | `attach`, `remembered_choice` | opening the sessions of one client process |
+//! | [`job`], [`stats`] | what `run` and its programs hand to each other |
+//! | [`choose`], `card_ids` | choosing GPUs |
+//! | `connection`, `retry`, `control_error` | talking to one server |
+//! | [`servers`], `saved`, [`container`], `addresses` | finding the pool's servers |
+//! | `rank`, `environment` | what this process is told by its environment |
 
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod addresses;
 mod attach;
+mod card_ids;
 pub mod choose;
 mod connection;
 pub mod container;
+mod control_error;
+mod environment;
 pub mod job;
-mod note;
-
+mod rank;
+mod remembered_choice;
+mod retry;
+mod saved;
 pub mod servers;
 pub mod stats;
 
-pub use attach::{AttachError, Attached, Device, Session, attach, chosen, distinct_ids};
-pub use connection::{Connection, ControlError};
+pub use attach::{AttachError, Attached, Device, Session, attach, chosen};
+pub use card_ids::distinct_ids;
+pub use connection::Connection;
+pub use control_error::ControlError;
 pub use outboard_program_token as program_token;

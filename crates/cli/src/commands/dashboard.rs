@@ -23,18 +23,20 @@ pub struct Args {
     target: Target,
 }
 
+/// Returns the address of a server's dashboard. On this machine it needs no TLS, and so no warning in the browser.
 fn url(server: &Address, site: &Site) -> String {
     // What this machine dials is what its browser can reach, through a tunnel too.
     let endpoint = match server {
         Address::Tls { endpoint, .. } => endpoint.to_string(),
         _ => printable(&site.endpoint),
     };
-    let local = ["127.0.0.1:", "localhost:", "[::1]:"].iter().any(|local| endpoint.starts_with(local));
-    format!("{}://{endpoint}/", if local { "http" } else { "https" })
+    let is_local = ["127.0.0.1:", "localhost:", "[::1]:"].iter().any(|local| endpoint.starts_with(local));
+    format!("{}://{endpoint}/", if is_local { "http" } else { "https" })
 }
 
 fn print(server: &Address, site: &Site) -> Result<()> {
-    let (url, fingerprint) = (url(server, site), printable(&site.fingerprint));
+    let url = url(server, site);
+    let fingerprint = printable(&site.fingerprint);
     output::line(&url)?;
     if url.starts_with("https:") {
         output::line(format!("  Your browser will warn. Go on only if the certificate's SHA-256 is {fingerprint}"))?;
@@ -42,18 +44,24 @@ fn print(server: &Address, site: &Site) -> Result<()> {
     Ok(())
 }
 
+/// Prints each server's dashboard, or its certificate.
 pub fn run(args: Args) -> Result<ExitCode> {
     let answers = ask_all(args.target.servers()?, |server| server.ask(&GetSite {}));
-    let mut sites = answers.answered.iter();
     if args.json {
-        let rows = sites.map(|(server, site)| {
+        let rows = answers.answered.iter().map(|(server, site)| {
             json!({ "server": server.to_string(), "url": url(server, site), "fingerprint": site.fingerprint })
         });
         output::json(&json!({ "dashboards": rows.collect::<Vec<_>>(), "unreachable": answers.unreachable }))?;
-    } else if args.certificate {
-        sites.flat_map(|(_, site)| site.certificate_pem.lines()).try_for_each(|line| output::line(printable(line)))?;
-    } else {
-        sites.try_for_each(|(server, site)| print(server, site))?;
+        return Ok(answers.conclude());
+    }
+    for (server, site) in &answers.answered {
+        if args.certificate {
+            for line in site.certificate_pem.lines() {
+                output::line(printable(line))?;
+            }
+        } else {
+            print(server, site)?;
+        }
     }
     Ok(answers.conclude())
 }

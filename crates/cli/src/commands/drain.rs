@@ -1,4 +1,4 @@
-//! `outboard drain`.
+//! `outboard drain`. A draining server lets its programs finish, and takes no new ones.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -22,25 +22,33 @@ pub struct Args {
     target: Target,
 }
 
+/// Starts or cancels the draining of each named server.
 pub fn run(Args { wait, cancel, target }: Args) -> Result<ExitCode> {
     let mut connections = Vec::new();
     for server in target.named_or_local()? {
         let mut connection = Connection::open(&server)?;
-        let left = output::count(connection.ask(&Drain { cancel })?.sessions as usize, "session");
-        let news = if cancel { "takes new programs".into() } else { format!("is draining, with {left} left") };
-        output::line(format!("{server} {news}"))?;
+        let drained = connection.ask(&Drain { cancel })?;
+        if cancel {
+            output::line(format!("{server} takes new programs"))?;
+        } else {
+            let left = output::count(drained.sessions as usize, "session");
+            output::line(format!("{server} is draining, with {left} left"))?;
+        }
         connections.push(connection);
     }
-    for connection in connections.iter_mut().filter(|_| wait) {
-        while !connection.ask(&ListSessions {})?.sessions.is_empty() {
-            ensure!(
-                connection.ask(&ListGpus {})?.draining,
-                "someone cancelled the draining of {}",
-                connection.address()
-            );
-            std::thread::sleep(Duration::from_millis(250));
+    if wait {
+        for connection in &mut connections {
+            wait_until_idle(connection)?;
         }
-        output::line(format!("{} is idle", connection.address()))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn wait_until_idle(connection: &mut Connection) -> Result<()> {
+    while !connection.ask(&ListSessions {})?.sessions.is_empty() {
+        let is_draining = connection.ask(&ListGpus {})?.draining;
+        ensure!(is_draining, "someone cancelled the draining of {}", connection.address());
+        std::thread::sleep(Duration::from_millis(250));
+    }
+    output::line(format!("{} is idle", connection.address()))
 }

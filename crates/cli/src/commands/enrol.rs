@@ -1,25 +1,19 @@
-//! `outboard enrol`, which `join ssh://` runs on the other machine. It starts a server unless one runs, and makes a token
-//! unless the user has one.
+//! `outboard enrol`, which `join ssh://` runs on the other machine. It starts a server unless one runs, and makes a
+//! token unless the user has one.
 
-use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use outboard_link::{Address, Fingerprint};
-use outboard_pool::{program_token, servers};
+use outboard_link::Fingerprint;
+use outboard_pool::servers;
 use outboard_server::DEFAULT_PORT;
 use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::{self, Entry, Tenant};
-use serde::{Deserialize, Serialize};
 
 use super::{serve, token};
+use crate::ssh::enrolment::{EnrolledToken, Enrolment, MARK, NAME_PREFIX};
 use crate::{background, output};
-
-/// Comes before the [`Enrolment`] on standard output.
-pub const MARK: &str = "outboard-enrolment:";
-/// How the names of the tokens that this command makes begin.
-pub const NAME_PREFIX: &str = "ssh/";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,42 +26,7 @@ pub struct Args {
     serve: Vec<String>,
 }
 
-/// The server that runs on the other machine, and the user's token for it.
-#[derive(Serialize, Deserialize)]
-pub struct Enrolment {
-    /// The token.
-    pub token: EnrolledToken,
-    /// The token's name.
-    pub name: String,
-    /// Of the server's certificate.
-    pub fingerprint: Fingerprint,
-    /// The `HOST:PORT` that the server's addresses name.
-    pub endpoint: String,
-    /// Whether the user said what they should name.
-    pub advertised: bool,
-    /// Where the server listens.
-    pub listen: SocketAddr,
-    /// The path of `outboard` on that machine.
-    pub program: String,
-    /// The server's state folder.
-    pub state_dir: String,
-}
-
-/// Which token the user is to show.
-#[derive(Serialize, Deserialize)]
-pub enum EnrolledToken {
-    /// This one, which was just made.
-    New(String),
-    /// The saved one that [`describe_saved`] describes so.
-    Saved(String),
-}
-
-/// Names the token of `address` to its server, and reveals it to nobody.
-pub fn describe_saved(address: &Address) -> Option<String> {
-    let Address::Tls { token, fingerprint, .. } = address else { return None };
-    Some(format!("{fingerprint}:{}", program_token::id_of(token)))
-}
-
+// The options of `serve` alone, so that they can be read before they are passed on.
 #[derive(Parser)]
 #[command(name = "outboard serve", no_binary_name = true)]
 struct Serve {
@@ -75,11 +34,14 @@ struct Serve {
     args: serve::Args,
 }
 
+/// Makes sure that a server runs and that the user has a token, and prints the [`Enrolment`].
 pub fn run(Args { name, saved, serve: mut arguments }: Args) -> Result<ExitCode> {
     let serve = Serve::parse_from(&arguments).args;
     let state_dir = serve.local.state_dir()?;
     if outboard_link::dial(&servers::in_state_dir(state_dir.path())).is_err() {
-        arguments.extend(serve.listen.is_none().then(|| format!("--listen=0.0.0.0:{DEFAULT_PORT}")));
+        if serve.listen.is_none() {
+            arguments.push(format!("--listen=0.0.0.0:{DEFAULT_PORT}"));
+        }
         background::detach(arguments, &state_dir)?;
     } else if !arguments.is_empty() {
         log::warn!("a server already runs there, and keeps its settings");
@@ -109,7 +71,8 @@ pub fn run(Args { name, saved, serve: mut arguments }: Args) -> Result<ExitCode>
     Ok(ExitCode::SUCCESS)
 }
 
-/// The one of `saved` that an earlier enrolment made here and that still holds, after its name.
+/// Returns the name and the description of the token among `saved` that an earlier enrolment made here, if it still
+/// holds.
 fn find_saved(
     state_dir: &StateDir,
     fingerprint: Fingerprint,

@@ -7,7 +7,7 @@ use outboard_base::text::shell_quoted;
 use outboard_pool::choose::visible::Numbers;
 use outboard_pool::servers;
 
-use super::run::Wish;
+use crate::launch::GpuOptions;
 use crate::output;
 use crate::target::Target;
 
@@ -16,19 +16,26 @@ pub struct Args {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    wanted: Wish,
+    wanted: GpuOptions,
 }
 
+/// Prints the variables that `run` would give a program, as commands for a shell.
 pub fn run(Args { target, wanted }: Args) -> Result<ExitCode> {
-    let (pool, mut shell) = (target.servers()?, Command::new("sh"));
-    wanted.prepare(&mut shell, &pool, Numbers::Places, None)?;
+    let pool = target.servers()?;
+    // This command is never run. It only collects the variables.
+    let mut shell = Command::new("sh");
+    wanted.prepare(&mut shell, &pool, Numbers::Positions, None)?;
     // A shell that finds the pool in files needs no token in its environment, and its commands keep the whole pool.
-    let in_environment = std::env::var_os(servers::VARIABLE).is_some_and(|value| !value.is_empty());
-    let known = !in_environment && servers::find().is_ok_and(|found| found == pool);
-    let settings = shell.get_envs().filter(|(name, _)| !known || *name != servers::VARIABLE).map(|(name, value)| {
+    let is_in_environment = std::env::var_os(servers::VARIABLE).is_some_and(|value| !value.is_empty());
+    let is_in_files = !is_in_environment && servers::find().is_ok_and(|found| found == pool);
+    let mut lines = Vec::new();
+    for (name, value) in shell.get_envs() {
+        if is_in_files && name == servers::VARIABLE {
+            continue;
+        }
         let text = value.unwrap_or_default().to_str().with_context(|| format!("{} is not UTF-8", name.display()))?;
-        Ok(format!("export {}={}", name.display(), shell_quoted(text)))
-    });
-    output::line(settings.collect::<Result<Vec<_>>>()?.join("\n"))?;
+        lines.push(format!("export {}={}", name.display(), shell_quoted(text)));
+    }
+    output::line(lines.join("\n"))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,4 @@
-//! `outboard gpus`.
+//! `outboard gpus`. It lists each GPU with its load, and with the figures that size a launch.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -25,6 +25,7 @@ pub struct Args {
     target: Target,
 }
 
+/// One GPU, as `--json` shows it.
 #[derive(Clone, Serialize)]
 struct Row {
     server: String,
@@ -51,32 +52,34 @@ struct Row {
     suggested_block: u64,
 }
 
-/// The size nearest to 256 threads with which whole blocks fill a multiprocessor.
+/// Returns the size nearest to 256 threads with which whole blocks fill a multiprocessor. `threads` and `blocks` are
+/// the most that one multiprocessor holds.
 fn suggested_block(threads: u64, blocks: u64, largest_block: u64) -> u64 {
-    let fills = |size: &u64| threads.is_multiple_of(*size) && threads / size <= blocks;
-    (32..=largest_block)
-        .step_by(32)
-        .filter(fills)
-        .min_by_key(|size| size.abs_diff(256))
-        .unwrap_or(largest_block.min(256))
+    let whole_warps = (32..=largest_block).step_by(32);
+    let filling = whole_warps.filter(|size| threads.is_multiple_of(*size) && threads / size <= blocks);
+    filling.min_by_key(|size| size.abs_diff(256)).unwrap_or(largest_block.min(256))
 }
 
-/// How much of the last moment the card spent on kernels, where NVIDIA's NVML on the server can tell.
+/// Returns how much of the last moment the card spent on kernels, where NVIDIA's NVML on the server can tell.
 fn utilization_percent(server: &mut Connection, gpu: &Gpu) -> Result<Option<u32>, ControlError> {
     if gpu.card.simulated {
         return Ok(None);
     }
     let read = Read { call: "nvmlDeviceGetUtilizationRates".into(), numbers: vec![gpu.index.into()] };
     let Reading { result, outputs } = server.ask(&read)?;
-    let first_field = outputs.first().and_then(|rates| rates.first_chunk()).filter(|_| result == NVML_SUCCESS);
+    if result != NVML_SUCCESS {
+        return Ok(None);
+    }
+    let first_field = outputs.first().and_then(|rates| rates.first_chunk());
     Ok(first_field.map(|bytes| u32::from_le_bytes(*bytes)))
 }
 
 fn rows(server: &mut Connection) -> Result<Vec<Row>, ControlError> {
-    let (list, round_trip) = (server.ask(&ListGpus {})?, round_trip(server)?);
+    let list = server.ask(&ListGpus {})?;
+    let round_trip = round_trip(server)?;
     let mut rows: Vec<_> = list.gpus.iter().map(|gpu| row(server.address(), &list, gpu, round_trip)).collect();
     for (row, gpu) in rows.iter_mut().zip(&list.gpus) {
-        // An NVML that hangs would keep us waiting once for each GPU.
+        // An NVML that hangs would otherwise hold this command up once for each GPU.
         let Ok(percent) = utilization_percent(server, gpu) else { break };
         row.utilization_percent = percent;
     }
@@ -92,7 +95,8 @@ fn row(server: &Address, list: &GpuList, gpu: &Gpu, round_trip: Duration) -> Row
         CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
     ]
     .map(|attribute| card.attribute(attribute).unwrap_or(0).max(0) as u64);
-    let ((major, minor), [domain, bus, device]) = (card.compute_capability(), card.pci);
+    let (major, minor) = card.compute_capability();
+    let [domain, bus, device] = card.pci;
     Row {
         server: server.to_string(),
         index: gpu.index,
@@ -119,6 +123,7 @@ fn row(server: &Address, list: &GpuList, gpu: &Gpu, round_trip: Duration) -> Row
     }
 }
 
+/// Prints the GPUs of every server.
 pub fn run(args: Args) -> Result<ExitCode> {
     let answers = ask_all(args.target.servers()?, rows);
     let rows = answers.answered.iter().flat_map(|(_, rows)| rows).cloned();

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use outboard_base::text::shell_quoted;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{self, JAX_PLUGIN, JAX_PLUGIN_PATH, alias};
-use crate::{libraries, output};
+use crate::libraries::{self, JAX_PLUGIN, JAX_PLUGIN_PATH, PYTHON_STARTUP, alias};
+use crate::output;
 
 const RECORD: &str = "installed.json";
 const RECORD_FORMAT: u32 = 1;
@@ -36,69 +36,115 @@ pub struct Args {
     undo: bool,
 }
 
-/// What was made, relative to the place's base.
+/// What an installation has made, relative to its base.
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
     format: u32,
     files: Vec<PathBuf>,
-    /// Parents before children.
+    /// The folders, with parents before children.
     folders: Vec<PathBuf>,
 }
 
-/// Where to install. All but `base` are relative to it.
-struct Place {
+/// Where to install. All paths but `base` are relative to `base`.
+struct Destination {
     base: PathBuf,
-    /// Holds the record, the libraries and a copy of this program.
+    /// The folder of the record, the libraries and a copy of this program.
     home: PathBuf,
+    /// The folder for the stand-in for nvidia-smi.
     programs: PathBuf,
-    /// For a Python environment, its folder of packages.
-    packages: Option<PathBuf>,
+    kind: Kind,
 }
 
-/// A path relative to the base, its content and its mode.
-type File = (PathBuf, Vec<u8>, u32);
+/// What is being set up.
+enum Kind {
+    /// A machine or an image, whose root folder is the base.
+    Machine,
+    /// A Python environment of this machine, with its folder of packages.
+    Python { packages: PathBuf },
+}
 
+/// What becomes of NVIDIA's driver, if it is installed now or later.
+#[derive(Clone, Copy, PartialEq)]
+enum RealDriver {
+    /// Programs load NVIDIA's driver.
+    Wins,
+    /// Programs load Outboard's libraries all the same.
+    Hidden,
+}
+
+/// A file to write.
+struct NewFile {
+    /// The path, relative to the base.
+    path: PathBuf,
+    bytes: Vec<u8>,
+    mode: u32,
+}
+
+impl NewFile {
+    fn text(path: PathBuf, text: &str) -> NewFile {
+        NewFile { path, bytes: text.into(), mode: 0o644 }
+    }
+
+    fn executable(path: PathBuf, bytes: Vec<u8>) -> NewFile {
+        NewFile { path, bytes, mode: 0o755 }
+    }
+}
+
+/// Installs Outboard in place of any earlier installation, or removes it.
 pub fn run(args: Args) -> Result<ExitCode> {
-    let place = match (&args.python, args.root) {
-        (Some(python), _) => Place::of_python(python)?,
-        (None, root) => Place::of_machine(&root.unwrap_or("/".into()))?,
+    let destination = match &args.python {
+        Some(python) => Destination::of_python(python)?,
+        None => Destination::of_machine(args.root.as_deref().unwrap_or(Path::new("/")))?,
     };
-    let (before, base) = (place.record()?, place.base.display());
+    let earlier = destination.record()?;
+    let base = destination.base.display();
     if args.undo {
-        place.remove(&before.with_context(|| format!("Outboard is not installed in {base}"))?)?;
-        place.refresh_loader()?;
-        return output::line(format!("Removed Outboard from {base}.")).map(|()| ExitCode::SUCCESS);
+        destination.remove(&earlier.with_context(|| format!("Outboard is not installed in {base}"))?)?;
+        destination.refresh_loader()?;
+        output::line(format!("Removed Outboard from {base}."))?;
+        return Ok(ExitCode::SUCCESS);
     }
-    let machine = if place.packages.is_some() { Path::new("/") } else { &place.base };
-    if let Some(driver) = real_driver(machine).filter(|_| !args.hide_driver) {
-        bail!("{} is NVIDIA's driver; use `outboard run`, or give --hide-driver to hide it", driver.display());
+    let real_driver = if args.hide_driver { RealDriver::Hidden } else { RealDriver::Wins };
+    check_system(destination.system_root(), real_driver)?;
+    let files = destination.files(real_driver, earlier.as_ref())?;
+    for NewFile { path, .. } in &files {
+        let is_ours = earlier.as_ref().is_some_and(|record| record.files.contains(path));
+        let path = destination.base.join(path);
+        ensure!(is_ours || path.symlink_metadata().is_err(), "{} is not Outboard's; move it away", path.display());
     }
-    ensure!(
-        !has_only_musl(machine),
-        "{} has musl, as Alpine does. Outboard and CUDA programs need glibc; use an image such as Debian or Ubuntu",
-        machine.display()
-    );
-    let files = place.files(args.hide_driver, before.as_ref())?;
-    for (path, ..) in &files {
-        let ours = before.as_ref().is_some_and(|record| record.files.contains(path));
-        let path = place.base.join(path);
-        ensure!(ours || path.symlink_metadata().is_err(), "{} is not Outboard's; move it away", path.display());
+    let failed = || format!("cannot install in {base}; that may need root, which --python does not");
+    if let Some(record) = &earlier {
+        destination.remove(record).with_context(failed)?;
     }
-    let written = before.map_or(Ok(()), |record| place.remove(&record)).and_then(|()| place.write(&files));
-    written.with_context(|| format!("cannot install in {base}; that may need root, which --python does not"))?;
-    place.refresh_loader()?;
+    destination.write(&files).with_context(failed)?;
+    destination.refresh_loader()?;
     output::line(format!("Installed Outboard in {base}. Programs there use the saved pool, or OUTBOARD_SERVER."))?;
     Ok(ExitCode::SUCCESS)
 }
 
-impl Place {
-    fn of_machine(root: &Path) -> Result<Place> {
+/// Refuses a system on which programs would not load Outboard's libraries.
+fn check_system(root: &Path, real_driver: RealDriver) -> Result<()> {
+    if real_driver == RealDriver::Wins
+        && let Some(driver) = find_real_driver(root)
+    {
+        bail!("{} is NVIDIA's driver; use `outboard run`, or give --hide-driver to hide it", driver.display());
+    }
+    ensure!(
+        !has_only_musl(root),
+        "{} has musl, as Alpine does. Outboard and CUDA programs need glibc; use an image such as Debian or Ubuntu",
+        root.display()
+    );
+    Ok(())
+}
+
+impl Destination {
+    fn of_machine(root: &Path) -> Result<Destination> {
         let base = root.canonicalize().with_context(|| format!("cannot open {}", root.display()))?;
         ensure!(base.join("etc").is_dir(), "{} has no etc, so it is not a root folder", base.display());
-        Ok(Place { base, home: MACHINE_HOME.into(), programs: "usr/local/bin".into(), packages: None })
+        Ok(Destination { base, home: MACHINE_HOME.into(), programs: "usr/local/bin".into(), kind: Kind::Machine })
     }
 
-    fn of_python(path: &Path) -> Result<Place> {
+    fn of_python(path: &Path) -> Result<Destination> {
         const QUESTION: &str =
             "import sysconfig\nfor name in 'data', 'purelib', 'scripts': print(sysconfig.get_path(name))";
         let python = if path.is_dir() { path.join("bin/python") } else { path.into() };
@@ -107,10 +153,25 @@ impl Place {
         let answer = String::from_utf8_lossy(&answer.stdout);
         let [base, packages, programs] = answer.lines().map(Path::new).collect::<Vec<_>>()[..] else { bail!(wrong()) };
         let within = |path: &Path| path.strip_prefix(base).map(PathBuf::from).with_context(wrong);
-        let (packages, programs) = (within(packages)?, within(programs)?);
-        Ok(Place { base: base.into(), home: packages.join(PYTHON_PACKAGE), programs, packages: Some(packages) })
+        let packages = within(packages)?;
+        let programs = within(programs)?;
+        Ok(Destination {
+            base: base.into(),
+            home: packages.join(PYTHON_PACKAGE),
+            programs,
+            kind: Kind::Python { packages },
+        })
     }
 
+    /// Returns the root folder of the system whose programs will run.
+    fn system_root(&self) -> &Path {
+        match self.kind {
+            Kind::Machine => &self.base,
+            Kind::Python { .. } => Path::new("/"),
+        }
+    }
+
+    /// Reads the record of an earlier installation, if there is one.
     fn record(&self) -> Result<Option<Record>> {
         let path = self.base.join(&self.home).join(RECORD);
         let Ok(bytes) = fs::read(&path) else { return Ok(None) };
@@ -121,64 +182,82 @@ impl Place {
         Ok(Some(record))
     }
 
-    /// In an image, a link such as `/opt -> /var/opt` leads out to this machine's own folders.
+    /// Refuses a path that leads out of the base. In an image, a link such as `/opt -> /var/opt` leads to this
+    /// machine's own folders.
     fn check_inside(&self, path: &Path) -> Result<()> {
-        let (full, base) = (self.base.join(path), self.base.canonicalize()?);
+        let full = self.base.join(path);
+        let base = self.base.canonicalize()?;
         let real = full.ancestors().skip(1).find_map(|folder| folder.canonicalize().ok()).unwrap_or_default();
-        let plain = path.components().all(|part| matches!(part, std::path::Component::Normal(_)));
-        ensure!(plain && real.starts_with(&base), "{} leads out of {}", full.display(), base.display());
+        let is_plain = path.components().all(|part| matches!(part, std::path::Component::Normal(_)));
+        ensure!(is_plain && real.starts_with(&base), "{} leads out of {}", full.display(), base.display());
         Ok(())
     }
 
-    /// Everything but the libraries' folder.
-    fn files(&self, hide_driver: bool, before: Option<&Record>) -> Result<Vec<File>> {
-        let text = |path: PathBuf, text: &str| (path, text.as_bytes().to_vec(), 0o644);
-        // As the place's own programs see it.
-        let home = if self.packages.is_some() { self.base.join(&self.home) } else { Path::new("/").join(&self.home) };
+    /// Returns all files to write, but for the folder of the libraries.
+    fn files(&self, real_driver: RealDriver, earlier: Option<&Record>) -> Result<Vec<NewFile>> {
+        // This is the home folder as the installation's own programs see it.
+        let home = match self.kind {
+            Kind::Machine => Path::new("/").join(&self.home),
+            Kind::Python { .. } => self.base.join(&self.home),
+        };
         let home = home.to_str().context("the path of the environment is not UTF-8")?;
-        let mut files = Vec::new();
-        if let Some(packages) = &self.packages {
-            files.push(text(self.home.join("__init__.py"), include_str!("../finding/startup.py")));
-            files.push(text(packages.join("outboard.pth"), &format!("import {PYTHON_PACKAGE}\n")));
-            files.push(text(packages.join(JAX_PLUGIN_PATH), JAX_PLUGIN));
-            files.extend(hide_driver.then(|| text(self.home.join("hide-driver"), "")));
-            for name in libraries::names() {
-                let alias = alias::shared_object(name, &format!("{name}.1"));
-                files.push((self.home.join("aliases").join(name), alias, 0o755));
-            }
-        } else {
-            // The loader takes the first that is listed, so a driver that is installed later wins.
-            let ahead = SYSTEM_FOLDERS.iter().filter(|_| !hide_driver).map(|folder| format!("/{folder}\n"));
-            let name = if hide_driver { "00-0-outboard.conf" } else { "zz-outboard.conf" };
-            files.push(text(
-                Path::new("etc/ld.so.conf.d").join(name),
-                &format!("{}{home}/lib\n", ahead.collect::<String>()),
-            ));
-            // Scripts by which `-lcuda` links. They are named as archives, since the loader would stumble over a
-            // script named `libcuda.so`, and would prefer a link of that name to a driver that is installed later.
-            for name in libraries::names() {
-                let script = format!("/* GNU ld script */\nINPUT({home}/lib/{name}.1)\n");
-                files.push(text(Path::new("usr/local/lib").join(name).with_extension("a"), &script));
-            }
-            files.extend(self.python_folders().iter().map(|folder| text(folder.join(JAX_PLUGIN_PATH), JAX_PLUGIN)));
-        }
+        let mut files = match &self.kind {
+            Kind::Machine => self.machine_files(home, real_driver),
+            Kind::Python { packages } => self.python_files(packages, real_driver),
+        };
         let smi = self.programs.join("nvidia-smi");
-        let system = if self.packages.is_some() { Path::new("/") } else { &self.base };
-        let taken = self.base.join(&smi).exists() && before.is_none_or(|record| !record.files.contains(&smi));
-        if !taken && !system.join("usr/bin/nvidia-smi").exists() {
+        let is_smi_taken = self.base.join(&smi).exists() && earlier.is_none_or(|record| !record.files.contains(&smi));
+        if !is_smi_taken && !self.system_root().join("usr/bin/nvidia-smi").exists() {
             let [libraries, program] = ["lib", "outboard"].map(|name| shell_quoted(&format!("{home}/{name}")));
             let script = format!("#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {program} smi \"$@\"\n");
-            files.push((smi, script.into(), 0o755));
-            files.push((self.home.join("outboard"), fs::read("/proc/self/exe")?, 0o755));
+            files.push(NewFile::executable(smi, script.into()));
+            files.push(NewFile::executable(self.home.join("outboard"), fs::read("/proc/self/exe")?));
         }
         Ok(files)
     }
 
-    /// The folders of packages of a machine's Pythons, where images usually have them.
+    fn python_files(&self, packages: &Path, real_driver: RealDriver) -> Vec<NewFile> {
+        let mut files = vec![
+            NewFile::text(self.home.join("__init__.py"), PYTHON_STARTUP),
+            NewFile::text(packages.join("outboard.pth"), &format!("import {PYTHON_PACKAGE}\n")),
+            NewFile::text(packages.join(JAX_PLUGIN_PATH), JAX_PLUGIN),
+        ];
+        if real_driver == RealDriver::Hidden {
+            files.push(NewFile::text(self.home.join("hide-driver"), ""));
+        }
+        for name in libraries::names() {
+            let alias = alias::shared_object(name, &format!("{name}.1"));
+            files.push(NewFile::executable(self.home.join("aliases").join(name), alias));
+        }
+        files
+    }
+
+    fn machine_files(&self, home: &str, real_driver: RealDriver) -> Vec<NewFile> {
+        // The loader takes a library from the first folder that is listed.
+        let (name, folders_ahead): (_, &[_]) = match real_driver {
+            RealDriver::Wins => ("zz-outboard.conf", &SYSTEM_FOLDERS),
+            RealDriver::Hidden => ("00-0-outboard.conf", &[]),
+        };
+        let ahead: String = folders_ahead.iter().map(|folder| format!("/{folder}\n")).collect();
+        let mut files = vec![NewFile::text(Path::new("etc/ld.so.conf.d").join(name), &format!("{ahead}{home}/lib\n"))];
+        // These scripts make `-lcuda` link. They are named as archives, since the loader would stumble over a script
+        // named `libcuda.so`, and would prefer a link of that name to a driver that is installed later.
+        for name in libraries::names() {
+            let script = format!("/* GNU ld script */\nINPUT({home}/lib/{name}.1)\n");
+            files.push(NewFile::text(Path::new("usr/local/lib").join(name).with_extension("a"), &script));
+        }
+        for folder in self.python_folders() {
+            files.push(NewFile::text(folder.join(JAX_PLUGIN_PATH), JAX_PLUGIN));
+        }
+        files
+    }
+
+    /// Returns the folders of packages of a machine's Pythons, where images usually have them.
     fn python_folders(&self) -> Vec<PathBuf> {
         let mut found = Vec::new();
         for lib in ["usr/local/lib", "opt/conda/lib", "opt/venv/lib"].map(Path::new) {
-            let names = fs::read_dir(self.base.join(lib)).into_iter().flatten().flatten().map(|it| it.file_name());
+            let names =
+                fs::read_dir(self.base.join(lib)).into_iter().flatten().flatten().map(|entry| entry.file_name());
             for name in names.filter(|name| name.to_string_lossy().starts_with("python3")) {
                 found.extend(["site-packages", "dist-packages"].map(|last| lib.join(&name).join(last)));
             }
@@ -187,29 +266,31 @@ impl Place {
         found
     }
 
-    fn write(&self, files: &[File]) -> Result<()> {
-        let (record_path, paths) = (self.home.join(RECORD), files.iter().map(|(path, ..)| path.clone()));
+    /// Writes the record, and then the libraries and `files`.
+    fn write(&self, files: &[NewFile]) -> Result<()> {
+        let record_path = self.home.join(RECORD);
+        let paths = files.iter().map(|file| file.path.clone());
         let mut record = Record { format: RECORD_FORMAT, files: paths.collect(), folders: Vec::new() };
         for path in record.files.iter().chain([&record_path]) {
             self.check_inside(path)?;
-            record
-                .folders
-                .extend(path.ancestors().skip(1).filter(|it| !self.base.join(it).exists()).map(PathBuf::from));
+            let missing_folders = path.ancestors().skip(1).filter(|folder| !self.base.join(folder).exists());
+            record.folders.extend(missing_folders.map(PathBuf::from));
         }
         record.folders.sort();
         record.folders.dedup();
         // Every user must be able to read an installation.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-        finding::write_if_changed(&self.base.join(record_path), &serde_json::to_vec_pretty(&record)?, 0o644)?;
+        libraries::write_if_changed(&self.base.join(record_path), &serde_json::to_vec_pretty(&record)?, 0o644)?;
         libraries::write(&self.base.join(&self.home).join("lib"))?;
-        for (path, bytes, mode) in files {
+        for NewFile { path, bytes, mode } in files {
             let path = self.base.join(path);
-            finding::write_if_changed(&path, bytes, *mode)
+            libraries::write_if_changed(&path, bytes, *mode)
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(())
     }
 
+    /// Removes what `record` lists, with what Python has compiled of it.
     fn remove(&self, record: &Record) -> Result<()> {
         let remove = |path: PathBuf| match fs::remove_file(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
@@ -217,9 +298,10 @@ impl Place {
         };
         for path in record.files.iter().map(|path| self.base.join(path)) {
             if path.extension().is_some_and(|extension| extension == "py") {
-                let (cache, stem) = (path.with_file_name("__pycache__"), path.file_stem().unwrap_or_default());
+                let cache = path.with_file_name("__pycache__");
+                let stem = path.file_stem().unwrap_or_default();
                 let compiled = fs::read_dir(&cache).into_iter().flatten().flatten().map(|entry| entry.path());
-                compiled.filter(|it| it.file_prefix() == Some(stem)).try_for_each(remove)?;
+                compiled.filter(|file| file.file_prefix() == Some(stem)).try_for_each(remove)?;
                 let _ = fs::remove_dir(cache);
             }
             remove(path)?;
@@ -229,14 +311,17 @@ impl Place {
             fs::remove_dir_all(home.join("lib"))?;
         }
         remove(home.join(RECORD))?;
-        // One that has since been given other files stays.
-        record.folders.iter().rev().for_each(|folder| drop(fs::remove_dir(self.base.join(folder))));
+        for folder in record.folders.iter().rev() {
+            // A folder that has since been given other files stays.
+            let _ = fs::remove_dir(self.base.join(folder));
+        }
         Ok(())
     }
 
+    /// Rebuilds the loader's cache of a machine.
     fn refresh_loader(&self) -> Result<()> {
-        if self.packages.is_none() {
-            // It leaves other libraries' links as they are.
+        if let Kind::Machine = self.kind {
+            // With -X, ldconfig leaves other libraries' links as they are.
             let done = ldconfig(&self.base, "-X").context("cannot run ldconfig, which glibc provides")?;
             ensure!(done.status.success(), "ldconfig failed: {}", String::from_utf8_lossy(&done.stderr).trim());
         }
@@ -256,11 +341,12 @@ fn has_only_musl(root: &Path) -> bool {
     has(&format!("lib/ld-musl-{}.so.1", std::env::consts::ARCH)) && !glibc.into_iter().any(has)
 }
 
-/// A `libcuda.so.1` below `root` that programs would load and that is not ours.
-fn real_driver(root: &Path) -> Option<PathBuf> {
+/// Returns a `libcuda.so.1` below `root` that programs would load, and that is not Outboard's.
+fn find_real_driver(root: &Path) -> Option<PathBuf> {
     let cache = ldconfig(root, "-p").map(|done| done.stdout).unwrap_or_default();
     let cache = String::from_utf8_lossy(&cache);
     let listed = cache.lines().filter_map(|line| line.split_once(" => /")?.1.strip_suffix("/libcuda.so.1"));
-    let folders = listed.chain(SYSTEM_FOLDERS).map(|folder| root.join(folder)).filter(|it| !libraries::is_ours(it));
+    let folders =
+        listed.chain(SYSTEM_FOLDERS).map(|folder| root.join(folder)).filter(|folder| !libraries::is_ours(folder));
     folders.map(|folder| folder.join("libcuda.so.1")).find(|path| path.symlink_metadata().is_ok())
 }

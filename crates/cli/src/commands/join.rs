@@ -23,7 +23,8 @@ const PASTE_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What `outboard token create` printed; - to read a list from standard input; or ssh://USER@HOST to set a server up
+    /// What `outboard token create` printed; - to read a list from standard input; or ssh://USER@HOST to set a server
+    /// up
     address: String,
     /// For ssh://, the program and its options, such as "ssh -i KEY"
     #[arg(long, value_name = "COMMAND", env = "OUTBOARD_SSH", default_value = "ssh")]
@@ -40,14 +41,16 @@ pub struct Args {
 }
 
 /// A server that the user named.
-enum Named {
+enum NamedServer {
     Address(Address),
     Machine(servers::Login),
 }
 
+/// Joins each server that the user has named. One that fails does not keep the others out.
 pub fn run(args: Args) -> Result<ExitCode> {
     if args.keep_tunnel {
-        return ssh::keep_open(&args.address.parse()?).map(|()| ExitCode::SUCCESS);
+        ssh::run_watchdog(&args.address.parse()?)?;
+        return Ok(ExitCode::SUCCESS);
     }
     let named = if args.address == "-" { parse_input(&args)? } else { vec![parse(&args.address, &args)?] };
     // A damaged pool file is found before anything is set up.
@@ -65,17 +68,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn parse(text: &str, args: &Args) -> Result<Named> {
+fn parse(text: &str, args: &Args) -> Result<NamedServer> {
     let text = outboard_link::trim_pasted(text);
     if text.starts_with("ssh://") {
-        return Ok(Named::Machine(ssh::login(&args.ssh, text)?));
+        return Ok(NamedServer::Machine(ssh::login(&args.ssh, text)?));
     }
     ensure!(args.serve.is_empty(), "options after -- are for ssh:// addresses only");
-    Ok(Named::Address(servers::parse(text)?))
+    Ok(NamedServer::Address(servers::parse(text)?))
 }
 
-/// The servers that standard input lists. If any address is malformed, none is joined.
-fn parse_input(args: &Args) -> Result<Vec<Named>> {
+/// Returns the servers that standard input lists. If any address is malformed, none is joined.
+fn parse_input(args: &Args) -> Result<Vec<NamedServer>> {
     let unreadable = "cannot read the addresses on standard input";
     let text = text::decode(&read_input().context(unreadable)?).context(unreadable)?;
     let mut named = Vec::new();
@@ -88,7 +91,8 @@ fn parse_input(args: &Args) -> Result<Vec<Named>> {
     Ok(named)
 }
 
-/// All of a file or pipe. Of a terminal, one line and any that were pasted with it, so that Enter ends the input.
+/// Reads all of a file or pipe. Of a terminal it reads one line and any that were pasted with it, so that Enter ends
+/// the input.
 fn read_input() -> std::io::Result<Vec<u8>> {
     let mut input = std::io::stdin().lock();
     let mut bytes = Vec::new();
@@ -104,10 +108,11 @@ fn read_input() -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn join(named: &Named, args: &Args) -> Result<()> {
+/// Checks that a server answers, saves it, and prints its GPUs.
+fn join(named: &NamedServer, args: &Args) -> Result<()> {
     let entry = match named {
-        Named::Address(address) => Entry { address: address.with_token(), ..Entry::default() },
-        Named::Machine(login) => by_ssh::set_up(login, &args.remote_dir, &args.serve)?,
+        NamedServer::Address(address) => Entry { address: address.with_token(), ..Entry::default() },
+        NamedServer::Machine(login) => by_ssh::set_up(login, &args.remote_dir, &args.serve)?,
     };
     let address = servers::parse(&entry.address)?;
     let ask_and_save = || -> Result<_> {
@@ -115,8 +120,14 @@ fn join(named: &Named, args: &Args) -> Result<()> {
         let list = connection.ask(&ListGpus {})?;
         Ok((list, save(entry.clone(), &connection)?))
     };
-    let (list, replaced) = ask_and_save().inspect_err(|_| close_tunnel_unless_saved(&entry))?;
-    replaced.iter().for_each(close_tunnel_unless_saved);
+    let saved = ask_and_save();
+    if saved.is_err() {
+        ssh::close_tunnel_unless_saved(&entry);
+    }
+    let (list, replaced) = saved?;
+    for old in &replaced {
+        ssh::close_tunnel_unless_saved(old);
+    }
     ssh::open_tunnels(std::slice::from_ref(&address));
 
     let mut news = format!("Joined {address}");
@@ -138,16 +149,16 @@ fn join(named: &Named, args: &Args) -> Result<()> {
 /// Saves `entry`, whose server has answered on `connection`, and returns the entries that it replaces.
 fn save(mut entry: Entry, connection: &Connection) -> Result<Vec<Entry>> {
     let address = connection.address();
-    // Asking takes time, so it comes before the file is locked.
+    // Asking the old addresses takes time, so it comes before the file is locked.
     let mut outdated = vec![address.clone()];
     for old in Saved::load()?.servers {
         let old_address = servers::parse(&old.address)?;
-        if is_earlier_address(&old, &old_address, &entry, connection)? {
+        if check_if_superseded(&old, &old_address, &entry, connection)? {
             outdated.push(old_address);
         }
     }
     let is_outdated = |old: &mut Entry| {
-        servers::parse(&old.address).is_ok_and(|old| outdated.iter().any(|place| place.has_same_endpoint(&old)))
+        servers::parse(&old.address).is_ok_and(|old| outdated.iter().any(|known| known.has_same_endpoint(&old)))
     };
     let replaced = stored::update(&Saved::path()?, |saved: &mut Saved| {
         let replaced: Vec<Entry> = saved.servers.extract_if(.., is_outdated).collect();
@@ -160,9 +171,11 @@ fn save(mut entry: Entry, connection: &Connection) -> Result<Vec<Entry>> {
     Ok(replaced)
 }
 
-/// Whether `old` is where the server of `entry` used to be. Servers can share a key, as those of one Helm release do,
-/// and a machine can have several, so an address at which another server still answers is kept.
-fn is_earlier_address(old: &Entry, old_address: &Address, entry: &Entry, connection: &Connection) -> Result<bool> {
+/// Returns whether `old` is where the server of `entry` used to be, which may take asking at the old address.
+///
+/// Servers can share a key, as those of one Helm release do, and a machine can have several servers. So an address at
+/// which another server still answers is kept. It is an error if programs still use the old address's tunnel.
+fn check_if_superseded(old: &Entry, old_address: &Address, entry: &Entry, connection: &Connection) -> Result<bool> {
     let address = connection.address();
     let same_origin = old.origin.is_some() && old.origin == entry.origin;
     if old_address.has_same_endpoint(address) || !(same_origin || have_same_key(old_address, address)) {
@@ -193,14 +206,5 @@ fn inherit(entry: &mut Entry, address: &Address, old: &Entry) {
     }
     if entry.ssh_token.is_none() && have_same_key(&old_address, address) {
         entry.ssh_token = old.ssh_token.clone();
-    }
-}
-
-/// Closes the tunnel of `entry`, if it has one that no entry of the pool file needs.
-pub fn close_tunnel_unless_saved(entry: &Entry) {
-    let (Some(tunnel), Ok(address)) = (&entry.tunnel, servers::parse(&entry.address)) else { return };
-    let needs_it = |saved: &Entry| saved.tunnel.is_some() && saved.is_called(&entry.address);
-    if !Saved::load().is_ok_and(|saved| saved.servers.iter().any(needs_it)) {
-        ssh::close_tunnel(tunnel, &address);
     }
 }

@@ -1,4 +1,4 @@
-//! `outboard kill`.
+//! `outboard kill`. A session's id does not say which server has it, so every server is asked.
 
 use std::process::ExitCode;
 
@@ -18,15 +18,20 @@ pub struct Args {
     target: Target,
 }
 
+/// Ends the named sessions. The command fails if any was not found.
 pub fn run(args: Args) -> Result<ExitCode> {
     // An address given here by mistake must not be sent to the other servers.
     let sessions: Vec<String> = args.sessions.iter().map(|session| without_tokens(session.trim())).collect();
     let answers = ask_all(args.target.servers()?, |server| {
-        let ask = |session: &String| match server.ask(&Kill { session: session.clone() }) {
-            Err(error) if error.reason() == Some(Reason::NotFound) => Ok(false),
-            answer => answer.map(|_| true),
-        };
-        sessions.iter().map(ask).collect::<Result<Vec<bool>, _>>()
+        let mut ended = Vec::new();
+        for session in &sessions {
+            ended.push(match server.ask(&Kill { session: session.clone() }) {
+                Ok(_) => true,
+                Err(error) if error.reason() == Some(Reason::NotFound) => false,
+                Err(error) => return Err(error),
+            });
+        }
+        Ok(ended)
     });
     let mut status = answers.conclude();
     for (index, session) in sessions.iter().enumerate() {

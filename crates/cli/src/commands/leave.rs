@@ -9,6 +9,7 @@ use outboard_link::Address;
 use outboard_pool::ControlError;
 use outboard_pool::servers::{self, Entry, PoolError, Saved};
 use outboard_protocol::control::{ListSessions, Reason};
+use outboard_server::SessionState;
 
 use crate::target::greet;
 use crate::{output, ssh};
@@ -22,22 +23,25 @@ pub struct Args {
     server: String,
 }
 
+/// Takes a server out of the pool, unless that would end running programs.
 pub fn run(Args { server }: Args) -> Result<ExitCode> {
-    let mut named: Vec<Entry> = Saved::load()?.servers.into_iter().filter(|entry| entry.is_called(&server)).collect();
-    let entry = match (named.pop(), named.len()) {
-        (Some(entry), 0) => entry,
-        (Some(_), more) => bail!("{} servers are on that host; add the port", more + 1),
-        (None, _) => bail!("your pool has no such server; `outboard servers` lists them"),
+    let named: Vec<Entry> = Saved::load()?.servers.into_iter().filter(|entry| entry.is_called(&server)).collect();
+    let entry = match named.as_slice() {
+        [entry] => entry,
+        [] => bail!("your pool has no such server; `outboard servers` lists them"),
+        several => bail!("{} servers are on that host; add the port", several.len()),
     };
     let address = servers::parse(&entry.address).ok();
     let mut ssh_token = entry.ssh_token.as_ref();
-    if let Some(address) = address.as_ref().filter(|_| entry.tunnel.is_some() || ssh_token.is_some()) {
+    let would_end_programs = entry.tunnel.is_some() || ssh_token.is_some();
+    if would_end_programs && let Some(address) = &address {
         match running_programs(address) {
             Ok(0) => {}
             Ok(count) => bail!(
                 "leaving {address} would end {} of yours; wait, or end them with `outboard kill`",
                 output::count(count, "program")
             ),
+            // The token has been revoked already.
             Err(error) if error.reason() == Some(Reason::Token) => ssh_token = None,
             // A server that has stopped has no programs.
             Err(_) => {}
@@ -47,12 +51,13 @@ pub fn run(Args { server }: Args) -> Result<ExitCode> {
         saved.servers.retain(|other| other.address != entry.address);
         Ok::<_, PoolError>(())
     })?;
-    super::join::close_tunnel_unless_saved(&entry);
+    ssh::close_tunnel_unless_saved(entry);
     output::line(format!("Left {}", address.map_or(server, |address| address.to_string())))?;
 
-    // Last, since a machine that was given back takes long not to answer.
+    // Revoking comes last, since logging in to a machine that no longer exists takes long to fail.
     let Some(token) = ssh_token else { return Ok(ExitCode::SUCCESS) };
-    let (name, machine) = (&token.name, &token.login.destination);
+    let name = &token.name;
+    let machine = &token.login.destination;
     match ssh::revoke(token) {
         Ok(()) => output::line(outboard_base::text::printable(&format!("Revoked the token of {name}")))?,
         Err(error) => output::note(format!(
@@ -62,14 +67,15 @@ pub fn run(Args { server }: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// How many sessions the token of `address` has.
+/// Returns how many sessions the token of `address` has. It gives sessions that are closing a moment to go.
 fn running_programs(address: &Address) -> Result<usize, ControlError> {
     let mut connection = greet(address)?;
     let tenant = connection.welcome().map(|welcome| welcome.tenant.clone()).unwrap_or_default();
     let start = Instant::now();
     loop {
         let sessions = connection.ask(&ListSessions {})?.sessions;
-        let count = sessions.iter().filter(|session| session.tenant == tenant && session.state != "ending").count();
+        let own = sessions.iter().filter(|session| session.tenant == tenant);
+        let count = own.filter(|session| SessionState::from_name(&session.state) != Some(SessionState::Ending)).count();
         if count == 0 || start.elapsed() > CLOSING_TIME {
             return Ok(count);
         }

@@ -7,6 +7,8 @@ use crate::{help, output};
 #[derive(clap::Args)]
 pub struct Args {}
 
-pub fn run(_: Args) -> anyhow::Result<ExitCode> {
-    output::line(help::man_page::render().trim_end()).map(|()| ExitCode::SUCCESS)
+/// Prints the man page of `program`.
+pub fn run(_: Args, program: clap::Command) -> anyhow::Result<ExitCode> {
+    output::line(help::man_page::render(program).trim_end())?;
+    Ok(ExitCode::SUCCESS)
 }

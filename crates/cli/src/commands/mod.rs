@@ -26,7 +26,7 @@ pub mod kubernetes;
 pub mod leave;
 pub mod man;
 pub mod map;
-pub mod meter;
+pub mod nvml_helper;
 pub mod ps;
 pub mod run;
 pub mod serve;
@@ -41,17 +41,35 @@ pub mod write_lib;
 
 use std::process::ExitCode;
 
+use clap::{CommandFactory, FromArgMatches};
+
+use crate::help;
+
+#[derive(clap::Parser)]
+#[command(name = "outboard", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Returns the definition of the whole command line, with its examples and exit statuses.
+pub fn command_line() -> clap::Command {
+    help::complete(Cli::command())
+}
+
+/// Declares [`Command`] and its `run`. An expression in brackets is a further argument of a command's own `run`.
 macro_rules! commands {
-    ($($(#[$about:meta])* $variant:ident = $module:ident;)*) => {
+    ($($(#[$about:meta])* $variant:ident = $module:ident $(($extra:expr))?;)*) => {
         #[derive(clap::Subcommand)]
         pub enum Command {
             $($(#[$about])* $variant($module::Args),)*
         }
 
         impl Command {
+            /// Runs the command, and returns the program's exit status.
             pub fn run(self) -> anyhow::Result<ExitCode> {
                 match self {
-                    $(Command::$variant(args) => $module::run(args),)*
+                    $(Command::$variant(args) => $module::run(args $(, $extra)?),)*
                 }
             }
         }
@@ -116,13 +134,13 @@ commands! {
     /// End a server and all its sessions
     Stop = stop;
     /// Print the script with which a shell completes commands and options
-    Completions = completions;
+    Completions = completions(command_line());
     /// Print the man page
-    Man = man;
+    Man = man(Cli::command());
     #[command(hide = true)]
     Worker = worker;
-    #[command(hide = true)]
-    Meter = meter;
+    #[command(hide = true, name = "meter")]
+    NvmlHelper = nvml_helper;
     #[command(hide = true)]
     Smi = smi;
     #[command(hide = true)]
@@ -138,11 +156,19 @@ commands! {
 }
 
 impl Command {
+    /// Parses this process's arguments.
+    pub fn parse() -> Result<Command, clap::Error> {
+        let mut matches = command_line().try_get_matches()?;
+        Ok(Cli::from_arg_matches_mut(&mut matches)?.command)
+    }
+
+    /// Returns whether the command sets up logging by itself.
     pub fn starts_its_own_log(&self) -> bool {
         matches!(self, Command::Serve(_) | Command::Worker(_) | Command::DevicePlugin(_))
     }
 
-    /// These keep the low statuses for their programs, as `env` and `timeout` do.
+    /// Returns the exit status for a failure of Outboard itself. Commands that run programs leave the low statuses to
+    /// those programs, as `env` and `timeout` do.
     pub fn failure_status(&self) -> u8 {
         if matches!(self, Command::Run(_) | Command::Each(_) | Command::Map(_)) { 125 } else { 1 }
     }

@@ -1,4 +1,4 @@
-//! `outboard ps`.
+//! `outboard ps`. A tenant sees its own sessions, and an operator sees all.
 
 use std::process::ExitCode;
 
@@ -19,6 +19,7 @@ pub struct Args {
     target: Target,
 }
 
+/// One session, as `--json` shows it.
 #[derive(Serialize)]
 struct Row<'a> {
     server: String,
@@ -26,27 +27,27 @@ struct Row<'a> {
     session: &'a SessionInfo,
 }
 
+/// Prints the sessions of every server.
 pub fn run(args: Args) -> Result<ExitCode> {
     let answers = ask_all(args.target.servers()?, |server| server.ask(&ListSessions {}));
-    let rows = answers
-        .answered
-        .iter()
-        .flat_map(|(server, list)| list.sessions.iter().map(|session| Row { server: server.to_string(), session }));
+    let mut rows = Vec::new();
+    for (server, list) in &answers.answered {
+        rows.extend(list.sessions.iter().map(|session| Row { server: server.to_string(), session }));
+    }
     if args.json {
-        output::json(&serde_json::json!({ "sessions": rows.collect::<Vec<_>>(), "unreachable": answers.unreachable }))?;
+        output::json(&serde_json::json!({ "sessions": rows, "unreachable": answers.unreachable }))?;
     } else if !answers.answered.is_empty() {
-        let cells = rows.map(|Row { server, session }| {
-            let SessionInfo { id, tenant, process, state, gpus, .. } = session.clone();
-            let indices = gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",");
-            let memory = show_bytes(gpus.iter().map(|gpu| gpu.used_bytes.saturating_sub(gpu.swapped_bytes)).sum());
-            let swapped = show_bytes(gpus.iter().map(|gpu| gpu.swapped_bytes).sum());
-            let (age, origin) = (show_seconds(session.age_seconds), format!("{}:{}", process.host, process.pid));
-            [id, server, indices, tenant, state, memory, swapped, age, origin, process.command]
-        });
-        output::table(
-            ["SESSION", "SERVER", "GPUS", "TENANT", "STATE", "MEMORY", "SWAPPED", "AGE", "HOST:PID", "COMMAND"],
-            cells,
-        )?;
+        let heads = ["SESSION", "SERVER", "GPUS", "TENANT", "STATE", "MEMORY", "SWAPPED", "AGE", "HOST:PID", "COMMAND"];
+        output::table(heads, rows.into_iter().map(cells))?;
     }
     Ok(answers.conclude())
+}
+
+fn cells(Row { server, session }: Row) -> [String; 10] {
+    let SessionInfo { id, tenant, process, state, gpus, age_seconds, .. } = session.clone();
+    let indices = gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",");
+    let memory = show_bytes(gpus.iter().map(|gpu| gpu.used_bytes.saturating_sub(gpu.swapped_bytes)).sum());
+    let swapped = show_bytes(gpus.iter().map(|gpu| gpu.swapped_bytes).sum());
+    let origin = format!("{}:{}", process.host, process.pid);
+    [id, server, indices, tenant, state, memory, swapped, show_seconds(age_seconds), origin, process.command]
 }

@@ -1,4 +1,4 @@
-//! `outboard serve`.
+//! `outboard serve`. It turns its options into a server's settings, and runs the server.
 
 mod advertise;
 mod gpus;
@@ -19,7 +19,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::advertise::reachable;
 pub use self::advertise::{Advertised, parse_advertise};
-pub use self::gpus::Gpus;
+pub use self::gpus::OfferedGpus;
 use crate::background::{self, Report};
 use crate::output;
 use crate::target::Local;
@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long)]
     detach: bool,
     #[command(flatten)]
-    gpus: Gpus,
+    gpus: OfferedGpus,
     #[command(flatten)]
     sharing: sharing::Args,
     #[command(flatten)]
@@ -44,7 +44,7 @@ pub struct Args {
     /// Run workers without privileges, under Landlock and seccomp; auto gives up what this machine does not allow, and
     /// serves only operators if too little is left
     #[arg(long, value_name = "auto|on|off", default_value = "auto", hide_possible_values = true)]
-    sandbox: Switch,
+    sandbox: SandboxMode,
     /// Keep sandboxed workers' compiled PTX here, where all tenants can read and change it [default: a cache for each]
     #[arg(long, value_name = "DIR")]
     jit_cache: Option<PathBuf>,
@@ -77,7 +77,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Switch {
+enum SandboxMode {
     Auto,
     On,
     Off,
@@ -96,94 +96,102 @@ fn parse_listen(text: &str) -> Result<SocketAddr, String> {
     found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address".into())
 }
 
+/// Runs a server until it is stopped, or with `--detach` starts one in the background.
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (role, state_dir) = (args.role, args.local.state_dir()?);
-    if args.detach && role.is_none() {
+    let state_dir = args.local.state_dir()?;
+    if args.detach && args.role.is_none() {
         output::line(background::detach(std::env::args_os().skip(2), &state_dir)?)?;
         return Ok(ExitCode::SUCCESS);
     }
-    let private = role == Some(Role::Private);
-    if role.is_some() {
+    if args.role.is_some() {
         background::stand_apart();
     }
-    outboard_base::logging::init_with("server", if private { LevelFilter::Warn } else { LevelFilter::Info }, None);
+    start_log(args.role)?;
+    let outcome = match args.role {
+        None => serve_in_foreground(args, &state_dir),
+        Some(role) => serve_for_starter(args, role, &state_dir),
+    };
+    log::logger().flush();
+    outcome
+}
+
+fn start_log(role: Option<Role>) -> Result<()> {
+    let level = if role == Some(Role::Private) { LevelFilter::Warn } else { LevelFilter::Info };
+    outboard_base::logging::init_with("server", level, None);
     if role == Some(Role::Detached) {
         outboard_base::logging::stamp_every_line();
     }
     outboard_base::logging::queue_lines().context("cannot start the log")?;
     // The usual hook writes to standard error, and could block while its thread holds the server's lock.
     std::panic::set_hook(Box::new(outboard_base::logging::log_panic));
-    let outcome = serve(args, &state_dir);
-    log::logger().flush();
-    outcome
+    Ok(())
 }
 
-fn serve(args: Args, state_dir: &StateDir) -> Result<ExitCode> {
-    let role = args.role;
-    let private = role == Some(Role::Private);
+fn serve_in_foreground(args: Args, state_dir: &StateDir) -> Result<ExitCode> {
+    let server = start(args, state_dir)?;
+    let banner = banner(&server, state_dir);
+    // Printing blocks if the reader has stalled. This thread must go on, since it ends the sessions of revoked tokens.
+    std::thread::spawn(move || {
+        if let Err(error) = output::line(banner) {
+            log::warn!("{error:#}");
+        }
+    });
+    server.run();
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs a server that another command has started, and that waits for a [`Report`].
+fn serve_for_starter(args: Args, role: Role, state_dir: &StateDir) -> Result<ExitCode> {
     let started = start(args, state_dir);
-    if role.is_none() {
-        let server = started?;
-        let banner = banner(&server, state_dir);
-        // Standard output may go to the log's stalled reader too, and only `run` ends revoked tokens' sessions.
-        std::thread::spawn(move || output::line(banner).inspect_err(|error| log::warn!("{error:#}")));
-        server.run();
-        return Ok(ExitCode::SUCCESS);
-    }
-    let report: Report = started.as_ref().map(|it| banner(it, state_dir)).map_err(|error| format!("{error:#}"));
+    let report: Report = match &started {
+        Ok(server) => Ok(banner(server, state_dir)),
+        Err(error) => Err(format!("{error:#}")),
+    };
     output::line(serde_json::to_string(&report)?)?;
     if let Ok(server) = &started {
-        if private {
-            let server = server.clone();
-            std::thread::spawn(move || {
-                let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-                server.stop();
-            });
+        if role == Role::Private {
+            stop_when_input_closes(server.clone());
         }
         server.run();
     }
-    if private {
-        // Its starter would, unless it was killed.
+    if role == Role::Private {
+        // The starter deletes the folder too, unless it was killed.
         let _ = std::fs::remove_dir_all(state_dir.path());
     }
     Ok(if started.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
-    let jit_cache = args.jit_cache.map(std::path::absolute).transpose()?;
-    if let Some(folder) = &jit_cache {
-        outboard_base::files::create_private_dir(folder)
-            .with_context(|| format!("cannot make {}", folder.display()))?;
-    }
-    // A private server's only client has all of its user's rights already.
-    let confined = args.sandbox != Switch::Off && args.role != Some(Role::Private);
-    let (required, layers) = (args.sandbox == Switch::On, Layers::ALL);
-    let sandbox = confined.then(|| Sandbox {
-        state_dir: state_dir.path().into(),
-        jit_cache,
-        spare_jit_cache: None,
-        required,
-        layers,
+fn stop_when_input_closes(server: Server) {
+    std::thread::spawn(move || {
+        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+        server.stop();
     });
-    let worker = Setup { simulation: args.gpus.simulation(), sandbox, ..Setup::default() };
-    let listen = match args.listen {
-        _ if args.role == Some(Role::Private) => Vec::new(),
-        Some(address) => vec![address],
-        // The port of last time comes first, so that the addresses that were handed out still work.
-        None => {
-            let last = state_dir.record()?.listen.map(|address| address.port());
-            last.into_iter().chain([DEFAULT_PORT, 0]).map(|port| (Ipv4Addr::LOCALHOST, port).into()).collect()
+}
+
+fn stop_on_signals(server: Server) -> Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    std::thread::spawn(move || {
+        for _ in signals.forever() {
+            server.stop();
         }
-    };
-    let (advertise, setup) = (args.advertise, worker.clone());
+    });
+    Ok(())
+}
+
+fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
+    let worker = Setup { simulation: args.gpus.simulation(), sandbox: sandbox(&args, state_dir)?, ..Setup::default() };
+    let setup = worker.clone();
     let server = Server::start(Config {
         state_dir: state_dir.clone(),
-        listen,
-        advertise: Box::new(move |bound| advertise.map_or_else(|| reachable(bound), |it| it.or_port(bound.port()))),
+        listen: listen_addresses(&args, state_dir)?,
+        advertise: Box::new(move |bound| match args.advertise {
+            Some(advertised) => advertised.or_port(bound.port()),
+            None => reachable(bound),
+        }),
         gpu_memory: args.gpus.gpu_memory,
         worker,
         launcher: Box::new(move || super::worker::command(&setup)),
-        nvml_helper: Box::new(super::meter::command),
+        nvml_helper: Box::new(super::nvml_helper::command),
         simulated_holders: outboard_sim::holders,
         sharing: args.sharing.into(),
         limits: Limits {
@@ -197,15 +205,50 @@ fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
             handles: args.max_handles as usize,
         },
     })?;
-    let (mut signals, stopper) = (signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?, server.clone());
-    std::thread::spawn(move || signals.forever().for_each(|_| stopper.stop()));
+    stop_on_signals(server.clone())?;
     Ok(server)
 }
 
+/// Returns the sandbox that workers should have, and makes the folder of `--jit-cache`.
+fn sandbox(args: &Args, state_dir: &StateDir) -> Result<Option<Sandbox>> {
+    let jit_cache = args.jit_cache.as_ref().map(std::path::absolute).transpose()?;
+    if let Some(folder) = &jit_cache {
+        outboard_base::files::create_private_dir(folder)
+            .with_context(|| format!("cannot make {}", folder.display()))?;
+    }
+    // A private server's only client has all of its user's rights already.
+    if args.sandbox == SandboxMode::Off || args.role == Some(Role::Private) {
+        return Ok(None);
+    }
+    Ok(Some(Sandbox {
+        state_dir: state_dir.path().into(),
+        jit_cache,
+        spare_jit_cache: None,
+        required: args.sandbox == SandboxMode::On,
+        layers: Layers::ALL,
+    }))
+}
+
+/// Returns the TCP addresses to try, in order.
+fn listen_addresses(args: &Args, state_dir: &StateDir) -> Result<Vec<SocketAddr>> {
+    if args.role == Some(Role::Private) {
+        return Ok(Vec::new());
+    }
+    if let Some(address) = args.listen {
+        return Ok(vec![address]);
+    }
+    // The port of last time comes first, so that the addresses that were handed out still work.
+    let last_port = state_dir.record()?.listen.map(|address| address.port());
+    let ports = last_port.into_iter().chain([DEFAULT_PORT, 0]);
+    Ok(ports.map(|port| (Ipv4Addr::LOCALHOST, port).into()).collect())
+}
+
+/// Returns what a server prints once it is ready.
 fn banner(server: &Server, state_dir: &StateDir) -> String {
-    let gpus = server.gpus().into_iter().enumerate();
-    let mut lines: Vec<_> =
-        gpus.map(|(gpu, (card, bytes))| format!("GPU {gpu}: {}, {}", card.name, show_bytes(bytes))).collect();
+    let mut lines = Vec::new();
+    for (gpu, (card, bytes)) in server.gpus().into_iter().enumerate() {
+        lines.push(format!("GPU {gpu}: {}, {}", card.name, show_bytes(bytes)));
+    }
     lines.push(format!("Listening on unix:{}", state_dir.socket().display()));
     if let (Some(listen), Some(advertise)) = (server.record().listen, &server.record().advertise) {
         lines.push(format!("Listening on {listen}"));
@@ -223,8 +266,10 @@ fn banner(server: &Server, state_dir: &StateDir) -> String {
 }
 
 fn parse_cache(text: &str) -> Result<u64, String> {
+    if text.trim() == "0" {
+        return Ok(0);
+    }
     match text.parse() {
-        _ if text.trim() == "0" => Ok(0),
         Ok(Size::Bytes(bytes)) => Ok(bytes),
         Ok(Size::Percent(_)) => Err("a cache's size cannot be a share; write it like 16G".into()),
         Err(error) => Err(error.to_string()),

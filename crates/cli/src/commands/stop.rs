@@ -1,4 +1,4 @@
-//! `outboard stop`.
+//! `outboard stop`. It returns once the server's process has ended.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use outboard_protocol::control::{Ping, Stop};
 use crate::output;
 use crate::target::Target;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,13 +18,15 @@ pub struct Args {
     target: Target,
 }
 
+/// Stops each named server.
 pub fn run(args: Args) -> Result<ExitCode> {
     for server in args.target.named_or_local()? {
-        let (mut connection, start) = (Connection::open(&server)?, Instant::now());
+        let mut connection = Connection::open(&server)?;
+        let start = Instant::now();
         connection.ask(&Stop {})?;
         // The connection lasts as long as the process, so once it breaks another server can start.
         while connection.ask(&Ping {}).is_ok() {
-            ensure!(start.elapsed() < PATIENCE, "{server} has not stopped yet; see its log");
+            ensure!(start.elapsed() < STOP_TIMEOUT, "{server} has not stopped yet; see its log");
             std::thread::sleep(Duration::from_millis(20));
         }
         output::line(format!("Stopped {server}"))?;

@@ -1,6 +1,7 @@
 //! `outboard token`. It works on a server's files, so the server need not run, and follows at once if it does.
 
-mod terms;
+mod options;
+mod role;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -11,11 +12,12 @@ use outboard_base::text;
 use outboard_base::units::show_seconds;
 use outboard_link::{Address, Endpoint, Token};
 use outboard_server::state_dir::StateDir;
-use outboard_server::tokens::{self, Entry, Scope, Tenant, TokenError, now_seconds};
+use outboard_server::tokens::{self, Entry, Tenant, TokenError, now_seconds};
 use outboard_server::{DEFAULT_PORT, caches};
 use serde_json::json;
 
-use self::terms::Terms;
+use self::options::TokenOptions;
+use self::role::role;
 use super::serve::{Advertised, parse_advertise};
 use crate::output;
 use crate::target::Local;
@@ -51,7 +53,7 @@ struct Create {
     /// The tenant's name, as listings show it
     name: String,
     #[command(flatten)]
-    terms: Terms,
+    options: TokenOptions,
     /// Take the token from this file, such as a mounted secret, and print no address
     #[arg(long, value_name = "FILE", conflicts_with = "advertise")]
     from: Option<PathBuf>,
@@ -65,10 +67,14 @@ struct Create {
     local: Local,
 }
 
+/// Makes, lists or revokes tokens.
 pub fn run(args: Args) -> Result<ExitCode> {
     match args.action {
         Action::Create(create) => create.run()?,
-        Action::List { json, local } => list(&local.state_dir()?, json)?,
+        Action::List { json, local } => {
+            let entries = tokens::list(&local.state_dir()?.tokens())?;
+            if json { print_json(&entries)? } else { print_table(&entries)? }
+        }
         Action::Revoke { name, local } => {
             change(&local.state_dir()?, |path| tokens::revoke(path, &name))?;
             output::line(format!("Revoked the token of {name}"))?;
@@ -79,10 +85,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 impl Create {
     fn run(self) -> Result<()> {
-        let Create { name, terms, from, replace, advertise, local } = self;
+        let Create { name, options, from, replace, advertise, local } = self;
         let state_dir = local.state_dir()?;
-        let guesses_endpoint = from.is_none() && advertise.is_none() && state_dir.record()?.advertise.is_none();
-        let (token, result) = match from {
+        let is_endpoint_guessed = from.is_none() && advertise.is_none() && state_dir.record()?.advertise.is_none();
+        let (token, printed) = match from {
             Some(path) => (read(&path)?, format!("Stored the token of {name}")),
             None => {
                 let token = tokens::generate()?;
@@ -96,20 +102,20 @@ impl Create {
             if old.is_some() && !replace {
                 return Err(TokenError::Exists(name.clone()));
             }
-            let (tenant, scope) = terms.settle(&name, old)?;
-            changes = old.and_then(|old| terms.describe_replacing(old, &tenant, &scope));
+            let (tenant, scope) = options.apply(&name, old)?;
+            changes = old.and_then(|old| options.describe_replacing(old, &tenant, &scope));
             Ok((tenant, scope))
         };
         change(&state_dir, |path| tokens::store_with(path, &name, &token, decide))?;
         if let Some(changes) = changes {
             output::note(changes);
         }
-        if guesses_endpoint {
+        if is_endpoint_guessed {
             let folder = state_dir.path().display();
             let endpoint = default_endpoint();
             log::warn!("no server has run in {folder}, so the address names {endpoint}; for another, give --advertise");
         }
-        output::line(result)
+        output::line(printed)
     }
 }
 
@@ -121,7 +127,7 @@ pub fn change<T>(state_dir: &StateDir, write: impl FnOnce(&Path) -> Result<T, To
     Ok(written)
 }
 
-/// The token that is alone in a file.
+/// Reads a file that holds only a token.
 pub fn read(path: &Path) -> Result<Token> {
     let unreadable = || format!("cannot read {}", path.display());
     let bytes = std::fs::read(path).with_context(unreadable)?;
@@ -129,7 +135,8 @@ pub fn read(path: &Path) -> Result<Token> {
     token.map_err(|_| anyhow!("{} must hold only a token, of letters, digits and -._~", path.display()))
 }
 
-/// Where clients reach the server that keeps its state in `state_dir`, with `advertise` in place of what it says.
+/// Returns where clients reach the server of `state_dir`. That is `advertise` if it is given, and else what the server
+/// last advertised.
 pub fn endpoint_of(state_dir: &StateDir, advertise: Option<Advertised>) -> Result<Endpoint> {
     let recorded = state_dir.record()?.advertise.map(|text| text.parse::<Endpoint>()).transpose()?;
     let endpoint = recorded.unwrap_or_else(default_endpoint);
@@ -140,42 +147,26 @@ fn default_endpoint() -> Endpoint {
     SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into()
 }
 
-fn role(tenant: &Tenant, scope: &Scope) -> &'static str {
-    let roles = [
-        (tenant.operator, "operator"),
-        (scope.issuer, "issuer"),
-        (scope.observer, "observer"),
-        (scope.node.is_some(), "pod"),
-    ];
-    roles.into_iter().find_map(|(holds, role)| holds.then_some(role)).unwrap_or("tenant")
+fn print_json(entries: &[Entry]) -> Result<()> {
+    let tokens = entries.iter().map(|Entry { tenant, scope, created, .. }| {
+        let Tenant { name, memory, weight, operator, expires } = tenant;
+        json!({ "name": name, "memory": memory, "weight": weight, "operator": operator, "created": created,
+                "expires": expires, "role": role(tenant, scope), "gpus": scope.gpus, "node": scope.node })
+    });
+    output::json(&json!({ "tokens": tokens.collect::<Vec<_>>() }))
 }
 
-fn list(state_dir: &StateDir, json: bool) -> Result<()> {
-    let (entries, now) = (tokens::list(&state_dir.tokens())?, now_seconds());
-    if json {
-        let tokens = entries.iter().map(|Entry { tenant, scope, created, .. }| {
-            let Tenant { name, memory, weight, operator, expires } = tenant;
-            json!({ "name": name, "memory": memory, "weight": weight, "operator": operator, "created": created,
-                    "expires": expires, "role": role(tenant, scope), "gpus": scope.gpus, "node": scope.node })
-        });
-        return output::json(&json!({ "tokens": tokens.collect::<Vec<_>>() }));
-    }
-    let rows = entries.into_iter().map(|Entry { tenant, scope, created, .. }| {
+fn print_table(entries: &[Entry]) -> Result<()> {
+    let now = now_seconds();
+    let rows = entries.iter().map(|Entry { tenant, scope, created, .. }| {
+        let memory = tenant.memory.map_or("all".into(), |size| size.to_string());
+        let age = show_seconds(now.saturating_sub(*created));
         let expires = match tenant.expires {
             None => "never".into(),
             Some(expiry) if expiry <= now => "expired".into(),
             Some(expiry) => format!("in {}", show_seconds(expiry - now)),
         };
-        let role = role(&tenant, &scope);
-        let memory = tenant.memory.map_or("all".into(), |size| size.to_string());
-        [
-            tenant.name,
-            role.into(),
-            memory,
-            tenant.weight.to_string(),
-            show_seconds(now.saturating_sub(created)),
-            expires,
-        ]
+        [tenant.name.clone(), role(tenant, scope).into(), memory, tenant.weight.to_string(), age, expires]
     });
     output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES"], rows)
 }

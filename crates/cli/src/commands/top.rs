@@ -1,4 +1,4 @@
-//! `outboard top`.
+//! `outboard top`: a live view of the pool's GPUs, sessions and turns.
 
 use std::process::ExitCode;
 use std::sync::mpsc;
@@ -10,6 +10,7 @@ use outboard_base::units::{parse_duration, show_bytes, show_seconds};
 use outboard_link::Address;
 use outboard_protocol::control::history::{GetTimeline, Timeline};
 use outboard_protocol::control::{Gpu, GpuList, ListGpus, ListSessions, SessionInfo};
+use outboard_server::SessionState;
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 
@@ -43,46 +44,59 @@ fn parse_interval(text: &str) -> Result<Duration> {
     Ok(interval)
 }
 
-struct Seen {
+/// What one server has at one moment.
+struct Snapshot {
     gpus: GpuList,
     sessions: Vec<SessionInfo>,
     timeline: Timeline,
 }
 
-fn look(servers: &[Address]) -> Answers<Seen> {
+fn take_snapshots(servers: &[Address]) -> Answers<Snapshot> {
     ask_all(servers.to_vec(), |server| {
-        let (gpus, sessions) = (server.ask(&ListGpus {})?, server.ask(&ListSessions {})?.sessions);
+        let gpus = server.ask(&ListGpus {})?;
+        let sessions = server.ask(&ListSessions {})?.sessions;
         let timeline = server.ask(&GetTimeline { seconds: TURN_SECONDS })?;
-        Ok(Seen { gpus, sessions, timeline })
+        Ok(Snapshot { gpus, sessions, timeline })
     })
 }
 
+/// Draws `part` as a share of `whole`.
 fn bar(part: u64, whole: u64) -> String {
     let filled = ((part as f64 / whole.max(1) as f64 * BAR_CHARS as f64).ceil() as usize).min(BAR_CHARS);
     format!("[{:BAR_CHARS$}]", "|".repeat(filled))
 }
 
-/// "64 MiB of 1 GiB".
+/// Writes a text like "64 MiB of 1 GiB".
 fn part(part_bytes: u64, whole_bytes: u64) -> String {
     format!("{} of {}", show_bytes(part_bytes), show_bytes(whole_bytes))
 }
 
-/// For each second, the most active state that the session had in it.
+/// Draws a session's turns, with one character for each second: the most active state that the session had in it.
 fn turns(timeline: &Timeline, session: &str) -> String {
     let spans: Vec<_> = timeline.spans.iter().filter(|span| span.session == session).collect();
-    let mark = |ago: u64| {
-        let end_ms = timeline.now_ms.saturating_sub(ago * 1000);
-        let then = || spans.iter().filter(|span| span.from_ms < end_ms && span.to_ms > end_ms.saturating_sub(1000));
-        let known =
-            [("running", '#'), ("waiting", 'w')].into_iter().find(|(state, _)| then().any(|it| it.state == *state));
-        known.map_or(if then().next().is_some() { '.' } else { ' ' }, |(_, mark)| mark)
-    };
-    (0..TURN_SECONDS).rev().map(mark).collect()
+    let mut marks = String::new();
+    for seconds_ago in (0..TURN_SECONDS).rev() {
+        let end_ms = timeline.now_ms.saturating_sub(seconds_ago * 1000);
+        let start_ms = end_ms.saturating_sub(1000);
+        let overlapping = spans.iter().filter(|span| span.from_ms < end_ms && span.to_ms > start_ms);
+        let states: Vec<_> = overlapping.map(|span| SessionState::from_name(&span.state)).collect();
+        marks.push(if states.contains(&Some(SessionState::Running)) {
+            '#'
+        } else if states.contains(&Some(SessionState::Waiting)) {
+            'w'
+        } else if states.is_empty() {
+            ' '
+        } else {
+            '.'
+        });
+    }
+    marks
 }
 
-fn view(answered: &[(Address, Seen)]) -> Vec<String> {
+/// Returns the lines that show all servers.
+fn view(answered: &[(Address, Snapshot)]) -> Vec<String> {
     let mut lines = Vec::new();
-    for (server, Seen { gpus, sessions, timeline }) in answered {
+    for (server, Snapshot { gpus, sessions, timeline }) in answered {
         let counts = [output::count(gpus.gpus.len(), "GPU"), output::count(sessions.len(), "session")].join(", ");
         lines.push(printable(&format!("{server}: {counts}{}", if gpus.draining { ", draining" } else { "" })));
         let rows = gpus.gpus.iter().map(|gpu| {
@@ -111,8 +125,8 @@ fn view(answered: &[(Address, Seen)]) -> Vec<String> {
     lines
 }
 
-fn print_json(answers: &Answers<Seen>) -> Result<ExitCode> {
-    let servers = answers.answered.iter().map(|(server, Seen { gpus: list, sessions, timeline })| {
+fn print_json(answers: &Answers<Snapshot>) -> Result<ExitCode> {
+    let servers = answers.answered.iter().map(|(server, Snapshot { gpus: list, sessions, timeline })| {
         let gpus =
             list.gpus.iter().map(|Gpu { index, card, sessions, memory_bytes, used_bytes, pool_bytes, .. }| {
                 json!({
@@ -129,47 +143,46 @@ fn print_json(answers: &Answers<Seen>) -> Result<ExitCode> {
     Ok(answers.conclude())
 }
 
+/// What makes the live view draw again, or end.
 enum Event {
-    Seen(Answers<Seen>),
+    Snapshot(Answers<Snapshot>),
     Resized,
     Quit,
 }
 
+/// Shows the pool: live on a terminal, and else once.
 pub fn run(args: Args) -> Result<ExitCode> {
     let servers = args.target.servers()?;
     if args.json {
-        return print_json(&look(&servers));
+        return print_json(&take_snapshots(&servers));
     }
     if args.once || !Screen::is_available() {
-        let answers = look(&servers);
-        view(&answers.answered).iter().try_for_each(output::line)?;
+        let answers = take_snapshots(&servers);
+        for line in view(&answers.answered) {
+            output::line(line)?;
+        }
         return Ok(answers.conclude());
     }
+    show_live(servers, args.interval)
+}
 
-    let (looker, events) = mpsc::channel();
-    let (signaller, typist) = (looker.clone(), looker.clone());
-    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM, SIGWINCH])?;
-    std::thread::spawn(move || {
-        signals.forever().try_for_each(|it| signaller.send(if it == SIGWINCH { Event::Resized } else { Event::Quit }))
-    });
-    // On a thread of its own, so that a silent server does not hold up the keys.
-    std::thread::spawn(move || {
-        while looker.send(Event::Seen(look(&servers))).is_ok() {
-            std::thread::sleep(args.interval);
-        }
-    });
+fn show_live(servers: Vec<Address>, interval: Duration) -> Result<ExitCode> {
+    let (sender, events) = mpsc::channel();
+    send_signals(sender.clone())?;
+    send_snapshots(sender.clone(), servers, interval);
     let screen = Screen::open(move |key| {
         if matches!(key, b'q' | CTRL_C) {
-            let _ = typist.send(Event::Quit);
+            let _ = sender.send(Event::Quit);
         }
     })?;
-    let mut lines =
-        vec![format!("q quits. Turns of the last {TURN_SECONDS} s: # running, w waiting, . idle"), String::new()];
+    let legend = format!("q quits. Turns of the last {TURN_SECONDS} s: # running, w waiting, . idle");
+    let heading = vec![legend, String::new()];
+    let mut lines = heading.clone();
     loop {
         screen.draw(&lines)?;
         match events.recv()? {
-            Event::Seen(answers) => {
-                lines.truncate(2);
+            Event::Snapshot(answers) => {
+                lines = heading.clone();
                 lines.extend(answers.unreachable.iter().map(|server| printable(&server.error)));
                 lines.extend(view(&answers.answered));
             }
@@ -177,6 +190,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
             Event::Quit => return Ok(ExitCode::SUCCESS),
         }
     }
+}
+
+/// Starts a thread that turns signals into events.
+fn send_signals(events: mpsc::Sender<Event>) -> Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM, SIGWINCH])?;
+    std::thread::spawn(move || {
+        for signal in signals.forever() {
+            let event = if signal == SIGWINCH { Event::Resized } else { Event::Quit };
+            if events.send(event).is_err() {
+                break;
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Starts a thread that asks the servers again and again, so that a silent server does not hold up the keys.
+fn send_snapshots(events: mpsc::Sender<Event>, servers: Vec<Address>, interval: Duration) {
+    std::thread::spawn(move || {
+        while events.send(Event::Snapshot(take_snapshots(&servers))).is_ok() {
+            std::thread::sleep(interval);
+        }
+    });
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! `outboard usage`.
+//! `outboard usage`. It prints each tenant's GPU time and memory by day, as a table, as CSV or as JSON.
 
 use std::process::ExitCode;
 
@@ -33,6 +33,7 @@ pub struct Args {
     target: Target,
 }
 
+/// One tenant's usage of one server on one day.
 #[derive(Serialize)]
 struct Row<'a> {
     server: String,
@@ -40,13 +41,14 @@ struct Row<'a> {
     usage: &'a UsageRow,
 }
 
-/// A field that stays one field, and that a spreadsheet does not take for a formula.
+/// Writes a text so that it stays one field, and a spreadsheet does not take it for a formula.
 fn csv_text(text: &str) -> String {
     let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
     let text = format!("{guard}{}", printable(text));
     if text.contains([',', ';', '"']) { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
 }
 
+/// Writes a time as hours, minutes and seconds.
 fn clock(seconds: f64) -> String {
     let seconds = seconds.round() as u64;
     format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
@@ -69,10 +71,12 @@ fn whole_report(server: &mut Connection, days: &GetUsage) -> Result<UsageReport,
     Ok(whole)
 }
 
+/// Prints the usage of every server. The command fails if any figures are missing.
 pub fn run(args: Args) -> Result<ExitCode> {
     let days = GetUsage { from: args.from, to: args.to };
     let answers = ask_all(args.target.servers()?, |server| whole_report(server, &days));
-    let (mut rows, mut problems) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut problems = Vec::new();
     for (server, report) in &answers.answered {
         rows.extend(report.usage.iter().map(|usage| Row { server: server.to_string(), usage }));
         problems.extend(report.problems.iter().map(|problem| printable(&format!("{server}: {problem}"))));
@@ -83,21 +87,25 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output::json(&serde_json::json!({ "usage": rows, "problems": problems, "unreachable": answers.unreachable }))?;
     } else if args.csv {
         output::line(CSV_HEAD)?;
-        for Row { server, usage: UsageRow { day, tenant, amounts: it } } in &rows {
+        for Row { server, usage: UsageRow { day, tenant, amounts } } in &rows {
             let names = [day, tenant, server].map(|text| csv_text(text)).join(",");
-            let figures = [it.gpu_seconds, it.held_seconds, it.waiting_seconds, it.memory_gib_seconds];
+            let figures =
+                [amounts.gpu_seconds, amounts.held_seconds, amounts.waiting_seconds, amounts.memory_gib_seconds];
             let figures = figures.map(|figure| format!("{figure:.3}")).join(",");
-            output::line(format!("{names},{figures},{}", it.peak_memory_bytes))?;
+            output::line(format!("{names},{figures},{}", amounts.peak_memory_bytes))?;
         }
     } else if !answers.answered.is_empty() {
-        let cells = rows.into_iter().map(|Row { server, usage: UsageRow { day, tenant, amounts: it } }| {
-            let [ran, held, waited] = [it.gpu_seconds, it.held_seconds, it.waiting_seconds].map(clock);
-            let (memory, peak) = (format!("{:.2}", it.memory_gib_seconds / 3600.0), show_bytes(it.peak_memory_bytes));
+        let cells = rows.into_iter().map(|Row { server, usage: UsageRow { day, tenant, amounts } }| {
+            let [ran, held, waited] = [amounts.gpu_seconds, amounts.held_seconds, amounts.waiting_seconds].map(clock);
+            let memory = format!("{:.2}", amounts.memory_gib_seconds / 3600.0);
+            let peak = show_bytes(amounts.peak_memory_bytes);
             [day.clone(), tenant.clone(), server, ran, held, waited, memory, peak]
         });
         output::table(["DAY", "TENANT", "SERVER", "GPU TIME", "HELD", "WAITED", "GIB-HOURS", "PEAK MEMORY"], cells)?;
     }
-    problems.iter().for_each(output::note);
+    for problem in &problems {
+        output::note(problem);
+    }
     let status = answers.conclude();
     // People add these figures up, so a report with a hole in it must not pass for a whole one.
     Ok(if problems.is_empty() && answers.unreachable.is_empty() { status } else { ExitCode::FAILURE })

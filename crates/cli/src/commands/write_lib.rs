@@ -1,4 +1,4 @@
-//! `outboard lib`.
+//! `outboard lib`. It writes the drop-in libraries to a folder of the user's.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -13,8 +13,11 @@ pub struct Args {
     dir: PathBuf,
 }
 
+/// Writes the libraries, and prints their paths.
 pub fn run(Args { dir }: Args) -> Result<ExitCode> {
-    libraries::write(&dir)?.iter().try_for_each(|path| output::line(path.display()))?;
+    for path in libraries::write(&dir)? {
+        output::line(path.display())?;
+    }
     if let Some(obstacle) = libraries::obstacle(&dir) {
         log::warn!("programs cannot load them from there: {} {obstacle}", dir.display());
     }

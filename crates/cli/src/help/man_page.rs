@@ -1,9 +1,9 @@
 //! outboard(1): one page with every command, made from the definitions that `--help` shows.
 
-use clap::{Arg, Command, CommandFactory};
+use clap::{Arg, Command};
 use roff::{Roff, bold, roman};
 
-use super::{examples, public_commands, statuses};
+use super::text::{examples, public_commands, statuses};
 
 const DESCRIPTION: [&str; 3] = [
     "Outboard turns the GPUs of any Linux machines into one pool. An unmodified CUDA program, on a machine with no \
@@ -27,8 +27,8 @@ const FILES: &[(&str, &str)] = &[
     ("~/.cache/outboard", "The drop-in libraries and remembered answers; it can be deleted"),
 ];
 
-pub fn render() -> String {
-    let mut program = crate::Cli::command();
+/// Returns the man page of `program`, in roff.
+pub fn render(mut program: Command) -> String {
     program.build();
     let mut page = Roff::new();
     page.control("TH", ["OUTBOARD", "1", "\"\"", concat!("Outboard ", env!("CARGO_PKG_VERSION"))]);
@@ -43,14 +43,19 @@ pub fn render() -> String {
     }
     verbatim(page.control("SH", ["EXAMPLES"]), &examples("outboard"));
     page.control("SH", ["COMMANDS"]);
-    public_commands(&program).for_each(|command| describe(&mut page, command, "outboard"));
+    for command in public_commands(&program) {
+        describe(&mut page, command, "outboard");
+    }
     for (title, entries) in [("EXIT STATUS", statuses("outboard")), ("ENVIRONMENT", VARIABLES), ("FILES", FILES)] {
         page.control("SH", [title]);
-        entries.iter().for_each(|(term, meaning)| define(&mut page, term, meaning));
+        for (term, meaning) in entries {
+            define(&mut page, term, meaning);
+        }
     }
     page.render()
 }
 
+/// Adds the section of one command, and those of its subcommands.
 fn describe(page: &mut Roff, command: &Command, parent: &str) {
     let path = format!("{parent} {}", command.get_name());
     page.control("SS", [path.as_str()]);
@@ -68,9 +73,12 @@ fn describe(page: &mut Roff, command: &Command, parent: &str) {
         define(page, &format!("Exit status: {status}"), meaning);
     }
     verbatim(page, &examples(&path));
-    public_commands(command).for_each(|inner| describe(page, inner, &path));
+    for inner in public_commands(command) {
+        describe(page, inner, &path);
+    }
 }
 
+/// Returns an argument as the user types it.
 fn spelling(argument: &Arg) -> String {
     match argument.get_short().filter(|_| argument.get_long().is_some()) {
         Some(short) => format!("-{short}, {argument}"),
@@ -78,6 +86,7 @@ fn spelling(argument: &Arg) -> String {
     }
 }
 
+/// Returns an argument's help, with its choices, its default and its variable.
 fn meaning(argument: &Arg) -> String {
     let mut text = argument.get_help().unwrap_or_default().to_string();
     if argument.get_action().takes_values() {

@@ -37,7 +37,7 @@ fn invocations(line: &str) -> Vec<Vec<String>> {
 /// A command that a sentence only names may lack arguments.
 fn fault(arguments: &[String], only_named: bool) -> Option<String> {
     let words = std::iter::once("outboard").chain(arguments.iter().map(String::as_str));
-    let error = super::command_line().try_get_matches_from(words).err()?;
+    let error = crate::commands::command_line().try_get_matches_from(words).err()?;
     let incomplete = error.to_string().contains("a value is required")
         || matches!(
             error.kind(),
@@ -49,12 +49,13 @@ fn fault(arguments: &[String], only_named: bool) -> Option<String> {
 #[test]
 fn every_command_in_the_manual_and_the_examples_parses() {
     let pages = pages::all();
-    let mut lines: Vec<_> = super::EXAMPLES.lines().map(|line| ("examples.txt", line, false)).collect();
+    let mut lines: Vec<_> = super::text::EXAMPLES.lines().map(|line| ("examples.txt", line, false)).collect();
     for page in &pages {
         lines.extend(page.scripts.iter().flat_map(|script| script.lines()).map(|line| (&*page.name, line, false)));
         lines.extend(page.prose.split('`').skip(1).step_by(2).map(|span| (&*page.name, span, true)));
     }
-    let (mut count, mut faults) = (0, Vec::new());
+    let mut count = 0;
+    let mut faults = Vec::new();
     for (source, line, only_named) in lines {
         for arguments in invocations(line) {
             count += 1;
@@ -81,8 +82,8 @@ fn a_wrong_command_is_found_wherever_it_stands() {
 
 #[test]
 fn every_heading_of_the_examples_names_a_command() {
-    for path in super::EXAMPLES.lines().filter_map(|line| line.strip_prefix('[')?.strip_suffix(']')).skip(1) {
-        let program = super::command_line();
+    for path in super::text::EXAMPLES.lines().filter_map(|line| line.strip_prefix('[')?.strip_suffix(']')).skip(1) {
+        let program = crate::commands::command_line();
         assert!(path.split(' ').try_fold(&program, |parent, name| parent.find_subcommand(name)).is_some(), "{path}");
     }
 }

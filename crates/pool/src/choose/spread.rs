@@ -1,99 +1,130 @@
 //! Spreading the ranks of one job over the pool. Each rank chooses by itself, and all must come to one plan.
 //!
-//! A *seat* is the GPUs of one rank. A job that fills the pool takes the seats in a fixed order. A smaller one takes
-//! the least busy, which depends on when a rank looks, so each proposes a plan to one server, and the first stands.
+//! The pool is cut into groups, each with the GPUs of one rank. A job that fills the pool takes the groups in a fixed
+//! order. A smaller job takes the least busy groups. Which those are depends on when a rank looks, so each rank
+//! proposes a plan to one server, and the first proposal stands.
 
+use outboard_link::Address;
 use outboard_protocol::control::gang::Agree;
 use outboard_protocol::control::{Gpu, PlaceJob};
 
-use crate::choose::{self, Choice, ChooseError, Count, Offer, Wanted};
-use crate::job::{self, Job, Rank, insist};
+use super::choice::{Choice, parse_choices, spell_choices};
+use super::error::ChooseError;
+use super::plan;
+use super::survey::Offer;
+use super::wanted::{Count, Wanted};
+use crate::rank::{Rank, new_job_id};
+use crate::retry::retry_if_rank;
 
-/// A GPU, after its server's place among the offers.
-type Found<'a> = (usize, &'a Gpu);
-
-/// The job that this process belongs to: its launcher's if it is a rank, else a new one.
-pub fn job_id() -> String {
-    Rank::of_this_process().map_or_else(Job::new_id, |rank| rank.job.clone())
+/// One GPU of the pool.
+#[derive(Clone, Copy)]
+struct PoolGpu<'a> {
+    /// The server's position among the offers.
+    server: usize,
+    gpu: &'a Gpu,
 }
 
-/// As [`choose::choose`], but a rank takes its part of what its whole job wants.
+/// The GPUs of one rank.
+type Group<'a> = Vec<PoolGpu<'a>>;
+
+/// Returns the id of this process's job: its launcher's job if the process is a rank, and else a new one.
+pub fn job_id() -> String {
+    Rank::of_this_process().map_or_else(new_job_id, |rank| rank.job.clone())
+}
+
+/// Chooses as [`super::choose()`] does, but a rank takes its part of what its whole job wants.
 pub fn choose(offers: &mut [Offer], wanted: &Wanted, job: &str) -> Result<Vec<Choice>, ChooseError> {
-    let (Some(rank), Count::Exactly(each)) = (Rank::of_this_process(), wanted.count) else {
-        return choose::choose(offers, wanted, job);
+    let (Some(rank), Count::Exactly(per_rank)) = (Rank::of_this_process(), wanted.count) else {
+        return plan::choose(offers, wanted, job);
     };
     // Hosts may list one pool in different orders.
     offers.sort_by_key(|offer| offer.connection.address().to_string());
     let servers: Vec<_> = offers.iter().map(|offer| offer.connection.address().clone()).collect();
     let lists: Vec<&[Gpu]> = offers.iter().map(|offer| offer.gpus.as_slice()).collect();
-    let spell = |seats: Vec<Vec<Found>>| -> Vec<Choice> {
-        seats
-            .concat()
-            .into_iter()
-            .map(|(server, gpu)| Choice { server: servers[server].clone(), gpu: gpu.index })
-            .collect()
-    };
-    let gpus = usable(&lists, wanted, each);
-    let mut plan = spell(seats(&gpus, each));
-    if plan.is_empty() {
-        return Err(choose::blame_program_token(choose::too_few(&lists, wanted, each), offers));
+    let gpus = usable(&lists, wanted, per_rank);
+    let all_groups = groups(&gpus, per_rank);
+    if all_groups.is_empty() {
+        return Err(plan::blame_program_token(plan::too_few(&lists, wanted, per_rank), offers));
     }
-    let leaves_some = rank.size < plan.len() / each;
-    if leaves_some {
-        let proposal = spell(least_busy(gpus, wanted, each, rank.size));
-        // The programs of one `mpirun` may each ask for other GPUs.
-        let request = Agree { topic: format!("{} {wanted:?}", rank.job), proposal: job::spell_choices(&proposal) };
-        let agreed = insist(|| offers[0].connection.ask(&request))?;
-        let decided = job::parse_choices(&agreed.decision, &servers);
-        plan = decided.filter(|decided| decided.len() == proposal.len()).unwrap_or(plan);
-    }
-    let mine = &plan[rank.number % (plan.len() / each) * each..][..each];
-    // So that a job that starts next finds them busy.
-    for offer in offers.iter_mut().filter(|_| leaves_some) {
-        let here = mine.iter().filter(|choice| choice.server == *offer.connection.address());
-        let candidates: Vec<u32> = here.map(|choice| choice.gpu).collect();
-        if !candidates.is_empty() {
-            let place = PlaceJob { count: candidates.len() as u32, candidates, job: job.into() };
-            insist(|| offer.connection.ask(&place))?;
+    let fills_pool = rank.size >= all_groups.len();
+    let mut job_choices = to_choices(&all_groups, &servers);
+    if !fills_pool {
+        let proposal = to_choices(&least_busy(gpus, wanted, per_rank, rank.size), &servers);
+        // The programs of one `mpirun` may each ask for other GPUs, so the topic names what is wanted.
+        let request = Agree { topic: format!("{} {wanted:?}", rank.job), proposal: spell_choices(&proposal) };
+        let agreed = retry_if_rank(|| offers[0].connection.ask(&request))?;
+        if let Some(decided) = parse_choices(&agreed.decision, &servers)
+            && decided.len() == proposal.len()
+        {
+            job_choices = decided;
         }
     }
-    Ok(mine.into())
+    let group = rank.number % (job_choices.len() / per_rank);
+    let own_choices = &job_choices[group * per_rank..][..per_rank];
+    if !fills_pool {
+        announce(offers, own_choices, job)?;
+    }
+    Ok(own_choices.into())
 }
 
-/// The GPUs that suit. Ranks wait for the slowest, so none gets a simulated GPU where real ones would do.
-fn usable<'a>(lists: &[&'a [Gpu]], wanted: &Wanted, each: usize) -> Vec<Found<'a>> {
-    let all = lists.iter().enumerate().flat_map(|(server, gpus)| gpus.iter().map(move |gpu| (server, gpu)));
-    let suitable: Vec<Found> = all.filter(|(_, gpu)| wanted.suits(gpu)).collect();
-    let real: Vec<Found> = suitable.iter().copied().filter(|(_, gpu)| !gpu.card.simulated).collect();
-    if real.len() >= each { real } else { suitable }
+/// Tells each server which of its GPUs `job` takes, so that a job that starts next finds them busy.
+fn announce(offers: &mut [Offer], choices: &[Choice], job: &str) -> Result<(), ChooseError> {
+    for offer in offers {
+        let here = choices.iter().filter(|choice| choice.server == *offer.connection.address());
+        let candidates: Vec<u32> = here.map(|choice| choice.gpu).collect();
+        if !candidates.is_empty() {
+            let request = PlaceJob { count: candidates.len() as u32, candidates, job: job.into() };
+            retry_if_rank(|| offer.connection.ask(&request))?;
+        }
+    }
+    Ok(())
 }
 
-/// Cuts `gpus`, which are grouped by server, into seats. A seat spans servers only if no server has a whole one.
-fn seats<'a>(gpus: &[Found<'a>], each: usize) -> Vec<Vec<Found<'a>>> {
-    let servers = gpus.chunk_by(|one, next| one.0 == next.0);
-    let whole: Vec<_> = servers.flat_map(|gpus| gpus.chunks_exact(each)).map(Vec::from).collect();
-    if whole.is_empty() { gpus.chunks_exact(each).map(Vec::from).collect() } else { whole }
+fn to_choices(groups: &[Group], servers: &[Address]) -> Vec<Choice> {
+    let to_choice = |found: &PoolGpu| Choice { server: servers[found.server].clone(), gpu: found.gpu.index };
+    groups.iter().flatten().map(to_choice).collect()
 }
 
-/// The best `size` seats, in the pool's order. They are of one server if any has enough, as NCCL needs.
-fn least_busy<'a>(mut gpus: Vec<Found<'a>>, wanted: &Wanted, each: usize, size: usize) -> Vec<Vec<Found<'a>>> {
-    // Not by free memory: ranks that each have a private server see that change, and have nowhere to agree.
-    let load = |gpus: &[Found]| {
-        let sum = |part: fn(&Gpu) -> u32| gpus.iter().map(|(_, gpu)| u64::from(part(gpu))).sum::<u64>();
-        let without_room = gpus.iter().filter(|(_, gpu)| wanted.lacks_room_on(gpu)).count();
+/// Returns the GPUs that suit. Ranks wait for the slowest, so none gets a simulated GPU where real ones would do.
+fn usable<'a>(lists: &[&'a [Gpu]], wanted: &Wanted, per_rank: usize) -> Vec<PoolGpu<'a>> {
+    let mut suitable = Vec::new();
+    for (server, gpus) in lists.iter().enumerate() {
+        suitable.extend(gpus.iter().filter(|gpu| wanted.suits(gpu)).map(|gpu| PoolGpu { server, gpu }));
+    }
+    let real: Vec<PoolGpu> = suitable.iter().copied().filter(|found| !found.gpu.card.simulated).collect();
+    if real.len() >= per_rank { real } else { suitable }
+}
+
+/// Cuts `gpus`, which are sorted by server, into groups. A group spans servers only if no server has a whole one.
+fn groups<'a>(gpus: &[PoolGpu<'a>], per_rank: usize) -> Vec<Group<'a>> {
+    let by_server = gpus.chunk_by(|one, next| one.server == next.server);
+    let whole: Vec<_> = by_server.flat_map(|gpus| gpus.chunks_exact(per_rank)).map(Vec::from).collect();
+    if whole.is_empty() { gpus.chunks_exact(per_rank).map(Vec::from).collect() } else { whole }
+}
+
+/// Returns the best groups for so many `ranks`, in the pool's order. They are all of one server if any server has
+/// enough, as NCCL needs.
+fn least_busy<'a>(mut gpus: Vec<PoolGpu<'a>>, wanted: &Wanted, per_rank: usize, ranks: usize) -> Vec<Group<'a>> {
+    // Free memory does not count. Ranks that each have a private server see it change, and have nowhere to agree.
+    let load = |gpus: &[PoolGpu]| {
+        let sum = |part: fn(&Gpu) -> u32| gpus.iter().map(|found| u64::from(part(found.gpu))).sum::<u64>();
+        let without_room = gpus.iter().filter(|found| wanted.lacks_room_on(found.gpu)).count();
         (without_room, sum(Gpu::shortage), sum(Gpu::rivals), sum(|gpu| gpu.sessions))
     };
-    gpus.sort_by_key(|&found| (found.0, load(&[found])));
-    let mut seats = seats(&gpus, each);
-    let servers = seats.chunk_by(|one, next| one[0].0 == next[0].0);
-    if let Some(together) = servers.filter_map(|seats| seats.get(..size)).min_by_key(|seats| load(&seats.concat())) {
-        seats = together.into();
+    gpus.sort_by_key(|&found| (found.server, load(&[found])));
+    let mut groups = groups(&gpus, per_rank);
+    let by_server = groups.chunk_by(|one, next| one[0].server == next[0].server);
+    let best_of_each_server = by_server.filter_map(|groups| groups.get(..ranks));
+    if let Some(together) = best_of_each_server.min_by_key(|groups| load(&groups.concat())) {
+        groups = together.into();
     }
-    seats.sort_by_key(|seat| load(seat));
-    seats.truncate(size);
-    seats.iter_mut().for_each(|seat| seat.sort_by_key(|(server, gpu)| (*server, gpu.index)));
-    seats.sort_by_key(|seat| (seat[0].0, seat[0].1.index));
-    seats
+    groups.sort_by_key(|group| load(group));
+    groups.truncate(ranks);
+    for group in &mut groups {
+        group.sort_by_key(|found| (found.server, found.gpu.index));
+    }
+    groups.sort_by_key(|group| (group[0].server, group[0].gpu.index));
+    groups
 }
 
 #[cfg(test)]
@@ -102,7 +133,7 @@ mod tests {
 
     use super::*;
 
-    /// Each GPU is its sessions, or 99 for an idle simulated one. Seats read as `SERVER#GPU`.
+    /// Each GPU is its sessions, or 99 for an idle simulated one. Groups read as `SERVER#GPU`.
     fn planned(servers: &[&[u32]], each: usize, size: usize) -> Vec<String> {
         let gpu = |(&load, index): (&u32, u32)| Gpu {
             index,
@@ -112,8 +143,9 @@ mod tests {
         };
         let lists: Vec<Vec<Gpu>> = servers.iter().map(|gpus| gpus.iter().zip(0..).map(gpu).collect()).collect();
         let gpus = usable(&Vec::from_iter(lists.iter().map(Vec::as_slice)), &Wanted::default(), each);
-        let spell =
-            |seat: Vec<Found>| Vec::from_iter(seat.iter().map(|(at, gpu)| format!("{at}#{}", gpu.index))).join(" ");
+        let spell = |group: Group| {
+            Vec::from_iter(group.iter().map(|found| format!("{}#{}", found.server, found.gpu.index))).join(" ")
+        };
         least_busy(gpus, &Wanted::default(), each, size).into_iter().map(spell).collect()
     }
 

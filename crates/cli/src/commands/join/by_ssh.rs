@@ -7,11 +7,17 @@ use anyhow::{Context, Result};
 use outboard_link::{Address, Endpoint};
 use outboard_pool::servers::{self, Entry, Login, Saved, SshToken, Tunnel};
 
-use crate::commands::enrol::{EnrolledToken, Enrolment, describe_saved};
 use crate::ssh;
+use crate::ssh::enrolment::{EnrolledToken, Enrolment, describe_saved};
 use crate::target::greet;
 
 const MALFORMED: &str = "the other machine's answer is malformed";
+
+/// The tunnel that the last `join` made.
+struct OldTunnel {
+    near_end: Endpoint,
+    far_end: String,
+}
 
 /// Puts this program in `remote_dir` of the other machine, has a server run there, and returns its entry for the pool.
 pub fn set_up(login: &Login, remote_dir: &str, serve_arguments: &[String]) -> Result<Entry> {
@@ -30,17 +36,18 @@ pub fn set_up(login: &Login, remote_dir: &str, serve_arguments: &[String]) -> Re
             match found {
                 // The token of one server must never be shown to another, whatever that machine answers.
                 Some((Address::Tls { token, endpoint, fingerprint: own }, entry)) if own == fingerprint => {
-                    (token, entry.tunnel.map(|tunnel| (endpoint, tunnel.far_end)))
+                    (token, entry.tunnel.map(|tunnel| OldTunnel { near_end: endpoint, far_end: tunnel.far_end }))
                 }
                 _ => anyhow::bail!(MALFORMED),
             }
         }
     };
-    let at = |endpoint: &Endpoint| Address::Tls { token: token.clone(), endpoint: endpoint.clone(), fingerprint };
-    let (endpoint, tunnel) = find_way(login, &enrolment, old_tunnel, at)?;
+    let address_at =
+        |endpoint: &Endpoint| Address::Tls { token: token.clone(), endpoint: endpoint.clone(), fingerprint };
+    let (endpoint, tunnel) = find_way(login, &enrolment, old_tunnel, address_at)?;
     let Enrolment { name, program, state_dir, .. } = enrolment;
     Ok(Entry {
-        address: at(&endpoint).with_token(),
+        address: address_at(&endpoint).with_token(),
         tunnel,
         origin: Some(login.destination.clone()),
         ssh_token: Some(SshToken { login: login.clone(), name, program, state_dir }),
@@ -48,19 +55,21 @@ pub fn set_up(login: &Login, remote_dir: &str, serve_arguments: &[String]) -> Re
     })
 }
 
-/// Where to dial the server, and the tunnel that starts there, if any. `old_tunnel` has the near and the far end of
-/// last time's. `at` makes the server's address for an endpoint.
+/// Returns where to dial the server, and the tunnel that starts there, if any. `address_at` makes the server's address
+/// for an endpoint.
+///
+/// A direct way is best, unless programs are using the old tunnel. The old tunnel comes next, and a new one last.
 fn find_way(
     login: &Login,
     enrolment: &Enrolment,
-    old_tunnel: Option<(Endpoint, String)>,
-    at: impl Fn(&Endpoint) -> Address,
+    old_tunnel: Option<OldTunnel>,
+    address_at: impl Fn(&Endpoint) -> Address,
 ) -> Result<(Endpoint, Option<Tunnel>)> {
-    let answers_at = |endpoint: &Endpoint| greet(&at(endpoint)).is_ok();
+    let answers_at = |endpoint: &Endpoint| greet(&address_at(endpoint)).is_ok();
     let tunnel = Tunnel { login: login.clone(), far_end: far_end(enrolment.listen).to_string() };
-    let old_near_end = old_tunnel.filter(|(_, far_end)| *far_end == tunnel.far_end).map(|(near_end, _)| near_end);
+    let old_near_end = old_tunnel.filter(|old| old.far_end == tunnel.far_end).map(|old| old.near_end);
 
-    let is_old_tunnel_in_use = old_near_end.as_ref().is_some_and(|near_end| ssh::is_in_use(&at(near_end)));
+    let is_old_tunnel_in_use = old_near_end.as_ref().is_some_and(|near_end| ssh::is_in_use(&address_at(near_end)));
     if !is_old_tunnel_in_use && let Some(endpoint) = direct_endpoint(login, enrolment)?.filter(answers_at) {
         return Ok((endpoint, None));
     }
@@ -75,17 +84,19 @@ fn find_way(
     Ok((near_end, Some(tunnel)))
 }
 
-/// Where the server might be reached with no tunnel.
+/// Returns where the server might be reached with no tunnel.
 fn direct_endpoint(login: &Login, enrolment: &Enrolment) -> Result<Option<Endpoint>> {
-    let advertised: Endpoint = enrolment.endpoint.parse().context(MALFORMED)?;
-    Ok(match enrolment.advertised {
-        true => Some(advertised),
-        false if enrolment.listen.ip().is_loopback() => None,
-        false => ssh::host_name(login).map(|host| Endpoint { host, port: advertised.port }),
-    })
+    let endpoint: Endpoint = enrolment.endpoint.parse().context(MALFORMED)?;
+    if enrolment.advertised {
+        return Ok(Some(endpoint));
+    }
+    if enrolment.listen.ip().is_loopback() {
+        return Ok(None);
+    }
+    Ok(ssh::host_name(login).map(|host| Endpoint { host, port: endpoint.port }))
 }
 
-/// Where the server's own machine reaches it.
+/// Returns where the server's own machine reaches it.
 fn far_end(listen: SocketAddr) -> Endpoint {
     let ip = if listen.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { listen.ip() };
     SocketAddr::new(ip, listen.port()).into()

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use outboard_link::Endpoint;
 
+/// The value of `--advertise`: a host, and perhaps a port.
 #[derive(Clone)]
 pub struct Advertised {
     host: String,
@@ -11,29 +12,47 @@ pub struct Advertised {
 }
 
 impl Advertised {
+    /// Returns the endpoint, with `port` if none was given.
     pub fn or_port(&self, port: u16) -> Endpoint {
         Endpoint { host: self.host.clone(), port: self.port.unwrap_or(port) }
     }
 }
 
+/// Parses `HOST` or `HOST:PORT`.
 pub fn parse_advertise(text: &str) -> Result<Advertised, outboard_link::AddressError> {
-    let bare = format!("{text}:1").parse().map(|Endpoint { host, .. }| Advertised { host, port: None });
-    bare.or_else(|_| text.parse().map(|Endpoint { host, port }| Advertised { host, port: Some(port) }))
+    // A text that is an endpoint once it is given any port is a bare host.
+    if let Ok(Endpoint { host, .. }) = format!("{text}:1").parse() {
+        return Ok(Advertised { host, port: None });
+    }
+    let Endpoint { host, port } = text.parse()?;
+    Ok(Advertised { host, port: Some(port) })
 }
 
-/// What others are most likely to reach `bound` by: for a wildcard, the address on the way out of this machine.
+/// Returns the endpoint by which others are most likely to reach `bound`. For a wildcard, that has the address of the
+/// interface with the default route.
 pub fn reachable(bound: SocketAddr) -> Endpoint {
     if !bound.ip().is_unspecified() {
         return bound.into();
     }
-    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
-    let way_out =
-        routes.lines().find_map(|line| Some(line.split_once("\t00000000\t")?.0).filter(|it| !it.contains('\t')));
-    let usable =
-        |it: &if_addrs::Interface| !it.is_loopback() && !it.is_link_local() && (it.ip().is_ipv4() || bound.is_ipv6());
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter().filter(usable);
-    let best = interfaces.min_by_key(|it| (Some(it.name.as_str()) != way_out, it.ip().is_ipv6()));
-    SocketAddr::new(best.map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |it| it.ip()), bound.port()).into()
+    let default_interface = default_route_interface();
+    let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    interfaces.retain(|interface| {
+        !interface.is_loopback() && !interface.is_link_local() && (interface.ip().is_ipv4() || bound.is_ipv6())
+    });
+    let best = interfaces
+        .iter()
+        .min_by_key(|interface| (Some(&interface.name) != default_interface.as_ref(), interface.ip().is_ipv6()));
+    let ip = best.map_or(IpAddr::from(Ipv4Addr::LOCALHOST), if_addrs::Interface::ip);
+    SocketAddr::new(ip, bound.port()).into()
+}
+
+/// Returns the name of the interface whose IPv4 route has the destination 0.0.0.0.
+fn default_route_interface() -> Option<String> {
+    let routes = std::fs::read_to_string("/proc/net/route").ok()?;
+    routes.lines().find_map(|line| {
+        let (interface, rest) = line.split_once('\t')?;
+        rest.starts_with("00000000\t").then(|| interface.into())
+    })
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use outboard_protocol::supervisor::Simulation;
 
 /// What a server offers. `run` takes these too, for its private server.
 #[derive(clap::Args, Default)]
-pub struct Gpus {
+pub struct OfferedGpus {
     /// Use N simulated GPUs, which run on the CPU, and no real ones
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     pub simulate: Option<u8>,
@@ -22,6 +22,7 @@ pub struct Gpus {
     pub skip_unknown_kernels: bool,
 }
 
+/// Parses a compute capability. Without a dot, the last digit is the minor number.
 fn parse_architecture(text: &str) -> Result<(u32, u32), &'static str> {
     let digits = text.trim_start_matches("sm_");
     let parts = digits.split_once('.').or_else(|| digits.split_at_checked(digits.len().checked_sub(1)?));
@@ -29,8 +30,8 @@ fn parse_architecture(text: &str) -> Result<(u32, u32), &'static str> {
     numbers.filter(|(major, minor)| (5..100).contains(major) && *minor < 10).ok_or("write it like 8.6 or sm_86")
 }
 
-impl Gpus {
-    /// These settings as the arguments of another `serve`.
+impl OfferedGpus {
+    /// Returns these settings as the arguments of another `serve`.
     pub fn arguments(&self) -> Vec<OsString> {
         let given = [
             self.simulate.map(|count| format!("--simulate={count}")),
@@ -41,6 +42,7 @@ impl Gpus {
         given.into_iter().flatten().map(Into::into).collect()
     }
 
+    /// Returns the GPUs to simulate, if any.
     pub(super) fn simulation(&self) -> Option<Simulation> {
         let default = outboard_sim::Config::default();
         Some(Simulation {

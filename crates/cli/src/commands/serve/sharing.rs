@@ -9,7 +9,8 @@ use outboard_server::Sharing;
 #[derive(clap::Args)]
 #[group(id = "sharing")]
 pub struct Args {
-    /// The most host memory for what does not fit on the GPUs, such as 64G or 50%; 0 for none [default: half of what is free]
+    /// The most host memory for what does not fit on the GPUs, such as 64G or 50%; 0 for none [default: half of what is
+    /// free]
     #[arg(long, value_name = "SIZE", value_parser = parse_swap)]
     swap: Option<Size>,
     /// Put what does not fit in --swap in this folder, on disk
@@ -23,6 +24,7 @@ pub struct Args {
     switch_deadline: Duration,
 }
 
+/// Parses a size that may also be zero, in any unit.
 fn parse_swap(text: &str) -> Result<Size, UnitError> {
     let number = text.trim().trim_end_matches(|c: char| c == '%' || "kmgtib".contains(c.to_ascii_lowercase()));
     if number.trim().parse() == Ok(0.0) { Ok(Size::Bytes(0)) } else { text.parse() }

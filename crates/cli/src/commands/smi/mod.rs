@@ -9,9 +9,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::ArgGroup;
 use outboard_abi::nvml::nvmlProcessInfo_t;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use self::fields::{Field, Nvml};
+use self::fields::{Field, Versions};
 use crate::output;
+use crate::sys::nvml::{Gpu, Nvml};
+
+/// The longest pause of `--loop`.
+const MAX_LOOP_SECONDS: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 #[command(name = "nvidia-smi", about = "Outboard's stand-in for nvidia-smi", long_about = None)]
@@ -57,37 +62,50 @@ pub struct Args {
     every: Option<u64>,
 }
 
+/// Prints what the arguments ask for, once or in a loop.
 pub fn run(mut args: Args) -> Result<ExitCode> {
     let nvml = Nvml::start()?;
-    let all = nvml.gpus()?;
-    let find = |id: &String| {
-        let is_it =
-            |gpu: &u64| ["index", "uuid", "bus_id"].iter().any(|it| nvml.show(*gpu, it).eq_ignore_ascii_case(id));
-        all.iter().copied().find(is_it).with_context(|| format!("there is no GPU \"{id}\"; `nvidia-smi -L` lists them"))
-    };
-    let gpus = if args.id.is_empty() { all.clone() } else { args.id.iter().map(find).collect::<Result<_>>()? };
-    args.query_gpu.iter_mut().chain(&mut args.query_compute_apps).for_each(|name| *name = name.trim().into());
+    let mut gpus = nvml.gpus()?;
+    if !args.id.is_empty() {
+        gpus = args.id.iter().map(|id| find_gpu(&nvml, &gpus, id)).collect::<Result<_>>()?;
+    }
+    for name in args.query_gpu.iter_mut().chain(&mut args.query_compute_apps) {
+        *name = name.trim().into();
+    }
     loop {
         print(&nvml, &gpus, &args)?;
         let Some(seconds) = args.every else { return Ok(ExitCode::SUCCESS) };
-        // Sleeps, unless the reader has gone, as after `| head`.
-        let mut out = libc::pollfd { fd: libc::STDOUT_FILENO, events: 0, revents: 0 };
-        // SAFETY: the pointer is to the one entry that the call is told of.
-        if unsafe { libc::poll(&mut out, 1, seconds.clamp(1, 1 << 20) as i32 * 1000) } > 0 {
+        let has_reader_gone = wait_for_hang_up(seconds.clamp(1, MAX_LOOP_SECONDS));
+        if has_reader_gone {
             return Ok(ExitCode::SUCCESS);
         }
         args.format.push("noheader".into());
     }
 }
 
-fn print(nvml: &Nvml, gpus: &[u64], args: &Args) -> Result<()> {
+/// Returns the GPU whose index, UUID or bus id is `id`.
+fn find_gpu(nvml: &Nvml, gpus: &[Gpu], id: &str) -> Result<Gpu> {
+    let has_id = |gpu: &Gpu| {
+        ["index", "uuid", "bus_id"].iter().any(|name| fields::show(nvml, *gpu, name).eq_ignore_ascii_case(id))
+    };
+    gpus.iter().copied().find(has_id).with_context(|| format!("there is no GPU \"{id}\"; `nvidia-smi -L` lists them"))
+}
+
+/// Waits up to `seconds` for the reader of standard output to go, as `head` does. Returns whether it has gone.
+fn wait_for_hang_up(seconds: u64) -> bool {
+    let stdout = std::io::stdout();
+    let timeout = Timespec { tv_sec: seconds as i64, tv_nsec: 0 };
+    matches!(poll(&mut [PollFd::new(&stdout, PollFlags::empty())], Some(&timeout)), Ok(1..))
+}
+
+fn print(nvml: &Nvml, gpus: &[Gpu], args: &Args) -> Result<()> {
     if args.version {
-        let (driver, cuda) = nvml.versions();
+        let Versions { driver, cuda } = fields::versions(nvml);
         // NVIDIA's nvidia-smi has the version of its driver, and scripts read that from the first line.
         return output::line(format!(
             "NVIDIA-SMI version  : {driver}\nNVML version        : {}\nDRIVER version      : {driver}\n\
              CUDA Version        : {cuda}",
-            nvml.nvml_version()
+            fields::nvml_version(nvml)
         ));
     }
     if args.matrix {
@@ -98,61 +116,102 @@ fn print(nvml: &Nvml, gpus: &[u64], args: &Args) -> Result<()> {
         return output::line(if args.xml_format { report::xml(&entries) } else { report::text(&entries) });
     }
     if args.list_gpus {
-        return gpus.iter().try_for_each(|&gpu| {
-            let [index, name, uuid] = ["index", "name", "uuid"].map(|field| nvml.show(gpu, field));
-            output::line(format!("GPU {index}: {name} (UUID: {uuid})"))
-        });
+        for &gpu in gpus {
+            let [index, name, uuid] = ["index", "name", "uuid"].map(|field| fields::show(nvml, gpu, field));
+            output::line(format!("GPU {index}: {name} (UUID: {uuid})"))?;
+        }
+        return Ok(());
     }
-    let (names, of_gpus) = match (&args.query_gpu[..], &args.query_compute_apps[..]) {
-        ([], []) => return table(nvml, gpus),
-        ([], names) => (names, false),
-        (names, _) => (names, true),
-    };
-    let row = |gpu, program: &nvmlProcessInfo_t| -> Result<Vec<Field>> {
-        let field =
-            |name: &String| if of_gpus { nvml.gpu_field(gpu, name) } else { nvml.program_field(gpu, program, name) };
-        names.iter().map(field).collect()
-    };
-    let (nobody, has) = (nvmlProcessInfo_t::default(), |word| args.format.iter().any(|given| given == word));
-    let units = row(*gpus.first().context("there is no GPU")?, &nobody)?;
-    if !has("noheader") {
-        let head = |(name, (_, unit)): (&String, Field)| {
-            if unit.is_empty() { name.clone() } else { format!("{name} [{unit}]") }
-        };
-        output::line(names.iter().zip(units).map(head).collect::<Vec<_>>().join(", "))?;
+    if !args.query_gpu.is_empty() {
+        return print_gpu_query(nvml, gpus, &Csv::new(&args.query_gpu, &args.format));
     }
-    let cell = |field: Field| match field {
-        (None, _) => "[N/A]".into(),
-        (Some(value), unit) if unit.is_empty() || has("nounits") => value,
-        (Some(value), unit) => format!("{value} {unit}"),
-    };
+    if !args.query_compute_apps.is_empty() {
+        return print_program_query(nvml, gpus, &Csv::new(&args.query_compute_apps, &args.format));
+    }
+    print_table(nvml, gpus)
+}
+
+/// The columns and the `--format` of a query.
+struct Csv<'a> {
+    names: &'a [String],
+    has_header: bool,
+    has_units: bool,
+}
+
+impl<'a> Csv<'a> {
+    fn new(names: &'a [String], format: &[String]) -> Csv<'a> {
+        let is_given = |word| format.iter().any(|given| given == word);
+        Csv { names, has_header: !is_given("noheader"), has_units: !is_given("nounits") }
+    }
+
+    /// Prints the header, unless there is to be none. Either way, it fails if `read` does not know a column.
+    fn print_header(&self, read: impl Fn(&str) -> Result<Field>) -> Result<()> {
+        let mut heads = Vec::new();
+        for name in self.names {
+            let unit = read(name)?.unit;
+            heads.push(if unit.is_empty() { name.clone() } else { format!("{name} [{unit}]") });
+        }
+        if self.has_header { output::line(heads.join(", ")) } else { Ok(()) }
+    }
+
+    fn print_row(&self, read: impl Fn(&str) -> Result<Field>) -> Result<()> {
+        let mut cells = Vec::new();
+        for name in self.names {
+            let Field { value, unit } = read(name)?;
+            cells.push(match value {
+                None => "[N/A]".into(),
+                Some(value) if unit.is_empty() || !self.has_units => value,
+                Some(value) => format!("{value} {unit}"),
+            });
+        }
+        output::line(cells.join(", "))
+    }
+}
+
+fn print_gpu_query(nvml: &Nvml, gpus: &[Gpu], csv: &Csv) -> Result<()> {
+    let first = *gpus.first().context("there is no GPU")?;
+    csv.print_header(|name| fields::of_gpu(nvml, first, name))?;
     for &gpu in gpus {
-        for program in if of_gpus { vec![nobody] } else { nvml.programs(gpu)? } {
-            output::line(row(gpu, &program)?.into_iter().map(cell).collect::<Vec<_>>().join(", "))?;
+        csv.print_row(|name| fields::of_gpu(nvml, gpu, name))?;
+    }
+    Ok(())
+}
+
+fn print_program_query(nvml: &Nvml, gpus: &[Gpu], csv: &Csv) -> Result<()> {
+    let first = *gpus.first().context("there is no GPU")?;
+    csv.print_header(|name| fields::of_program(nvml, first, &nvmlProcessInfo_t::default(), name))?;
+    for &gpu in gpus {
+        for program in nvml.programs(gpu)? {
+            csv.print_row(|name| fields::of_program(nvml, gpu, &program, name))?;
         }
     }
     Ok(())
 }
 
-/// Scripts look for the versions in the first line, and for memory as `USEDMiB / TOTALMiB`.
-fn table(nvml: &Nvml, gpus: &[u64]) -> Result<()> {
-    let (driver, cuda) = nvml.versions();
+/// Prints the default table. Scripts look for the versions in its first line, and for memory as `USEDMiB / TOTALMiB`.
+fn print_table(nvml: &Nvml, gpus: &[Gpu]) -> Result<()> {
+    let Versions { driver, cuda } = fields::versions(nvml);
     output::line(format!("Outboard's nvidia-smi    Driver Version: {driver}    CUDA Version: {cuda}\n"))?;
-    let row = |&gpu: &u64| {
-        let show = |name| nvml.show(gpu, name);
-        let (power, memory) = (["power.draw", "power.limit"].map(show), ["memory.used", "memory.total"].map(show));
-        let [index, name, bus, heat, load] =
-            ["index", "name", "bus_id", "temperature.gpu", "utilization.gpu"].map(show);
-        [index, name, bus, heat, power.join(" / "), memory.join(" / "), load]
+    let row = |&gpu: &Gpu| {
+        let show = |name| fields::show(nvml, gpu, name);
+        let power = format!("{} / {}", show("power.draw"), show("power.limit"));
+        let memory = format!("{} / {}", show("memory.used"), show("memory.total"));
+        [show("index"), show("name"), show("bus_id"), show("temperature.gpu"), power, memory, show("utilization.gpu")]
     };
     output::table(["GPU", "Name", "Bus-Id", "Temp", "Power", "Memory-Usage", "GPU-Util"], gpus.iter().map(row))?;
     let mut rows = Vec::new();
     for &gpu in gpus {
         for program in nvml.programs(gpu)? {
-            let show = |name| nvml.program_field(gpu, &program, name).map(|(it, unit)| it.unwrap_or_default() + unit);
+            let show = |name| -> Result<String> {
+                let Field { value, unit } = fields::of_program(nvml, gpu, &program, name)?;
+                Ok(value.unwrap_or_default() + unit)
+            };
             rows.push([show("index")?, show("pid")?, show("name")?, show("used_memory")?]);
         }
     }
-    output::line(if rows.is_empty() { "\nNo running processes found" } else { "" })?;
-    if rows.is_empty() { Ok(()) } else { output::table(["GPU", "PID", "Process name", "GPU Memory"], rows) }
+    output::line("")?;
+    if rows.is_empty() {
+        return output::line("No running processes found");
+    }
+    output::table(["GPU", "PID", "Process name", "GPU Memory"], rows)
 }

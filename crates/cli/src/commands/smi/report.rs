@@ -5,7 +5,9 @@ use outboard_base::text::printable;
 use outboard_base::units::wall_clock;
 use quick_xml::escape::escape;
 
-use super::fields::{Field, Nvml, local_time};
+use super::fields::{self, Field, Versions};
+use crate::sys::clock::local_time;
+use crate::sys::nvml::{Gpu, Nvml};
 
 /// The width of a label with its indentation.
 const LABEL_CHARS: usize = 42;
@@ -24,7 +26,7 @@ enum Content {
     Entries(Vec<Entry>),
 }
 
-/// What a GPU's report has at one place: a label, a tag, and a field of `--query-gpu` or further items.
+/// One line or group of a GPU's report: a label, an XML tag, and a field of `--query-gpu` or further items.
 enum Item {
     Value(&'static str, &'static str, &'static str),
     Group(&'static str, &'static str, &'static [Item]),
@@ -32,7 +34,7 @@ enum Item {
 
 use Item::{Group, Value};
 
-/// Each item has the name by which `--display` selects it, if it has one.
+/// The items of a GPU's report, each after the name by which `--display` selects it, if it has one.
 #[rustfmt::skip]
 const GPU_ITEMS: &[(&str, Item)] = &[
     ("", Value("Product Name", "product_name", "name")),
@@ -98,7 +100,7 @@ impl Entry {
         Entry { label: label.into(), tag, id: None, content: Content::Value(printable(&value.to_string())) }
     }
 
-    fn field(label: &str, tag: &'static str, (value, unit): Field) -> Entry {
+    fn field(label: &str, tag: &'static str, Field { value, unit }: Field) -> Entry {
         Entry::value(label, tag, value.map_or("N/A".into(), |value| format!("{value} {unit}").trim_end().to_owned()))
     }
 
@@ -108,7 +110,7 @@ impl Entry {
 }
 
 fn heading(nvml: &Nvml) -> Vec<Entry> {
-    let (driver, cuda) = nvml.versions();
+    let Versions { driver, cuda } = fields::versions(nvml);
     vec![
         Entry::value("Timestamp", "timestamp", local_time(wall_clock(), c"%a %b %e %H:%M:%S %Y")),
         Entry::value("Driver Version", "driver_version", driver),
@@ -116,22 +118,23 @@ fn heading(nvml: &Nvml) -> Vec<Entry> {
     ]
 }
 
-/// The report of `--unit`. Units are external enclosures of GPUs, of which a pool shows none.
+/// Returns the report of `--unit`. Units are external enclosures of GPUs, of which a pool shows none.
 pub fn of_units(nvml: &Nvml) -> Vec<Entry> {
     let mut entries = heading(nvml);
     entries.push(Entry::value("Attached Units", "attached_units", 0));
     entries
 }
 
-/// The report of `gpus`. If `sections` are named, it has only those.
-pub fn of_gpus(nvml: &Nvml, gpus: &[u64], sections: &[String]) -> Result<Vec<Entry>> {
+/// Returns the report of `gpus`. If `sections` are named, the report has only those.
+pub fn of_gpus(nvml: &Nvml, gpus: &[Gpu], sections: &[String]) -> Result<Vec<Entry>> {
     for section in sections.iter().map(|section| section.to_ascii_uppercase()) {
         ensure!(
             section == PROGRAMS || GPU_ITEMS.iter().any(|(name, _)| !name.is_empty() && *name == section),
             "the stand-in for nvidia-smi has no section \"{section}\"; install NVIDIA's nvidia-smi for the rest"
         );
     }
-    let is_shown = |name: &str| sections.is_empty() || sections.iter().any(|it| it.eq_ignore_ascii_case(name));
+    let is_shown =
+        |name: &str| sections.is_empty() || sections.iter().any(|section| section.eq_ignore_ascii_case(name));
     let mut entries = heading(nvml);
     entries.push(Entry::value("Attached GPUs", "attached_gpus", nvml.gpus()?.len()));
     for &gpu in gpus {
@@ -140,71 +143,78 @@ pub fn of_gpus(nvml: &Nvml, gpus: &[u64], sections: &[String]) -> Result<Vec<Ent
         if is_shown(PROGRAMS) {
             parts.push(programs(nvml, gpu)?);
         }
-        let bus_id = nvml.show(gpu, "pci.bus_id");
+        let bus_id = fields::show(nvml, gpu, "pci.bus_id");
         entries.push(Entry { id: Some(bus_id.clone()), ..Entry::group(&format!("GPU {bus_id}"), "gpu", parts) });
     }
     Ok(entries)
 }
 
-fn read(nvml: &Nvml, gpu: u64, item: &Item) -> Result<Entry> {
+fn read(nvml: &Nvml, gpu: Gpu, item: &Item) -> Result<Entry> {
     Ok(match *item {
         // The one field whose unit NVIDIA's CSV leaves out.
-        Value(label, tag, name @ "temperature.gpu") => Entry::field(label, tag, (nvml.gpu_field(gpu, name)?.0, "C")),
-        Value(label, tag, name) => Entry::field(label, tag, nvml.gpu_field(gpu, name)?),
+        Value(label, tag, name @ "temperature.gpu") => {
+            Entry::field(label, tag, Field { unit: "C", ..fields::of_gpu(nvml, gpu, name)? })
+        }
+        Value(label, tag, name) => Entry::field(label, tag, fields::of_gpu(nvml, gpu, name)?),
         Group(label, tag, items) => {
             Entry::group(label, tag, items.iter().map(|item| read(nvml, gpu, item)).collect::<Result<_>>()?)
         }
     })
 }
 
-fn programs(nvml: &Nvml, gpu: u64) -> Result<Entry> {
+fn programs(nvml: &Nvml, gpu: Gpu) -> Result<Entry> {
     let mut entries = Vec::new();
     for program in nvml.programs(gpu)? {
-        let fields = vec![
+        let details = vec![
             Entry::value("Process ID", "pid", program.pid),
             Entry::value("    Type", "type", "C"),
-            Entry::field("    Name", "process_name", nvml.program_field(gpu, &program, "name")?),
-            Entry::field("    Used GPU Memory", "used_memory", nvml.program_field(gpu, &program, "used_memory")?),
+            Entry::field("    Name", "process_name", fields::of_program(nvml, gpu, &program, "name")?),
+            Entry::field("    Used GPU Memory", "used_memory", fields::of_program(nvml, gpu, &program, "used_memory")?),
         ];
-        entries.push(Entry::group("", "process_info", fields));
+        entries.push(Entry::group("", "process_info", details));
     }
     Ok(Entry::group("Processes", "processes", entries))
 }
 
-/// The report as lines of `label : value`.
+/// Writes a report as lines of `label : value`.
 pub fn text(entries: &[Entry]) -> String {
-    fn write(entry: &Entry, depth: usize, out: &mut String) {
-        let label = "    ".repeat(depth) + &entry.label;
-        match &entry.content {
-            Content::Value(value) => *out += &format!("{label:LABEL_CHARS$}: {value}\n"),
-            Content::Entries(inner) if inner.is_empty() => *out += &format!("{label:LABEL_CHARS$}: None\n"),
-            Content::Entries(inner) if entry.label.is_empty() => inner.iter().for_each(|it| write(it, depth, out)),
-            Content::Entries(inner) => {
-                *out += &format!("{label}\n");
-                inner.iter().for_each(|it| write(it, depth + 1, out));
+    fn write(entries: &[Entry], depth: usize, out: &mut String) {
+        for entry in entries {
+            let label = "    ".repeat(depth) + &entry.label;
+            match &entry.content {
+                Content::Value(value) => *out += &format!("{label:LABEL_CHARS$}: {value}\n"),
+                Content::Entries(inner) if inner.is_empty() => *out += &format!("{label:LABEL_CHARS$}: None\n"),
+                Content::Entries(inner) if entry.label.is_empty() => write(inner, depth, out),
+                Content::Entries(inner) => {
+                    *out += &format!("{label}\n");
+                    write(inner, depth + 1, out);
+                }
             }
         }
     }
     let mut out = String::from("\n==============NVSMI LOG==============\n\n");
-    entries.iter().for_each(|entry| write(entry, 0, &mut out));
+    write(entries, 0, &mut out);
     out
 }
 
-/// The report as XML. Each value has a line of its own, since micromamba and others search it with a pattern.
+/// Writes a report as XML. Each value has a line of its own, since micromamba and others search the text with a
+/// pattern.
 pub fn xml(entries: &[Entry]) -> String {
-    fn write(Entry { tag, id, content, .. }: &Entry, depth: usize, out: &mut String) {
-        let indent = "\t".repeat(depth);
-        let attribute = id.as_ref().map_or(String::new(), |id| format!(" id=\"{}\"", escape(id)));
-        match content {
-            Content::Value(value) => *out += &format!("{indent}<{tag}{attribute}>{}</{tag}>\n", escape(value)),
-            Content::Entries(inner) => {
-                *out += &format!("{indent}<{tag}{attribute}>\n");
-                inner.iter().for_each(|it| write(it, depth + 1, out));
-                *out += &format!("{indent}</{tag}>\n");
+    fn write(entries: &[Entry], depth: usize, out: &mut String) {
+        for Entry { tag, id, content, .. } in entries {
+            let indent = "\t".repeat(depth);
+            let attribute = id.as_ref().map_or(String::new(), |id| format!(" id=\"{}\"", escape(id)));
+            match content {
+                Content::Value(value) => *out += &format!("{indent}<{tag}{attribute}>{}</{tag}>\n", escape(value)),
+                Content::Entries(inner) => {
+                    *out += &format!("{indent}<{tag}{attribute}>\n");
+                    write(inner, depth + 1, out);
+                    *out += &format!("{indent}</{tag}>\n");
+                }
             }
         }
     }
     let mut out = String::from("<?xml version=\"1.0\" ?>\n<nvidia_smi_log>\n");
-    entries.iter().for_each(|entry| write(entry, 1, &mut out));
+    write(entries, 1, &mut out);
     out + "</nvidia_smi_log>"
 }

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use outboard_abi::nvml::*;
 
-use super::fields::Nvml;
+use super::fields;
+use crate::sys::nvml::{Gpu, Nvml, getters};
 
 const LEGEND: &str = "Legend:
 
@@ -19,13 +20,13 @@ const LEGEND: &str = "Legend:
 #[derive(PartialEq)]
 enum FarEnd {
     Switch,
-    /// With its bus id.
+    /// The device with this bus id.
     Device(String),
 }
 
-/// The matrix and its legend. Columns are separated by tabs, as scripts expect.
-pub fn matrix(nvml: &Nvml, gpus: &[u64]) -> Result<String> {
-    let names: Vec<String> = gpus.iter().map(|&gpu| format!("GPU{}", nvml.show(gpu, "index"))).collect();
+/// Writes the matrix and its legend. Columns are separated by tabs, as scripts expect.
+pub fn matrix(nvml: &Nvml, gpus: &[Gpu]) -> Result<String> {
+    let names: Vec<String> = gpus.iter().map(|&gpu| format!("GPU{}", fields::show(nvml, gpu, "index"))).collect();
     let mut out = format!("\t{}\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\n", names.join("\t"));
     for (&gpu, name) in gpus.iter().zip(&names) {
         let links = nvlinks(nvml, gpu);
@@ -36,40 +37,39 @@ pub fn matrix(nvml: &Nvml, gpus: &[u64]) -> Result<String> {
     Ok(format!("{out}\n{LEGEND}"))
 }
 
-/// The far ends of a GPU's active NVLinks.
-fn nvlinks(nvml: &Nvml, gpu: u64) -> Vec<FarEnd> {
+/// Returns the far ends of a GPU's active NVLinks.
+fn nvlinks(nvml: &Nvml, gpu: Gpu) -> Vec<FarEnd> {
     let mut ends = Vec::new();
-    for link in 0..NVML_NVLINK_MAX_LINKS.into() {
-        let Some(is_active) = nvml.number::<4>("DeviceGetNvLinkState", &[gpu, link], 0) else { break };
+    for link in 0..NVML_NVLINK_MAX_LINKS {
+        let Some(is_active) = nvml.number(getters::NVLINK_STATE, (gpu, link)) else { break };
         if is_active == 0 {
             continue;
         }
-        if nvml.number::<4>("DeviceGetNvLinkRemoteDeviceType", &[gpu, link], 0)
-            == Some(NVML_NVLINK_DEVICE_TYPE_SWITCH.into())
-        {
+        if nvml.number(getters::NVLINK_REMOTE_DEVICE_TYPE, (gpu, link)) == Some(NVML_NVLINK_DEVICE_TYPE_SWITCH) {
             ends.push(FarEnd::Switch);
         } else {
-            ends.extend(nvml.bus_id("DeviceGetNvLinkRemotePciInfo_v2", &[gpu, link]).map(FarEnd::Device));
+            ends.extend(fields::bus_id(nvml, getters::NVLINK_REMOTE_PCI_INFO, (gpu, link)).map(FarEnd::Device));
         }
     }
     ends
 }
 
-fn connection(nvml: &Nvml, gpu: u64, other: u64, links: &[FarEnd]) -> Result<String> {
+/// Returns the matrix's cell for two GPUs. `links` are those of the first.
+fn connection(nvml: &Nvml, gpu: Gpu, other: Gpu, links: &[FarEnd]) -> Result<String> {
     if gpu == other {
         return Ok(" X ".into());
     }
     // The GPUs of two servers may each have a switch, and not the same one.
-    let status = nvml.number::<4>("DeviceGetP2PStatus", &[gpu, other, NVML_P2P_CAPS_INDEX_NVLINK.into()], 0);
-    if status == Some(NVML_P2P_STATUS_OK.into()) {
-        let direct = FarEnd::Device(nvml.show(other, "pci.bus_id"));
+    let status = nvml.number(getters::P2P_STATUS, (gpu, other, NVML_P2P_CAPS_INDEX_NVLINK));
+    if status == Some(NVML_P2P_STATUS_OK) {
+        let direct = FarEnd::Device(fields::show(nvml, other, "pci.bus_id"));
         let count = links.iter().filter(|end| **end == FarEnd::Switch || **end == direct).count();
         if count > 0 {
             return Ok(format!("NV{count}"));
         }
     }
-    let level = nvml.number::<4>("DeviceGetTopologyCommonAncestor", &[gpu, other], 0);
-    let name = match level.context("NVML does not say how the GPUs are connected")? as u32 {
+    let level = nvml.number(getters::TOPOLOGY_COMMON_ANCESTOR, (gpu, other));
+    let name = match level.context("NVML does not say how the GPUs are connected")? {
         NVML_TOPOLOGY_INTERNAL | NVML_TOPOLOGY_SINGLE => "PIX",
         NVML_TOPOLOGY_MULTIPLE => "PXB",
         NVML_TOPOLOGY_HOSTBRIDGE => "PHB",
@@ -79,7 +79,7 @@ fn connection(nvml: &Nvml, gpu: u64, other: u64, links: &[FarEnd]) -> Result<Str
     Ok(name.into())
 }
 
-/// Ascending numbers, written like `0-3,8`.
+/// Writes ascending numbers like `0-3,8`.
 fn ranges(numbers: &[usize]) -> String {
     let spell = |run: &[usize]| match run {
         [first, .., last] => format!("{first}-{last}"),

@@ -11,9 +11,11 @@ use outboard_base::units::hex;
 use outboard_pool::servers::{Login, SshToken};
 use serde::{Deserialize, Serialize};
 
-use super::script_command;
-use crate::commands::enrol::{self, Enrolment, NAME_PREFIX};
+use super::enrolment::{Enrolment, MARK, NAME_PREFIX};
+use super::login::script_command;
 
+/// The exit status by which `ssh` tells its own failure from that of the remote command.
+const SSH_FAILED_STATUS: i32 = 255;
 const CANNOT_RUN_SSH: &str = "cannot run ssh; install OpenSSH's client, or name it with --ssh";
 
 /// The file that holds the name of this user's tokens on the servers that they set up. As the name stays the same, a
@@ -27,6 +29,7 @@ impl Stored for ClientFile {
     const FORMAT: u32 = 1;
 }
 
+/// Returns the name of this user's tokens, which is made up on first use.
 fn token_name() -> Result<String> {
     stored::update(&folders::config()?.join("client.json"), |file: &mut ClientFile| {
         if file.token_name.is_empty() {
@@ -39,8 +42,8 @@ fn token_name() -> Result<String> {
     })
 }
 
-/// Copies this program to `folder` and runs [`enrol::run`] there, with one login. `saved` describes the tokens that
-/// this user has already, as [`enrol::describe_saved`] does.
+/// Copies this program to `folder` on the other machine and runs `outboard enrol` there, with one login. `saved`
+/// describes the tokens that this user has already, as [`super::enrolment::describe_saved`] does.
 pub fn enrol(login: &Login, folder: &str, saved: &[String], serve_arguments: &[String]) -> Result<Enrolment> {
     let machine = format!("Linux {}", std::env::consts::ARCH);
     let mut arguments = vec![token_name()?];
@@ -65,9 +68,9 @@ pub fn enrol(login: &Login, folder: &str, saved: &[String], serve_arguments: &[S
     let output = command.output().context(CANNOT_RUN_SSH)?;
     // A login script may print too.
     let printed = String::from_utf8_lossy(&output.stdout);
-    match printed.lines().find_map(|line| line.split_once(enrol::MARK)) {
+    match printed.lines().find_map(|line| line.split_once(MARK)) {
         Some((_, json)) => serde_json::from_str(json).ok().context("the other machine's answer is malformed"),
-        None if output.status.code() == Some(255) => {
+        None if output.status.code() == Some(SSH_FAILED_STATUS) => {
             bail!("cannot log in to {0}; check that `ssh {0}` works", login.destination)
         }
         None => bail!("cannot start a server on {}, for the reason above", login.destination),

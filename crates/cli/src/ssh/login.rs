@@ -1,7 +1,4 @@
-//! Reaching machines with the user's own `ssh`, so that their keys, agent and configuration apply.
-
-mod enrolling;
-mod tunnel;
+//! The command lines of `ssh`.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -10,11 +7,9 @@ use anyhow::{Context, Result, ensure};
 use outboard_base::text::shell_quoted;
 use outboard_pool::servers::Login;
 
-pub use enrolling::{enrol, revoke};
-pub use tunnel::{close_tunnel, is_in_use, keep_open, open_tunnel, open_tunnels};
-
-/// A host's configuration is written for interactive logins. These settings undo the parts of it that would break a
-/// login of ours, take the ports of the user's own, or lend the machine the user's agent or display. `scp` does the same.
+/// The settings of every login. A host's configuration is written for interactive logins. These undo the parts of it
+/// that would break Outboard's login, take the ports of the user's own login, or lend the machine the user's agent or
+/// display. `scp` does the same.
 const PLAIN_LOGIN: [&str; 7] = [
     "ClearAllForwardings=yes",
     "RemoteCommand=none",
@@ -24,29 +19,30 @@ const PLAIN_LOGIN: [&str; 7] = [
     "ForwardX11=no",
     "ConnectTimeout=15",
 ];
-/// The same for running a command. They came with OpenSSH 8.7, and an `ssh` that does not know one refuses it.
+/// The further settings of a login that runs a command. They came with OpenSSH 8.7, and an `ssh` that does not know a
+/// setting refuses it.
 const RUNS_A_COMMAND: [(&str, &str); 3] =
     [("sessiontype", "default"), ("stdinnull", "no"), ("forkafterauthentication", "no")];
 
-/// The way to `destination`. `ssh` is the program and its options, quoted as for a POSIX shell.
+/// Checks `destination`, and returns the way to it. `ssh` is the program and its options, quoted as for a POSIX shell.
 pub fn login(ssh: &str, destination: &str) -> Result<Login> {
     let destination = destination.trim_end_matches('/');
     let rest = destination.strip_prefix("ssh://").unwrap_or_default();
-    let plain = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-._@:[]%".contains(c));
-    let sound = plain && rest.split('@').all(|part| !part.is_empty() && !part.starts_with('-'));
-    ensure!(sound, "the address must look like ssh://USER@HOST or ssh://USER@HOST:PORT");
+    let is_plain = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-._@:[]%".contains(c));
+    let is_well_formed = is_plain && rest.split('@').all(|part| !part.is_empty() && !part.starts_with('-'));
+    ensure!(is_well_formed, "the address must look like ssh://USER@HOST or ssh://USER@HOST:PORT");
     let ssh = shlex::split(ssh).context("--ssh has a quote that is not closed, or ends with a backslash")?;
     let folder = std::env::current_dir().ok().and_then(|folder| folder.into_os_string().into_string().ok());
     Ok(Login { ssh, destination: destination.into(), folder })
 }
 
-/// The host that the destination stands for, which may be an alias.
+/// Returns the host that the destination stands for. The destination itself may be an alias.
 pub fn host_name(login: &Login) -> Option<String> {
     value_of(&configuration(login), "hostname").map(String::from)
 }
 
-/// The user's `ssh` with their options, then `options`, and then the destination.
-fn command(login: &Login, options: &[&str]) -> Command {
+/// Returns the user's `ssh` with their options, then `options`, and then the destination.
+pub(super) fn command(login: &Login, options: &[&str]) -> Command {
     let mut command = Command::new(login.ssh.first().map_or("ssh", String::as_str));
     command.args(login.ssh.iter().skip(1)).args(options).args(["--", &login.destination]);
     if let Some(folder) = login.folder.as_deref().filter(|folder| Path::new(folder).is_dir()) {
@@ -55,8 +51,8 @@ fn command(login: &Login, options: &[&str]) -> Command {
     command
 }
 
-/// As [`command`], for logging in. `ssh` takes the first value of a setting, so these come before its files'.
-fn login_command(login: &Login, flags: &[&str], settings: &[&str]) -> Command {
+/// Returns a [`command`] that logs in. `ssh` takes the first value of a setting, so `settings` win over its files.
+pub(super) fn login_command(login: &Login, flags: &[&str], settings: &[&str]) -> Command {
     let mut options = flags.to_vec();
     for setting in settings.iter().chain(&PLAIN_LOGIN) {
         options.extend(["-o", setting]);
@@ -64,12 +60,13 @@ fn login_command(login: &Login, flags: &[&str], settings: &[&str]) -> Command {
     command(login, &options)
 }
 
-/// A login that runs `script` with `sh`, whatever the user's shell is there.
-fn script_command(login: &Login, script: &str) -> Command {
+/// Returns a login that runs `script` with `sh`, whatever the user's shell is there.
+pub(super) fn script_command(login: &Login, script: &str) -> Command {
     let configuration = configuration(login);
     let known = RUNS_A_COMMAND.iter().filter(|(name, _)| value_of(&configuration, name).is_some());
     let known: Vec<String> = known.map(|(name, value)| format!("{name}={value}")).collect();
-    // It may use the user's master connection. As the master itself, it would leave their logins without forwardings.
+    // This login may use the user's master connection. It must not become the master, or the user's own logins would
+    // have no forwardings.
     let mut settings = vec!["ControlMaster=no"];
     settings.extend(known.iter().map(String::as_str));
     let mut command = login_command(login, &["-T"], &settings);
@@ -77,7 +74,7 @@ fn script_command(login: &Login, script: &str) -> Command {
     command
 }
 
-/// What `ssh -G` prints: a line for each setting, with its name in lower case. It makes no connection.
+/// Returns what `ssh -G` prints: a line for each setting, with its name in lower case. That makes no connection.
 fn configuration(login: &Login) -> String {
     let printed = command(login, &["-G"]).stdin(Stdio::null()).output().map(|output| output.stdout);
     String::from_utf8_lossy(&printed.unwrap_or_default()).into()

@@ -6,9 +6,11 @@ use anyhow::{Result, ensure};
 use outboard_base::units::{Size, parse_duration, show_seconds};
 use outboard_server::tokens::{Entry, MAX_WEIGHT, Scope, Tenant, TokenError, now_seconds};
 
+use super::role::role;
+
 /// The options of `token create` that say what a token may do.
 #[derive(clap::Args)]
-pub struct Terms {
+pub struct TokenOptions {
     /// The most that all its programs together may hold of each GPU, such as 8G or 50% [default: all]
     #[arg(long, value_name = "SIZE|all", value_parser = parse_memory)]
     memory: Option<Limit<Size>>,
@@ -46,10 +48,11 @@ fn parse_expiry(text: &str) -> Result<Limit<Duration>> {
     Ok(Limit(Some(parse_duration(text)?)))
 }
 
-impl Terms {
-    /// The terms of the new token of `name`. It keeps those limits of `old` that are not given anew. It is an
-    /// operator's only if that is asked for, so that replacing a token never hands that right on unnoticed.
-    pub fn settle(&self, name: &str, old: Option<&Entry>) -> Result<(Tenant, Scope), TokenError> {
+impl TokenOptions {
+    /// Returns the tenant and the scope of the new token of `name`. The token keeps those limits of `old` that are not
+    /// given anew. It is an operator's only if that is asked for, so that replacing a token never hands that right on
+    /// unnoticed.
+    pub fn apply(&self, name: &str, old: Option<&Entry>) -> Result<(Tenant, Scope), TokenError> {
         let mut tenant = Tenant { name: name.into(), memory: None, weight: 1, operator: self.operator, expires: None };
         let mut scope = Scope { issuer: self.issuer, observer: self.observer, ..Scope::default() };
         if let Some(old) = old {
@@ -79,7 +82,7 @@ impl Terms {
         Ok((tenant, scope))
     }
 
-    /// What the user did not ask for, and should know of, when `tenant` and `scope` replace `old`.
+    /// Describes what the user did not ask for, and should know of, when `tenant` and `scope` replace `old`.
     pub fn describe_replacing(&self, old: &Entry, tenant: &Tenant, scope: &Scope) -> Option<String> {
         let mut kept = Vec::new();
         if let (None, Some(memory)) = (self.memory, tenant.memory) {
@@ -92,7 +95,7 @@ impl Terms {
             kept.push(format!("its expiry in {}", show_seconds(expiry.saturating_sub(now_seconds()))));
         }
         if !self.implies_role() && (scope.issuer || scope.observer) {
-            kept.push(format!("its role of {}", super::role(tenant, scope)));
+            kept.push(format!("its role of {}", role(tenant, scope)));
         }
         let mut facts = Vec::new();
         if !kept.is_empty() {
@@ -104,7 +107,7 @@ impl Terms {
         if facts.is_empty() { None } else { Some(format!("{} {}", tenant.name, facts.join("; and "))) }
     }
 
-    /// Whether the options say what kind of token it is. Limits on programs imply one that runs them.
+    /// Returns whether the options say what kind of token it is. Limits on programs imply a token that runs programs.
     fn implies_role(&self) -> bool {
         self.operator || self.issuer || self.observer || self.memory.is_some() || self.weight.is_some()
     }

@@ -3,14 +3,16 @@
 use std::fs;
 use std::sync::OnceLock;
 
-use crate::job::variable;
+use crate::environment::variable;
 
+/// One process of a job that an MPI launcher or Slurm has started.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rank {
-    /// From 0, among all the job's processes on all hosts.
+    /// The process's number, from 0, among all the job's processes on all hosts.
     pub number: usize,
+    /// How many processes the job has.
     pub size: usize,
-    /// The same for all ranks, and for no other job.
+    /// The job's id, which is the same for all its ranks and for no other job.
     pub job: String,
 }
 
@@ -18,16 +20,17 @@ pub struct Rank {
 struct Launcher {
     rank: &'static str,
     size: &'static str,
-    /// Together they tell one job from another. Any may be absent.
+    /// The variables that together tell one job from another. Any may be absent.
     job: &'static [&'static str],
 }
 
-/// Slurm is last: an `mpirun` inside an allocation hands down the Slurm rank of its own daemon.
+/// The launchers, in the order in which they are tried. Slurm is last, since an `mpirun` inside an allocation hands
+/// down the Slurm rank of its own daemon.
 const LAUNCHERS: [Launcher; 3] = [
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
-        // Before Open MPI 5 the namespace has only 16 bits that vary. The other is random.
+        // Before Open MPI 5 the namespace has only 16 bits that vary. The second variable is random.
         job: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
     },
     Launcher {
@@ -43,19 +46,19 @@ const LAUNCHERS: [Launcher; 3] = [
     },
 ];
 
-/// Room for the shells and wrappers between a launcher and its rank.
+/// How many parents are searched for a launcher. Shells and wrappers may lie between a launcher and its rank.
 const MAX_ANCESTORS: usize = 16;
 
 impl Rank {
-    /// `None` outside a job of two ranks or more.
+    /// Returns the rank of this process, if it is one of a job of two ranks or more.
     pub fn of_this_process() -> Option<&'static Rank> {
         static RANK: OnceLock<Option<Rank>> = OnceLock::new();
         let folder = || Some(std::env::current_dir().ok()?.display().to_string());
         RANK.get_or_init(|| Rank::read(variable, || hydra_address().or_else(folder))).as_ref()
     }
 
-    /// `unnamed` stands for the job where no variable does.
-    fn read(variable: impl Fn(&str) -> Option<String>, unnamed: impl FnOnce() -> Option<String>) -> Option<Rank> {
+    /// Finds the rank in the variables. If no variable names the job, `fallback_name` is asked for a name.
+    fn read(variable: impl Fn(&str) -> Option<String>, fallback_name: impl FnOnce() -> Option<String>) -> Option<Rank> {
         let (launcher, rank, size) = LAUNCHERS
             .iter()
             .find_map(|launcher| Some((launcher, variable(launcher.rank)?, variable(launcher.size)?)))?;
@@ -70,15 +73,21 @@ impl Rank {
         }
         let mut names: Vec<String> = launcher.job.iter().filter_map(|name| variable(name)).collect();
         if names.is_empty() {
-            names.extend(unnamed());
+            names.extend(fallback_name());
         }
-        // Listings show a job, and Open MPI's random name is also a key of its fabric.
+        // The names are hashed, since listings show the id, and Open MPI's random name is also a key of its fabric.
         let hash = blake3::hash(format!("{size} {names:?}").as_bytes());
         Some(Rank { number, size, job: outboard_base::units::hex(&hash.as_bytes()[..8]) })
     }
 }
 
-/// MPICH's launcher names the job in no variable, but its proxy on each host is given the launcher's own address.
+/// Returns a random id for a job that no launcher has started.
+pub(crate) fn new_job_id() -> String {
+    outboard_base::units::hex(&outboard_base::random::<8>().unwrap_or_default())
+}
+
+/// Returns the address of MPICH's launcher, if that started this process. The launcher names its job in no variable,
+/// but gives its own address to its proxy on each host.
 fn hydra_address() -> Option<String> {
     let parent = |pid: &String| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
@@ -87,7 +96,9 @@ fn hydra_address() -> Option<String> {
     std::iter::successors(parent(&"self".into()), parent).take(MAX_ANCESTORS).find_map(|pid| {
         let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
         let mut words = command.split('\0');
-        words.next().filter(|program| program.ends_with("hydra_pmi_proxy"))?;
+        if !words.next()?.ends_with("hydra_pmi_proxy") {
+            return None;
+        }
         words.skip_while(|word| *word != "--control-port").nth(1).map(String::from)
     })
 }
