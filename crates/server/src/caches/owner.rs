@@ -48,3 +48,23 @@ impl Owner {
         self.0.starts_with(SPARE_PREFIX)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tokens::{self, Tenant};
+
+    #[test]
+    fn a_token_that_is_replaced_within_a_second_does_not_pass_its_caches_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("tokens.json");
+        let tenant = Tenant { name: "ada".into(), memory: None, weight: 1, operator: false, expires: None };
+        let mut owners = Vec::new();
+        for _ in 0..3 {
+            tokens::create(&path, tenant.clone(), true).unwrap();
+            let owner = Owner::of_token(&tokens::list(&path).unwrap()[0]);
+            assert!(!owners.contains(&owner));
+            owners.push(owner);
+        }
+    }
+}

@@ -105,9 +105,14 @@ pub fn store_with(
         if let Some(other) = file.tokens.iter().find(|entry| entry.sha256 == sha256) {
             return Err(TokenError::Taken(other.tenant.name.clone()));
         }
-        // The fields of a newer release may be limits too.
-        let unknown = old.map(|old| old.unknown).unwrap_or_default();
-        file.tokens.push(Entry { unknown, ..Entry::new(tenant, scope, sha256) });
+        let mut new = Entry::new(tenant, scope, sha256);
+        if let Some(old) = old {
+            // Caches are named by the token's name and time, and the new token must not get the old one's.
+            new.created = new.created.max(old.created.saturating_add(1));
+            // The fields of a newer release may be limits too.
+            new.unknown = old.unknown;
+        }
+        file.tokens.push(new);
         Ok(())
     })
 }
