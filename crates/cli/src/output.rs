@@ -33,7 +33,10 @@ pub fn json(value: &impl serde::Serialize) -> Result<()> {
 
 /// Prints a table with aligned columns.
 pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
-    table_lines(heads, rows).iter().try_for_each(line)
+    for text in table_lines(heads, rows) {
+        line(text)?;
+    }
+    Ok(())
 }
 
 /// Returns the lines of a table with aligned columns.

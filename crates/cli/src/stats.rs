@@ -91,9 +91,10 @@ impl fmt::Display for Total {
              received_bytes={received_bytes}",
             self.processes
         )?;
-        waits.iter().take(LISTED_WAITS).try_for_each(|Wait { call, count, nanoseconds }| {
-            writeln!(out, "outboard: wait: call={call} count={count} ms={:.3}", *nanoseconds as f64 / 1e6)
-        })
+        for Wait { call, count, nanoseconds } in waits.iter().take(LISTED_WAITS) {
+            writeln!(out, "outboard: wait: call={call} count={count} ms={:.3}", *nanoseconds as f64 / 1e6)?;
+        }
+        Ok(())
     }
 }
 

@@ -11,6 +11,7 @@ use crate::launch;
 use crate::output::{json, line, milliseconds, table};
 use crate::target::Target;
 
+/// The arguments of `outboard bench`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -16,6 +16,7 @@ const LAUNCHES: u32 = 500;
 const LONG_ENOUGH: Duration = Duration::from_secs(1);
 const COPY_BYTES: [usize; 6] = [256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20];
 
+/// The arguments of `outboard bench-program`.
 #[derive(clap::Args)]
 pub struct Args {}
 

@@ -7,6 +7,7 @@ use clap_complete::Shell;
 
 use crate::{help, output};
 
+/// The arguments of `outboard completions`.
 #[derive(clap::Args)]
 pub struct Args {
     /// The shell that will read the script

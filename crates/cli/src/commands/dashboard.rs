@@ -11,6 +11,7 @@ use serde_json::json;
 use crate::output;
 use crate::target::{Target, ask_all};
 
+/// The arguments of `outboard dashboard`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print the certificates in PEM, for curl's --cacert or Prometheus's ca_file

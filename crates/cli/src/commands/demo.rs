@@ -11,6 +11,7 @@ use crate::background::{PrivateServer, temporary_folder, this_program};
 use crate::output::{count, line};
 use crate::{launch, stats};
 
+/// The arguments of `outboard demo`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Use the simulator even if there is a GPU

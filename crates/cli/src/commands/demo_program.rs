@@ -15,6 +15,7 @@ const STEPS: i32 = 100;
 /// The number 1 in the fixed-point numbers of the iteration, with which the CPU and a GPU agree exactly.
 const ONE: i32 = 1 << 12;
 
+/// The arguments of `outboard demo-program`.
 #[derive(clap::Args)]
 pub struct Args {}
 

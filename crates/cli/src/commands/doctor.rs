@@ -22,6 +22,7 @@ const SLOW_ROUND_TRIP: Duration = Duration::from_millis(20);
 /// A token that expires within this time gets a note.
 const EXPIRING_SECONDS: u64 = 3 * 86_400;
 
+/// The arguments of `outboard doctor`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON

@@ -10,6 +10,7 @@ use outboard_protocol::control::{Drain, ListGpus, ListSessions};
 use crate::output;
 use crate::target::Target;
 
+/// The arguments of `outboard drain`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Return only when the last program has finished

@@ -15,6 +15,7 @@ use super::{serve, token};
 use crate::ssh::enrolment::{EnrolledToken, Enrolment, MARK, NAME_PREFIX};
 use crate::{background, output};
 
+/// The arguments of `outboard enrol`.
 #[derive(clap::Args)]
 pub struct Args {
     /// The name of a new token, which replaces any other of that name

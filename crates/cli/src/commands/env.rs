@@ -11,6 +11,7 @@ use crate::launch::GpuOptions;
 use crate::output;
 use crate::target::Target;
 
+/// The arguments of `outboard env`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -16,6 +16,7 @@ use serde::Serialize;
 use crate::output;
 use crate::target::{Target, ask_all, round_trip};
 
+/// The arguments of `outboard gpus`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON

@@ -20,6 +20,7 @@ const PYTHON_PACKAGE: &str = "outboard_libraries";
 const SYSTEM_FOLDERS: [&str; 5] =
     ["usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib/wsl/lib", "usr/lib64", "usr/lib"];
 
+/// The arguments of `outboard install`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Set up the image whose root folder this is, and not this machine

@@ -21,6 +21,7 @@ use crate::{output, ssh};
 /// The lines of one paste reach a terminal sooner after each other than this.
 const PASTE_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
+/// The arguments of `outboard join`.
 #[derive(clap::Args)]
 pub struct Args {
     /// What `outboard token create` printed; - to read a list from standard input; or ssh://USER@HOST to set a server

@@ -9,6 +9,7 @@ use outboard_protocol::control::{Kill, Reason};
 use crate::output;
 use crate::target::{Target, ask_all};
 
+/// The arguments of `outboard kill`.
 #[derive(clap::Args)]
 pub struct Args {
     /// As `outboard ps` shows it

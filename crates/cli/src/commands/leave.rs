@@ -17,6 +17,7 @@ use crate::{output, ssh};
 /// The session of a program that has just ended takes a moment to close.
 const CLOSING_TIME: Duration = Duration::from_secs(3);
 
+/// The arguments of `outboard leave`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Its HOST:PORT as `outboard servers` shows it, its host, or the address that you joined it by

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use crate::{help, output};
 
+/// The arguments of `outboard man`.
 #[derive(clap::Args)]
 pub struct Args {}
 

@@ -60,6 +60,7 @@ pub fn command_line() -> clap::Command {
 /// Declares [`Command`] and its `run`. An expression in brackets is a further argument of a command's own `run`.
 macro_rules! commands {
     ($($(#[$about:meta])* $variant:ident = $module:ident $(($extra:expr))?;)*) => {
+        /// One of the program's commands, with its arguments.
         #[derive(clap::Subcommand)]
         pub enum Command {
             $($(#[$about])* $variant($module::Args),)*

@@ -11,6 +11,7 @@ use outboard_protocol::supervisor::{Channel, NvmlQuestion};
 use crate::background;
 use crate::sys::nvml_relay::NvidiaNvml;
 
+/// The arguments of `outboard meter`.
 #[derive(clap::Args)]
 pub struct Args {}
 

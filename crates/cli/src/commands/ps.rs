@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::output;
 use crate::target::{Target, ask_all};
 
+/// The arguments of `outboard ps`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON

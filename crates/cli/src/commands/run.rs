@@ -25,6 +25,7 @@ const CANNOT_EXECUTE_STATUS: u8 = 126;
 /// The exit status for a program that was not found.
 const NOT_FOUND_STATUS: u8 = 127;
 
+/// The arguments of `outboard run`.
 #[derive(clap::Args)]
 #[command(mut_arg("simulate", |simulate| simulate.conflicts_with_all(["server", "state_dir"])))]
 pub struct Args {

@@ -24,6 +24,7 @@ use crate::background::{self, Report};
 use crate::output;
 use crate::target::Local;
 
+/// The arguments of `outboard serve`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Take connections here, such as 0.0.0.0:7462; port 0 takes any free port [default: loopback only]
@@ -39,6 +40,7 @@ pub struct Args {
     gpus: OfferedGpus,
     #[command(flatten)]
     sharing: sharing::Args,
+    /// The server's state folder.
     #[command(flatten)]
     pub local: Local,
     /// Run workers without privileges, under Landlock and seccomp; auto gives up what this machine does not allow, and

@@ -14,6 +14,7 @@ use serde::Serialize;
 use crate::output;
 use crate::target::{Target, round_trip};
 
+/// The arguments of `outboard servers`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON

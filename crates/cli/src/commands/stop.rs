@@ -12,6 +12,7 @@ use crate::target::Target;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The arguments of `outboard stop`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -22,6 +22,7 @@ use super::serve::{Advertised, parse_advertise};
 use crate::output;
 use crate::target::Local;
 
+/// The arguments of `outboard token`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]

@@ -23,6 +23,7 @@ const TURN_SECONDS: u64 = 15;
 const BAR_CHARS: usize = 20;
 const CTRL_C: u8 = 3;
 
+/// The arguments of `outboard top`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print the view once, as when the output is not a terminal

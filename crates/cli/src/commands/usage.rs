@@ -15,6 +15,7 @@ use crate::target::{Target, ask_all};
 const CSV_HEAD: &str =
     "day,tenant,server,gpu_seconds,held_seconds,waiting_seconds,memory_gib_seconds,peak_memory_bytes";
 
+/// The arguments of `outboard usage`.
 #[derive(clap::Args)]
 pub struct Args {
     /// The first day, in UTC [default: so that 30 days are shown]

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::{libraries, output};
 
+/// The arguments of `outboard lib`.
 #[derive(clap::Args)]
 pub struct Args {
     /// A program with this folder in LD_LIBRARY_PATH uses the saved pool, or OUTBOARD_SERVER

@@ -63,7 +63,7 @@ fn describe(page: &mut Roff, command: &Command, parent: &str) {
     for form in command.clone().render_usage().to_string().lines() {
         page.text([bold(form.trim_start_matches("Usage:").trim())]).control("br", []);
     }
-    for argument in command.get_arguments().filter(|it| !it.is_hide_set() && it.get_id() != "help") {
+    for argument in command.get_arguments().filter(|argument| !argument.is_hide_set() && argument.get_id() != "help") {
         define(page, &spelling(argument), &meaning(argument));
     }
     if let Some(more) = command.get_after_help() {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use outboard_base::units::{Size, UnitError, parse_duration};
 use outboard_server::Sharing;
 
+/// The options of `outboard serve` that say how a GPU is shared.
 #[derive(clap::Args)]
 #[group(id = "sharing")]
 pub struct Args {

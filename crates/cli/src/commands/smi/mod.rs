@@ -18,6 +18,7 @@ use crate::sys::nvml::{Gpu, Nvml};
 /// The longest pause of `--loop`.
 const MAX_LOOP_SECONDS: u64 = 1 << 20;
 
+/// The arguments of `outboard smi`.
 #[derive(clap::Args)]
 #[command(name = "nvidia-smi", about = "Outboard's stand-in for nvidia-smi", long_about = None)]
 #[command(group = ArgGroup::new("question").args(["list_gpus", "query", "query_gpu", "query_compute_apps", "version", "topo"]))]
