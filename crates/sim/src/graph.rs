@@ -1,235 +1,291 @@
-//! Graphs as they are built: nodes, edges, inner graphs and user objects.
-#![forbid(unsafe_code)]
+//! Graphs while they are being built: nodes, edges, inner graphs and user objects. `plan` has what runs them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use outboard_abi::cuda::*;
 
+use crate::handle::{GraphId, NodeId, UserObjectId};
+use crate::objects::{Context, StoredAttributes};
+use crate::raw::HostFunction;
 use crate::space::Allocation;
-use crate::state::{Context, Handle, State};
-use crate::work::{Given, Work};
-use crate::{Result, require};
+use crate::state::State;
+use crate::work::Work;
+use crate::{Result, engine, require};
 
 /// Deeper nesting is refused, so that walking a graph cannot overflow the stack.
 const MAX_DEPTH: usize = 64;
 
-pub type Dependency = (Handle, CUgraphEdgeData);
+/// An edge, seen from the node that it leads to.
+#[derive(Clone, Copy)]
+pub struct Dependency {
+    /// The node that must run first.
+    pub node: NodeId,
+    /// The edge's ports and type, which are kept only for queries. Every edge is a full dependency here.
+    pub edge: CUgraphEdgeData,
+}
 
-/// The value that a conditional node tests. Its handle is its device address.
+impl Dependency {
+    /// Returns an ordinary dependency on a node.
+    pub fn on(node: NodeId) -> Dependency {
+        Dependency { node, edge: CUgraphEdgeData::default() }
+    }
+}
+
+/// The value that a conditional node tests.
 pub struct Condition {
+    /// The value, a `u32`. Its device address is the condition's handle.
     pub memory: Allocation,
-    /// What it is set to at each launch.
+    /// What the value is set to at the start of each launch.
     pub default: Option<u32>,
 }
 
+/// The parameters of a conditional node.
 #[derive(Clone)]
 pub struct Conditional {
+    /// The value that the node tests.
     pub condition: Arc<Condition>,
+    /// Whether the node is an `if`, a `while` or a `switch`.
     pub kind: CUgraphConditionalNodeType,
-    /// Callers are lent this list.
-    pub bodies: Arc<[Handle]>,
+    /// The graphs among which the node chooses. `cuGraphAddNode` lends this list to the caller.
+    pub bodies: Arc<[GraphId]>,
 }
 
 impl Conditional {
-    /// The index of the body to run now, which may be past the last.
-    pub fn choose(&self) -> usize {
-        let value = self.condition.memory.first_word() as usize;
+    /// Returns the index of the body that the condition selects now. An index past the last selects none.
+    pub fn selected_body(&self) -> usize {
+        let value = self.condition.memory.bytes().load(0, 4) as usize;
         if self.kind == CU_GRAPH_COND_TYPE_SWITCH { value } else { usize::from(value == 0) }
     }
 }
 
-/// Its work is the destructor, which runs when it is dropped.
-pub struct UserObject(pub Work);
+/// A user object. Dropping it queues its destructor on the thread that runs host functions.
+pub struct UserObject {
+    /// The caller's destructor.
+    pub destructor: HostFunction,
+}
 
 impl Drop for UserObject {
     fn drop(&mut self) {
-        crate::engine::call_on_host(None, self.0.clone());
+        engine::queue_host_function(self.destructor, None);
     }
 }
 
-/// The user objects that one owner holds, and how often it holds each.
+/// The references to user objects that one owner holds: each object, and a count.
 #[derive(Clone, Default)]
-pub struct Holdings(HashMap<Handle, (Arc<UserObject>, u64)>);
+pub struct UserObjectRefs(HashMap<UserObjectId, (Arc<UserObject>, u64)>);
 
-impl Holdings {
-    pub fn retain(&mut self, handle: Handle, object: Arc<UserObject>, count: u32) {
-        self.0.entry(handle).or_insert((object, 0)).1 += u64::from(count);
+impl UserObjectRefs {
+    /// Adds references to an object.
+    pub fn retain(&mut self, id: UserObjectId, object: Arc<UserObject>, count: u32) {
+        let (_, held) = self.0.entry(id).or_insert((object, 0));
+        *held += u64::from(count);
     }
 
-    pub fn release(&mut self, handle: Handle, count: u32) -> Result {
-        let (_, held) = self.0.get_mut(&handle).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    /// Drops references to an object, or fails if the owner has too few.
+    pub fn release(&mut self, id: UserObjectId, count: u32) -> Result {
+        let (_, held) = self.0.get_mut(&id).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         *held = held.checked_sub(count.into()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        self.0.retain(|_, (_, held)| *held > 0);
+        if *held == 0 {
+            self.0.remove(&id);
+        }
         Ok(())
     }
 }
 
+/// A graph.
 #[derive(Default)]
 pub struct Graph {
-    pub objects: Holdings,
-    /// In order of creation.
-    pub nodes: Vec<Handle>,
+    /// The user objects that the graph holds.
+    pub user_objects: UserObjectRefs,
+    /// The graph's nodes, in order of creation.
+    pub nodes: Vec<NodeId>,
+    /// The conditions that were created for the graph.
     pub conditions: Vec<Arc<Condition>>,
-    /// How many nodes it has ever had.
-    pub nodes_made: u32,
-    /// How many nodes it lies inside. If any, it goes when its node does.
+    next_local_id: u32,
+    /// How many nodes the graph is nested in. A nested graph is destroyed with the node that owns it.
     pub depth: usize,
 }
 
+/// A node of a graph.
 pub struct Node {
-    pub graph: Handle,
+    /// The graph that has the node.
+    pub graph: GraphId,
+    /// The context of the stream that the node was captured in. Other nodes run in the context that instantiates them.
     pub context: Option<Arc<Context>>,
+    /// What the node does.
     pub work: Work,
+    /// The nodes that must run first.
     pub after: Vec<Dependency>,
-    pub cloned_from: Option<Handle>,
-    /// Its number in its graph, which its copies have too.
+    /// The node that this one is a clone of.
+    pub cloned_from: Option<NodeId>,
+    /// The node's number in its graph. A clone has the same number.
     pub local_id: u32,
-    /// Launch attributes that change nothing here, kept to be given back.
-    pub hints: Given<HashMap<CUlaunchAttributeID, CUlaunchAttributeValue>>,
-    /// An array that a query of its parameters has lent to the caller.
-    pub lent: Vec<u64>,
-}
-
-impl Work {
-    pub fn node_type(&self) -> CUgraphNodeType {
-        match self {
-            Work::Kernel(..) => CU_GRAPH_NODE_TYPE_KERNEL,
-            Work::Copy(_) => CU_GRAPH_NODE_TYPE_MEMCPY,
-            Work::Fill(_) => CU_GRAPH_NODE_TYPE_MEMSET,
-            Work::Host(..) => CU_GRAPH_NODE_TYPE_HOST,
-            Work::Values(_) => CU_GRAPH_NODE_TYPE_BATCH_MEM_OP,
-            Work::Record(_) | Work::Mark(..) => CU_GRAPH_NODE_TYPE_EVENT_RECORD,
-            Work::Wait(_) | Work::AwaitShared(..) => CU_GRAPH_NODE_TYPE_WAIT_EVENT,
-            Work::Child(_) => CU_GRAPH_NODE_TYPE_GRAPH,
-            Work::Conditional(_) | Work::Branch(..) => CU_GRAPH_NODE_TYPE_CONDITIONAL,
-            Work::Nothing | Work::Keep { .. } => CU_GRAPH_NODE_TYPE_EMPTY,
-        }
-    }
-
-    pub fn inner_graphs(&self) -> &[Handle] {
-        match self {
-            Work::Child(graph) => std::slice::from_ref(graph),
-            Work::Conditional(conditional) => &conditional.bodies,
-            _ => &[],
-        }
-    }
+    /// The launch attributes that were set.
+    pub attributes: StoredAttributes,
+    /// The array that the latest query of the node's parameters lent to the caller.
+    pub lent_array: Vec<u64>,
 }
 
 impl State {
-    // The graph calls report a bad handle as a bad value.
-    pub fn graph(&mut self, graph: Handle) -> Result<&mut Graph> {
-        self.graphs.get_mut(graph).or(Err(CUDA_ERROR_INVALID_VALUE))
+    /// Returns a graph. CUDA's graph calls report a bad handle as a bad value.
+    pub fn graph(&mut self, id: GraphId) -> Result<&mut Graph> {
+        self.graphs.get_mut(id).or(Err(CUDA_ERROR_INVALID_VALUE))
     }
 
-    pub fn node(&mut self, node: Handle) -> Result<&mut Node> {
-        self.nodes.get_mut(node).or(Err(CUDA_ERROR_INVALID_VALUE))
+    /// Returns a node. CUDA's graph calls report a bad handle as a bad value.
+    pub fn node(&mut self, id: NodeId) -> Result<&mut Node> {
+        self.nodes.get_mut(id).or(Err(CUDA_ERROR_INVALID_VALUE))
     }
 
-    pub fn check_dependencies(&mut self, graph: Handle, after: &[Dependency]) -> Result {
+    /// Fails unless the graph exists, and the dependencies name distinct nodes of it.
+    pub fn check_dependencies(&mut self, graph: GraphId, after: &[Dependency]) -> Result {
         self.graph(graph)?;
-        after.iter().enumerate().try_for_each(|(index, (node, _))| {
-            let is_repeat = after[..index].iter().any(|earlier| earlier.0 == *node);
-            require(self.node(*node)?.graph == graph && !is_repeat, CUDA_ERROR_INVALID_VALUE)
-        })
-    }
-
-    /// Adds a node. A child graph is copied into it.
-    pub fn add_node(
-        &mut self,
-        graph: Handle,
-        after: &[Dependency],
-        context: impl Into<Option<Arc<Context>>>,
-        work: Work,
-    ) -> Result<Handle> {
-        self.check_dependencies(graph, after)?;
-        let (work, context, after) = (self.adopt(graph, work)?, context.into(), after.to_vec());
-        let hints = Given(HashMap::new());
-        let local_id = self.graph(graph)?.nodes_made;
-        self.graph(graph)?.nodes_made += 1;
-        let node =
-            self.nodes.add(Node { graph, context, work, after, cloned_from: None, local_id, hints, lent: Vec::new() });
-        self.graph(graph).map(|graph| graph.nodes.push(node)).map(|()| node)
-    }
-
-    /// Adds a node that owns a graph which had no owner.
-    pub fn move_into(&mut self, graph: Handle, after: &[Dependency], child: Handle) -> Result<Handle> {
-        let (deeper, mut family, mut next) = (self.graph(graph)?.depth + 1, vec![child], 0);
-        require(self.graph(child)?.depth == 0, CUDA_ERROR_INVALID_VALUE)?;
-        while let Some(&member) = family.get(next) {
-            require(member != graph, CUDA_ERROR_INVALID_VALUE)?;
-            require(self.graph(member)?.depth + deeper <= MAX_DEPTH, CUDA_ERROR_NOT_SUPPORTED)?;
-            for node in self.graph(member)?.nodes.clone() {
-                family.extend(self.node(node)?.work.inner_graphs());
-            }
-            next += 1;
+        for (index, dependency) in after.iter().enumerate() {
+            let is_repeat = after[..index].iter().any(|earlier| earlier.node == dependency.node);
+            require(self.node(dependency.node)?.graph == graph && !is_repeat, CUDA_ERROR_INVALID_VALUE)?;
         }
-        let node = self.add_node(graph, after, None, Work::Nothing)?;
-        self.node(node)?.work = Work::Child(child);
-        family.into_iter().try_for_each(|member| self.graph(member).map(|it| it.depth += deeper)).map(|()| node)
-    }
-
-    fn adopt(&mut self, graph: Handle, work: Work) -> Result<Work> {
-        let Work::Child(child) = work else { return Ok(work) };
-        let depth = self.graph(graph)?.depth + 1;
-        self.clone_graph(child, depth).map(Work::Child)
-    }
-
-    pub fn set_node(&mut self, node: Handle, work: Work) -> Result {
-        let Node { graph, work: ref old, .. } = *self.node(node)?;
-        require(old.node_type() == work.node_type(), CUDA_ERROR_INVALID_VALUE)?;
-        let work = self.adopt(graph, work)?;
-        let old = std::mem::replace(&mut self.node(node)?.work, work);
-        old.inner_graphs().iter().for_each(|&inner| self.destroy_graph(inner));
         Ok(())
     }
 
-    pub fn inner_graph(&mut self, depth: usize) -> Result<Handle> {
-        require(depth <= MAX_DEPTH, CUDA_ERROR_NOT_SUPPORTED)
-            .map(|()| self.graphs.add(Graph { depth, ..Graph::default() }))
+    /// Adds an empty graph that is nested in `depth` nodes.
+    pub fn create_graph(&mut self, depth: usize) -> Result<GraphId> {
+        require(depth <= MAX_DEPTH, CUDA_ERROR_NOT_SUPPORTED)?;
+        Ok(self.graphs.add(Graph { depth, ..Graph::default() }))
     }
 
-    pub fn clone_graph(&mut self, original: Handle, depth: usize) -> Result<Handle> {
-        let (nodes, objects) = self.graph(original).map(|graph| (graph.nodes.clone(), graph.objects.clone()))?;
-        let graph = self.inner_graph(depth)?;
-        self.graph(graph)?.objects = objects;
-        let mut copy_nodes = || {
-            let mut copies = HashMap::new();
-            for &old in &nodes {
-                let &mut Node { ref context, ref work, ref hints, local_id, .. } = self.node(old)?;
-                require(!matches!(work, Work::Conditional(_)), CUDA_ERROR_NOT_SUPPORTED)?;
-                let (context, work, hints) = (context.clone(), work.clone(), hints.clone());
-                self.graph(graph)?.nodes_made = local_id;
-                let new = self.add_node(graph, &[], context, work)?;
-                self.node(new).map(|node| (node.cloned_from, node.hints) = (Some(old), hints))?;
-                copies.insert(old, new);
-            }
-            for old in &nodes {
-                let after = self.node(*old)?.after.iter().map(|(node, edge)| (copies[node], *edge)).collect();
-                self.node(copies[old])?.after = after;
-            }
-            Ok(graph)
-        };
-        copy_nodes().inspect_err(|_| self.destroy_graph(graph))
+    /// Adds a node. If the work is a child graph, the node gets a clone of that graph.
+    pub fn add_node(
+        &mut self,
+        graph: GraphId,
+        after: &[Dependency],
+        context: Option<Arc<Context>>,
+        work: Work,
+    ) -> Result<NodeId> {
+        self.check_dependencies(graph, after)?;
+        let work = self.clone_child_graph(graph, work)?;
+        let local_id = self.graph(graph)?.next_local_id;
+        let node = self.nodes.add(Node {
+            graph,
+            context,
+            work,
+            after: after.to_vec(),
+            cloned_from: None,
+            local_id,
+            attributes: StoredAttributes::new(),
+            lent_array: Vec::new(),
+        });
+        let graph = self.graph(graph)?;
+        graph.next_local_id += 1;
+        graph.nodes.push(node);
+        Ok(node)
     }
 
-    pub fn destroy_graph(&mut self, graph: Handle) {
-        for node in self.graphs.remove(graph).map(|graph| graph.nodes).unwrap_or_default() {
-            self.forget_node(node);
+    /// Adds a node that takes over a top-level graph as its child, with no cloning.
+    pub fn add_node_owning(&mut self, graph: GraphId, after: &[Dependency], child: GraphId) -> Result<NodeId> {
+        let added_depth = self.graph(graph)?.depth + 1;
+        require(self.graph(child)?.depth == 0, CUDA_ERROR_INVALID_VALUE)?;
+        // The child, and all graphs inside it.
+        let mut moved = vec![child];
+        let mut checked = 0;
+        while let Some(&member) = moved.get(checked) {
+            require(member != graph, CUDA_ERROR_INVALID_VALUE)?;
+            require(self.graph(member)?.depth + added_depth <= MAX_DEPTH, CUDA_ERROR_NOT_SUPPORTED)?;
+            for node in self.graph(member)?.nodes.clone() {
+                moved.extend(self.node(node)?.work.inner_graphs());
+            }
+            checked += 1;
+        }
+        let node = self.add_node(graph, after, None, Work::Empty)?;
+        self.node(node)?.work = Work::ChildGraph(child);
+        for member in moved {
+            self.graph(member)?.depth += added_depth;
+        }
+        Ok(node)
+    }
+
+    /// Replaces a child graph by a clone that is nested in `parent`. Any other work is returned as it is.
+    fn clone_child_graph(&mut self, parent: GraphId, work: Work) -> Result<Work> {
+        let Work::ChildGraph(child) = work else { return Ok(work) };
+        let depth = self.graph(parent)?.depth + 1;
+        Ok(Work::ChildGraph(self.clone_graph(child, depth)?))
+    }
+
+    /// Gives a node other work of the same type.
+    pub fn set_node_work(&mut self, id: NodeId, work: Work) -> Result {
+        let node = self.node(id)?;
+        require(node.work.node_type() == work.node_type(), CUDA_ERROR_INVALID_VALUE)?;
+        let graph = node.graph;
+        let work = self.clone_child_graph(graph, work)?;
+        let old_work = std::mem::replace(&mut self.node(id)?.work, work);
+        self.destroy_inner_graphs(&old_work);
+        Ok(())
+    }
+
+    /// Clones a graph, as one that is nested in `depth` nodes.
+    pub fn clone_graph(&mut self, original: GraphId, depth: usize) -> Result<GraphId> {
+        let nodes = self.graph(original)?.nodes.clone();
+        let user_objects = self.graph(original)?.user_objects.clone();
+        let clone = self.create_graph(depth)?;
+        self.graph(clone)?.user_objects = user_objects;
+        if let Err(code) = self.clone_nodes(&nodes, clone) {
+            self.destroy_graph(clone);
+            return Err(code);
+        }
+        Ok(clone)
+    }
+
+    /// Clones all the nodes of one graph, and the edges between them, into an empty graph.
+    fn clone_nodes(&mut self, originals: &[NodeId], graph: GraphId) -> Result {
+        let mut clones = HashMap::new();
+        for &original in originals {
+            let node = self.node(original)?;
+            require(!matches!(node.work, Work::Conditional(_)), CUDA_ERROR_NOT_SUPPORTED)?;
+            let context = node.context.clone();
+            let work = node.work.clone();
+            let attributes = node.attributes.clone();
+            self.graph(graph)?.next_local_id = node.local_id;
+            let clone = self.add_node(graph, &[], context, work)?;
+            let node = self.node(clone)?;
+            node.cloned_from = Some(original);
+            node.attributes = attributes;
+            clones.insert(original, clone);
+        }
+        for original in originals {
+            let mut after = self.node(*original)?.after.clone();
+            for dependency in &mut after {
+                dependency.node = clones[&dependency.node];
+            }
+            self.node(clones[original])?.after = after;
+        }
+        Ok(())
+    }
+
+    /// Destroys a graph, with its nodes and the graphs inside them.
+    pub fn destroy_graph(&mut self, id: GraphId) {
+        let Ok(graph) = self.graphs.remove(id) else { return };
+        for node in graph.nodes {
+            if let Ok(node) = self.nodes.remove(node) {
+                self.destroy_inner_graphs(&node.work);
+            }
         }
     }
 
-    fn forget_node(&mut self, node: Handle) {
-        if let Ok(node) = self.nodes.remove(node) {
-            node.work.inner_graphs().iter().for_each(|&inner| self.destroy_graph(inner));
+    fn destroy_inner_graphs(&mut self, work: &Work) {
+        for &graph in work.inner_graphs() {
+            self.destroy_graph(graph);
         }
     }
 
-    pub fn destroy_node(&mut self, node: Handle) -> Result {
-        let graph = self.node(node)?.graph;
-        self.forget_node(node);
-        let nodes = &mut self.graphs.get_mut(graph)?.nodes;
-        nodes.retain(|&other| other != node);
-        nodes.iter().try_for_each(|&other| self.nodes.get_mut(other).map(|it| it.after.retain(|it| it.0 != node)))
+    /// Destroys a node, with its edges and the graphs inside it.
+    pub fn destroy_node(&mut self, id: NodeId) -> Result {
+        let node = self.nodes.remove(id).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+        self.destroy_inner_graphs(&node.work);
+        let others = &mut self.graphs.get_mut(node.graph)?.nodes;
+        others.retain(|&other| other != id);
+        for &other in others.iter() {
+            self.nodes.get_mut(other)?.after.retain(|dependency| dependency.node != id);
+        }
+        Ok(())
     }
 }

@@ -1,99 +1,140 @@
-//! The plans that instantiating makes of graphs, and their launches. A plan is a copy: its graph may change or go.
-
-#![forbid(unsafe_code)]
+//! Executable graphs, and their launches.
+//!
+//! Instantiating a graph copies it into a [`Plan`], so the graph may change or be destroyed afterwards. A launch makes
+//! one task of each [`Step`] of the plan.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use outboard_abi::cuda::*;
 
-use crate::engine::{Flight, TaskId};
-use crate::graph::{Condition, Graph, Holdings, Node};
-use crate::state::{self, Context, Handle, State};
-use crate::work::{Fill, Work};
+use crate::engine::{GraphLaunch, TaskId};
+use crate::graph::{Condition, Node, UserObjectRefs};
+use crate::handle::{ExecId, GraphId, GraphLaunchId, Id, NodeId, StreamId};
+use crate::objects::Context;
+use crate::state::State;
+use crate::transfer::Memset;
+use crate::work::Work;
 use crate::{Result, require};
 
+/// An executable graph.
+pub struct Exec {
+    /// What a launch does. Launches that have not ended share the plan, so an update changes a copy.
+    pub plan: Arc<Plan>,
+    /// The flags that the graph was instantiated with.
+    pub flags: u64,
+    /// The last task of the latest launch. The next launch follows it, whatever its stream.
+    pub last_task: Option<TaskId>,
+}
+
+/// The copy of a graph that is taken when the graph is instantiated.
+#[derive(Clone)]
+pub struct Plan {
+    /// One step for each node, in the order in which the nodes were made.
+    steps: Vec<Step>,
+    /// The indices of the steps, each after all that it depends on.
+    order: Vec<usize>,
+    /// The conditions of the graph, and of all graphs inside it.
+    conditions: Vec<Arc<Condition>>,
+    _user_objects: UserObjectRefs,
+}
+
+/// The copy of one node in a plan.
 #[derive(Clone)]
 pub struct Step {
-    pub node: Handle,
+    /// The node by which callers name the step.
+    node: NodeId,
     context: Arc<Context>,
+    /// What the step does.
     pub work: Work,
-    /// Indices of steps.
+    /// The indices of the steps that must run first.
     after: Vec<usize>,
-    pub enabled: bool,
+    /// Whether the work is done. A disabled step still passes on its dependencies.
+    pub is_enabled: bool,
+    /// The plan of each graph inside the node.
     pub inner: Arc<Vec<Plan>>,
 }
 
-#[derive(Clone)]
-pub struct Plan {
-    /// In the order in which their nodes were made.
-    steps: Vec<Step>,
-    /// Indices of steps, each after all that it depends on.
-    order: Vec<usize>,
-    /// Those of inner graphs too.
-    conditions: Vec<Arc<Condition>>,
-    _objects: Holdings,
+/// Why an executable graph cannot be updated from a graph.
+#[derive(Clone, Copy)]
+pub struct UpdateError {
+    /// The kind of difference.
+    pub reason: CUgraphExecUpdateResult,
+    /// The node of the new graph that differs, or null if the numbers of nodes differ.
+    pub node: NodeId,
 }
 
-pub struct Exec {
-    /// Shared with the launches that have not ended.
-    pub plan: Arc<Plan>,
-    pub flags: u64,
-    /// Launches of one executable graph never overlap.
-    pub last: Option<TaskId>,
+/// Whether a graph lies in the body of a conditional node, where nodes that need the host are not allowed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Nesting {
+    Unconditional,
+    InConditional,
 }
 
 impl Exec {
-    pub fn is_for_kernels(&self) -> bool {
+    /// Returns whether kernels may launch this graph.
+    pub fn is_device_launchable(&self) -> bool {
         self.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0
     }
 
-    pub fn step(&mut self, node: Handle) -> Result<&mut Step> {
-        Arc::make_mut(&mut self.plan).step(node).ok_or(CUDA_ERROR_INVALID_VALUE)
+    /// Returns the step of a node, which may lie in an inner graph. A change to it affects only later launches.
+    pub fn step_mut(&mut self, node: NodeId) -> Result<&mut Step> {
+        Arc::make_mut(&mut self.plan).step_mut(node).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 }
 
 impl Plan {
-    fn step(&mut self, node: Handle) -> Option<&mut Step> {
-        self.steps.iter_mut().find_map(|step| match step.node == node {
-            true => Some(step),
-            false if step.inner.is_empty() => None,
-            false => Arc::make_mut(&mut step.inner).iter_mut().find_map(|plan| plan.step(node)),
-        })
+    fn step_mut(&mut self, node: NodeId) -> Option<&mut Step> {
+        for step in &mut self.steps {
+            if step.node == node {
+                return Some(step);
+            }
+            if step.inner.is_empty() {
+                continue;
+            }
+            if let Some(found) = Arc::make_mut(&mut step.inner).iter_mut().find_map(|plan| plan.step_mut(node)) {
+                return Some(found);
+            }
+        }
+        None
     }
 
-    /// Gives this plan the parameters of another of the same shape, or says why not and at which of its nodes.
-    /// Steps keep their nodes, and whether they are enabled.
-    pub fn updated(&self, mut new: Plan) -> std::result::Result<Plan, (CUgraphExecUpdateResult, Handle)> {
+    /// Returns this plan with the parameters of a new one, which must have the same shape.
+    ///
+    /// Each step is still named by its old node, and stays enabled or disabled.
+    pub fn updated(&self, mut new: Plan) -> std::result::Result<Plan, UpdateError> {
         if self.steps.len() != new.steps.len() {
-            return Err((CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, 0));
+            return Err(UpdateError { reason: CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, node: NodeId::NULL });
         }
         for (old, new) in self.steps.iter().zip(&mut new.steps) {
+            let refuse = |reason| Err(UpdateError { reason, node: new.node });
             if old.after != new.after {
-                return Err((CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, new.node));
-            } else if old.work.node_type() != new.work.node_type() {
-                return Err((CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED, new.node));
-            } else if !old.may_become(&new.work) || old.inner.len() != new.inner.len() {
-                return Err((CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED, new.node));
+                return refuse(CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED);
+            }
+            if old.work.node_type() != new.work.node_type() {
+                return refuse(CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED);
+            }
+            if !old.may_become(&new.work) || old.inner.len() != new.inner.len() {
+                return refuse(CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED);
             }
             let inner = old.inner.iter().zip(new.inner.iter()).map(|(old, new)| old.updated(new.clone()));
             new.inner = Arc::new(inner.collect::<std::result::Result<_, _>>()?);
-            (new.node, new.enabled) = (old.node, old.enabled);
+            new.node = old.node;
+            new.is_enabled = old.is_enabled;
         }
         Ok(new)
     }
 }
 
 impl Step {
-    /// Whether an instantiated node may be given this work.
+    /// Returns whether CUDA allows an update to give this step some other work.
     pub fn may_become(&self, work: &Work) -> bool {
         match (&self.work, work) {
             (Work::Kernel(old), Work::Kernel(new)) => {
-                old.function.instance.context.handle == new.function.instance.context.handle
+                old.function.instance.context.id == new.function.instance.context.id
             }
-            (Work::Copy(old), Work::Copy(new)) => {
-                let is_flat = |extent: [u64; 3]| extent[1..] == [1, 1];
-                old.extent == new.extent || is_flat(old.extent) && is_flat(new.extent)
+            (Work::Memcpy(old), Work::Memcpy(new)) => {
+                old.extent == new.extent || (old.extent.is_one_row() && new.extent.is_one_row())
             }
             (Work::Conditional(old), Work::Conditional(new)) => old.kind == new.kind,
             (old, new) => old.node_type() == new.node_type(),
@@ -101,50 +142,68 @@ impl Step {
     }
 }
 
-impl State {
-    pub fn exec(&mut self, exec: Handle) -> Result<&mut Exec> {
-        self.execs.get_mut(exec).or(Err(CUDA_ERROR_INVALID_VALUE))
-    }
-
-    /// Fails if the graph has a cycle, or a node that may not be where it is.
-    pub fn plan(&self, graph: Handle, in_conditional: bool) -> Result<Plan> {
-        let Graph { nodes, conditions, objects, .. } = self.graphs.get(graph).or(Err(CUDA_ERROR_INVALID_VALUE))?;
-        let indices: HashMap<Handle, usize> = nodes.iter().copied().zip(0..).collect();
-        let mut plan =
-            Plan { steps: Vec::new(), order: Vec::new(), conditions: conditions.clone(), _objects: objects.clone() };
-        let mut dependents = vec![Vec::new(); nodes.len()];
-        for (index, &handle) in nodes.iter().enumerate() {
-            let Node { context, work, after, .. } = self.nodes.get(handle)?;
-            let needs_host = matches!(work, Work::Host(..) | Work::Record(_) | Work::Wait(_));
-            require(!(in_conditional && needs_host), CUDA_ERROR_INVALID_VALUE)?;
-            let in_conditional = in_conditional || matches!(work, Work::Conditional(_));
-            let inner =
-                work.inner_graphs().iter().map(|&it| self.plan(it, in_conditional)).collect::<Result<Vec<_>>>()?;
-            plan.conditions.extend(inner.iter().flat_map(|plan| plan.conditions.clone()));
-            let after: Vec<usize> = after.iter().map(|(node, _)| indices[node]).collect();
-            after.iter().for_each(|&earlier| dependents[earlier].push(index));
-            let context = context.clone().map_or_else(|| self.current(), Ok)?;
-            plan.steps.push(Step {
-                node: handle,
-                context,
-                work: work.clone(),
-                after,
-                enabled: true,
-                inner: inner.into(),
-            });
+/// Returns the indices of the steps, each after all that it depends on. Returns nothing if the steps have a cycle.
+fn topological_order(steps: &[Step]) -> Option<Vec<usize>> {
+    let mut dependents = vec![Vec::new(); steps.len()];
+    for (index, step) in steps.iter().enumerate() {
+        for &earlier in &step.after {
+            dependents[earlier].push(index);
         }
-        let mut blockers: Vec<usize> = plan.steps.iter().map(|step| step.after.len()).collect();
-        plan.order = (0..nodes.len()).filter(|&index| blockers[index] == 0).collect();
-        for done in 0..nodes.len() {
-            for &dependent in &dependents[*plan.order.get(done).ok_or(CUDA_ERROR_INVALID_VALUE)?] {
-                blockers[dependent] -= 1;
-                plan.order.extend((blockers[dependent] == 0).then_some(dependent));
+    }
+    let mut unmet: Vec<usize> = steps.iter().map(|step| step.after.len()).collect();
+    let mut order: Vec<usize> = (0..steps.len()).filter(|&index| unmet[index] == 0).collect();
+    for position in 0..steps.len() {
+        let index = *order.get(position)?;
+        for &dependent in &dependents[index] {
+            unmet[dependent] -= 1;
+            if unmet[dependent] == 0 {
+                order.push(dependent);
             }
         }
-        Ok(plan)
+    }
+    Some(order)
+}
+
+impl State {
+    /// Returns an executable graph. CUDA's graph calls report a bad handle as a bad value.
+    pub fn exec(&mut self, id: ExecId) -> Result<&mut Exec> {
+        self.execs.get_mut(id).or(Err(CUDA_ERROR_INVALID_VALUE))
     }
 
-    /// Makes a task of each step. It gives all of them, and those that they follow.
+    /// Copies a graph into a plan. Fails if the graph has a cycle, or a node that a conditional's body may not have.
+    pub fn make_plan(&self, graph: GraphId) -> Result<Plan> {
+        self.make_nested_plan(graph, Nesting::Unconditional)
+    }
+
+    fn make_nested_plan(&self, graph: GraphId, nesting: Nesting) -> Result<Plan> {
+        let graph = self.graphs.get(graph).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+        let indices: HashMap<NodeId, usize> = graph.nodes.iter().copied().zip(0..).collect();
+        let mut conditions = graph.conditions.clone();
+        let mut steps = Vec::new();
+        for &node in &graph.nodes {
+            let Node { context, work, after, .. } = self.nodes.get(node)?;
+            let needs_host = matches!(work, Work::Host(_) | Work::RecordEvent(_) | Work::WaitEvent(_));
+            require(!(needs_host && nesting == Nesting::InConditional), CUDA_ERROR_INVALID_VALUE)?;
+            let inner_nesting = if matches!(work, Work::Conditional(_)) { Nesting::InConditional } else { nesting };
+            let mut inner = Vec::new();
+            for &inner_graph in work.inner_graphs() {
+                let plan = self.make_nested_plan(inner_graph, inner_nesting)?;
+                conditions.extend(plan.conditions.iter().cloned());
+                inner.push(plan);
+            }
+            let context = match context {
+                Some(context) => context.clone(),
+                None => self.current_context()?,
+            };
+            let after = after.iter().map(|dependency| indices[&dependency.node]).collect();
+            steps.push(Step { node, context, work: work.clone(), after, is_enabled: true, inner: Arc::new(inner) });
+        }
+        let order = topological_order(&steps).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        Ok(Plan { steps, order, conditions, _user_objects: graph.user_objects.clone() })
+    }
+
+    /// Makes a task of each step of a plan, to run after the tasks in `after`. Returns both those and the new tasks, so
+    /// that whatever follows the result is ordered even if the plan is empty.
     pub fn spawn_plan(&mut self, plan: &Plan, after: &[TaskId]) -> Vec<TaskId> {
         let mut tasks = vec![None; plan.steps.len()];
         for &index in &plan.order {
@@ -152,12 +211,12 @@ impl State {
             let mut after = if step.after.is_empty() { after.to_vec() } else { Vec::new() };
             after.extend(step.after.iter().filter_map(|&earlier| tasks[earlier]));
             let work = match &step.work {
-                _ if !step.enabled => Work::Nothing,
-                Work::Child(_) => {
+                _ if !step.is_enabled => Work::Empty,
+                Work::ChildGraph(_) => {
                     after = self.spawn_plan(&step.inner[0], &after);
-                    Work::Nothing
+                    Work::Empty
                 }
-                Work::Conditional(conditional) => Work::Branch(conditional.clone(), step.inner.clone()),
+                Work::Conditional(conditional) => Work::RunConditional(conditional.clone(), step.inner.clone()),
                 work => work.clone(),
             };
             tasks[index] = Some(self.spawn(&step.context, work, after));
@@ -165,29 +224,32 @@ impl State {
         after.iter().copied().chain(tasks.into_iter().flatten()).collect()
     }
 
-    /// Makes the tasks of one launch, and gives the last.
-    pub fn spawn_flight(&mut self, exec: Handle, context: &Arc<Context>, mut after: Vec<TaskId>) -> Result<TaskId> {
-        let (plan, for_kernels) = self.exec(exec).map(|it| (it.plan.clone(), it.is_for_kernels()))?;
-        let flight = Flight { number: state::new_handle(), exec: if for_kernels { exec } else { 0 } };
-        Ok(self.in_flight(flight, |state| {
+    /// Makes the tasks of one launch of an executable graph, and returns the last.
+    pub fn spawn_graph_launch(&mut self, id: ExecId, context: &Arc<Context>, mut after: Vec<TaskId>) -> Result<TaskId> {
+        let exec = self.exec(id)?;
+        let plan = exec.plan.clone();
+        let launch = GraphLaunch { id: GraphLaunchId::fresh(), device_exec: exec.is_device_launchable().then_some(id) };
+        Ok(self.within_graph_launch(Some(launch), |state| {
             for condition in &plan.conditions {
                 let Some(value) = condition.default else { continue };
                 let dst = condition.memory.address();
-                let fill = Fill(CUDA_MEMSET_NODE_PARAMS { dst, pitch: 0, value, elementSize: 4, width: 1, height: 1 });
-                after = vec![state.tasks.add(context, Work::Fill(fill), &after)];
+                let reset = CUDA_MEMSET_NODE_PARAMS { dst, pitch: 0, value, elementSize: 4, width: 1, height: 1 };
+                after = vec![state.tasks.add(context, Work::Memset(Memset(reset)), &after)];
             }
-            let all = state.spawn_plan(&plan, &after);
-            state.tasks.add(context, Work::Keep { _plan: plan }, &all)
+            let tasks = state.spawn_plan(&plan, &after);
+            state.tasks.add(context, Work::EndGraphLaunch { _plan: plan }, &tasks)
         }))
     }
 
-    pub fn launch_graph(&mut self, exec: Handle, stream: Handle) -> Result {
+    /// Launches an executable graph in a stream.
+    pub fn launch_graph(&mut self, exec: ExecId, stream: StreamId) -> Result {
         self.forbid_capture(stream)?;
-        let last = self.exec(exec)?.last;
-        let task = self.append(stream, |state, context, mut after| {
-            after.extend(last);
-            state.spawn_flight(exec, context, after).expect("the instance was found under the same lock")
+        let previous_launch = self.exec(exec)?.last_task;
+        let last_task = self.append_tasks(stream, |state, context, mut after| {
+            after.extend(previous_launch);
+            state.spawn_graph_launch(exec, context, after)
         })?;
-        self.exec(exec).map(|exec| exec.last = Some(task))
+        self.exec(exec)?.last_task = Some(last_task);
+        Ok(())
     }
 }

@@ -1,170 +1,210 @@
-//! The addresses that devices can reach, and the host memory behind them.
+//! The address space of the devices: which addresses they can reach, and the host memory behind each.
 //!
-//! The engine holds the table for reading while it touches memory. So once a range has been taken out, nothing
+//! The engine holds the address space's read lock while it touches memory. So once a region has been removed, nothing
 //! touches it again, and later work that tries gets a fault.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::fs::File;
 use std::sync::{Arc, LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use outboard_abi::cuda::*;
+use outboard_abi::cuda::CUmemAllocationHandleType;
 
 use crate::Result;
+use crate::handle::{ContextId, TextureId};
+use crate::ledger::Charge;
+use crate::raw::{Access, Bytes, CallerMemory, Pages, ReservedPages};
 use crate::run::Texture;
 
-/// Every device, as a set of bits.
-pub const ALL_DEVICES: u64 = u64::MAX;
 /// The largest page size of any supported machine.
 pub const PAGE_BYTES: u64 = 64 << 10;
 
-/// Pages of this process, unmapped when dropped.
-pub struct Pages {
-    pub address: u64,
-    pub len_bytes: u64,
-}
+/// A set of devices, with one bit for each.
+#[derive(Clone, Copy)]
+pub struct DeviceSet(u64);
 
-impl Pages {
-    fn map(hint: u64, len_bytes: u64, protection: i32, flags: i32, fd: i32, offset: u64) -> Result<Pages> {
-        let (hint, flags) = (hint as *mut libc::c_void, flags | libc::MAP_NORESERVE);
-        // SAFETY: without MAP_FIXED, the kernel replaces nothing.
-        let address = unsafe { libc::mmap(hint, len_bytes as usize, protection, flags, fd, offset as libc::off_t) };
-        if address == libc::MAP_FAILED {
-            return Err(CUDA_ERROR_OUT_OF_MEMORY);
-        }
-        Ok(Pages { address: address as u64, len_bytes })
+impl DeviceSet {
+    /// The set of no devices.
+    pub const NONE: DeviceSet = DeviceSet(0);
+    /// The set of all devices.
+    pub const ALL: DeviceSet = DeviceSet(u64::MAX);
+
+    /// Returns the set of one device.
+    pub fn only(device: usize) -> DeviceSet {
+        DeviceSet(1 << device)
     }
 
-    pub fn zeroed(len_bytes: u64) -> Result<Pages> {
-        Pages::map(0, len_bytes, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
-    }
-
-    pub fn of_file(file: BorrowedFd, offset: u64, len_bytes: u64) -> Result<Pages> {
-        Pages::map(0, len_bytes, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file.as_raw_fd(), offset)
-    }
-
-    /// Addresses that the host cannot touch, at `hint` if that is free.
-    pub fn inaccessible(hint: u64, len_bytes: u64) -> Result<Pages> {
-        Pages::map(hint, len_bytes, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+    fn set(&mut self, device: usize, is_member: bool) {
+        self.0 = self.0 & !(1 << device) | u64::from(is_member) << device;
     }
 }
 
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the range is ours, and every region that lies in it keeps it alive.
-        unsafe { libc::munmap(self.address as *mut libc::c_void, self.len_bytes as usize) };
-    }
+/// Physical memory, as `cuMemCreate` makes it.
+pub struct Physical {
+    /// The memory, at a host address that has nothing to do with its device addresses.
+    pub pages: Pages,
+    /// The file behind the pages, if they can be exported or mapped for the host.
+    pub file: Option<File>,
+    /// Whether the memory was asked for on the host, and not on a device.
+    pub is_on_host: bool,
+    /// The kinds of handle as which the memory can be exported.
+    pub handle_types: CUmemAllocationHandleType,
+    /// What the memory takes of its device. Host memory and imported memory take nothing.
+    pub _charge: Option<Charge>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// A handle of the virtual memory calls.
-    Mapped,
-    /// Host memory of the caller's, registered in a context.
-    Registered(usize),
-    HostAllocated(usize),
-    /// Managed variables.
-    Managed,
-    /// Other variables, arrays and the like.
-    Internal,
+/// What a region is, with the memory behind it.
+pub enum Backing {
+    /// Physical memory that `cuMemMap` mapped into a reservation.
+    Mapped(Arc<Physical>, Arc<ReservedPages>),
+    /// Host memory that the caller registered in a context.
+    Registered(CallerMemory, ContextId),
+    /// Host memory that `cuMemHostAlloc` allocated in a context.
+    HostAllocated(Pages, ContextId),
+    /// The managed variables of a module.
+    Managed(Arc<Pages>),
+    /// Any other [`Allocation`].
+    Device(Arc<Pages>),
 }
 
+/// A range of device addresses with memory behind it.
 pub struct Region {
-    pub len_bytes: u64,
-    /// Where the bytes are in this process.
-    pub host: u64,
-    /// The devices that may read it and write it, a bit each.
-    pub readers: u64,
-    pub writers: u64,
-    pub origin: Origin,
-    /// What keeps the bytes there.
-    pub owner: Option<Arc<dyn std::any::Any + Send + Sync>>,
+    /// The memory, whose length is the region's.
+    pub backing: Backing,
+    readers: DeviceSet,
+    writers: DeviceSet,
 }
 
 impl Region {
-    /// A region with the same address on the host and on every device.
-    pub fn identity(address: u64, len_bytes: u64, origin: Origin) -> Region {
-        Region { len_bytes, host: address, readers: ALL_DEVICES, writers: ALL_DEVICES, origin, owner: None }
+    /// Makes a region that some devices may read, and some may write.
+    pub fn new(backing: Backing, readers: DeviceSet, writers: DeviceSet) -> Region {
+        Region { backing, readers, writers }
+    }
+
+    fn bytes(&self) -> Bytes<'_> {
+        match &self.backing {
+            Backing::Mapped(physical, _) => physical.pages.bytes(),
+            Backing::Registered(memory, _) => memory.bytes(),
+            Backing::HostAllocated(pages, _) => pages.bytes(),
+            Backing::Managed(pages) | Backing::Device(pages) => pages.bytes(),
+        }
+    }
+
+    /// Returns the region's length.
+    pub fn len_bytes(&self) -> u64 {
+        self.bytes().len() as u64
+    }
+
+    /// Returns the region's memory, if any of `devices` has the right to `access` it.
+    pub fn bytes_for(&self, devices: DeviceSet, access: Access) -> Option<Bytes<'_>> {
+        let allowed = match access {
+            Access::Read => self.readers,
+            Access::Write => self.writers,
+        };
+        (allowed.0 & devices.0 != 0).then(|| self.bytes())
+    }
+
+    /// Sets what one device may do with the region.
+    pub fn set_access(&mut self, device: usize, access: Option<Access>) {
+        self.readers.set(device, access.is_some());
+        self.writers.set(device, access == Some(Access::Write));
+    }
+
+    /// Returns the context whose destruction removes the region, if the region is pinned host memory.
+    pub fn pinned_in(&self) -> Option<ContextId> {
+        match self.backing {
+            Backing::Registered(_, context) | Backing::HostAllocated(_, context) => Some(context),
+            _ => None,
+        }
     }
 }
 
+/// All that kernels and copies can reach. The devices of a process share one address space.
 #[derive(Default)]
-pub struct Space {
+pub struct AddressSpace {
+    /// The regions, by their first address. They never overlap.
     pub regions: BTreeMap<u64, Region>,
-    /// Texture and surface objects.
-    pub textures: HashMap<u64, Texture>,
+    /// The textures and surfaces that kernels can use.
+    pub textures: HashMap<TextureId, Texture>,
 }
 
-static SPACE: LazyLock<RwLock<Space>> = LazyLock::new(RwLock::default);
+static SPACE: LazyLock<RwLock<AddressSpace>> = LazyLock::new(RwLock::default);
 
-pub fn read() -> RwLockReadGuard<'static, Space> {
+/// Locks the address space for reading.
+pub fn read() -> RwLockReadGuard<'static, AddressSpace> {
     SPACE.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn write() -> RwLockWriteGuard<'static, Space> {
+/// Locks the address space for writing, which waits for the end of the engine's time slice.
+pub fn write() -> RwLockWriteGuard<'static, AddressSpace> {
     SPACE.write().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Space {
+impl AddressSpace {
+    /// Returns the region that holds an address, after the region's first address.
     pub fn find(&self, address: u64) -> Option<(u64, &Region)> {
         let (&start, region) = self.regions.range(..=address).next_back()?;
-        (address - start < region.len_bytes).then_some((start, region))
+        (address - start < region.len_bytes()).then_some((start, region))
     }
 
+    /// Returns whether any region holds a byte of a range.
     pub fn overlaps(&self, address: u64, len_bytes: u64) -> bool {
         let last = self.regions.range(..address.saturating_add(len_bytes)).next_back();
-        last.is_some_and(|(start, region)| start + region.len_bytes > address)
+        last.is_some_and(|(start, region)| start + region.len_bytes() > address)
     }
 
-    /// Where an address is on the host, and how many bytes follow it there, if one of `devices` has access.
-    pub fn translate(&self, address: u64, devices: u64, writing: bool) -> Option<(*mut u8, u64)> {
+    /// Returns the memory from an address to the end of its region, if any device has the right to `access` it.
+    pub fn bytes_from(&self, address: u64, access: Access) -> Option<Bytes<'_>> {
         let (start, region) = self.find(address)?;
-        let allowed = if writing { region.writers } else { region.readers } & devices != 0;
-        allowed.then(|| ((region.host + (address - start)) as *mut u8, region.len_bytes - (address - start)))
+        region.bytes_for(DeviceSet::ALL, access)?.skip((address - start) as usize)
     }
 
-    /// Whether some device has access to each byte of a range, which may cross regions.
-    pub fn covers(&self, mut address: u64, mut len_bytes: u64, writing: bool) -> bool {
-        while len_bytes > 0 {
-            let Some((_, run)) = self.translate(address, ALL_DEVICES, writing) else { return false };
-            (address, len_bytes) = (address + run, len_bytes.saturating_sub(run));
+    /// Returns whether some device may `access` each byte of a range, which may cross regions.
+    pub fn covers(&self, address: u64, len_bytes: u64, access: Access) -> bool {
+        let mut covered_bytes = 0;
+        while covered_bytes < len_bytes {
+            let Some(bytes) = self.bytes_from(address + covered_bytes, access) else { return false };
+            covered_bytes += bytes.len() as u64;
         }
         true
     }
 }
 
-/// Device memory for the driver's own use. It must not be made or dropped while the table is held.
-pub struct Allocation(Pages);
+/// Zeroed memory that every device can use, at the same address as the host.
+///
+/// Making or dropping one locks the address space, so the caller must not hold that lock.
+pub struct Allocation(Arc<Pages>);
 
 impl Allocation {
+    /// Allocates device memory.
     pub fn new(len_bytes: u64) -> Result<Allocation> {
-        Allocation::of(Origin::Internal, len_bytes)
+        Allocation::with_backing(Backing::Device, len_bytes)
     }
 
-    pub fn of(origin: Origin, len_bytes: u64) -> Result<Allocation> {
-        let pages = Pages::zeroed(len_bytes.max(1))?;
-        write().regions.insert(pages.address, Region::identity(pages.address, pages.len_bytes, origin));
+    /// Allocates memory that `cuPointerGetAttribute` reports as managed.
+    pub fn managed(len_bytes: u64) -> Result<Allocation> {
+        Allocation::with_backing(Backing::Managed, len_bytes)
+    }
+
+    fn with_backing(backing: fn(Arc<Pages>) -> Backing, len_bytes: u64) -> Result<Allocation> {
+        let pages = Arc::new(Pages::zeroed(len_bytes.max(1))?);
+        let region = Region::new(backing(pages.clone()), DeviceSet::ALL, DeviceSet::ALL);
+        write().regions.insert(pages.address(), region);
         Ok(Allocation(pages))
     }
 
+    /// Returns the address of the first byte.
     pub fn address(&self) -> u64 {
-        self.0.address
+        self.0.address()
     }
 
-    /// Sets bytes that no kernel is using.
-    pub fn fill(&self, offset: usize, bytes: &[u8]) {
-        assert!((offset + bytes.len()) as u64 <= self.0.len_bytes);
-        // SAFETY: the range lies in our pages, to which there is no reference.
-        unsafe { (self.0.address as *mut u8).add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    }
-
-    pub fn first_word(&self) -> u32 {
-        // SAFETY: our pages are aligned, and are at least one.
-        unsafe { (self.0.address as *const u32).read_volatile() }
+    /// Returns a view of the memory.
+    pub fn bytes(&self) -> Bytes<'_> {
+        self.0.bytes()
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        write().regions.remove(&self.0.address);
+        write().regions.remove(&self.address());
     }
 }

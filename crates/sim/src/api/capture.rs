@@ -1,82 +1,107 @@
 //! The calls of stream capture. Its rules are in [`crate::capture`].
+#![allow(unsafe_code)]
 
-use super::graph::dependencies;
+use super::graph::read_dependencies;
 use super::*;
-use crate::capture::{Frontier, THREAD_MODE};
-use crate::state::Stream;
+use crate::capture::{CapturePosition, THREAD_MODE};
+use crate::objects::Stream;
 
-pub unsafe fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) -> Result {
-    let new = get(mode)?;
-    valid(new <= CU_STREAM_CAPTURE_MODE_RELAXED).and_then(|()| put(mode, THREAD_MODE.replace(new)))
+/// Sets the thread's capture mode, and returns the old one.
+pub fn cuThreadExchangeStreamCaptureMode(mode: InOut<CUstreamCaptureMode>) -> Result {
+    let new_mode = mode.read()?;
+    valid(new_mode <= CU_STREAM_CAPTURE_MODE_RELAXED)?;
+    mode.write(THREAD_MODE.replace(new_mode))
 }
 
-pub unsafe fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode) -> Result {
-    enter()?.begin_capture(stream.addr(), None, Vec::new(), mode)
+/// Begins a capture into a new graph.
+pub fn cuStreamBeginCapture_v2(stream: StreamId, mode: CUstreamCaptureMode) -> Result {
+    lock_state()?.begin_capture(stream, None, Vec::new(), mode)
 }
 
+/// Begins a capture into the caller's graph, after some of its nodes.
+///
+/// # Safety
+/// `nodes` and `edges` must each be null or have `count` elements.
 pub unsafe fn cuStreamBeginCaptureToGraph(
-    stream: CUstream,
-    graph: CUgraph,
+    stream: StreamId,
+    graph: GraphId,
     nodes: *const CUgraphNode,
     edges: *const CUgraphEdgeData,
     count: usize,
     mode: CUstreamCaptureMode,
 ) -> Result {
-    enter()?.begin_capture(stream.addr(), Some(graph.addr()), dependencies(nodes, edges, count)?, mode)
+    let mut state = lock_state()?;
+    // SAFETY: the caller vouches for the arrays.
+    let after = unsafe { read_dependencies(nodes, edges, count) }?;
+    state.begin_capture(stream, Some(graph), after, mode)
 }
 
-pub unsafe fn cuStreamEndCapture(stream: CUstream, out: *mut CUgraph) -> Result {
-    let graph = enter()?.end_capture(stream.addr());
-    offer(out, graph.unwrap_or(0) as CUgraph);
+/// Ends a capture and returns its graph, or null if the capture failed.
+pub fn cuStreamEndCapture(stream: StreamId, out: Out<CUgraph>) -> Result {
+    let graph = lock_state()?.end_capture(stream);
+    out.write_optional(graph.unwrap_or(GraphId::NULL));
     graph.map(drop)
 }
 
-pub unsafe fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus) -> Result {
-    cuStreamGetCaptureInfo_v3(stream, status, null_mut(), null_mut(), null_mut(), null_mut(), null_mut())
+/// Returns whether a stream is capturing.
+pub fn cuStreamIsCapturing(stream: StreamId, status: Out<CUstreamCaptureStatus>) -> Result {
+    cuStreamGetCaptureInfo_v3(stream, status, Out::null(), Out::null(), Out::null(), Out::null(), Out::null())
 }
 
-pub unsafe fn cuStreamGetCaptureInfo_v3(
-    stream: CUstream,
-    status: *mut CUstreamCaptureStatus,
-    id: *mut u64,
-    graph: *mut CUgraph,
-    nodes: *mut *const CUgraphNode,
-    edges: *mut *const CUgraphEdgeData,
-    count: *mut usize,
+/// Describes a stream's capture. The lists of nodes and edges are lent until the stream's position changes.
+pub fn cuStreamGetCaptureInfo_v3(
+    stream: StreamId,
+    status: Out<CUstreamCaptureStatus>,
+    id: Out<u64>,
+    graph: Out<CUgraph>,
+    nodes: Out<*const CUgraphNode>,
+    edges: Out<*const CUgraphEdgeData>,
+    count: Out<usize>,
 ) -> Result {
-    let state = enter()?;
-    let (stream, context) = state.stream(stream.addr())?;
-    let is_in_the_way =
-        |other: &Stream| stream == context.legacy && other.blocks_with(&context) && other.capture.is_some();
-    require(!state.streams.0.values().any(is_in_the_way), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)?;
-    let Some(frontier) = &state.streams.get(stream)?.capture else { return put(status, CU_STREAM_CAPTURE_STATUS_NONE) };
-    let capture = state.captures.get(frontier.capture)?;
-    offer(id, frontier.capture as u64);
-    if capture.invalidated {
-        return put(status, CU_STREAM_CAPTURE_STATUS_INVALIDATED);
+    let state = lock_state()?;
+    let (stream, context) = state.resolve_stream(stream)?;
+    if stream == context.legacy_stream {
+        let is_blocking_capture = |other: &Stream| other.is_blocking_in(&context) && other.capture.is_some();
+        require(!state.streams.values().any(is_blocking_capture), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)?;
     }
-    offer(graph, capture.graph as CUgraph);
-    offer(nodes, frontier.nodes.as_ptr().cast());
-    offer(edges, frontier.edges.as_ptr());
-    offer(count, frontier.nodes.len());
-    put(status, CU_STREAM_CAPTURE_STATUS_ACTIVE)
+    let Some(position) = &state.streams.get(stream)?.capture else {
+        return status.write(CU_STREAM_CAPTURE_STATUS_NONE);
+    };
+    let capture = state.captures.get(position.capture)?;
+    id.write_optional(position.capture);
+    if capture.is_invalidated {
+        return status.write(CU_STREAM_CAPTURE_STATUS_INVALIDATED);
+    }
+    graph.write_optional(capture.graph);
+    nodes.write_optional(position.nodes.as_ptr().cast::<CUgraphNode>());
+    edges.write_optional(position.edges.as_ptr());
+    count.write_optional(position.nodes.len());
+    status.write(CU_STREAM_CAPTURE_STATUS_ACTIVE)
 }
 
+/// Adds to the nodes that a stream's next captured work depends on, or replaces them.
+///
+/// # Safety
+/// `nodes` and `edges` must each be null or have `count` elements.
 pub unsafe fn cuStreamUpdateCaptureDependencies_v2(
-    stream: CUstream,
+    stream: StreamId,
     nodes: *mut CUgraphNode,
     edges: *const CUgraphEdgeData,
     count: usize,
     flags: c_uint,
 ) -> Result {
-    let (mut state, after) = (enter()?, dependencies(nodes, edges, count)?);
-    let (stream, _) = state.stream(stream.addr())?;
-    let capture = state.frontier(stream)?.capture;
+    let mut state = lock_state()?;
+    // SAFETY: the caller vouches for the arrays.
+    let after = unsafe { read_dependencies(nodes, edges, count) }?;
+    let (stream, _) = state.resolve_stream(stream)?;
+    let capture = state.capture_position(stream)?.capture;
     let graph = state.captures.get(capture)?.graph;
     state.check_dependencies(graph, &after)?;
+    let position = state.capture_position(stream)?;
     match flags {
-        CU_STREAM_ADD_CAPTURE_DEPENDENCIES => state.frontier(stream).map(|it| it.extend(after)),
-        CU_STREAM_SET_CAPTURE_DEPENDENCIES => state.frontier(stream).map(|it| *it = Frontier::new(capture, after)),
-        _ => Err(CUDA_ERROR_INVALID_VALUE),
+        CU_STREAM_ADD_CAPTURE_DEPENDENCIES => position.extend(after),
+        CU_STREAM_SET_CAPTURE_DEPENDENCIES => *position = CapturePosition::new(capture, after),
+        _ => return Err(CUDA_ERROR_INVALID_VALUE),
     }
+    Ok(())
 }

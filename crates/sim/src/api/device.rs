@@ -1,63 +1,91 @@
-//! Starting the driver, and what it says of its devices.
+//! Starting the driver, and queries of its devices.
+#![allow(unsafe_code)]
 
 use super::*;
 use crate::{config, device, engine, ledger};
 
-pub unsafe fn cuInit(flags: c_uint) -> Result {
+/// Starts the driver. Later calls return the outcome of the first.
+pub fn cuInit(flags: c_uint) -> Result {
     valid(flags == 0)?;
-    *state::INITIALISED.get_or_init(|| {
+    *state::INIT_RESULT.get_or_init(|| {
         require(config().devices > 0, CUDA_ERROR_NO_DEVICE)?;
         ledger::open()?;
         engine::start().or(Err(CUDA_ERROR_OPERATING_SYSTEM))
     })
 }
 
-pub unsafe fn cuDriverGetVersion(version: *mut c_int) -> Result {
-    put(version, device::driver_version())
+/// Returns the CUDA version of the driver.
+pub fn cuDriverGetVersion(version: Out<c_int>) -> Result {
+    version.write(device::driver_version())
 }
 
+/// Checks a caller's device, and that the thread may call the driver. Returns the device's ordinal.
 pub fn ordinal(device: CUdevice) -> Result<usize> {
-    state::usable()?;
-    usize::try_from(device).ok().filter(|&it| it < config().devices).ok_or(CUDA_ERROR_INVALID_DEVICE)
+    check_callable()?;
+    require((0..config().devices as CUdevice).contains(&device), CUDA_ERROR_INVALID_DEVICE)?;
+    Ok(device as usize)
 }
 
-pub unsafe fn cuDeviceGetCount(count: *mut c_int) -> Result {
-    state::usable().and_then(|()| put(count, config().devices as c_int))
+/// Returns the number of devices.
+pub fn cuDeviceGetCount(count: Out<c_int>) -> Result {
+    check_callable()?;
+    count.write(config().devices as c_int)
 }
 
-pub unsafe fn cuDeviceGet(out: *mut CUdevice, device: c_int) -> Result {
-    put(out, ordinal(device)? as CUdevice)
+/// Returns the handle of a device, which is its ordinal.
+pub fn cuDeviceGet(out: Out<CUdevice>, device: c_int) -> Result {
+    out.write(ordinal(device)? as CUdevice)
 }
 
+/// Returns a device's name.
+///
+/// # Safety
+/// `name` must be null, or writable for `len` bytes.
 pub unsafe fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice) -> Result {
-    ordinal(device).and_then(|_| put_text(name, len.max(0) as usize, "Simulated GPU")).map(drop)
+    ordinal(device)?;
+    // SAFETY: the caller vouches for the buffer.
+    let name = unsafe { OutArray::new(name, len.max(0) as usize) };
+    name.write_text("Simulated GPU")
 }
 
-pub unsafe fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice) -> Result {
-    put(uuid.cast(), device::uuid(ordinal(device)?))
+/// Returns a device's UUID.
+pub fn cuDeviceGetUuid_v2(uuid: Out<CUuuid>, device: CUdevice) -> Result {
+    let bytes = device::uuid(ordinal(device)?).map(|byte| byte as c_char);
+    uuid.write(CUuuid { bytes })
 }
 
 pub use cuDeviceGetUuid_v2 as cuDeviceGetUuid;
 
-pub unsafe fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice) -> Result {
-    put(value, device::attribute(attribute, ordinal(device)?).ok_or(CUDA_ERROR_INVALID_VALUE)?)
+/// Returns an attribute of a device.
+pub fn cuDeviceGetAttribute(value: Out<c_int>, attribute: CUdevice_attribute, device: CUdevice) -> Result {
+    value.write(device::attribute(attribute, ordinal(device)?).ok_or(CUDA_ERROR_INVALID_VALUE)?)
 }
 
-pub unsafe fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice) -> Result {
-    ordinal(device).and_then(|_| put(bytes, config().memory_bytes as usize))
+/// Returns the size of a device's memory.
+pub fn cuDeviceTotalMem_v2(len_bytes: Out<usize>, device: CUdevice) -> Result {
+    ordinal(device)?;
+    len_bytes.write(config().memory_bytes as usize)
 }
 
+/// Returns a device's PCI address as text.
+///
+/// # Safety
+/// `id` must be null, or writable for `len` bytes.
 pub unsafe fn cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: CUdevice) -> Result {
     let (domain, bus) = device::pci(ordinal(device)?);
-    put_text(id, len.max(0) as usize, &format!("{domain:04X}:{bus:02X}:00.0")).map(drop)
+    // SAFETY: the caller vouches for the buffer.
+    let id = unsafe { OutArray::new(id, len.max(0) as usize) };
+    id.write_text(&format!("{domain:04X}:{bus:02X}:00.0"))
 }
 
-pub unsafe fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice) -> Result {
-    put(can, (ordinal(device)? != ordinal(peer)?).into())
+/// Reports that any two distinct devices can be peers.
+pub fn cuDeviceCanAccessPeer(can_access: Out<c_int>, device: CUdevice, peer: CUdevice) -> Result {
+    can_access.write(ordinal(device)? != ordinal(peer)?)
 }
 
-pub unsafe fn cuDeviceGetP2PAttribute(
-    value: *mut c_int,
+/// Returns an attribute of the link between two devices.
+pub fn cuDeviceGetP2PAttribute(
+    value: Out<c_int>,
     attribute: CUdevice_P2PAttribute,
     from: CUdevice,
     to: CUdevice,
@@ -65,14 +93,19 @@ pub unsafe fn cuDeviceGetP2PAttribute(
     require(ordinal(from)? != ordinal(to)?, CUDA_ERROR_INVALID_DEVICE)?;
     match attribute {
         CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK | CU_DEVICE_P2P_ATTRIBUTE_ONLY_PARTIAL_NATIVE_ATOMIC_SUPPORTED => {
-            put(value, 0)
+            value.write(0)
         }
-        CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED..=CU_DEVICE_P2P_ATTRIBUTE_CUDA_ARRAY_ACCESS_SUPPORTED => put(value, 1),
+        CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED..=CU_DEVICE_P2P_ATTRIBUTE_CUDA_ARRAY_ACCESS_SUPPORTED => {
+            value.write(1)
+        }
         _ => Err(CUDA_ERROR_INVALID_VALUE),
     }
 }
 
-/// A kernel's atomics work alike on every device's memory.
+/// Reports that a kernel's atomics work alike on every device's memory.
+///
+/// # Safety
+/// `out` and `operations` must each be null or have `count` elements.
 pub unsafe fn cuDeviceGetP2PAtomicCapabilities(
     out: *mut c_uint,
     operations: *const CUatomicOperation,
@@ -81,9 +114,12 @@ pub unsafe fn cuDeviceGetP2PAtomicCapabilities(
     to: CUdevice,
 ) -> Result {
     require(ordinal(from)? != ordinal(to)?, CUDA_ERROR_INVALID_DEVICE)?;
-    let operations = list(operations, count as usize)?;
+    // SAFETY: the caller vouches for the array.
+    let operations = unsafe { slice(operations, count as usize) }?;
     valid(count > 0 && operations.iter().all(|operation| *operation < CU_ATOMIC_OPERATION_MAX))?;
     let kinds = CU_ATOMIC_CAPABILITY_SIGNED | CU_ATOMIC_CAPABILITY_UNSIGNED | CU_ATOMIC_CAPABILITY_REDUCTION;
-    let all = kinds | CU_ATOMIC_CAPABILITY_SCALAR_32 | CU_ATOMIC_CAPABILITY_SCALAR_64;
-    (0..operations.len()).try_for_each(|index| put(out.wrapping_add(index), all))
+    let sizes = CU_ATOMIC_CAPABILITY_SCALAR_32 | CU_ATOMIC_CAPABILITY_SCALAR_64;
+    // SAFETY: the caller vouches for the array.
+    let out = unsafe { OutArray::new(out, count as usize) };
+    out.fill(std::iter::repeat(kinds | sizes))
 }

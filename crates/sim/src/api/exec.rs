@@ -1,69 +1,105 @@
-//! Executable graphs.
+//! Executable graphs: instantiating, launching and updating them.
 
 use super::*;
-use crate::plan::Exec;
+use crate::plan::{Exec, Step, UpdateError};
 
-pub unsafe fn cuGraphInstantiateWithFlags(out: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong) -> Result {
-    valid(flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) == 0)?;
-    cuGraphInstantiateWithParams(out, graph, &mut CUDA_GRAPH_INSTANTIATE_PARAMS { flags, ..Default::default() })
+const UPLOAD_FLAG: u64 = CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD as u64;
+
+/// Checks the arguments that both ways to instantiate a graph have.
+fn check_instantiation(state: &State, out: &Out<CUgraphExec>, flags: u64) -> Result {
+    state.current_context()?;
+    valid(flags < 16)?;
+    out.check()
 }
 
-pub unsafe fn cuGraphInstantiateWithParams(
-    out: *mut CUgraphExec,
-    graph: CUgraph,
-    params: *mut CUDA_GRAPH_INSTANTIATE_PARAMS,
+fn instantiate(state: &mut State, graph: GraphId, flags: u64) -> Result<ExecId> {
+    let plan = Arc::new(state.make_plan(graph)?);
+    Ok(state.execs.add(Exec { plan, flags: flags & !UPLOAD_FLAG, last_task: None }))
+}
+
+/// Instantiates a graph.
+pub fn cuGraphInstantiateWithFlags(out: Out<CUgraphExec>, graph: GraphId, flags: c_ulonglong) -> Result {
+    valid(flags & UPLOAD_FLAG == 0)?;
+    let mut state = lock_state()?;
+    check_instantiation(&state, &out, flags)?;
+    out.write(instantiate(&mut state, graph, flags)?)
+}
+
+/// Instantiates a graph, and also reports the outcome in `params`.
+pub fn cuGraphInstantiateWithParams(
+    out: Out<CUgraphExec>,
+    graph: GraphId,
+    params: InOut<CUDA_GRAPH_INSTANTIATE_PARAMS>,
 ) -> Result {
-    let (mut state, given) = (enter()?, get(params)?);
-    state.current().and(valid(given.flags < 16 && !out.is_null()))?;
-    let plan = state.plan(graph.addr(), false);
+    let mut state = lock_state()?;
+    let given = params.read()?;
+    check_instantiation(&state, &out, given.flags)?;
+    let exec = instantiate(&mut state, graph, given.flags);
     let result_out =
-        if plan.is_ok() { CUDA_GRAPH_INSTANTIATE_SUCCESS } else { CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE };
-    put(params, CUDA_GRAPH_INSTANTIATE_PARAMS { hErrNode_out: null_mut(), result_out, ..given })?;
-    let flags = given.flags & !u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD);
-    put(out, state.execs.add(Exec { plan: plan?.into(), flags, last: None }) as CUgraphExec)
+        if exec.is_ok() { CUDA_GRAPH_INSTANTIATE_SUCCESS } else { CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE };
+    params.write(CUDA_GRAPH_INSTANTIATE_PARAMS { hErrNode_out: null_mut(), result_out, ..given })?;
+    out.write(exec?)
 }
 
-pub unsafe fn cuGraphExecGetFlags(exec: CUgraphExec, flags: *mut u64) -> Result {
-    put(flags, enter()?.exec(exec.addr())?.flags)
+/// Returns the flags that a graph was instantiated with.
+pub fn cuGraphExecGetFlags(exec: ExecId, flags: Out<u64>) -> Result {
+    flags.write(lock_state()?.exec(exec)?.flags)
 }
 
-pub unsafe fn cuGraphExecDestroy(exec: CUgraphExec) -> Result {
-    valid(enter()?.execs.remove(exec.addr()).is_ok())
+/// Destroys an executable graph. Its launches still run to their end.
+pub fn cuGraphExecDestroy(exec: ExecId) -> Result {
+    lock_state()?.execs.remove(exec).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+    Ok(())
 }
 
-pub unsafe fn cuGraphLaunch(exec: CUgraphExec, stream: CUstream) -> Result {
-    enter()?.launch_graph(exec.addr(), stream.addr())
+/// Launches an executable graph.
+pub fn cuGraphLaunch(exec: ExecId, stream: StreamId) -> Result {
+    lock_state()?.launch_graph(exec, stream)
 }
 
-/// A plan needs no upload.
-pub unsafe fn cuGraphUpload(exec: CUgraphExec, stream: CUstream) -> Result {
-    let mut state = enter()?;
-    state.forbid_capture(stream.addr()).and_then(|()| state.exec(exec.addr()).map(drop))
+/// Only checks its arguments, as there is nothing to upload.
+pub fn cuGraphUpload(exec: ExecId, stream: StreamId) -> Result {
+    let mut state = lock_state()?;
+    state.forbid_capture(stream)?;
+    state.exec(exec)?;
+    Ok(())
 }
 
-pub unsafe fn cuGraphExecUpdate_v2(
-    exec: CUgraphExec,
-    graph: CUgraph,
-    info: *mut CUgraphExecUpdateResultInfo,
-) -> Result {
-    let mut state = enter()?;
-    let new = state.plan(graph.addr(), false)?;
-    let exec = state.exec(exec.addr())?;
-    let updated = exec.plan.updated(new);
-    let (result, node) = updated.as_ref().err().copied().unwrap_or((CU_GRAPH_EXEC_UPDATE_SUCCESS, 0));
-    put(info, CUgraphExecUpdateResultInfo { result, errorNode: node as CUgraphNode, errorFromNode: null_mut() })?;
-    updated.map(|plan| exec.plan = plan.into()).or(Err(CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE))
+/// Gives an executable graph the parameters of a graph that has the same shape.
+pub fn cuGraphExecUpdate_v2(exec: ExecId, graph: GraphId, info: Out<CUgraphExecUpdateResultInfo>) -> Result {
+    let mut state = lock_state()?;
+    let new_plan = state.make_plan(graph)?;
+    let exec = state.exec(exec)?;
+    let report = |result, node: NodeId| {
+        info.write(CUgraphExecUpdateResultInfo { result, errorNode: node.into(), errorFromNode: null_mut() })
+    };
+    match exec.plan.updated(new_plan) {
+        Ok(plan) => {
+            report(CU_GRAPH_EXEC_UPDATE_SUCCESS, NodeId::NULL)?;
+            exec.plan = Arc::new(plan);
+            Ok(())
+        }
+        Err(UpdateError { reason, node }) => {
+            report(reason, node)?;
+            Err(CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE)
+        }
+    }
 }
 
-fn enabled(state: &mut State, exec: CUgraphExec, node: CUgraphNode) -> Result<&mut bool> {
-    let step = state.exec(exec.addr())?.step(node.addr())?;
-    valid(matches!(step.work, Work::Kernel(..) | Work::Copy(_) | Work::Fill(_))).map(|()| &mut step.enabled)
+/// Returns a node's step, if it is of a type that can be disabled.
+fn switchable_step(state: &mut State, exec: ExecId, node: NodeId) -> Result<&mut Step> {
+    let step = state.exec(exec)?.step_mut(node)?;
+    valid(matches!(step.work, Work::Kernel(_) | Work::Memcpy(_) | Work::Memset(_)))?;
+    Ok(step)
 }
 
-pub unsafe fn cuGraphNodeGetEnabled(exec: CUgraphExec, node: CUgraphNode, is_enabled: *mut c_uint) -> Result {
-    put(is_enabled, (*enabled(&mut *enter()?, exec, node)?).into())
+/// Returns whether a node of an executable graph is enabled.
+pub fn cuGraphNodeGetEnabled(exec: ExecId, node: NodeId, is_enabled: Out<c_uint>) -> Result {
+    is_enabled.write(switchable_step(&mut *lock_state()?, exec, node)?.is_enabled)
 }
 
-pub unsafe fn cuGraphNodeSetEnabled(exec: CUgraphExec, node: CUgraphNode, is_enabled: c_uint) -> Result {
-    enabled(&mut *enter()?, exec, node).map(|enabled| *enabled = is_enabled != 0)
+/// Enables or disables a node of an executable graph.
+pub fn cuGraphNodeSetEnabled(exec: ExecId, node: NodeId, is_enabled: c_uint) -> Result {
+    switchable_step(&mut *lock_state()?, exec, node)?.is_enabled = is_enabled != 0;
+    Ok(())
 }

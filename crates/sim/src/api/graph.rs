@@ -1,230 +1,349 @@
-//! The structure of graphs.
+//! The structure of graphs: creating and cloning them, their edges, and queries of both.
+#![allow(unsafe_code)]
+
+use std::ffi::OsStr;
+use std::iter::repeat;
+use std::os::unix::ffi::OsStrExt;
 
 use super::*;
 use crate::graph::{Condition, Dependency};
 use crate::space::Allocation;
 
-pub unsafe fn dependencies(
+/// An edge of a graph.
+#[derive(Clone, Copy)]
+struct Edge {
+    from: Dependency,
+    to: NodeId,
+}
+
+/// Reads a caller's list of dependencies. With no `edges`, they are ordinary ones.
+///
+/// # Safety
+/// `nodes` and `edges` must each be null or have `count` elements.
+pub unsafe fn read_dependencies(
     nodes: *const CUgraphNode,
     edges: *const CUgraphEdgeData,
     count: usize,
 ) -> Result<Vec<Dependency>> {
-    let edge = |index| if edges.is_null() { Ok(CUgraphEdgeData::default()) } else { get(edges.add(index)) };
-    list(nodes, count)?.iter().enumerate().map(|(index, node)| Ok((node.addr(), edge(index)?))).collect()
+    // SAFETY: the caller vouches for the array.
+    let nodes = unsafe { slice(nodes, count) }?;
+    // SAFETY: the caller vouches for the array.
+    let edges = unsafe { slice(edges, count) }.unwrap_or_default();
+    let edges = edges.iter().copied().chain(repeat(CUgraphEdgeData::default()));
+    Ok(nodes.iter().zip(edges).map(|(&node, edge)| Dependency { node: node.into(), edge }).collect())
 }
 
-/// Answers a query that takes arrays and their length. With no array of nodes, it only counts.
-unsafe fn answer<const N: usize>(
-    found: &[([Handle; N], CUgraphEdgeData)],
-    nodes: [*mut CUgraphNode; N],
+/// Answers a query for a list of nodes, each with the data of an edge. With no array of nodes, it only counts them.
+///
+/// # Safety
+/// `nodes` and `edges` must each be null or writable for `*count` elements. If `nodes` is not null, `*count` must be
+/// set.
+unsafe fn answer_list(
+    found: &[Dependency],
+    nodes: *mut CUgraphNode,
     edges: *mut CUgraphEdgeData,
-    count: *mut usize,
+    count: &InOut<usize>,
 ) -> Result {
-    if nodes.iter().all(|array| array.is_null()) {
-        return put(count, found.len());
+    if nodes.is_null() {
+        return count.write(found.len());
     }
-    let room = get(count)?;
-    valid(nodes.iter().all(|array| !array.is_null()))?;
-    let is_plain = |it: &CUgraphEdgeData| (it.from_port, it.to_port, it.type_) == (0, 0, 0);
-    require(!edges.is_null() || found.iter().all(|it| is_plain(&it.1)), CUDA_ERROR_LOSSY_QUERY)?;
-    for index in 0..room {
-        let (handles, edge) = found.get(index).copied().unwrap_or(([0; N], CUgraphEdgeData::default()));
-        nodes.iter().zip(handles).for_each(|(array, handle)| offer(array.add(index), handle as CUgraphNode));
-        if !edges.is_null() {
-            offer(edges.add(index), edge);
-        }
+    let capacity = count.read()?;
+    // The arrays are filled to their end, with nulls after what was found.
+    let padded = found.iter().copied().chain(repeat(Dependency::on(NodeId::NULL)));
+    // SAFETY: the caller vouches for the array.
+    let edges = unsafe { OutArray::new(edges, capacity) };
+    if edges.is_null() {
+        let is_ordinary = |edge: CUgraphEdgeData| edge.from_port == 0 && edge.to_port == 0 && edge.type_ == 0;
+        require(found.iter().all(|entry| is_ordinary(entry.edge)), CUDA_ERROR_LOSSY_QUERY)?;
+    } else {
+        edges.fill(padded.clone().map(|entry| entry.edge))?;
     }
-    put(count, room.min(found.len()))
+    // SAFETY: the caller vouches for the array.
+    let nodes = unsafe { OutArray::new(nodes, capacity) };
+    nodes.fill(padded.map(|entry| entry.node))?;
+    count.write(capacity.min(found.len()))
 }
 
-fn edges_of(state: &mut State, graph: Handle) -> Result<Vec<([Handle; 2], CUgraphEdgeData)>> {
+fn edges_of(state: &mut State, graph: GraphId) -> Result<Vec<Edge>> {
     let mut edges = Vec::new();
     for to in state.graph(graph)?.nodes.clone() {
-        edges.extend(state.node(to)?.after.iter().map(|&(from, data)| ([from, to], data)));
+        edges.extend(state.node(to)?.after.iter().map(|&from| Edge { from, to }));
     }
     Ok(edges)
 }
 
-pub unsafe fn cuGraphCreate(out: *mut CUgraph, flags: c_uint) -> Result {
-    valid(flags == 0 && !out.is_null())?;
-    put(out, enter()?.inner_graph(0)? as CUgraph)
+/// Creates an empty graph.
+pub fn cuGraphCreate(out: Out<CUgraph>, flags: c_uint) -> Result {
+    valid(flags == 0)?;
+    out.check()?;
+    out.write(lock_state()?.create_graph(0)?)
 }
 
-pub unsafe fn cuGraphClone(out: *mut CUgraph, graph: CUgraph) -> Result {
-    valid(!out.is_null())?;
-    put(out, enter()?.clone_graph(graph.addr(), 0)? as CUgraph)
+/// Clones a graph.
+pub fn cuGraphClone(out: Out<CUgraph>, graph: GraphId) -> Result {
+    out.check()?;
+    out.write(lock_state()?.clone_graph(graph, 0)?)
 }
 
-pub unsafe fn cuGraphDestroy(graph: CUgraph) -> Result {
-    let mut state = enter()?;
-    valid(state.graph(graph.addr())?.depth == 0)?;
-    require(state.captures.0.values().all(|capture| capture.graph != graph.addr()), CUDA_ERROR_ILLEGAL_STATE)?;
-    state.destroy_graph(graph.addr());
+/// Destroys a graph, unless a node owns it or a capture is adding to it.
+pub fn cuGraphDestroy(graph: GraphId) -> Result {
+    let mut state = lock_state()?;
+    valid(state.graph(graph)?.depth == 0)?;
+    require(state.captures.values().all(|capture| capture.graph != graph), CUDA_ERROR_ILLEGAL_STATE)?;
+    state.destroy_graph(graph);
     Ok(())
 }
 
-pub unsafe fn cuGraphDestroyNode(node: CUgraphNode) -> Result {
-    enter()?.destroy_node(node.addr())
+/// Destroys a node.
+pub fn cuGraphDestroyNode(node: NodeId) -> Result {
+    lock_state()?.destroy_node(node)
 }
 
-pub unsafe fn cuGraphNodeFindInClone(out: *mut CUgraphNode, original: CUgraphNode, clone: CUgraph) -> Result {
-    let mut state = enter()?;
-    let nodes = state.graph(clone.addr())?.nodes.clone();
-    let copy = nodes.into_iter().find(|&node| state.node(node).is_ok_and(|it| it.cloned_from == Some(original.addr())));
-    put(out, copy.ok_or(CUDA_ERROR_INVALID_VALUE)? as CUgraphNode)
+/// Returns the clone of a node in the clone of its graph.
+pub fn cuGraphNodeFindInClone(out: Out<CUgraphNode>, original: NodeId, clone: GraphId) -> Result {
+    let mut state = lock_state()?;
+    for node in state.graph(clone)?.nodes.clone() {
+        if state.node(node)?.cloned_from == Some(original) {
+            return out.write(node);
+        }
+    }
+    Err(CUDA_ERROR_INVALID_VALUE)
 }
 
-pub unsafe fn cuGraphNodeGetType(node: CUgraphNode, kind: *mut CUgraphNodeType) -> Result {
-    put(kind, enter()?.node(node.addr())?.work.node_type())
+/// Returns a node's type.
+pub fn cuGraphNodeGetType(node: NodeId, kind: Out<CUgraphNodeType>) -> Result {
+    kind.write(lock_state()?.node(node)?.work.node_type())
 }
 
-unsafe fn nodes_of(graph: CUgraph, roots_only: bool, out: *mut CUgraphNode, count: *mut usize) -> Result {
-    let mut state = enter()?;
-    let mut nodes = state.graph(graph.addr())?.nodes.clone();
-    nodes.retain(|&node| !roots_only || state.node(node).is_ok_and(|node| node.after.is_empty()));
-    let found: Vec<_> = nodes.into_iter().map(|node| ([node], CUgraphEdgeData::default())).collect();
-    answer(&found, [out], null_mut(), count)
+/// Lists a graph's nodes.
+///
+/// # Safety
+/// `out` must be null, or writable for `*count` elements.
+pub unsafe fn cuGraphGetNodes(graph: GraphId, out: *mut CUgraphNode, count: InOut<usize>) -> Result {
+    let found: Vec<_> = lock_state()?.graph(graph)?.nodes.iter().copied().map(Dependency::on).collect();
+    // SAFETY: the caller vouches for the array.
+    unsafe { answer_list(&found, out, null_mut(), &count) }
 }
 
-pub unsafe fn cuGraphGetNodes(graph: CUgraph, out: *mut CUgraphNode, count: *mut usize) -> Result {
-    nodes_of(graph, false, out, count)
+/// Lists the nodes of a graph that depend on no other.
+///
+/// # Safety
+/// `out` must be null, or writable for `*count` elements.
+pub unsafe fn cuGraphGetRootNodes(graph: GraphId, out: *mut CUgraphNode, count: InOut<usize>) -> Result {
+    let mut state = lock_state()?;
+    let mut found = Vec::new();
+    for node in state.graph(graph)?.nodes.clone() {
+        if state.node(node)?.after.is_empty() {
+            found.push(Dependency::on(node));
+        }
+    }
+    // SAFETY: the caller vouches for the array.
+    unsafe { answer_list(&found, out, null_mut(), &count) }
 }
 
-pub unsafe fn cuGraphGetRootNodes(graph: CUgraph, out: *mut CUgraphNode, count: *mut usize) -> Result {
-    nodes_of(graph, true, out, count)
-}
-
+/// Lists a graph's edges.
+///
+/// # Safety
+/// `from`, `to` and `edges` must each be null, or writable for `*count` elements.
 pub unsafe fn cuGraphGetEdges_v2(
-    graph: CUgraph,
+    graph: GraphId,
     from: *mut CUgraphNode,
     to: *mut CUgraphNode,
     edges: *mut CUgraphEdgeData,
-    count: *mut usize,
+    count: InOut<usize>,
 ) -> Result {
-    answer(&edges_of(&mut *enter()?, graph.addr())?, [from, to], edges, count)
+    let found = edges_of(&mut *lock_state()?, graph)?;
+    valid(from.is_null() == to.is_null())?;
+    let capacity = if to.is_null() { 0 } else { count.read()? };
+    let sources: Vec<_> = found.iter().map(|edge| edge.from).collect();
+    // SAFETY: the caller vouches for the arrays.
+    unsafe { answer_list(&sources, from, edges, &count) }?;
+    // SAFETY: the caller vouches for the array, whose capacity was read before `count` was overwritten.
+    let to = unsafe { OutArray::new(to, capacity) };
+    to.fill(found.iter().map(|edge| edge.to).chain(repeat(NodeId::NULL)))
 }
 
+/// Lists the nodes that a node depends on.
+///
+/// # Safety
+/// `out` and `edges` must each be null, or writable for `*count` elements.
 pub unsafe fn cuGraphNodeGetDependencies_v2(
-    node: CUgraphNode,
+    node: NodeId,
     out: *mut CUgraphNode,
     edges: *mut CUgraphEdgeData,
-    count: *mut usize,
+    count: InOut<usize>,
 ) -> Result {
-    let found: Vec<_> = enter()?.node(node.addr())?.after.iter().map(|&(from, data)| ([from], data)).collect();
-    answer(&found, [out], edges, count)
+    let found = lock_state()?.node(node)?.after.clone();
+    // SAFETY: the caller vouches for the arrays.
+    unsafe { answer_list(&found, out, edges, &count) }
 }
 
+/// Lists the nodes that depend on a node.
+///
+/// # Safety
+/// `out` and `edges` must each be null, or writable for `*count` elements.
 pub unsafe fn cuGraphNodeGetDependentNodes_v2(
-    node: CUgraphNode,
+    node: NodeId,
     out: *mut CUgraphNode,
     edges: *mut CUgraphEdgeData,
-    count: *mut usize,
+    count: InOut<usize>,
 ) -> Result {
-    let mut state = enter()?;
-    let graph = state.node(node.addr())?.graph;
-    let outgoing = edges_of(&mut state, graph)?.into_iter().filter(|([from, _], _)| *from == node.addr());
-    answer(&outgoing.map(|([_, to], data)| ([to], data)).collect::<Vec<_>>(), [out], edges, count)
+    let mut state = lock_state()?;
+    let graph = state.node(node)?.graph;
+    let outgoing = edges_of(&mut state, graph)?.into_iter().filter(|edge| edge.from.node == node);
+    let found: Vec<_> = outgoing.map(|Edge { from, to }| Dependency { node: to, edge: from.edge }).collect();
+    // SAFETY: the caller vouches for the arrays.
+    unsafe { answer_list(&found, out, edges, &count) }
 }
 
-/// Adds or removes edges: all of them, or none.
-unsafe fn change_edges(graph: CUgraph, from: Vec<Dependency>, to: *const CUgraphNode, add: bool) -> Result {
-    let mut state = enter()?;
-    state.graph(graph.addr())?;
-    let edges: Vec<_> = list(to, from.len())?.iter().map(|to| to.addr()).zip(from).collect();
-    for (index, &(to, from)) in edges.iter().enumerate() {
-        state.check_dependencies(graph.addr(), &[from, (to, from.1)])?;
-        valid(state.node(to)?.after.iter().any(|it| it.0 == from.0) != add)?;
-        valid(!edges[..index].iter().any(|earlier| (earlier.0, earlier.1.0) == (to, from.0)))?;
+/// Reads a caller's list of edges.
+///
+/// # Safety
+/// `from`, `to` and `edges` must each be null or have `count` elements.
+unsafe fn read_edges(
+    from: *const CUgraphNode,
+    to: *const CUgraphNode,
+    edges: *const CUgraphEdgeData,
+    count: usize,
+) -> Result<Vec<Edge>> {
+    // SAFETY: the caller vouches for the arrays.
+    let from = unsafe { read_dependencies(from, edges, count) }?;
+    // SAFETY: the caller vouches for the array.
+    let to = unsafe { slice(to, count) }?;
+    Ok(from.into_iter().zip(to).map(|(from, &to)| Edge { from, to: to.into() }).collect())
+}
+
+/// Checks that edges are distinct, and each joins two nodes of a graph. Returns how many of them the graph has.
+fn count_existing(state: &mut State, graph: GraphId, edges: &[Edge]) -> Result<usize> {
+    state.graph(graph)?;
+    let mut existing = 0;
+    for (index, &Edge { from, to }) in edges.iter().enumerate() {
+        state.check_dependencies(graph, &[from, Dependency::on(to)])?;
+        valid(!edges[..index].iter().any(|earlier| earlier.to == to && earlier.from.node == from.node))?;
+        if state.node(to)?.after.iter().any(|dependency| dependency.node == from.node) {
+            existing += 1;
+        }
     }
-    for (to, from) in edges {
-        let after = &mut state.node(to)?.after;
-        if add { after.push(from) } else { after.retain(|it| it.0 != from.0) }
+    Ok(existing)
+}
+
+/// Adds edges to a graph: all of them, or on failure none.
+///
+/// # Safety
+/// `from`, `to` and `edges` must each be null or have `count` elements.
+pub unsafe fn cuGraphAddDependencies_v2(
+    graph: GraphId,
+    from: *const CUgraphNode,
+    to: *const CUgraphNode,
+    edges: *const CUgraphEdgeData,
+    count: usize,
+) -> Result {
+    // SAFETY: the caller vouches for the arrays.
+    let edges = unsafe { read_edges(from, to, edges, count) }?;
+    let mut state = lock_state()?;
+    valid(count_existing(&mut state, graph, &edges)? == 0)?;
+    for Edge { from, to } in edges {
+        state.node(to)?.after.push(from);
     }
     Ok(())
 }
 
-pub unsafe fn cuGraphAddDependencies_v2(
-    graph: CUgraph,
-    from: *const CUgraphNode,
-    to: *const CUgraphNode,
-    edges: *const CUgraphEdgeData,
-    count: usize,
-) -> Result {
-    change_edges(graph, dependencies(from, edges, count)?, to, true)
-}
-
+/// Removes edges from a graph: all of them, or on failure none.
+///
+/// # Safety
+/// `from`, `to` and `edges` must each be null or have `count` elements.
 pub unsafe fn cuGraphRemoveDependencies_v2(
-    graph: CUgraph,
+    graph: GraphId,
     from: *const CUgraphNode,
     to: *const CUgraphNode,
     edges: *const CUgraphEdgeData,
     count: usize,
 ) -> Result {
-    change_edges(graph, dependencies(from, edges, count)?, to, false)
+    // SAFETY: the caller vouches for the arrays.
+    let edges = unsafe { read_edges(from, to, edges, count) }?;
+    let mut state = lock_state()?;
+    valid(count_existing(&mut state, graph, &edges)? == edges.len())?;
+    for Edge { from, to } in edges {
+        state.node(to)?.after.retain(|dependency| dependency.node != from.node);
+    }
+    Ok(())
 }
 
-pub unsafe fn cuGraphConditionalHandleCreate(
-    out: *mut CUgraphConditionalHandle,
-    graph: CUgraph,
-    context: CUcontext,
+/// Creates a condition for a graph's conditional nodes.
+pub fn cuGraphConditionalHandleCreate(
+    out: Out<CUgraphConditionalHandle>,
+    graph: GraphId,
+    context: ContextId,
     default: c_uint,
     flags: c_uint,
 ) -> Result {
-    let mut state = enter()?;
-    state.context(context.addr()).and(valid(flags <= CU_GRAPH_COND_ASSIGN_DEFAULT))?;
-    let conditions = &mut state.graph(graph.addr())?.conditions;
-    let condition = Condition { memory: Allocation::new(4)?, default: (flags != 0).then_some(default) };
-    put(out, condition.memory.address()).map(|()| conditions.push(Arc::new(condition)))
+    let mut state = lock_state()?;
+    state.context(context)?;
+    valid(flags <= CU_GRAPH_COND_ASSIGN_DEFAULT)?;
+    let graph = state.graph(graph)?;
+    let default = (flags == CU_GRAPH_COND_ASSIGN_DEFAULT).then_some(default);
+    let condition = Condition { memory: Allocation::new(4)?, default };
+    out.write(condition.memory.address())?;
+    graph.conditions.push(Arc::new(condition));
+    Ok(())
 }
 
-/// Handles are distinct multiples of 16.
-fn id_of(handle: Handle) -> c_uint {
-    (handle / 16) as c_uint
+/// Returns a graph's unique number.
+pub fn cuGraphGetId(graph: GraphId, id: Out<c_uint>) -> Result {
+    lock_state()?.graph(graph)?;
+    id.write(graph.serial())
 }
 
-pub unsafe fn cuGraphGetId(graph: CUgraph, id: *mut c_uint) -> Result {
-    enter()?.graph(graph.addr()).and_then(|_| put(id, id_of(graph.addr())))
+/// Returns an executable graph's unique number.
+pub fn cuGraphExecGetId(exec: ExecId, id: Out<c_uint>) -> Result {
+    lock_state()?.exec(exec)?;
+    id.write(exec.serial())
 }
 
-pub unsafe fn cuGraphExecGetId(exec: CUgraphExec, id: *mut c_uint) -> Result {
-    enter()?.exec(exec.addr()).and_then(|_| put(id, id_of(exec.addr())))
+/// Returns a node's number in its graph.
+pub fn cuGraphNodeGetLocalId(node: NodeId, id: Out<c_uint>) -> Result {
+    id.write(lock_state()?.node(node)?.local_id)
 }
 
-pub unsafe fn cuGraphNodeGetLocalId(node: CUgraphNode, id: *mut c_uint) -> Result {
-    put(id, enter()?.node(node.addr())?.local_id)
+/// Returns the number of a node's graph in the upper half of a word, and the node's own in the lower half.
+pub fn cuGraphNodeGetToolsId(node: NodeId, id: Out<c_ulonglong>) -> Result {
+    let mut state = lock_state()?;
+    let node = state.node(node)?;
+    id.write(u64::from(node.graph.serial()) << 32 | u64::from(node.local_id))
 }
 
-pub unsafe fn cuGraphNodeGetToolsId(node: CUgraphNode, id: *mut c_ulonglong) -> Result {
-    put(id, enter()?.node(node.addr()).map(|node| u64::from(id_of(node.graph)) << 32 | u64::from(node.local_id))?)
+/// Returns the graph that has a node.
+pub fn cuGraphNodeGetContainingGraph(node: NodeId, graph: Out<CUgraph>) -> Result {
+    graph.write(lock_state()?.node(node)?.graph)
 }
 
-pub unsafe fn cuGraphNodeGetContainingGraph(node: CUgraphNode, graph: *mut CUgraph) -> Result {
-    put(graph, enter()?.node(node.addr())?.graph as CUgraph)
+/// Writes a graph's nodes and edges to a file, in Graphviz's format. No flag adds any detail.
+pub fn cuGraphDebugDotPrint(graph: GraphId, path: Text, _flags: c_uint) -> Result {
+    let dot = draw(&mut *lock_state()?, graph)?;
+    let path = OsStr::from_bytes(path.read()?.to_bytes());
+    std::fs::write(path, dot).or(Err(CUDA_ERROR_OPERATING_SYSTEM))
 }
 
-/// Draws the nodes and edges, with no more detail for any flag.
-pub unsafe fn cuGraphDebugDotPrint(graph: CUgraph, path: *const c_char, _flags: c_uint) -> Result {
-    use std::os::unix::ffi::OsStrExt;
-
-    let (mut state, mut dot) = (enter()?, String::from("digraph dot {\n"));
-    for handle in state.graph(graph.addr())?.nodes.clone() {
-        let node = state.node(handle)?;
+fn draw(state: &mut State, graph: GraphId) -> Result<String> {
+    let mut dot = String::from("digraph dot {\n");
+    for id in state.graph(graph)?.nodes.clone() {
+        let node = state.node(id)?;
         let label = match &node.work {
-            Work::Kernel(launch) => launch.function.kernel().name.to_string_lossy().replace(['"', '\\'], "_"),
-            Work::Copy(_) => "MEMCPY".into(),
-            Work::Fill(_) => "MEMSET".into(),
-            Work::Host(..) => "HOST".into(),
-            Work::Values(_) => "BATCH_MEM_OP".into(),
-            Work::Record(_) => "EVENT_RECORD".into(),
-            Work::Wait(_) => "EVENT_WAIT".into(),
-            Work::Child(_) => "GRAPH".into(),
-            Work::Conditional(_) => "CONDITIONAL".into(),
-            _ => "EMPTY".into(),
+            Work::Kernel(launch) => &launch.function.kernel().name.to_string_lossy().replace(['"', '\\'], "_"),
+            Work::Memcpy(_) => "MEMCPY",
+            Work::Memset(_) => "MEMSET",
+            Work::Host(_) => "HOST",
+            Work::MemOps(_) => "BATCH_MEM_OP",
+            Work::RecordEvent(_) => "EVENT_RECORD",
+            Work::WaitEvent(_) => "EVENT_WAIT",
+            Work::ChildGraph(_) => "GRAPH",
+            Work::Conditional(_) => "CONDITIONAL",
+            _ => "EMPTY",
         };
-        dot += &format!("{} [label=\"{label}\"];\n", id_of(handle));
-        dot.extend(node.after.iter().map(|(earlier, _)| format!("{} -> {};\n", id_of(*earlier), id_of(handle))));
+        dot += &format!("{} [label=\"{label}\"];\n", id.serial());
+        for dependency in &node.after {
+            dot += &format!("{} -> {};\n", dependency.node.serial(), id.serial());
+        }
     }
-    drop(state);
-    std::fs::write(std::ffi::OsStr::from_bytes(text(path)?.to_bytes()), dot + "}\n")
-        .or(Err(CUDA_ERROR_OPERATING_SYSTEM))
+    Ok(dot + "}\n")
 }

@@ -1,137 +1,188 @@
-//! Green contexts. Each uses its device's primary context's code, and reports its share of the multiprocessors,
-//! but its kernels run as any others do.
+//! Green contexts, and the splitting of a device's multiprocessors among them.
+//!
+//! A green context uses the modules of its device's primary context, and reports its share of the multiprocessors. But
+//! its kernels run as any others do.
+#![allow(unsafe_code)]
 
-use super::context::{cuDevicePrimaryCtxRelease_v2, cuDevicePrimaryCtxRetain};
+use super::context::{cuDevicePrimaryCtxRelease_v2, retain_primary};
 use super::device::ordinal;
 use super::*;
 use crate::device::MULTIPROCESSORS;
+use crate::objects::Green;
 
-/// Multiprocessors are shared out in groups of this many, unless they need not be scheduled together.
-const GROUP: u32 = 8;
+/// Multiprocessors are shared out in multiples of this, unless the caller says that they need not be co-scheduled.
+const COSCHEDULED_COUNT: u32 = 8;
 
+/// Describes a number of multiprocessors.
 fn resource(count: u32) -> CUdevResource {
     let type_ = if count == 0 { CU_DEV_RESOURCE_TYPE_INVALID } else { CU_DEV_RESOURCE_TYPE_SM };
     let mut resource = CUdevResource { type_, ..Default::default() };
     resource.__bindgen_anon_1.sm = CUdevSmResource {
         smCount: count,
-        minSmPartitionSize: GROUP,
-        smCoscheduledAlignment: GROUP,
+        minSmPartitionSize: COSCHEDULED_COUNT,
+        smCoscheduledAlignment: COSCHEDULED_COUNT,
         ..Default::default()
     };
     resource
 }
 
-fn is_multiprocessors(kind: CUdevResourceType) -> Result {
+/// Fails for every type of resource but multiprocessors.
+fn check_type(kind: CUdevResourceType) -> Result {
     require(kind == CU_DEV_RESOURCE_TYPE_SM, CUDA_ERROR_INVALID_RESOURCE_TYPE)
 }
 
-unsafe fn count_of(resource: &CUdevResource) -> Result<u32> {
-    let count = is_multiprocessors(resource.type_).map(|()| resource.__bindgen_anon_1.sm.smCount)?;
-    require((1..=MULTIPROCESSORS).contains(&count), CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION).map(|()| count)
+/// Returns the number of multiprocessors in a caller's resource.
+///
+/// # Safety
+/// The union must hold the member that `type_` names.
+unsafe fn multiprocessors_in(resource: &CUdevResource) -> Result<u32> {
+    check_type(resource.type_)?;
+    // SAFETY: the tag names this member, and the caller vouches for that.
+    let count = unsafe { resource.__bindgen_anon_1.sm.smCount };
+    require((1..=MULTIPROCESSORS).contains(&count), CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION)?;
+    Ok(count)
 }
 
-pub unsafe fn cuDeviceGetDevResource(device: CUdevice, out: *mut CUdevResource, kind: CUdevResourceType) -> Result {
-    ordinal(device).and(is_multiprocessors(kind))?;
-    put(out, resource(MULTIPROCESSORS))
+/// Returns all of a device's multiprocessors.
+pub fn cuDeviceGetDevResource(device: CUdevice, out: Out<CUdevResource>, kind: CUdevResourceType) -> Result {
+    ordinal(device)?;
+    check_type(kind)?;
+    out.write(resource(MULTIPROCESSORS))
 }
 
-pub unsafe fn cuCtxGetDevResource(context: CUcontext, out: *mut CUdevResource, kind: CUdevResourceType) -> Result {
-    let context = enter()?.context(context.addr())?;
-    is_multiprocessors(kind)?;
-    put(out, resource(context.green.as_ref().map_or(MULTIPROCESSORS, |green| green.multiprocessors)))
+/// Returns a context's multiprocessors.
+pub fn cuCtxGetDevResource(context: ContextId, out: Out<CUdevResource>, kind: CUdevResourceType) -> Result {
+    let context = lock_state()?.context(context)?;
+    check_type(kind)?;
+    out.write(resource(context.green.as_ref().map_or(MULTIPROCESSORS, |green| green.multiprocessors)))
 }
 
-pub unsafe fn cuGreenCtxGetDevResource(green: CUgreenCtx, out: *mut CUdevResource, kind: CUdevResourceType) -> Result {
-    device_of(green).and_then(|_| cuCtxGetDevResource(green.cast(), out, kind))
+/// Returns a green context's multiprocessors.
+pub fn cuGreenCtxGetDevResource(green: ContextId, out: Out<CUdevResource>, kind: CUdevResourceType) -> Result {
+    green_context(green)?;
+    cuCtxGetDevResource(green, out, kind)
 }
 
+/// Splits multiprocessors into equal groups of at least `min_count`. With no `groups`, it only counts the groups.
+///
+/// # Safety
+/// `groups` must be null, or writable for `*group_count` elements. `input` must be a resource that the driver returned.
 pub unsafe fn cuDevSmResourceSplitByCount(
-    parts: *mut CUdevResource,
-    groups: *mut c_uint,
-    input: *const CUdevResource,
-    rest: *mut CUdevResource,
+    groups: *mut CUdevResource,
+    group_count: InOut<c_uint>,
+    input: In<CUdevResource>,
+    remainder: Out<CUdevResource>,
     flags: c_uint,
-    least: c_uint,
+    min_count: c_uint,
 ) -> Result {
-    let total = state::usable().and_then(|()| count_of(&get(input)?))?;
-    valid(flags < 4 && least <= total)?;
-    let step = if flags & CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING == 0 { GROUP } else { 2 };
-    let each = least.max(1).next_multiple_of(step);
-    if parts.is_null() {
-        return put(groups, total / each);
+    check_callable()?;
+    // SAFETY: the caller vouches for the resource.
+    let total = unsafe { multiprocessors_in(&input.read()?) }?;
+    valid(flags < 4 && min_count <= total)?;
+    let step = if flags & CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING == 0 { COSCHEDULED_COUNT } else { 2 };
+    let per_group = min_count.max(1).next_multiple_of(step);
+    if groups.is_null() {
+        return group_count.write(total / per_group);
     }
-    let count = get(groups)?.min(total / each);
-    (0..count as usize).for_each(|index| offer(parts.add(index), resource(each)));
-    offer(rest, resource(total - count * each));
-    put(groups, count)
+    let count = group_count.read()?.min(total / per_group);
+    // SAFETY: the caller vouches for at least `count` elements.
+    let groups = unsafe { OutArray::new(groups, count as usize) };
+    groups.fill(std::iter::repeat(resource(per_group)))?;
+    remainder.write_optional(resource(total - count * per_group));
+    group_count.write(count)
 }
 
-/// A group that asks for no count gets all that is left, in whole steps.
+/// Splits multiprocessors into groups of the sizes in `params`. A size of 0 takes all that are left, in whole steps.
+///
+/// # Safety
+/// `groups` and `params` must each be null or have `count` writable elements. `input` must be a resource that the
+/// driver returned.
 pub unsafe fn cuDevSmResourceSplit(
-    parts: *mut CUdevResource,
+    groups: *mut CUdevResource,
     count: c_uint,
-    input: *const CUdevResource,
-    rest: *mut CUdevResource,
+    input: In<CUdevResource>,
+    remainder: Out<CUdevResource>,
     flags: c_uint,
-    groups: *mut CU_DEV_SM_RESOURCE_GROUP_PARAMS,
+    params: *mut CU_DEV_SM_RESOURCE_GROUP_PARAMS,
 ) -> Result {
-    let mut left = state::usable().and_then(|()| count_of(&get(input)?))?;
+    check_callable()?;
+    // SAFETY: the caller vouches for the resource.
+    let mut left = unsafe { multiprocessors_in(&input.read()?) }?;
     valid(flags == 0 && count > 0)?;
-    for (index, mut group) in list(groups, count as usize)?.to_vec().into_iter().enumerate() {
-        let step = if group.coscheduledSmCount == 0 { GROUP } else { group.coscheduledSmCount };
-        if group.smCount == 0 {
-            group.smCount = left / step * step;
+    // SAFETY: the caller vouches for the array.
+    let mut requests = unsafe { slice(params, count as usize) }?.to_vec();
+    for request in &mut requests {
+        let step = if request.coscheduledSmCount == 0 { COSCHEDULED_COUNT } else { request.coscheduledSmCount };
+        if request.smCount == 0 {
+            request.smCount = left / step * step;
         }
-        let fits =
-            group.smCount <= left && group.smCount.is_multiple_of(step) && (group.smCount > 0 || parts.is_null());
+        let size = request.smCount;
+        let fits = size <= left && size.is_multiple_of(step) && (size > 0 || groups.is_null());
         require(fits, CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION)?;
-        left -= group.smCount;
-        offer(groups.add(index), group);
-        if !parts.is_null() {
-            offer(parts.add(index), resource(group.smCount));
-        }
+        left -= size;
     }
-    offer(rest, resource(left));
-    Ok(())
+    // SAFETY: the caller vouches for the array.
+    let groups = unsafe { OutArray::new(groups, requests.len()) };
+    if !groups.is_null() {
+        groups.fill(requests.iter().map(|request| resource(request.smCount)))?;
+    }
+    remainder.write_optional(resource(left));
+    // SAFETY: the caller vouches for the array.
+    let params = unsafe { OutArray::new(params, requests.len()) };
+    params.fill(requests)
 }
 
+/// Joins groups of multiprocessors into a set, from which a green context can be made.
+///
+/// # Safety
+/// `groups` must be null, or hold `count` resources that the driver returned.
 pub unsafe fn cuDevResourceGenerateDesc(
-    out: *mut CUdevResourceDesc,
-    parts: *mut CUdevResource,
+    out: Out<CUdevResourceDesc>,
+    groups: *mut CUdevResource,
     count: c_uint,
 ) -> Result {
-    let total = list(parts, count as usize)?.iter().map(|part| count_of(part)).sum::<Result<u32>>()?;
-    put(out, enter()?.resource_sets.add(count_of(&resource(total))?) as CUdevResourceDesc)
+    let mut total = 0;
+    // SAFETY: the caller vouches for the array.
+    for group in unsafe { slice(groups, count as usize) }? {
+        // SAFETY: the caller vouches for each resource.
+        total += unsafe { multiprocessors_in(group) }?;
+    }
+    let mut state = lock_state()?;
+    require(total > 0, CUDA_ERROR_INVALID_RESOURCE_TYPE)?;
+    require(total <= MULTIPROCESSORS, CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION)?;
+    out.write(state.resource_sets.add(total))
 }
 
-pub unsafe fn cuGreenCtxCreate(
-    out: *mut CUgreenCtx,
-    set: CUdevResourceDesc,
-    device: CUdevice,
-    flags: c_uint,
-) -> Result {
-    let multiprocessors = *enter()?.resource_sets.get(set.addr()).or(Err(CUDA_ERROR_INVALID_VALUE))?;
-    valid(flags <= CU_GREEN_CTX_DEFAULT_STREAM && !out.is_null())?;
-    let (mut primary, handle) = (null_mut(), state::new_handle());
-    cuDevicePrimaryCtxRetain(&mut primary, device)?;
-    let mut state = enter()?;
-    let primary = state.contexts.get(primary.addr())?.clone();
-    state.create_context(handle, primary.device, Some(state::Green { primary, multiprocessors }));
-    put(out, handle as CUgreenCtx)
+/// Creates a green context, which retains its device's primary context.
+pub fn cuGreenCtxCreate(out: Out<CUgreenCtx>, set: ResourceSetId, device: CUdevice, flags: c_uint) -> Result {
+    let mut state = lock_state()?;
+    let multiprocessors = *state.resource_sets.get(set).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+    valid(flags <= CU_GREEN_CTX_DEFAULT_STREAM)?;
+    out.check()?;
+    let device = ordinal(device)?;
+    let primary = retain_primary(&mut state, device);
+    let primary = state.contexts.get(primary)?.clone();
+    let id = ContextId::fresh();
+    state.create_context(id, device, Some(Green { primary, multiprocessors }));
+    out.write(id)
 }
 
-fn device_of(green: CUgreenCtx) -> Result<usize> {
-    let state = enter()?;
-    let context = state.contexts.get(green.addr()).ok().filter(|context| context.green.is_some());
-    context.map(|context| context.device).ok_or(CUDA_ERROR_INVALID_CONTEXT)
+/// Returns a context, if it is a green one.
+fn green_context(id: ContextId) -> Result<Arc<Context>> {
+    match lock_state()?.contexts.get(id) {
+        Ok(context) if context.green.is_some() => Ok(context.clone()),
+        _ => Err(CUDA_ERROR_INVALID_CONTEXT),
+    }
 }
 
-pub unsafe fn cuCtxFromGreenCtx(out: *mut CUcontext, green: CUgreenCtx) -> Result {
-    device_of(green).and_then(|_| put(out, green.cast()))
+/// Returns a green context's handle as an ordinary context, which is the same number.
+pub fn cuCtxFromGreenCtx(out: Out<CUcontext>, green: ContextId) -> Result {
+    out.write(green_context(green)?.id)
 }
 
-pub unsafe fn cuGreenCtxDestroy(green: CUgreenCtx) -> Result {
-    let device = device_of(green)?;
-    enter()?.destroy_context(green.addr());
+/// Destroys a green context, and releases its device's primary context.
+pub fn cuGreenCtxDestroy(green: ContextId) -> Result {
+    let device = green_context(green)?.device;
+    lock_state()?.destroy_context(green);
     cuDevicePrimaryCtxRelease_v2(device as CUdevice)
 }

@@ -1,55 +1,68 @@
 //! Pinned host memory, which has the same address on every device.
+#![allow(unsafe_code)]
 
-use super::memory::is_reserved;
 use super::*;
-use crate::space::{self, Origin, Pages, Region};
+use crate::raw::{Access, CallerMemory, Pages, system};
+use crate::space::{self, Backing, DeviceSet, Region};
 
-pub unsafe fn cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: c_uint) -> Result {
-    let (context, address) = (current()?, start as u64);
-    valid(len > 0 && flags < 16 && address.checked_add(len as u64).is_some())?;
-    valid(!is_reserved(&*enter()?, address, 1))?;
-    // This fails, and does nothing else, if any page of the range is not mapped.
-    let skipped = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-    valid(libc::msync(start.wrapping_byte_sub(skipped), len + skipped, libc::MS_ASYNC) == 0)?;
-    let mut region = Region::identity(address, len as u64, Origin::Registered(context.handle));
-    if flags & CU_MEMHOSTREGISTER_READ_ONLY != 0 {
-        region.writers = 0;
-    }
+/// Lets the devices use a range of the caller's memory.
+///
+/// # Safety
+/// The range must stay mapped while any work uses it, and be writable unless `flags` says that it is read-only.
+pub unsafe fn cuMemHostRegister_v2(start: *mut c_void, len_bytes: usize, flags: c_uint) -> Result {
+    let context = current_context()?;
+    let address = start as u64;
+    valid(address != 0 && len_bytes > 0 && flags < 16 && address.checked_add(len_bytes as u64).is_some())?;
+    valid(lock_state()?.reservation_of(address, 1).is_none())?;
+    valid(system::is_mapped(start.addr(), len_bytes))?;
+    let is_read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY != 0;
+    let access = if is_read_only { Access::Read } else { Access::Write };
+    let writers = if is_read_only { DeviceSet::NONE } else { DeviceSet::ALL };
+    // SAFETY: the address is not null, and the caller vouches for the range.
+    let memory = unsafe { CallerMemory::new(address, len_bytes as u64, access) };
     let mut space = space::write();
-    require(!space.overlaps(address, len as u64), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)?;
-    space.regions.insert(address, region);
+    require(!space.overlaps(address, len_bytes as u64), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)?;
+    space.regions.insert(address, Region::new(Backing::Registered(memory, context.id), DeviceSet::ALL, writers));
     Ok(())
 }
 
-/// Takes out the region that starts at an address, if it is of the right origin.
-fn take_region(start: *mut c_void, is_right: fn(Origin) -> bool, otherwise: CUresult) -> Result {
-    state::usable()?;
+/// Removes the region that starts at an address. Fails with `otherwise` if no region of the right kind holds it.
+fn remove_region(address: u64, is_right_kind: fn(&Backing) -> bool, otherwise: CUresult) -> Result {
+    check_callable()?;
     let mut space = space::write();
-    let (found, _) = space.find(start as u64).filter(|(_, region)| is_right(region.origin)).ok_or(otherwise)?;
-    valid(found == start as u64 && space.regions.remove(&found).is_some())
+    let (start, region) = space.find(address).ok_or(otherwise)?;
+    require(is_right_kind(&region.backing), otherwise)?;
+    valid(start == address)?;
+    space.regions.remove(&start);
+    Ok(())
 }
 
-pub unsafe fn cuMemHostUnregister(start: *mut c_void) -> Result {
-    take_region(start, |origin| matches!(origin, Origin::Registered(_)), CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
+/// Undoes [`cuMemHostRegister_v2`].
+pub fn cuMemHostUnregister(start: *mut c_void) -> Result {
+    let is_registered = |backing: &Backing| matches!(backing, Backing::Registered(..));
+    remove_region(start as u64, is_registered, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
 }
 
-pub unsafe fn cuMemHostAlloc(out: *mut *mut c_void, len: usize, flags: c_uint) -> Result {
-    let context = current()?;
-    valid(flags < 8).and_then(|()| enter()?.forbid_by_mode())?;
-    if len == 0 {
-        return put(out, std::ptr::null_mut());
+/// Allocates pinned memory.
+pub fn cuMemHostAlloc(out: Out<*mut c_void>, len_bytes: usize, flags: c_uint) -> Result {
+    let context = current_context()?;
+    valid(flags < 8)?;
+    lock_state()?.forbid_by_capture_mode()?;
+    if len_bytes == 0 {
+        return out.write(null_mut::<c_void>());
     }
-    let pages = Pages::zeroed(len as u64)?;
-    let (address, origin) = (pages.address, Origin::HostAllocated(context.handle));
-    put(out, address as *mut c_void)?;
-    let region = Region { owner: Some(Arc::new(pages)), ..Region::identity(address, len as u64, origin) };
+    let pages = Pages::zeroed(len_bytes as u64)?;
+    let address = pages.address();
+    out.write(address as *mut c_void)?;
+    let region = Region::new(Backing::HostAllocated(pages, context.id), DeviceSet::ALL, DeviceSet::ALL);
     space::write().regions.insert(address, region);
     Ok(())
 }
 
-pub unsafe fn cuMemFreeHost(start: *mut c_void) -> Result {
+/// Frees what [`cuMemHostAlloc`] allocated. A null pointer is accepted.
+pub fn cuMemFreeHost(start: *mut c_void) -> Result {
     if start.is_null() {
-        return state::usable();
+        return check_callable();
     }
-    take_region(start, |origin| matches!(origin, Origin::HostAllocated(_)), CUDA_ERROR_INVALID_VALUE)
+    remove_region(start as u64, |backing| matches!(backing, Backing::HostAllocated(..)), CUDA_ERROR_INVALID_VALUE)
 }

@@ -1,63 +1,87 @@
-//! The linker, which takes only PTX.
+//! The linker. It takes only PTX, and its output is its inputs one after another, which load as one module.
+#![allow(unsafe_code)]
 
-use super::jit::Options;
+use super::image::report;
 use super::*;
-use crate::code::{self, Choice, Refusal};
-use crate::state::Link;
-use crate::work::Given;
+use crate::code::{self, LoadError, LoadResult, SelectedCode};
+use crate::objects::Link;
+use crate::raw::JitLogs;
 
+/// Creates a linker.
+///
+/// # Safety
+/// `names` and `values` must each be null or have `count` elements. `values`, and the log buffers that it names, must
+/// stay writable until the linker is destroyed.
 pub unsafe fn cuLinkCreate_v2(
     count: c_uint,
     names: *mut CUjit_option,
     values: *mut *mut c_void,
-    out: *mut CUlinkState,
+    out: Out<CUlinkState>,
 ) -> Result {
-    current().and(valid(!out.is_null()))?;
-    let log_sizes = Options { count, names, values }.log_sizes();
-    let link = Link { text: String::new(), output: Vec::new(), options: Given((count, names, values)), log_sizes };
-    put(out, enter()?.links.add(link) as CUlinkState)
+    current_context()?;
+    out.check()?;
+    // SAFETY: the caller vouches for the options for as long as the linker holds them.
+    let logs = unsafe { JitLogs::new(count, names, values) };
+    out.write(lock_state()?.links.add(Link { text: String::new(), output: Vec::new(), logs }))
 }
 
-unsafe fn report<T>(link: &Link, outcome: std::result::Result<T, Refusal>) -> Result<T> {
-    let (count, names, values) = link.options.0;
-    Options { count, names, values }.report(link.log_sizes, outcome)
+/// Returns the checked PTX of one input.
+fn ptx_of_input(kind: CUjitInputType, data: &[u8]) -> LoadResult<String> {
+    let not_ptx = || LoadError::new(CUDA_ERROR_NOT_SUPPORTED, "the simulated GPU links only PTX");
+    if !matches!(kind, CU_JIT_INPUT_PTX | CU_JIT_INPUT_FATBINARY) {
+        return Err(not_ptx());
+    }
+    match code::select(data) {
+        Ok(SelectedCode::Ptx(text)) => {
+            code::check_link_input(&text)?;
+            Ok(text)
+        }
+        Ok(SelectedCode::Cubin(_)) => Err(not_ptx()),
+        // The caller said that the input is PTX, so it is bad PTX and not an unknown kind of image.
+        Err(error) if kind == CU_JIT_INPUT_PTX && error.code == CUDA_ERROR_INVALID_IMAGE => {
+            Err(LoadError { code: CUDA_ERROR_INVALID_PTX, ..error })
+        }
+        Err(error) => Err(error),
+    }
 }
 
+/// Adds an input to a linker. The input's name and its own options are ignored.
+///
+/// # Safety
+/// `data` must be null, or readable for `len_bytes`.
 pub unsafe fn cuLinkAddData_v2(
-    link: CUlinkState,
+    link: LinkId,
     kind: CUjitInputType,
     data: *mut c_void,
-    len: usize,
+    len_bytes: usize,
     _name: *const c_char,
-    _: c_uint,
-    _: *mut CUjit_option,
-    _: *mut *mut c_void,
+    _option_count: c_uint,
+    _option_names: *mut CUjit_option,
+    _option_values: *mut *mut c_void,
 ) -> Result {
-    let mut state = enter()?;
-    let link = state.links.get_mut(link.addr())?;
-    valid(kind < CU_JIT_NUM_INPUT_TYPES && len > 0)?;
-    let data = list(data.cast(), len)?;
-    let text = match matches!(kind, CU_JIT_INPUT_PTX | CU_JIT_INPUT_FATBINARY).then(|| code::choose(data)) {
-        Some(Ok(Choice::Ptx(text))) => code::check(&text).map(|()| text),
-        Some(Err(Refusal(CUDA_ERROR_INVALID_IMAGE, line))) if kind == CU_JIT_INPUT_PTX => {
-            Err(Refusal(CUDA_ERROR_INVALID_PTX, line))
-        }
-        Some(Err(refusal)) => Err(refusal),
-        _ => Err(Refusal(CUDA_ERROR_NOT_SUPPORTED, "the simulated GPU links only PTX".into())),
-    };
-    report(link, text).map(|text| link.text.extend([&text, "\n"]))
+    let mut state = lock_state()?;
+    let link = state.links.get_mut(link)?;
+    valid(kind < CU_JIT_NUM_INPUT_TYPES && len_bytes > 0)?;
+    // SAFETY: the caller vouches for the data.
+    let data = unsafe { slice(data.cast(), len_bytes) }?;
+    let text = report(&mut link.logs, ptx_of_input(kind, data))?;
+    link.text.push_str(&text);
+    link.text.push('\n');
+    Ok(())
 }
 
-/// The result is the inputs one after another, which the simulator loads as one module.
-pub unsafe fn cuLinkComplete(link: CUlinkState, out: *mut *mut c_void, len: *mut usize) -> Result {
-    let mut state = enter()?;
-    let link = state.links.get_mut(link.addr())?;
-    report(link, code::compile(link.text.as_bytes()))?;
+/// Checks that the inputs link, and lends the result until the linker is destroyed.
+pub fn cuLinkComplete(link: LinkId, out: Out<*mut c_void>, len_bytes: Out<usize>) -> Result {
+    let mut state = lock_state()?;
+    let link = state.links.get_mut(link)?;
+    report(&mut link.logs, code::compile(link.text.as_bytes()))?;
     link.output = [link.text.as_bytes(), b"\0"].concat();
-    offer(len, link.output.len());
-    put(out, link.output.as_mut_ptr().cast())
+    len_bytes.write_optional(link.output.len());
+    out.write(link.output.as_mut_ptr().cast::<c_void>())
 }
 
-pub unsafe fn cuLinkDestroy(link: CUlinkState) -> Result {
-    enter()?.links.remove(link.addr()).map(drop)
+/// Destroys a linker.
+pub fn cuLinkDestroy(link: LinkId) -> Result {
+    lock_state()?.links.remove(link)?;
+    Ok(())
 }

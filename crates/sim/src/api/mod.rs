@@ -1,11 +1,19 @@
-//! The driver's functions. The compiler checks each one's signature against `cuda.h`, and no panic leaves one.
+//! The driver's functions, in one file for each subject. They check arguments and choose error codes.
 //!
-//! # Safety
-//! Every `unsafe fn` here asks what its namesake in NVIDIA's driver asks: each pointer is null, or valid as that
-//! function's documentation says, and a union holds what its tag says. Handles are numbers, and never followed.
+//! To add a function, write it under NVIDIA's name and add the name to the list at the end of this file. The compiler
+//! checks its parameters against `cuda.h`. Each parameter has its C type, or one that is safer to use:
+//!
+//! | In `cuda.h` | Here |
+//! |---|---|
+//! | a handle, such as `CUstream` | its id, such as [`StreamId`] |
+//! | a pointer to one value | [`Out`], [`In`] or [`InOut`] |
+//! | a string | [`Text`] |
+//!
+//! A function that needs more of its caller, such as an array's length or a union's tag, is an `unsafe fn` and says
+//! what it needs. That is never more than NVIDIA's documentation of the function demands.
 #![allow(non_snake_case, clippy::too_many_arguments, reason = "names and signatures are NVIDIA's")]
-#![allow(unsafe_op_in_unsafe_fn, reason = "the whole module is the edge, under the one contract above")]
 
+mod args;
 mod array;
 mod capture;
 mod context;
@@ -17,9 +25,10 @@ mod function;
 mod graph;
 mod green;
 mod host;
-mod jit;
+mod image;
 mod launch;
 mod link;
+mod mem_op;
 mod memory;
 mod module;
 mod node;
@@ -27,75 +36,65 @@ mod occupancy;
 mod reference;
 mod stream;
 mod tensor_map;
+mod texture;
 mod user_object;
-mod value;
+mod virtual_memory;
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use outboard_abi::cuda::*;
 
-use crate::state::{self, Context, Handle, State, enter};
+use self::args::{FromRaw, In, InOut, Out, OutArray, Text, slice};
+use crate::handle::*;
+use crate::objects::Context;
+use crate::state::{self, State, check_callable, lock_state};
 use crate::work::Work;
 use crate::{Result, require};
 
+/// Fails with `CUDA_ERROR_INVALID_VALUE` unless the condition holds.
 fn valid(condition: bool) -> Result {
     require(condition, CUDA_ERROR_INVALID_VALUE)
 }
 
-fn current() -> Result<Arc<Context>> {
-    enter()?.current()
+/// Returns the thread's current context, unless the thread may not call the driver or the context has failed.
+fn current_context() -> Result<Arc<Context>> {
+    lock_state()?.current_context()
 }
 
-unsafe fn get<T>(from: *const T) -> Result<T> {
-    valid(!from.is_null()).map(|()| from.read_unaligned())
-}
-
-unsafe fn put<T>(to: *mut T, value: T) -> Result {
-    valid(!to.is_null()).map(|()| to.write_unaligned(value))
-}
-
-/// Writes an output that the caller need not ask for.
-unsafe fn offer<T>(to: *mut T, value: T) {
-    let _ = put(to, value);
-}
-
-unsafe fn list<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
-    if count == 0 { Ok(&[]) } else { valid(!start.is_null()).map(|()| std::slice::from_raw_parts(start, count)) }
-}
-
-unsafe fn text<'a>(start: *const c_char) -> Result<&'a CStr> {
-    valid(!start.is_null()).map(|()| CStr::from_ptr(start))
-}
-
-/// Writes as much of a text as fits, then a NUL, and gives the length written.
-unsafe fn put_text(to: *mut c_char, room: usize, text: &str) -> Result<usize> {
-    valid(!to.is_null() && room > 0)?;
-    let len = text.len().min(room - 1);
-    to.copy_from(text.as_ptr().cast(), len);
-    put(to.add(len), 0).map(|()| len)
-}
-
+/// Runs a driver function, and turns its outcome or its panic into a code.
 fn guard(call: &mut dyn FnMut() -> Result) -> CUresult {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(CUDA_ERROR_UNKNOWN)).err().unwrap_or(CUDA_SUCCESS)
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(())) => CUDA_SUCCESS,
+        Ok(Err(code)) => code,
+        Err(_panic) => CUDA_ERROR_UNKNOWN,
+    }
 }
 
-macro_rules! table {
+/// Defines [`symbol`] from the signatures of all functions of `cuda.h`.
+macro_rules! define_symbol {
     ($($name:ident($($arg:ident: $ty:ty),*) -> CUresult;)*) => {
-        /// Every function of `cuda.h`, with ours where we have one.
-        struct Table {
-            $($name: Option<unsafe fn($($ty),*) -> Result>,)*
+        /// A placeholder for each function of `cuda.h`, so that every name resolves. `symbol` returns none of them.
+        #[allow(dead_code, reason = "a function that the simulator has hides its placeholder")]
+        mod placeholders {
+            use super::*;
+
+            $(pub fn $name($(_: $ty),*) -> Result {
+                Err(CUDA_ERROR_NOT_SUPPORTED)
+            })*
         }
 
-        const EMPTY: Table = Table { $($name: None,)* };
-
-        /// The driver function that is exported under `name`, such as `cuMemcpyHtoDAsync_v2`, if the simulator has it.
+        /// Returns the address of the driver function that has a name such as `cuMemcpyHtoDAsync_v2`, if the simulator
+        /// has that function. Its signature, and the rules for calling it, are those of `cuda.h`.
+        #[allow(unsafe_code, unused_unsafe, reason = "a function with no parameters has nothing to vouch for")]
         pub fn symbol(name: &str) -> Option<*const c_void> {
-            $(if const { TABLE.$name.is_some() } && name == stringify!($name) {
+            $(if const { is_exported(stringify!($name)) } && name == stringify!($name) {
                 unsafe extern "C" fn export($($arg: $ty),*) -> CUresult {
-                    guard(&mut || const { TABLE.$name }.map_or(Err(CUDA_ERROR_NOT_SUPPORTED), |ours| ours($($arg),*)))
+                    // SAFETY: the C caller guarantees what NVIDIA's documentation demands of the arguments. That covers
+                    // what the types of our function's parameters need, and what its own safety section needs.
+                    guard(&mut || unsafe { functions::$name($(FromRaw::from_raw($arg)),*) })
                 }
                 return Some(export as *const c_void);
             })*
@@ -103,18 +102,37 @@ macro_rules! table {
         }
     };
 }
-outboard_abi::for_each_cuda_function!(table);
+outboard_abi::for_each_cuda_function!(define_symbol);
 
+/// Returns whether the list below has a name. It is a `const fn` so that no code is generated for the placeholders.
+const fn is_exported(name: &str) -> bool {
+    let mut index = 0;
+    while index < EXPORTED.len() {
+        // `==` on strings is not `const`, and no two functions of `cuda.h` differ only in case.
+        if EXPORTED[index].eq_ignore_ascii_case(name) {
+            return true;
+        }
+        index += 1;
+    }
+    false
+}
+
+/// Declares which functions the simulator has, and in which file each is.
 macro_rules! exports {
     ($($module:ident: $($name:ident)*;)*) => {
-        const TABLE: Table = Table { $($($name: Some($module::$name),)*)* ..EMPTY };
+        const EXPORTED: &[&str] = &[$($(stringify!($name),)*)*];
+
+        /// Every function of `cuda.h`: ours if we have it, and otherwise its placeholder.
+        mod functions {
+            pub(super) use super::placeholders::*;
+            $(pub(super) use super::$module::{$($name),*};)*
+        }
     };
 }
 
 exports! {
     array: cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuArrayGetPlane
-        cuDeviceGetTexture1DLinearMaxWidth cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel
-        cuSurfObjectCreate cuSurfObjectDestroy cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetTextureDesc;
+        cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel;
     capture: cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamGetCaptureInfo_v3
         cuStreamIsCapturing cuStreamUpdateCaptureDependencies_v2 cuThreadExchangeStreamCaptureMode;
     context: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxDisablePeerAccess cuCtxEnablePeerAccess cuCtxGetCacheConfig
@@ -143,9 +161,8 @@ exports! {
     host: cuMemFreeHost cuMemHostAlloc cuMemHostRegister_v2 cuMemHostUnregister;
     launch: cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx;
     link: cuLinkAddData_v2 cuLinkComplete cuLinkCreate_v2 cuLinkDestroy;
-    memory: cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemExportToShareableHandle cuMemFree_v2
-        cuMemGetInfo_v2 cuMemImportFromShareableHandle cuMemMap cuMemRelease cuMemSetAccess cuMemUnmap
-        cuMemGetAddressRange_v2 cuPointerGetAttribute;
+    mem_op: cuStreamBatchMemOp_v2 cuStreamWaitValue32_v2 cuStreamWriteValue32_v2 cuStreamWriteValue64_v2;
+    memory: cuMemAlloc_v2 cuMemFree_v2 cuMemGetAddressRange_v2 cuMemGetInfo_v2 cuPointerGetAttribute;
     module: cuKernelGetFunction cuLibraryEnumerateKernels cuLibraryGetGlobal cuLibraryGetKernel cuLibraryGetKernelCount
         cuLibraryGetManaged cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuModuleEnumerateFunctions
         cuModuleGetFunction cuModuleGetFunctionCount cuModuleGetGlobal_v2 cuModuleLoadData cuModuleLoadDataEx
@@ -168,7 +185,10 @@ exports! {
     stream: cuLaunchHostFunc cuStreamCopyAttributes cuStreamCreate cuStreamCreateWithPriority cuStreamDestroy_v2
         cuStreamGetAttribute cuStreamQuery cuStreamSetAttribute cuStreamSynchronize cuStreamWaitEvent;
     tensor_map: cuTensorMapEncodeIm2col cuTensorMapEncodeTiled cuTensorMapReplaceAddress cuTensorMapSetAllocationClass;
+    texture: cuDeviceGetTexture1DLinearMaxWidth cuSurfObjectCreate cuSurfObjectDestroy cuTexObjectCreate
+        cuTexObjectDestroy cuTexObjectGetTextureDesc;
     user_object: cuGraphReleaseUserObject cuGraphRetainUserObject cuUserObjectCreate cuUserObjectRelease
         cuUserObjectRetain;
-    value: cuStreamBatchMemOp_v2 cuStreamWaitValue32_v2 cuStreamWriteValue32_v2 cuStreamWriteValue64_v2;
+    virtual_memory: cuMemAddressFree cuMemAddressReserve cuMemCreate cuMemExportToShareableHandle
+        cuMemImportFromShareableHandle cuMemMap cuMemRelease cuMemSetAccess cuMemUnmap;
 }

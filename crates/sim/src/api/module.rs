@@ -1,202 +1,242 @@
-//! Modules and libraries.
+//! Modules and libraries: loading them, and finding their kernels and variables.
+#![allow(unsafe_code)]
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
-use super::jit::Options;
 use super::*;
-use crate::code::{Function, Instance, Variables};
+use crate::code::{Function, Instance, LoadedProgram};
+use crate::objects::{Library, LibraryKernel, Module};
 use crate::program::Program;
-use crate::state::{Library, Module};
+use crate::raw::JitLogs;
 
-fn load(
+fn add_module(
     state: &mut State,
-    context: Arc<Context>,
-    (program, managed): (Arc<Program>, Arc<Variables>),
-    library: Option<Handle>,
-) -> Result<Handle> {
-    let instance = Arc::new(Instance::new(context.home().clone(), program, managed)?);
+    context: &Arc<Context>,
+    code: LoadedProgram,
+    library: Option<LibraryId>,
+) -> Result<ModuleId> {
+    let instance = Arc::new(Instance::new(context.resource_owner().clone(), code)?);
     Ok(state.modules.add(Module { instance, library, functions: HashMap::new() }))
 }
 
-/// A library's module in a context, which is loaded on first use.
-fn module_of(state: &mut State, library: Handle, context: Arc<Context>) -> Result<Handle> {
-    let context = context.home().clone();
-    let Library { program, managed, modules, .. } = state.libraries.get(library)?;
-    if let Some(&module) = modules.get(&context.handle).filter(|&&module| state.modules.get(module).is_ok()) {
+/// Returns a library's module in a context, and loads it on first use.
+fn library_module(state: &mut State, id: LibraryId, context: &Arc<Context>) -> Result<ModuleId> {
+    let owner = context.resource_owner().id;
+    let library = state.libraries.get(id)?;
+    // A primary context that was reset keeps its id, but has lost its modules.
+    if let Some(&module) = library.modules.get(&owner)
+        && state.modules.contains(module)
+    {
         return Ok(module);
     }
-    let module = load(state, context.clone(), (program.clone(), managed.clone()), Some(library))?;
-    state.libraries.get_mut(library)?.modules.insert(context.handle, module);
+    let module = add_module(state, context, library.code.clone(), Some(id))?;
+    state.libraries.get_mut(id)?.modules.insert(owner, module);
     Ok(module)
 }
 
-fn function_in(state: &mut State, module: Handle, index: usize) -> Result<Arc<Function>> {
-    let Module { instance, library, functions } = state.modules.get_mut(module)?;
-    let handle = *functions.entry(index).or_insert_with(state::new_handle);
-    let library_kernel = library.map(|it| state.libraries.get(it).map(|it| it.kernels[index])).transpose()?;
-    let new = || Function {
-        handle,
-        module,
-        library_kernel,
-        instance: instance.clone(),
-        index,
-        constants: Default::default(),
+/// Returns the function for the kernel at an index of a module's program, and creates it on first use.
+fn module_function(state: &mut State, module_id: ModuleId, index: usize) -> Result<Arc<Function>> {
+    let module = state.modules.get_mut(module_id)?;
+    if let Some(&id) = module.functions.get(&index) {
+        return state.functions.get(id).cloned();
+    }
+    let library_kernel = match module.library {
+        Some(library) => Some(state.libraries.get(library)?.kernels[index]),
+        None => None,
     };
-    Ok(state.functions.0.entry(handle).or_insert_with(|| Arc::new(new())).clone())
+    let id = FunctionId::fresh();
+    let instance = module.instance.clone();
+    let function =
+        Arc::new(Function { id, module: module_id, library_kernel, instance, index, constants: OnceLock::new() });
+    module.functions.insert(index, id);
+    state.functions.insert(id, function.clone());
+    Ok(function)
 }
 
-/// A function, or a library's kernel as a function of the context that `context` gives.
-pub fn function(
-    state: &mut State,
-    handle: Handle,
-    context: impl FnOnce(&State) -> Result<Arc<Context>>,
-) -> Result<Arc<Function>> {
-    let Ok(&(library, index)) = state.kernels.get(handle) else { return state.functions.get(handle).cloned() };
-    let module = module_of(state, library, context(state)?)?;
-    function_in(state, module, index)
+/// Returns the function that a caller's handle stands for.
+///
+/// If the handle is a library's kernel, the result is that kernel in `context`, or in the current context if `context`
+/// is null.
+pub fn resolve_function(state: &mut State, id: FunctionId, context: ContextId) -> Result<Arc<Function>> {
+    let Ok(&LibraryKernel { library, index }) = state.kernels.get(id) else { return state.functions.get(id).cloned() };
+    let context = state.context(context)?;
+    let module = library_module(state, library, &context)?;
+    module_function(state, module, index)
 }
 
-unsafe fn kernel_index(program: &Program, name: *const c_char) -> Result<usize> {
-    let name = text(name)?;
+fn kernel_index(program: &Program, name: Text) -> Result<usize> {
+    let name = name.read()?;
     program.kernels.iter().position(|kernel| *kernel.name == *name).ok_or(CUDA_ERROR_NOT_FOUND)
 }
 
-unsafe fn find_global(
-    (address, len): (*mut CUdeviceptr, *mut usize),
-    program: &Program,
-    name: *const c_char,
-    address_of: impl Fn(usize) -> Option<u64>,
-) -> Result {
-    let name = text(name)?.to_bytes();
-    let index = program.globals.iter().position(|it| it.name.as_bytes() == name).ok_or(CUDA_ERROR_NOT_FOUND)?;
-    offer(address, address_of(index).ok_or(CUDA_ERROR_NOT_FOUND)?);
-    offer(len, program.globals[index].len_bytes);
-    Ok(())
+fn global_index(program: &Program, name: Text) -> Result<usize> {
+    let name = name.read()?.to_bytes();
+    program.globals.iter().position(|global| global.name.as_bytes() == name).ok_or(CUDA_ERROR_NOT_FOUND)
 }
 
-pub unsafe fn cuModuleLoadData(out: *mut CUmodule, start: *const c_void) -> Result {
-    cuModuleLoadDataEx(out, start, 0, null_mut(), null_mut())
+/// Loads a module into the current context.
+///
+/// # Safety
+/// `image` must be as [`image::compile`] requires.
+pub unsafe fn cuModuleLoadData(out: Out<CUmodule>, image: *const c_void) -> Result {
+    // SAFETY: the caller vouches for the image, and there are no options.
+    unsafe { cuModuleLoadDataEx(out, image, 0, null_mut(), null_mut()) }
 }
 
+/// Loads a module into the current context, with options for the JIT.
+///
+/// # Safety
+/// `image` must be as [`image::compile`] requires, and the options as [`JitLogs::new`] requires during this call.
 pub unsafe fn cuModuleLoadDataEx(
-    out: *mut CUmodule,
-    start: *const c_void,
-    count: c_uint,
-    names: *mut CUjit_option,
-    values: *mut *mut c_void,
+    out: Out<CUmodule>,
+    image: *const c_void,
+    option_count: c_uint,
+    option_names: *mut CUjit_option,
+    option_values: *mut *mut c_void,
 ) -> Result {
-    let context = current()?;
-    valid(!out.is_null())?;
-    let code = Options { count, names, values }.compile(start)?;
-    put(out, load(&mut *enter()?, context, code, None)? as CUmodule)
+    let context = current_context()?;
+    out.check()?;
+    // SAFETY: the caller vouches for the image and the options, and `compile` keeps neither.
+    let code = unsafe { image::compile(image, JitLogs::new(option_count, option_names, option_values)) }?;
+    out.write(add_module(&mut *lock_state()?, &context, code, None)?)
 }
 
-pub unsafe fn cuModuleUnload(module: CUmodule) -> Result {
-    let mut state = enter()?;
-    require(state.modules.get(module.addr())?.library.is_none(), CUDA_ERROR_NOT_PERMITTED)?;
-    state.unload(|handle, _| handle == module.addr());
+/// Unloads a module, unless it belongs to a library.
+pub fn cuModuleUnload(module: ModuleId) -> Result {
+    let mut state = lock_state()?;
+    require(state.modules.get(module)?.library.is_none(), CUDA_ERROR_NOT_PERMITTED)?;
+    state.unload_modules(|id, _| id == module);
     Ok(())
 }
 
-pub unsafe fn cuModuleGetFunction(out: *mut CUfunction, module: CUmodule, name: *const c_char) -> Result {
-    let mut state = enter()?;
-    let index = kernel_index(&state.modules.get(module.addr())?.instance.program, name)?;
-    put(out, function_in(&mut state, module.addr(), index)?.handle as CUfunction)
+/// Finds a module's function by name.
+pub fn cuModuleGetFunction(out: Out<CUfunction>, module: ModuleId, name: Text) -> Result {
+    let mut state = lock_state()?;
+    let index = kernel_index(&state.modules.get(module)?.instance.program, name)?;
+    out.write(module_function(&mut state, module, index)?.id)
 }
 
-pub unsafe fn cuModuleGetGlobal_v2(
-    address: *mut CUdeviceptr,
-    len: *mut usize,
-    module: CUmodule,
-    name: *const c_char,
-) -> Result {
-    let instance = enter()?.modules.get(module.addr())?.instance.clone();
-    find_global((address, len), &instance.program, name, |index| Some(instance.address(index)))
+/// Finds a module's variable by name.
+pub fn cuModuleGetGlobal_v2(address: Out<CUdeviceptr>, len_bytes: Out<usize>, module: ModuleId, name: Text) -> Result {
+    let state = lock_state()?;
+    let instance = &state.modules.get(module)?.instance;
+    let index = global_index(&instance.program, name)?;
+    address.write_optional(instance.address(index));
+    len_bytes.write_optional(instance.program.globals[index].len_bytes);
+    Ok(())
 }
 
-pub unsafe fn cuModuleGetFunctionCount(count: *mut c_uint, module: CUmodule) -> Result {
-    put(count, enter()?.modules.get(module.addr())?.instance.program.kernels.len() as c_uint)
+/// Returns the number of a module's functions.
+pub fn cuModuleGetFunctionCount(count: Out<c_uint>, module: ModuleId) -> Result {
+    count.write(lock_state()?.modules.get(module)?.instance.program.kernels.len() as c_uint)
 }
 
-pub unsafe fn cuModuleEnumerateFunctions(out: *mut CUfunction, room: c_uint, module: CUmodule) -> Result {
-    let mut state = enter()?;
-    let count = state.modules.get(module.addr())?.instance.program.kernels.len().min(room as usize);
-    valid(count == 0 || !out.is_null())?;
-    (0..count).try_for_each(|it| put(out.add(it), function_in(&mut state, module.addr(), it)?.handle as CUfunction))
-}
-
-pub unsafe fn cuLibraryLoadData(
-    out: *mut CUlibrary,
-    start: *const c_void,
-    names: *mut CUjit_option,
-    values: *mut *mut c_void,
-    count: c_uint,
-    _: *mut CUlibraryOption,
-    _: *mut *mut c_void,
-    _: c_uint,
-) -> Result {
-    state::usable().and(valid(!out.is_null()))?;
-    let (program, managed) = Options { count, names, values }.compile(start)?;
-    let (mut state, library) = (enter()?, state::new_handle());
-    let kernels = (0..program.kernels.len()).map(|index| state.kernels.add((library, index))).collect();
-    state.libraries.0.insert(library, Library { program, managed, kernels, modules: HashMap::new() });
-    put(out, library as CUlibrary)
-}
-
-pub unsafe fn cuLibraryUnload(library: CUlibrary) -> Result {
-    let mut state = enter()?;
-    for kernel in state.libraries.remove(library.addr())?.kernels {
-        state.kernels.0.remove(&kernel);
-        state.attributes.0.remove(&kernel);
+/// Lists a module's functions.
+///
+/// # Safety
+/// `out` must be null, or writable for `capacity` elements.
+pub unsafe fn cuModuleEnumerateFunctions(out: *mut CUfunction, capacity: c_uint, module: ModuleId) -> Result {
+    let mut state = lock_state()?;
+    let count = state.modules.get(module)?.instance.program.kernels.len().min(capacity as usize);
+    let mut functions = Vec::new();
+    for index in 0..count {
+        functions.push(module_function(&mut state, module, index)?.id);
     }
-    state.unload(|_, module| module.library == Some(library.addr()));
+    // SAFETY: the caller vouches for the array.
+    let out = unsafe { OutArray::new(out, capacity as usize) };
+    out.fill(functions)
+}
+
+/// Loads a library. The library's own options are ignored.
+///
+/// # Safety
+/// `image` must be as [`image::compile`] requires, and the JIT's options as [`JitLogs::new`] requires during this call.
+pub unsafe fn cuLibraryLoadData(
+    out: Out<CUlibrary>,
+    image: *const c_void,
+    option_names: *mut CUjit_option,
+    option_values: *mut *mut c_void,
+    option_count: c_uint,
+    _library_option_names: *mut CUlibraryOption,
+    _library_option_values: *mut *mut c_void,
+    _library_option_count: c_uint,
+) -> Result {
+    check_callable()?;
+    out.check()?;
+    // SAFETY: the caller vouches for the image and the options, and `compile` keeps neither.
+    let code = unsafe { image::compile(image, JitLogs::new(option_count, option_names, option_values)) }?;
+    let mut state = lock_state()?;
+    let library = LibraryId::fresh();
+    let mut kernels = Vec::new();
+    for index in 0..code.program.kernels.len() {
+        kernels.push(state.kernels.add(LibraryKernel { library, index }));
+    }
+    state.libraries.insert(library, Library { code, kernels, modules: HashMap::new() });
+    out.write(library)
+}
+
+/// Unloads a library from every context.
+pub fn cuLibraryUnload(library: LibraryId) -> Result {
+    let mut state = lock_state()?;
+    for kernel in state.libraries.remove(library)?.kernels {
+        state.kernels.discard(kernel);
+    }
+    state.unload_modules(|_, module| module.library == Some(library));
     Ok(())
 }
 
-pub unsafe fn cuLibraryGetKernel(out: *mut CUkernel, library: CUlibrary, name: *const c_char) -> Result {
-    let state = enter()?;
-    let library = state.libraries.get(library.addr())?;
-    put(out, library.kernels[kernel_index(&library.program, name)?] as CUkernel)
+/// Finds a library's kernel by name.
+pub fn cuLibraryGetKernel(out: Out<CUkernel>, library: LibraryId, name: Text) -> Result {
+    let state = lock_state()?;
+    let library = state.libraries.get(library)?;
+    out.write(library.kernels[kernel_index(&library.code.program, name)?])
 }
 
-pub unsafe fn cuLibraryGetKernelCount(count: *mut c_uint, library: CUlibrary) -> Result {
-    put(count, enter()?.libraries.get(library.addr())?.kernels.len() as c_uint)
+/// Returns the number of a library's kernels.
+pub fn cuLibraryGetKernelCount(count: Out<c_uint>, library: LibraryId) -> Result {
+    count.write(lock_state()?.libraries.get(library)?.kernels.len() as c_uint)
 }
 
-pub unsafe fn cuLibraryEnumerateKernels(out: *mut CUkernel, room: c_uint, library: CUlibrary) -> Result {
-    let state = enter()?;
-    let mut kernels = state.libraries.get(library.addr())?.kernels.iter().take(room as usize).enumerate();
-    kernels.try_for_each(|(index, &kernel)| put(out.wrapping_add(index), kernel as CUkernel))
+/// Lists a library's kernels.
+///
+/// # Safety
+/// `out` must be null, or writable for `capacity` elements.
+pub unsafe fn cuLibraryEnumerateKernels(out: *mut CUkernel, capacity: c_uint, library: LibraryId) -> Result {
+    // SAFETY: the caller vouches for the array.
+    let out = unsafe { OutArray::new(out, capacity as usize) };
+    out.fill(lock_state()?.libraries.get(library)?.kernels.iter().copied())
 }
 
-pub unsafe fn cuLibraryGetModule(out: *mut CUmodule, library: CUlibrary) -> Result {
-    let context = current()?;
-    put(out, module_of(&mut *enter()?, library.addr(), context)? as CUmodule)
+fn module_in_current_context(library: LibraryId) -> Result<ModuleId> {
+    let mut state = lock_state()?;
+    let context = state.current_context()?;
+    library_module(&mut state, library, &context)
 }
 
-pub unsafe fn cuLibraryGetGlobal(
-    address: *mut CUdeviceptr,
-    len: *mut usize,
-    library: CUlibrary,
-    name: *const c_char,
-) -> Result {
-    let mut module = null_mut();
-    cuLibraryGetModule(&mut module, library).and_then(|()| cuModuleGetGlobal_v2(address, len, module, name))
+/// Returns a library's module in the current context.
+pub fn cuLibraryGetModule(out: Out<CUmodule>, library: LibraryId) -> Result {
+    out.write(module_in_current_context(library)?)
 }
 
-pub unsafe fn cuLibraryGetManaged(
-    address: *mut CUdeviceptr,
-    len: *mut usize,
-    library: CUlibrary,
-    name: *const c_char,
-) -> Result {
-    let state = enter()?;
-    let library = state.libraries.get(library.addr())?;
-    find_global((address, len), &library.program, name, |index| library.managed.address(index))
+/// Finds a library's variable in the current context by name.
+pub fn cuLibraryGetGlobal(address: Out<CUdeviceptr>, len_bytes: Out<usize>, library: LibraryId, name: Text) -> Result {
+    cuModuleGetGlobal_v2(address, len_bytes, module_in_current_context(library)?, name)
 }
 
-pub unsafe fn cuKernelGetFunction(out: *mut CUfunction, kernel: CUkernel) -> Result {
-    let mut state = enter()?;
-    state.kernels.get(kernel.addr())?;
-    put(out, function(&mut state, kernel.addr(), State::current)?.handle as CUfunction)
+/// Finds a library's managed variable by name.
+pub fn cuLibraryGetManaged(address: Out<CUdeviceptr>, len_bytes: Out<usize>, library: LibraryId, name: Text) -> Result {
+    let state = lock_state()?;
+    let code = &state.libraries.get(library)?.code;
+    let index = global_index(&code.program, name)?;
+    address.write_optional(code.managed.address(index).ok_or(CUDA_ERROR_NOT_FOUND)?);
+    len_bytes.write_optional(code.program.globals[index].len_bytes);
+    Ok(())
+}
+
+/// Returns a library's kernel as a function of the current context.
+pub fn cuKernelGetFunction(out: Out<CUfunction>, kernel: FunctionId) -> Result {
+    let mut state = lock_state()?;
+    require(state.kernels.contains(kernel), CUDA_ERROR_INVALID_HANDLE)?;
+    out.write(resolve_function(&mut state, kernel, ContextId::NULL)?.id)
 }

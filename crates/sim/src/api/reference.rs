@@ -1,236 +1,293 @@
-//! Texture and surface references. The handle of one is the address of its variable, by which kernels name it too.
+//! Texture and surface references. The handle of a module's reference is the address of its variable, by which kernels
+//! name it too.
 //!
-//! Kernels see a change at once, where a real driver keeps for each launch what the reference was then.
+//! Kernels see a change to a reference at once. A real driver gives each launch the reference as it was at the launch.
+#![allow(unsafe_code)]
 
-use super::array::{TEXTURE_ALIGNMENT, layout, resource};
+use super::texture::{TEXTURE_ALIGNMENT, sampled_texture};
 use super::*;
-use crate::program;
+use crate::objects::{ElementFormat, Reference, TextureSource};
+use crate::program::ReferenceKind;
 use crate::run::Texture;
 use crate::space;
-use crate::state::Reference;
-use crate::work::Given;
 
 fn unbound() -> Reference {
-    Reference { source: None, format: (CU_AD_FORMAT_FLOAT, 1), sampling: CUDA_TEXTURE_DESC::default() }
+    let format = ElementFormat { channel: CU_AD_FORMAT_FLOAT, channels: 1 };
+    Reference { binding: None, format, sampling: CUDA_TEXTURE_DESC::default() }
 }
 
-unsafe fn find<T>(out: *mut *mut T, module: CUmodule, name: *const c_char, kind: program::Reference) -> Result {
-    let (mut state, name) = (enter()?, text(name)?.to_bytes());
-    let instance = &state.modules.get(module.addr())?.instance;
-    let index = instance.program.globals.iter().position(|it| it.name.as_bytes() == name && it.reference == Some(kind));
-    let handle = instance.address(index.ok_or(CUDA_ERROR_NOT_FOUND)?) as Handle;
-    state.references.0.entry(handle).or_insert_with(unbound);
-    put(out, handle as *mut T)
+fn reference(id: TextureId) -> Result<Reference> {
+    lock_state()?.references.get(id).copied()
 }
 
-pub unsafe fn cuModuleGetTexRef(out: *mut CUtexref, module: CUmodule, name: *const c_char) -> Result {
-    find(out, module, name, program::Reference::Texture)
+fn find_in_module(module: ModuleId, name: Text, kind: ReferenceKind) -> Result<TextureId> {
+    let mut state = lock_state()?;
+    let name = name.read()?.to_bytes();
+    let instance = &state.modules.get(module)?.instance;
+    let mut globals = instance.program.globals.iter();
+    let index = globals.position(|global| global.name.as_bytes() == name && global.reference == Some(kind));
+    let id = TextureId::from(instance.address(index.ok_or(CUDA_ERROR_NOT_FOUND)?));
+    state.references.entry(id).or_insert_with(unbound);
+    Ok(id)
 }
 
-pub unsafe fn cuModuleGetSurfRef(out: *mut CUsurfref, module: CUmodule, name: *const c_char) -> Result {
-    find(out, module, name, program::Reference::Surface)
+/// Finds a module's texture reference by name.
+pub fn cuModuleGetTexRef(out: Out<CUtexref>, module: ModuleId, name: Text) -> Result {
+    out.write(find_in_module(module, name, ReferenceKind::Texture)?)
 }
 
-pub unsafe fn cuTexRefCreate(out: *mut CUtexref) -> Result {
-    current().and(valid(!out.is_null()))?;
-    put(out, enter()?.references.add(unbound()) as CUtexref)
+/// Finds a module's surface reference by name.
+pub fn cuModuleGetSurfRef(out: Out<CUsurfref>, module: ModuleId, name: Text) -> Result {
+    out.write(find_in_module(module, name, ReferenceKind::Surface)?)
 }
 
-pub unsafe fn cuTexRefDestroy(handle: CUtexref) -> Result {
-    enter()?.references.remove(handle.addr()).map(|_| _ = space::write().textures.remove(&(handle as u64)))
+/// Creates a texture reference that belongs to no module.
+pub fn cuTexRefCreate(out: Out<CUtexref>) -> Result {
+    current_context()?;
+    out.check()?;
+    out.write(lock_state()?.references.add(unbound()))
 }
 
-/// What kernels see of a reference, if they can use it.
-unsafe fn texture(state: &State, it: &Reference) -> Result<Option<Texture>> {
-    let Some(Given(mut source)) = it.source.clone().filter(|it| it.0.resType != CU_RESOURCE_TYPE_MIPMAPPED_ARRAY)
-    else {
-        return Ok(None);
-    };
-    let CUDA_TEXTURE_DESC { flags, addressMode, filterMode, borderColor, .. } = it.sampling;
-    if source.resType == CU_RESOURCE_TYPE_LINEAR {
-        (source.res.linear.format, source.res.linear.numChannels) = it.format;
-        return Ok(Some(Texture { flags, address_modes: [CU_TR_ADDRESS_MODE_BORDER; 3], ..resource(state, &source)? }));
-    }
-    Ok(Some(Texture {
-        flags,
-        address_modes: addressMode,
-        filter: filterMode,
-        border: borderColor,
-        ..resource(state, &source)?
-    }))
-}
-
-/// With `binds`, what the reference is bound to must be usable. Else it may have been freed since.
-unsafe fn change<T>(handle: *mut T, binds: bool, change: impl FnOnce(&mut Reference)) -> Result {
-    let mut state = enter()?;
-    let mut reference = state.references.get(handle.addr())?.clone();
-    change(&mut reference);
-    match texture(&state, &reference) {
-        Err(error) if binds => return Err(error),
-        Ok(Some(texture)) => space::write().textures.insert(handle as u64, texture),
-        _ => space::write().textures.remove(&(handle as u64)),
-    };
-    state.references.0.insert(handle.addr(), reference);
+/// Destroys a texture reference.
+pub fn cuTexRefDestroy(id: TextureId) -> Result {
+    let mut state = lock_state()?;
+    state.references.remove(id)?;
+    space::write().textures.remove(&id);
     Ok(())
 }
 
-unsafe fn set(handle: CUtexref, is_valid: bool, set: impl FnOnce(&mut CUDA_TEXTURE_DESC)) -> Result {
-    valid(is_valid).and_then(|()| change(handle, false, |it| set(&mut it.sampling)))
+/// Returns the texture that kernels see through a reference. They see none if it is unbound, or bound to a mipmap.
+fn texture_of(state: &State, reference: &Reference) -> Result<Option<Texture>> {
+    let source = match reference.binding {
+        None | Some(TextureSource::Mipmap(_)) => return Ok(None),
+        Some(TextureSource::Linear { address, len_bytes, .. }) => {
+            TextureSource::Linear { address, len_bytes, format: reference.format }
+        }
+        Some(source) => source,
+    };
+    sampled_texture(state, source, &reference.sampling).map(Some)
 }
 
-unsafe fn bind<T>(handle: *mut T, source: CUDA_RESOURCE_DESC, format: Option<(CUarray_format, u32)>) -> Result {
-    change(handle, true, |it| (it.source, it.format) = (Some(Given(source)), format.unwrap_or(it.format)))
+/// Stores a changed reference, and the texture that kernels see through it.
+fn store(state: &mut State, id: TextureId, reference: Reference, texture: Option<Texture>) {
+    state.references.insert(id, reference);
+    match texture {
+        Some(texture) => space::write().textures.insert(id, texture),
+        None => space::write().textures.remove(&id),
+    };
 }
 
-unsafe fn bind_array<T>(handle: *mut T, array: CUarray) -> Result {
-    let shape = enter()?.arrays.get(array.addr())?.descriptor;
-    let mut source = CUDA_RESOURCE_DESC { resType: CU_RESOURCE_TYPE_ARRAY, ..Default::default() };
-    source.res.array.hArray = array;
-    bind(handle, source, Some((shape.Format, shape.NumChannels)))
+/// Changes a reference's settings. That succeeds even if the memory that it is bound to has been freed.
+fn configure(id: TextureId, change: impl FnOnce(&mut Reference)) -> Result {
+    let mut state = lock_state()?;
+    let mut reference = *state.references.get(id)?;
+    change(&mut reference);
+    let texture = texture_of(&state, &reference).unwrap_or(None);
+    store(&mut state, id, reference, texture);
+    Ok(())
 }
 
-pub unsafe fn cuTexRefSetAddress_v2(offset: *mut usize, handle: CUtexref, address: CUdeviceptr, len: usize) -> Result {
-    let skipped = address % TEXTURE_ALIGNMENT;
-    offer(offset, skipped as usize);
+/// Binds a reference to memory, which must be usable. With a format, the reference takes that format too.
+fn bind(id: TextureId, source: TextureSource, format: Option<ElementFormat>) -> Result {
+    let mut state = lock_state()?;
+    let mut reference = *state.references.get(id)?;
+    reference.binding = Some(source);
+    reference.format = format.unwrap_or(reference.format);
+    let texture = texture_of(&state, &reference)?;
+    store(&mut state, id, reference, texture);
+    Ok(())
+}
+
+fn bind_array(id: TextureId, array: ArrayId) -> Result {
+    let descriptor = lock_state()?.arrays.get(array)?.descriptor;
+    let format = ElementFormat { channel: descriptor.Format, channels: descriptor.NumChannels };
+    bind(id, TextureSource::Array(array), Some(format))
+}
+
+/// Binds a reference to linear memory from the aligned address before `address`, and returns the distance between the
+/// two. A null address unbinds the reference.
+pub fn cuTexRefSetAddress_v2(offset: Out<usize>, id: TextureId, address: CUdeviceptr, len_bytes: usize) -> Result {
+    let misalignment = address % TEXTURE_ALIGNMENT;
+    offset.write_optional(misalignment as usize);
     if address == 0 {
-        return change(handle, true, |it| it.source = None);
+        return configure(id, |reference| reference.binding = None);
     }
-    let mut source = CUDA_RESOURCE_DESC { resType: CU_RESOURCE_TYPE_LINEAR, ..Default::default() };
-    (source.res.linear.devPtr, source.res.linear.sizeInBytes) =
-        (address - skipped, len.saturating_add(skipped as usize));
-    bind(handle, source, None)
+    let source = TextureSource::Linear {
+        address: address - misalignment,
+        len_bytes: len_bytes.saturating_add(misalignment as usize),
+        format: reference(id)?.format,
+    };
+    bind(id, source, None)
 }
 
-pub unsafe fn cuTexRefSetAddress2D_v3(
-    handle: CUtexref,
-    shape: *const CUDA_ARRAY_DESCRIPTOR,
+/// Binds a reference to rows of linear memory.
+pub fn cuTexRefSetAddress2D_v3(
+    id: TextureId,
+    descriptor: In<CUDA_ARRAY_DESCRIPTOR>,
     address: CUdeviceptr,
-    pitch: usize,
+    pitch_bytes: usize,
 ) -> Result {
-    let (shape, mut source) =
-        (get(shape)?, CUDA_RESOURCE_DESC { resType: CU_RESOURCE_TYPE_PITCH2D, ..Default::default() });
-    let plane = &mut source.res.pitch2D;
-    (plane.devPtr, plane.format, plane.numChannels) = (address, shape.Format, shape.NumChannels);
-    (plane.width, plane.height, plane.pitchInBytes) = (shape.Width, shape.Height, pitch);
-    bind(handle, source, Some((shape.Format, shape.NumChannels)))
+    let CUDA_ARRAY_DESCRIPTOR { Width: width, Height: height, Format, NumChannels } = descriptor.read()?;
+    let format = ElementFormat { channel: Format, channels: NumChannels };
+    bind(id, TextureSource::Pitched { address, width, height, pitch_bytes, format }, Some(format))
 }
 
-pub unsafe fn cuTexRefSetArray(handle: CUtexref, array: CUarray, flags: c_uint) -> Result {
-    valid(flags <= CU_TRSA_OVERRIDE_FORMAT).and_then(|()| bind_array(handle, array))
+/// Binds a texture reference to an array.
+pub fn cuTexRefSetArray(id: TextureId, array: ArrayId, flags: c_uint) -> Result {
+    valid(flags <= CU_TRSA_OVERRIDE_FORMAT)?;
+    bind_array(id, array)
 }
 
-pub unsafe fn cuSurfRefSetArray(handle: CUsurfref, array: CUarray, flags: c_uint) -> Result {
-    let usable = enter()?.arrays.get(array.addr())?.descriptor.Flags & CUDA_ARRAY3D_SURFACE_LDST != 0;
-    valid(flags == 0 && usable).and_then(|()| bind_array(handle, array))
+/// Binds a surface reference to an array that was created for surfaces.
+pub fn cuSurfRefSetArray(id: TextureId, array: ArrayId, flags: c_uint) -> Result {
+    let array_flags = lock_state()?.arrays.get(array)?.descriptor.Flags;
+    valid(flags == 0 && array_flags & CUDA_ARRAY3D_SURFACE_LDST != 0)?;
+    bind_array(id, array)
 }
 
-/// Kernels cannot use it, as they cannot use any texture of a mipmap here.
-pub unsafe fn cuTexRefSetMipmappedArray(handle: CUtexref, mipmap: CUmipmappedArray, flags: c_uint) -> Result {
-    enter()?.mipmaps.get(mipmap.addr()).and(valid(flags <= CU_TRSA_OVERRIDE_FORMAT))?;
-    let mut source = CUDA_RESOURCE_DESC { resType: CU_RESOURCE_TYPE_MIPMAPPED_ARRAY, ..Default::default() };
-    source.res.mipmap.hMipmappedArray = mipmap;
-    bind(handle, source, None)
+/// Binds a reference to a mipmapped array. Queries report the binding, but kernels cannot use it.
+pub fn cuTexRefSetMipmappedArray(id: TextureId, mipmap: MipmapId, flags: c_uint) -> Result {
+    lock_state()?.mipmaps.get(mipmap)?;
+    valid(flags <= CU_TRSA_OVERRIDE_FORMAT)?;
+    bind(id, TextureSource::Mipmap(mipmap), None)
 }
 
-pub unsafe fn cuTexRefSetFormat(handle: CUtexref, format: CUarray_format, channels: c_int) -> Result {
-    valid(layout(0, [1; 3], format, channels as u32).is_ok())?;
-    change(handle, false, |it| it.format = (format, channels as u32))
+/// Sets the format in which a reference reads linear memory.
+pub fn cuTexRefSetFormat(id: TextureId, channel: CUarray_format, channels: c_int) -> Result {
+    let format = ElementFormat { channel, channels: channels as u32 };
+    valid(format.element_bytes().is_ok())?;
+    configure(id, |reference| reference.format = format)
 }
 
-pub unsafe fn cuTexRefSetAddressMode(handle: CUtexref, axis: c_int, mode: CUaddress_mode) -> Result {
-    set(handle, (0..3).contains(&axis) && mode <= CU_TR_ADDRESS_MODE_BORDER, |it| it.addressMode[axis as usize] = mode)
+/// Sets how a reference treats coordinates outside the texture along one axis.
+pub fn cuTexRefSetAddressMode(id: TextureId, axis: c_int, mode: CUaddress_mode) -> Result {
+    valid((0..3).contains(&axis) && mode <= CU_TR_ADDRESS_MODE_BORDER)?;
+    configure(id, |reference| reference.sampling.addressMode[axis as usize] = mode)
 }
 
-pub unsafe fn cuTexRefSetFilterMode(handle: CUtexref, mode: CUfilter_mode) -> Result {
-    set(handle, mode <= CU_TR_FILTER_MODE_LINEAR, |it| it.filterMode = mode)
+/// Sets a reference's filter.
+pub fn cuTexRefSetFilterMode(id: TextureId, mode: CUfilter_mode) -> Result {
+    valid(mode <= CU_TR_FILTER_MODE_LINEAR)?;
+    configure(id, |reference| reference.sampling.filterMode = mode)
 }
 
-pub unsafe fn cuTexRefSetMipmapFilterMode(handle: CUtexref, mode: CUfilter_mode) -> Result {
-    set(handle, mode <= CU_TR_FILTER_MODE_LINEAR, |it| it.mipmapFilterMode = mode)
+/// Stores a reference's filter between mipmap levels.
+pub fn cuTexRefSetMipmapFilterMode(id: TextureId, mode: CUfilter_mode) -> Result {
+    valid(mode <= CU_TR_FILTER_MODE_LINEAR)?;
+    configure(id, |reference| reference.sampling.mipmapFilterMode = mode)
 }
 
-pub unsafe fn cuTexRefSetMipmapLevelBias(handle: CUtexref, bias: f32) -> Result {
-    set(handle, true, |it| it.mipmapLevelBias = bias)
+/// Stores a reference's bias of the mipmap level.
+pub fn cuTexRefSetMipmapLevelBias(id: TextureId, bias: f32) -> Result {
+    configure(id, |reference| reference.sampling.mipmapLevelBias = bias)
 }
 
-pub unsafe fn cuTexRefSetMipmapLevelClamp(handle: CUtexref, least: f32, most: f32) -> Result {
-    set(handle, true, |it| (it.minMipmapLevelClamp, it.maxMipmapLevelClamp) = (least, most))
+/// Stores a reference's range of mipmap levels.
+pub fn cuTexRefSetMipmapLevelClamp(id: TextureId, min: f32, max: f32) -> Result {
+    configure(id, |reference| {
+        reference.sampling.minMipmapLevelClamp = min;
+        reference.sampling.maxMipmapLevelClamp = max;
+    })
 }
 
-pub unsafe fn cuTexRefSetMaxAnisotropy(handle: CUtexref, most: c_uint) -> Result {
-    set(handle, true, |it| it.maxAnisotropy = most)
+/// Stores a reference's maximum anisotropy.
+pub fn cuTexRefSetMaxAnisotropy(id: TextureId, max: c_uint) -> Result {
+    configure(id, |reference| reference.sampling.maxAnisotropy = max)
 }
 
-pub unsafe fn cuTexRefSetBorderColor(handle: CUtexref, colour: *mut f32) -> Result {
-    let colour = get(colour.cast())?;
-    set(handle, true, |it| it.borderColor = colour)
+/// Sets the colour that a reference reads outside the texture.
+///
+/// # Safety
+/// `colour` must be null, or have four elements.
+pub unsafe fn cuTexRefSetBorderColor(id: TextureId, colour: *mut f32) -> Result {
+    // SAFETY: the caller vouches for the array.
+    let colour = unsafe { slice(colour, 4) }?;
+    configure(id, |reference| reference.sampling.borderColor.copy_from_slice(colour))
 }
 
-pub unsafe fn cuTexRefSetFlags(handle: CUtexref, flags: c_uint) -> Result {
+/// Sets a reference's flags.
+pub fn cuTexRefSetFlags(id: TextureId, flags: c_uint) -> Result {
     require(flags & CU_TRSF_SRGB == 0, CUDA_ERROR_NOT_SUPPORTED)?;
-    set(handle, true, |it| it.flags = flags)
+    configure(id, |reference| reference.sampling.flags = flags)
 }
 
-fn reference<T>(handle: *mut T) -> Result<Reference> {
-    enter()?.references.get(handle.addr()).cloned()
+/// Returns the address of the linear memory that a reference is bound to.
+pub fn cuTexRefGetAddress_v2(out: Out<CUdeviceptr>, id: TextureId) -> Result {
+    match reference(id)?.binding {
+        Some(TextureSource::Linear { address, .. } | TextureSource::Pitched { address, .. }) => out.write(address),
+        _ => Err(CUDA_ERROR_INVALID_VALUE),
+    }
 }
 
-/// The handle or address that a reference is bound to, which comes first in each kind of resource.
-unsafe fn bound<T>(handle: *mut T, kinds: &[CUresourcetype]) -> Result<u64> {
-    let source = reference(handle)?.source.filter(|it| kinds.contains(&it.0.resType));
-    source.map(|it| it.0.res.linear.devPtr).ok_or(CUDA_ERROR_INVALID_VALUE)
+/// Returns the array that a texture or surface reference is bound to.
+pub fn cuTexRefGetArray(out: Out<CUarray>, id: TextureId) -> Result {
+    match reference(id)?.binding {
+        Some(TextureSource::Array(array)) => out.write(array),
+        _ => Err(CUDA_ERROR_INVALID_VALUE),
+    }
 }
 
-pub unsafe fn cuTexRefGetAddress_v2(out: *mut CUdeviceptr, handle: CUtexref) -> Result {
-    put(out, bound(handle, &[CU_RESOURCE_TYPE_LINEAR, CU_RESOURCE_TYPE_PITCH2D])?)
+pub use cuTexRefGetArray as cuSurfRefGetArray;
+
+/// Returns the mipmapped array that a reference is bound to.
+pub fn cuTexRefGetMipmappedArray(out: Out<CUmipmappedArray>, id: TextureId) -> Result {
+    match reference(id)?.binding {
+        Some(TextureSource::Mipmap(mipmap)) => out.write(mipmap),
+        _ => Err(CUDA_ERROR_INVALID_VALUE),
+    }
 }
 
-pub unsafe fn cuTexRefGetArray(out: *mut CUarray, handle: CUtexref) -> Result {
-    put(out, bound(handle, &[CU_RESOURCE_TYPE_ARRAY])? as CUarray)
+/// Returns a reference's format. One of the two outputs may be null.
+pub fn cuTexRefGetFormat(channel: Out<CUarray_format>, channels: Out<c_int>, id: TextureId) -> Result {
+    let format = reference(id)?.format;
+    channel.write_optional(format.channel);
+    channels.write_optional(format.channels as c_int);
+    channel.check().or(channels.check())
 }
 
-pub unsafe fn cuSurfRefGetArray(out: *mut CUarray, handle: CUsurfref) -> Result {
-    put(out, bound(handle, &[CU_RESOURCE_TYPE_ARRAY])? as CUarray)
+/// Returns how a reference treats coordinates outside the texture along one axis.
+pub fn cuTexRefGetAddressMode(out: Out<CUaddress_mode>, id: TextureId, axis: c_int) -> Result {
+    out.write(*reference(id)?.sampling.addressMode.get(axis as usize).ok_or(CUDA_ERROR_INVALID_VALUE)?)
 }
 
-pub unsafe fn cuTexRefGetMipmappedArray(out: *mut CUmipmappedArray, handle: CUtexref) -> Result {
-    put(out, bound(handle, &[CU_RESOURCE_TYPE_MIPMAPPED_ARRAY])? as CUmipmappedArray)
+/// Returns a reference's filter.
+pub fn cuTexRefGetFilterMode(out: Out<CUfilter_mode>, id: TextureId) -> Result {
+    out.write(reference(id)?.sampling.filterMode)
 }
 
-pub unsafe fn cuTexRefGetFormat(format: *mut CUarray_format, channels: *mut c_int, handle: CUtexref) -> Result {
-    let found = reference(handle)?.format;
-    put(format, found.0).or(put(channels, found.1 as c_int))
+/// Returns a reference's filter between mipmap levels.
+pub fn cuTexRefGetMipmapFilterMode(out: Out<CUfilter_mode>, id: TextureId) -> Result {
+    out.write(reference(id)?.sampling.mipmapFilterMode)
 }
 
-pub unsafe fn cuTexRefGetAddressMode(out: *mut CUaddress_mode, handle: CUtexref, axis: c_int) -> Result {
-    put(out, *reference(handle)?.sampling.addressMode.get(axis as usize).ok_or(CUDA_ERROR_INVALID_VALUE)?)
+/// Returns a reference's bias of the mipmap level.
+pub fn cuTexRefGetMipmapLevelBias(out: Out<f32>, id: TextureId) -> Result {
+    out.write(reference(id)?.sampling.mipmapLevelBias)
 }
 
-pub unsafe fn cuTexRefGetFilterMode(out: *mut CUfilter_mode, handle: CUtexref) -> Result {
-    put(out, reference(handle)?.sampling.filterMode)
+/// Returns a reference's range of mipmap levels.
+pub fn cuTexRefGetMipmapLevelClamp(min: Out<f32>, max: Out<f32>, id: TextureId) -> Result {
+    let sampling = reference(id)?.sampling;
+    min.write(sampling.minMipmapLevelClamp)?;
+    max.write(sampling.maxMipmapLevelClamp)
 }
 
-pub unsafe fn cuTexRefGetMipmapFilterMode(out: *mut CUfilter_mode, handle: CUtexref) -> Result {
-    put(out, reference(handle)?.sampling.mipmapFilterMode)
+/// Returns a reference's maximum anisotropy.
+pub fn cuTexRefGetMaxAnisotropy(out: Out<c_int>, id: TextureId) -> Result {
+    out.write(reference(id)?.sampling.maxAnisotropy as c_int)
 }
 
-pub unsafe fn cuTexRefGetMipmapLevelBias(out: *mut f32, handle: CUtexref) -> Result {
-    put(out, reference(handle)?.sampling.mipmapLevelBias)
+/// Returns the colour that a reference reads outside the texture.
+///
+/// # Safety
+/// `out` must be null, or writable for four elements.
+pub unsafe fn cuTexRefGetBorderColor(out: *mut f32, id: TextureId) -> Result {
+    // SAFETY: the caller vouches for the array.
+    let out = unsafe { OutArray::new(out, 4) };
+    out.fill(reference(id)?.sampling.borderColor)
 }
 
-pub unsafe fn cuTexRefGetMipmapLevelClamp(least: *mut f32, most: *mut f32, handle: CUtexref) -> Result {
-    let sampling = reference(handle)?.sampling;
-    put(least, sampling.minMipmapLevelClamp).and(put(most, sampling.maxMipmapLevelClamp))
-}
-
-pub unsafe fn cuTexRefGetMaxAnisotropy(out: *mut c_int, handle: CUtexref) -> Result {
-    put(out, reference(handle)?.sampling.maxAnisotropy as c_int)
-}
-
-pub unsafe fn cuTexRefGetBorderColor(out: *mut f32, handle: CUtexref) -> Result {
-    put(out.cast(), reference(handle)?.sampling.borderColor)
-}
-
-pub unsafe fn cuTexRefGetFlags(out: *mut c_uint, handle: CUtexref) -> Result {
-    put(out, reference(handle)?.sampling.flags)
+/// Returns a reference's flags.
+pub fn cuTexRefGetFlags(out: Out<c_uint>, id: TextureId) -> Result {
+    out.write(reference(id)?.sampling.flags)
 }

@@ -1,109 +1,153 @@
 //! Streams, and the host functions that they call.
+#![allow(unsafe_code)]
 
 use super::*;
+use crate::capture::EventUse;
 use crate::engine::{self, TaskId};
-use crate::state::Stream;
+use crate::objects::Stream;
+use crate::raw::{HostFunction, Verbatim};
 
+/// The highest priority that a stream can have. The lowest is 0.
 pub const GREATEST_PRIORITY: c_int = -5;
 
-pub unsafe fn cuStreamCreate(out: *mut CUstream, flags: c_uint) -> Result {
+/// Creates a stream in the current context.
+pub fn cuStreamCreate(out: Out<CUstream>, flags: c_uint) -> Result {
     cuStreamCreateWithPriority(out, flags, 0)
 }
 
-/// The priority is kept, but all streams get equal turns.
-pub unsafe fn cuStreamCreateWithPriority(out: *mut CUstream, flags: c_uint, priority: c_int) -> Result {
-    let mut state = enter()?;
-    let stream = Stream::new(state.current()?, flags, priority.clamp(GREATEST_PRIORITY, 0));
-    valid(flags <= CU_STREAM_NON_BLOCKING && !out.is_null())?;
-    put(out, state.streams.add(stream) as CUstream)
+/// Creates a stream in the current context. The priority is stored, but all streams get equal turns.
+pub fn cuStreamCreateWithPriority(out: Out<CUstream>, flags: c_uint, priority: c_int) -> Result {
+    let mut state = lock_state()?;
+    let context = state.current_context()?;
+    valid(flags <= CU_STREAM_NON_BLOCKING)?;
+    out.check()?;
+    out.write(state.streams.add(Stream::new(context, flags, priority.clamp(GREATEST_PRIORITY, 0))))
 }
 
-/// The stream, if streams have the attribute.
-fn with_attribute(state: &mut State, stream: CUstream, id: CUstreamAttrID) -> Result<&mut Stream> {
-    let known = [
-        CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW,
-        CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY,
-        CU_LAUNCH_ATTRIBUTE_PRIORITY,
-        CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP,
-        CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
-    ];
-    valid(known.contains(&id))?;
-    state.streams.get_mut(state.stream(stream.addr())?.0)
+fn check_attribute(id: CUstreamAttrID) -> Result {
+    valid(matches!(
+        id,
+        CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+            | CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY
+            | CU_LAUNCH_ATTRIBUTE_PRIORITY
+            | CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP
+            | CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN
+    ))
 }
 
-pub unsafe fn cuStreamGetAttribute(stream: CUstream, id: CUstreamAttrID, out: *mut CUstreamAttrValue) -> Result {
-    let mut state = enter()?;
-    let (stream, mut value) = (with_attribute(&mut state, stream, id)?, CUstreamAttrValue::default());
-    match (id, stream.hints.0.get(&id)) {
+fn stream_mut(state: &mut State, stream: StreamId) -> Result<&mut Stream> {
+    let (stream, _) = state.resolve_stream(stream)?;
+    state.streams.get_mut(stream)
+}
+
+/// Returns an attribute of a stream.
+pub fn cuStreamGetAttribute(stream: StreamId, id: CUstreamAttrID, out: Out<CUstreamAttrValue>) -> Result {
+    let state = lock_state()?;
+    check_attribute(id)?;
+    let stream = state.stream(stream)?;
+    let mut value = CUstreamAttrValue::default();
+    match (id, stream.attributes.get(&id)) {
         (CU_LAUNCH_ATTRIBUTE_PRIORITY, _) => value.priority = stream.priority,
-        (_, Some(given)) => value = *given,
+        (_, Some(stored)) => value = stored.0,
         (CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY, None) => value.syncPolicy = CU_SYNC_POLICY_AUTO,
         _ => {}
     }
-    put(out, value)
+    out.write(value)
 }
 
-pub unsafe fn cuStreamSetAttribute(stream: CUstream, id: CUstreamAttrID, value: *const CUstreamAttrValue) -> Result {
-    let (mut state, value) = (enter()?, get(value)?);
-    let stream = with_attribute(&mut state, stream, id)?;
+/// Stores an attribute of a stream.
+///
+/// # Safety
+/// `value` must hold the member that `id` names.
+pub unsafe fn cuStreamSetAttribute(stream: StreamId, id: CUstreamAttrID, value: In<CUstreamAttrValue>) -> Result {
+    let mut state = lock_state()?;
+    let value = value.read()?;
+    check_attribute(id)?;
+    let stream = stream_mut(&mut state, stream)?;
     if id == CU_LAUNCH_ATTRIBUTE_PRIORITY {
-        stream.priority = value.priority.clamp(GREATEST_PRIORITY, 0);
+        // SAFETY: the id names this member, and the caller vouches for that.
+        stream.priority = unsafe { value.priority }.clamp(GREATEST_PRIORITY, 0);
     }
-    stream.hints.0.insert(id, value);
+    stream.attributes.insert(id, Verbatim(value));
     Ok(())
 }
 
-pub unsafe fn cuStreamCopyAttributes(to: CUstream, from: CUstream) -> Result {
-    let mut state = enter()?;
-    let from = state.streams.get(state.stream(from.addr())?.0).map(|from| (from.priority, from.hints.clone()))?;
-    with_attribute(&mut state, to, CU_LAUNCH_ATTRIBUTE_PRIORITY).map(|to| (to.priority, to.hints) = from)
+/// Copies all attributes from one stream to another.
+pub fn cuStreamCopyAttributes(to: StreamId, from: StreamId) -> Result {
+    let mut state = lock_state()?;
+    let from = state.stream(from)?;
+    let priority = from.priority;
+    let attributes = from.attributes.clone();
+    let to = stream_mut(&mut state, to)?;
+    to.priority = priority;
+    to.attributes = attributes;
+    Ok(())
 }
 
-pub unsafe fn cuStreamDestroy_v2(stream: CUstream) -> Result {
-    let (state, stream) = (&mut *enter()?, stream.addr());
-    require(!state.streams.get(stream)?.destroyed, CUDA_ERROR_INVALID_HANDLE)?;
-    if state.captures.0.values().any(|capture| capture.origin == stream) {
-        let _ = state.forbid_capture(stream).or_else(|_| state.end_capture(stream).map(drop));
+/// Destroys a stream, and then reports its context's sticky error. The stream's work still runs.
+pub fn cuStreamDestroy_v2(id: StreamId) -> Result {
+    let state = &mut *lock_state()?;
+    require(!state.streams.get(id)?.is_destroyed, CUDA_ERROR_INVALID_HANDLE)?;
+    if state.captures.values().any(|capture| capture.origin == id) {
+        // The capture that the stream began is invalidated and then ended, which destroys its graph. Both steps fail.
+        let _ = state.forbid_capture(id);
+        let _ = state.end_capture(id);
     }
-    let stream = state.streams.get_mut(stream)?;
-    (stream.destroyed, stream.capture) = (true, None);
+    let stream = state.streams.get_mut(id)?;
+    stream.is_destroyed = true;
+    stream.capture = None;
     let context = stream.context.clone();
-    state.streams.0.retain(|_, it| !it.destroyed || it.last.is_some_and(|task| !state.tasks.is_finished(task)));
+    let is_idle = |stream: &Stream| stream.last_task.is_none_or(|task| state.tasks.is_finished(task));
+    state.streams.remove_where(|_, stream| stream.is_destroyed && is_idle(stream));
     context.check()
 }
 
-/// What must finish for a stream to be idle. For the legacy stream, that takes in all blocking streams.
-fn outstanding(state: &mut State, stream: CUstream) -> Result<(Arc<Context>, Vec<TaskId>)> {
-    let (stream, context) = state.stream(stream.addr())?;
+/// Returns a stream's context, and the tasks that must finish for the stream to be idle. For the legacy stream, those
+/// include the tasks of all blocking streams.
+fn outstanding_tasks(state: &mut State, stream: StreamId) -> Result<(Arc<Context>, Vec<TaskId>)> {
+    let (stream, context) = state.resolve_stream(stream)?;
     state.forbid_capture(stream)?;
-    let tasks = match stream == context.legacy {
-        true => state.predecessors(stream, &context)?,
-        false => Vec::from_iter(state.streams.get(stream)?.last),
+    let tasks = if stream == context.legacy_stream {
+        state.order_next_work(stream, &context)?
+    } else {
+        Vec::from_iter(state.streams.get(stream)?.last_task)
     };
-    state.forbid_by_mode().map(|()| (context, tasks))
+    state.forbid_by_capture_mode()?;
+    Ok((context, tasks))
 }
 
-pub unsafe fn cuStreamQuery(stream: CUstream) -> Result {
-    let mut state = enter()?;
-    let (context, tasks) = outstanding(&mut state, stream)?;
-    context.check().and(require(tasks.iter().all(|&task| state.tasks.is_finished(task)), CUDA_ERROR_NOT_READY))
+/// Fails with `CUDA_ERROR_NOT_READY` unless a stream is idle.
+pub fn cuStreamQuery(stream: StreamId) -> Result {
+    let mut state = lock_state()?;
+    let (context, tasks) = outstanding_tasks(&mut state, stream)?;
+    context.check()?;
+    require(tasks.iter().all(|&task| state.tasks.is_finished(task)), CUDA_ERROR_NOT_READY)
 }
 
-pub unsafe fn cuStreamSynchronize(stream: CUstream) -> Result {
-    let mut state = enter()?;
-    let (context, tasks) = outstanding(&mut state, stream)?;
+/// Waits for the work that a stream has been given so far.
+pub fn cuStreamSynchronize(stream: StreamId) -> Result {
+    let mut state = lock_state()?;
+    let (context, tasks) = outstanding_tasks(&mut state, stream)?;
     engine::wait(state, &context, &tasks)
 }
 
-pub unsafe fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> Result {
-    valid(flags <= CU_EVENT_WAIT_EXTERNAL)?;
-    enter()?.wait_for_event(event.addr(), stream.addr(), flags != 0)
+/// Makes a stream wait for an event's latest record.
+pub fn cuStreamWaitEvent(stream: StreamId, event: EventId, flags: c_uint) -> Result {
+    let usage = match flags {
+        CU_EVENT_WAIT_DEFAULT => EventUse::Ordinary,
+        CU_EVENT_WAIT_EXTERNAL => EventUse::External,
+        _ => return Err(CUDA_ERROR_INVALID_VALUE),
+    };
+    lock_state()?.wait_for_event(event, stream, usage)
 }
 
-pub unsafe fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void) -> Result {
-    enter()?.submit(stream.addr(), host(function, data)?)
-}
-
-pub fn host(function: CUhostFn, data: *mut c_void) -> Result<Work> {
-    Ok(Work::Host(function.ok_or(CUDA_ERROR_INVALID_VALUE)?, data as usize))
+/// Makes a stream call a host function.
+///
+/// # Safety
+/// Calling `function(data)` must be sound on another thread: once, or at each launch if the call is captured.
+pub unsafe fn cuLaunchHostFunc(stream: StreamId, function: CUhostFn, data: *mut c_void) -> Result {
+    let mut state = lock_state()?;
+    // SAFETY: the caller vouches for the function.
+    let function = unsafe { HostFunction::new(function, data) }?;
+    state.submit(stream, Work::Host(function))
 }

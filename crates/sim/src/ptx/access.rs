@@ -1,13 +1,18 @@
-//! Instructions that reach memory: loads, stores, atomics, textures and surfaces.
+//! Decodes the instructions that touch memory: loads, stores, atomics, textures and surfaces. Also address conversions.
 
 use super::body::Body;
 use super::lex::Operand;
-use super::line::{Line, SINGLE, Type, U32, U64};
-use super::{Error, Result, invalid};
+use super::line::{FLOAT32, Line, Type, U32, U64};
+use super::{Error, Result, invalid, supported};
 use crate::number::{self, F32, Rounding};
 use crate::program::*;
 
-pub fn state_space(line: &mut Line) -> StateSpace {
+const ORDERINGS: [&str; 7] = ["volatile", "relaxed", "acquire", "release", "acq_rel", "mmio", "cv"];
+const SCOPES_AND_CACHE_HINTS: [&str; 12] =
+    ["weak", "cta", "cluster", "gpu", "sys", "nc", "ca", "cg", "cs", "lu", "wb", "wt"];
+
+/// Takes the first state space that an instruction names. With none, the address is generic.
+pub fn take_state_space(line: &mut Line) -> StateSpace {
     let space = line.take(|modifier| match modifier.split("::").next()? {
         "global" | "const" => Some(StateSpace::Global),
         "shared" => Some(StateSpace::Shared),
@@ -18,173 +23,206 @@ pub fn state_space(line: &mut Line) -> StateSpace {
     space.unwrap_or(StateSpace::Generic)
 }
 
-/// Drops orderings and cache hints, as every access here is ordered and uncached. True if there was an ordering.
-pub fn drop_hints(line: &mut Line) -> bool {
-    const ORDERINGS: [&str; 7] = ["volatile", "relaxed", "acquire", "release", "acq_rel", "mmio", "cv"];
-    const HINTS: [&str; 12] = ["weak", "cta", "cluster", "gpu", "sys", "nc", "ca", "cg", "cs", "lu", "wb", "wt"];
-    if line.flag("L2::cache_hint") {
+/// Takes all orderings, scopes and cache hints, since every access here is ordered and uncached.
+pub fn ignore_hints(line: &mut Line) {
+    // This hint adds an operand, the cache policy.
+    if line.take_flag("L2::cache_hint") {
         line.operands.pop();
     }
-    let ordered = line.modifiers.iter().any(|it| ORDERINGS.contains(it));
-    line.modifiers.retain(|it| !(ORDERINGS.contains(it) || HINTS.contains(it) || it.starts_with(['L'])));
-    ordered
+    line.ignore(&ORDERINGS);
+    line.ignore(&SCOPES_AND_CACHE_HINTS);
+    // The other hints start with `L1::` or `L2::`.
+    line.modifiers.retain(|modifier| !modifier.starts_with('L'));
 }
 
-/// The operand at `index`, which must have as many elements as the instruction's vector modifier says.
-fn vector<'a>(line: &mut Line<'a>, index: usize) -> Result<Vec<Operand<'a>>> {
-    let count = line.choice(&["v2", "v4", "v8"]).map_or(1, |it| usize::from(it.as_bytes()[1] - b'0'));
+/// Takes the vector modifier, and returns the elements of the operand at an index. Their number must match it.
+fn take_vector<'a>(line: &mut Line<'a>, index: usize) -> Result<Vec<Operand<'a>>> {
+    let count = match line.take_one_of(&["v2", "v4", "v8"]) {
+        None => 1,
+        Some("v2") => 2,
+        Some("v4") => 4,
+        Some(_) => 8,
+    };
     match line.elements(index)? {
         elements if elements.len() == count => Ok(elements.to_vec()),
-        [_] => Err(Error::Lacking),
+        // A vector register.
+        [_] => Err(Error::Unsupported),
         _ => invalid("a vector has the wrong number of elements"),
     }
 }
 
-pub fn load_or_store<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    let is_store = line.opcode == "st";
-    let (polls, space, ty) = (drop_hints(line), state_space(line), line.ty()?);
-    let data = vector(line, usize::from(is_store))?;
-    let at = body.address(line.operand(usize::from(!is_store))?, space)?;
-    let halves = if ty.bits == 128 { Some(body.halves(&data[0])?) } else { None };
-    let bytes = ty.bytes().min(8);
-    let op = if is_store {
-        let from = match halves {
-            Some(halves) => halves.map(Src::Reg).into(),
-            None => data.iter().map(|it| body.source(it, ty)).collect::<Result<_>>()?,
-        };
-        Op::Store { at, bytes, from }
-    } else {
-        let to = match halves {
-            Some(halves) => halves.into(),
-            None => data.iter().map(|it| body.destination(it)).collect::<Result<_>>()?,
-        };
-        Op::Load { at, bytes, signed: ty.is_signed(), to, polls }
-    };
-    body.emit(op);
+/// Decodes `ld` and `ldu`. A 128-bit value is loaded as two elements.
+pub fn load<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    let may_poll = ORDERINGS.iter().any(|ordering| line.has(ordering));
+    ignore_hints(line);
+    let space = take_state_space(line);
+    let ty = line.take_type()?;
+    let elements = take_vector(line, 0)?;
+    let at = body.address(line.operand(1)?, space)?;
+    let to = if ty.bits == 128 { body.halves(&elements[0])?.into() } else { body.destination_list(&elements)?.into() };
+    body.emit(Op::Load(Load { at, element_bytes: ty.bytes().min(8), is_signed: ty.is_signed(), to, may_poll }));
     Ok(())
 }
 
-fn update(operation: &str, ty: Type, flush: bool) -> Option<Update> {
-    Some(match (operation, ty.format()) {
+/// Decodes `st`. A 128-bit value is stored as two elements.
+pub fn store<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    ignore_hints(line);
+    let space = take_state_space(line);
+    let ty = line.take_type()?;
+    let elements = take_vector(line, 1)?;
+    let at = body.address(line.operand(0)?, space)?;
+    let from = if ty.bits == 128 {
+        body.halves(&elements[0])?.map(Src::Reg).into()
+    } else {
+        body.source_list(&elements, ty)?.into()
+    };
+    body.emit(Op::Store { at, element_bytes: ty.bytes().min(8), from });
+    Ok(())
+}
+
+/// Returns the code of an atomic operation on a type in a state space.
+fn atomic_update(operation: &str, ty: Type, space: StateSpace) -> Result<AtomicUpdate> {
+    Ok(match (operation, ty.format()) {
         ("add", Some(format)) => {
-            let tidy = move |bits| if flush { format.flush(bits) } else { bits };
-            let sum = move |a, b| number::add(format.decode(tidy(a)), format.decode(tidy(b)), Rounding::Nearest);
-            Box::new(move |old, b, _| ty.each(old, b, 0, |a, b, _| tidy(format.encode(sum(a, b), Rounding::Nearest))))
+            // A real GPU flushes subnormal numbers in single precision, except in shared memory.
+            let flushes = format == F32 && space != StateSpace::Shared;
+            let flush = move |bits| if flushes { format.flush(bits) } else { bits };
+            let add = move |a, b, _| {
+                let sum = number::add(format.decode(flush(a)), format.decode(flush(b)), Rounding::Nearest);
+                flush(format.encode(sum, Rounding::Nearest))
+            };
+            Box::new(move |old, b, _| ty.per_element(old, b, 0, add))
         }
         ("exch", _) => Box::new(|_, b, _| b),
-        (_, Some(_)) => return None,
-        ("add", _) => Box::new(|old, b, _| old.wrapping_add(b)),
-        ("and", _) => Box::new(|old, b, _| old & b),
-        ("or", _) => Box::new(|old, b, _| old | b),
-        ("xor", _) => Box::new(|old, b, _| old ^ b),
-        ("min", _) => Box::new(move |old, b, _| ty.integer(old).min(ty.integer(b)) as u64),
-        ("max", _) => Box::new(move |old, b, _| ty.integer(old).max(ty.integer(b)) as u64),
-        ("inc", _) => Box::new(move |old, b, _| if old >= b & ty.mask() { 0 } else { old + 1 }),
-        ("dec", _) => Box::new(move |old, b, _| if old == 0 || old > b & ty.mask() { b } else { old - 1 }),
-        _ => Box::new(move |old, b, c| if old == b & ty.mask() { c } else { old }),
+        ("add", None) => Box::new(|old, b, _| old.wrapping_add(b)),
+        ("and", None) => Box::new(|old, b, _| old & b),
+        ("or", None) => Box::new(|old, b, _| old | b),
+        ("xor", None) => Box::new(|old, b, _| old ^ b),
+        ("min", None) => Box::new(move |old, b, _| ty.integer(old).min(ty.integer(b)) as u64),
+        ("max", None) => Box::new(move |old, b, _| ty.integer(old).max(ty.integer(b)) as u64),
+        ("inc", None) => Box::new(move |old, b, _| if old >= (b & ty.mask()) { 0 } else { old + 1 }),
+        ("dec", None) => Box::new(move |old, b, _| if old == 0 || old > (b & ty.mask()) { b } else { old - 1 }),
+        ("cas", None) => Box::new(move |old, b, c| if old == (b & ty.mask()) { c } else { old }),
+        _ => return Err(Error::Unsupported),
     })
 }
 
+/// Decodes `atom`, and `red`, which has no result. Each element of a vector is an atomic operation of its own.
 pub fn atomic<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    drop_hints(line);
-    line.flag("noftz");
-    let (space, ty) = (state_space(line), line.ty()?);
-    let operation = line.choice(&["add", "and", "or", "xor", "min", "max", "inc", "dec", "exch", "cas"]);
-    let (operation, bytes) = (operation.filter(|_| matches!(ty.bytes(), 2..=8)).ok_or(Error::Lacking)?, ty.bytes());
-    let first = usize::from(line.opcode == "atom");
-    let mut at = body.address(line.operand(first)?, space)?;
-    let values = vector(line, first + 1)?;
-    // Only the adder beside global memory flushes subnormal numbers.
-    let flush = ty.format() == Some(F32) && space != StateSpace::Shared;
-    for (index, value) in values.iter().enumerate() {
-        let result = line.elements(0)?.get(index).filter(|_| first == 1);
-        let to = result.map_or(Ok(SINK), |result| body.destination(result))?;
+    ignore_hints(line);
+    line.take_flag("noftz");
+    let space = take_state_space(line);
+    let ty = line.take_type()?;
+    let operations = ["add", "and", "or", "xor", "min", "max", "inc", "dec", "exch", "cas"];
+    let operation = line.take_one_of(&operations).ok_or(Error::Unsupported)?;
+    let element_bytes = ty.bytes();
+    supported(matches!(element_bytes, 2..=8))?;
+    let has_result = line.opcode == "atom";
+    let address_index = usize::from(has_result);
+    let mut at = body.address(line.operand(address_index)?, space)?;
+    for (index, value) in take_vector(line, address_index + 1)?.iter().enumerate() {
+        let to = match line.elements(0)?.get(index) {
+            Some(result) if has_result => body.destination(result)?,
+            _ => SINK,
+        };
         let value = body.source(value, ty)?;
-        let from = [value, if operation == "cas" { body.source(line.operand(first + 2)?, ty)? } else { value }];
-        body.emit(Op::Atomic { at, bytes, update: update(operation, ty, flush).ok_or(Error::Lacking)?, to, from });
-        at.offset = at.offset.wrapping_add(bytes as u64);
+        let replacement = if operation == "cas" { body.source(line.operand(address_index + 2)?, ty)? } else { UNUSED };
+        let update = atomic_update(operation, ty, space)?;
+        body.emit(Op::Atomic { at, element_bytes, update, to, from: [value, replacement] });
+        at.offset = at.offset.wrapping_add(element_bytes as u64);
     }
     Ok(())
 }
 
-pub fn address<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    let any_block = line.modifiers.contains(&"shared::cluster");
-    let is_constant = line.modifiers.contains(&"const");
-    let window = match state_space(line) {
+/// Decodes `cvta`, `isspacep`, `mapa` and `getctarank`.
+pub fn convert_address<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    const RANK_BITS: u64 = 0xFF << SHARED_RANK_SHIFT;
+    let is_cluster_wide = line.has("shared::cluster");
+    let is_constant = line.has("const");
+    // The other spaces' addresses are generic as they are. So is the address of a kernel's parameter.
+    let window = match take_state_space(line) {
         StateSpace::Shared => SHARED_WINDOW,
         StateSpace::Local => LOCAL_WINDOW,
         StateSpace::Param if line.opcode == "isspacep" => PARAM_WINDOW,
         _ => 0,
     };
-    line.choice(&["u32", "u64"]);
-    let to_space = line.flag("to");
-    let rank_bits = 0xFF << SHARED_RANK_SHIFT;
+    line.take_one_of(&["u32", "u64"]);
+    let is_from_generic = line.take_flag("to");
     if line.opcode == "getctarank" {
-        let (to, own) = (body.destination(line.operand(0)?)?, body.temporary());
-        body.emit(Op::Special { to: own, which: Special::ClusterRank });
-        let from = [body.source(line.operand(1)?, U64)?, Src::Reg(own)];
-        body.assign(
-            to,
-            &from,
-            alu(move |a, own, _, _| ((a & rank_bits) >> SHARED_RANK_SHIFT).checked_sub(1).unwrap_or(own)),
-        );
+        let to = body.destination(line.operand(0)?)?;
+        let own_rank = body.temporary();
+        body.emit(Op::Special { to: own_rank, which: Special::ClusterRank });
+        let from = [body.source(line.operand(1)?, U64)?, Src::Reg(own_rank)];
+        let rank_of =
+            |address: u64, own_rank| ((address & RANK_BITS) >> SHARED_RANK_SHIFT).checked_sub(1).unwrap_or(own_rank);
+        body.emit_alu(to, &from, alu(move |address, own_rank, _, _| rank_of(address, own_rank)));
         return Ok(());
     }
-    let (count, f) = match line.opcode {
-        "mapa" => (2, alu(move |a, rank, _, _| a & !rank_bits | ((rank & 0x7F) + 1) << SHARED_RANK_SHIFT)),
-        // Constant memory has no addresses of its own here.
-        "isspacep" if is_constant => return Err(Error::Lacking),
-        "isspacep" if window == 0 => (1, alu(|a, _, _, _| u64::from(a < SHARED_WINDOW))),
+    let (count, compute) = match line.opcode {
+        "mapa" => (2, alu(|address, rank, _, _| (address & !RANK_BITS) | ((rank & 0x7F) + 1) << SHARED_RANK_SHIFT)),
+        // Constant memory cannot be told from global memory here.
+        "isspacep" if is_constant => return Err(Error::Unsupported),
+        "isspacep" if window == 0 => (1, alu(|address, _, _, _| u64::from(address < SHARED_WINDOW))),
         "isspacep" => {
-            let shift = if any_block { 32 } else { SHARED_RANK_SHIFT };
-            (1, alu(move |a, _, _, _| u64::from(a >> shift == window >> shift)))
+            let shift = if is_cluster_wide { 32 } else { SHARED_RANK_SHIFT };
+            (1, alu(move |address, _, _, _| u64::from(address >> shift == window >> shift)))
         }
-        _ if to_space => (1, alu(move |a, _, _, _| a.wrapping_sub(window))),
-        _ if window == 0 => (1, alu(|a, _, _, _| a)),
-        _ => (1, alu(move |a, _, _, _| window | U32.extend(a))),
+        _ if is_from_generic => (1, alu(move |address, _, _, _| address.wrapping_sub(window))),
+        _ if window == 0 => (1, alu(|address, _, _, _| address)),
+        _ => (1, alu(move |address, _, _, _| window | U32.extend(address))),
     };
-    body.simple(line, count, U64, f)
+    body.emit_simple(line, count, U64, compute)
 }
 
-pub fn image<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    drop_hints(line);
-    let geometry = line.choice(&["1d", "2d", "3d", "a1d", "a2d"]).ok_or(Error::Lacking)?;
-    let dimensions = usize::from(geometry.as_bytes()[geometry.len() - 2] - b'0');
-    let is_store = line.opcode == "sust";
-    let (data, ty) = (vector(line, usize::from(is_store))?, line.ty()?);
-    let mut coordinate_type = U32;
-    let mut registers = || data.iter().map(|it| body.destination(it)).collect::<Result<Vec<_>>>();
-    let kind = if line.opcode == "tex" {
-        coordinate_type = line.ty()?;
-        // There are no mipmaps, so every level of detail is the first.
-        if line.flag("level") {
-            line.operands.pop();
-        }
-        if ty.bits != 32 || line.operands.len() != 2 {
-            return Err(Error::Lacking);
-        }
-        ImageOp::Sample { to: registers()?, float_coordinates: coordinate_type == SINGLE }
-    } else {
-        let boundary = match (line.flag("b") && ty.bits <= 64, line.choice(&["trap", "clamp", "zero"])) {
-            (false, _) => return Err(Error::Lacking),
-            (_, Some("clamp")) => Boundary::Clamp,
-            (_, Some("zero")) => Boundary::Zero,
-            _ => Boundary::Trap,
-        };
-        if is_store {
-            let from = data.iter().map(|it| body.source(it, ty)).collect::<Result<_>>()?;
-            ImageOp::Store { from, bytes: ty.bytes(), boundary }
-        } else {
-            ImageOp::Load { to: registers()?, bytes: ty.bytes(), boundary }
-        }
+/// Takes the modifiers of a surface instruction, and returns what an access outside the surface does.
+fn take_boundary(line: &mut Line, ty: Type) -> Result<Boundary> {
+    // Only the unformatted forms are supported.
+    supported(line.take_flag("b") && ty.bits <= 64)?;
+    Ok(match line.take_one_of(&["trap", "clamp", "zero"]) {
+        Some("clamp") => Boundary::Clamp,
+        Some("zero") => Boundary::Zero,
+        _ => Boundary::Trap,
+    })
+}
+
+/// Decodes `tex`, `suld` and `sust`.
+pub fn texture<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    ignore_hints(line);
+    let geometry = line.take_one_of(&["1d", "2d", "3d", "a1d", "a2d"]).ok_or(Error::Unsupported)?;
+    let is_layered = geometry.starts_with('a');
+    let dimensions = match geometry {
+        "1d" | "a1d" => 1,
+        "2d" | "a2d" => 2,
+        _ => 3,
     };
-    let Operand::Address(inner) = line.operand(usize::from(!is_store))? else { return Err(Error::Lacking) };
-    let [object, Operand::List(position)] = &inner[..] else { return Err(Error::Lacking) };
-    let object = body.source(object, U64).map_err(|_| Error::Lacking)?;
-    let (layer, position) = position.split_at_checked(usize::from(geometry.len() == 3)).ok_or(Error::Lacking)?;
-    let layer = layer.first().map(|it| body.source(it, U32)).transpose()?;
-    let position = position.get(..dimensions).ok_or(Error::Lacking)?;
-    let coordinates = position.iter().map(|it| body.source(it, coordinate_type)).collect::<Result<_>>()?;
-    body.emit(Op::Image(Box::new(ImageAccess { object, layer, coordinates, kind })));
+    let [data_index, address_index] = if line.opcode == "sust" { [1, 0] } else { [0, 1] };
+    let data = take_vector(line, data_index)?;
+    let ty = line.take_type()?;
+    let element_bytes = ty.bytes();
+    let mut coordinate_type = U32;
+    let op = match line.opcode {
+        "tex" => {
+            coordinate_type = line.take_type()?;
+            // There are no mipmaps, so every level of detail is the first.
+            if line.take_flag("level") {
+                line.operands.pop();
+            }
+            supported(ty.bits == 32 && line.operands.len() == 2)?;
+            TextureOp::Sample { to: body.destination_list(&data)?, has_float_coordinates: coordinate_type == FLOAT32 }
+        }
+        "suld" => {
+            TextureOp::Load { boundary: take_boundary(line, ty)?, to: body.destination_list(&data)?, element_bytes }
+        }
+        _ => TextureOp::Store { boundary: take_boundary(line, ty)?, from: body.source_list(&data, ty)?, element_bytes },
+    };
+    let Operand::Address(address) = line.operand(address_index)? else { return Err(Error::Unsupported) };
+    let [object, Operand::List(position)] = &address[..] else { return Err(Error::Unsupported) };
+    let object = body.source(object, U64).or(Err(Error::Unsupported))?;
+    let (layer, position) = match &position[..] {
+        [layer, rest @ ..] if is_layered => (Some(body.source(layer, U32)?), rest),
+        all => (None, all),
+    };
+    let coordinates = body.source_list(position.get(..dimensions).ok_or(Error::Unsupported)?, coordinate_type)?;
+    body.emit(Op::Texture(Box::new(TextureAccess { object, layer, coordinates, op })));
     Ok(())
 }

@@ -1,174 +1,211 @@
-//! A function's body: its scopes, registers and frame, and the operands of its instructions.
+//! [`Body`]: the decoding of one function. It tracks scopes, registers and the frame, and emits instructions.
 
 use std::collections::HashMap;
 
+use super::declaration::{Declaration, Storage, lay_out};
+use super::dispatch::dispatch;
 use super::lex::Operand;
-use super::line::{Class, Line, Type, U32, U64};
-use super::module::{Declaration, Definition, Module, Symbol, lay_out};
-use super::{Error, Result, access, asynchronous, control, convert, float, integer, invalid, matrix};
-use crate::device::MULTIPROCESSORS;
+use super::line::{Class, Line, Type};
+use super::module::{Definition, Externals, Module, Symbol, UnitId};
+use super::{Error, Result, invalid};
 use crate::program::*;
 
 const MAX_FRAME_BYTES: usize = 16 << 20;
 
-/// Instructions of PTX that the simulator has in no form. Any other unknown word is not PTX.
-const UNBUILT: &str = "alloca applypriority clusterlaunchcontrol discard fabric istypep multimem setmaxnreg \
-    stackrestore stacksave suq sured tcgen05 tensormap tld4 txq vabsdiff vadd vmad vmax vmin vset vshl vshr vsub wgmma";
-
 /// What a function needs beyond its own code.
 #[derive(Default)]
 pub struct Uses {
+    /// The functions that it calls by name.
     pub functions: Vec<usize>,
+    /// Whether it calls a function through a pointer.
     pub calls_pointers: bool,
-    pub shared: Vec<usize>,
-    pub heap: bool,
+    /// The shared variables that it names.
+    pub shared_variables: Vec<usize>,
+    /// Whether it needs its context's heap.
+    pub needs_heap: bool,
+    /// The size of its local variables.
     pub local_bytes: usize,
-    pub obstacle: Option<String>,
+    /// The first reason why the simulator cannot run it.
+    pub unsupported: Option<String>,
 }
 
+/// The names that are declared between a pair of braces.
 #[derive(Default)]
 struct Scope<'a> {
     names: HashMap<&'a str, Symbol>,
-    /// Registers declared as `prefix<count>`. Each gets a place when first used, as most are not.
+    /// Registers that are declared as `prefix<count>`. Each is allocated when it is first used, as most never are.
     numbered: Vec<Declaration<'a>>,
-    /// The frame's end when the scope opened.
-    frame_end: usize,
+    /// The end of the frame's variables when the scope opened. The scope's own are freed when it closes.
+    outer_frame_end: usize,
 }
 
+/// A function that is being decoded.
 pub struct Body<'m, 'a> {
+    /// The module that has the function.
     pub module: &'m mut Module<'a>,
+    /// What the function has been found to need.
     pub uses: Uses,
-    pub guard: Option<(Reg, bool)>,
-    unit: usize,
-    function: Function,
+    /// The guard that emitted instructions get.
+    pub guard: Option<Guard>,
+    /// The function's description so far.
+    pub function: FunctionBody,
+    /// The registers that are declared as predicates.
+    pub predicates: Vec<Reg>,
+    unit: UnitId,
+    /// The open scopes, from the outermost in.
     scopes: Vec<Scope<'a>>,
-    predicates: Vec<Reg>,
+    /// The end of the open scopes' variables in the frame.
     frame_end: usize,
-    /// Registers for values that live within one PTX instruction, and how many of them are taken.
-    scratch: (Vec<Reg>, usize),
+    /// Registers for values that live only within one PTX instruction.
+    temporaries: Vec<Reg>,
+    /// How many of those the current instruction has taken.
+    temporaries_in_use: usize,
 }
 
-/// Decodes a function, and appends it to the module's program.
+/// Decodes a function, appends it to the module's program, and returns what it needs.
 pub fn decode<'a>(module: &mut Module<'a>, definition: &Definition<'a>) -> Result<Uses> {
-    module.tokens.position = definition.body;
-    let function = Function { start: module.program.code.len(), registers: CARRY as usize + 1, ..Function::default() };
+    module.tokens.position = definition.body_position;
+    let start = module.program.code.len();
     let mut body = Body {
         module,
         uses: Uses::default(),
         guard: None,
-        unit: definition.unit,
-        function,
-        scopes: vec![Scope::default()],
+        function: FunctionBody { start, register_count: CARRY as usize + 1, ..FunctionBody::default() },
         predicates: Vec::new(),
+        unit: definition.unit,
+        scopes: vec![Scope::default()],
         frame_end: 0,
-        scratch: (Vec::new(), 0),
+        temporaries: Vec::new(),
+        temporaries_in_use: 0,
     };
-    if definition.is_kernel {
-        for (parameter, place) in definition.parameters.iter().zip(lay_out(&definition.parameters)) {
-            body.define(parameter.name, Symbol::KernelParam(place.offset));
+    if definition.kernel.is_some() {
+        for (parameter, param) in definition.parameters.iter().zip(lay_out(&definition.parameters)) {
+            body.define(parameter.name, Symbol::KernelParam(param.offset));
         }
     } else {
-        body.function.parameters = body.places(&definition.parameters)?;
-        body.function.results = body.places(&definition.results)?;
+        body.function.parameters = body.declare_slots(&definition.parameters)?;
+        body.function.results = body.declare_slots(&definition.results)?;
     }
-    body.block()?;
+    body.decode_block()?;
+    // A function need not end in `ret`.
     body.guard = None;
-    body.flow(Flow::Return);
+    body.emit_flow(Flow::Return);
     body.module.program.functions.push(body.function);
     Ok(body.uses)
 }
 
 impl<'a> Body<'_, 'a> {
-    fn places(&mut self, declarations: &[Declaration<'a>]) -> Result<Vec<Place>> {
-        let place = |it: &Declaration<'a>| self.declare(it).and_then(|()| self.place(&Operand::Name(it.name, 0)));
-        declarations.iter().map(place).collect()
+    /// Declares a device function's parameters or results, and returns where each is kept.
+    fn declare_slots(&mut self, declarations: &[Declaration<'a>]) -> Result<Vec<Slot>> {
+        let mut slots = Vec::new();
+        for declaration in declarations {
+            self.declare(declaration)?;
+            slots.push(self.slot(&Operand::Name(declaration.name, 0))?);
+        }
+        Ok(slots)
     }
 
-    fn scope(&mut self) -> &mut Scope<'a> {
-        self.scopes.last_mut().expect("the function's own scope is never closed")
+    fn innermost_scope(&mut self) -> &mut Scope<'a> {
+        self.scopes.last_mut().expect("the scope of the parameters is never closed")
     }
 
     fn define(&mut self, name: &'a str, symbol: Symbol) {
-        self.scope().names.insert(name, symbol);
+        self.innermost_scope().names.insert(name, symbol);
     }
 
-    /// A 128-bit register takes two places in a row.
-    fn register(&mut self, ty: Option<Type>) -> Symbol {
-        let Some(ty) = ty else { return Symbol::Lacking };
-        let first = self.function.registers;
-        self.function.registers += ty.bytes().div_ceil(8);
+    /// Allocates a register of a type, or two in a row for 128 bits. A vector register, with no type, is unsupported.
+    fn allocate_register(&mut self, ty: Option<Type>) -> Symbol {
+        let Some(ty) = ty else { return Symbol::Unsupported };
+        let register = self.function.register_count as Reg;
+        self.function.register_count += ty.bytes().div_ceil(8);
         if ty.class == Class::Predicate {
-            self.predicates.push(first as Reg);
+            self.predicates.push(register);
         }
-        Symbol::Register(first as Reg)
+        Symbol::Register(register)
     }
 
-    fn declare(&mut self, it: &Declaration<'a>) -> Result<()> {
-        let symbol = match it.space {
-            ".reg" if it.copies.is_some() => {
-                self.scope().numbered.push(it.clone());
+    fn allocate_in_frame(&mut self, declaration: &Declaration) -> Result<Symbol> {
+        let Declaration { storage, align, len_bytes, .. } = *declaration;
+        let offset = self.frame_end.next_multiple_of(align);
+        self.frame_end = offset + len_bytes;
+        if self.frame_end > MAX_FRAME_BYTES {
+            return invalid("the function uses too much local memory");
+        }
+        self.function.frame_bytes = self.function.frame_bytes.max(self.frame_end);
+        if storage == Storage::Local {
+            self.uses.local_bytes += len_bytes;
+        }
+        Ok(Symbol::Frame(Param { offset, len_bytes }))
+    }
+
+    fn declare(&mut self, declaration: &Declaration<'a>) -> Result<()> {
+        let symbol = match declaration.storage {
+            Storage::Register if declaration.numbered_count.is_some() => {
+                self.innermost_scope().numbered.push(declaration.clone());
                 return Ok(());
             }
-            ".reg" => self.register(it.scalar),
-            ".local" | ".param" => {
-                let offset = self.frame_end.next_multiple_of(it.align);
-                self.frame_end = offset + it.len_bytes;
-                if self.frame_end > MAX_FRAME_BYTES {
-                    return invalid("the function uses too much local memory");
-                }
-                self.function.frame_bytes = self.function.frame_bytes.max(self.frame_end);
-                self.uses.local_bytes += if it.space == ".local" { it.len_bytes } else { 0 };
-                Symbol::Frame(Param { offset, len_bytes: it.len_bytes })
-            }
-            _ => self.module.variable(it),
+            Storage::Register => self.allocate_register(declaration.scalar),
+            Storage::Local | Storage::Param => self.allocate_in_frame(declaration)?,
+            Storage::Shared | Storage::Global | Storage::Const => self.module.add_variable(declaration),
         };
-        self.define(it.name, symbol);
-        self.module.initialise(self.unit, symbol, it)
+        self.define(declaration.name, symbol);
+        self.module.initialise(self.unit, symbol, declaration)
     }
 
-    /// Decodes up to and including the closing brace.
-    fn block(&mut self) -> Result<()> {
-        self.scopes.push(Scope { frame_end: self.frame_end, ..Scope::default() });
-        self.find_labels();
+    /// Decodes a block whose opening brace has been read, up to and including its closing brace.
+    fn decode_block(&mut self) -> Result<()> {
+        self.scopes.push(Scope { outer_frame_end: self.frame_end, ..Scope::default() });
+        self.declare_labels();
         loop {
-            match self.module.tokens.next()? {
+            let token = self.module.tokens.next()?;
+            if let Some(storage) = Storage::parse(token) {
+                for declaration in self.module.tokens.declarations(storage)? {
+                    self.declare(&declaration)?;
+                }
+                continue;
+            }
+            match token {
                 "}" => break,
-                "{" => self.block()?,
+                "{" => self.decode_block()?,
                 ";" => {}
                 ".pragma" | ".callprototype" | ".calltargets" | ".branchtargets" => {
                     self.module.tokens.skip_past(";")?
                 }
-                space @ (".reg" | ".local" | ".param" | ".shared" | ".global" | ".const") => {
-                    self.module.declarations(space)?.iter().try_for_each(|it| self.declare(it))?
-                }
-                name if self.module.tokens.eat(":") => {
-                    if let Some(Symbol::Label(label)) = self.lookup(name) {
+                name if self.module.tokens.peek() == ":" => {
+                    self.module.tokens.next()?;
+                    if let Some(Symbol::Label(label)) = self.look_up(name) {
                         self.module.program.labels[label] = self.module.program.code.len();
                     }
                 }
                 _ => {
                     self.module.tokens.position -= 1;
-                    self.instruction()?;
+                    self.decode_instruction()?;
                 }
             }
         }
-        self.frame_end = self.scopes.pop().map_or(0, |scope| scope.frame_end);
+        if let Some(scope) = self.scopes.pop() {
+            self.frame_end = scope.outer_frame_end;
+        }
         Ok(())
     }
 
-    /// Declares the labels of the block that starts here, since branches go forward too.
-    fn find_labels(&mut self) {
+    /// Declares the labels of the block that starts here, since a branch may come before its label.
+    fn declare_labels(&mut self) {
         let mut depth = 0;
-        for at in self.module.tokens.position.. {
+        for position in self.module.tokens.position.. {
             let tokens = &self.module.tokens;
-            match tokens.at(at) {
+            match tokens.at(position) {
                 "" | "}" if depth == 0 => break,
                 "{" => depth += 1,
                 "" | "}" => depth -= 1,
                 ":" if depth == 0 => {
-                    let (name, labels) = (tokens.at(at - 1), &mut self.module.program.labels);
-                    let is_list = tokens.at(at + 1) == ".branchtargets";
-                    let symbol = if is_list { Symbol::Targets(at + 2) } else { Symbol::Label(labels.len()) };
+                    let name = tokens.at(position - 1);
+                    let labels = &mut self.module.program.labels;
+                    let symbol = match tokens.at(position + 1) {
+                        ".branchtargets" => Symbol::BranchTargets(position + 2),
+                        _ => Symbol::Label(labels.len()),
+                    };
+                    // `decode_block` sets the label's true place when it gets there.
                     labels.push(self.function.start);
                     self.define(name, symbol);
                 }
@@ -177,82 +214,45 @@ impl<'a> Body<'_, 'a> {
         }
     }
 
-    fn instruction(&mut self) -> Result<()> {
-        (self.guard, self.scratch.1) = (None, 0);
-        if self.module.tokens.eat("@") {
-            let wanted = !self.module.tokens.eat("!");
+    fn decode_instruction(&mut self) -> Result<()> {
+        self.guard = None;
+        self.temporaries_in_use = 0;
+        if self.module.tokens.accept("@") {
+            let is_negated = self.module.tokens.accept("!");
             let name = self.module.tokens.name()?;
-            self.guard = Some((self.destination(&Operand::Name(name, 0))?, wanted));
+            self.guard = Some(Guard { predicate: self.destination(&Operand::Name(name, 0))?, is_negated });
         }
         let tokens = &mut self.module.tokens;
         let word = tokens.name()?;
         let mut modifiers: Vec<&str> = word.split('.').collect();
+        let opcode = modifiers.remove(0);
+        // Spaces may stand between modifiers.
         while tokens.peek().starts_with('.') {
             modifiers.push(&tokens.next()?[1..]);
         }
-        let line = &mut Line { opcode: modifiers.remove(0), modifiers, operands: tokens.operands(";", 0)? };
-        match self.dispatch(line) {
-            Ok(()) if line.modifiers.is_empty() => Ok(()),
-            Ok(()) | Err(Error::Lacking) => {
-                self.lacks(format!("the instruction {word}"));
-                Ok(())
-            }
-            Err(error) => Err(error),
+        let mut line = Line { opcode, modifiers, operands: tokens.operands()? };
+        match dispatch(self, &mut line) {
+            Ok(()) if line.modifiers.is_empty() => {}
+            Ok(()) | Err(Error::Unsupported) => self.emit_unsupported(&format!("the instruction {word}")),
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
 
-    fn dispatch(&mut self, line: &mut Line<'a>) -> Result<()> {
-        match line.opcode {
-            "add" | "sub" | "mul" | "mad" | "div" | "abs" | "neg" | "min" | "max" if line.is_float() => {
-                float::arithmetic(self, line)
-            }
-            "fma" | "rcp" | "sqrt" | "rsqrt" | "sin" | "cos" | "lg2" | "ex2" | "tanh" | "copysign" | "testp" => {
-                float::arithmetic(self, line)
-            }
-            "add" | "sub" | "mul" | "mad" | "div" | "abs" | "neg" | "min" | "max" | "addc" | "subc" | "madc"
-            | "rem" | "mul24" | "mad24" | "sad" | "dp4a" | "dp2a" => integer::arithmetic(self, line),
-            "and" | "or" | "xor" | "not" | "cnot" | "lop3" | "shl" | "shr" | "shf" | "popc" | "clz" | "brev"
-            | "bfind" | "bfe" | "bfi" | "bmsk" | "szext" | "prmt" | "fns" => integer::bits(self, line),
-            "set" | "setp" => convert::compare(self, line),
-            "selp" | "slct" => convert::select(self, line),
-            "mov" => convert::mov(self, line),
-            "cvt" => convert::cvt(self, line),
-            "ld" | "ldu" | "st" => access::load_or_store(self, line),
-            "atom" | "red" => access::atomic(self, line),
-            "cp" => asynchronous::copy(self, line),
-            "mbarrier" => asynchronous::barrier(self, line),
-            "mma" | "wmma" | "ldmatrix" | "stmatrix" | "movmatrix" => matrix::decode(self, line),
-            opcode if opcode.starts_with('v') && opcode.ends_with(['2', '4']) => integer::in_parallel(self, line),
-            "cvta" | "isspacep" | "mapa" | "getctarank" => access::address(self, line),
-            "tex" | "suld" | "sust" => access::image(self, line),
-            "bra" | "brx" | "call" | "ret" | "exit" | "trap" | "brkpt" | "nanosleep" => control::jump(self, line),
-            "bar" | "barrier" => control::barrier(self, line),
-            "shfl" | "vote" | "match" | "redux" | "elect" | "activemask" => control::collective(self, line),
-            // Hints and orderings. One thread runs all kernels, and starts none before its stream gets there.
-            "membar" | "fence" | "prefetch" | "prefetchu" | "pmevent" | "griddepcontrol" | "createpolicy" => {
-                line.modifiers.clear();
-                self.emit(Op::Fence);
-                Ok(())
-            }
-            opcode if UNBUILT.split(' ').any(|known| known == opcode) => Err(Error::Lacking),
-            opcode => invalid(format!("'{opcode}' is not an instruction")),
-        }
-    }
-
-    pub fn lacks(&mut self, what: String) {
-        self.uses.obstacle.get_or_insert(format!("it lacks {what}"));
-        self.flow(Flow::Trap);
-    }
-
-    pub fn lookup(&mut self, name: &'a str) -> Option<Symbol> {
+    /// Returns what a name stands for, from the innermost scope outwards. A numbered register is allocated on first
+    /// use.
+    pub fn look_up(&mut self, name: &'a str) -> Option<Symbol> {
+        let declares_name = |declaration: &&Declaration| {
+            let number = name.strip_prefix(declaration.name).and_then(|digits| digits.parse::<usize>().ok());
+            number.zip(declaration.numbered_count).is_some_and(|(number, count)| number < count)
+        };
         for depth in (0..self.scopes.len()).rev() {
             let scope = &self.scopes[depth];
             if let Some(symbol) = scope.names.get(name) {
                 return Some(*symbol);
             }
-            let number = |it: &Declaration| name.strip_prefix(it.name)?.parse::<usize>().ok();
-            if let Some(it) = scope.numbered.iter().find(|it| number(it).is_some_and(|n| Some(n) < it.copies)) {
-                let symbol = self.register(it.scalar);
+            if let Some(declaration) = scope.numbered.iter().find(declares_name) {
+                let symbol = self.allocate_register(declaration.scalar);
                 self.scopes[depth].names.insert(name, symbol);
                 return Some(symbol);
             }
@@ -260,207 +260,75 @@ impl<'a> Body<'_, 'a> {
         self.module.symbol(self.unit, name)
     }
 
-    pub fn known(&mut self, name: &'a str) -> Result<Symbol> {
-        match self.lookup(name) {
-            Some(Symbol::Lacking) => Err(Error::Lacking),
-            Some(symbol) => Ok(symbol),
-            // A part of a vector register, or a selector of a video instruction.
-            None if name.split_once('.').is_some_and(|(whole, _)| self.lookup(whole).is_some()) => Err(Error::Lacking),
-            None if !self.module.is_whole && !name.starts_with('%') => Err(Error::Lacking),
-            None => invalid(format!("unknown symbol '{name}'")),
+    /// Like [`Body::look_up`], but fails if the name is unknown or unsupported.
+    pub fn resolve(&mut self, name: &'a str) -> Result<Symbol> {
+        match self.look_up(name) {
+            Some(Symbol::Unsupported) => return Err(Error::Unsupported),
+            Some(symbol) => return Ok(symbol),
+            None => {}
         }
+        // A part of a vector register, or a selector of a video instruction, is written after a dot.
+        if let Some((whole, _)) = name.split_once('.')
+            && self.look_up(whole).is_some()
+        {
+            return Err(Error::Unsupported);
+        }
+        if self.module.externals == Externals::MayBeUndefined && !name.starts_with('%') {
+            return Err(Error::Unsupported);
+        }
+        invalid(format!("unknown symbol '{name}'"))
     }
 
-    pub fn is_predicate(&mut self, operand: &Operand<'a>) -> bool {
-        matches!(operand, Operand::Not(_)) || self.destination(operand).is_ok_and(|it| self.predicates.contains(&it))
+    /// Returns a register that is free until the end of the current PTX instruction.
+    pub fn temporary(&mut self) -> Reg {
+        if self.temporaries_in_use == self.temporaries.len() {
+            self.temporaries.push(self.function.register_count as Reg);
+            self.function.register_count += 1;
+        }
+        let register = self.temporaries[self.temporaries_in_use];
+        self.temporaries_in_use += 1;
+        register
     }
 
+    /// Appends an instruction, under the current guard.
     pub fn emit(&mut self, op: Op) {
         self.module.program.code.push(Instruction { guard: self.guard, op });
     }
 
-    pub fn flow(&mut self, flow: Flow) {
+    /// Appends an instruction that decides where lanes go.
+    pub fn emit_flow(&mut self, flow: Flow) {
         self.emit(Op::Flow(flow));
     }
 
-    pub fn value(&mut self, value: u64) -> Src {
-        self.module.constant(Constant::Value(value))
+    /// Records that the function needs something that the simulator lacks, and emits a trap in its place.
+    pub fn emit_unsupported(&mut self, what: &str) {
+        self.uses.unsupported.get_or_insert(format!("it lacks {what}"));
+        self.emit_flow(Flow::Trap);
     }
 
-    pub fn temporary(&mut self) -> Reg {
-        if self.scratch.1 == self.scratch.0.len() {
-            self.scratch.0.push(self.function.registers as Reg);
-            self.function.registers += 1;
-        }
-        self.scratch.1 += 1;
-        self.scratch.0[self.scratch.1 - 1]
+    /// Appends an instruction that computes a register from up to four operands.
+    pub fn emit_alu(&mut self, to: Reg, from: &[Src], compute: Alu) {
+        let from = std::array::from_fn(|index| from.get(index).copied().unwrap_or(UNUSED));
+        self.emit(Op::Alu { compute, to, from });
     }
 
-    pub fn assign(&mut self, to: Reg, from: &[Src], f: Alu) {
-        let from = std::array::from_fn(|index| from.get(index).copied().unwrap_or(Src::Reg(FRAME)));
-        self.emit(Op::Alu { f, to, from });
+    /// Appends an instruction that copies an operand to a register.
+    pub fn emit_move(&mut self, to: Reg, from: Src) {
+        self.emit_alu(to, &[from], alu(|a, _, _, _| a));
     }
 
-    pub fn copy(&mut self, to: Reg, from: Src) {
-        self.assign(to, &[from], alu(|a, _, _, _| a));
-    }
-
-    pub fn compute(&mut self, from: &[Src], f: Alu) -> Src {
-        let to = self.temporary();
-        self.assign(to, from, f);
-        Src::Reg(to)
-    }
-
-    /// The `count` operands after the first, which must be all that there are.
-    pub fn sources(&mut self, line: &Line<'a>, count: usize, ty: Type) -> Result<Vec<Src>> {
-        line.operand(count)?;
-        if line.operands.len() > count + 1 {
-            return Err(Error::Lacking);
-        }
-        line.operands[1..].iter().map(|operand| self.source(operand, ty)).collect()
-    }
-
-    /// Emits an instruction of the usual shape: a destination, then `count` sources.
-    pub fn simple(&mut self, line: &Line<'a>, count: usize, ty: Type, f: Alu) -> Result<()> {
-        let (to, from) = (self.destination(line.operand(0)?)?, self.sources(line, count, ty)?);
-        self.assign(to, &from, f);
+    /// Appends an instruction of the usual shape: a destination, and then `count` sources of one type.
+    pub fn emit_simple(&mut self, line: &Line<'a>, count: usize, ty: Type, compute: Alu) -> Result<()> {
+        let to = self.destination(line.operand(0)?)?;
+        let from = self.sources(line, count, ty)?;
+        self.emit_alu(to, &from, compute);
         Ok(())
     }
 
-    pub fn destination(&mut self, operand: &Operand<'a>) -> Result<Reg> {
-        match *operand {
-            Operand::Name("_", 0) => Ok(SINK),
-            Operand::Name(name, 0) => match self.known(name)? {
-                Symbol::Register(register) => Ok(register),
-                _ => invalid(format!("'{name}' is not a register")),
-            },
-            Operand::Pair(..) | Operand::List(_) => Err(Error::Lacking),
-            _ => invalid("a result must go to a register"),
-        }
-    }
-
-    /// The registers of `a|b`, or of `a` alone.
-    pub fn destinations(&mut self, operand: &Operand<'a>) -> Result<[Reg; 2]> {
-        let Operand::Pair(first, second) = *operand else { return Ok([self.destination(operand)?, SINK]) };
-        Ok([self.destination(&Operand::Name(first, 0))?, self.destination(&Operand::Name(second, 0))?])
-    }
-
-    /// The two places of a 128-bit register.
-    pub fn halves(&mut self, operand: &Operand<'a>) -> Result<[Reg; 2]> {
-        let low = self.destination(operand)?;
-        self.function.registers = self.function.registers.max(low as usize + 2);
-        Ok([low, if low == SINK { SINK } else { low + 1 }])
-    }
-
-    pub fn source(&mut self, operand: &Operand<'a>, ty: Type) -> Result<Src> {
-        match operand {
-            Operand::Name(..) => Ok(match self.base_and_offset(operand)? {
-                (base, 0) => base,
-                (base, offset) => self.compute(&[base], alu(move |a, _, _, _| a.wrapping_add(offset))),
-            }),
-            Operand::Not(name) => {
-                let predicate = self.source(&Operand::Name(name, 0), U32)?;
-                Ok(self.compute(&[predicate], alu(|a, _, _, _| !a)))
-            }
-            Operand::List(list) if list.len() == 1 => self.source(&list[0], ty),
-            _ => ty.literal(operand).map(|value| self.value(value)).ok_or(Error::Lacking),
-        }
-    }
-
-    fn base_and_offset(&mut self, operand: &Operand<'a>) -> Result<(Src, u64)> {
-        let Operand::Name(name, offset) = *operand else { return Ok((self.source(operand, U64)?, 0)) };
-        if name.starts_with('%')
-            && self.lookup(name).is_none()
-            && let Some(special) = self.special(name)?
-        {
-            return Ok((special, offset as u64));
-        }
-        let (base, start) = match self.known(name)? {
-            Symbol::Register(register) => (Src::Reg(register), 0),
-            Symbol::Frame(place) => (Src::Reg(FRAME), place.offset),
-            Symbol::KernelParam(start) => (self.value(PARAM_WINDOW), start),
-            Symbol::Global(index) => (self.module.constant(Constant::Global(index)), 0),
-            Symbol::Shared(index) => {
-                self.uses.shared.push(index);
-                (self.module.constant(Constant::Shared(index)), 0)
-            }
-            Symbol::Function(index) => (self.value(CODE_WINDOW + index as u64), 0),
-            _ => return invalid(format!("'{name}' has no value")),
-        };
-        Ok((base, (start as u64).wrapping_add(offset as u64)))
-    }
-
-    pub fn address(&mut self, operand: &Operand<'a>, space: StateSpace) -> Result<Address> {
-        let Operand::Address(inner) = operand else { return invalid("an address must be in square brackets") };
-        let [inner] = &inner[..] else { return Err(Error::Lacking) };
-        let (base, offset) = self.base_and_offset(inner)?;
-        // A variable's name says which space it is in.
-        let space = match (space, if let Operand::Name(name, _) = inner { self.lookup(name) } else { None }) {
-            (StateSpace::Generic, Some(Symbol::Shared(_))) => StateSpace::Shared,
-            (StateSpace::Generic, Some(Symbol::Frame(_))) => StateSpace::Local,
-            _ => space,
-        };
-        Ok(Address { space, base, offset })
-    }
-
-    pub fn place(&mut self, operand: &Operand<'a>) -> Result<Place> {
-        if let Operand::Name(name, 0) = operand
-            && let Some(Symbol::Frame(place)) = self.lookup(name)
-        {
-            return Ok(Place::Frame(place));
-        }
-        self.source(operand, U64).map(Place::Value)
-    }
-
-    fn special(&mut self, name: &str) -> Result<Option<Src>> {
-        let (name, axis) = name.split_once('.').unwrap_or((name, "x"));
-        let axis = ["x", "y", "z"].iter().position(|it| *it == axis).ok_or(Error::Lacking)?;
-        let which = match &name[1..] {
-            "tid" => Special::Thread(axis),
-            "ntid" => Special::BlockSize(axis),
-            "ctaid" => Special::Block(axis),
-            "nctaid" => Special::GridSize(axis),
-            "clusterid" => Special::Cluster(axis),
-            "nclusterid" => Special::Clusters(axis),
-            "cluster_ctaid" => Special::BlockInCluster(axis),
-            "cluster_nctaid" => Special::ClusterSize(axis),
-            "cluster_ctarank" => Special::ClusterRank,
-            "cluster_nctarank" => Special::ClusterBlocks,
-            "is_explicit_cluster" => Special::IsExplicitCluster,
-            "laneid" => Special::Lane,
-            "warpid" => Special::Warp,
-            "smid" => Special::Multiprocessor,
-            "lanemask_lt" => Special::LaneMask([true, false, false]),
-            "lanemask_le" => Special::LaneMask([true, true, false]),
-            "lanemask_eq" => Special::LaneMask([false, true, false]),
-            "lanemask_ge" => Special::LaneMask([false, true, true]),
-            "lanemask_gt" => Special::LaneMask([false, false, true]),
-            "clock" | "clock64" => Special::Clock(0),
-            "clock_hi" => Special::Clock(32),
-            "globaltimer" | "globaltimer_lo" => Special::Timer(0),
-            "globaltimer_hi" => Special::Timer(32),
-            // Cooperative groups find the grid's barrier through these two.
-            "envreg1" => Special::Workspace(32),
-            "envreg2" => Special::Workspace(0),
-            "gridid" => Special::GridId,
-            "current_graph_exec" => Special::Graph,
-            "dynamic_smem_size" => Special::DynamicShared,
-            "total_smem_size" => Special::TotalShared,
-            "nsmid" => return Ok(Some(self.value(MULTIPROCESSORS.into()))),
-            "nwarpid" => return Ok(Some(self.value(64))),
-            // Cooperative groups keep the state of tiles wider than a warp there.
-            "reserved_smem_offset_begin" | "reserved_smem_offset_0" => return Ok(Some(self.value(0))),
-            "reserved_smem_offset_1" => return Ok(Some(self.value(64))),
-            "reserved_smem_offset_end" | "reserved_smem_offset_cap" => {
-                return Ok(Some(self.value(SHARED_START as u64)));
-            }
-            other if ["envreg", "pm", "aggr_", "current_"].iter().any(|it| other.starts_with(it)) => {
-                return Err(Error::Lacking);
-            }
-            _ => return Ok(None),
-        };
+    /// Appends an instruction that computes a temporary, and returns that as an operand.
+    pub fn compute(&mut self, from: &[Src], compute: Alu) -> Src {
         let to = self.temporary();
-        self.emit(Op::Special { to, which });
-        Ok(Some(Src::Reg(to)))
+        self.emit_alu(to, from, compute);
+        Src::Reg(to)
     }
 }

@@ -1,22 +1,23 @@
-//! Branches, calls, barriers, and instructions that the lanes of a warp do together.
+//! Decodes branches, calls, barriers, and the instructions that the lanes of a warp execute together.
 
 use super::body::Body;
 use super::lex::Operand;
 use super::line::{Line, U32, U64};
-use super::module::Symbol;
+use super::module::{Externals, Symbol};
 use super::{Error, Result, invalid};
 use crate::program::*;
 
 fn symbol<'a>(body: &mut Body<'_, 'a>, operand: &Operand<'a>) -> Result<Symbol> {
-    if let Operand::Name(name, 0) = operand { body.known(name) } else { invalid("a name was expected") }
+    if let Operand::Name(name, 0) = operand { body.resolve(name) } else { invalid("a name was expected") }
 }
 
 fn branch<'a>(body: &mut Body<'_, 'a>, target: &Operand<'a>) -> Result<Flow> {
     if let Symbol::Label(label) = symbol(body, target)? { Ok(Flow::Branch(label)) } else { invalid("not a label") }
 }
 
-pub fn jump<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    line.modifiers.retain(|it| !["uni", "idx", "u32"].contains(it));
+/// Decodes the instructions that move lanes elsewhere, end them or put them to sleep.
+pub fn flow<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    line.ignore(&["uni", "idx", "u32"]);
     let flow = match line.opcode {
         "bra" => branch(body, line.operand(0)?)?,
         "brx" if body.guard.is_none() => return branch_by_index(body, line),
@@ -25,29 +26,46 @@ pub fn jump<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
         "exit" => Flow::Exit,
         "trap" | "brkpt" => Flow::Trap,
         "nanosleep" => Flow::Sleep(body.source(line.operand(0)?, U32)?),
-        _ => return Err(Error::Lacking),
+        _ => return Err(Error::Unsupported),
     };
-    body.flow(flow);
+    body.emit_flow(flow);
     Ok(())
 }
 
-/// Becomes one guarded branch for each target.
+/// Decodes `brx.idx` into one guarded branch for each target, and a trap for an index that is out of range.
 fn branch_by_index<'a>(body: &mut Body<'_, 'a>, line: &Line<'a>) -> Result<()> {
-    let (index, chosen) = (body.source(line.operand(0)?, U32)?, body.temporary());
-    let Symbol::Targets(list) = symbol(body, line.operand(1)?)? else { return invalid("not a list of labels") };
-    let resume = std::mem::replace(&mut body.module.tokens.position, list);
-    let targets = body.module.tokens.operands(";", 0)?;
-    body.module.tokens.position = resume;
+    let index = body.source(line.operand(0)?, U32)?;
+    let is_chosen = body.temporary();
+    let Symbol::BranchTargets(list_position) = symbol(body, line.operand(1)?)? else {
+        return invalid("not a list of labels");
+    };
+    let own_position = std::mem::replace(&mut body.module.tokens.position, list_position);
+    let targets = body.module.tokens.operands()?;
+    body.module.tokens.position = own_position;
     for (target, number) in targets.iter().zip(0..) {
-        body.assign(chosen, &[index], alu(move |a, _, _, _| u64::from(a as u32 == number)));
-        body.guard = Some((chosen, true));
-        branch(body, target).map(|flow| body.flow(flow))?;
+        let branch = branch(body, target)?;
+        body.emit_alu(is_chosen, &[index], alu(move |index, _, _, _| u64::from(index as u32 == number)));
+        body.guard = Some(Guard { predicate: is_chosen, is_negated: false });
+        body.emit_flow(branch);
         body.guard = None;
     }
-    body.flow(Flow::Trap);
+    body.emit_flow(Flow::Trap);
     Ok(())
 }
 
+/// Returns the function that the driver supplies under a name.
+fn builtin_named(name: &str) -> Option<Builtin> {
+    Some(match name {
+        "vprintf" => Builtin::Printf,
+        "__assertfail" => Builtin::AssertFail,
+        "malloc" => Builtin::Malloc,
+        "free" => Builtin::Free,
+        "cudaGraphSetConditional" => Builtin::SetConditional,
+        _ => Builtin::Runtime(RuntimeCall::named(name)?),
+    })
+}
+
+/// Decodes `call (results), function, (arguments)`, in which both lists may be left out.
 fn call<'a>(body: &mut Body<'_, 'a>, line: &Line<'a>) -> Result<()> {
     let (results, rest) = match &line.operands[..] {
         [Operand::List(results), rest @ ..] => (&results[..], rest),
@@ -58,7 +76,7 @@ fn call<'a>(body: &mut Body<'_, 'a>, line: &Line<'a>) -> Result<()> {
         [Operand::Name(name, 0), ..] => (*name, &[][..]),
         _ => return invalid("'call' needs a function"),
     };
-    let callee = match (body.lookup(name), name) {
+    let callee = match (body.look_up(name), builtin_named(name)) {
         (Some(Symbol::Function(function)), _) => {
             body.uses.functions.push(function);
             Callee::Function(function)
@@ -67,67 +85,68 @@ fn call<'a>(body: &mut Body<'_, 'a>, line: &Line<'a>) -> Result<()> {
             body.uses.calls_pointers = true;
             Callee::Pointer(body.source(&rest[0], U64)?)
         }
-        (None, "vprintf") => Callee::Builtin(Builtin::Printf),
-        (None, "__assertfail") => Callee::Builtin(Builtin::AssertFail),
-        (None, "cudaGraphSetConditional") => Callee::Builtin(Builtin::SetConditional),
-        (None, "malloc" | "free") => {
-            body.uses.heap = true;
-            Callee::Builtin(if name == "free" { Builtin::Free } else { Builtin::Malloc })
+        (None, Some(builtin)) => {
+            body.uses.needs_heap |= matches!(builtin, Builtin::Malloc | Builtin::Free | Builtin::Runtime(_));
+            Callee::Builtin(builtin)
         }
-        (None, _) if Runtime::named(name).is_some() => {
-            body.uses.heap = true;
-            Callee::Builtin(Builtin::Runtime(Runtime::named(name).ok_or(Error::Lacking)?))
-        }
-        // The rest of the device's runtime, which a real driver supplies.
-        (None, _) if name.trim_start_matches('_').starts_with("cuda") || !body.module.is_whole => {
-            body.lacks(format!("the device function {name}"));
+        (None, None) => {
+            // A real driver supplies the rest of the device runtime too, so a call of it is valid.
+            let is_runtime = name.trim_start_matches('_').starts_with("cuda");
+            if !is_runtime && body.module.externals == Externals::MustBeDefined {
+                return invalid(format!("unresolved extern function '{name}'"));
+            }
+            body.emit_unsupported(&format!("the device function {name}"));
             return Ok(());
         }
-        (None, _) => return invalid(format!("unresolved extern function '{name}'")),
     };
-    let mut places = |operands: &[Operand<'a>]| operands.iter().map(|it| body.place(it)).collect::<Result<Vec<_>>>();
-    let call = Call { callee, arguments: places(arguments)?, results: places(results)? };
-    body.flow(Flow::Call(Box::new(call)));
+    let arguments = arguments.iter().map(|argument| body.slot(argument)).collect::<Result<_>>()?;
+    let results = results.iter().map(|result| body.slot(result)).collect::<Result<_>>()?;
+    body.emit_flow(Flow::Call(Box::new(Call { callee, arguments, results })));
     Ok(())
 }
 
+/// Decodes `bar` and `barrier`, for a warp, a block or a cluster.
 pub fn barrier<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    line.modifiers.retain(|it| !["cta", "aligned", "release", "acquire", "relaxed", "u32", "pred"].contains(it));
-    let scope = line.choice(&["warp", "cluster"]);
-    let flow = match (scope, line.choice(&["sync", "arrive", "wait", "red"])) {
-        (Some("warp"), Some("sync")) => {
-            let members = body.source(line.operand(0)?, U32)?;
-            Flow::Collective { kind: Collective::Sync, to: [SINK; 2], from: [members; 3], members: Some(members) }
-        }
+    line.ignore(&["cta", "aligned", "release", "acquire", "relaxed", "u32", "pred"]);
+    let scope = line.take_one_of(&["warp", "cluster"]);
+    let action = line.take_one_of(&["sync", "arrive", "wait", "red"]);
+    let flow = match (scope, action) {
+        (Some("warp"), Some("sync")) => Flow::sync_lanes(body.source(line.operand(0)?, U32)?),
         (Some("cluster"), Some("arrive")) => Flow::ClusterArrive,
         (Some("cluster"), Some("wait")) => Flow::ClusterWait,
-        (None, Some(action @ ("sync" | "arrive" | "red"))) => {
-            let (mut operands, mut tally) = (line.operands.clone(), None);
-            if action == "red" {
-                let kind = match line.choice(&["popc", "and", "or"]).ok_or(Error::Lacking)? {
-                    "popc" => Tally::Count,
-                    "and" => Tally::All,
-                    _ => Tally::Any,
-                };
-                let [to, middle @ .., predicate] = &line.operands[..] else { return invalid("too few operands") };
-                tally = Some((kind, body.destination(to)?, body.source(predicate, U32)?));
-                operands = middle.to_vec();
-            }
-            let sources = operands.iter().map(|it| body.source(it, U32)).collect::<Result<Vec<_>>>()?;
-            let Some(&id) = sources.first() else { return invalid("a barrier needs a number") };
-            Flow::Barrier { id, threads: sources.get(1).copied(), wait: action != "arrive", tally }
-        }
-        _ => return Err(Error::Lacking),
+        (None, Some(action @ ("sync" | "arrive" | "red"))) => block_barrier(body, line, action)?,
+        _ => return Err(Error::Unsupported),
     };
-    body.flow(flow);
+    body.emit_flow(flow);
     Ok(())
 }
 
+/// Decodes the operands of a block's barrier: its number and perhaps a count of threads. A reduction has its result
+/// before those, and its predicate after them.
+fn block_barrier<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, action: &str) -> Result<Flow> {
+    let mut operands = line.operands.clone();
+    let mut reduction = None;
+    if action == "red" {
+        let kind = match line.take_one_of(&["popc", "and", "or"]).ok_or(Error::Unsupported)? {
+            "popc" => ReductionKind::Count,
+            "and" => ReductionKind::All,
+            _ => ReductionKind::Any,
+        };
+        let [to, middle @ .., predicate] = &line.operands[..] else { return invalid("too few operands") };
+        reduction = Some(BarrierReduction { kind, to: body.destination(to)?, predicate: body.source(predicate, U32)? });
+        operands = middle.to_vec();
+    }
+    let sources = body.source_list(&operands, U32)?;
+    let Some(&id) = sources.first() else { return invalid("a barrier needs a number") };
+    Ok(Flow::Barrier { id, threads: sources.get(1).copied(), waits: action != "arrive", reduction })
+}
+
+/// Decodes shuffles, votes, `match`, `redux`, `elect` and `activemask`.
 pub fn collective<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    let to = body.destinations(line.operand(0)?)?;
-    let synchronises = line.flag("sync");
-    let ty = if line.opcode == "elect" { U32 } else { line.ty()? };
-    let mode = line.take(Some).unwrap_or("");
+    let to = body.destination_pair(line.operand(0)?)?;
+    let names_members = line.take_flag("sync");
+    let ty = if line.opcode == "elect" { U32 } else { line.take_type()? };
+    let mode = line.take_first().unwrap_or("");
     let kind = match (line.opcode, mode) {
         ("activemask", "") => {
             body.emit(Op::Special { to: to[0], which: Special::ActiveMask });
@@ -153,17 +172,18 @@ pub fn collective<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()
             "and" => |a, b| a & b,
             "or" => |a, b| a | b,
             "xor" => |a, b| a ^ b,
-            _ => return Err(Error::Lacking),
+            _ => return Err(Error::Unsupported),
         }),
-        _ => return Err(Error::Lacking),
+        _ => return Err(Error::Unsupported),
     };
     let count = match line.opcode {
         "shfl" => 3,
         "elect" => 0,
         _ => 1,
     };
-    let sources = body.sources(line, count + usize::from(synchronises), U32)?;
-    let from = std::array::from_fn(|index| sources.get(index).copied().unwrap_or(Src::Reg(FRAME)));
-    body.flow(Flow::Collective { kind, to, from, members: sources.get(count).copied() });
+    // With `.sync`, one more operand names the lanes that take part.
+    let sources = body.sources(line, count + usize::from(names_members), U32)?;
+    let from = std::array::from_fn(|index| sources.get(index).copied().unwrap_or(UNUSED));
+    body.emit_flow(Flow::Collective { kind, to, from, members: sources.get(count).copied() });
     Ok(())
 }

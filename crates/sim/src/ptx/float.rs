@@ -1,65 +1,86 @@
-//! Floating-point arithmetic. Approximate instructions give the nearest result, which is within their bounds.
+//! Decodes floating-point arithmetic. An approximate instruction gives the nearest result, which is within its bounds.
 
 use std::num::FpCategory;
 
 use super::body::Body;
 use super::line::{Line, Type};
 use super::{Error, Result};
-use crate::number::{self, Exact, F32, F64, Format, Rounding};
+use crate::number::{self, F32, F64, Format, Rounding, Unrounded};
 use crate::program::{Alu, alu};
 
-/// What the modifiers of an instruction do to its result.
+/// The modifiers that change how a floating-point instruction reads its operands and writes its result.
 #[derive(Clone, Copy)]
-pub struct Finish {
+pub struct FloatModifiers {
+    /// The rounding mode.
     pub rounding: Rounding,
-    pub flush: bool,
-    saturate: bool,
-    relu: bool,
-    finite: bool,
+    /// `.ftz`: subnormal operands and results become zero.
+    flushes: bool,
+    /// `.sat`: the result is clamped between 0 and 1, and NaN becomes 0.
+    saturates: bool,
+    /// `.relu`: a negative result becomes 0.
+    is_relu: bool,
+    /// `.satfinite`: a result that is too large becomes the largest finite number.
+    stays_finite: bool,
 }
 
-impl Finish {
-    pub fn take(line: &mut Line) -> Finish {
-        Finish {
-            rounding: line.rounding("").unwrap_or(Rounding::Nearest),
-            flush: line.flag("ftz"),
-            saturate: line.flag("sat"),
-            relu: line.flag("relu"),
-            finite: line.flag("satfinite"),
+impl FloatModifiers {
+    /// Takes the modifiers from an instruction.
+    pub fn take(line: &mut Line) -> FloatModifiers {
+        FloatModifiers {
+            rounding: line.take_rounding().unwrap_or(Rounding::Nearest),
+            flushes: line.take_flag("ftz"),
+            saturates: line.take_flag("sat"),
+            is_relu: line.take_flag("relu"),
+            stays_finite: line.take_flag("satfinite"),
         }
     }
 
-    pub fn is_plain(self) -> bool {
-        self.rounding == Rounding::Nearest && !(self.flush || self.saturate || self.relu || self.finite)
+    /// Returns the modifiers for one end of a conversion, where flushing applies only to single precision.
+    pub fn for_conversion_of(self, ty: Type) -> FloatModifiers {
+        FloatModifiers { flushes: self.flushes && ty.format() == Some(F32), ..self }
     }
 
+    /// Returns whether the instruction rounds to nearest and does nothing else, as the processor's own arithmetic does.
+    pub fn are_default(self) -> bool {
+        self.rounding == Rounding::Nearest && !(self.flushes || self.saturates || self.is_relu || self.stays_finite)
+    }
+
+    fn flush(self, format: Format, bits: u64) -> u64 {
+        if self.flushes { format.flush(bits) } else { bits }
+    }
+
+    /// Returns the value of an operand.
     pub fn read(self, format: Format, bits: u64) -> f64 {
-        format.decode(if self.flush { format.flush(bits) } else { bits })
+        format.decode(self.flush(format, bits))
     }
 
-    pub fn write(self, format: Format, mut exact: Exact) -> u64 {
-        if self.saturate && exact.0.is_nan() || (self.saturate || self.relu) && exact.0 <= 0.0 {
+    /// Returns the bits of a result.
+    pub fn write(self, format: Format, mut result: Unrounded) -> u64 {
+        let value = result.nearest;
+        if (self.saturates && value.is_nan()) || ((self.saturates || self.is_relu) && value <= 0.0) {
             return 0;
         }
-        if self.finite && exact.0.abs() > format.largest() {
-            exact = Exact(format.largest().copysign(exact.0), 0.0);
+        if self.stays_finite && value.abs() > format.largest() {
+            result = Unrounded::exact(format.largest().copysign(value));
         }
-        let bits = format.encode(exact, self.rounding);
-        if self.saturate && format.decode(bits) > 1.0 {
+        let bits = format.encode(result, self.rounding);
+        if self.saturates && format.decode(bits) > 1.0 {
             return format.nearest(1.0);
         }
-        if self.flush { format.flush(bits) } else { bits }
+        self.flush(format, bits)
     }
 }
 
-type Operation = fn(f64, f64, f64, Rounding) -> Exact;
+/// An operation on up to three numbers.
+type Operation = fn(f64, f64, f64, Rounding) -> Unrounded;
 
+/// Decodes every floating-point instruction but comparisons and conversions.
 pub fn arithmetic<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    let ty = line.ty()?;
-    let format = ty.format().filter(|_| ty.bits >= 16).ok_or(Error::Lacking)?;
-    let finish = Finish::take(line);
-    line.choice(&["approx", "full"]);
-    let keeps_nan = line.flag("NaN");
+    let ty = line.take_type()?;
+    let format = ty.format().filter(|_| ty.bits >= 16).ok_or(Error::Unsupported)?;
+    let modifiers = FloatModifiers::take(line);
+    line.take_one_of(&["approx", "full"]);
+    let keeps_nan = line.take_flag("NaN");
     let (count, operation): (usize, Operation) = match line.opcode {
         "add" => (2, |a, b, _, rounding| number::add(a, b, rounding)),
         "sub" => (2, |a, b, _, rounding| number::add(a, -b, rounding)),
@@ -68,40 +89,50 @@ pub fn arithmetic<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()
         "div" => (2, |a, b, _, _| number::divide(a, b)),
         "rcp" => (1, |a, _, _, _| number::divide(1.0, a)),
         "sqrt" => (1, |a, _, _, _| number::square_root(a)),
-        "rsqrt" => (1, |a, _, _, _| Exact(1.0 / a.sqrt(), 0.0)),
-        "sin" => (1, |a, _, _, _| Exact(a.sin(), 0.0)),
-        "cos" => (1, |a, _, _, _| Exact(a.cos(), 0.0)),
-        "lg2" => (1, |a, _, _, _| Exact(a.log2(), 0.0)),
-        "ex2" => (1, |a, _, _, _| Exact(a.exp2(), 0.0)),
-        "tanh" => (1, |a, _, _, _| Exact(a.tanh(), 0.0)),
-        "min" if keeps_nan => (2, |a, b, _, _| Exact(if a.is_nan() || b.is_nan() { a + b } else { min(a, b) }, 0.0)),
-        "max" if keeps_nan => (2, |a, b, _, _| Exact(if a.is_nan() || b.is_nan() { a + b } else { max(a, b) }, 0.0)),
-        "min" => (2, |a, b, _, _| Exact(min(a, b), 0.0)),
-        "max" => (2, |a, b, _, _| Exact(max(a, b), 0.0)),
-        _ => return on_bits(body, line, ty, format, finish),
+        "rsqrt" => (1, |a, _, _, _| Unrounded::exact(1.0 / a.sqrt())),
+        "sin" => (1, |a, _, _, _| Unrounded::exact(a.sin())),
+        "cos" => (1, |a, _, _, _| Unrounded::exact(a.cos())),
+        "lg2" => (1, |a, _, _, _| Unrounded::exact(a.log2())),
+        "ex2" => (1, |a, _, _, _| Unrounded::exact(a.exp2())),
+        "tanh" => (1, |a, _, _, _| Unrounded::exact(a.tanh())),
+        "min" if keeps_nan => {
+            (2, |a, b, _, _| Unrounded::exact(if a.is_nan() || b.is_nan() { a + b } else { min(a, b) }))
+        }
+        "max" if keeps_nan => {
+            (2, |a, b, _, _| Unrounded::exact(if a.is_nan() || b.is_nan() { a + b } else { max(a, b) }))
+        }
+        "min" => (2, |a, b, _, _| Unrounded::exact(min(a, b))),
+        "max" => (2, |a, b, _, _| Unrounded::exact(max(a, b))),
+        _ => return without_rounding(body, line, ty, format, modifiers),
     };
-    let quick = if finish.is_plain() && !ty.packed { native(line.opcode, format) } else { None };
+    if modifiers.are_default()
+        && !ty.is_packed
+        && let Some(compute) = native(line.opcode, format)
+    {
+        return body.emit_simple(line, count, ty, compute);
+    }
     let element = move |a, b, c| {
-        let [a, b, c] = [a, b, c].map(|bits| finish.read(format, bits));
-        finish.write(format, operation(a, b, c, finish.rounding))
+        let [a, b, c] = [a, b, c].map(|bits| modifiers.read(format, bits));
+        modifiers.write(format, operation(a, b, c, modifiers.rounding))
     };
-    body.simple(line, count, ty, quick.unwrap_or_else(|| alu(move |a, b, c, _| ty.each(a, b, c, element))))
+    body.emit_simple(line, count, ty, alu(move |a, b, c, _| ty.per_element(a, b, c, element)))
 }
 
-/// Ignores a NaN, and takes minus zero as less than zero.
+/// Returns the smaller number. It ignores a NaN, and takes minus zero as less than zero.
 fn min(a: f64, b: f64) -> f64 {
-    if a == b && a.is_sign_negative() || a < b || b.is_nan() { a } else { b }
+    if a < b || b.is_nan() || (a == b && a.is_sign_negative()) { a } else { b }
 }
 
 fn max(a: f64, b: f64) -> f64 {
     -min(-a, -b)
 }
 
-/// The processor's own form of the commonest instructions.
+/// Returns fast code for one of the commonest instructions, which uses the processor's own arithmetic.
 fn native(opcode: &str, format: Format) -> Option<Alu> {
     fn single(f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Alu {
         alu(move |a, b, c, _| {
             let result = f(f32::from_bits(a as u32), f32::from_bits(b as u32), f32::from_bits(c as u32));
+            // A GPU gives this one NaN, whatever the operands were.
             if result.is_nan() { 0x7FFF_FFFF } else { result.to_bits().into() }
         })
     }
@@ -124,11 +155,17 @@ fn native(opcode: &str, format: Format) -> Option<Alu> {
     })
 }
 
-/// Instructions that round nothing.
-fn on_bits<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, ty: Type, format: Format, finish: Finish) -> Result<()> {
+/// Decodes `copysign`, `testp`, `abs` and `neg`, which only look at bits.
+fn without_rounding<'a>(
+    body: &mut Body<'_, 'a>,
+    line: &mut Line<'a>,
+    ty: Type,
+    format: Format,
+    modifiers: FloatModifiers,
+) -> Result<()> {
     let sign = format.sign_bit();
-    let (count, f) = match line.opcode {
-        "copysign" => (2, alu(move |a, b, _, _| a & sign | b & !sign)),
+    let (count, compute) = match line.opcode {
+        "copysign" => (2, alu(move |a, b, _, _| (a & sign) | (b & !sign))),
         "testp" => {
             use FpCategory::*;
             let wanted = line.take(|test| match test {
@@ -140,16 +177,14 @@ fn on_bits<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, ty: Type, format: F
                 "subnormal" => Some(&[Subnormal]),
                 _ => None,
             });
-            let wanted = wanted.ok_or(Error::Lacking)?;
+            let wanted = wanted.ok_or(Error::Unsupported)?;
             let classify =
                 move |a| if format == F64 { f64::from_bits(a).classify() } else { f32::from_bits(a as u32).classify() };
             (1, alu(move |a, _, _, _| wanted.contains(&classify(a)).into()))
         }
-        opcode => {
-            let (clear, flip) = if opcode == "abs" { (sign, 0) } else { (0, sign) };
-            let element = move |a, _, _| (if finish.flush { format.flush(a) } else { a }) & !clear ^ flip;
-            (1, alu(move |a, _, _, _| ty.each(a, 0, 0, element)))
-        }
+        "abs" => (1, alu(move |a, _, _, _| ty.per_element(a, 0, 0, |a, _, _| modifiers.flush(format, a) & !sign))),
+        "neg" => (1, alu(move |a, _, _, _| ty.per_element(a, 0, 0, |a, _, _| modifiers.flush(format, a) ^ sign))),
+        _ => return Err(Error::Unsupported),
     };
-    body.simple(line, count, ty, f)
+    body.emit_simple(line, count, ty, compute)
 }

@@ -1,160 +1,218 @@
-//! Integer arithmetic and operations on bits.
+//! Decodes integer arithmetic and operations on bits.
+//!
+//! Each instruction becomes a closure over its operands `a` to `d`, as PTX names them, with the number that it has. The
+//! bits of a result above its type may be anything.
 
 use super::body::Body;
+use super::compare::Comparison;
 use super::line::{Line, Type, U32};
-use super::{Error, Result};
-use crate::program::{CARRY, Src, alu};
+use super::{Error, Result, supported};
+use crate::program::{Alu, CARRY, Src, alu};
 
-fn integer_type(line: &mut Line) -> Result<Type> {
-    Some(line.ty()?).filter(|ty| ty.format().is_none() && ty.bits <= 64).ok_or(Error::Lacking)
+fn take_integer_type(line: &mut Line) -> Result<Type> {
+    let ty = line.take_type()?;
+    supported(ty.format().is_none() && ty.bits <= 64)?;
+    Ok(ty)
+}
+
+/// The part of a product that an instruction uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    Low,
+    High,
+    Whole,
 }
 
 fn high_product(ty: Type, a: u64, b: u64) -> u64 {
     (ty.integer(a).wrapping_mul(ty.integer(b)) >> ty.bits) as u64
 }
 
+/// Decodes the integer forms of `add`, `mul`, `div`, `min` and the like.
 pub fn arithmetic<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    let ty = integer_type(line)?;
-    let part = line.choice(&["lo", "hi", "wide"]).unwrap_or("lo");
-    if matches!(line.opcode, "addc" | "subc" | "madc") || line.modifiers.contains(&"cc") {
-        return with_carry(body, line, ty, part == "hi");
+    let ty = take_integer_type(line)?;
+    let part = match line.take_one_of(&["lo", "hi", "wide"]) {
+        Some("hi") => Part::High,
+        Some("wide") => Part::Whole,
+        _ => Part::Low,
+    };
+    if matches!(line.opcode, "addc" | "subc" | "madc") || line.has("cc") {
+        return with_carry(body, line, ty, part);
     }
+    // In the 24-bit products and in `dp2a`, the high part starts 16 bits up.
+    let part_shift = if part == Part::High { 16 } else { 0 };
     let narrow = Type { bits: 24, ..ty };
-    let product24 = move |a, b, shift: u32| ((narrow.integer(a) * narrow.integer(b)) >> shift) as u64;
-    let shift24 = if part == "hi" { 16 } else { 0 };
-    let (count, f) = match (line.opcode, part) {
+    let product24 = move |a, b| ((narrow.integer(a) * narrow.integer(b)) >> part_shift) as u64;
+    let (count, compute) = match (line.opcode, part) {
         ("min" | "max", _) => {
-            let (is_max, floor) = (line.opcode == "max", if line.flag("relu") { 0 } else { i128::MIN });
-            let pick = move |a: i128, b| if is_max { a.max(b) } else { a.min(b) }.max(floor) as u64;
-            (2, alu(move |a, b, _, _| ty.each(a, b, 0, |a, b, _| pick(ty.integer(a), ty.integer(b)))))
+            let is_max = line.opcode == "max";
+            let floor = if line.take_flag("relu") { 0 } else { i128::MIN };
+            let pick = move |a, b, _| {
+                let [a, b] = [ty.integer(a), ty.integer(b)];
+                let picked = if is_max { a.max(b) } else { a.min(b) };
+                picked.max(floor) as u64
+            };
+            (2, alu(move |a, b, _, _| ty.per_element(a, b, 0, pick)))
         }
-        ("add", _) if ty.packed => (2, alu(move |a, b, _, _| ty.each(a, b, 0, |a, b, _| a.wrapping_add(b)))),
-        _ if ty.packed => return Err(Error::Lacking),
-        ("add", _) if line.flag("sat") => (2, alu(move |a, b, _, _| ty.saturate(ty.integer(a) + ty.integer(b)))),
-        ("sub", _) if line.flag("sat") => (2, alu(move |a, b, _, _| ty.saturate(ty.integer(a) - ty.integer(b)))),
+        ("add", _) if ty.is_packed => (2, alu(move |a, b, _, _| ty.per_element(a, b, 0, |a, b, _| a.wrapping_add(b)))),
+        _ if ty.is_packed => return Err(Error::Unsupported),
+        ("add", _) if line.take_flag("sat") => (2, alu(move |a, b, _, _| ty.saturate(ty.integer(a) + ty.integer(b)))),
+        ("sub", _) if line.take_flag("sat") => (2, alu(move |a, b, _, _| ty.saturate(ty.integer(a) - ty.integer(b)))),
         ("add", _) => (2, alu(|a, b, _, _| a.wrapping_add(b))),
         ("sub", _) => (2, alu(|a, b, _, _| a.wrapping_sub(b))),
-        ("mul", "lo") => (2, alu(|a, b, _, _| a.wrapping_mul(b))),
-        ("mul", "hi") => (2, alu(move |a, b, _, _| high_product(ty, a, b))),
-        ("mul", _) => (2, alu(move |a, b, _, _| ty.extend(a).wrapping_mul(ty.extend(b)))),
-        ("mad", "lo") => (3, alu(|a, b, c, _| a.wrapping_mul(b).wrapping_add(c))),
-        ("mad", "hi") => (3, alu(move |a, b, c, _| high_product(ty, a, b).wrapping_add(c))),
-        ("mad", _) => (3, alu(move |a, b, c, _| ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c))),
-        ("mul24", _) => (2, alu(move |a, b, _, _| product24(a, b, shift24))),
-        ("mad24", _) => (3, alu(move |a, b, c, _| product24(a, b, shift24).wrapping_add(c))),
-        ("div" | "rem", _) => {
-            let is_div = line.opcode == "div";
-            let divide = move |a, b| match (ty.extend(a), ty.extend(b), ty.is_signed(), is_div) {
-                // Dividing by zero is no fault on a GPU.
-                (_, 0, ..) => u64::MAX,
-                (a, b, true, true) => (a as i64).wrapping_div(b as i64) as u64,
-                (a, b, true, false) => (a as i64).wrapping_rem(b as i64) as u64,
-                (a, b, false, true) => a / b,
-                (a, b, false, false) => a % b,
-            };
-            (2, alu(move |a, b, _, _| divide(a, b)))
-        }
+        ("mul", Part::Low) => (2, alu(|a, b, _, _| a.wrapping_mul(b))),
+        ("mul", Part::High) => (2, alu(move |a, b, _, _| high_product(ty, a, b))),
+        ("mul", Part::Whole) => (2, alu(move |a, b, _, _| ty.extend(a).wrapping_mul(ty.extend(b)))),
+        ("mad", Part::Low) => (3, alu(|a, b, c, _| a.wrapping_mul(b).wrapping_add(c))),
+        ("mad", Part::High) => (3, alu(move |a, b, c, _| high_product(ty, a, b).wrapping_add(c))),
+        ("mad", Part::Whole) => (3, alu(move |a, b, c, _| ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c))),
+        ("mul24", _) => (2, alu(move |a, b, _, _| product24(a, b))),
+        ("mad24", _) => (3, alu(move |a, b, c, _| product24(a, b).wrapping_add(c))),
+        ("div", _) => (2, division(ty, i64::wrapping_div, u64::wrapping_div)),
+        ("rem", _) => (2, division(ty, i64::wrapping_rem, u64::wrapping_rem)),
         ("abs", _) => (1, alu(move |a, _, _, _| (ty.extend(a) as i64).unsigned_abs())),
         ("neg", _) => (1, alu(|a, _, _, _| a.wrapping_neg())),
         ("sad", _) => (3, alu(move |a, b, c, _| c.wrapping_add(ty.integer(a).abs_diff(ty.integer(b)) as u64))),
-        _ => {
-            let terms = if line.opcode == "dp4a" { 4 } else { 2 };
-            let (left, right) = (Type { bits: 32 / terms, ..ty }, Type { bits: 8, ..integer_type(line)? });
-            let term = move |a: u64, b: u64, i: u32| {
-                left.extend(a >> (i * left.bits)).wrapping_mul(right.extend(b >> (shift24 + i * 8)))
-            };
-            (3, alu(move |a, b, c, _| (0..terms).fold(c, |sum, i| sum.wrapping_add(term(a, b, i)))))
-        }
+        ("dp4a", _) => (3, dot_product(4, ty, take_integer_type(line)?, part_shift)),
+        ("dp2a", _) => (3, dot_product(2, ty, take_integer_type(line)?, part_shift)),
+        _ => return Err(Error::Unsupported),
     };
-    body.simple(line, count, ty, f)
+    body.emit_simple(line, count, ty, compute)
 }
 
-/// The extended-precision forms, which read or write the carry flag.
-fn with_carry<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, ty: Type, high: bool) -> Result<()> {
+/// Returns the code of `div` or `rem`, from the operation on each kind of integer.
+fn division(
+    ty: Type,
+    signed: impl Fn(i64, i64) -> i64 + Send + Sync + 'static,
+    unsigned: impl Fn(u64, u64) -> u64 + Send + Sync + 'static,
+) -> Alu {
+    alu(move |a, b, _, _| match (ty.extend(a), ty.extend(b)) {
+        // Dividing by zero is no fault on a GPU.
+        (_, 0) => u64::MAX,
+        (a, b) if ty.is_signed() => signed(a as i64, b as i64) as u64,
+        (a, b) => unsigned(a, b),
+    })
+}
+
+/// Returns the code that adds to `c` the products of the `terms` parts of `a` with the bytes of `b` from `b_shift` up.
+fn dot_product(terms: u32, a_type: Type, b_type: Type, b_shift: u32) -> Alu {
+    let a_part = Type { bits: 32 / terms, ..a_type };
+    let b_part = Type { bits: 8, ..b_type };
+    alu(move |a, b, c, _| {
+        let mut sum = c;
+        for index in 0..terms {
+            let left = a_part.extend(a >> (index * a_part.bits));
+            let right = b_part.extend(b >> (b_shift + index * b_part.bits));
+            sum = sum.wrapping_add(left.wrapping_mul(right));
+        }
+        sum
+    })
+}
+
+/// Decodes the extended-precision forms. Those whose name ends in `c` read the carry flag, and `.cc` writes it.
+fn with_carry<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, ty: Type, part: Part) -> Result<()> {
     let to = body.destination(line.operand(0)?)?;
     let mut from = body.sources(line, if line.opcode.starts_with("mad") { 3 } else { 2 }, ty)?;
-    if from.len() == 3 {
-        let product = alu(move |a, b, _, _| if high { high_product(ty, a, b) } else { a.wrapping_mul(b) });
-        from = vec![body.compute(&from[..2], product), from[2]];
+    if let [a, b, addend] = from[..] {
+        let product = match part {
+            Part::High => alu(move |a, b, _, _| high_product(ty, a, b)),
+            Part::Low | Part::Whole => alu(|a, b, _, _| a.wrapping_mul(b)),
+        };
+        from = vec![body.compute(&[a, b], product), addend];
     }
-    from.push(if line.opcode.ends_with('c') { Src::Reg(CARRY) } else { body.value(0) });
+    from.push(if line.opcode.ends_with('c') { Src::Reg(CARRY) } else { body.constant(0) });
     let sign = if line.opcode.starts_with("sub") { -1 } else { 1 };
     let total = move |a: u64, b: u64, carry: u64| {
         i128::from(a & ty.mask()) + sign * (i128::from(b & ty.mask()) + i128::from(carry & 1))
     };
-    let result = body.compute(&from, alu(move |a, b, c, _| total(a, b, c) as u64));
-    if line.flag("cc") {
-        body.assign(CARRY, &from, alu(move |a, b, c, _| (total(a, b, c) >> ty.bits) as u64));
+    // The destination is written last, since it may be one of the operands from which the carry is computed.
+    let result = body.compute(&from, alu(move |a, b, carry, _| total(a, b, carry) as u64));
+    if line.take_flag("cc") {
+        body.emit_alu(CARRY, &from, alu(move |a, b, carry, _| (total(a, b, carry) >> ty.bits) as u64));
     }
-    body.copy(to, result);
+    body.emit_move(to, result);
     Ok(())
 }
 
-/// The video instructions that work on two halves or four bytes at once, in the forms that select nothing.
-pub fn in_parallel<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    let (name, count) = line.opcode.split_at(line.opcode.len() - 1);
-    let bits = if count == "2" { 16 } else { 8 };
-    let mut part = || integer_type(line).map(|ty| Type { bits, ..ty });
-    let (result, left, right) = (if name == "vset" { Type { bits, ..U32 } } else { part()? }, part()?, part()?);
-    let f: fn(i128, i128) -> i128 = match name {
-        "vadd" => |a, b| a + b,
-        "vsub" => |a, b| a - b,
-        "vavrg" => |a, b| (a + b + i128::from(a + b >= 0)) >> 1,
-        "vabsdiff" => |a, b| (a - b).abs(),
-        "vmin" => i128::min,
-        "vmax" => i128::max,
-        "vset" => |a, b| a.cmp(&b) as i128 + 1,
-        _ => return Err(Error::Lacking),
+/// Decodes the video instructions that work on two halves or four bytes at once, such as `vadd4`. The forms with
+/// selectors are unsupported.
+pub fn packed_video<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    let (name, part_count) = line.opcode.split_at(line.opcode.len() - 1);
+    let bits = if part_count == "2" { 16 } else { 8 };
+    let result_part = Type { bits, ..if name == "vset" { U32 } else { take_integer_type(line)? } };
+    let a_part = Type { bits, ..take_integer_type(line)? };
+    let b_part = Type { bits, ..take_integer_type(line)? };
+    let operation: Box<dyn Fn(i128, i128) -> i128 + Send + Sync> = match name {
+        "vadd" => Box::new(|a, b| a + b),
+        "vsub" => Box::new(|a, b| a - b),
+        // The average is rounded away from zero.
+        "vavrg" => Box::new(|a, b| (a + b + i128::from(a + b >= 0)) >> 1),
+        "vabsdiff" => Box::new(|a, b| (a - b).abs()),
+        "vmin" => Box::new(i128::min),
+        "vmax" => Box::new(i128::max),
+        "vset" => {
+            let comparison = line.take(Comparison::parse).ok_or(Error::Unsupported)?;
+            Box::new(move |a, b| comparison.test(Some(a.cmp(&b))).into())
+        }
+        _ => return Err(Error::Unsupported),
     };
-    let (outcomes, saturate, sums) = (line.take(super::convert::outcomes), line.flag("sat"), line.flag("add"));
-    let one = move |a, b| match (f(left.integer(a), right.integer(b)), outcomes) {
-        (order, Some(outcomes)) => outcomes >> (order & 3) & 1,
-        (value, None) if saturate => result.saturate(value),
-        (value, None) => value as u64,
-    };
-    let join = move |all: u64, value: u64, shift: u32| {
-        if sums { all.wrapping_add(value) } else { all & !(result.mask() << shift) | (value & result.mask()) << shift }
-    };
-    let shifts = move || (0..32).step_by(bits as usize);
-    body.simple(line, 3, U32, alu(move |a, b, c, _| shifts().fold(c, |all, at| join(all, one(a >> at, b >> at), at))))
+    let saturates = line.take_flag("sat");
+    // With `.add`, the parts' results are added to `c`. Otherwise they are packed.
+    let sums = line.take_flag("add");
+    let compute = alu(move |a, b, c, _| {
+        let mut result = c;
+        for shift in (0..32).step_by(bits as usize) {
+            let value = operation(a_part.integer(a >> shift), b_part.integer(b >> shift));
+            let value = if saturates { result_part.saturate(value) } else { value as u64 };
+            let mask = result_part.mask() << shift;
+            result = if sums { result.wrapping_add(value) } else { (result & !mask) | ((value << shift) & mask) };
+        }
+        result
+    });
+    body.emit_simple(line, 3, U32, compute)
 }
 
+/// Returns a mask of the lowest `count` bits.
 fn low_bits(count: u64) -> u64 {
     if count >= 64 { u64::MAX } else { (1 << count) - 1 }
 }
 
-pub fn bits<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    let ty = integer_type(line)?;
+/// Decodes logical operations, shifts, and the instructions that count, find, extract or permute bits.
+pub fn bitwise<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
+    let ty = take_integer_type(line)?;
     let width = u64::from(ty.bits);
-    let wraps = line.choice(&["wrap", "clamp"]) == Some("wrap");
+    let wraps = line.take_one_of(&["wrap", "clamp"]) == Some("wrap");
+    // Brings a bit count or position into the range of 32 bits.
     let limit = move |count: u64| if wraps { count & 31 } else { U32.extend(count).min(32) };
-    let (count, f) = match line.opcode {
+    let (count, compute) = match line.opcode {
         "and" => (2, alu(|a, b, _, _| a & b)),
         "or" => (2, alu(|a, b, _, _| a | b)),
         "xor" => (2, alu(|a, b, _, _| a ^ b)),
         "not" => (1, alu(|a, _, _, _| !a)),
         "cnot" => (1, alu(move |a, _, _, _| u64::from(a & ty.mask() == 0))),
-        "lop3" => {
-            let term = |value: u64, wanted: u64| if wanted != 0 { value } else { !value };
-            let row = move |a, b, c, index: u64| term(a, index & 4) & term(b, index & 2) & term(c, index & 1);
-            (4, alu(move |a, b, c, table| (0..8).filter(|i| table >> i & 1 == 1).fold(0, |r, i| r | row(a, b, c, i))))
-        }
+        "lop3" => (4, alu(look_up_truth_table)),
         "shl" => (2, alu(|a, b, _, _| a.unbounded_shl(b as u32))),
         "shr" if ty.is_signed() => (2, alu(move |a, b, _, _| (ty.extend(a) as i64).unbounded_shr(b as u32) as u64)),
         "shr" => (2, alu(move |a, b, _, _| (a & ty.mask()).unbounded_shr(b as u32))),
         "shf" => {
-            let left = line.choice(&["l", "r"]) == Some("l");
-            let shift = move |c| if left { 32 - limit(c) } else { limit(c) };
+            let is_left = line.take_one_of(&["l", "r"]) == Some("l");
+            let shift = move |c| if is_left { 32 - limit(c) } else { limit(c) };
             (3, alu(move |a, b, c, _| (b << 32 | U32.extend(a)) >> shift(c)))
         }
         "popc" => (1, alu(move |a, _, _, _| (a & ty.mask()).count_ones().into())),
         "clz" => (1, alu(move |a, _, _, _| u64::from((a & ty.mask()).leading_zeros()) + width - 64)),
         "brev" => (1, alu(move |a, _, _, _| a.reverse_bits() >> (64 - width))),
         "bfind" => {
-            let as_shift = line.flag("shiftamt");
-            let top = move |a: u64| (if ty.integer(a) < 0 { !a } else { a } & ty.mask()).checked_ilog2();
-            let answer = move |top: u32| if as_shift { ty.bits - 1 - top } else { top };
-            (1, alu(move |a, _, _, _| top(a).map_or(u32::MAX, answer).into()))
+            let counts_from_top = line.take_flag("shiftamt");
+            let find = move |a: u64| {
+                // The bit that is sought is the highest that differs from the sign.
+                let magnitude = if ty.integer(a) < 0 { !a } else { a };
+                match (magnitude & ty.mask()).checked_ilog2() {
+                    Some(bit) if counts_from_top => ty.bits - 1 - bit,
+                    Some(bit) => bit,
+                    None => u32::MAX,
+                }
+            };
+            (1, alu(move |a, _, _, _| find(a).into()))
         }
         "bfe" => {
             let extract = move |a, start: u64, len: u64| {
@@ -166,7 +224,7 @@ pub fn bits<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
         "bfi" => {
             let insert = |a: u64, b: u64, start: u32, len| {
                 let mask = low_bits(len).unbounded_shl(start);
-                b & !mask | a.unbounded_shl(start) & mask
+                (b & !mask) | (a.unbounded_shl(start) & mask)
             };
             (4, alu(move |a, b, c, d| insert(a, b, c as u32 & 0xFF, d & 0xFF)))
         }
@@ -180,12 +238,24 @@ pub fn bits<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
             let selector = move |c: u64| table.map_or(c, |table| table[c as usize & 3]);
             (3, alu(move |a, b, c, _| permute(b << 32 | U32.extend(a), selector(c))))
         }
-        _ => (3, alu(|mask, base, offset, _| nth_set_bit(mask as u32, base as u32 & 31, offset as i32).into())),
+        "fns" => (3, alu(|mask, base, offset, _| nth_set_bit(mask as u32, base as u32 & 31, offset as i32).into())),
+        _ => return Err(Error::Unsupported),
     };
-    body.simple(line, count, ty, f)
+    body.emit_simple(line, count, ty, compute)
 }
 
-/// The four selectors of one of `prmt`'s named modes.
+/// Applies any logical function of three inputs to each bit. Bit `n` of `table` is the result for the inputs that are
+/// the binary digits of `n`.
+fn look_up_truth_table(a: u64, b: u64, c: u64, table: u64) -> u64 {
+    let mut result = 0;
+    for row in (0..8).filter(|row| (table >> row) & 1 == 1) {
+        let matches_digit = |input: u64, digit: u64| if row & digit != 0 { input } else { !input };
+        result |= matches_digit(a, 4) & matches_digit(b, 2) & matches_digit(c, 1);
+    }
+    result
+}
+
+/// Returns the four selectors of one of `prmt`'s named modes.
 fn permutation_table(mode: &str) -> Option<[u64; 4]> {
     Some(match mode {
         "f4e" => [0x3210, 0x4321, 0x5432, 0x6543],
@@ -198,14 +268,20 @@ fn permutation_table(mode: &str) -> Option<[u64; 4]> {
     })
 }
 
+/// Picks four of eight bytes, each by one hexadecimal digit of the selector. A digit's top bit asks for the byte's
+/// sign.
 fn permute(bytes: u64, selector: u64) -> u64 {
-    (0..4).fold(0, |result, index| {
-        let pick = selector >> (4 * index);
-        let byte = (bytes >> (8 * (pick & 7))) as i8;
-        result | u64::from(if pick & 8 == 0 { byte } else { byte >> 7 } as u8) << (8 * index)
-    })
+    let mut result = 0;
+    for index in 0..4 {
+        let digit = selector >> (4 * index);
+        let byte = (bytes >> (8 * (digit & 7))) as i8;
+        let picked = if digit & 8 == 0 { byte } else { byte >> 7 };
+        result |= u64::from(picked as u8) << (8 * index);
+    }
+    result
 }
 
+/// Returns the position of the `offset`th set bit, counting up or down from `base`, or all ones if there is none.
 fn nth_set_bit(mask: u32, base: u32, offset: i32) -> u32 {
     let is_set = |bit: &u32| mask >> bit & 1 == 1;
     let found = match offset {

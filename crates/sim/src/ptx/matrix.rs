@@ -1,129 +1,191 @@
-//! The tensor cores' warp-wide instructions: `mma`, `wmma`, and the loads and stores that feed them.
+//! Decodes the tensor cores' warp-wide instructions: `mma`, `wmma`, and the loads and stores that feed them.
 
-use super::access::state_space;
+use super::access::take_state_space;
 use super::body::Body;
-use super::line::{Class, Line, Type, U32};
-use super::{Error, Result};
+use super::lex::Operand;
+use super::line::{Line, Type, U32};
+use super::{Error, Result, supported};
 use crate::program::*;
+use crate::raw::Access;
 
-/// Takes a modifier such as `m16n8k16`.
-fn shape(line: &mut Line) -> Result<[usize; 3]> {
-    let parse = |modifier: &str| {
-        let (m, rest) = modifier.strip_prefix('m')?.split_once('n')?;
-        let (n, k) = rest.split_once('k').unwrap_or((rest, "1"));
-        Some([m.parse::<u8>().ok()?, n.parse().ok()?, k.parse().ok()?].map(usize::from))
-    };
-    line.take(parse).filter(|shape| !shape.contains(&0)).ok_or(Error::Lacking)
+/// The sizes in a product: `a` has `m` rows and `k` columns, and `b` has `k` rows and `n` columns.
+#[derive(Clone, Copy)]
+struct Shape {
+    m: usize,
+    n: usize,
+    k: usize,
 }
 
-/// Gives the row and column of an element from its lane, its index there, and the number of elements in a register.
-type Layout<'a> = &'a dyn Fn(usize, usize, usize) -> (usize, usize);
+/// Returns the shape that a modifier such as `m16n8k16` names.
+fn parse_shape(modifier: &str) -> Option<Shape> {
+    let (m, rest) = modifier.strip_prefix('m')?.split_once('n')?;
+    let (n, k) = rest.split_once('k').unwrap_or((rest, "1"));
+    let size = |digits: &str| digits.parse::<u8>().ok().filter(|&size| size > 0).map(usize::from);
+    Some(Shape { m: size(m)?, n: size(n)?, k: size(k)? })
+}
 
-/// The operand at `index`, as a matrix of the given size, which it must cover.
+/// How a matrix is spread over the lanes of a warp.
+#[derive(Clone, Copy)]
+enum Arrangement {
+    /// As `mma` takes its `a`.
+    Left,
+    /// As `mma` takes its `b`.
+    Right,
+    /// As `mma` takes its `c` and gives its `d`, and as `ldmatrix` gives its matrices.
+    Accumulator,
+    /// As `ldmatrix.trans` gives its matrices.
+    Transposed,
+    /// As `wmma` has all its matrices. PTX leaves that unspecified: here the elements go in order, and then repeat.
+    Opaque,
+}
+
+impl Arrangement {
+    /// Returns the row and the column of one of a lane's elements, unless the arrangement is opaque.
+    fn row_and_column(self, lane: usize, index: usize, per_register: usize) -> Option<(usize, usize)> {
+        // PTX describes the arrangements by groups of four lanes.
+        let group = lane / 4;
+        let member = lane % 4;
+        let register = index / per_register;
+        let in_register = index % per_register;
+        Some(match self {
+            Arrangement::Left => (group + 8 * (register % 2), (register / 2 * 4 + member) * per_register + in_register),
+            Arrangement::Right => ((register * 4 + member) * per_register + in_register, group),
+            Arrangement::Accumulator => (group + 8 * (index / 2), member * 2 + index % 2),
+            Arrangement::Transposed => (member * 2 + index % 2 + 8 * (index / 2), group),
+            Arrangement::Opaque => return None,
+        })
+    }
+}
+
+/// Returns some registers as a matrix of a size, which they must cover.
 fn fragment<'a>(
     body: &mut Body<'_, 'a>,
-    (line, index): (&Line<'a>, usize),
+    operands: &[Operand<'a>],
     ty: Type,
     [rows, columns]: [usize; 2],
-    layout: Option<Layout>,
+    arrangement: Arrangement,
 ) -> Result<Fragment> {
-    if ty.packed || !(8..=64).contains(&ty.bits) {
-        return Err(Error::Lacking);
-    }
-    let registers: Vec<Src> = line.elements(index)?.iter().map(|it| body.source(it, ty)).collect::<Result<_>>()?;
+    supported(!ty.is_packed && (8..=64).contains(&ty.bits))?;
+    let registers = body.source_list(operands, ty)?;
     let per_register = (32 / ty.bits as usize).max(1);
-    let per_lane = registers.len() * per_register;
-    // How `wmma` spreads a matrix is unspecified. Here the elements go in order, and repeat if there is room.
-    let place = |at: usize| match layout.map(|layout| layout(at / per_lane, at % per_lane, per_register)) {
-        Some((row, column)) => (row < rows && column < columns).then_some(row * columns + column),
-        None => Some(at % (rows * columns)),
-    };
-    let places: Option<Vec<usize>> = (0..WARP_SIZE * per_lane).map(place).collect();
-    let places = places.filter(|places| places.len() >= rows * columns).ok_or(Error::Lacking)?;
-    let element = Element { bits: ty.bits, signed: ty.class == Class::Signed, format: ty.format() };
-    Ok(Fragment { registers, element, rows, columns, places })
+    let mut positions = Vec::new();
+    for lane in 0..WARP_SIZE {
+        for index in 0..registers.len() * per_register {
+            let position = match arrangement.row_and_column(lane, index, per_register) {
+                Some((row, column)) if row < rows && column < columns => row * columns + column,
+                Some(_) => return Err(Error::Unsupported),
+                None => positions.len() % (rows * columns),
+            };
+            positions.push(position);
+        }
+    }
+    supported(positions.len() >= rows * columns)?;
+    let element = Element { bits: ty.bits, is_signed: ty.is_signed(), format: ty.format() };
+    Ok(Fragment { registers, element, rows, columns, positions })
 }
 
-fn left(lane: usize, index: usize, per_register: usize) -> (usize, usize) {
-    let register = index / per_register;
-    (lane / 4 + 8 * (register % 2), (register / 2 * 4 + lane % 4) * per_register + index % per_register)
-}
-
-fn right(lane: usize, index: usize, per_register: usize) -> (usize, usize) {
-    ((index / per_register * 4 + lane % 4) * per_register + index % per_register, lane / 4)
-}
-
-fn accumulator(lane: usize, index: usize, _: usize) -> (usize, usize) {
-    (lane / 4 + 8 * (index / 2), lane % 4 * 2 + index % 2)
-}
-
-fn transposed(lane: usize, index: usize, per_register: usize) -> (usize, usize) {
-    let (row, column) = accumulator(lane, index % 2, per_register);
-    (column + 8 * (index / 2), row)
-}
-
+/// Decodes any instruction of the tensor cores.
 pub fn decode<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>) -> Result<()> {
-    line.modifiers.retain(|it| !["sync", "aligned"].contains(it));
-    let [m, n, k] = shape(line)?;
-    let action = if line.opcode == "wmma" { line.choice(&["load", "store", "mma"]) } else { Some(line.opcode) };
-    let matrix = match action.ok_or(Error::Lacking)? {
-        "mma" => multiply(body, line, [m, n, k])?,
-        action @ ("load" | "store") => {
-            let size = match line.choice(&["a", "b", "c", "d"]) {
-                Some("a") => [m, k],
-                Some("b") => [k, n],
-                _ => [m, n],
-            };
-            let (store, by_columns) = (action == "store", line.choice(&["row", "col"]) == Some("col"));
-            let (space, ty) = (state_space(line), line.ty()?);
-            let fragment = fragment(body, (line, store.into()), ty, size, None)?;
-            let stride = match line.operands.get(2) {
-                Some(stride) => body.source(stride, U32)?,
-                None => body.value(size[usize::from(!by_columns)] as u64),
-            };
-            let at = body.address(line.operand((!store).into())?, space)?;
-            Matrix::Transfer { fragment, at, stride: Some(stride), by_columns, store }
-        }
-        action => {
-            let (ty, space) = (line.ty()?, state_space(line));
-            let layout: Layout = if line.flag("trans") { &transposed } else { &accumulator };
-            let count = line.choice(&["x1", "x2", "x4"]).map_or(1, |it| usize::from(it.as_bytes()[1] - b'0'));
-            if (m, n, ty.bits) != (8, 8, 16) {
-                return Err(Error::Lacking);
-            }
-            let store = action == "stmatrix";
-            let first = fragment(body, (line, store.into()), ty, [8 * count, 8], Some(layout))?;
-            if action == "movmatrix" {
-                Matrix::Move { to: first, from: fragment(body, (line, 1), ty, [8, 8], Some(&accumulator))? }
-            } else {
-                let at = body.address(line.operand((!store).into())?, space)?;
-                Matrix::Transfer { fragment: first, at, stride: None, by_columns: false, store }
-            }
-        }
+    line.ignore(&["sync", "aligned"]);
+    let shape = line.take(parse_shape).ok_or(Error::Unsupported)?;
+    let action = match line.opcode {
+        "wmma" => line.take_one_of(&["load", "store", "mma"]).ok_or(Error::Unsupported)?,
+        opcode => opcode,
     };
-    // The whole warp gathers first.
-    let all = body.value(u32::MAX.into());
-    body.flow(Flow::Collective { kind: Collective::Sync, to: [SINK; 2], from: [all; 3], members: Some(all) });
-    body.emit(Op::Matrix(Box::new(matrix)));
+    let op = match action {
+        "mma" => multiply(body, line, shape)?,
+        "load" => wmma_transfer(body, line, shape, Access::Read)?,
+        "store" => wmma_transfer(body, line, shape, Access::Write)?,
+        _ => move_tiles(body, line, shape)?,
+    };
+    // The instruction needs the registers of all lanes, so the warp first waits for all of them.
+    let all_lanes = body.constant(ALL_LANES.into());
+    body.emit_flow(Flow::sync_lanes(all_lanes));
+    body.emit(Op::Matrix(Box::new(op)));
     Ok(())
 }
 
-fn multiply<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, [m, n, k]: [usize; 3]) -> Result<Matrix> {
-    // `mma` has only one order in the shapes built here, and `wmma`'s loads have already dealt with theirs.
-    line.modifiers.retain(|it| !["row", "col", "rn"].contains(it));
-    let half = Type::parse("f16").ok_or(Error::Lacking)?;
-    let [d, a, b, c] = match std::iter::from_fn(|| line.take(Type::parse)).collect::<Vec<_>>()[..] {
+/// Returns the indices of the registers and of the address among the operands of a load or a store.
+fn operand_indices(access: Access) -> [usize; 2] {
+    match access {
+        Access::Read => [0, 1],
+        Access::Write => [1, 0],
+    }
+}
+
+/// Decodes `wmma.load` and `wmma.store`.
+fn wmma_transfer<'a>(
+    body: &mut Body<'_, 'a>,
+    line: &mut Line<'a>,
+    Shape { m, n, k }: Shape,
+    access: Access,
+) -> Result<MatrixOp> {
+    let [rows, columns] = match line.take_one_of(&["a", "b", "c", "d"]) {
+        Some("a") => [m, k],
+        Some("b") => [k, n],
+        _ => [m, n],
+    };
+    let is_column_major = line.take_one_of(&["row", "col"]) == Some("col");
+    let space = take_state_space(line);
+    let ty = line.take_type()?;
+    let [registers_index, address_index] = operand_indices(access);
+    let fragment = fragment(body, line.elements(registers_index)?, ty, [rows, columns], Arrangement::Opaque)?;
+    let stride = match line.operands.get(2) {
+        Some(stride) => body.source(stride, U32)?,
+        None if is_column_major => body.constant(rows as u64),
+        None => body.constant(columns as u64),
+    };
+    let layout = if is_column_major { MatrixLayout::ColumnMajor { stride } } else { MatrixLayout::RowMajor { stride } };
+    let at = body.address(line.operand(address_index)?, space)?;
+    Ok(MatrixOp::Transfer { fragment, at, layout, access })
+}
+
+/// Decodes `ldmatrix`, `stmatrix` and `movmatrix`. Their tiles of 8 by 8 are taken as one tall matrix.
+fn move_tiles<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, shape: Shape) -> Result<MatrixOp> {
+    let ty = line.take_type()?;
+    let space = take_state_space(line);
+    let arrangement = if line.take_flag("trans") { Arrangement::Transposed } else { Arrangement::Accumulator };
+    let tiles = match line.take_one_of(&["x1", "x2", "x4"]) {
+        Some("x4") => 4,
+        Some("x2") => 2,
+        _ => 1,
+    };
+    supported(shape.m == 8 && shape.n == 8 && ty.bits == 16)?;
+    let access = if line.opcode == "stmatrix" { Access::Write } else { Access::Read };
+    let [registers_index, address_index] = operand_indices(access);
+    let registers = fragment(body, line.elements(registers_index)?, ty, [8 * tiles, 8], arrangement)?;
+    if line.opcode == "movmatrix" {
+        let from = fragment(body, line.elements(1)?, ty, [8, 8], Arrangement::Accumulator)?;
+        return Ok(MatrixOp::Move { to: registers, from });
+    }
+    let at = body.address(line.operand(address_index)?, space)?;
+    Ok(MatrixOp::Transfer { fragment: registers, at, layout: MatrixLayout::RowPerLane, access })
+}
+
+/// Decodes `mma` and `wmma.mma`, which compute `d = a * b + c`.
+fn multiply<'a>(body: &mut Body<'_, 'a>, line: &mut Line<'a>, Shape { m, n, k }: Shape) -> Result<MatrixOp> {
+    // `mma` has only one order in the supported shapes, and `wmma`'s loads have already dealt with theirs.
+    line.ignore(&["row", "col", "rn"]);
+    let half = Type::parse("f16").ok_or(Error::Unsupported)?;
+    let mut types = Vec::new();
+    while let Some(ty) = line.take(Type::parse) {
+        types.push(ty);
+    }
+    let [d, a, b, c] = match types[..] {
         [d, a, b, c] => [d, a, b, c],
         [d, c] => [d, half, half, c],
-        _ => return Err(Error::Lacking),
+        _ => return Err(Error::Unsupported),
     };
-    let saturate = d.format().is_none() && line.flag("satfinite");
-    let mut operand = |index, ty, size, layout: Layout| {
-        fragment(body, (line, index), ty, size, (line.opcode == "mma").then_some(layout))
+    let saturates = d.format().is_none() && line.take_flag("satfinite");
+    let mut operand = |index, ty, size, arrangement| {
+        let arrangement = if line.opcode == "mma" { arrangement } else { Arrangement::Opaque };
+        fragment(body, line.elements(index)?, ty, size, arrangement)
     };
-    Ok(Matrix::Multiply {
-        to: operand(0, d, [m, n], &accumulator)?,
-        from: [operand(1, a, [m, k], &left)?, operand(2, b, [k, n], &right)?, operand(3, c, [m, n], &accumulator)?],
-        saturate,
-    })
+    let to = operand(0, d, [m, n], Arrangement::Accumulator)?;
+    let from = [
+        operand(1, a, [m, k], Arrangement::Left)?,
+        operand(2, b, [k, n], Arrangement::Right)?,
+        operand(3, c, [m, n], Arrangement::Accumulator)?,
+    ];
+    Ok(MatrixOp::Multiply { to, from, saturates })
 }

@@ -1,129 +1,160 @@
-//! The instructions that compute, and that reach memory. Each works on the lanes of a mask.
+//! Executes the instructions that compute or touch memory. Each works on the lanes of a mask.
 
-#![forbid(unsafe_code)]
+use std::sync::atomic::{Ordering, fence};
 
 use super::Fault;
-use super::grid::Env;
-use super::warp::{Frame, Warp, row};
+use super::env::Env;
+use super::warp::{Frame, Warp, read_operand};
 use crate::program::*;
+use crate::raw::Access;
 
 impl Warp {
-    fn assign(&mut self, frame: Frame, register: Reg, mask: u32, values: &Row) {
-        merge(&mut self.registers[frame.registers + register as usize], mask, values);
-    }
-
-    pub fn addresses(&self, env: &Env, frame: Frame, at: &Address) -> Row {
-        let bits = if at.space == StateSpace::Shared { u32::MAX.into() } else { u64::MAX };
-        self.row(env, frame, at.base).map(|base| base.wrapping_add(at.offset) & bits)
-    }
-
+    /// Executes any instruction but one that decides where lanes go.
     pub fn execute(&mut self, env: &mut Env, frame: Frame, mask: u32, op: &Op) -> Result<(), Fault> {
         match op {
-            Op::Alu { f, to, from } => {
-                let source = |index: usize| row(&self.registers, env.constants, frame, from[index]);
-                f(&mut self.result, mask, [source(0), source(1), source(2), source(3)]);
-                merge(&mut self.registers[frame.registers + *to as usize], mask, &self.result);
+            Op::Alu { compute, to, from } => {
+                let source = |index: usize| read_operand(&self.registers, env.constants, frame, from[index]);
+                compute(&mut self.scratch, mask, [source(0), source(1), source(2), source(3)]);
+                copy_lanes(&mut self.registers[frame.index_of(*to)], mask, &self.scratch);
             }
             Op::Special { to, which } => {
-                let row = env.special(*which, self.index, mask);
-                self.assign(frame, *to, mask, &row);
+                let values = env.read_special(*which, self.index, mask);
+                copy_lanes(&mut self.registers[frame.index_of(*to)], mask, &values);
             }
-            Op::Load { at, bytes, signed, to, polls } => {
-                env.polls += u64::from(*polls);
-                let addresses = active(&self.addresses(env, frame, at), mask);
-                let sign = u64::from(*signed) << (8 * bytes - 1);
-                if let Some((place, low)) = env.memory.locate_all(at.space, &addresses, bytes * to.len(), false) {
-                    for (index, register) in to.iter().enumerate() {
-                        let offsets = addresses.map(|address| address - low + (index * bytes) as u64);
-                        let values = place.gather(*bytes, &offsets).map(|value| (value ^ sign).wrapping_sub(sign));
-                        self.assign(frame, *register, mask, &values);
-                    }
-                    return Ok(());
-                }
-                for lane in lanes(mask) {
-                    let place =
-                        env.memory.locate(&mut self.local[lane], at.space, addresses[lane], bytes * to.len(), false)?;
-                    for (index, register) in to.iter().enumerate() {
-                        let value = (place.load(index, *bytes) ^ sign).wrapping_sub(sign);
-                        self.registers[frame.registers + *register as usize][lane] = value;
-                    }
-                }
-            }
-            Op::Store { at, bytes, from } => {
-                env.changed |= !matches!(at.space, StateSpace::Local | StateSpace::Param);
+            Op::Load(load) => self.load(env, frame, mask, load)?,
+            Op::Store { at, element_bytes, from } => self.store(env, frame, mask, at, *element_bytes, from)?,
+            Op::Atomic { at, element_bytes, update, to, from } => {
                 let addresses = self.addresses(env, frame, at);
-                let constants = env.constants;
-                if let Some((place, low)) =
-                    env.memory.locate_all(at.space, &active(&addresses, mask), bytes * from.len(), true)
-                {
-                    for (index, source) in from.iter().enumerate() {
-                        let (values, shift) = (row(&self.registers, constants, frame, *source), bytes.ilog2());
-                        lanes(mask).for_each(|lane| {
-                            place.store(((addresses[lane] - low) >> shift) as usize + index, *bytes, values[lane])
-                        });
-                    }
-                    return Ok(());
-                }
+                let [b, c] = from.map(|source| *self.read(env, frame, source));
                 for lane in lanes(mask) {
-                    let place = env.memory.locate(
-                        &mut self.local[lane],
-                        at.space,
-                        addresses[lane],
-                        bytes * from.len(),
-                        true,
-                    )?;
-                    for (index, source) in from.iter().enumerate() {
-                        place.store(index, *bytes, row(&self.registers, constants, frame, *source)[lane]);
-                    }
-                }
-            }
-            Op::Atomic { at, bytes, update, to, from } => {
-                let (addresses, [b, c]) = (self.addresses(env, frame, at), from.map(|it| *self.row(env, frame, it)));
-                let mut changed = false;
-                for lane in lanes(mask) {
-                    let place = env.memory.locate(&mut self.local[lane], at.space, addresses[lane], *bytes, true)?;
-                    let old = place.update(&|old| update(old, b[lane], c[lane]));
-                    changed |= place.load(0, *bytes) != old;
+                    let local = &mut self.local[lane];
+                    let bytes = env.memory.locate(local, at.space, addresses[lane], *element_bytes, Access::Write)?;
+                    let old = bytes.update(&|old| update(old, b[lane], c[lane]));
+                    env.activity.has_stored |= bytes.load(0, *element_bytes) != old;
                     self.set(frame, *to, lane, old);
                 }
-                env.changed |= changed;
-                env.polls += 1;
+                env.activity.polls += 1;
             }
-            Op::Copy { to, from, piece_bytes: size, len, valid } => {
-                let (targets, sources) = (self.addresses(env, frame, to), self.addresses(env, frame, from));
+            Op::Copy(copy) => self.copy(env, frame, mask, copy)?,
+            Op::Matrix(op) => self.execute_matrix(env, frame, op)?,
+            Op::Texture(access) => {
                 for lane in lanes(mask) {
-                    let [len, valid] = [len, valid].map(|it| self.row(env, frame, *it)[lane] as u32 as usize);
-                    for done in (0..len).step_by(*size) {
-                        let [source, target] = [sources[lane], targets[lane]].map(|it| it.wrapping_add(done as u64));
-                        let (local, mut data) = (&mut self.local[lane], [0; 16]);
-                        if valid > done {
-                            let source = env.memory.locate(local, from.space, source, *size, false)?;
-                            (0..*size.min(&(valid - done))).for_each(|index| data[index] = source.load(index, 1));
-                        }
-                        let target = env.memory.locate(local, to.space, target, *size, true)?;
-                        (0..*size).for_each(|index| target.store(index, 1, data[index]));
-                    }
+                    self.access_texture(env, frame, lane, access)?;
                 }
             }
-            Op::Matrix(matrix) => self.matrix(env, frame, matrix)?,
-            Op::Image(access) => lanes(mask).try_for_each(|lane| self.image(env, frame, lane, access))?,
             Op::Fence => {
-                std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-                env.polls += 1;
+                fence(Ordering::SeqCst);
+                env.activity.polls += 1;
             }
-            Op::Flow(_) => unreachable!("`follow` handles these"),
+            Op::Flow(_) => unreachable!("`execute_flow` handles these"),
+        }
+        Ok(())
+    }
+
+    /// Returns the value of an address operand in every lane.
+    pub fn addresses(&self, env: &Env, frame: Frame, at: &Address) -> Row {
+        // A shared address may come from a register of 32 bits, whose upper bits mean nothing.
+        let valid_bits = if at.space == StateSpace::Shared { u32::MAX.into() } else { u64::MAX };
+        self.read(env, frame, at.base).map(|base| base.wrapping_add(at.offset) & valid_bits)
+    }
+
+    fn load(&mut self, env: &mut Env, frame: Frame, mask: u32, load: &Load) -> Result<(), Fault> {
+        let &Load { ref at, element_bytes, is_signed, ref to, may_poll } = load;
+        env.activity.polls += u64::from(may_poll);
+        let addresses = fill_inactive_lanes(&self.addresses(env, frame, at), mask);
+        let len_bytes = element_bytes * to.len();
+        let sign_bit = u64::from(is_signed) << (8 * element_bytes - 1);
+        let extend = |value: u64| (value ^ sign_bit).wrapping_sub(sign_bit);
+        if let Some((bytes, lowest)) = env.memory.locate_all(at.space, &addresses, len_bytes, Access::Read) {
+            for (index, &register) in to.iter().enumerate() {
+                let offsets = addresses.map(|address| address - lowest + (index * element_bytes) as u64);
+                let values = bytes.gather(element_bytes, &offsets).map(extend);
+                copy_lanes(&mut self.registers[frame.index_of(register)], mask, &values);
+            }
+            return Ok(());
+        }
+        for lane in lanes(mask) {
+            let bytes = env.memory.locate(&mut self.local[lane], at.space, addresses[lane], len_bytes, Access::Read)?;
+            for (index, &register) in to.iter().enumerate() {
+                self.registers[frame.index_of(register)][lane] = extend(bytes.load(index, element_bytes));
+            }
+        }
+        Ok(())
+    }
+
+    fn store(
+        &mut self,
+        env: &mut Env,
+        frame: Frame,
+        mask: u32,
+        at: &Address,
+        element_bytes: usize,
+        from: &[Src],
+    ) -> Result<(), Fault> {
+        env.activity.has_stored |= !matches!(at.space, StateSpace::Local | StateSpace::Param);
+        let addresses = fill_inactive_lanes(&self.addresses(env, frame, at), mask);
+        let len_bytes = element_bytes * from.len();
+        let constants = env.constants;
+        if let Some((bytes, lowest)) = env.memory.locate_all(at.space, &addresses, len_bytes, Access::Write) {
+            let size_shift = element_bytes.ilog2();
+            for (index, &source) in from.iter().enumerate() {
+                let values = read_operand(&self.registers, constants, frame, source);
+                for lane in lanes(mask) {
+                    let first_element = ((addresses[lane] - lowest) >> size_shift) as usize;
+                    bytes.store(first_element + index, element_bytes, values[lane]);
+                }
+            }
+            return Ok(());
+        }
+        for lane in lanes(mask) {
+            let bytes =
+                env.memory.locate(&mut self.local[lane], at.space, addresses[lane], len_bytes, Access::Write)?;
+            for (index, &source) in from.iter().enumerate() {
+                bytes.store(index, element_bytes, read_operand(&self.registers, constants, frame, source)[lane]);
+            }
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, env: &mut Env, frame: Frame, mask: u32, copy: &AsyncCopy) -> Result<(), Fault> {
+        let targets = self.addresses(env, frame, &copy.to);
+        let sources = self.addresses(env, frame, &copy.from);
+        let piece_bytes = copy.piece_bytes;
+        for lane in lanes(mask) {
+            let len_bytes = self.read(env, frame, copy.len_bytes)[lane] as u32 as usize;
+            let source_bytes = self.read(env, frame, copy.source_bytes)[lane] as u32 as usize;
+            let local = &mut self.local[lane];
+            for offset in (0..len_bytes).step_by(piece_bytes) {
+                let mut piece = [0; 16];
+                if offset < source_bytes {
+                    let address = sources[lane].wrapping_add(offset as u64);
+                    let source = env.memory.locate(local, copy.from.space, address, piece_bytes, Access::Read)?;
+                    for (index, byte) in piece.iter_mut().enumerate().take(piece_bytes.min(source_bytes - offset)) {
+                        *byte = source.load(index, 1) as u8;
+                    }
+                }
+                let address = targets[lane].wrapping_add(offset as u64);
+                let target = env.memory.locate(local, copy.to.space, address, piece_bytes, Access::Write)?;
+                target.write(0, &piece[..piece_bytes]);
+            }
         }
         Ok(())
     }
 }
 
-fn merge(row: &mut Row, mask: u32, values: &Row) {
-    if mask == u32::MAX { *row = *values } else { lanes(mask).for_each(|lane| row[lane] = values[lane]) }
+fn copy_lanes(to: &mut Row, mask: u32, from: &Row) {
+    if mask == ALL_LANES {
+        *to = *from;
+        return;
+    }
+    for lane in lanes(mask) {
+        to[lane] = from[lane];
+    }
 }
 
-/// Gives the lanes outside a mask the value of one inside it, so that all can be treated alike.
-fn active(values: &Row, mask: u32) -> Row {
-    let mut row = [values[mask.trailing_zeros() as usize]; WARP_SIZE];
-    merge(&mut row, mask, values);
-    row
+/// Gives the lanes outside a mask the value of a lane inside it, so that a loop need not test the mask.
+fn fill_inactive_lanes(values: &Row, mask: u32) -> Row {
+    let mut filled = [values[mask.trailing_zeros() as usize]; WARP_SIZE];
+    copy_lanes(&mut filled, mask, values);
+    filled
 }

@@ -1,192 +1,150 @@
-//! A thread's view of memory. Every access is checked for bounds, alignment and its device's rights.
+//! [`Memory`]: a block's view of all state spaces. Every access is checked for bounds, alignment and its device's
+//! rights.
 
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use outboard_abi::cuda::*;
 
 use super::Fault;
 use crate::program::*;
-use crate::space::Space;
+use crate::raw::{Access, Bytes};
+use crate::space::{AddressSpace, DeviceSet};
 
-/// A thread's local memory. Words keep it aligned.
-pub type Local = Vec<u64>;
-
-/// Checked bytes, which stay valid while the `Memory` and the `Local` that gave them are borrowed.
+/// A region of global memory to which the device has been found to have access.
 #[derive(Clone, Copy)]
-pub struct Bytes<'a> {
-    start: *mut u8,
-    len: usize,
-    borrow: std::marker::PhantomData<&'a mut [u8]>,
-}
-
-/// Runs an expression on the atomic integer of the given size.
-macro_rules! with_element {
-    ($bytes:expr, $index:expr, $size:expr, |$cell:ident| $body:expr) => {{
-        assert!(($index + 1) * $size <= $bytes.len);
-        match $size {
-            4 => with_element!(@as AtomicU32, $bytes, $index, $cell, $body),
-            8 => with_element!(@as AtomicU64, $bytes, $index, $cell, $body),
-            2 => with_element!(@as AtomicU16, $bytes, $index, $cell, $body),
-            _ => with_element!(@as AtomicU8, $bytes, $index, $cell, $body),
-        }
-    }};
-    (@as $atomic:ty, $bytes:expr, $index:expr, $cell:ident, $body:expr) => {{
-        // SAFETY: `Memory` checked the range and its alignment, and the element lies in it.
-        let $cell = unsafe { &*$bytes.start.cast::<$atomic>().add($index) };
-        $body
-    }};
-}
-
-#[allow(clippy::unnecessary_cast, reason = "one expression serves every width")]
-impl Bytes<'_> {
-    #[inline]
-    pub fn load(self, index: usize, size: usize) -> u64 {
-        with_element!(self, index, size, |cell| cell.load(Acquire) as u64)
-    }
-
-    #[inline]
-    pub fn store(self, index: usize, size: usize, value: u64) {
-        with_element!(self, index, size, |cell| cell.store(value as _, Release))
-    }
-
-    /// Loads one element for each lane, from so many bytes in.
-    #[inline]
-    pub fn gather(self, size: usize, offsets: &Row) -> Row {
-        match size {
-            4 => offsets.map(|offset| self.load(offset as usize / 4, 4)),
-            8 => offsets.map(|offset| self.load(offset as usize / 8, 8)),
-            _ => offsets.map(|offset| self.load(offset as usize >> size.ilog2(), size)),
-        }
-    }
-
-    /// Replaces the value atomically, also for the host and other processes, and gives the old one.
-    pub fn update(self, f: &dyn Fn(u64) -> u64) -> u64 {
-        with_element!(self, 0, self.len, |cell| {
-            cell.fetch_update(SeqCst, SeqCst, |old| Some(f(old as u64) as _)).unwrap_or_else(|old| old) as u64
-        })
-    }
-}
-
-/// The region used last, since the next access nearly always lies in it too.
-#[derive(Clone, Copy, Default)]
-struct Recent {
+struct CheckedRegion<'a> {
     start: u64,
-    len_bytes: u64,
-    host: u64,
+    bytes: Bytes<'a>,
 }
 
+/// The memory that a block can reach. Each thread's local memory is passed to the methods that may need it.
 pub struct Memory<'a> {
-    pub space: &'a Space,
+    /// Global memory, and the textures.
+    pub space: &'a AddressSpace,
     device: usize,
-    params: &'a [u64],
+    arguments: &'a [AtomicU64],
     /// The shared memory of each block of the cluster.
     shared: &'a mut [Vec<u64>],
-    pub rank: usize,
-    /// For reading, and for writing.
-    recent: [Recent; 2],
+    /// The running block's rank in its cluster.
+    pub block_rank: usize,
+    /// The region that was read last, and the one written last. The next access nearly always lies in the same one.
+    last_regions: [CheckedRegion<'a>; 2],
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(space: &'a Space, device: usize, params: &'a [u64], shared: &'a mut [Vec<u64>]) -> Self {
-        Memory { space, device, params, shared, rank: 0, recent: Default::default() }
+    /// Makes the view of a cluster's first block.
+    pub fn new(space: &'a AddressSpace, device: usize, arguments: &'a [AtomicU64], shared: &'a mut [Vec<u64>]) -> Self {
+        let no_region = CheckedRegion { start: 0, bytes: Bytes::of_atomics(&[]) };
+        Memory { space, device, arguments, shared, block_rank: 0, last_regions: [no_region; 2] }
     }
 
-    /// Finds `len` bytes, a power of two, which must be aligned to their size.
+    /// Checks one thread's access, and returns its bytes. The length is a power of two, and the address must be a
+    /// multiple of it.
     #[inline]
     pub fn locate<'b>(
         &'b mut self,
-        local: &'b mut Local,
+        local: &'b mut [u64],
         space: StateSpace,
         address: u64,
-        len: usize,
-        writing: bool,
+        len_bytes: usize,
+        access: Access,
     ) -> Result<Bytes<'b>, Fault> {
-        match self.find(local, space, address, len, writing) {
-            Some(start) if address & (len as u64 - 1) == 0 => Ok(Bytes { start, len, borrow: Default::default() }),
-            start => Err(fault(start.is_some(), space, address, len, writing)),
+        match self.find(local, space, address, len_bytes, access) {
+            Some(bytes) if address & (len_bytes as u64 - 1) == 0 => Ok(bytes),
+            Some(_) => Err(fault(CUDA_ERROR_MISALIGNED_ADDRESS, space, address, len_bytes, access)),
+            None => Err(fault(CUDA_ERROR_ILLEGAL_ADDRESS, space, address, len_bytes, access)),
         }
     }
 
-    /// Checks the accesses of many lanes at once, if they are good and lie in one piece of memory that is not local.
-    /// It gives the bytes from the lowest address on, and that address.
+    /// Checks the accesses of all lanes at once. Returns the bytes from the lowest address on, and that address.
+    ///
+    /// This is the fast path. It returns nothing unless all accesses are good and lie in one piece of memory that is
+    /// not local. The caller then checks each lane with [`Memory::locate`].
     #[inline]
     pub fn locate_all(
         &mut self,
         space: StateSpace,
         addresses: &Row,
-        len: usize,
-        writing: bool,
+        len_bytes: usize,
+        access: Access,
     ) -> Option<(Bytes<'_>, u64)> {
-        let bounds = |(low, high, bits): (u64, u64, u64), &it: &u64| (low.min(it), high.max(it), bits | it);
-        let (low, high, bits) = addresses.iter().fold((u64::MAX, 0, 0), bounds);
-        if bits & (len as u64 - 1) != 0 || high - low >= 1 << SHARED_RANK_SHIFT {
+        let mut lowest = u64::MAX;
+        let mut highest = 0;
+        let mut all_bits = 0;
+        for &address in addresses {
+            lowest = lowest.min(address);
+            highest = highest.max(address);
+            all_bits |= address;
+        }
+        let is_aligned = all_bits & (len_bytes as u64 - 1) == 0;
+        // Shared addresses that are further apart than this belong to different blocks.
+        if !is_aligned || highest - lowest >= 1 << SHARED_RANK_SHIFT {
             return None;
         }
-        let len = (high - low) as usize + len;
-        let start = self.find(&mut Local::new(), space, low, len, writing)?;
-        Some((Bytes { start, len, borrow: Default::default() }, low))
+        let bytes = self.find(&mut [], space, lowest, (highest - lowest) as usize + len_bytes, access)?;
+        Some((bytes, lowest))
     }
 
     #[inline]
-    fn find(
-        &mut self,
-        local: &mut Local,
+    fn find<'b>(
+        &'b mut self,
+        local: &'b mut [u64],
         space: StateSpace,
         address: u64,
-        len: usize,
-        writing: bool,
-    ) -> Option<*mut u8> {
+        len_bytes: usize,
+        access: Access,
+    ) -> Option<Bytes<'b>> {
+        let window = address >> 32 << 32;
         let offset = address as u32 as usize;
-        let within = |start: *mut u64, words: usize, offset: usize| {
-            (offset + len <= words * 8).then(|| start.cast::<u8>().wrapping_add(offset))
-        };
-        match (space, address >> 32 << 32) {
-            (StateSpace::Generic | StateSpace::Param, PARAM_WINDOW) => {
-                within(self.params.as_ptr().cast_mut(), self.params.len(), offset).filter(|_| !writing)
-            }
+        match (space, window) {
+            (StateSpace::Generic | StateSpace::Param, PARAM_WINDOW) => match access {
+                Access::Read => Bytes::of_atomics(self.arguments).range(offset, len_bytes),
+                Access::Write => None,
+            },
             (StateSpace::Shared, _) | (StateSpace::Generic, SHARED_WINDOW) => {
-                let block = self.shared.get_mut((offset >> SHARED_RANK_SHIFT).checked_sub(1).unwrap_or(self.rank));
-                block.and_then(|block| within(block.as_mut_ptr(), block.len(), offset % (1 << SHARED_RANK_SHIFT)))
+                let rank = (offset >> SHARED_RANK_SHIFT).checked_sub(1).unwrap_or(self.block_rank);
+                Bytes::of_words(self.shared.get_mut(rank)?).range(offset % (1 << SHARED_RANK_SHIFT), len_bytes)
             }
             (StateSpace::Local | StateSpace::Param, _) | (StateSpace::Generic, LOCAL_WINDOW) => {
-                within(local.as_mut_ptr(), local.len(), offset)
+                Bytes::of_words(local).range(offset, len_bytes)
             }
-            _ => self.global(address, len as u64, writing),
+            _ => self.find_global(address, len_bytes, access),
         }
     }
 
     #[inline]
-    fn global(&mut self, address: u64, len: u64, writing: bool) -> Option<*mut u8> {
-        let recent = &mut self.recent[usize::from(writing)];
-        if address.wrapping_sub(recent.start) >= recent.len_bytes {
-            *recent = look_up(self.space, self.device, address, writing)?;
+    fn find_global(&mut self, address: u64, len_bytes: usize, access: Access) -> Option<Bytes<'a>> {
+        let region = &mut self.last_regions[access as usize];
+        if address.wrapping_sub(region.start) >= region.bytes.len() as u64 {
+            *region = look_up_region(self.space, self.device, address, access)?;
         }
-        let offset = address - recent.start;
-        (len <= recent.len_bytes - offset).then_some((recent.host + offset) as *mut u8)
+        region.bytes.range((address - region.start) as usize, len_bytes)
     }
 
-    /// Reads from a generic address.
-    pub fn read(&mut self, local: &mut Local, address: u64, size: usize) -> Result<u64, Fault> {
-        Ok(self.locate(local, StateSpace::Generic, address, size, false)?.load(0, size))
+    /// Loads `size` bytes from a generic address.
+    pub fn read(&mut self, local: &mut [u64], address: u64, size: usize) -> Result<u64, Fault> {
+        Ok(self.locate(local, StateSpace::Generic, address, size, Access::Read)?.load(0, size))
     }
 
-    pub fn write(&mut self, local: &mut Local, address: u64, size: usize, value: u64) -> Result<(), Fault> {
-        self.locate(local, StateSpace::Generic, address, size, true).map(|bytes| bytes.store(0, size, value))
+    /// Stores `size` bytes at a generic address.
+    pub fn write(&mut self, local: &mut [u64], address: u64, size: usize, value: u64) -> Result<(), Fault> {
+        self.locate(local, StateSpace::Generic, address, size, Access::Write)?.store(0, size, value);
+        Ok(())
     }
 }
 
 #[inline(never)]
-fn look_up(space: &Space, device: usize, address: u64, writing: bool) -> Option<Recent> {
+fn look_up_region(space: &AddressSpace, device: usize, address: u64, access: Access) -> Option<CheckedRegion<'_>> {
     let (start, region) = space.find(address)?;
-    let allowed = if writing { region.writers } else { region.readers } >> device & 1 == 1;
-    allowed.then_some(Recent { start, len_bytes: region.len_bytes, host: region.host })
+    Some(CheckedRegion { start, bytes: region.bytes_for(DeviceSet::only(device), access)? })
 }
 
 #[cold]
-fn fault(exists: bool, space: StateSpace, address: u64, len: usize, writing: bool) -> Fault {
-    let (code, what) =
-        if exists { (CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned") } else { (CUDA_ERROR_ILLEGAL_ADDRESS, "illegal") };
-    let action = if writing { "write" } else { "read" };
-    Fault(code, format!("{what} {action} of {len} bytes at {address:#x} in the {space:?} space"))
+fn fault(code: CUresult, space: StateSpace, address: u64, len_bytes: usize, access: Access) -> Fault {
+    let problem = if code == CUDA_ERROR_MISALIGNED_ADDRESS { "misaligned" } else { "illegal" };
+    let action = match access {
+        Access::Read => "read",
+        Access::Write => "write",
+    };
+    Fault::new(code, format!("{problem} {action} of {len_bytes} bytes at {address:#x} in the {space:?} space"))
 }
