@@ -55,33 +55,33 @@ impl<'a> Bytes<'a> {
     /// # Safety
     /// For all of `'a`, the address must not be null, the range must allow `access`, and no Rust reference other than
     /// one to atomics may be used to reach it.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn from_raw(start: *mut u8, len: usize, access: Access) -> Self {
         Bytes { start, len, access, lifetime: PhantomData }
     }
 
     /// Views words that the caller has to itself.
-    #[inline]
+    #[inline(always)]
     pub fn of_words(words: &'a mut [u64]) -> Self {
         // SAFETY: the words are borrowed exclusively for `'a`.
         unsafe { Bytes::from_raw(words.as_mut_ptr().cast(), size_of_val(words), Access::Write) }
     }
 
     /// Views words that are shared.
-    #[inline]
+    #[inline(always)]
     pub fn of_atomics(words: &'a [AtomicU64]) -> Self {
         // SAFETY: the words are borrowed for `'a`, and atomics may be changed through a shared reference.
         unsafe { Bytes::from_raw(words.as_ptr().cast_mut().cast(), size_of_val(words), Access::Write) }
     }
 
     /// Returns the number of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.len
     }
 
     /// Returns the `len` bytes at an offset, unless they reach past the end.
-    #[inline]
+    #[inline(always)]
     pub fn range(self, offset: usize, len: usize) -> Option<Self> {
         let fits = offset <= self.len && len <= self.len - offset;
         fits.then_some(Bytes { start: self.start.wrapping_add(offset), len, ..self })
@@ -97,7 +97,7 @@ impl<'a> Bytes<'a> {
         Bytes { len: len.min(self.len), ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     fn elements<A: AtomicInteger>(self) -> &'a [A] {
         let start = self.start.cast::<A>();
         assert!(start.is_aligned());
@@ -105,26 +105,26 @@ impl<'a> Bytes<'a> {
         unsafe { std::slice::from_raw_parts(start, self.len / size_of::<A>()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn assert_writable(self) {
         assert!(self.access == Access::Write);
     }
 
     /// Loads element `index`, where each element has `size` bytes: 1, 2, 4 or 8.
-    #[inline]
+    #[inline(always)]
     pub fn load(self, index: usize, size: usize) -> u64 {
         with_element!(self, index, size, |cell| cell.load(Acquire) as u64)
     }
 
     /// Stores the low `size` bytes of a value as element `index`.
-    #[inline]
+    #[inline(always)]
     pub fn store(self, index: usize, size: usize, value: u64) {
         self.assert_writable();
         with_element!(self, index, size, |cell| cell.store(value as _, Release))
     }
 
     /// Loads one element of `size` bytes from each of some byte offsets, which are multiples of that size.
-    #[inline]
+    #[inline(always)]
     pub fn gather<const N: usize>(self, size: usize, offsets: &[u64; N]) -> [u64; N] {
         // The common sizes have arms of their own, so that the size is not tested again for each element.
         match size {
@@ -135,6 +135,7 @@ impl<'a> Bytes<'a> {
     }
 
     /// Takes the whole range as one integer, atomically replaces it by `change` of it, and returns the old value.
+    #[inline(always)]
     pub fn update(self, change: &dyn Fn(u64) -> u64) -> u64 {
         self.assert_writable();
         with_element!(self, 0, self.len, |cell| {
@@ -152,7 +153,7 @@ impl<'a> Bytes<'a> {
     }
 
     /// Copies a slice into this range at an offset.
-    #[inline]
+    #[inline(always)]
     pub fn write(self, offset: usize, source: &[u8]) {
         self.assert_writable();
         let target = self.range(offset, source.len()).expect("the bytes fit in the range");

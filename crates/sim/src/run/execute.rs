@@ -153,6 +153,7 @@ fn copy_lanes(to: &mut Row, mask: u32, from: &Row) {
 }
 
 /// Gives the lanes outside a mask the value of a lane inside it, so that a loop need not test the mask.
+#[inline(always)]
 fn fill_inactive_lanes(values: &Row, mask: u32) -> Row {
     let mut filled = [values[mask.trailing_zeros() as usize]; WARP_SIZE];
     copy_lanes(&mut filled, mask, values);

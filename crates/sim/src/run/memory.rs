@@ -40,7 +40,7 @@ impl<'a> Memory<'a> {
 
     /// Checks one thread's access, and returns its bytes. The length is a power of two, and the address must be a
     /// multiple of it.
-    #[inline]
+    #[inline(always)]
     pub fn locate<'b>(
         &'b mut self,
         local: &'b mut [u64],
@@ -60,7 +60,7 @@ impl<'a> Memory<'a> {
     ///
     /// This is the fast path. It returns nothing unless all accesses are good and lie in one piece of memory that is
     /// not local. The caller then checks each lane with [`Memory::locate`].
-    #[inline]
+    #[inline(always)]
     pub fn locate_all(
         &mut self,
         space: StateSpace,
@@ -85,7 +85,7 @@ impl<'a> Memory<'a> {
         Some((bytes, lowest))
     }
 
-    #[inline]
+    #[inline(always)]
     fn find<'b>(
         &'b mut self,
         local: &'b mut [u64],
@@ -112,7 +112,7 @@ impl<'a> Memory<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find_global(&mut self, address: u64, len_bytes: usize, access: Access) -> Option<Bytes<'a>> {
         let region = &mut self.last_regions[access as usize];
         if address.wrapping_sub(region.start) >= region.bytes.len() as u64 {

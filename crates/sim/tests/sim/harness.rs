@@ -1,4 +1,4 @@
-//! The function table, and a context with the few conveniences that every test wants.
+//! The simulator's functions under their C names, and the helpers that all tests share.
 
 use std::ffi::{CString, c_void};
 use std::marker::PhantomData;
@@ -10,15 +10,18 @@ use std::time::Duration;
 
 pub use outboard_abi::cuda::*;
 use outboard_sim::Config;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 pub const MIB: usize = 1 << 20;
 pub const MEMORY_BYTES: usize = 256 * MIB;
 
+/// Defines each function of `cuda.h` as a call of the simulator's, which has the same rules.
 macro_rules! driver {
     ($($name:ident($($arg:ident: $ty:ty),*) -> CUresult;)*) => {$(
         #[allow(non_snake_case, dead_code, clippy::too_many_arguments)]
-        pub fn $name($($arg: $ty),*) -> CUresult {
+        pub unsafe fn $name($($arg: $ty),*) -> CUresult {
             let address = outboard_sim::symbol(stringify!($name)).expect(stringify!($name));
+            // SAFETY: the symbol has the signature in `cuda.h`, and the caller vouches for the arguments.
             unsafe { std::mem::transmute::<*const c_void, unsafe extern "C" fn($($ty),*) -> CUresult>(address)($($arg),*) }
         }
     )*};
@@ -31,11 +34,11 @@ macro_rules! ok {
     };
 }
 
-/// What a call that must succeed writes through its output.
-pub fn made<T>(call: impl FnOnce(*mut T) -> CUresult) -> T {
-    let mut value = std::mem::MaybeUninit::zeroed();
-    ok!(call(value.as_mut_ptr()));
-    unsafe { value.assume_init() }
+/// Makes a call that must succeed, and returns what it wrote through its output.
+pub fn made<T: Default>(call: impl FnOnce(*mut T) -> CUresult) -> T {
+    let mut value = T::default();
+    ok!(call(&mut value));
+    value
 }
 
 /// Starts the driver, once, with three devices. Only the test of finite memory uses the last.
@@ -49,7 +52,8 @@ pub fn start() {
             skip_unknown_kernels: std::env::var_os("SIM_TEST_SKIP").is_some(),
             ..Config::default()
         });
-        ok!(cuInit(0));
+        // SAFETY: the call takes no pointer.
+        ok!(unsafe { cuInit(0) });
         std::thread::spawn(|| {
             std::thread::sleep(Duration::from_secs(600));
             eprintln!("the simulator's tests have hung");
@@ -58,7 +62,7 @@ pub fn start() {
     });
 }
 
-/// A context of the test's own, so that its faults spoil no other.
+/// A context of the test's own, so that its faults reach no other test.
 pub struct Gpu(pub CUcontext);
 
 impl Gpu {
@@ -67,14 +71,20 @@ impl Gpu {
     }
 
     pub fn on(device: CUdevice) -> Gpu {
-        start();
-        Gpu(made(|out| cuCtxCreate_v2(out, 0, device)))
+        // SAFETY: the only pointer is the output, which `made` provides.
+        unsafe {
+            start();
+            Gpu(made(|out| cuCtxCreate_v2(out, 0, device)))
+        }
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        cuCtxDestroy_v2(self.0);
+        // SAFETY: the call takes no pointer.
+        unsafe {
+            cuCtxDestroy_v2(self.0);
+        }
     }
 }
 
@@ -82,37 +92,45 @@ impl Drop for Gpu {
 #[derive(Clone, Copy)]
 pub struct Buffer<T>(pub CUdeviceptr, pub usize, PhantomData<T>);
 
-pub fn upload<T: Copy>(data: &[T]) -> Buffer<T> {
-    let address = made(|out| cuMemAlloc_v2(out, size_of_val(data)));
-    ok!(cuMemcpyHtoD_v2(address, data.as_ptr().cast(), size_of_val(data)));
-    Buffer(address, data.len(), PhantomData)
+pub fn upload<T: IntoBytes + Immutable>(data: &[T]) -> Buffer<T> {
+    // SAFETY: the source is a slice, which the driver reads before it returns.
+    unsafe {
+        let address = made(|out| cuMemAlloc_v2(out, size_of_val(data)));
+        ok!(cuMemcpyHtoD_v2(address, data.as_ptr().cast(), size_of_val(data)));
+        Buffer(address, data.len(), PhantomData)
+    }
 }
 
-pub fn zeros<T: Copy + Default>(len: usize) -> Buffer<T> {
-    upload(&vec![T::default(); len])
+pub fn zeros<T: Copy + FromZeros + IntoBytes + Immutable>(len: usize) -> Buffer<T> {
+    upload(&vec![T::new_zeroed(); len])
 }
 
-pub fn download<T: Copy + Default>(address: CUdeviceptr, len: usize) -> Vec<T> {
-    let mut data = vec![T::default(); len];
-    ok!(cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), address, size_of_val(&data[..])));
-    data
+pub fn download<T: Copy + FromBytes>(address: CUdeviceptr, len: usize) -> Vec<T> {
+    // SAFETY: the vector has room for the bytes, and any bytes are a valid `T`.
+    unsafe {
+        let mut data = vec![T::new_zeroed(); len];
+        ok!(cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), address, size_of_val(&data[..])));
+        data
+    }
 }
 
-impl<T: Copy + Default> Buffer<T> {
+impl<T: Copy + FromBytes> Buffer<T> {
     pub fn read(self) -> Vec<T> {
         download(self.0, self.1)
     }
 }
 
 pub fn stream(flags: u32) -> CUstream {
-    made(|out| cuStreamCreateWithPriority(out, flags, 0))
+    // SAFETY: the only pointer is the output, which `made` provides.
+    unsafe { made(|out| cuStreamCreateWithPriority(out, flags, 0)) }
 }
 
 pub fn ptx(body: &str) -> Vec<u8> {
     format!(".version 8.0\n.target sm_90\n.address_size 64\n{body}\0").into_bytes()
 }
 
-pub fn load(image: &[u8]) -> CUmodule {
+/// Loads a module that must load. The caller vouches that the image is whole, or is text that ends in a NUL.
+pub unsafe fn load(image: &[u8]) -> CUmodule {
     let mut log = [0u8; 512];
     let mut names = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let (mut values, mut module) = ([log.as_mut_ptr().cast(), log.len() as *mut c_void], null_mut());
@@ -122,21 +140,25 @@ pub fn load(image: &[u8]) -> CUmodule {
 }
 
 pub fn function(module: CUmodule, name: &str) -> CUfunction {
-    let name = CString::new(name).unwrap();
-    made(|out| cuModuleGetFunction(out, module, name.as_ptr()))
+    // SAFETY: the name is a C string, and `made` provides the output.
+    unsafe {
+        let name = CString::new(name).unwrap();
+        made(|out| cuModuleGetFunction(out, module, name.as_ptr()))
+    }
 }
 
-/// Each argument is in the low bytes of a word.
+/// Returns a launch's `kernelParams`, for arguments that each lie in the low bytes of a word.
 pub fn pointers(arguments: &[u64]) -> Vec<*mut c_void> {
     arguments.iter().map(|argument| std::ptr::from_ref(argument).cast_mut().cast()).collect()
 }
 
-pub fn launch_on(stream: CUstream, function: CUfunction, grid: u32, block: u32, arguments: &[u64]) -> CUresult {
+/// Launches a kernel. The caller vouches for an argument for each of the kernel's parameters.
+pub unsafe fn launch_on(stream: CUstream, function: CUfunction, grid: u32, block: u32, arguments: &[u64]) -> CUresult {
     cuLaunchKernel(function, grid, 1, 1, block, 1, 1, 0, stream, pointers(arguments).as_mut_ptr(), null_mut())
 }
 
-/// Launches a kernel, and gives the result of waiting for it.
-pub fn run(function: CUfunction, grid: u32, block: u32, arguments: &[u64]) -> CUresult {
+/// Launches a kernel as [`launch_on`] does, and returns the result of waiting for it.
+pub unsafe fn run(function: CUfunction, grid: u32, block: u32, arguments: &[u64]) -> CUresult {
     ok!(launch_on(null_mut(), function, grid, block, arguments));
     cuCtxSynchronize()
 }
@@ -178,7 +200,8 @@ pub fn output_of(command: &mut Command) -> (String, String) {
 
 /// Small kernels for the tests of everything but kernels.
 pub fn small(name: &str) -> CUfunction {
-    function(load(&ptx(include_str!("kernels/small.ptx"))), name)
+    // SAFETY: `ptx` ends the text with a NUL.
+    unsafe { function(load(&ptx(include_str!("kernels/small.ptx"))), name) }
 }
 
 /// Holds up a stream until it is opened, by a plain store of the host's.
@@ -186,12 +209,14 @@ pub struct Gate(*mut u32);
 
 impl Gate {
     pub fn new() -> Gate {
-        Gate(made(|out| cuMemHostAlloc(out, 4, 0)).cast())
+        // SAFETY: the only pointer is the output, which `made` provides.
+        Gate(made(|out| unsafe { cuMemHostAlloc(out, 4, 0) }).cast())
     }
 
     pub fn closing(stream: CUstream) -> Gate {
         let gate = Gate::new();
-        ok!(cuStreamWaitValue32_v2(stream, gate.address(), 1, CU_STREAM_WAIT_VALUE_EQ));
+        // SAFETY: the call takes no pointer.
+        ok!(unsafe { cuStreamWaitValue32_v2(stream, gate.address(), 1, CU_STREAM_WAIT_VALUE_EQ) });
         gate
     }
 
@@ -199,7 +224,8 @@ impl Gate {
         self.0 as CUdeviceptr
     }
 
-    pub fn open(&self) {
-        unsafe { self.0.write_volatile(1) }
+    /// Opens the gate. The caller vouches that the gate's context, which owns its memory, still exists.
+    pub unsafe fn open(&self) {
+        self.0.write_volatile(1)
     }
 }

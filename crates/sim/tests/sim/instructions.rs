@@ -4,19 +4,22 @@ use crate::harness::*;
 
 /// Runs PTX in one thread. Registers `h`, `r` and `d` have 16, 32 and 64 bits; the result is the last one named.
 fn evaluate(code: &str, result: &str) -> u64 {
-    let store = match result {
-        "p" => "selp.b32 r, 1, 0, p; st.global.b32 [out], r",
-        "h" => "st.global.b16 [out], h",
-        "r" => "st.global.b32 [out], r",
-        _ => "st.global.b64 [out], d",
-    };
-    let text = format!(
-        ".entry k(.param .u64 o) {{ .reg .pred p, q; .reg .b16 h, h1; .reg .b32 r, r1; .reg .b64 d, out;
+    // SAFETY: the text ends in a NUL, and the launch has the kernel's one argument.
+    unsafe {
+        let store = match result {
+            "p" => "selp.b32 r, 1, 0, p; st.global.b32 [out], r",
+            "h" => "st.global.b16 [out], h",
+            "r" => "st.global.b32 [out], r",
+            _ => "st.global.b64 [out], d",
+        };
+        let text = format!(
+            ".entry k(.param .u64 o) {{ .reg .pred p, q; .reg .b16 h, h1; .reg .b32 r, r1; .reg .b64 d, out;
          ld.param.u64 out, [o]; {code}; {store}; }}"
-    );
-    let out = zeros::<u64>(1);
-    assert_eq!(run(function(load(&ptx(&text)), "k"), 1, 1, &[out.0]), CUDA_SUCCESS, "{code}");
-    out.read()[0]
+        );
+        let out = zeros::<u64>(1);
+        assert_eq!(run(function(load(&ptx(&text)), "k"), 1, 1, &[out.0]), CUDA_SUCCESS, "{code}");
+        out.read()[0]
+    }
 }
 
 fn check(cases: &[(&str, &str, u64)]) {
