@@ -1,93 +1,56 @@
-//! Runs one client's calls on a driver. One thread, the dispatcher, makes every call and never waits on the GPU.
+//! The worker: the process that makes one client's CUDA calls on a driver.
+//!
+//! A server starts the worker, which loads the driver, confines itself and waits as a spare. It then serves one session
+//! and exits. One thread, the *dispatcher*, makes every call of the session and never waits on the GPU.
+//!
+//! The modules are layers. A module imports only from its own layer and from those below it.
+//!
+//! | Layer | Owns |
+//! |---|---|
+//! | `main`, `sandbox` | the start of the process, the dispatcher's loop, and `Worker`, which holds all the parts |
+//! | `admission` | parked calls, and the decision when each call may go to the driver. It does no I/O |
+//! | `ops` | what each request does, with one file for each subject of CUDA |
+//! | `vram` | credit, device memory, and swapping |
+//! | `completion` | streams and their markers, and the reports of what has finished |
+//! | `hostmem` | pinned memory, mirrors and staging |
+//! | `objects` | the handles behind the client's ids, contexts, and loaded code |
+//! | `connection` | the conversations with the client and with the server |
+//! | `driver` | safe wrappers over the driver's functions and over mappings of memory |
+//!
+//! Only `driver` and the signal handler in `sandbox/refusals.rs` may use `unsafe`.
+//!
+//! # The path of a launch
+//!
+//! 1. `main/dispatcher.rs` reads a frame, and takes it through the next three steps.
+//! 2. `main/intake.rs` decodes the frame into a call.
+//! 3. `admission/machine.rs` admits the call, or parks it until a later round.
+//! 4. `main/execute.rs` makes the call's context current, counts the call in its stream, and picks its operation.
+//! 5. `ops/launch.rs` finds the function.
+//! 6. `driver/launch.rs` lays the parameters out, and calls `cuLaunchKernel`.
+//!
+//! # Adding a call
+//!
+//! A line of the table of calls that says `Direct` needs nothing here. One that says `Wrapped` needs a method of its
+//! name in `ForwardingSession`, which `driver/forwarded.rs` declares and `ops/forwarded.rs` implements. A new request
+//! needs a wrapper in `driver`, a function in `ops`, and an arm in `main/execute.rs`.
 
-#![allow(non_upper_case_globals)]
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+#![allow(non_upper_case_globals, reason = "patterns name the constants of `cuda.h`")]
+#![allow(special_module_name, reason = "`main` is a layer of this library, and no program")]
 
-/// Makes a driver call, giving `Result<(), CUresult>`. This is the worker's fence round the driver.
-///
-/// Every pointer given must be to storage that outlives the call and is as long as the call takes it to be, and every
-/// handle must come from the session's table. No address from the client is passed as a host pointer unless
-/// `Host::check` has found it in the session's own mappings.
-macro_rules! cu {
-    ($driver:expr, $name:ident($($arg:expr),* $(,)?)) => {{
-        // SAFETY: see above; the function is the one that `cuda.h` declares under this name.
-        match unsafe { ($driver.$name)($($arg),*) } {
-            outboard_abi::cuda::CUDA_SUCCESS => Ok(()),
-            error => Err::<(), outboard_abi::cuda::CUresult>(error),
-        }
-    }};
-}
-
-/// As `cu!`, for a call whose first argument is its output, which is returned.
-macro_rules! made {
-    ($driver:expr, $name:ident(_ $(, $arg:expr)* $(,)?)) => {{
-        let mut out = Default::default();
-        cu!($driver, $name(&raw mut out $(, $arg)*)).map(|()| out)
-    }};
-}
-
-mod callback;
-mod code;
-mod context;
-mod copy;
-mod credit;
-mod dispatcher;
+mod admission;
+mod completion;
+mod connection;
+#[allow(unsafe_code)]
 mod driver;
-mod dry_run;
-mod execute;
-mod flag;
-mod forward;
-mod gate;
-mod graph;
-mod greeting;
-mod handles;
-mod host;
-mod host_nodes;
-mod id;
-mod intake;
-mod jit;
-mod launch;
-mod linked;
-mod linker;
-mod memory;
-mod node;
-mod outbox;
-mod output;
-mod process;
-mod progress;
-mod queues;
-mod resources;
-mod shared_event;
-mod sharing;
-mod shelter;
-mod staging;
-mod stream;
-mod supervisor;
-mod swap;
-mod tensor_map;
-mod texture;
-mod worker;
+mod hostmem;
+mod main;
+mod objects;
+mod ops;
+mod sandbox;
+mod vram;
 
-pub use driver::{Driver, LoadError, load_nvidia_library};
-use gate::post_terms;
-pub use process::{ServerConventions, check, main};
-use shelter::post_spill_file;
-use supervisor::{Grant, GrantedDevice, IpcKey, Parcel, Supervisor};
-
-/// Serves one client until it leaves. `cuInit` has been called. An error is one line for the server's log.
-///
-/// Takes over descriptors 1 and 2, where the driver prints for kernels. The process must end afterwards: that is what
-/// frees the GPU, whatever is still running on it.
-fn serve(
-    driver: &'static Driver,
-    link: outboard_link::Link,
-    grant: Grant,
-    supervisor: Box<dyn Supervisor>,
-) -> Result<(), String> {
-    let outboard_link::Link { writer, reader, handle, shared_file } = link;
-    let worker = worker::Worker::new(driver, writer, shared_file, grant, supervisor);
-    let worker = worker.map_err(|error| format!("cannot set up the worker: {error}"))?;
-    callback::wake_through(handle.clone());
-    // The driver may still be using its buffers, so it is never dropped.
-    let dispatcher = Box::leak(Box::new(dispatcher::Dispatcher::new(worker, handle)));
-    dispatcher.run(reader).map_err(|error| error.to_string())
-}
+pub use driver::{Driver, LoadError, check, load_nvidia_library};
+pub use main::main;
+pub use sandbox::ServerConventions;

@@ -1,0 +1,146 @@
+//! The host addresses that the worker and its client have both reserved, and the pinned memory among them.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use outboard_abi::cuda::*;
+use outboard_protocol::calls::{MemoryRef, PinnedPages, Side};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::copy::CheckedSide;
+use super::host_visible::HostVisible;
+use super::result::{CudaResult, status};
+use super::table::Driver;
+
+/// Returns the whole pages that hold a range.
+pub fn pages_of(address: u64, len_bytes: u64) -> Range<u64> {
+    let page_bytes = rustix::param::page_size() as u64;
+    address / page_bytes * page_bytes..(address + len_bytes).next_multiple_of(page_bytes)
+}
+
+/// Covers a range with inaccessible pages.
+///
+/// # Safety
+/// Either `placement` is `FIXED_NOREPLACE`, or nothing refers to the pages of the range any more.
+unsafe fn make_inaccessible(range: Range<u64>, placement: MapFlags) -> CudaResult {
+    let start = range.start as *mut c_void;
+    let len = (range.end - range.start) as usize;
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | placement;
+    // SAFETY: the caller vouches that nothing in use is replaced.
+    let mapped = unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), flags) };
+    if mapped == Ok(start) { Ok(()) } else { Err(CUDA_ERROR_OUT_OF_MEMORY) }
+}
+
+/// The session's range of host addresses.
+pub struct AddressSpace {
+    /// The file that holds the client's own pages, if the client is on this host.
+    shared_file: Option<OwnedFd>,
+    /// Empty until the session's first call.
+    range: Range<u64>,
+    /// The length of each pinned range, by its address.
+    pinned: BTreeMap<u64, u64>,
+}
+
+impl AddressSpace {
+    /// Makes a space with no addresses yet.
+    pub fn new(shared_file: Option<OwnedFd>) -> AddressSpace {
+        AddressSpace { shared_file, range: 0..0, pinned: BTreeMap::new() }
+    }
+
+    /// Reserves the addresses, unless the worker uses some of them already.
+    pub fn reserve(&mut self, base: u64, len_bytes: u64) -> CudaResult {
+        if !self.range.is_empty() {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        let end = base.checked_add(len_bytes).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        // SAFETY: nothing is replaced.
+        unsafe { make_inaccessible(base..end, MapFlags::FIXED_NOREPLACE) }?;
+        self.range = base..end;
+        Ok(())
+    }
+
+    /// Undoes [`AddressSpace::reserve`], unless memory has been pinned since.
+    pub fn unreserve(&mut self) {
+        if self.range.is_empty() || !self.pinned.is_empty() {
+            return;
+        }
+        let range = std::mem::take(&mut self.range);
+        // SAFETY: the range is this space's own, and nothing is in it.
+        let _ = unsafe { mm::munmap(range.start as _, (range.end - range.start) as usize) };
+    }
+
+    /// Refuses a host side of a copy that is not wholly inside one pinned range. Other sides pass.
+    pub fn check_side(&self, side: Side, extent: [u64; 3]) -> CudaResult<CheckedSide> {
+        if let MemoryRef::Host(_) = side.base {
+            let span = side.span(extent).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+            let last_before = self.pinned.range(..=span.start).next_back();
+            if last_before.is_none_or(|(start, len_bytes)| span.end > start + len_bytes) {
+                return Err(CUDA_ERROR_INVALID_VALUE);
+            }
+        }
+        Ok(CheckedSide { side, extent })
+    }
+
+    /// Whether the byte at an address is pinned.
+    pub fn is_pinned(&self, address: u64) -> bool {
+        self.check_side(Side::linear(MemoryRef::Host(address)), [1, 1, 1]).is_ok()
+    }
+
+    /// Returns the length of the pinned range that starts at `address`.
+    pub fn pinned_bytes_at(&self, address: u64) -> Option<u64> {
+        self.pinned.get(&address).copied()
+    }
+
+    /// Maps the pages of a range, and registers them with the driver.
+    pub fn pin(&mut self, driver: &Driver, address: u64, len_bytes: u64, kind: PinnedPages) -> CudaResult<HostVisible> {
+        let end = address.saturating_add(len_bytes);
+        if address < self.range.start || end > self.range.end || !(address | len_bytes).is_multiple_of(8) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        let pages = pages_of(address, len_bytes);
+        let last_before = self.pinned.range(..pages.end).next_back();
+        if last_before.is_some_and(|(start, len_bytes)| start + len_bytes > pages.start) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        let start = pages.start as *mut c_void;
+        let len = (pages.end - pages.start) as usize;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let mapped = match kind {
+            PinnedPages::Mirrored => {
+                // SAFETY: this replaces a part of the space's own reservation in which nothing is pinned.
+                unsafe { mm::mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED) }
+            }
+            PinnedPages::Shared => {
+                let file = self.shared_file.as_ref().ok_or(CUDA_ERROR_INVALID_VALUE)?;
+                let offset = pages.start - self.range.start;
+                // SAFETY: this replaces a part of the space's own reservation in which nothing is pinned.
+                unsafe { mm::mmap(start, len, access, MapFlags::SHARED | MapFlags::FIXED, file, offset) }
+            }
+        };
+        mapped.map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the pages were mapped above, and stay so until they are unregistered.
+        let registered = status(unsafe { (driver.cuMemHostRegister_v2)(start, len, flags) });
+        if let Err(error) = registered {
+            // SAFETY: nothing has been told of the pages.
+            let _ = unsafe { make_inaccessible(pages, MapFlags::FIXED) };
+            return Err(error);
+        }
+        self.pinned.insert(address, len_bytes);
+        // SAFETY: the range was mapped above, and only `unpin` unmaps it.
+        Ok(unsafe { HostVisible::new(address..end) })
+    }
+
+    /// Unregisters and unmaps the range that starts at `address`. Its mirror must be forgotten first.
+    pub fn unpin(&mut self, driver: &Driver, address: u64) -> CudaResult {
+        let len_bytes = self.pinned.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let pages = pages_of(address, len_bytes);
+        // SAFETY: `pin` registered this address.
+        let unregistered = status(unsafe { (driver.cuMemHostUnregister)(pages.start as _) });
+        // SAFETY: the pages held only this range, which no copy can name any more.
+        unsafe { make_inaccessible(pages, MapFlags::FIXED) }?;
+        unregistered
+    }
+}

@@ -1,0 +1,100 @@
+//! Answers admission's questions from the worker's other parts.
+
+use std::time::Instant;
+
+use outboard_protocol::calls::{ContextId, PatchRound, StreamId, Ticket};
+use outboard_protocol::supervisor::Directive;
+
+use super::intake::Intake;
+use crate::admission::{Conditions, MemoryRequest, StreamState};
+use crate::completion::Tracker;
+use crate::connection::{ClientLink, SchedulerLink};
+use crate::hostmem::HostMemory;
+use crate::objects::{Contexts, HostNodes};
+use crate::vram::{Accounts, Swap};
+
+/// The parts that admission asks about, borrowed for one of its decisions.
+pub(super) struct LiveConditions<'a> {
+    pub intake: &'a Intake,
+    pub accounts: &'a mut Accounts,
+    pub swap: &'a Swap,
+    pub tracker: &'a Tracker,
+    pub host_memory: &'a HostMemory,
+    pub contexts: &'a mut Contexts,
+    pub host_nodes: &'a HostNodes,
+    pub client: &'a ClientLink,
+    pub scheduler: &'a mut SchedulerLink,
+}
+
+impl Conditions for LiveConditions<'_> {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn directive(&self) -> &Directive {
+        self.scheduler.directive()
+    }
+
+    #[inline]
+    fn stream(&self, id: StreamId) -> Option<StreamState> {
+        let stream = self.tracker.stream(id).ok()?;
+        Some(StreamState {
+            class: stream.class,
+            calls_in_driver: stream.in_driver.calls,
+            staged_bytes: stream.in_driver.staged_bytes,
+            has_markers: !stream.markers.is_empty(),
+            window_calls: stream.window.calls(),
+            last_progress: stream.last_progress,
+            releases: stream.releases,
+        })
+    }
+
+    fn has_work_in(&self, context: ContextId) -> bool {
+        self.tracker.busy_streams().any(|(_, stream)| stream.context == context)
+    }
+
+    fn is_fence_open(&self, fence: Ticket) -> bool {
+        self.tracker.is_fence_open(fence)
+    }
+
+    fn complete_patch_round(&self) -> PatchRound {
+        self.host_memory.mirrors.complete_round()
+    }
+
+    fn has_whole_payload(&self, call: Ticket) -> bool {
+        self.intake.has_whole_payload(call)
+    }
+
+    fn may_reach_host_node(&self) -> bool {
+        self.host_nodes.any_created() && self.tracker.is_busy()
+    }
+
+    fn has_client_backlog(&self) -> bool {
+        self.client.has_backlog()
+    }
+
+    fn is_staging_over_limit(&self) -> bool {
+        self.host_memory.is_staging_over_limit()
+    }
+
+    fn is_all_resident(&self) -> bool {
+        self.swap.is_all_resident()
+    }
+
+    fn is_swap_moving(&self) -> bool {
+        self.swap.is_moving()
+    }
+
+    fn need_after(&self, request: MemoryRequest) -> Option<u64> {
+        self.accounts.need_after_spending(request.device, request.bytes)
+    }
+
+    fn reserve_context(&mut self, device: u32) {
+        self.accounts.reserve_context(device);
+        self.scheduler.refresh_directive();
+    }
+
+    fn measure_shortage(&mut self, request: MemoryRequest) -> u64 {
+        self.accounts.measure_shortage(request.device, request.bytes, self.scheduler.directive(), self.contexts)
+    }
+}

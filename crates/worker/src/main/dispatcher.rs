@@ -1,0 +1,235 @@
+//! The dispatcher's loop. Each round reads calls and makes those that are admitted, reports what the GPU has finished,
+//! makes the parked calls that have become free, and follows the scheduler.
+//!
+//! Nothing here waits on the GPU, or one thread's blocked stream would stop the call that frees it.
+
+use std::num::NonZeroU64;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::{Duration, Instant};
+
+use outboard_base::spin::SpinPolicy;
+use outboard_link::{LinkHandle, Reader};
+use outboard_protocol::calls::{Malformed, Mode};
+use outboard_protocol::supervisor::RunState;
+
+use super::worker::Worker;
+use crate::admission::{GpuState, Step, WaitReason};
+use crate::connection::WorkStatus;
+use crate::ops::graph::callbacks;
+use crate::vram::GpuWork;
+
+/// How many calls are made between two looks at the GPU. A look costs about as much as a quarter of a launch.
+const BATCH_CALLS: usize = 32;
+/// How often a spin looks for news, which takes about a microsecond in all.
+const LOOKS_PER_SPIN: usize = 24;
+/// By how much the kernel may lengthen a sleep. The default of 50 µs would be most of a short one.
+const TIMER_SLACK_NANOSECONDS: Option<NonZeroU64> = NonZeroU64::new(1000);
+
+/// While the GPU is busy, a sleep is a 32nd of the time since anything happened, within these bounds.
+const MIN_SLEEP_WHILE_BUSY: Duration = Duration::from_micros(20);
+const MAX_SLEEP_WHILE_BUSY: Duration = Duration::from_micros(500);
+const SLEEP_WHILE_SWAPPING: Duration = Duration::from_micros(50);
+const SLEEP_WHILE_STEPPING: Duration = Duration::from_millis(1);
+/// How often the dispatcher retries what nobody will wake it for.
+const RETRY_EVERY: Duration = Duration::from_millis(20);
+/// Pinning a staging buffer costs more than filling it, so buffers outlast short pauses.
+const KEEP_STAGING_FOR: Duration = Duration::from_secs(1);
+
+/// What a look at the link has found.
+#[derive(PartialEq, Eq)]
+enum Received {
+    Nothing,
+    Frames,
+    EndOfSession,
+}
+
+impl Worker {
+    /// Serves the client until it leaves, sends something malformed, or has memory that cannot be swapped.
+    pub fn run(&mut self, mut reader: Reader, link: &LinkHandle) -> Result<(), Malformed> {
+        let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK_NANOSECONDS);
+        let spin = SpinPolicy::for_this_machine();
+        let mut last_active = Instant::now();
+        loop {
+            let received = self.receive_calls(&mut reader)?;
+            if received == Received::EndOfSession {
+                self.intake.flush_cache();
+                return Ok(());
+            }
+            let mut is_active = received == Received::Frames;
+            is_active |=
+                self.tracker.report_progress(&mut self.objects.contexts, &mut self.host_memory, &mut self.client);
+            is_active |=
+                callbacks::relay(&mut self.objects, &mut self.host_memory, &mut self.tracker, &mut self.client);
+            is_active |= self.make_parked_calls()?;
+            is_active |= self.follow_scheduler()?;
+            if self.vram.swap.has_failed() {
+                return Ok(());
+            }
+            self.host_memory.mirrors.poll(self.tracker.gpu_activity(), &mut self.client);
+
+            if is_active {
+                last_active = Instant::now();
+                continue;
+            }
+            let spin_for = if self.tracker.has_open_fences() { spin.awaited } else { spin.idle };
+            if last_active.elapsed() < spin_for {
+                self.spin(link);
+            } else {
+                self.sleep(link, last_active);
+            }
+        }
+    }
+
+    /// Reads a batch of frames, and makes each call that admission lets through at once.
+    fn receive_calls(&mut self, reader: &mut Reader) -> Result<Received, Malformed> {
+        let mut received = Received::Nothing;
+        for _ in 0..BATCH_CALLS {
+            let call = match reader.try_next() {
+                Ok(Some(frame)) => self.intake.take(
+                    &frame,
+                    &mut self.admission,
+                    &mut self.host_memory,
+                    &mut self.objects.contexts,
+                    &mut self.client,
+                )?,
+                Ok(None) => break,
+                Err(closed) => {
+                    log::debug!("the session has ended: {closed}");
+                    return Ok(Received::EndOfSession);
+                }
+            };
+            received = Received::Frames;
+            let Some(call) = call else { continue };
+            if call.properties.is_fence() && call.route.mode != Mode::DryRun {
+                self.tracker.open_fence(call.ticket);
+            }
+            let (admission, mut conditions) = self.admission_and_conditions();
+            if let Some(admitted) = admission.arrive(call, &mut conditions)? {
+                self.execute(admitted)?;
+            }
+        }
+        Ok(received)
+    }
+
+    /// Makes a batch of the parked calls that have become free. Returns whether any got further.
+    fn make_parked_calls(&mut self) -> Result<bool, Malformed> {
+        for steps in 0..BATCH_CALLS {
+            let (admission, mut conditions) = self.admission_and_conditions();
+            match admission.unpark(&mut conditions)? {
+                Step::Make(admitted) => self.execute(admitted)?,
+                Step::Advanced => {}
+                Step::Blocked => return Ok(steps > 0),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Does what the newest directive asks, and tells the scheduler what has changed. Returns whether anything happened.
+    fn follow_scheduler(&mut self) -> Result<bool, Malformed> {
+        let mut is_active = self.scheduler.refresh_directive();
+        let now = Instant::now();
+        let run_state = self.scheduler.directive().run_state;
+        if run_state != RunState::Running {
+            // The scheduler waits to hear that the work has ended, which only a marker can show.
+            self.tracker.mark_all(&mut self.objects.contexts, &mut self.client);
+        }
+        self.admission.observe_streams(now, run_state, self.tracker.busy_streams().map(|(id, _)| id));
+        is_active |= self.advance_swap();
+        is_active |= self.client.flush();
+        loop {
+            let (admission, conditions) = self.admission_and_conditions();
+            let Some(admitted) = admission.take_deferred(&conditions) else { break };
+            self.execute(admitted)?;
+        }
+        self.report_round(now);
+        Ok(is_active)
+    }
+
+    fn advance_swap(&mut self) -> bool {
+        let directive = self.scheduler.directive();
+        if self.vram.swap.is_unneeded(directive) {
+            return false;
+        }
+        let work = if self.tracker.is_using_gpu(&self.objects.host_nodes) {
+            GpuWork::Running
+        } else if self.tracker.is_busy() {
+            GpuWork::Stopped
+        } else {
+            GpuWork::None
+        };
+        self.vram.advance_swap(directive, work, &mut self.objects.contexts, &mut self.client)
+    }
+
+    /// Tells the scheduler what the session is doing, and the user why the session has waited long.
+    fn report_round(&mut self, now: Instant) {
+        let is_using_gpu = self.tracker.is_using_gpu(&self.objects.host_nodes);
+        let gpu = GpuState { is_in_use: is_using_gpu, is_all_resident: self.vram.swap.is_all_resident() };
+        let summary = self.admission.end_round(now, gpu);
+        if let Some(reason) = summary.reason_to_explain {
+            let why = match reason {
+                WaitReason::TimeShare => "this tenant has had more than its share of the time",
+                WaitReason::Memory => "other programs hold the memory that this one needs",
+            };
+            self.client.print_line(&format!("waiting for a turn on the GPU, as {why}; see `outboard ps`"));
+        }
+        self.scheduler.report(WorkStatus { has_work: summary.has_work, is_using_gpu }, |device| {
+            let mut usage = self.vram.accounts.usage(device).unwrap_or_default();
+            if let Some(wanted) = summary.wanted_memory.filter(|wanted| wanted.device == device) {
+                usage.need_bytes += wanted.bytes;
+            }
+            usage
+        });
+    }
+
+    /// Waits a moment with loads alone. A whole round is slower to notice anything, and takes more from a thread that
+    /// shares the core.
+    fn spin(&self, link: &LinkHandle) {
+        let flag = self.tracker.flag_word(&self.host_memory);
+        for _ in 0..LOOKS_PER_SPIN {
+            if link.has_frames() || flag.is_some_and(|flag| flag.load(Acquire) != 0) {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
+    /// Sleeps until the client or another thread wakes the dispatcher, or until something has to be looked at again.
+    fn sleep(&mut self, link: &LinkHandle, last_active: Instant) {
+        // With all work marked, having no markers means that the GPU is idle, and that nothing needs polling.
+        self.tracker.mark_all(&mut self.objects.contexts, &mut self.client);
+        let quiet_for = last_active.elapsed();
+        let own_timeout = if self.tracker.is_busy() {
+            Some((quiet_for / 32).clamp(MIN_SLEEP_WHILE_BUSY, MAX_SLEEP_WHILE_BUSY))
+        } else {
+            self.tidy_while_idle(quiet_for)
+        };
+        link.sleep(own_timeout.into_iter().chain(self.scheduling_timeout()).min());
+    }
+
+    /// Frees what the driver frees only by waiting for the GPU. Returns how soon there will be more to free.
+    fn tidy_while_idle(&mut self, quiet_for: Duration) -> Option<Duration> {
+        self.objects.shared_events.free_destroyed(&mut self.objects.contexts);
+        if !self.host_memory.staging.has_spare() {
+            return None;
+        }
+        if quiet_for < KEEP_STAGING_FOR {
+            return Some(KEEP_STAGING_FOR - quiet_for);
+        }
+        self.host_memory.free_spare_staging(&mut self.objects.contexts);
+        None
+    }
+
+    /// Returns how soon swapping, a held-back call or the next report to the scheduler needs another round.
+    fn scheduling_timeout(&self) -> Option<Duration> {
+        if self.vram.swap.is_moving() {
+            return Some(SLEEP_WHILE_SWAPPING);
+        }
+        if let RunState::Stepping(_) = self.scheduler.directive().run_state {
+            return Some(SLEEP_WHILE_STEPPING);
+        }
+        if self.admission.is_waiting_for_scheduler() || self.vram.swap.is_stalled() || self.client.has_backlog() {
+            return Some(RETRY_EVERY);
+        }
+        Some(self.admission.work_expiry()?.saturating_duration_since(Instant::now()))
+    }
+}

@@ -1,0 +1,325 @@
+//! Makes one admitted call, by handing its operation the parts that it needs.
+//!
+//! A call's result is never lost: the client gets a reply, or else a failure poisons the call's context or spoils its
+//! capture.
+
+use outboard_abi::cuda::*;
+use outboard_protocol::calls::{Allocates, Malformed, Mode, Notice, Payload, QueryResult, Request, Route, Work};
+
+use super::worker::Worker;
+use crate::admission::{Admitted, Position};
+use crate::completion::{Load, Pacing};
+use crate::connection::Call;
+use crate::driver::{CudaResult, StreamHandle, is_sticky};
+use crate::objects::Caller;
+use crate::ops::{self, graph};
+use crate::vram::AllocationId;
+
+/// The answer to a query whose work has not all reached the driver.
+const NOT_DONE: CudaResult<QueryResult> = Ok(QueryResult { is_done: false });
+
+fn caller_of(route: &Route) -> Caller {
+    if route.wants_reply { Caller::Waits } else { Caller::HasGoneOn }
+}
+
+impl Worker {
+    /// Makes a call, and deals with its result.
+    pub fn execute(&mut self, admitted: Admitted) -> Result<(), Malformed> {
+        let Admitted { mut call, position } = admitted;
+        self.tracker.replace_flag(&mut self.objects.contexts, &mut self.client);
+        if let Request::PatchMirror(patch) = &call.request {
+            return self.host_memory.mirrors.apply_patch(patch.address, &call.payload);
+        }
+        if call.properties.payload == Payload::Code {
+            self.client.scan_for_printf(&call.payload);
+        }
+        self.answer.clear();
+        self.objects.handles.set_caller(caller_of(&call.route));
+
+        let result = self.prepare(&call).and_then(|stream| match call.route.mode {
+            Mode::Run | Mode::Capture => self.make(&mut call, stream, position),
+            Mode::DryRun => self.dry_run(&call),
+        });
+        let code = result.err().unwrap_or(CUDA_SUCCESS);
+        log::trace!("{} {} -> {code}", call.ticket, call.request.name());
+        if let Err(error) = result {
+            self.handle_failure(&call, error);
+        }
+        if call.route.wants_reply {
+            self.client.send(&Notice::Reply { ticket: call.ticket, result: code }, self.answer.bytes());
+        }
+        // If the call has asked the server for memory, the next call needs the allowance that came with the answer.
+        self.scheduler.refresh_directive();
+        Ok(())
+    }
+
+    /// Makes a call's context current, and counts the call as work of its stream. Returns that stream's handle.
+    fn prepare(&mut self, call: &Call) -> CudaResult<StreamHandle> {
+        let Call { route, properties, .. } = call;
+        if let Request::Unknown(_) = call.request {
+            self.client.send(&Notice::Unsupported { tag: call.request.tag() }, &[]);
+            return Err(CUDA_ERROR_NOT_SUPPORTED);
+        }
+        // A client that is short of memory waits for such calls, so that they can be refused.
+        if properties.allocates == Allocates::UnknownAmount
+            && route.wants_reply
+            && !self.vram.overhead.may_driver_grow()
+        {
+            return Err(CUDA_ERROR_OUT_OF_MEMORY);
+        }
+        if let Some(context) = route.context {
+            self.objects.contexts.enter(context)?;
+        }
+        let Some(id) = route.stream else { return Ok(StreamHandle::NULL) };
+        let stream = self.tracker.stream(id)?;
+        if Some(stream.context) != route.context {
+            return Err(CUDA_ERROR_INVALID_HANDLE);
+        }
+        let handle = stream.handle;
+        let work = properties.stream.ok_or(CUDA_ERROR_INVALID_VALUE)?.work;
+        if work == Work::Bookkeeping {
+            return Ok(handle);
+        }
+        // Work after a refused call would compute from data that was never made.
+        if let Some(failure) = self.objects.contexts.get(stream.context)?.failure {
+            return Err(failure);
+        }
+        let calls_with_effects = match work {
+            Work::Bookkeeping | Work::Inspection => return Ok(handle),
+            Work::Silent => 0,
+            Work::WithEffects => 1,
+        };
+        if route.mode != Mode::Capture {
+            let load = Load { calls: 1, calls_with_effects, staged_bytes: 0 };
+            let pacing = if self.scheduler.directive().is_paced { Pacing::Paced } else { Pacing::Unpaced };
+            self.tracker.begin_work(id, load, pacing, &mut self.objects.contexts, &mut self.client)?;
+        }
+        Ok(handle)
+    }
+
+    /// Sees that the program learns of a call's failure, and that it does not wait for the call for ever.
+    fn handle_failure(&mut self, call: &Call, error: CUresult) {
+        let contexts = &mut self.objects.contexts;
+        let client = &mut self.client;
+        if let Some(refusal) = self.objects.handles.take_refusal() {
+            client.explain_refusal(refusal);
+        }
+        let mut poison = |refused| match call.route.context {
+            Some(context) => contexts.poison(context, error, refused, client),
+            None => contexts.poison_all(error, refused, client),
+        };
+        if is_sticky(error) {
+            poison(None);
+        } else if call.route.wants_reply {
+            // The reply carries the error.
+        } else if call.route.mode == Mode::Capture {
+            if let Some(context) = call.route.context {
+                contexts.spoil_capture(context, error);
+            }
+        } else if let Request::Unknown(_) = call.request {
+            // The client has been told which request it was already.
+            poison(None);
+        } else {
+            poison(Some(call.request.tag()));
+        }
+        if self.tracker.is_fence_open(call.ticket) {
+            self.tracker.fence_after_failure(call.route.stream, call.ticket, contexts, client);
+        }
+    }
+
+    /// Has the driver check a call without running it, which works even while the call's real stream is held.
+    fn dry_run(&mut self, call: &Call) -> CudaResult {
+        let Worker { driver, objects, vram, host_memory, answer, .. } = self;
+        let payload = &call.payload;
+        driver.dry_run(|stream| match &call.request {
+            Request::Launch(request) => ops::launch::issue(driver, objects, stream, request, payload),
+            Request::CopyMemory(request) => {
+                ops::copy::copy(driver, &objects.handles, host_memory, stream, &request.transfer)
+            }
+            Request::Upload(request) => ops::copy::check_upload(driver, objects, host_memory, stream, request),
+            Request::Download(request) => ops::copy::check_download(driver, objects, host_memory, stream, request),
+            Request::MemoryOperations(request) => driver.batch_memory_operations(stream, &request.operations),
+            Request::Forwarded(request) => {
+                ops::forwarded::forward(driver, objects, &mut vram.overhead, stream, request.opcode, payload, answer)
+            }
+            // The other requests declare `DryRun::Impossible`.
+            _ => Err(CUDA_ERROR_NOT_SUPPORTED),
+        })
+    }
+
+    /// Runs a call's operation. `stream` is the driver's handle of the call's stream.
+    ///
+    /// There is one arm for each request. A request that is one method of one part needs no function in `ops`.
+    fn make(&mut self, call: &mut Call, stream: StreamHandle, position: Position) -> CudaResult {
+        use Request::*;
+        let Worker { driver, intake, answer, vram, tracker, host_memory, objects, client, scheduler, .. } = self;
+        let Call { ticket, route, payload, staged_payload, .. } = call;
+        let ticket = *ticket;
+        // These are errors only for a request that needs them.
+        let context_id = route.context.ok_or(CUDA_ERROR_INVALID_CONTEXT);
+        let stream_id = route.stream.ok_or(CUDA_ERROR_INVALID_HANDLE);
+
+        match &call.request {
+            // The session.
+            Hello(it) => {
+                let welcome = ops::greeting::greet(driver, objects, vram, host_memory, it, || intake.cache_samples());
+                answer.set_from(it, welcome)
+            }
+            Forwarded(it) => {
+                ops::forwarded::forward(driver, objects, &mut vram.overhead, stream, it.opcode, payload, answer)
+            }
+            Unknown(_) => Err(CUDA_ERROR_NOT_SUPPORTED),
+
+            // Ordering. For a barrier and the two waits, being admitted is all there is to do.
+            Barrier(_) | AwaitFence(_) | AwaitPatchRound(_) => Ok(()),
+            Fence(_) => tracker.awaited_fence(stream_id?, ticket, &mut objects.contexts, host_memory, client),
+            OrderedFence(_) => tracker.fence(stream_id?, ticket, &mut objects.contexts, client),
+            Hold(_) => ops::stream::pass_hold(tracker, stream_id?),
+            Release(_) => ops::stream::release(tracker, stream_id?),
+
+            // Contexts.
+            CreateContext(it) => {
+                answer.set_from(it, ops::context::create(driver, objects, vram, host_memory, tracker, it))
+            }
+            DestroyContext(_) => {
+                ops::context::destroy(driver, objects, vram, host_memory, tracker, client, context_id?)
+            }
+            SplitResourceByCount(it) => answer.set_from(it, driver.split_resource_by_count(it)),
+            SplitResource(it) => answer.set_from(it, driver.split_resource(it)),
+            DescribeResources(it) => ops::context::describe_resources(driver, &mut objects.handles, it),
+
+            // Streams and events. The driver knows nothing of parked calls, so a query that overtakes any is not done.
+            CreateStream(it) => ops::stream::create(driver, objects, tracker, context_id?, it),
+            DestroyStream(_) => ops::stream::destroy(driver, objects, tracker, client, stream_id?),
+            QueryStream(it) if position == Position::AheadOfParked => answer.set_from(it, NOT_DONE),
+            QueryStream(it) => {
+                let result = ops::stream::query(driver, &mut objects.contexts, host_memory, tracker, client, stream);
+                answer.set_from(it, result)
+            }
+            MemoryOperations(it) => driver.batch_memory_operations(stream, &it.operations),
+            RecordEvent(it) => ops::event::record(driver, objects, tracker, client, stream_id?, it, ticket),
+            QueryEvent(it) if position == Position::AheadOfParked => answer.set_from(it, NOT_DONE),
+            QueryEvent(it) => {
+                answer.set_from(it, ops::event::query(driver, objects, host_memory, tracker, client, it.event))
+            }
+            ElapsedTime(it) => answer.set_from(it, ops::event::elapsed_time(driver, &objects.handles, it)),
+
+            // Credit and the heap.
+            AskCredit(it) => {
+                answer.set_from(it, ops::memory::ask_credit(&mut vram.accounts, &mut objects.contexts, it))
+            }
+            ReturnCredit(it) => vram.accounts.return_credit(it.device, it.bytes),
+            AvailableMemory(it) => {
+                answer.set_from(it, ops::memory::available(&vram.accounts, &mut objects.contexts, scheduler, it.device))
+            }
+            Charge(it) => vram.accounts.spend_fixed(it.device, it.bytes),
+            CreateChunks(it) => ops::memory::create_chunks(vram, host_memory, it),
+            ReleaseChunks(it) => vram.free_chunks(it.address, it.len_bytes, host_memory),
+            LocateAddress(it) => answer.set_from(it, driver.allocation_at(it.address)),
+
+            // The program's virtual memory.
+            CreateMemory(it) => {
+                let gpu = tracker.gpu_activity();
+                ops::virtual_memory::create(&mut objects.contexts, vram, host_memory, client, gpu, it)
+            }
+            ReleaseMemory(it) => vram.free(AllocationId::Created(it.id), host_memory),
+            MapMemory(it) => ops::virtual_memory::map(vram, it),
+            UnmapMemory(it) => vram.allocations.unmap(it.address, it.len_bytes, &mut host_memory.mirrors),
+            SetAccess(it) => vram.allocations.set_access(it.address, it.len_bytes, &it.access),
+
+            // Host memory. `execute` has applied a patch already, since a bad one ends the session.
+            Pin(it) => {
+                ops::host_memory::pin(driver, &mut objects.contexts, host_memory, client, tracker.gpu_activity(), it)
+            }
+            Unpin(it) => ops::host_memory::unpin(driver, host_memory, it.address),
+            PatchMirror(_) => Ok(()),
+            EndPatchRound(it) => {
+                host_memory.mirrors.end_round(it.round);
+                Ok(())
+            }
+            MirrorVariable(it) => {
+                ops::host_memory::mirror_variable(&mut objects.code, &mut host_memory.mirrors, client, it)
+            }
+            MirrorMapping(it) => {
+                ops::host_memory::mirror_mapping(&mut objects.contexts, vram, host_memory, tracker, client, it)
+            }
+            UnmirrorMapping(it) => ops::host_memory::unmirror_mapping(vram, &mut host_memory.mirrors, it.address),
+
+            // Sharing with other processes.
+            ExportIpc(it) => answer.set_from(it, ops::ipc::export(driver, objects, vram, &it.what)),
+            WithdrawExport(it) => {
+                objects.exports.withdraw(it.key);
+                Ok(())
+            }
+            ImportChunks(it) => ops::ipc::import_chunks(driver, objects, vram, host_memory, it),
+            ImportMemory(it) => ops::ipc::import_memory(driver, &objects.exports, vram, host_memory, it),
+            CreateSharedEvent(it) => objects.shared_events.create(it.id, it.key, &objects.contexts, &objects.exports),
+            WaitSharedEvent(it) => objects.shared_events.wait_in_stream(it.id, stream),
+            DestroySharedEvent(it) => objects.shared_events.destroy(it.id, &mut objects.exports),
+
+            // Copies.
+            Upload(it) => {
+                let slot = match staged_payload.take() {
+                    Some(slot) => slot,
+                    None => ops::copy::stage_rows(host_memory, &mut objects.contexts, context_id?, payload)?,
+                };
+                ops::copy::upload(driver, &objects.handles, host_memory, tracker, stream_id?, it, slot)
+            }
+            Download(it) => {
+                ops::copy::download(driver, objects, host_memory, tracker, stream_id?, it, ticket)?;
+                tracker.awaited_fence(stream_id?, ticket, &mut objects.contexts, host_memory, client)
+            }
+            CopyMemory(it) => {
+                if ops::copy::reads_host_memory(&it.transfer) && route.mode != Mode::Capture {
+                    tracker.enforce_implicit_order(stream_id?)?;
+                }
+                ops::copy::copy(driver, &objects.handles, host_memory, stream, &it.transfer)
+            }
+
+            // Code.
+            LoadCode(it) => ops::code::load(driver, objects, it, payload, answer),
+            UnloadCode(it) => ops::code::unload(driver, objects, &mut host_memory.mirrors, it.id),
+            ListKernels(it) => answer.set_from(it, ops::code::list_kernels(driver, &objects.code, it.code)),
+            LoadKernels(it) => ops::code::load_kernels(driver, &objects.code, it.code),
+            CheckKernel(it) => ops::code::check_kernel(driver, &objects.code, it),
+            FindFunction(it) => {
+                answer.set_from(it, ops::code::find_function(driver, objects, &mut vram.overhead, it, caller_of(route)))
+            }
+            FindGlobal(it) => answer.set_from(it, ops::code::find_global(driver, objects, it)),
+            FindReference(it) => ops::code::find_reference(driver, objects, it),
+            CreateLinker(it) => answer.set_from(it, ops::linker::create(driver, objects, it)),
+            AddToLinker(it) => ops::linker::add(driver, objects, it, std::mem::take(payload), answer),
+            CompleteLinker(it) => ops::linker::complete(driver, objects, it, answer),
+            DestroyLinker(it) => ops::linker::destroy(driver, objects, it.id),
+
+            // Launches, and the objects that kernels use.
+            Launch(it) => ops::launch::launch(driver, objects, &mut vram.overhead, stream, it, payload),
+            ClusterOccupancy(it) => answer.set_from(it, ops::launch::cluster_occupancy(driver, objects, it)),
+            EncodeTensorMap(it) => answer.set_from(it, ops::tensor_map::encode(driver, it)),
+            CreateTexture(it) => answer.set_from(it, ops::texture::create(driver, &objects.handles, it)),
+            CreateSurface(it) => answer.set_from(it, ops::texture::create_surface(driver, &objects.handles, it)),
+            MapArrays(it) => ops::array::map(driver, objects, vram, stream, it),
+
+            // Graphs.
+            BeginCapture(it) => graph::capture::begin(driver, &objects.handles, stream, it),
+            EndCapture(_) => graph::capture::end(driver, objects, context_id?, stream, answer),
+            GetCapturePoint(it) => answer.set_from(it, graph::capture::point(driver, &mut objects.handles, stream)),
+            UpdateCapture(it) => graph::capture::update(driver, &objects.handles, stream, it),
+            AddNode(it) => answer.set_from(it, graph::nodes::add(driver, objects, &mut vram.overhead, host_memory, it)),
+            SetNodeParams(it) => graph::nodes::set_params(driver, objects, &mut vram.overhead, host_memory, it),
+            GetNodeParams(it) => answer.set_from(it, graph::nodes::get_params(driver, objects, host_memory, it.node)),
+            FindOutermostOwner(it) => answer.set_from(it, graph::nodes::outermost_owner(&objects.handles, it.node)),
+            ListNodes(it) => answer.set_from(it, graph::edges::list_nodes(driver, &mut objects.handles, it.which)),
+            ChangeEdges(it) => graph::edges::change(driver, &objects.handles, it),
+            PrintGraph(it) => answer.set_from(it, graph::edges::print(driver, &objects.handles, it)),
+            Instantiate(it) => graph::instances::instantiate(driver, objects, it, answer),
+            UpdateExec(it) => graph::instances::update(driver, &mut objects.handles, it, answer),
+            GetDeviceHandle(it) => answer.set_from(it, graph::instances::device_handle(&objects.handles, it.exec)),
+            HostFunction(it) => {
+                graph::callbacks::capture_host_function(driver, &mut objects.host_nodes, stream, it.callback)
+            }
+            HostNodeDone(it) => objects.host_nodes.finish_run(it.run),
+            CreateUserObject(it) => graph::callbacks::create_user_object(driver, &mut objects.handles, it),
+        }
+    }
+}

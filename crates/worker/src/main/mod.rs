@@ -1,0 +1,13 @@
+//! The worker's process, from its start to the end of its session.
+
+mod conditions;
+mod dispatcher;
+mod execute;
+mod intake;
+mod inventory;
+mod piece_cache;
+mod process;
+mod session;
+mod worker;
+
+pub use process::main;

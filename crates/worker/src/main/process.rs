@@ -1,0 +1,114 @@
+//! The life of a worker process: it starts the driver, waits as a spare, serves one session, and exits.
+//!
+//! A worker never outlives its server.
+
+use std::io;
+use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
+
+use anyhow::{Context, Result, anyhow};
+use outboard_protocol::supervisor::{
+    Assignment, Channel, Inventory, Order, Setup, Simulation, Started, WorkerMessage, spare_holds_context,
+};
+use rustix::process::{Pid, Signal};
+
+use super::{inventory, session};
+use crate::connection::ServerChannel;
+use crate::driver::{Driver, exit_at_once};
+use crate::sandbox::{self, JitCache, ServerConventions};
+
+/// The exit status after a panic, as for any Rust program.
+const PANIC_STATUS: i32 = 101;
+
+/// Runs this process as a worker of the server that started it. No other thread may have been started.
+pub fn main(conventions: ServerConventions) -> ! {
+    let _ = rustix::thread::set_name(c"outboard-worker");
+    // The log gets a descriptor of its own, since a session takes over standard error to catch what kernels print.
+    let log = io::stderr().as_fd().try_clone_to_owned().ok().map(Into::into);
+    outboard_base::logging::init_with("worker", log::LevelFilter::Warn, log);
+    std::panic::set_hook(Box::new(|panic| {
+        outboard_base::logging::log_panic(panic);
+        // Without the thread that has panicked, the client could wait for ever.
+        exit_at_once(PANIC_STATUS)
+    }));
+    if let Err(error) = run(conventions) {
+        log::error!("{error:#}");
+        exit_at_once(1);
+    }
+    exit_at_once(0)
+}
+
+fn run(conventions: ServerConventions) -> Result<()> {
+    let server_pid = rustix::process::getppid().context("a worker is started by a server")?;
+    let orders = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (setup, files) = orders.receive::<Setup>().context("a worker is started by a server, not by hand")?;
+    let mut files = files.into_iter();
+    let server = ServerChannel::new(files.next().context("the server sent no socket")?.into());
+    let simulator_ledger = files.next();
+
+    let spare_jit_cache = setup.sandbox.as_ref().and_then(|sandbox| sandbox.spare_jit_cache.as_deref());
+    let jit_cache = spare_jit_cache.map(JitCache::start_with).transpose()?;
+    let (driver, inventory) = match start_driver(&setup, conventions, simulator_ledger, server_pid) {
+        Ok(started) => started,
+        Err(error) => {
+            let _ = server.tell(&Started::Err(format!("{error:#}")));
+            return Ok(());
+        }
+    };
+    // A server that has no more use for this worker closes its sockets.
+    if server.tell(&Started::Ok(inventory)).is_err() {
+        return Ok(());
+    }
+    let Ok((order, mut files)) = orders.receive() else { return Ok(()) };
+    let tenants_jit_cache = files.pop_if(|_| matches!(order, Order::Start { has_jit_cache: true, .. }));
+    if let Some(jit_cache) = jit_cache {
+        jit_cache.switch_to(tenants_jit_cache)?;
+    }
+
+    let served = session::serve(driver, order, files, orders, server.clone());
+    let _ = server.tell(&WorkerMessage::Leaving { error: served.err().map(|error| format!("{error:#}")) });
+    Ok(())
+}
+
+/// Loads the driver, enters the sandbox, initialises the driver there, and does what the assignment asks ahead.
+fn start_driver(
+    setup: &Setup,
+    conventions: ServerConventions,
+    simulator_ledger: Option<OwnedFd>,
+    server_pid: Pid,
+) -> Result<(&'static Driver, Inventory)> {
+    // Loading starts no thread, and shows the sandbox where the driver's libraries are.
+    let driver = match &setup.simulation {
+        Some(simulation) => simulator(simulation, simulator_ledger),
+        None => Driver::nvidia().map_err(|error| anyhow!("{error}"))?,
+    };
+    let confinement = setup.sandbox.as_ref().map(|sandbox| sandbox::enter(sandbox, conventions)).transpose()?;
+    // This comes after the sandbox, since a change of user undoes it.
+    die_with(server_pid)?;
+    let inventory = Inventory { confinement, ..inventory::take(driver, setup)? };
+    if setup.assignment == Assignment::Session && spare_holds_context(&inventory.cards) {
+        // If this fails, the session tries again.
+        let _ = driver.retain_primary_context(0);
+    }
+    Ok((driver, inventory))
+}
+
+/// Has this process killed when its server ends. Fails if the server has ended already.
+fn die_with(server_pid: Pid) -> io::Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    if rustix::process::getppid() == Some(server_pid) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
+}
+
+/// Returns the simulator. `ledger` is the file in which the simulators of all workers count memory.
+fn simulator(simulation: &Simulation, ledger: Option<OwnedFd>) -> &'static Driver {
+    let &Simulation { devices, memory_bytes, compute_capability, identity, skip_unknown_kernels } = simulation;
+    // By way of a descriptor that stays open, the file needs no name that a sandbox would have to allow.
+    let ledger = ledger.map(|file| format!("/proc/self/fd/{}", file.into_raw_fd()).into());
+    Driver::simulated(outboard_sim::Config {
+        devices,
+        memory_bytes,
+        compute_capability,
+        identity,
+        ledger,
+        skip_unknown_kernels,
+    })
+}

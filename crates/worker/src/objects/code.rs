@@ -1,0 +1,91 @@
+//! Loaded modules and libraries, and the functions and managed variables that have been found in them.
+
+use std::ops::Range;
+
+use outboard_abi::cuda::*;
+use outboard_base::Map;
+use outboard_protocol::calls::{AnyId, CodeId, ContextId, FunctionId};
+
+use super::handles::Handles;
+use crate::driver::{Code, CudaResult, Function, HostVisible, LoadedCode};
+
+struct ManagedVariable {
+    pages: HostVisible,
+    /// The code and the context through which the variable was first found.
+    code: CodeId,
+    context: Option<ContextId>,
+    /// The start of each mirror that was made for the variable. Its first or last page may be in a neighbour's mirror.
+    mirrors: Vec<u64>,
+}
+
+/// The table of a session's code.
+#[derive(Default)]
+pub struct CodeTable {
+    code: Map<CodeId, LoadedCode>,
+    functions: Map<FunctionId, Function>,
+    /// The managed variables, by address.
+    managed_variables: Map<u64, ManagedVariable>,
+}
+
+impl CodeTable {
+    /// Records a module or a library.
+    pub fn insert(&mut self, id: CodeId, code: LoadedCode) {
+        self.code.insert(id, code);
+    }
+
+    /// Returns the handle of a module or a library.
+    pub fn get(&self, id: CodeId) -> CudaResult<Code> {
+        self.code.get(&id).map(LoadedCode::code).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+
+    /// Takes out a module or a library that is about to be unloaded.
+    pub fn remove(&mut self, id: CodeId) -> CudaResult<LoadedCode> {
+        self.code.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+
+    /// Records a function.
+    pub fn insert_function(&mut self, id: FunctionId, function: Function) {
+        self.functions.insert(id, function);
+    }
+
+    /// Returns a function.
+    #[inline]
+    pub fn function(&self, id: FunctionId) -> CudaResult<&Function> {
+        self.functions.get(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+
+    /// Forgets the code and the functions that `handles` has forgotten. This follows each removal of code or a context.
+    pub fn forget_dead(&mut self, handles: &Handles) {
+        self.code.retain(|id, _| handles.contains(*id));
+        self.functions.retain(|id, _| handles.contains(*id));
+    }
+
+    /// Records the managed variable at `address`, unless it has been found before.
+    pub fn note_managed_variable(
+        &mut self,
+        address: u64,
+        pages: HostVisible,
+        code: CodeId,
+        context: Option<ContextId>,
+    ) {
+        self.managed_variables.entry(address).or_insert(ManagedVariable { pages, code, context, mirrors: Vec::new() });
+    }
+
+    /// Notes that some pages of the managed variable at `address` are to be mirrored, and returns those pages.
+    pub fn note_mirror(&mut self, address: u64, pages: Range<u64>) -> CudaResult<HostVisible> {
+        let variable = self.managed_variables.get_mut(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let pages = variable.pages.part(pages).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        variable.mirrors.push(pages.start());
+        Ok(pages)
+    }
+
+    /// Forgets the managed variables of code or of a context that is about to go. Returns the starts of their mirrors.
+    pub fn forget_managed_variables(&mut self, owner: impl Into<AnyId>) -> Vec<u64> {
+        let owner = owner.into();
+        let is_owned = |variable: &ManagedVariable| {
+            AnyId::from(variable.code) == owner || variable.context.map(AnyId::from) == Some(owner)
+        };
+        let forgotten = self.managed_variables.extract_if(|_, variable| is_owned(variable));
+        forgotten.flat_map(|(_, variable)| variable.mirrors).collect()
+    }
+}

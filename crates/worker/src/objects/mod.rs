@@ -1,0 +1,20 @@
+//! The objects that a program has made, each under the id by which the client knows it.
+//!
+//! Streams are in `completion`, with their work, and memory is in `vram` and `hostmem`.
+
+mod code;
+mod contexts;
+mod devices;
+mod handles;
+mod host_nodes;
+mod ipc;
+mod registry;
+mod shared_events;
+
+pub use code::CodeTable;
+pub use contexts::{Context, Contexts};
+pub use devices::Devices;
+pub use handles::{Caller, Handles, Owners};
+pub use host_nodes::{HostNodeOrder, HostNodes};
+pub use ipc::IpcExports;
+pub use registry::Objects;

@@ -1,0 +1,50 @@
+//! The tables of all kinds of objects, side by side.
+
+use outboard_base::Map;
+use outboard_protocol::calls::LinkerId;
+
+use super::code::CodeTable;
+use super::contexts::Contexts;
+use super::devices::Devices;
+use super::handles::Handles;
+use super::host_nodes::HostNodes;
+use super::ipc::IpcExports;
+use super::shared_events::SharedEvents;
+use crate::connection::ServerChannel;
+use crate::driver::{Driver, Linker};
+
+/// The objects of one session.
+pub struct Objects {
+    /// The session's GPUs.
+    pub devices: Devices,
+    /// The driver's handle of every object, and which objects die with which.
+    pub handles: Handles,
+    /// The contexts, and which of them is current.
+    pub contexts: Contexts,
+    /// Modules and libraries, with their functions and managed variables.
+    pub code: CodeTable,
+    /// The driver's linkers.
+    pub linkers: Map<LinkerId, Linker>,
+    /// The host nodes of graphs.
+    pub host_nodes: HostNodes,
+    /// The events that other processes may record and wait for.
+    pub shared_events: SharedEvents,
+    /// What the session has offered to other processes.
+    pub exports: IpcExports,
+}
+
+impl Objects {
+    /// Makes the tables of a session that has no objects yet, and may have `max_handles`.
+    pub fn new(driver: &'static Driver, server: ServerChannel, devices: Devices, max_handles: usize) -> Objects {
+        Objects {
+            devices,
+            handles: Handles::new(max_handles),
+            contexts: Contexts::new(driver),
+            code: CodeTable::default(),
+            linkers: Map::default(),
+            host_nodes: HostNodes::default(),
+            shared_events: SharedEvents::new(driver),
+            exports: IpcExports::new(server),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The functions of the client that the driver calls for graphs: host nodes, and the destructors of user objects.
+
+use outboard_protocol::calls::{CallbackId, CreateUserObject, Notice};
+
+use crate::completion::Tracker;
+use crate::connection::ClientLink;
+use crate::driver::{CudaResult, Driver, DueCallback, StreamHandle, has_due_callbacks, take_due_callbacks};
+use crate::hostmem::HostMemory;
+use crate::objects::{Handles, HostNodes, Objects, Owners};
+
+/// Puts a function of the client into a stream that is being captured.
+pub fn capture_host_function(
+    driver: &Driver,
+    host_nodes: &mut HostNodes,
+    stream: StreamHandle,
+    callback: CallbackId,
+) -> CudaResult {
+    host_nodes.note_creation();
+    driver.launch_host_function(stream, callback)
+}
+
+/// Makes a user object.
+pub fn create_user_object(driver: &Driver, handles: &mut Handles, request: &CreateUserObject) -> CudaResult {
+    handles.check_vacant(request.id)?;
+    handles.insert(request.id, driver.create_user_object(request.destructor, request.count)?, Owners::NONE);
+    Ok(())
+}
+
+/// Asks the client to run the functions that are due. Returns whether there were any.
+pub fn relay(
+    objects: &mut Objects,
+    host_memory: &mut HostMemory,
+    tracker: &mut Tracker,
+    client: &mut ClientLink,
+) -> bool {
+    if !has_due_callbacks() {
+        return false;
+    }
+    let due = take_due_callbacks();
+    // The functions may read whatever the work before them has written.
+    tracker.report_everything(&mut objects.contexts, host_memory, client);
+    for callback in due {
+        let notice = match callback {
+            DueCallback::HostNode(callback, node) => {
+                Notice::HostNode { callback, run: objects.host_nodes.begin_run(node) }
+            }
+            DueCallback::Destructor(callback) => Notice::Destructor { callback },
+        };
+        client.send(&notice, &[]);
+    }
+    true
+}

@@ -1,0 +1,16 @@
+//! Device memory: what the server has granted, what is allocated and mapped, and swapping it off the card and back.
+
+mod accounts;
+mod allocations;
+mod copy_streams;
+mod device_memory;
+mod overhead;
+mod swap;
+mod swap_store;
+
+pub use accounts::Accounts;
+pub use allocations::{Allocation, AllocationId};
+pub use device_memory::DeviceMemory;
+pub use overhead::Overhead;
+pub use swap::{GpuWork, Swap};
+pub use swap_store::post_spill_file;
