@@ -312,3 +312,24 @@ impl Driver {
         Ok(Handle(reference).into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_is_not_mirrored_only_because_the_client_calls_it_managed() {
+        let driver = Driver::simulated(outboard_sim::Config::default());
+        driver.init().unwrap();
+        driver.set_current_context(driver.retain_primary_context(0).unwrap()).unwrap();
+        let ptx = c".version 6.0\n.target sm_50\n.address_size 64\n.global .u32 plain;\n\
+            .global .attribute(.managed) .u32 managed;\n.visible .entry nothing() { ret; }\n";
+        let module = driver.load_ptx(ptx).unwrap();
+        let can_be_mirrored = |name| {
+            let variable = driver.find_variable(module, name, VariableLookup::Managed).unwrap();
+            variable.managed_pages.is_some()
+        };
+        assert!(can_be_mirrored(c"managed"));
+        assert!(!can_be_mirrored(c"plain"));
+    }
+}
