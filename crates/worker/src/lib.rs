@@ -51,6 +51,6 @@ mod ops;
 mod sandbox;
 mod vram;
 
-pub use driver::{Driver, LoadError, check, load_nvidia_library};
+pub use driver::{Driver, LoadError, load_nvidia_library};
 pub use main::main;
 pub use sandbox::ServerConventions;

@@ -58,6 +58,6 @@ pub use memory::MemoryHandle;
 pub use node::NodeSpec;
 pub use output::{CapturedOutput, flush_c_streams};
 pub use process::{exit_at_once, set_variable_while_single_threaded, trim_heap};
-pub use result::{CudaResult, check, is_sticky, with_call_name};
+pub use result::{CudaResult, is_sticky, with_call_name};
 pub use staging::{StagingPool, StagingSlot, StagingWord};
 pub use table::{Driver, LoadError, load_nvidia_library};

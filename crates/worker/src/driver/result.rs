@@ -30,11 +30,6 @@ pub fn with_call_name<T>(call: &str, result: CudaResult<T>) -> anyhow::Result<T>
     })
 }
 
-/// Turns the code that the driver function `call` has returned into a `Result`, whose error names both.
-pub fn check(call: &str, code: CUresult) -> anyhow::Result<()> {
-    with_call_name(call, status(code))
-}
-
 /// Whether an error means that the context is lost, whichever call reported it.
 pub fn is_sticky(error: CUresult) -> bool {
     let kernel_faults = CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_LAUNCH_FAILED;

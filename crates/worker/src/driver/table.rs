@@ -51,14 +51,10 @@ fn open_unless_ours(path: &str, our_mark: &str) -> Result<Library, LoadError> {
 /// Defines `Driver` from the list of the functions of `cuda.h`.
 macro_rules! define_driver {
     ($($name:ident($($arg:ident: $ty:ty),*) -> CUresult;)*) => {
-        /// A CUDA driver, with every function of `cuda.h` as a field. A function that this driver lacks answers
-        /// `CUDA_ERROR_NOT_SUPPORTED`.
-        #[allow(non_snake_case)]
+        /// A CUDA driver. A function of `cuda.h` that this driver lacks answers `CUDA_ERROR_NOT_SUPPORTED`.
+        #[allow(non_snake_case, dead_code, reason = "each function of `cuda.h` is a field, used or not")]
         pub struct Driver {
-            $(
-                #[doc = concat!("The driver's `", stringify!($name), "`.")]
-                pub $name: unsafe extern "C" fn($($ty),*) -> CUresult,
-            )*
+            $(pub(super) $name: unsafe extern "C" fn($($ty),*) -> CUresult,)*
         }
 
         impl Driver {
@@ -66,7 +62,7 @@ macro_rules! define_driver {
             ///
             /// # Safety
             /// Each address that `symbol` gives must be that function of `cuda.h`, and stay valid for ever.
-            pub unsafe fn from_symbols(symbol: impl Fn(&str) -> Option<*const c_void>) -> &'static Driver {
+            unsafe fn from_symbols(symbol: impl Fn(&str) -> Option<*const c_void>) -> &'static Driver {
                 Box::leak(Box::new(Driver {$(
                     $name: {
                         type Function = unsafe extern "C" fn($($ty),*) -> CUresult;

@@ -124,7 +124,7 @@ impl Worker {
         Ok(true)
     }
 
-    /// Does what the newest directive asks, and tells the scheduler what has changed. Returns whether anything happened.
+    /// Follows the newest directive, and tells the scheduler what has changed. Returns whether anything happened.
     fn follow_scheduler(&mut self) -> Result<bool, Malformed> {
         let mut is_active = self.scheduler.refresh_directive();
         let now = Instant::now();

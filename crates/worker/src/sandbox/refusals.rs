@@ -33,7 +33,7 @@ pub fn log_refusals() -> io::Result<()> {
 extern "C" fn on_refusal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: with `SA_SIGINFO` the kernel passes a valid `info`, which for `SIGSYS` holds the call's number.
     let number = unsafe { (*info).si_syscall() };
-    // SAFETY: the third argument is the interrupted thread's context, which nothing else uses until the handler returns.
+    // SAFETY: the third argument is the interrupted thread's context, which nothing else uses meanwhile.
     let registers = unsafe { &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext };
     let arguments = fail_call(registers);
 

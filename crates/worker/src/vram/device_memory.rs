@@ -71,7 +71,7 @@ impl DeviceMemory {
         self.chunk_settings.get(device as usize).ok_or(CUDA_ERROR_INVALID_DEVICE)
     }
 
-    /// Makes an allocation that is in no table yet. Credit pays for one on a device, and the caller for one on the host.
+    /// Makes an allocation that is in no table yet. Credit pays on a device, and the caller pays on the host.
     pub fn allocate(&mut self, len_bytes: u64, properties: MemoryProperties) -> CudaResult<Allocation> {
         let price = i64::try_from(len_bytes).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
         if let Some(device) = properties.device() {
