@@ -25,27 +25,23 @@ fn main() -> std::io::Result<()> {
     std::fs::write(std::path::Path::new(&std::env::var_os("OUT_DIR").unwrap_or_default()).join("exports.rs"), code)
 }
 
+/// Returns the source of one exported function.
 fn export(symbol: &str) -> String {
     let signature = SIGNATURES.iter().find(|(name, _)| *name == symbol);
     let (Some(call), Some((_, types))) = (table::line_of(symbol), signature) else {
         return format!("extern \"C\" fn {symbol}() -> CUresult {{ entry::unsupported(\"{symbol}\") }}");
     };
-    let list = |each: &dyn Fn(usize) -> String| Vec::from_iter((0..types.len()).map(each)).join(", ");
-    let argument = |n: usize| match types[n] {
-        "CUgraphExec" => format!("graph::from_device::id_of(a{n} as u64)"),
-        _ => format!("FromRaw::from_raw(a{n})?"),
-    };
-    let (params, arguments) = (list(&|n| format!("a{n}: {}", types[n])), list(&argument));
+    let params = Vec::from_iter(types.iter().enumerate().map(|(index, ty)| format!("a{index}: {ty}"))).join(", ");
+    let arguments = Vec::from_iter((0..types.len()).map(|index| format!("FromRaw::from_raw(a{index})?"))).join(", ");
     let mut body = match call.handler {
         Some(handler) => format!("{handler}({arguments})"),
-        None => format!("remote::{}({arguments}).relay()", call.name),
+        None => format!("forward::{}({arguments}).relay(&mut lock()?)", call.name),
     };
     if table::base_of_per_thread(symbol).is_some() {
-        body = format!("entry::with_per_thread_stream(|| {body})");
+        body = format!("status::with_per_thread_stream(|| {body})");
     }
-    let early = call.cost == Cost::Early;
-    // The program owes us what it owes NVIDIA's driver: pointers that are valid for this call.
-    format!(
-        "unsafe extern \"C\" fn {symbol}({params}) -> CUresult {{ entry::enter::<{early}>(\"{symbol}\", || unsafe {{ {body} }}) }}"
-    )
+    let is_early = call.cost == Cost::Early;
+    // The block is sound because the program owes us what it owes NVIDIA's driver: arguments that are valid for the call.
+    let guarded = format!("entry::enter::<{is_early}>(\"{symbol}\", || unsafe {{ {body} }})");
+    format!("unsafe extern \"C\" fn {symbol}({params}) -> CUresult {{ {guarded} }}")
 }

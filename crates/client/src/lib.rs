@@ -1,78 +1,57 @@
-//! The drop-in `libcuda.so.1`. It answers what it can itself, queues what it cannot, and waits only where the program
-//! reads a result. It lives in somebody else's process, so it never panics across the boundary, installs no signal
-//! handler, and connects on first use.
+//! The drop-in `libcuda.so.1`.
+//!
+//! The client answers what it can itself, queues what it cannot, and waits only where the program reads a result. It
+//! lives in somebody else's process. So it never panics across the boundary, installs no signal handler, and connects
+//! on first use.
+//!
+//! A module may import from its own layer and from those below it:
+//!
+//! | Layer | Owns |
+//! |---|---|
+//! | `ffi` | the exports, and turning the program's raw arguments into values |
+//! | `api` | the handlers of the calls, by CUDA subject |
+//! | `client` | the root, which holds the parts below under one lock, and starting up |
+//! | `objects` | contexts, streams, captures, events, code, arrays and graphs |
+//! | `memory` | device memory: credit, heaps, pools, mappings and the memory of graphs |
+//! | `hostmem` | pinned, registered and managed memory, and its mirrors |
+//! | `queue` | sending calls in order, and waiting for them |
+//! | `process` | what can be read without the lock: sessions, devices and each thread's context |
+//! | `ordering` | what work is unfinished, and which waits can be skipped. It does no I/O |
+//! | `transport` | the connection to each worker |
+//! | `nccl`, `ranges`, `stats`, `threads` | small tools |
+//! | `sys` | the operating system and the program's own memory, behind safe types |
+//! | `errors`, `status` | error codes, and the flags that every call checks |
+//!
+//! Only `ffi` and `sys` use `unsafe`, apart from the one block in `api::launch` that reads a kernel's parameters.
+//!
+//! # Parts and the lock
+//!
+//! A function that waits releases the lock meanwhile, so it cannot borrow a part for the whole call. It takes the held
+//! lock instead, as `&mut impl HasPart`. That bound names the parts that the function can reach. Whatever the function
+//! has looked up before a wait, it must look up again afterwards.
 
-#![allow(non_upper_case_globals)]
-// The driver's own calls have these parameters.
-#![allow(clippy::too_many_arguments)]
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+#![allow(non_upper_case_globals, reason = "patterns name CUDA's constants")]
+#![allow(clippy::too_many_arguments, reason = "handlers have the parameters of the driver's calls")]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
-mod args;
-mod array;
-mod callback;
+mod api;
 mod client;
-mod code;
-mod context;
-mod copy;
-mod device;
-mod diagnostics;
-mod entry;
 mod errors;
-mod event;
-mod fill;
-mod flatten;
-mod graph;
-mod host;
-mod id;
-mod launch;
-mod lookup;
-mod memo;
+#[allow(unsafe_code)]
+mod ffi;
+mod hostmem;
 mod memory;
 mod nccl;
-mod occupancy;
-mod order;
-mod private;
+mod objects;
+mod ordering;
 mod process;
-mod reference;
-mod remote;
-mod session;
+mod queue;
+mod ranges;
 mod stats;
-mod stream;
-mod tensor_map;
-mod texture;
-mod thread_exit;
+mod status;
+#[allow(unsafe_code)]
+mod sys;
 mod threads;
-mod values;
-
-#[allow(non_snake_case, unused_unsafe, clippy::undocumented_unsafe_blocks, clippy::redundant_closure)]
-mod exports {
-    use outboard_abi::cuda::*;
-
-    use crate::args::FromRaw;
-    use crate::*;
-
-    include!(concat!(env!("OUT_DIR"), "/exports.rs"));
-}
-
-/// What nearly every module needs.
-mod prelude {
-    pub use outboard_abi::cuda::*;
-    pub use outboard_abi::flat::{self, Flat};
-    pub use outboard_base::Map;
-    pub use outboard_protocol::calls::{self, Kind, Raw, Request};
-
-    pub use crate::args::Items;
-    pub use crate::client::{Client, Target, lock};
-    pub use crate::context::{Context, current};
-    pub use crate::errors::{Outcome, refuse, require};
-    pub use crate::id::Id;
-    pub use crate::process::process;
-    pub(crate) use crate::remote;
-    pub use crate::session::{Session, Ticket};
-}
-
-/// Marks this library as Outboard's, so that a worker never takes it for NVIDIA's driver.
-#[unsafe(no_mangle)]
-extern "C" fn outboardClientVersion() -> *const std::ffi::c_char {
-    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
-}
+mod transport;

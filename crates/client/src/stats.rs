@@ -1,102 +1,111 @@
-//! Counts for `outboard run --stats`. They are kept in a mapped file, since a process may end with no chance to save
-//! them, as the children of Python's `multiprocessing` do.
+//! Counts for `outboard run --stats`.
+//!
+//! They are kept in a mapped file, since a process may end with no chance to save them. The children of Python's
+//! `multiprocessing` do.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::io::{self, Write};
-use std::ops::Deref;
-use std::path::Path;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use outboard_pool::stats::{TALLY_NAME_WORDS, TALLY_RECORD_WORDS, TALLY_TOTALS};
 use parking_lot::Mutex;
-use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::entry;
-use crate::session::Outbox;
+use crate::status::Condition;
+use crate::sys::os;
 
-/// With a record for every call that can wait.
-type Tally = [AtomicU64; TALLY_TOTALS + 512 * TALLY_RECORD_WORDS];
+/// The totals, and then a record for every call that can wait.
+const WORDS: usize = TALLY_TOTALS + 512 * TALLY_RECORD_WORDS;
 
-/// Counts until there is a file.
-static EARLY: Tally = [const { AtomicU64::new(0) }; _];
-static MAPPED: OnceLock<&Tally> = OnceLock::new();
-/// The position of each call's record.
+/// Holds the counts until there is a file.
+static EARLY: [AtomicU64; WORDS] = [const { AtomicU64::new(0) }; WORDS];
+static MAPPED: OnceLock<&[AtomicU64]> = OnceLock::new();
+/// The position of each call's record, by the call's name.
 static RECORDS: Mutex<BTreeMap<&str, usize>> = Mutex::new(BTreeMap::new());
 
-fn tally() -> &'static Tally {
+thread_local! {
+    static CURRENT_CALL: Cell<&'static str> = const { Cell::new("") };
+}
+
+/// The position of each total in the file.
+enum Total {
+    Calls,
+    RoundTrips,
+    SentBytes,
+    ReceivedBytes,
+}
+
+/// What a wait costs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WaitCost {
+    /// The wait grows with the distance to the server.
+    RoundTrip,
+    /// The wait is for room in a queue, or for an answer that travels with another.
+    NoRoundTrip,
+}
+
+fn words() -> &'static [AtomicU64] {
     MAPPED.get().copied().unwrap_or(&EARLY)
 }
 
-/// One of the tally's totals.
-pub struct Total(usize);
-
-const CALLS: Total = Total(0);
-const ROUND_TRIPS: Total = Total(1);
-const SENT_BYTES: Total = Total(2);
-pub const RECEIVED_BYTES: Total = Total(3);
-
-impl Deref for Total {
-    type Target = AtomicU64;
-    fn deref(&self) -> &AtomicU64 {
-        &tally()[self.0]
-    }
+fn total(which: Total) -> &'static AtomicU64 {
+    &words()[which as usize]
 }
 
-thread_local! {
-    static CALL: Cell<&'static str> = const { Cell::new("") };
-}
-
+/// Counts a call, to which the calling thread's next waits belong.
 pub fn count_call(name: &'static str) {
-    CALLS.fetch_add(1, Relaxed);
-    CALL.set(name);
+    total(Total::Calls).fetch_add(1, Relaxed);
+    CURRENT_CALL.set(name);
 }
 
-/// Waiting for room in a queue is no round trip: it does not grow with the distance to the server.
-pub fn count_wait(time: Duration, round_trip: bool) {
-    if !entry::has_detour(entry::OBSERVED) {
+/// Counts a frame from a worker.
+pub fn count_received(len_bytes: usize) {
+    total(Total::ReceivedBytes).fetch_add(len_bytes as u64, Relaxed);
+}
+
+/// Records how much all sessions have sent so far.
+pub fn set_sent(bytes_of_each_session: impl Iterator<Item = u64>) {
+    if Condition::Observed.holds() {
+        total(Total::SentBytes).store(bytes_of_each_session.sum(), Relaxed);
+    }
+}
+
+/// Adds a wait to the record of the calling thread's current call.
+pub fn count_wait(time: Duration, cost: WaitCost) {
+    if !Condition::Observed.holds() {
         return;
     }
-    ROUND_TRIPS.fetch_add(round_trip.into(), Relaxed);
-    let mut records = RECORDS.lock();
-    let next = records.len();
-    let position = *records.entry(CALL.get()).or_insert(next);
-    let Some([name @ .., count, nanoseconds]) =
-        tally()[TALLY_TOTALS..].as_chunks::<TALLY_RECORD_WORDS>().0.get(position)
-    else {
-        return;
-    };
-    if position == next {
-        let mut bytes = CALL.get().bytes();
-        let words: [[u8; 8]; TALLY_NAME_WORDS] =
-            std::array::from_fn(|_| std::array::from_fn(|_| bytes.next().unwrap_or(0)));
-        name.iter().zip(words).for_each(|(word, bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
+    if cost == WaitCost::RoundTrip {
+        total(Total::RoundTrips).fetch_add(1, Relaxed);
+    }
+    let mut positions = RECORDS.lock();
+    let unused = positions.len();
+    let position = *positions.entry(CURRENT_CALL.get()).or_insert(unused);
+    let (records, _) = words()[TALLY_TOTALS..].as_chunks::<TALLY_RECORD_WORDS>();
+    let Some([name @ .., count, nanoseconds]) = records.get(position) else { return };
+    if position == unused {
+        write_name(name, CURRENT_CALL.get());
     }
     count.fetch_add(1, Relaxed);
     nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
 }
 
-pub fn note_sent(outboxes: &[Outbox]) {
-    if entry::has_detour(entry::OBSERVED) {
-        SENT_BYTES.store(outboxes.iter().map(|outbox| outbox.sent_bytes).sum(), Relaxed);
+fn write_name(words: &[AtomicU64; TALLY_NAME_WORDS], name: &str) {
+    let mut bytes = name.bytes();
+    for word in words {
+        let part = std::array::from_fn(|_| bytes.next().unwrap_or(0));
+        word.store(u64::from_ne_bytes(part), Relaxed);
     }
 }
 
-fn map_copy(path: &Path) -> io::Result<&'static Tally> {
-    let mut file = std::fs::File::create_new(path)?;
-    file.write_all(&Vec::from_iter(EARLY.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes())))?;
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: a new mapping that is never unmapped, of a file that is that long and that only we change.
-    Ok(unsafe { &*mm::mmap(std::ptr::null_mut(), size_of::<Tally>(), access, MapFlags::SHARED, &file, 0)?.cast() })
-}
-
-/// For a process that has connected. Moves the counts to where `run` finds them.
+/// Moves the counts of a process that has connected to the file where `outboard run` finds them.
 pub fn publish() {
     let Some(path) = outboard_pool::stats::tally_path() else { return };
-    match map_copy(&path) {
-        Ok(tally) => _ = MAPPED.set(tally),
+    let counts = Vec::from_iter(EARLY.iter().map(|word| word.load(Relaxed)));
+    match os::map_new_file(&path, &counts) {
+        Ok(words) => _ = MAPPED.set(words),
         Err(error) => log::debug!("cannot keep statistics in {}: {error}", path.display()),
     }
 }

@@ -23,15 +23,21 @@ const CRATES: &[(&str, &[Rule])] = &[
     ("base", &[Rule::NoCircles]),
     ("bindings", &[Rule::NoCircles]),
     ("cache", &[Rule::NoCircles]),
+    ("cli", &[Rule::Layers, Rule::NoCircles]),
+    ("client", &[Rule::Layers, Rule::NoCircles, Rule::SmallRoot("Client")]),
     ("compile", &[Rule::NoCircles]),
     ("image", &[Rule::NoCircles]),
     ("jobs", &[Rule::NoCircles]),
     ("kube", &[Rule::Layers, Rule::NoCircles]),
     ("link", &[Rule::NoCircles]),
     ("nvml", &[Rule::Layers, Rule::NoCircles]),
+    ("pool", &[Rule::Layers, Rule::NoCircles]),
+    ("program_token", &[Rule::NoCircles]),
     ("programs", &[Rule::NoCircles]),
     ("protocol", &[Rule::NoCircles]),
     ("sched", &[Rule::NoCircles]),
+    ("server", &[Rule::Layers, Rule::NoCircles]),
+    ("worker", &[Rule::Layers, Rule::NoCircles, Rule::SmallRoot("Worker")]),
 ];
 
 #[test]

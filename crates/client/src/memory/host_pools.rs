@@ -1,94 +1,149 @@
-//! Pools of pinned host memory and of managed memory. Each allocation is ordinary memory of that kind. Giving such
-//! memory back has to wait for the GPU, so what is freed is kept for reuse until the server has no work of ours.
+//! The allocations of pools of pinned host memory and of managed memory.
+//!
+//! Each is an ordinary region of that kind. Giving such memory back has to wait for the GPU. So what the program frees
+//! is kept for reuse, until its session has no unfinished work.
 
-use super::pools::{Pool, Pools};
-use crate::host::Source;
-use crate::order::Scope;
-use crate::prelude::*;
-use crate::stream::Lane;
+use outboard_abi::cuda::*;
+use outboard_base::Map;
+use outboard_protocol::calls::{PoolId, StreamId};
 
-pub struct Hosted {
-    pub pool: Id,
+use crate::errors::Outcome;
+use crate::hostmem::mirrors::HasHostMemory;
+use crate::hostmem::pinning;
+use crate::hostmem::regions::{Region, RegionSource};
+use crate::memory::pools::{HasPools, Pool};
+use crate::queue::stream_ref::{Scope, StreamRef};
+use crate::transport::session::{Session, Ticket};
+
+/// A region that belongs to a pool.
+#[derive(Clone, Copy)]
+struct PooledRegion {
+    pool: PoolId,
     session: &'static Session,
-    room_bytes: u64,
-    state: State,
+    capacity_bytes: u64,
+    usage: Usage,
 }
 
 #[derive(Clone, Copy)]
-enum State {
-    /// This many bytes were asked for.
-    Used(u64),
-    /// Free for this stream, and for all when the ticket is done.
-    Freed(Id, Option<Ticket>),
+enum Usage {
+    /// The program has the region, and asked for this many bytes.
+    Used { len_bytes: u64 },
+    /// The region is free for this stream, and for all once the fence is done.
+    Freed { stream: StreamId, fence: Option<Ticket> },
 }
 
-impl Pools {
-    fn count_hosted(&mut self, pool: Id, change: impl FnOnce(&mut Pool)) {
-        self.all.entry(pool).and_modify(change);
+impl PooledRegion {
+    fn is_free_for_all(&self) -> bool {
+        matches!(self.usage, Usage::Freed { fence, .. } if fence.is_none_or(|fence| fence.is_done()))
     }
 
-    /// For host memory that has gone, in whatever way.
-    pub fn forget_hosted(&mut self, address: u64) {
-        let Some(Hosted { pool, room_bytes, state, .. }) = self.hosted.remove(&address) else { return };
-        self.count_hosted(pool, |pool| {
-            pool.reserved.now -= room_bytes;
-            pool.used.now -= if let State::Used(len_bytes) = state { len_bytes } else { 0 };
-        });
-    }
-
-    pub fn is_hosted(&self, address: u64) -> bool {
-        self.hosted.get(&address).is_some_and(|hosted| matches!(hosted.state, State::Used(_)))
+    fn is_free_for(&self, user: StreamRef) -> bool {
+        let was_freed_there = matches!(self.usage, Usage::Freed { stream, .. } if stream == user.id);
+        self.session.number == user.session().number && (was_freed_there || self.is_free_for_all())
     }
 }
 
-impl Client {
-    pub(super) fn allocate_hosted(&mut self, lane: Lane, pool: Id, len_bytes: u64) -> Outcome<u64> {
-        let session = lane.context.session;
-        let fits = |it: &Hosted| {
-            let free = matches!(it.state, State::Freed(stream, end) if stream == lane.id || end.is_none_or(|end| end.is_done()));
-            free && it.pool == pool
-                && it.session.number == session.number
-                && (it.room_bytes / 2..=it.room_bytes).contains(&len_bytes)
-        };
+/// The regions of all pools on the host, by address.
+#[derive(Default)]
+pub struct HostPools(Map<u64, PooledRegion>);
+
+/// The client's lock, held, with access to the [`HostPools`].
+pub trait HasHostPools: HasPools + HasHostMemory {
+    /// Returns the pools' regions.
+    fn host_pools(&mut self) -> &mut HostPools;
+}
+
+impl HostPools {
+    /// Whether a pool's allocation that the program has not freed begins at an address.
+    pub fn is_allocated(&self, address: u64) -> bool {
+        self.0.get(&address).is_some_and(|region| matches!(region.usage, Usage::Used { .. }))
+    }
+
+    /// Returns the pool of the region that begins at an address.
+    pub fn pool_of(&self, address: u64) -> Option<PoolId> {
+        self.0.get(&address).map(|region| region.pool)
+    }
+
+    /// Returns the capacity and the address of the smallest free region that is at most twice as large as needed.
+    fn find_spare(&self, stream: StreamRef, pool: PoolId, len_bytes: u64) -> Option<(u64, u64)> {
+        let fits = |region: &PooledRegion| (region.capacity_bytes / 2..=region.capacity_bytes).contains(&len_bytes);
         let spare =
-            self.memory.pools.hosted.iter().filter(|(_, it)| fits(it)).map(|(at, it)| (it.room_bytes, *at)).min();
-        let (room_bytes, address) = match spare {
-            Some(spare) => spare,
-            None => {
-                let managed = self.memory.pools.get(pool)?.home.kind == CU_MEM_ALLOCATION_TYPE_MANAGED;
-                let source = if managed { Source::Managed } else { Source::Allocated };
-                let address = self.allocate_host_memory(lane.context, source, len_bytes, 0)?;
-                self.memory.pools.count_hosted(pool, |pool| pool.reserved.set(pool.reserved.now + len_bytes));
-                (len_bytes, address)
-            }
-        };
-        self.memory.pools.hosted.insert(address, Hosted { pool, session, room_bytes, state: State::Used(len_bytes) });
-        self.memory.pools.count_hosted(pool, |pool| pool.used.set(pool.used.now + len_bytes));
-        Ok(address)
+            self.0.iter().filter(|(_, region)| region.pool == pool && fits(region) && region.is_free_for(stream));
+        spare.map(|(address, region)| (region.capacity_bytes, *address)).min()
     }
+}
 
-    pub(super) fn free_hosted(&mut self, lane: Lane, address: u64) -> Outcome {
-        let freed = State::Freed(lane.id, self.fence(lane.id)?);
-        let hosted = self.memory.pools.hosted.get_mut(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        let (pool, State::Used(len_bytes)) = (hosted.pool, std::mem::replace(&mut hosted.state, freed)) else {
-            return Err(CUDA_ERROR_INVALID_VALUE);
-        };
-        self.memory.pools.count_hosted(pool, |pool| pool.used.now -= len_bytes);
-        Ok(())
-    }
-
-    /// Gives back what is free, as far as each pool holds more than `keep_bytes` says of it.
-    pub(super) fn trim_hosted(&mut self, keep_bytes: impl Fn(Id, &Pool) -> u64) -> Outcome {
-        for address in Vec::from_iter(self.memory.pools.hosted.keys().copied()) {
-            let pools = &self.memory.pools;
-            let Some(&Hosted { pool, session, state: State::Freed(_, end), .. }) = pools.hosted.get(&address) else {
-                continue;
+/// Allocates from a pool on the host, for a stream's later work.
+pub fn allocate(lock: &mut impl HasHostPools, stream: StreamRef, pool: PoolId, len_bytes: u64) -> Outcome<u64> {
+    let (capacity_bytes, address) = match lock.host_pools().find_spare(stream, pool, len_bytes) {
+        Some(spare) => spare,
+        None => {
+            let source = match lock.pools().get(pool)?.placement.kind {
+                CU_MEM_ALLOCATION_TYPE_MANAGED => RegionSource::Managed,
+                _ => RegionSource::Allocated,
             };
-            let surplus = pools.all.get(&pool).is_none_or(|it| it.reserved.now > keep_bytes(pool, it));
-            if surplus && end.is_none_or(|end| end.is_done()) && self.busy_in(Scope::Session(session)).is_empty() {
-                self.drop_region(address)?;
+            let address = pinning::allocate(lock, stream.context, source, len_bytes, 0)?;
+            if let Ok(pool) = lock.pools().get(pool) {
+                pool.reserved.add(len_bytes);
             }
+            (len_bytes, address)
         }
-        Ok(())
+    };
+    let region = PooledRegion { pool, session: stream.session(), capacity_bytes, usage: Usage::Used { len_bytes } };
+    lock.host_pools().0.insert(address, region);
+    if let Ok(pool) = lock.pools().get(pool) {
+        pool.used.add(len_bytes);
     }
+    Ok(address)
+}
+
+/// Frees an allocation in a stream's order. Its region stays in the pool.
+pub fn free(lock: &mut impl HasHostPools, stream: StreamRef, address: u64) -> Outcome {
+    let fence = lock.queue().fence(stream.id)?;
+    let region = lock.host_pools().0.get_mut(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let PooledRegion { pool, usage: Usage::Used { len_bytes }, .. } = *region else {
+        return Err(CUDA_ERROR_INVALID_VALUE);
+    };
+    region.usage = Usage::Freed { stream: stream.id, fence };
+    if let Ok(pool) = lock.pools().get(pool) {
+        pool.used.bytes -= len_bytes;
+    }
+    Ok(())
+}
+
+/// Frees any region of host memory, and takes it out of its pool if it has one. No work may be using it.
+pub fn free_region(lock: &mut impl HasHostPools, address: u64) -> Outcome {
+    if let Some(region) = lock.host_pools().0.remove(&address)
+        && let Ok(pool) = lock.pools().get(region.pool)
+    {
+        pool.reserved.bytes -= region.capacity_bytes;
+        if let Usage::Used { len_bytes } = region.usage {
+            pool.used.bytes -= len_bytes;
+        }
+    }
+    pinning::free(lock, address)
+}
+
+/// Frees all regions that pass a test, even if some fail. Returns the first error.
+pub fn free_regions(lock: &mut impl HasHostPools, is_selected: impl Fn(&Region) -> bool) -> Outcome {
+    let mut outcome = Ok(());
+    for address in lock.host().regions.select(is_selected) {
+        outcome = outcome.and(free_region(lock, address));
+    }
+    outcome
+}
+
+/// Gives back free regions, for as long as their pool holds more than `keep_bytes` says of it.
+pub fn trim(lock: &mut impl HasHostPools, keep_bytes: impl Fn(PoolId, &Pool) -> u64) -> Outcome {
+    for address in Vec::from_iter(lock.host_pools().0.keys().copied()) {
+        let Some(&region) = lock.host_pools().0.get(&address) else { continue };
+        let is_surplus = match lock.pools().get(region.pool) {
+            Ok(pool) => pool.reserved.bytes > keep_bytes(region.pool, pool),
+            Err(_) => true,
+        };
+        if is_surplus && region.is_free_for_all() && lock.queue().find_busy(Scope::Session(region.session)).is_empty() {
+            free_region(lock, address)?;
+        }
+    }
+    Ok(())
 }

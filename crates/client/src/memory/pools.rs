@@ -1,252 +1,277 @@
-//! Allocating and freeing in stream order. All pools of a device draw on its heap; a pool is its settings and counts.
+//! Stream-ordered pools, and the memory that streams have freed.
 //!
-//! What a stream frees is at once free for that stream, and for the others when the stream has got there.
+//! All pools of a device draw on its heap, so a pool is only its settings and its counts. What a stream frees is at
+//! once free for that stream, and for the others when the stream has got there.
 
-use super::credit::Patience;
-use super::heap::{self, Fit};
-use super::host_pools::Hosted;
-use super::location::Home;
-use super::ranges::Ranges;
-use super::{Allocation, Origin};
-use crate::prelude::*;
-use crate::stream::Lane;
+use std::ops::Range;
 
-pub const HOSTED_IN_GRAPH: &str = "allocating host or managed memory in a graph";
+use outboard_abi::cuda::*;
+use outboard_base::Map;
+use outboard_protocol::calls::{PoolId, StreamId};
 
-pub struct Pool {
-    pub home: Home,
-    pub handle_types: u32,
-    pub max_bytes: u64,
-    pub is_default: bool,
-    /// The three policies of reuse. They only allow things, so ours needs none of them.
-    pub policies: [i32; 3],
-    pub release_threshold: u64,
-    pub used: Gauge,
-    pub reserved: Gauge,
-    pub access: Vec<(CUdevice, CUmemAccess_flags)>,
-}
+use crate::errors::{Outcome, require};
+use crate::memory::allocations::{Allocation, HasAllocations, Origin};
+use crate::memory::heap::{self, HasHeaps};
+use crate::memory::location::{AccessList, Placement, Processor};
+use crate::process::connected::{device, process};
+use crate::process::device::Device;
+use crate::process::ids;
+use crate::queue::stream_ref::StreamRef;
+use crate::ranges::Ranges;
+use crate::transport::session::Ticket;
 
+/// An amount, and the most that it has been.
 #[derive(Clone, Copy, Default)]
 pub struct Gauge {
-    pub now: u64,
-    pub high: u64,
+    /// The amount now.
+    pub bytes: u64,
+    /// The high-water mark.
+    pub peak_bytes: u64,
 }
 
 impl Gauge {
+    /// Sets the amount.
     pub fn set(&mut self, bytes: u64) {
-        *self = Gauge { now: bytes, high: self.high.max(bytes) };
+        self.bytes = bytes;
+        self.peak_bytes = self.peak_bytes.max(bytes);
     }
+
+    /// Raises the amount.
+    pub fn add(&mut self, bytes: u64) {
+        self.set(self.bytes + bytes);
+    }
+}
+
+/// A memory pool.
+pub struct Pool {
+    /// The kind of memory, and where it is.
+    pub placement: Placement,
+    /// The kinds of handle as which the pool can be exported.
+    pub handle_types: CUmemAllocationHandleType,
+    /// The most that may be allocated, or zero for no limit.
+    pub max_bytes: u64,
+    /// Whether this is its placement's default pool, which cannot be destroyed.
+    pub is_default: bool,
+    /// The three policies of reuse. They only allow things, and the client's own way of reuse needs none of them.
+    pub policies: [i32; 3],
+    /// How much the pool keeps after a wait.
+    pub release_threshold_bytes: u64,
+    /// What the program has allocated.
+    pub used: Gauge,
+    /// What the pool holds, used or not.
+    pub reserved: Gauge,
+    /// Who else may use the pool's memory.
+    pub access: AccessList,
 }
 
 impl Pool {
-    pub fn new(home: Home, handle_types: u32, max_bytes: u64, is_default: bool) -> Pool {
-        let (used, reserved, access) = Default::default();
+    /// Makes an empty pool with no limit.
+    pub fn new(placement: Placement, handle_types: CUmemAllocationHandleType) -> Pool {
         Pool {
-            home,
+            placement,
             handle_types,
-            max_bytes,
-            is_default,
+            max_bytes: 0,
+            is_default: false,
             policies: [1; 3],
-            release_threshold: 0,
-            used,
-            reserved,
-            access,
+            release_threshold_bytes: 0,
+            used: Gauge::default(),
+            reserved: Gauge::default(),
+            access: AccessList::default(),
         }
     }
 
-    /// A pool on the host counts what it really holds.
+    /// Lowers what a device's pool counts as held. A pool on the host counts what it really holds.
     pub fn shrink_to(&mut self, bytes: u64) {
-        if self.home.device().is_some() {
-            self.reserved.now = self.reserved.now.min(bytes).max(self.used.now);
+        if self.placement.owner() != Processor::Cpu {
+            self.reserved.bytes = self.reserved.bytes.min(bytes).max(self.used.bytes);
         }
     }
 }
 
+/// The pools that a placement uses when the program names none.
+#[derive(Clone, Copy)]
+pub struct ChosenPools {
+    /// The default pool.
+    pub default: PoolId,
+    /// The current pool.
+    pub current: PoolId,
+}
+
+/// Freed memory that no stream has first claim on. It goes back to its heap when the fence is done.
+struct PendingFree {
+    fence: Ticket,
+    device: &'static Device,
+    ranges: Ranges,
+}
+
+/// All pools, and the memory on its way back to the heaps.
 #[derive(Default)]
 pub struct Pools {
-    pub all: Map<Id, Pool>,
-    /// Each home's default pool and current one.
-    pub of_home: Map<Home, (Id, Id)>,
-    /// What pools on the host hold, by address.
-    pub hosted: Map<u64, Hosted>,
-    /// By stream and device.
-    freed: Map<(Id, CUdevice), Ranges>,
-    /// No longer for one stream, and for all when the ticket is done.
-    cooling: Vec<(Ticket, CUdevice, Ranges)>,
+    all: Map<PoolId, Pool>,
+    chosen: Map<Placement, ChosenPools>,
+    /// What each stream has freed on each device, and may use again at once.
+    freed: Map<(StreamId, CUdevice), Ranges>,
+    pending: Vec<PendingFree>,
+}
+
+/// The client's lock, held, with access to the [`Pools`].
+pub trait HasPools: HasAllocations {
+    /// Returns the pools.
+    fn pools(&mut self) -> &mut Pools;
 }
 
 impl Pools {
-    pub fn get(&mut self, id: Id) -> Outcome<&mut Pool> {
+    /// Returns a pool.
+    pub fn get(&mut self, id: PoolId) -> Outcome<&mut Pool> {
         self.all.get_mut(&id).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 
-    /// Unused memory that the device's pools wish to keep.
-    pub fn retained_bytes(&self, ordinal: CUdevice) -> u64 {
-        self.all
-            .values()
-            .filter(|pool| pool.home.device() == Some(ordinal))
-            .map(|pool| pool.reserved.now - pool.used.now)
-            .sum()
+    /// Adds a pool, and returns its id.
+    pub fn add(&mut self, pool: Pool) -> Outcome<PoolId> {
+        let session = pool.placement.device()?.unwrap_or(device(0)?).session;
+        let id = PoolId::new(session.number, ids::new_number());
+        self.all.insert(id, pool);
+        Ok(id)
     }
-}
 
-impl Client {
-    /// For an allocation that has been freed.
-    pub(super) fn uncount(&mut self, allocation: &Allocation) {
-        if let Origin::Pool(pool) = allocation.origin {
-            _ = self.memory.pools.get(pool).map(|pool| pool.used.now -= allocation.len_bytes);
+    /// Removes a pool. Where it was the current one, the default pool takes its place.
+    pub fn remove(&mut self, id: PoolId) {
+        self.all.remove(&id);
+        for chosen in self.chosen.values_mut().filter(|chosen| chosen.current == id) {
+            chosen.current = chosen.default;
         }
     }
 
-    /// Memory for a stream's later work: what the stream has freed, else the heap's, else what others have yet to free.
-    fn take_for_stream(&mut self, lane: Lane, ordinal: CUdevice, len_bytes: u64) -> Outcome<u64> {
-        let (len, alignment) = Fit::Pooled.shape(len_bytes)?;
-        let take_own = |pools: &mut Pools| pools.freed.get_mut(&(lane.id, ordinal))?.take(len, alignment);
-        if let Some(range) = take_own(&mut self.memory.pools) {
-            return Ok(range.start);
+    /// Returns a placement's default and current pool. The default pool is made when it is first needed.
+    pub fn chosen_for(&mut self, placement: Placement) -> Outcome<ChosenPools> {
+        if let Some(chosen) = self.chosen.get(&placement) {
+            return Ok(*chosen);
         }
-        match self.take_from_heap(ordinal, len_bytes, Fit::Pooled, Patience::MustNotWait) {
-            Err(CUDA_ERROR_OUT_OF_MEMORY) => self.sweep_freed()?,
-            taken => return taken,
+        let id = self.add(Pool { is_default: true, ..Pool::new(placement, CU_MEM_HANDLE_TYPE_NONE) })?;
+        let chosen = ChosenPools { default: id, current: id };
+        self.chosen.insert(placement, chosen);
+        Ok(chosen)
+    }
+
+    /// Makes a pool the current one of its placement.
+    pub fn choose(&mut self, placement: Placement, id: PoolId) -> Outcome {
+        let chosen = self.chosen_for(placement)?;
+        require(self.get(id)?.placement == placement)?;
+        self.chosen.insert(placement, ChosenPools { current: id, ..chosen });
+        Ok(())
+    }
+
+    /// Takes an allocation that has been freed off its pool's count, if it has a pool.
+    pub fn uncount(&mut self, allocation: &Allocation) {
+        if let Origin::Pool(id) = allocation.origin
+            && let Ok(pool) = self.get(id)
+        {
+            pool.used.bytes -= allocation.len_bytes;
         }
-        let is_ours = |(ticket, device, _): &(Ticket, CUdevice, Ranges)| {
-            *device == ordinal && ticket.session.number == lane.context.session.number
+    }
+
+    /// Keeps what a stream has freed for that stream's later allocations.
+    pub fn keep_for_stream(&mut self, stream: StreamId, device: &Device, range: Range<u64>) {
+        self.freed.entry((stream, device.ordinal)).or_default().give(range);
+    }
+
+    /// Takes addresses from what a stream has freed.
+    pub fn take_freed(&mut self, stream: StreamId, device: &Device, len: u64, alignment: u64) -> Option<u64> {
+        Some(self.freed.get_mut(&(stream, device.ordinal))?.take(len, alignment)?.start)
+    }
+
+    /// Hands a stream some memory that others have freed. Returns the fence that the stream must then follow.
+    pub fn hand_over_pending(&mut self, stream: StreamRef, device: &Device) -> Option<Ticket> {
+        let is_usable = |pending: &PendingFree| {
+            pending.device.ordinal == device.ordinal && pending.fence.session.number == stream.session().number
         };
-        while let Some(index) = self.memory.pools.cooling.iter().position(is_ours) {
-            let (ticket, _, ranges) = self.memory.pools.cooling.remove(index);
-            let own = self.memory.pools.freed.entry((lane.id, ordinal)).or_default();
-            ranges.iter().for_each(|range| own.give(range));
-            self.follow(lane, ticket)?;
-            if let Some(range) = take_own(&mut self.memory.pools) {
-                return Ok(range.start);
-            }
+        let position = self.pending.iter().position(is_usable)?;
+        let PendingFree { fence, ranges, .. } = self.pending.remove(position);
+        for range in ranges.iter() {
+            self.keep_for_stream(stream.id, device, range);
         }
-        // The memory is in pieces, which can be put together only once the GPU has finished with them.
-        self.take_from_heap(ordinal, len_bytes, Fit::Pooled, Patience::MayWait)
+        Some(fence)
     }
 
-    /// Gives up a stream's first claim on what it has freed.
-    pub fn retire_freed(&mut self, stream: Id) -> Outcome {
-        for ((_, ordinal), ranges) in
-            Vec::from_iter(self.memory.pools.freed.extract_if(|(owner, _), _| *owner == stream))
-        {
-            match self.fence(stream).unwrap_or_default() {
-                Some(ticket) => self.memory.pools.cooling.push((ticket, ordinal, ranges)),
-                None => ranges.iter().for_each(|range| self.give_to_heap(ordinal, range)),
-            }
-        }
-        Ok(())
+    fn has_freed_memory(&self) -> bool {
+        !self.freed.is_empty() || !self.pending.is_empty()
     }
 
-    fn collect_cooled(&mut self) {
-        for (_, ordinal, ranges) in
-            Vec::from_iter(self.memory.pools.cooling.extract_if(.., |(ticket, ..)| ticket.is_done()))
-        {
-            ranges.iter().for_each(|range| self.give_to_heap(ordinal, range));
-        }
-    }
-
-    /// Starts all that streams have freed on its way back to the heaps.
-    pub(super) fn sweep_freed(&mut self) -> Outcome {
-        while let Some(&(stream, _)) = self.memory.pools.freed.keys().next() {
-            self.retire_freed(stream)?;
-        }
-        self.collect_cooled();
-        Ok(())
-    }
-
-    /// Waits until all that streams have freed is back. Returns whether there was any.
-    pub(super) fn await_freed(&mut self) -> Outcome<bool> {
-        let any = !self.memory.pools.freed.is_empty() || !self.memory.pools.cooling.is_empty();
-        self.sweep_freed()?;
-        let tickets = Vec::from_iter(self.memory.pools.cooling.iter().map(|(ticket, ..)| *ticket));
-        if !tickets.is_empty() {
-            self.wait_for(&tickets)?;
-            self.collect_cooled();
-        }
-        Ok(any)
-    }
-
-    /// After a wait, pools give up what exceeds their thresholds.
-    pub fn release_freed(&mut self) -> Outcome {
-        self.run_due_cleanups()?;
-        self.free_unheld_graph_buffers()?;
-        self.trim_hosted(|_, pool| pool.release_threshold)?;
-        if self.memory.pools.freed.is_empty() && self.memory.pools.cooling.is_empty() {
-            return Ok(());
-        }
-        for stream in
-            Vec::from_iter(self.memory.pools.freed.keys().map(|key| key.0).filter(|stream| self.is_idle(*stream)))
-        {
-            self.retire_freed(stream)?;
-        }
-        self.collect_cooled();
-        self.memory.pools.all.values_mut().for_each(|pool| pool.shrink_to(pool.release_threshold));
-        (0..self.memory.heaps.len()).try_for_each(|ordinal| self.tidy_heap(ordinal as CUdevice))
+    /// Returns the unused memory that a device's pools wish to keep.
+    fn retained_bytes(&self, device: &Device) -> u64 {
+        let on_device = self.all.values().filter(|pool| pool.placement.owner() == Processor::Gpu(device.ordinal));
+        on_device.map(|pool| pool.reserved.bytes - pool.used.bytes).sum()
     }
 }
 
-pub fn allocate(out: &mut u64, len_bytes: usize, stream: Id) -> Outcome {
-    let pool = {
-        let mut client = lock()?;
-        let ordinal = client.lane(stream)?.context.ordinal;
-        client.pools_of(Home::on_device(ordinal))?.1
-    };
-    allocate_from(out, len_bytes, pool, stream)
-}
-
-pub fn allocate_from(out: &mut u64, len_bytes: usize, id: Id, stream: Id) -> Outcome {
-    let (mut client, len_bytes) = (lock()?, len_bytes as u64);
-    let lane = client.work_lane(stream)?;
-    let &mut Pool { home, max_bytes, used, .. } = client.memory.pools.get(id)?;
-    if len_bytes == 0 {
-        *out = 0;
-        return Ok(());
-    }
-    if lane.capture.is_some() {
-        let ordinal = home.device().map_or_else(|| refuse(HOSTED_IN_GRAPH), Ok)?;
-        return client.allocate_in_capture(lane, ordinal, len_bytes).map(|address| *out = address);
-    }
-    if max_bytes != 0 && used.now.saturating_add(len_bytes) > max_bytes {
-        return Err(CUDA_ERROR_OUT_OF_MEMORY);
-    }
-    client.keep_implicit_order(lane)?;
-    let Some(ordinal) = home.device() else {
-        return client.allocate_hosted(lane, id, len_bytes).map(|address| *out = address);
-    };
-    let address = client.take_for_stream(lane, ordinal, len_bytes)?;
-    *out = client.add_allocation(Allocation::new(address, len_bytes, ordinal, Id::NONE, Origin::Pool(id)));
-    let pool = client.memory.pools.get(id)?;
-    pool.used.set(pool.used.now + len_bytes);
-    pool.reserved.set(pool.reserved.now.max(pool.used.now.next_multiple_of(super::GRANULE_BYTES)));
+/// Trims a heap after a free. A few empty chunks stay, so that allocating and freeing in turn makes no new ones.
+pub fn trim_heap(lock: &mut impl HasPools, device: &Device) -> Outcome {
+    let spare_bytes = 2 * lock.heaps().of(device).max_chunk_bytes;
+    let keep_bytes = spare_bytes.saturating_add(lock.pools().retained_bytes(device));
+    heap::trim(lock, device, keep_bytes)?;
     Ok(())
 }
 
-pub fn free(address: u64, stream: Id) -> Outcome {
-    let mut client = lock()?;
-    let lane = client.work_lane(stream)?;
-    if address == 0 {
+fn give_to_heap(lock: &mut impl HasHeaps, device: &Device, ranges: &Ranges) {
+    for range in ranges.iter() {
+        lock.heaps().of(device).give(range);
+    }
+}
+
+/// Ends a stream's first claim on what it has freed.
+pub fn end_claim(lock: &mut impl HasPools, stream: StreamId) -> Outcome {
+    let freed = Vec::from_iter(lock.pools().freed.extract_if(|(owner, _), _| *owner == stream));
+    for ((_, ordinal), ranges) in freed {
+        let device = device(ordinal)?;
+        match lock.queue().fence(stream).unwrap_or_default() {
+            Some(fence) => lock.pools().pending.push(PendingFree { fence, device, ranges }),
+            None => give_to_heap(lock, device, &ranges),
+        }
+    }
+    Ok(())
+}
+
+fn finish_pending_frees(lock: &mut impl HasPools) {
+    let finished = Vec::from_iter(lock.pools().pending.extract_if(.., |pending| pending.fence.is_done()));
+    for PendingFree { device, ranges, .. } in finished {
+        give_to_heap(lock, device, &ranges);
+    }
+}
+
+/// Starts all that streams have freed on its way back to the heaps.
+pub fn end_all_claims(lock: &mut impl HasPools) -> Outcome {
+    while let Some(&(stream, _)) = lock.pools().freed.keys().next() {
+        end_claim(lock, stream)?;
+    }
+    finish_pending_frees(lock);
+    Ok(())
+}
+
+/// Waits until all that streams have freed is back in the heaps. Returns whether there was any.
+pub fn wait_for_freed(lock: &mut impl HasPools) -> Outcome<bool> {
+    let had_any = lock.pools().has_freed_memory();
+    end_all_claims(lock)?;
+    let fences = Vec::from_iter(lock.pools().pending.iter().map(|pending| pending.fence));
+    if !fences.is_empty() {
+        lock.wait_for(&fences)?;
+        finish_pending_frees(lock);
+    }
+    Ok(had_any)
+}
+
+/// Has the devices' pools give up what exceeds their thresholds, as CUDA does after a wait.
+pub fn release_beyond_thresholds(lock: &mut impl HasPools) -> Outcome {
+    if !lock.pools().has_freed_memory() {
         return Ok(());
     }
-    if lane.capture.is_some() {
-        return client.free_in_capture(lane, address);
+    let mut streams = Vec::from_iter(lock.pools().freed.keys().map(|(stream, _)| *stream));
+    streams.retain(|stream| lock.queue().work.is_idle(*stream));
+    for stream in streams {
+        end_claim(lock, stream)?;
     }
-    if client.memory.pools.is_hosted(address) {
-        client.keep_implicit_order(lane)?;
-        return client.free_hosted(lane, address);
+    finish_pending_frees(lock);
+    for pool in lock.pools().all.values_mut() {
+        pool.shrink_to(pool.release_threshold_bytes);
     }
-    let origin = client.freeable(address)?.origin.clone();
-    client.keep_implicit_order(lane)?;
-    if let Origin::Graph { .. } = origin {
-        let last_use = client.fence(lane.id)?;
-        return client.free_graph_allocation(address, last_use);
-    }
-    let allocation = client.remove_allocation(address)?;
-    if let Origin::Imported { .. } = origin {
-        let last_use = Vec::from_iter(client.fence(lane.id)?);
-        return client.clean_up_after(last_use, move |client| client.unmap_import(&allocation));
-    }
-    client.uncount(&allocation);
-    client.memory.pools.freed.entry((lane.id, allocation.ordinal)).or_default().give(heap::extent(&allocation));
-    Ok(())
+    process()?.devices.iter().try_for_each(|device| trim_heap(lock, device))
 }

@@ -12,5 +12,5 @@ mod guard;
 mod handlers;
 mod pointers;
 mod private_table;
-#[path = "../../../client/src/thread_exit.rs"]
+#[path = "../../../client/src/sys/thread_exit.rs"]
 mod thread_exit;

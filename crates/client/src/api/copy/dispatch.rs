@@ -1,0 +1,164 @@
+//! Chooses the way that a copy takes.
+
+use outboard_abi::cuda::*;
+use outboard_protocol::calls::{self, ContextId, MemoryRef, Transfer};
+
+use crate::api::copy::sides::{self, Blocking, Reachable};
+use crate::api::copy::{download, in_graph, upload};
+use crate::api::wait;
+use crate::client::root::{Client, lock};
+use crate::errors::{Outcome, require};
+use crate::hostmem::patches;
+use crate::hostmem::regions::Region;
+use crate::objects::streams::StreamHandle;
+use crate::objects::{events, stream_life};
+use crate::queue::send::{HasQueue, Validity};
+use crate::queue::stream_ref::{Scope, StreamRef};
+use crate::queue::waits;
+use crate::sys::rows::{RowCopy, Rows};
+use crate::threads::SENDER_THREAD;
+
+/// Up to this much pageable memory is copied aside, so that its caller need not wait for the stream.
+const MAX_SET_ASIDE_BYTES: u64 = 4 << 20;
+/// A copy between servers passes through this process in parts of this size.
+const RELAY_BYTES: u64 = 16 << 20;
+
+/// Does the work of every call that copies. With no stream, the copy blocks, and is ordered in the default stream.
+pub fn run(copy: &RowCopy, handle: Option<StreamHandle>) -> Outcome {
+    let client = &mut lock()?;
+    let stream = stream_life::resolve_for_work(client, handle.unwrap_or(StreamHandle::DEFAULT))?;
+    in_stream(client, stream, copy, if handle.is_none() { Blocking::Yes } else { Blocking::No })
+}
+
+/// Makes a blocking copy that is ordered with the legacy streams of two contexts, before and after.
+pub fn between_contexts(copy: &RowCopy, contexts: [Option<ContextId>; 2]) -> Outcome {
+    let client = &mut lock()?;
+    let own = stream_life::resolve_for_work(client, StreamHandle::DEFAULT)?;
+    let mut others = Vec::new();
+    for context in contexts {
+        let context = client.contexts.resolve(context)?;
+        if context.id != own.context.id && context.usable().is_ok() {
+            others.push(client.streams.legacy_of(context)?);
+        }
+    }
+    others.iter().try_for_each(|other| events::order_streams(client, *other, own))?;
+    in_stream(client, own, copy, Blocking::Yes)?;
+    others.iter().try_for_each(|other| events::order_streams(client, own, *other))
+}
+
+/// Makes one copy of a batch, or another that says when its source may be read. The legacy stream is not allowed.
+pub fn with_source_order(copy: &RowCopy, order: CUmemcpySrcAccessOrder, handle: StreamHandle) -> Outcome {
+    require(!stream_life::resolve(&mut lock()?, handle)?.is_legacy())?;
+    run(copy, Some(handle))?;
+    require((CU_MEMCPY_SRC_ACCESS_ORDER_STREAM..=CU_MEMCPY_SRC_ACCESS_ORDER_ANY).contains(&order))?;
+    // An ordinary copy suits every order, unless its source is pinned and is valid only during the call.
+    if order == CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL
+        && let MemoryRef::Host(source) = copy.from.side().base
+    {
+        let is_pinned = lock()?.host.regions.contains(source);
+        if is_pinned {
+            wait::synchronize_stream(handle)?;
+        }
+    }
+    Ok(())
+}
+
+fn in_stream(client: &mut Client, stream: StreamRef, copy: &RowCopy, blocking: Blocking) -> Outcome {
+    let context = stream.context;
+    let extent = copy.from.extent();
+    if extent.contains(&0) {
+        return Ok(());
+    }
+    if stream.is_captured() {
+        return match blocking {
+            Blocking::Yes => client.captures.forbid_in_stream(stream),
+            Blocking::No => in_graph::capture(client, stream, copy),
+        };
+    }
+    let from = sides::find(client, &copy.from, context)?;
+    let to = sides::find(client, &copy.to, context)?;
+    if sides::peer_bits(&client.allocations, copy, context) != 0 {
+        client.queue.work.note_peer_copy(stream.id);
+    }
+    let reads_host = from.is_on_host(&copy.from, &client.host.regions);
+    let writes_host = to.is_on_host(&copy.to, &client.host.regions);
+    let local = sides::at_host_addresses(&client.host.regions, copy)?;
+
+    match (from, to) {
+        _ if reads_host && writes_host => within_host(client, stream, local, blocking),
+        _ if from.is_foreign_to(context) || to.is_foreign_to(context) => relay(client, stream, copy, from, to),
+        (Reachable::ByClient(paging), Reachable::ByWorker(to)) => {
+            upload::run(client, stream, &local.from, paging, to, blocking)
+        }
+        (Reachable::ByWorker(from), Reachable::ByClient(paging)) => {
+            download::run(client, stream, from, &local.to, paging, blocking)
+        }
+        (Reachable::ByWorker(from), Reachable::ByWorker(to)) => {
+            let touches_host = reads_host || writes_host;
+            if touches_host {
+                patches::sync_before(client, stream)?;
+            }
+            let request = calls::CopyMemory { transfer: Transfer { from: from.side, to: to.side, extent } };
+            let validity = if from.validity == Validity::Certain { to.validity } else { Validity::Uncertain };
+            client.submit(stream.target(), &request.into(), &[], validity)?;
+            if blocking == Blocking::Yes && (touches_host || client.allocations.wants_sync_memops()) {
+                wait::until_finished(client, Scope::Stream(stream))?;
+            }
+            Ok(())
+        }
+        (Reachable::ByClient(_), Reachable::ByClient(_)) => Err(CUDA_ERROR_INVALID_VALUE),
+    }
+}
+
+/// Copies between two places that this process can reach.
+///
+/// NVIDIA's driver waits for the stream in such a copy, unless one side is managed memory and the other can be left to
+/// the stream.
+fn within_host(client: &mut Client, stream: StreamRef, mut copy: RowCopy, blocking: Blocking) -> Outcome {
+    let region_of = |rows: &Rows| client.host.regions.find(rows.span().ok()?.start).map(|(region, _)| region);
+    let source = region_of(&copy.from);
+    let destination = region_of(&copy.to);
+    let is_managed = [source, destination].into_iter().flatten().any(Region::is_managed);
+    let aside_bytes = if source.is_none() { copy.from.len_bytes() } else { 0 };
+    let can_be_left =
+        blocking == Blocking::No && is_managed && destination.is_some() && aside_bytes <= MAX_SET_ASIDE_BYTES;
+    if !can_be_left || client.queue.find_busy(Scope::BeforeNext(stream)).is_empty() {
+        wait::until_finished(client, Scope::BeforeNext(stream))?;
+        client.unlocked(|| copy.run_on_cpu());
+        return Ok(());
+    }
+
+    if aside_bytes > 0 {
+        waits::wait_for_upload_room(client, stream.id, None)?;
+        let aside = Rows::zeroed(copy.from.extent());
+        RowCopy { from: copy.from, to: aside.clone() }.run_on_cpu();
+        copy.from = aside;
+    }
+    patches::run_in_stream(client, stream, &SENDER_THREAD, copy.to.span()?, move || {
+        if stream.context.check().is_ok() {
+            copy.run_on_cpu();
+        }
+    })?;
+    client.queue.count_upload(stream, aside_bytes as usize)
+}
+
+/// Makes a copy that involves another server than its stream's. It goes through this process, and is waited for.
+fn relay(client: &mut Client, stream: StreamRef, copy: &RowCopy, from: Reachable, to: Reachable) -> Outcome {
+    wait::until_finished(client, Scope::BeforeNext(stream))?;
+    for part in copy.parts(RELAY_BYTES) {
+        let buffer = Rows::zeroed(part.from.extent());
+        let inward = RowCopy { from: part.from, to: buffer.clone() };
+        let outward = RowCopy { from: buffer, to: part.to };
+        for (step, side) in [(inward, from), (outward, to)] {
+            let stream = match side {
+                Reachable::ByWorker(remote) if remote.context.id != stream.context.id => {
+                    client.streams.legacy_of(remote.context)?
+                }
+                _ => stream,
+            };
+            in_stream(client, stream, &step, Blocking::Yes)?;
+            wait::until_finished(client, Scope::Stream(stream))?;
+        }
+    }
+    Ok(())
+}

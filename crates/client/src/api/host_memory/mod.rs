@@ -1,0 +1,4 @@
+//! The calls on host memory.
+
+pub mod managed;
+pub mod pinned;

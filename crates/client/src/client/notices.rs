@@ -1,0 +1,66 @@
+//! Passes a worker's notices on to the parts that they concern.
+
+use outboard_protocol::calls::{CallbackId, HostNodeRun, Malformed};
+use parking_lot::Mutex;
+
+use crate::client::root::{Client, lock};
+use crate::hostmem::mirrors::{MirrorTable, SessionMirrors};
+use crate::hostmem::{callbacks, exposure, patches};
+use crate::process::connected::process;
+use crate::threads::SENDER_THREAD;
+use crate::transport::receiver::NoticeHandler;
+
+/// The handler of one session's notices.
+pub struct NoticeRouter {
+    /// The session's number.
+    pub session: usize,
+    /// The session's mirrors.
+    pub mirror_table: &'static Mutex<MirrorTable>,
+}
+
+impl NoticeRouter {
+    /// The notices that need this follow calls of the program's, so the process has connected by then.
+    fn mirrors(&self) -> Option<SessionMirrors> {
+        let session = process().ok()?.sessions.get(self.session)?;
+        Some(SessionMirrors { session, table: self.mirror_table })
+    }
+}
+
+impl NoticeHandler for NoticeRouter {
+    fn cache_miss(&self, piece: Vec<u8>) {
+        let session = self.session;
+        SENDER_THREAD.post(move || {
+            if let Ok(mut client) = lock() {
+                let _ = client.queue.supply_piece(session, &piece);
+            }
+        });
+    }
+
+    fn illegal_address(&self) {
+        exposure::explain_fault();
+    }
+
+    fn patch_mirror(&self, address: u64, patch: &[u8]) -> Result<(), Malformed> {
+        match self.mirror_table.lock().all.get_mut(&address) {
+            Some(mirror) => mirror.memory.apply(patch),
+            // The program has freed the memory meanwhile.
+            None => Ok(()),
+        }
+    }
+
+    fn gpu_activity(&self, is_busy: bool) {
+        if let Some(mirrors) = self.mirrors() {
+            patches::note_gpu_activity::<Client>(mirrors, is_busy);
+        }
+    }
+
+    fn host_node(&self, callback: CallbackId, run: HostNodeRun) {
+        if let Some(mirrors) = self.mirrors() {
+            callbacks::run_host_node::<Client>(mirrors, callback, run);
+        }
+    }
+
+    fn destructor(&self, callback: CallbackId) {
+        callbacks::run_destructor(callback);
+    }
+}

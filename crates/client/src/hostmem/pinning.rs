@@ -1,0 +1,213 @@
+//! Makes and frees the regions of host memory.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use outboard_abi::cuda::*;
+use outboard_abi::flat;
+use outboard_protocol::calls::shadow::POLLED_BYTES;
+use outboard_protocol::calls::{self, CodeId, Global, PinnedPages, Raw};
+use rustix::fs::FallocateFlags;
+
+use crate::errors::{Outcome, refuse};
+use crate::hostmem::mirrors::{HasHostMemory, HostMemory};
+use crate::hostmem::regions::{GpuAccess, Region, RegionSource};
+use crate::hostmem::{exposure, patches};
+use crate::process::context::Context;
+use crate::queue::send::HasQueue;
+use crate::sys::os;
+use crate::sys::pages::HostPages;
+use crate::transport::session::Session;
+
+/// Host addresses are handed out in blocks of this size, which is no smaller than a page at either end.
+const BLOCK_BYTES: u64 = 64 << 10;
+
+/// Takes unused host addresses of a session.
+fn take_blocks(host: &mut HostMemory, session: &Session, len_bytes: u64) -> Outcome<Range<u64>> {
+    let len = len_bytes.checked_next_multiple_of(BLOCK_BYTES).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+    // Pinning more than the machine has would end with the kernel killing some process.
+    if len >= os::physical_memory_bytes() {
+        return Err(CUDA_ERROR_OUT_OF_MEMORY);
+    }
+    host.of(session).free_addresses.take(len, BLOCK_BYTES).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
+}
+
+/// Allocates pages among a session's host addresses. On one host, the worker pins the same pages.
+pub fn allocate_pages(
+    lock: &mut impl HasHostMemory,
+    context: &'static Context,
+    len_bytes: u64,
+) -> Outcome<Arc<HostPages>> {
+    let session = context.session;
+    let blocks = take_blocks(lock.host(), session, len_bytes)?;
+    let file = session.shared_file.as_ref().map(|file| (file.as_fd(), blocks.start - session.addresses.host.start));
+    let pages = match HostPages::map_in(&session.addresses.claim, blocks.clone(), file) {
+        Ok(pages) => pages,
+        Err(error) => {
+            lock.host().of(session).free_addresses.give(blocks);
+            return Err(error);
+        }
+    };
+    if session.shares_pages() {
+        let len_bytes = len_bytes.next_multiple_of(8);
+        let request = calls::Pin { address: blocks.start, len_bytes, pages: PinnedPages::Shared };
+        if let Err(error) = lock.ask(context.target(), request) {
+            let _ = free_pages(lock.host(), session, &pages);
+            return Err(error);
+        }
+    }
+    Ok(pages)
+}
+
+/// Has the worker unpin memory. This is waited for, so that no patch of an old mirror arrives for a new one.
+pub fn unpin(lock: &mut impl HasQueue, context: &Context, address: u64) -> Outcome {
+    lock.ask(context.target(), calls::Unpin { address })
+}
+
+/// Frees what [`allocate_pages`] gave, once the worker has no use for it.
+pub fn free_pages(host: &mut HostMemory, session: &Session, pages: &HostPages) -> Outcome {
+    let blocks = pages.range();
+    let released = pages.release();
+    if let Some(file) = &session.shared_file {
+        let offset = blocks.start - session.addresses.host.start;
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(file, flags, offset, blocks.end - blocks.start);
+    }
+    host.of(session).free_addresses.give(blocks);
+    released
+}
+
+/// Allocates pinned or managed memory, and returns its address.
+pub fn allocate(
+    lock: &mut impl HasHostMemory,
+    context: &'static Context,
+    source: RegionSource,
+    len_bytes: u64,
+    flags: u32,
+) -> Outcome<u64> {
+    context.check()?;
+    let pages = allocate_pages(lock, context, len_bytes)?;
+    let access = if context.session.shares_pages() { GpuAccess::Shared } else { GpuAccess::None };
+    let region = Region { access, flags, ..Region::new(context, source, pages, len_bytes) };
+    let address = region.address;
+    add_region(lock, region)?;
+    Ok(address)
+}
+
+/// Registers the program's own memory, which gets a device address among the session's host addresses.
+pub fn register(
+    lock: &mut impl HasHostMemory,
+    context: &'static Context,
+    pages: Arc<HostPages>,
+    flags: u32,
+) -> Outcome {
+    let Range { start, end } = pages.range();
+    // The offset in a block is kept, so that the device address is as well aligned as the host address.
+    let offset = start % BLOCK_BYTES;
+    let device_address = take_blocks(lock.host(), context.session, offset + (end - start))?.start + offset;
+    let region = Region::new(context, RegionSource::Registered, pages, end - start);
+    add_region(lock, Region { device_address, flags, ..region })
+}
+
+fn add_region(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
+    // Kernels find flags, such as NCCL's for aborting, through stored pointers.
+    let is_flag = region.source == RegionSource::Allocated
+        && region.flags & CU_MEMHOSTALLOC_DEVICEMAP != 0
+        && region.len_bytes <= POLLED_BYTES as u64;
+    let is_exposed_at_once = region.is_managed() || is_flag || exposure::is_wanted_for_all();
+    let Region { address, context, .. } = region;
+    lock.host().regions.insert(region);
+    if is_exposed_at_once && let Err(error) = exposure::expose(lock, context.session, address) {
+        let _ = free(lock, address);
+        return Err(error);
+    }
+    Ok(())
+}
+
+/// Gives a managed variable pages in this process, at the address that the driver chose, and mirrors them.
+pub fn add_managed_variable(
+    lock: &mut impl HasHostMemory,
+    context: &'static Context,
+    code: CodeId,
+    variable: &Global,
+) -> Outcome {
+    let page_bytes = rustix::param::page_size() as u64;
+    let regions = &lock.host().regions;
+    let mut missing = variable.pages.clone();
+    // A neighbouring variable may have the first page and the last one already.
+    while !missing.is_empty()
+        && let Some((known, _)) = regions.find(missing.start)
+    {
+        missing.start = known.range().end;
+    }
+    while !missing.is_empty()
+        && let Some((known, _)) = regions.find(missing.end.saturating_sub(page_bytes))
+    {
+        missing.end = known.address;
+    }
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let Some(pages) = HostPages::map_at(missing.clone()) else {
+        return refuse(
+            "a managed variable whose address on the server is taken in this process (a new run gets another)",
+        );
+    };
+    lock.host().add_mirrored(Region::new(context, RegionSource::Variables(code), pages, missing.end - missing.start));
+    lock.ask(context.target(), calls::MirrorVariable { variable: variable.address, pages: missing })
+}
+
+/// Gives the program access to a mapping of host memory from `cuMemCreate`.
+///
+/// That memory is the server's. So over either link, the program gets pages of its own at the mapping's address, which
+/// are mirrored. `context` only names the server, and the mapping does not die with it.
+pub fn open_mapping(
+    lock: &mut impl HasHostMemory,
+    context: &'static Context,
+    range: Range<u64>,
+    location: flat::CUmemLocation,
+) -> Outcome {
+    let address = range.start;
+    if lock.host().regions.at(address).is_some() {
+        return Ok(());
+    }
+    let pages = HostPages::map_in(&context.session.addresses.claim, range.clone(), None)?;
+    lock.host().add_mirrored(Region::new(context, RegionSource::Mapping, pages, range.end - address));
+    let opened = lock.ask(context.session.target(), calls::MirrorMapping { address, location: Raw(location) });
+    if opened.is_err() {
+        let _ = free(lock, address);
+    }
+    opened
+}
+
+/// Undoes [`open_mapping`], if it was done. The memory outlives the mapping, so it first gets the program's last stores.
+pub fn close_mapping(lock: &mut impl HasHostMemory, address: u64) -> Outcome {
+    let Some(&Region { context, .. }) = lock.host().regions.at(address) else { return Ok(()) };
+    let flushed = patches::flush(lock, context.session);
+    flushed.and(free(lock, address))
+}
+
+/// Frees the region that begins at a host address. No work may be using it.
+pub fn free(lock: &mut impl HasHostMemory, address: u64) -> Outcome {
+    let region = lock.host().remove(address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let session = region.context.session;
+    let told_worker = match region.source {
+        RegionSource::Variables(_) => Ok(()),
+        // This is waited for, so that no patch of an old mirror arrives for a new one.
+        RegionSource::Mapping => lock.ask(session.target(), calls::UnmirrorMapping { address }),
+        _ if region.access == GpuAccess::None => Ok(()),
+        _ => unpin(lock, region.context, region.device_words().start),
+    };
+    let released = match region.source {
+        RegionSource::Allocated | RegionSource::Managed => free_pages(lock.host(), session, &region.pages),
+        RegionSource::Variables(_) | RegionSource::Mapping => region.pages.release(),
+        RegionSource::Registered => {
+            let start = region.device_address / BLOCK_BYTES * BLOCK_BYTES;
+            let end = (region.device_address + region.len_bytes).next_multiple_of(BLOCK_BYTES);
+            lock.host().of(session).free_addresses.give(start..end);
+            region.pages.release()
+        }
+    };
+    released.and(told_worker)
+}

@@ -1,0 +1,92 @@
+//! Small services of the kernel and of the C library.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use outboard_protocol::calls::OutputStream;
+use rustix::fs::{Mode, OFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use zerocopy::IntoBytes;
+
+/// The name of a thread among those that are alive. A thread that has ended may leave its name to a new one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ThreadName(pub u64);
+
+/// Returns the calling thread's name.
+pub fn this_thread() -> ThreadName {
+    // SAFETY: the call has no arguments, and cannot fail.
+    ThreadName(unsafe { libc::pthread_self() as u64 })
+}
+
+/// Returns the size of this machine's memory.
+pub fn physical_memory_bytes() -> u64 {
+    // SAFETY: the call only reads a setting.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    (pages as u64).saturating_mul(rustix::param::page_size() as u64)
+}
+
+/// Keeps our files off descriptors 0 to 2, which a program that has closed them may still print to.
+///
+/// Reading or writing the placeholders fails, as it did while the descriptors were closed.
+pub fn fill_standard_descriptors() {
+    while let Ok(file) = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+        if file.as_raw_fd() > libc::STDERR_FILENO {
+            return;
+        }
+        std::mem::forget(file);
+    }
+}
+
+/// Makes a flag that is set in this process, and that the kernel clears in a child, however the child was made.
+pub fn flag_cleared_by_fork() -> io::Result<&'static AtomicBool> {
+    let len = rustix::param::page_size();
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: this is a new page of our own, which is never unmapped, and zero is a valid flag.
+    let flag = unsafe {
+        let page = mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
+        // On a kernel without this advice, the fork handler still clears the flag.
+        let _ = mm::madvise(page, len, Advice::LinuxWipeOnFork);
+        &*page.cast::<AtomicBool>()
+    };
+    flag.store(true, Relaxed);
+    Ok(flag)
+}
+
+/// Has the C library run `handler` in the child of every `fork`. The handler must take no lock and allocate nothing.
+pub fn run_in_forked_children(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function, and this library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
+
+/// Creates a file that holds `words`, and maps it for good.
+pub fn map_new_file(path: &Path, words: &[u64]) -> io::Result<&'static [AtomicU64]> {
+    let mut file = File::create_new(path)?;
+    io::Write::write_all(&mut file, words.as_bytes())?;
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new and is never unmapped. The file is that long, and only this process changes it.
+    unsafe {
+        let start = mm::mmap(std::ptr::null_mut(), size_of_val(words), access, MapFlags::SHARED, &file, 0)?;
+        Ok(std::slice::from_raw_parts(start.cast(), words.len()))
+    }
+}
+
+/// Prints through the C library's streams, so that the text falls into order with what the program prints.
+pub fn print(text: &[u8], stream: OutputStream) {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        static stderr: *mut libc::FILE;
+    }
+    // SAFETY: these are the C library's own streams, and the buffer has the length that is given.
+    unsafe {
+        let file = match stream {
+            OutputStream::Stdout => stdout,
+            OutputStream::Stderr => stderr,
+        };
+        libc::fwrite(text.as_ptr().cast(), 1, text.len(), file);
+        libc::fflush(file);
+    }
+}
