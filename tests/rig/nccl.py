@@ -95,8 +95,10 @@ def run_ranks(command: list[str], target: Target, modes: str, env: dict[str, str
 
 
 def peer_access(program: str, target: Target) -> str:
+    # How far apart NCCL lets two GPUs be for peer access depends on the make of this machine's CPU.
+    env = {"NCCL_P2P_LEVEL": "SYS"}
     with own_servers(target) as target:
-        return run_ranks([program], target, "", {}, "via P2P", 0)
+        return run_ranks([program], target, "", env, "via P2P", 0)
 
 
 def host_memory(program: str, target: Target) -> str:
