@@ -27,6 +27,14 @@ pub(crate) struct Lease {
     _count: Arc<()>,
 }
 
+/// The owners whose caches workers use.
+pub(super) struct Leaseholders {
+    /// The owners that hold a lease now.
+    pub current: BTreeSet<Owner>,
+    /// The owners that have held a lease at any time since the last sweep, so that their caches may have grown.
+    pub recent: BTreeSet<Owner>,
+}
+
 /// One tenant's caches, for one session.
 pub(crate) struct TenantCaches<'a> {
     caches: &'a Caches,
@@ -86,12 +94,12 @@ impl Caches {
         Some((folder.ok()?, lease))
     }
 
-    /// Returns the owners that have had a lease at any time since the last call.
-    pub(super) fn take_leased(&self) -> BTreeSet<Owner> {
+    /// Returns the owners that hold leases, and forgets the leases that have ended.
+    pub(super) fn take_leases(&self) -> Leaseholders {
         let mut leased = self.leased.lock();
-        let owners = leased.keys().cloned().collect();
+        let recent = leased.keys().cloned().collect();
         leased.retain(|_, count| Arc::strong_count(count) > 1);
-        owners
+        Leaseholders { current: leased.keys().cloned().collect(), recent }
     }
 
     fn lease(&self, owner: &Owner) -> Lease {

@@ -14,7 +14,7 @@ use outboard_base::units::show_bytes;
 
 use super::folders;
 use super::owner::Owner;
-use super::store::{Caches, JIT_FOLDER, PIECES_FOLDER};
+use super::store::{Caches, JIT_FOLDER, Leaseholders, PIECES_FOLDER};
 use crate::state_dir::StateDir;
 use crate::tokens::{self, Entry};
 use crate::{machine, threads};
@@ -154,34 +154,34 @@ impl Sweeper {
         if caches.is_empty() {
             return;
         }
-        let in_use = self.caches.take_leased();
+        let leaseholders = self.caches.take_leases();
         if let Some(owners) = valid_owners(&self.caches.state_dir) {
             let is_orphan = |cache: &mut Cache| {
-                let kept = if cache.owner.is_spare() { &in_use } else { &owners };
+                let kept = if cache.owner.is_spare() { &leaseholders.recent } else { &owners };
                 !kept.contains(&cache.owner)
             };
             for cache in caches.extract_if(.., is_orphan) {
                 self.log_failure_once(&cache, cache.delete());
             }
         }
-        self.keep_to_budget(&caches, &in_use);
+        self.keep_to_budget(&caches, &leaseholders);
     }
 
     /// Empties caches until all together take no more than their limit, and no more than half of their disk's room.
-    fn keep_to_budget(&mut self, caches: &[Cache], in_use: &BTreeSet<Owner>) {
+    fn keep_to_budget(&mut self, caches: &[Cache], leaseholders: &Leaseholders) {
         let known_bytes = std::mem::take(&mut self.folder_bytes);
         let mut footprints = Vec::new();
         for cache in caches {
-            let in_use = in_use.contains(&cache.owner);
+            let may_have_grown = leaseholders.recent.contains(&cache.owner);
             let known = known_bytes.get(&cache.path).copied();
-            let measured = if in_use || known.is_none() { cache.measure().ok() } else { None };
+            let measured = if may_have_grown || known.is_none() { cache.measure().ok() } else { None };
             let bytes = measured.or(known).unwrap_or(0);
             if cache.metadata.is_dir() {
                 self.folder_bytes.insert(cache.path.clone(), bytes);
             }
             footprints.push(Footprint {
                 bytes,
-                in_use,
+                in_use: leaseholders.current.contains(&cache.owner),
                 last_used: cache.metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH),
             });
         }
