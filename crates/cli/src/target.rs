@@ -24,6 +24,11 @@ pub struct Target {
     state_dir: Option<PathBuf>,
 }
 
+/// Rewords `--server` for a command that uses [`Target::named_or_local`], and so reads no pool and no variable.
+pub fn instead_of_local(server: clap::Arg) -> clap::Arg {
+    server.help("Use this server and not the one on this machine: an address, or a saved server's HOST[:PORT]")
+}
+
 /// The state folder of a server on this machine.
 #[derive(clap::Args)]
 pub struct Local {

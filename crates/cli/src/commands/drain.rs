@@ -8,10 +8,11 @@ use outboard_pool::Connection;
 use outboard_protocol::control::{Drain, ListGpus, ListSessions};
 
 use crate::output;
-use crate::target::Target;
+use crate::target::{self, Target};
 
 /// The arguments of `outboard drain`.
 #[derive(clap::Args)]
+#[command(mut_arg("server", target::instead_of_local))]
 pub struct Args {
     /// Return only when the last program has finished
     #[arg(long)]

@@ -8,12 +8,13 @@ use outboard_pool::Connection;
 use outboard_protocol::control::{Ping, Stop};
 
 use crate::output;
-use crate::target::Target;
+use crate::target::{self, Target};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The arguments of `outboard stop`.
 #[derive(clap::Args)]
+#[command(mut_arg("server", target::instead_of_local))]
 pub struct Args {
     #[command(flatten)]
     target: Target,
