@@ -41,7 +41,8 @@ fn export(symbol: &str) -> String {
         body = format!("status::with_per_thread_stream(|| {body})");
     }
     let is_early = call.cost == Cost::Early;
-    // The block is sound because the program owes us what it owes NVIDIA's driver: arguments that are valid for the call.
+    // The block is sound because the program owes us what it owes NVIDIA's driver: arguments that are valid for the
+    // call.
     let guarded = format!("entry::enter::<{is_early}>(\"{symbol}\", || unsafe {{ {body} }})");
     format!("unsafe extern \"C\" fn {symbol}({params}) -> CUresult {{ {guarded} }}")
 }

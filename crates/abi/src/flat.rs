@@ -1,8 +1,8 @@
 //! Forms of CUDA's structures that can be turned into bytes, and made from bytes, in safe code.
 //!
-//! The bytes of a C structure cannot simply be sent. Its padding, and the unused part of each union in it, hold whatever
-//! was on the program's stack. So each structure that travels has a *flat* form here, under the same name and with the
-//! same layout:
+//! The bytes of a C structure cannot simply be sent. Its padding, and the unused part of each union in it, hold
+//! whatever was on the program's stack. So each structure that travels has a *flat* form here, under the same name and
+//! with the same layout:
 //! - Each gap is a private field, which Rust code leaves at zero.
 //! - Each pointer is a `u64`.
 //! - Each union is an array of words, with two methods for each member: `member()` and `member_mut()`.

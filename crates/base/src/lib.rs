@@ -8,6 +8,7 @@
 #![warn(missing_docs)]
 
 mod collections;
+pub mod descriptors;
 pub mod files;
 pub mod folders;
 pub mod logging;

@@ -78,7 +78,8 @@ impl Address {
     }
 }
 
-/// `text` without the white space, quotes, brackets and invisible marks that mail, chat and editors put round an address.
+/// `text` without the white space, quotes, brackets and invisible marks that mail, chat and editors put round an
+/// address.
 pub fn trim_pasted(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || "\"'`‘’“”„«»<>\u{feff}\u{200b}\u{200e}\u{200f}".contains(c))
 }

@@ -13,7 +13,7 @@ use outboard_pool::distinct_ids;
 use outboard_protocol::control::Card;
 
 use crate::outcome::Outcome;
-use crate::server::{Server, fill_standard_descriptors};
+use crate::server::Server;
 
 /// Unlike a `OnceLock`, this cell has no lock that a fork could leave held.
 static MACHINE: OnceBox<Machine> = OnceBox::new();
@@ -70,7 +70,7 @@ impl Machine {
     /// Connects to the servers of the GPUs that were chosen for this process.
     fn connect() -> Result<Machine, Box<dyn std::error::Error>> {
         // Choosing may open files and connections of its own.
-        fill_standard_descriptors();
+        outboard_base::descriptors::fill_standard();
         let choices = outboard_pool::chosen()?;
         let mut addresses = Vec::new();
         for choice in &choices {

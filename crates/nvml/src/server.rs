@@ -1,16 +1,15 @@
 //! The control connections to one server, which all threads share.
 
-use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use outboard_abi::nvml::NVML_ERROR_GPU_IS_LOST;
+use outboard_base::descriptors;
 use outboard_link::Address;
 use outboard_pool::{Connection, ControlError};
 use outboard_protocol::control::Request;
 use outboard_protocol::control::nvml::{Describe, Description};
-use rustix::fs::{Mode, OFlags};
 
 use crate::outcome::Outcome;
 
@@ -112,19 +111,6 @@ impl Server {
 
 fn open_connection(address: &Address) -> Result<Connection, ControlError> {
     // The program may have closed a standard descriptor since the last connection was opened.
-    fill_standard_descriptors();
+    descriptors::fill_standard();
     Connection::open(address)
-}
-
-/// Puts a placeholder on each of the descriptors 0 to 2 that the program has closed.
-///
-/// The program may still print to those, so no socket or file of ours may get their numbers. Reading or writing a
-/// placeholder fails with `EBADF`, just as it did while the descriptor was closed.
-pub fn fill_standard_descriptors() {
-    while let Ok(placeholder) = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-        if placeholder.as_raw_fd() > rustix::stdio::raw_stderr() {
-            return;
-        }
-        std::mem::forget(placeholder);
-    }
 }

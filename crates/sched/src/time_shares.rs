@@ -20,7 +20,8 @@ const CHARGED_WHILE_PAUSED: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const BREAK_IN_PAUSE: Duration = Duration::from_millis(50);
 
-/// Splits the time since the last decision among the sessions that ran on each GPU, and adds it to their tenants' leads.
+/// Splits the time since the last decision among the sessions that ran on each GPU, and adds it to their tenants'
+/// leads.
 pub fn charge(machine: &mut Machine, elapsed: Duration, now: Duration) {
     for (index, gpu) in machine.gpus.iter_mut().enumerate() {
         let runnable = || machine.sessions.values().filter(|session| session.is_runnable() && session.uses(index));

@@ -26,7 +26,8 @@ fn host_memory_past_a_tenants_limit_is_refused_with_the_limit() {
     assert_eq!(second.errors().lines().count(), 1);
     assert_eq!([first.ask("unpin"), second.ask("managed=60"), second.ask("check")], ["ok"; 3]);
 
-    // Another tenant has a limit of its own. Across a network a mirror counts twice, and other pinned memory not at all.
+    // Another tenant has a limit of its own. Across a network a mirror counts twice, and other pinned memory not at
+    // all.
     let ada = world.run(&format!("--server {}", server.token("ada")), "managed=51 managed=50 pin=200 check").end();
     assert_eq!(ada.out, format!("ok\n{OUT_OF_MEMORY}\nok\nok\nok\n"));
     assert_has(&ada.err, &["ada would pass the limit of 100 MiB"]);

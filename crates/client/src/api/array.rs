@@ -18,7 +18,8 @@ use crate::queue::forward::{self, PackedCall};
 use crate::queue::send::{HasQueue, Validity};
 use crate::queue::stream_ref::Scope;
 
-/// Makes an array or a mipmap of `level_factor` times the size of its shape. `creation` and `destruction` are its calls.
+/// Makes an array or a mipmap of `level_factor` times the size of its shape. `creation` and `destruction` are its
+/// calls.
 fn make(
     id: AnyId,
     shape: flat::CUDA_ARRAY3D_DESCRIPTOR,
@@ -129,7 +130,8 @@ pub fn plane(out: &mut Handle<ArrayId>, array: ArrayId, index: u32) -> Outcome {
     find_part(out, array.into(), |out| forward::cuArrayGetPlane(out, array, index))
 }
 
-/// Does the work of `cuMemMapArrayAsync`: gives memory to sparse arrays or those with deferred mapping, or takes it away.
+/// Does the work of `cuMemMapArrayAsync`: gives memory to sparse arrays or those with deferred mapping, or takes it
+/// away.
 pub fn map(mut list: Vec<flat::CUarrayMapInfo>, stream: StreamHandle) -> Outcome {
     let client = &mut lock()?;
     let stream = stream_life::resolve_for_work(client, stream)?;

@@ -1,8 +1,8 @@
 //! The profiler's switches, the driver's log, and a device's notifications.
 //!
-//! No profiler can attach through Outboard, and without one NVIDIA's driver does nothing at the switches either. The log
-//! is always empty, since Outboard explains errors on standard error. A device's notifications only ask a program to
-//! give up memory, which a server never does.
+//! No profiler can attach through Outboard, and without one NVIDIA's driver does nothing at the switches either. The
+//! log is always empty, since Outboard explains errors on standard error. A device's notifications only ask a program
+//! to give up memory, which a server never does.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr};

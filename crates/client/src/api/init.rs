@@ -35,7 +35,8 @@ pub fn driver_version(out: &mut i32) -> Outcome {
     if asked > *out / 1000 {
         let has = errors::dotted(*out);
         warn_once(format_args!(
-            "this program is built for CUDA {asked}, but the server's driver is for CUDA {has}; upgrade the driver, or use an older build"
+            "this program is built for CUDA {asked}, but the server's driver is for CUDA {has}; \
+             upgrade the driver, or use an older build"
         ));
     }
     Ok(())

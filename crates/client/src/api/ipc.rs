@@ -108,7 +108,8 @@ fn import(client: &mut Client, target: Target, request: impl Declaration<Answer 
         Err(CUDA_ERROR_NOT_FOUND) if client.unlocked(nccl::is_calling) => nccl::refuse_other_server(),
         Err(CUDA_ERROR_NOT_FOUND) => {
             warn_once(format_args!(
-                "cannot open shared GPU memory or an event at {}: its owner has freed it, or uses another server or token; processes that share must use one server and one token",
+                "cannot open shared GPU memory or an event at {}: its owner has freed it, or uses another server \
+                 or token; processes that share must use one server and one token",
                 target.session.server()
             ));
             Err(CUDA_ERROR_INVALID_HANDLE)

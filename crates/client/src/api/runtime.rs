@@ -24,7 +24,8 @@ const HANDSHAKE_KEY: u128 = 0x146addae53a9a752aa0841360bf55a9f;
 /// The answers for runtimes whose version ends in 0 and in 1.
 const FIXED_ANSWERS: [u128; 2] = [0x5c67cb031c184133e8d14c1faa83d38e, 0x5c67cb031c184118e8d14c1faa83d38e];
 
-/// `words` are the driver's version, the runtime's, the process and the thread. `longs` are three addresses and the time.
+/// `words` are the driver's version, the runtime's, the process and the thread. `longs` are three addresses and the
+/// time.
 fn digest(words: [u32; 4], longs: [u64; 4], devices: impl Iterator<Item = ([u8; 16], [u32; 3])>) -> [u8; 16] {
     let keyed = |pad: u8| Md2::new().chain_update(HANDSHAKE_KEY.to_be_bytes().map(|byte| byte ^ pad));
     let mut inner = keyed(0x36).chain_update(words.as_bytes()).chain_update(longs.as_bytes());
@@ -102,7 +103,8 @@ pub fn context_id(id: Option<ContextId>, out: &mut u64) -> Outcome {
     Ok(())
 }
 
-/// Gives the object behind a stream's handle. That is the stream's id, so that cuBLAS keeps a workspace for each stream.
+/// Gives the object behind a stream's handle. That is the stream's id, so that cuBLAS keeps a workspace for each
+/// stream.
 pub fn stream_object(_context: u64, handle: StreamHandle, out: &mut Handle<StreamId>, is_per_thread: u8) -> Outcome {
     let handle = if handle == StreamHandle::DEFAULT && is_per_thread != 0 { StreamHandle::PER_THREAD } else { handle };
     *out = stream_life::resolve(&mut lock()?, handle)?.id.into();

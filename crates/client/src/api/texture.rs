@@ -1,4 +1,5 @@
-//! The calls on texture and surface objects. Kernels use them, so they are the driver's own values, and making one waits.
+//! The calls on texture and surface objects. Kernels use them, so they are the driver's own values, and making one
+//! waits.
 
 use outboard_abi::cuda::*;
 use outboard_abi::flat;

@@ -74,7 +74,7 @@ fn prepare_process() {
 fn open_sessions() -> Result<(), String> {
     static PREPARED: Once = Once::new();
     PREPARED.call_once(prepare_process);
-    os::fill_standard_descriptors();
+    outboard_base::descriptors::fill_standard();
     let attached = outboard_pool::attach().map_err(|error| error.to_string())?;
     if attached.sessions.len() > calls::MAX_SESSIONS {
         return Err(format!("one process can use at most {} servers; choose fewer GPUs", calls::MAX_SESSIONS));

@@ -102,8 +102,8 @@ pub unsafe fn batch(
     run_count: usize,
     stream: StreamHandle,
 ) -> Outcome {
-    // SAFETY: the program vouches for each copy, that the first three lists have `count` items, and that the others have
-    // `run_count`.
+    // SAFETY: the program vouches for each copy, that the first three lists have `count` items, and that the others
+    // have `run_count`.
     unsafe {
         for (index, attributes) in arguments::read_runs(count, attributes, run_starts, run_count)?.enumerate() {
             let to = destinations.item(index).read()?;

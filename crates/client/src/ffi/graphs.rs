@@ -57,7 +57,8 @@ pub unsafe fn update_capture_v1(stream: StreamHandle, after: Nodes, count: usize
     unsafe { update_capture(stream, after, Ptr::NULL, count, flags) }
 }
 
-/// With no list, gives the number of nodes. Otherwise fills the lists, pads them with nulls, and gives the number filled.
+/// With no list, gives the number of nodes. Otherwise fills the lists, pads them with nulls, and gives the number
+/// filled.
 ///
 /// # Safety
 /// Each list must be null, or have room for `count` items.

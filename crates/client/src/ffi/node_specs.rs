@@ -116,7 +116,8 @@ impl<'a> DescribesNode<'a> for &'a CUgraphNodeParams {
     unsafe fn read(self, _: Option<ContextId>) -> Outcome<NodeSpec<'a>> {
         let any = &self.__bindgen_anon_1;
         let context_of = |context: CUcontext| Handle::from_pointer(context).optional_id();
-        // SAFETY: the caller vouches for the member that the type names. Each newer structure begins with its older one.
+        // SAFETY: the caller vouches for the member that the type names. Each newer structure begins with its older
+        // one.
         unsafe {
             match self.type_ {
                 CU_GRAPH_NODE_TYPE_EMPTY => Ok(NodeSpec::AsGiven(NodeParams::Empty)),

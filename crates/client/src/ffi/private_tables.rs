@@ -1,6 +1,7 @@
 //! The undocumented tables through which CUDA's runtime and libraries reach the driver. The client answers them all.
 //!
-//! A slot that nobody was seen to use refuses and names itself, which is how a new release of a library shows its needs.
+//! A slot that nobody was seen to use refuses and names itself, which is how a new release of a library shows its
+//! needs.
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
@@ -71,18 +72,24 @@ macro_rules! slots {
 slots! {
     "private: nothing": unsafe fn nothing() => || Ok(());
     "private: load module": unsafe fn load_module(out: *mut CUmodule, image: *const c_void) => ffi::code::load_module;
-    "private: load fatbin": unsafe fn load_fatbin(image: *const c_void, out: *mut CUmodule) => |image, out| ffi::code::load_module(out, image);
+    "private: load fatbin": unsafe fn load_fatbin(image: *const c_void, out: *mut CUmodule)
+        => |image, out| ffi::code::load_module(out, image);
     "private: primary context": unsafe fn primary(out: *mut CUcontext, device: CUdevice) => runtime::primary_handle;
     "private: handshake": unsafe fn handshake(version: u32, time: u64, out: *mut [u8; 16]) => answer_handshake;
-    "private: profiler switches": unsafe fn switches(out: *mut u64, count: *mut usize) => runtime::profiler_switches::<1024>;
-    "private: profiler switches": unsafe fn more_switches(out: *mut u64, count: *mut usize) => runtime::profiler_switches::<14>;
+    "private: profiler switches": unsafe fn switches(out: *mut u64, count: *mut usize)
+        => runtime::profiler_switches::<1024>;
+    "private: profiler switches": unsafe fn more_switches(out: *mut u64, count: *mut usize)
+        => runtime::profiler_switches::<14>;
     "private: current context": unsafe fn current_context(out: *mut CUcontext) => api::context::stack::get;
-    "private: store": unsafe fn store(context: u64, key: u64, value: u64, destructor: StorageDestructor) => runtime::store;
+    "private: store": unsafe fn store(context: u64, key: u64, value: u64, destructor: StorageDestructor)
+        => runtime::store;
     "private: unstore": unsafe fn remove_stored(context: u64, key: u64) => runtime::remove_stored;
     "private: look up": unsafe fn look_up(out: *mut u64, context: u64, key: u64) => runtime::look_up;
-    "private: context kind": unsafe fn context_kind(context: CUcontext, is_green: *mut u32, parent: *mut CUcontext) => runtime::context_kind;
+    "private: context kind": unsafe fn context_kind(context: CUcontext, is_green: *mut u32, parent: *mut CUcontext)
+        => runtime::context_kind;
     "private: context id": unsafe fn context_id(context: CUcontext, out: *mut u64) => runtime::context_id;
-    "private: stream": unsafe fn stream_object(context: u64, stream: CUstream, out: *mut CUstream, is_per_thread: u8) => runtime::stream_object;
+    "private: stream": unsafe fn stream_object(context: u64, stream: CUstream, out: *mut CUstream, is_per_thread: u8)
+        => runtime::stream_object;
     "private: stream id": unsafe fn stream_id(context: u64, object: CUstream, out: *mut u64) => runtime::stream_id;
     // cuBLASLt crashes without this slot's table, but does well without what the slot would give.
     "private: GPU data": unsafe fn no_gpu_data() => || Err(CUDA_ERROR_NOT_SUPPORTED);

@@ -24,7 +24,8 @@ pub fn is_wanted_for_all() -> bool {
 pub fn explain_fault() {
     if regions::any_is_unexposed() {
         warn_once(format_args!(
-            "a kernel used an address that the GPU cannot reach; if that was pinned host memory which it found through a stored pointer, set {SETTING}=all"
+            "a kernel used an address that the GPU cannot reach; if that was pinned host memory which it \
+             found through a stored pointer, set {SETTING}=all"
         ));
     }
 }

@@ -66,7 +66,8 @@ pub struct SessionHostMemory {
     pub last_round: PatchRound,
     /// The streams that have been told to wait for the next round. If there are any, that round has been asked for.
     pub awaiting_next_round: Set<StreamId>,
-    /// Unfinished downloads to memory that has become mirrored since. Their bytes reach the mirror by way of the client.
+    /// Unfinished downloads to memory that has become mirrored since. Their bytes reach the mirror by way of the
+    /// client.
     pub downloads: Vec<Ticket>,
 }
 

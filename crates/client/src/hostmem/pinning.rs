@@ -181,7 +181,8 @@ pub fn open_mapping(
     opened
 }
 
-/// Undoes [`open_mapping`], if it was done. The memory outlives the mapping, so it first gets the program's last stores.
+/// Undoes [`open_mapping`], if it was done. The memory outlives the mapping, so it first gets the program's last
+/// stores.
 pub fn close_mapping(lock: &mut impl HasHostMemory, address: u64) -> Outcome {
     let Some(&Region { context, .. }) = lock.host().regions.at(address) else { return Ok(()) };
     let flushed = patches::flush(lock, context.session);

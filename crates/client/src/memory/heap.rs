@@ -1,7 +1,7 @@
 //! Each device's heap: addresses, with chunks of memory behind those that are in use.
 //!
-//! Chunks are cut to the allocation that first needs them, in whole pages of the GPU. So freeing an allocation frees its
-//! memory, whatever its neighbours do. A few chunks stay when they are empty, for the next allocation.
+//! Chunks are cut to the allocation that first needs them, in whole pages of the GPU. So freeing an allocation frees
+//! its memory, whatever its neighbours do. A few chunks stay when they are empty, for the next allocation.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;

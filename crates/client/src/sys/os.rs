@@ -2,13 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use outboard_protocol::calls::OutputStream;
-use rustix::fs::{Mode, OFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use zerocopy::IntoBytes;
 
@@ -27,18 +25,6 @@ pub fn physical_memory_bytes() -> u64 {
     // SAFETY: the call only reads a setting.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
     (pages as u64).saturating_mul(rustix::param::page_size() as u64)
-}
-
-/// Keeps our files off descriptors 0 to 2, which a program that has closed them may still print to.
-///
-/// Reading or writing the placeholders fails, as it did while the descriptors were closed.
-pub fn fill_standard_descriptors() {
-    while let Ok(file) = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-        if file.as_raw_fd() > libc::STDERR_FILENO {
-            return;
-        }
-        std::mem::forget(file);
-    }
 }
 
 /// Makes a flag that is set in this process, and that the kernel clears in a child, however the child was made.

@@ -1,8 +1,8 @@
 //! Finds the pages of a large mirror that have been written, so that only those are compared.
 //!
 //! Pages are write-protected through userfaultfd in its asynchronous mode, from Linux 6.7. The kernel notes a write and
-//! lets it go on, and that includes its own writes for `read(2)`. No thread or signal handler is involved. Where this is
-//! absent or forbidden, there is no watch, and all pages are compared.
+//! lets it go on, and that includes its own writes for `read(2)`. No thread or signal handler is involved. Where this
+//! is absent or forbidden, there is no watch, and all pages are compared.
 
 use std::fs::File;
 use std::ops::Range;

@@ -149,7 +149,8 @@ impl Assembler {
             let server = &inbox.server;
             let result = errors::name_of(result);
             warn_once(format_args!(
-                "the driver at {server} refused an earlier {call} with {result}, and its context is lost; set CUDA_LAUNCH_BLOCKING=1 to get the error at the call"
+                "the driver at {server} refused an earlier {call} with {result}, and its context is lost; \
+                 set CUDA_LAUNCH_BLOCKING=1 to get the error at the call"
             ));
         } else if result == CUDA_ERROR_ILLEGAL_ADDRESS {
             self.handler.illegal_address();

@@ -59,7 +59,8 @@ impl Opener {
         Ok(())
     }
 
-    /// Reads at least one byte of data, unless `out` is empty, and returns how many. The rest of `out` is scratch space.
+    /// Reads at least one byte of data, unless `out` is empty, and returns how many. The rest of `out` is scratch
+    /// space.
     pub fn read(&mut self, out: &mut [u8], source: &mut impl Read) -> io::Result<usize> {
         while self.plain.is_empty() && !out.is_empty() {
             let count = self.open_record(out, source)?;

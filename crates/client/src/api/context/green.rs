@@ -1,4 +1,5 @@
-//! Green contexts, which own a part of a GPU's multiprocessors. Each is kept as the ordinary context that it stands for.
+//! Green contexts, which own a part of a GPU's multiprocessors. Each is kept as the ordinary context that it stands
+//! for.
 
 use outboard_abi::cuda::*;
 use outboard_abi::flat;

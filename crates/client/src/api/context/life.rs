@@ -67,8 +67,8 @@ pub fn stop(context: &'static Context) -> Outcome {
     destroyed
 }
 
-/// Waits for a context's work, and frees all that dies with the context. Errors are ignored, since what a failed context
-/// answers is no reason to keep it.
+/// Waits for a context's work, and frees all that dies with the context. Errors are ignored, since what a failed
+/// context answers is no reason to keep it.
 fn forget_contents(client: &mut Client, context: &'static Context) {
     let id = context.id;
     captures::abandon_all_of(client, context);

@@ -1,4 +1,5 @@
-//! Copies from a worker to memory that only this process can reach. The receiver puts the bytes in place as they arrive.
+//! Copies from a worker to memory that only this process can reach. The receiver puts the bytes in place as they
+//! arrive.
 
 use outboard_protocol::calls::{self, Request, Side, frame};
 

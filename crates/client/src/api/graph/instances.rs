@@ -127,8 +127,8 @@ pub fn launch(exec: GraphExecId, stream: StreamHandle) -> Outcome {
         graph_allocator::note_launch(client, memory)?;
     }
 
-    // If nothing stands in the driver behind a host node, a stopped program's memory can be swapped out. So the stream's
-    // later calls are parked. Another process, though, can wait only for what is in the driver.
+    // If nothing stands in the driver behind a host node, a stopped program's memory can be swapped out. So the
+    // stream's later calls are parked. Another process, though, can wait only for what is in the driver.
     let has_host_nodes = client.graphs.instances.get(&exec).is_some_and(|instance| instance.has_host_nodes);
     if has_host_nodes
         && !stream.is_captured()

@@ -1,4 +1,5 @@
-//! The nodes that allocate and free, and the calls on a device's graph memory. The driver has empty nodes in their place.
+//! The nodes that allocate and free, and the calls on a device's graph memory. The driver has empty nodes in their
+//! place.
 
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::{Edges, GraphId, NodeId, NodeParams};

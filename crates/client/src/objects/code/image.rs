@@ -89,12 +89,14 @@ impl ImageSummary {
             // NCCL tries each of its kernels at the start, and does without those that are for other GPUs.
             (CUDA_ERROR_NO_BINARY_FOR_GPU, _) if nccl::is_in_library(self.address) => {}
             (CUDA_ERROR_NO_BINARY_FOR_GPU, Some(gpu)) => warn_once(format_args!(
-                "{result}: the code holds {contents}, but the {} at {server} is sm_{}; build for that, as `outboard arch` prints it",
+                "{result}: the code holds {contents}, but the {} at {server} is sm_{}; \
+                 build for that, as `outboard arch` prints it",
                 gpu.info.name,
                 gpu.architecture()
             )),
             (CUDA_ERROR_UNSUPPORTED_PTX_VERSION, _) => warn_once(format_args!(
-                "{result}: the code holds {contents}, but the driver at {server} is for CUDA {}; upgrade it, or build for its GPU",
+                "{result}: the code holds {contents}, but the driver at {server} is for CUDA {}; \
+                 upgrade it, or build for its GPU",
                 errors::dotted(session.welcome.driver_version)
             )),
             _ => {}
