@@ -173,14 +173,19 @@ CASE(limits_and_settings) {
   FAILS(D(cuCtxSetLimit)(CU_LIMIT_STACK_SIZE, 1ul << 30), CUDA_ERROR_INVALID_VALUE);
   EQ(limit(CU_LIMIT_STACK_SIZE), 2048);
   FAILS(D(cuCtxSetLimit)((CUlimit)99, 1), CUDA_ERROR_INVALID_VALUE);
-  OK(D(cuCtxSetCacheConfig)(CU_FUNC_CACHE_PREFER_SHARED));
-  EQ(GET(CUfunc_cache, D(cuCtxGetCacheConfig)(&out)), CU_FUNC_CACHE_PREFER_SHARED);
   OK(D(cuCtxSetFlags)(CU_CTX_SCHED_BLOCKING_SYNC));
   EQ(GET(unsigned, D(cuCtxGetFlags)(&out)) & CU_CTX_SCHED_MASK, CU_CTX_SCHED_BLOCKING_SYNC);
   OK(D(cuCtxResetPersistingL2Cache)());
   int *device = on_device(N);
   fill(device, N, 1);
   HOLDS(device, N, 1 + i);
+}
+
+CASE(cache_preference_is_kept) {
+  start_driver();
+  OK(D(cuCtxSetCacheConfig)(CU_FUNC_CACHE_PREFER_SHARED));
+  EQ(GET(CUfunc_cache, D(cuCtxGetCacheConfig)(&out)), CU_FUNC_CACHE_PREFER_SHARED);
+  FAILS(D(cuCtxGetCacheConfig)(nullptr), CUDA_ERROR_INVALID_VALUE);
 }
 
 CASE(green_context) {

@@ -1,6 +1,9 @@
 // Pinned, registered, mapped and managed memory: host and device see each other's stores where CUDA says so.
 
+#include <sched.h>
 #include <sys/mman.h>
+
+#include <atomic>
 
 #include "support/gpu.h"
 
@@ -190,16 +193,165 @@ CASE(running_kernel_and_host_poll_each_other) {
   OK(cudaDeviceSynchronize());
 }
 
-// Outboard may refuse this with a fault, as it cannot know that the kernel will get there. Stale bytes are wrong.
-CASE(pinned_memory_behind_a_stored_pointer_is_never_stale) {
+CASE(flags_work_in_allocations_of_any_size) {
+  for (int count : {MiB / 16, 4 * MiB}) {
+    volatile int *words = pinned(count, cudaHostAllocMapped) + count / 2;
+    int *device = mapped((void *)words);
+    await_kernel<<<1, 1>>>(device, device + 1, device + 2);
+    TRUE(eventually([&] { return words[0] == 1; }));
+    words[1] = 77;
+    // This is the kernel's last store, and nothing waits for the kernel.
+    TRUE(eventually([&] { return words[2] != 0; }));
+    EQ(words[2], 77);
+    OK(cudaDeviceSynchronize());
+  }
+}
+
+constexpr int ROUNDS = 12, STRIDE = 997;
+
+// In each round, waits for the host's flag, answers the host's data with data of its own, and sets its own flag.
+__global__ void answer_rounds(volatile int *request, volatile int *answer, volatile int *data, int count) {
+  for (int round = 1; round <= ROUNDS; round++) {
+    for (int tries = 0; *request != round; tries++, __nanosleep(100000))
+      if (tries == 10000 * PATIENCE_S) return;
+    __threadfence_system();
+    for (int i = 0; i < count; i += STRIDE) data[i] = -data[i];
+    __threadfence_system();
+    *answer = round;
+  }
+}
+
+static void ask_rounds(volatile int *flags, volatile int *data, int count) {
+  answer_rounds<<<1, 1>>>(flags, flags + 1, data, count);
+  for (int round = 1; round <= ROUNDS; round++) {
+    for (int i = 0; i < count; i += STRIDE) data[i] = round + i;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    flags[0] = round;
+    // The host does not sleep between its looks, so that it would catch data that is only a little late.
+    for (time_t start = time(nullptr); flags[1] != round && time(nullptr) - start < PATIENCE_S;) sched_yield();
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    int wrong = 0;
+    for (int i = (count - 1) / STRIDE * STRIDE; i >= 0; i -= STRIDE) wrong += data[i] != -(round + i);
+    EQ(wrong, 0);
+    if (flags[1] != round) break;
+  }
+  OK(cudaDeviceSynchronize());
+  EQ(flags[1], ROUNDS);
+}
+
+CASE(data_arrives_before_a_flag_in_a_smaller_allocation) {
+  constexpr int COUNT = MiB / 2;
+  int *earlier_flags = pinned(2, cudaHostAllocMapped), *data = pinned(COUNT, cudaHostAllocMapped);
+  ask_rounds(earlier_flags, data, COUNT);
+  ask_rounds(pinned(2, cudaHostAllocMapped), data, COUNT);
+}
+
+CASE(data_arrives_before_a_flag_that_follows_it) {
+  for (int count : {1500, int(MiB / 2)}) {
+    int *data = pinned(count + 2, cudaHostAllocMapped);
+    ask_rounds(data + count, data, count);
+  }
+}
+
+static int *registered(size_t size) {
+  int *host = fresh_pages(size);
+  MUST(cudaHostRegister(host, size, cudaHostRegisterMapped));
+  return host;
+}
+
+CASE(buffer_filled_behind_a_flag_is_uploaded_as_filled) {
+  volatile int *words = pinned(3, cudaHostAllocMapped);
+  int *flags = mapped((void *)words), *device = on_device(N), first = 0;
+  cudaStream_t polling = new_stream(cudaStreamNonBlocking), following = new_stream(cudaStreamNonBlocking);
+  auto event = GET(cudaEvent_t, cudaEventCreate(&out));
+  load_kernels();
+  for (int *buffer : {pinned(N), registered(BYTES)}) {
+    for (cudaStream_t stream : {polling, following}) {
+      first += 100;
+      words[0] = words[1] = 0;
+      await_kernel<<<1, 1, 0, polling>>>(flags, flags + 1, flags + 2);
+      OK(cudaEventRecord(event, polling));
+      OK(cudaStreamWaitEvent(following, event));
+      OK(cudaMemcpyAsync(device, buffer, BYTES, cudaMemcpyHostToDevice, stream));
+      for (int i = 0; i < N; i++) buffer[i] = first + i;
+      std::atomic_thread_fence(std::memory_order_seq_cst);
+      words[1] = 1;
+      OK(cudaDeviceSynchronize());
+      EQ(words[2], 1);
+      HOLDS(device, N, first + i);
+    }
+  }
+}
+
+static int *counted_up(int *values) {
+  for (int i = 0; i < N; i++) values[i] = i;
+  return values;
+}
+
+CASE(pinned_memory_is_found_through_an_uploaded_pointer) {
   int *a = pinned(N), *b = on_device(N);
   OK(cudaMemcpy(b, a, BYTES, cudaMemcpyHostToDevice));
-  for (int i = 0; i < N; i++) a[i] = i;
-  sum_into_b<<<1, 64>>>(upload(std::vector<Sum>{{N, a, b}}));
-  if (cudaError_t status = cudaDeviceSynchronize())
-    FAILS(status, cudaErrorIllegalAddress);
-  else
-    HOLDS(b, N, i);
+  sum_into_b<<<1, 64>>>(upload(std::vector<Sum>{{N, counted_up(a), b}}));
+  HOLDS(b, N, i);
+}
+
+CASE(pointer_is_found_in_a_large_upload_that_is_not_aligned) {
+  std::vector<Byte> bytes(9 * MiB);
+  Byte *device = on_device<Byte>(bytes.size());
+  for (int *a : {pinned(N), registered(BYTES)}) {
+    Sum sum = {N, counted_up(a), on_device(N)};
+    fill(sum.b, N, 5);
+    memcpy(&bytes[6 * MiB], &sum, sizeof sum);
+    OK(cudaMemcpy(device + 3, bytes.data() + 3, bytes.size() - 3, cudaMemcpyHostToDevice));
+    sum_into_b<<<1, 64>>>((Sum *)(device + 6 * MiB));
+    HOLDS(sum.b, N, 5 + 2 * i);
+  }
+}
+
+struct Link {
+  Link *next;
+  int value;
+};
+
+__global__ void double_values(Link *link) {
+  for (; link; link = link->next) link->value *= 2;
+}
+
+CASE(pinned_memory_is_found_through_a_chain_of_pointers) {
+  for (Link *head : {pinned<Link>(1), managed<Link>(MiB / sizeof(Link))}) {
+    std::vector<Link *> links = {head};
+    for (int i = 1; i < 20; i++) links.push_back(links.back()->next = pinned<Link>(1));
+    for (int i = 0; i < 20; i++) links[i]->value = i;
+    double_values<<<1, 1>>>(head);
+    OK(cudaDeviceSynchronize());
+    EACH(20, links[i]->value, 2 * i);
+  }
+}
+
+// Programs do this without looking at the attribute that allows it.
+CASE(registered_memory_by_its_host_pointer) {
+  int *pages = fresh_pages(MiB), *host = pages + 25, *device = on_device(N);
+  for (int round = 0; round < 2; round++) {
+    host[-1] = host[N] = -7;
+    MUST(cudaHostRegister(host, BYTES, cudaHostRegisterMapped));
+    take_turns(host, host);
+    take_turns(host, mapped(host));
+    OK(cudaMemcpy(device, host, BYTES, cudaMemcpyHostToDevice));
+    HOLDS(device, N, i + 33);
+    OK(cudaHostUnregister(host));
+    TRUE(host[-1] == -7 && host[N] == -7);
+  }
+}
+
+// The server's page would hold only the first range's bytes.
+CASE(host_pointers_of_two_ranges_in_one_page_are_refused, "outboard") {
+  int *first = fresh_pages(MiB), *second = first + N;
+  MUST(cudaHostRegister(first, BYTES, cudaHostRegisterMapped));
+  MUST(cudaHostRegister(second, BYTES, cudaHostRegisterMapped));
+  take_turns(first, first);
+  double_values<<<1, 1>>>((Link *)second);
+  FAILS(cudaGetLastError(), cudaErrorNotSupported);
+  take_turns(second, mapped(second));
 }
 
 CASE(small_mapped_memory_is_found_through_a_stored_pointer) {

@@ -40,6 +40,14 @@ pub fn kernel(handle: KernelHandle, config: LaunchConfig, stream: StreamHandle, 
     launched
 }
 
+/// A launch that is ready to be sent.
+pub struct PreparedLaunch {
+    /// The request.
+    pub launch: calls::Launch,
+    /// Whether the kernel gets host memory in which it could wait for a flag from the program.
+    pub may_wait_for_host: bool,
+}
+
 /// Resolves a launch's function, and replaces the content of `bytes` by the launch's parameters.
 pub fn prepare(
     client: &mut Client,
@@ -48,18 +56,19 @@ pub fn prepare(
     context: &'static Context,
     params: KernelParams<'_>,
     bytes: &mut Vec<u8>,
-) -> Outcome<calls::Launch> {
+) -> Outcome<PreparedLaunch> {
     let function = resolving::function(client, handle, Some(context))?;
     let layout = client.code.params_of(KernelHandle::Function(function))?;
     #[expect(unsafe_code, reason = "the layout is known only once the function has been resolved")]
     // SAFETY: this is the layout of the kernel that the program named together with these parameters.
     let gathered = unsafe { params.gather(layout, bytes) };
     gathered?;
-    exposure::expose_params(client, context.session, bytes)?;
-    Ok(calls::Launch { function, config, param_form: params.form() })
+    let may_wait_for_host = exposure::expose_params(client, context.session, bytes)?;
+    Ok(PreparedLaunch { launch: calls::Launch { function, config, param_form: params.form() }, may_wait_for_host })
 }
 
-fn send(client: &mut Client, stream: StreamRef, mut launch: calls::Launch, params: &[u8]) -> Outcome {
+fn send(client: &mut Client, stream: StreamRef, prepared: PreparedLaunch, params: &[u8]) -> Outcome {
+    let PreparedLaunch { mut launch, may_wait_for_host } = prepared;
     let mut target = stream.target().reading(launch.function);
     for event in launch.config.attributes.iter_mut().filter_map(LaunchAttribute::event_mut) {
         // Only the driver knows when such an event is recorded, as for one in a graph.
@@ -92,6 +101,11 @@ fn send(client: &mut Client, stream: StreamRef, mut launch: calls::Launch, param
     if launched.is_err() {
         client.captures.note_refused_call(stream);
         return launched;
+    }
+    if may_wait_for_host && stream.is_captured() {
+        client.graphs.may_wait_for_host = true;
+    } else if may_wait_for_host {
+        client.queue.work.note_wait_for_host(stream.id);
     }
     if grows_stacks && let Some(limit) = client.contexts.get(stream.context.id)?.limit_mut(CU_LIMIT_STACK_SIZE) {
         *limit = stack_bytes.max(*limit);

@@ -11,10 +11,12 @@ use std::time::Duration;
 
 use outboard_base::Map;
 use outboard_protocol::calls::{self, ContextId, Side, Transfer};
+use parking_lot::Mutex;
 
 use crate::errors::Outcome;
 use crate::hostmem::mirrors::HasHostMemory;
-use crate::hostmem::pinning;
+use crate::hostmem::pointer_filter::PointerFilter;
+use crate::hostmem::{pinning, stored_pointers};
 use crate::process::context::Context;
 use crate::queue::send::{HasQueue, Queue};
 use crate::queue::stream_ref::StreamRef;
@@ -92,7 +94,10 @@ impl BounceBuffer {
             self.wait_for_next_slot(lock)?;
             let slot = self.next_slot(extent)?;
             let transfer = Transfer { from: slot.side(), to: rows::shift(to, at), extent };
-            lock.unlocked(|| copy_with_helpers(&RowCopy { from: from.part(at, extent), to: slot }));
+            let search = lock.host().regions.filter_for_data().map(|filter| Search { filter, destination: to });
+            let copy = RowCopy { from: from.part(at, extent), to: slot };
+            let pointers = lock.unlocked(|| copy_with_helpers(&copy, search));
+            stored_pointers::expose_targets(lock, stream.session(), pointers)?;
             self.use_next_slot(lock.queue(), stream, transfer)
         });
         lock.bounce_buffers().0.insert(stream.context.id, Availability::Free(self));
@@ -115,7 +120,7 @@ impl BounceBuffer {
             self.wait_for_next_slot(lock)?;
             if let Some(copy) = pending.pop_front().flatten() {
                 stream.context.check()?;
-                lock.unlocked(|| copy_with_helpers(&copy));
+                lock.unlocked(|| copy_with_helpers(&copy, None));
             }
             let Some((at, extent)) = part else {
                 self.slots.rotate_left(1);
@@ -149,9 +154,18 @@ impl BounceBuffer {
     }
 }
 
+/// A search of an upload for pointers to host memory. It is made with the copy, while the bytes are in the CPU's cache.
+#[derive(Clone, Copy)]
+struct Search {
+    filter: PointerFilter,
+    destination: Side,
+}
+
 /// A copy that several threads make together.
 struct SharedCopy {
     parts: Vec<RowCopy>,
+    search: Option<Search>,
+    found: Mutex<Vec<u64>>,
     taken_count: AtomicUsize,
     done_count: AtomicUsize,
 }
@@ -160,16 +174,29 @@ impl SharedCopy {
     fn take_part(&self) {
         while let Some(part) = self.parts.get(self.taken_count.fetch_add(1, Relaxed)) {
             part.run_on_cpu();
+            if let Some(Search { filter, destination }) = self.search {
+                let mut found = Vec::new();
+                part.to.for_each_row(|row| found.extend(filter.search_upload(row, destination)));
+                self.found.lock().extend(found);
+            }
             self.done_count.fetch_add(1, Release);
         }
     }
 }
 
-/// One core copies far less than the bus carries. The caller copies too, so it never waits for a thread to wake.
-fn copy_with_helpers(copy: &RowCopy) {
+/// Makes a copy with several threads, since one core copies far less than the bus carries. Returns what the search found.
+///
+/// The caller copies too, so it never waits for a thread to wake.
+fn copy_with_helpers(copy: &RowCopy, search: Option<Search>) -> Vec<u64> {
     static HAS_SPARE_CORES: LazyLock<bool> = LazyLock::new(outboard_base::spin::has_spare_cores);
     let parts = copy.parts(SHARE_BYTES).collect();
-    let shared = Arc::new(SharedCopy { parts, taken_count: AtomicUsize::new(0), done_count: AtomicUsize::new(0) });
+    let shared = Arc::new(SharedCopy {
+        parts,
+        search,
+        found: Mutex::default(),
+        taken_count: AtomicUsize::new(0),
+        done_count: AtomicUsize::new(0),
+    });
     if *HAS_SPARE_CORES {
         for thread in &COPY_THREADS {
             let shared = shared.clone();
@@ -180,4 +207,5 @@ fn copy_with_helpers(copy: &RowCopy) {
     while shared.done_count.load(Acquire) < shared.parts.len() {
         std::thread::yield_now();
     }
+    std::mem::take(&mut shared.found.lock())
 }

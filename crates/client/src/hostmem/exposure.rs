@@ -4,9 +4,9 @@ use std::sync::LazyLock;
 
 use outboard_protocol::calls::{self, PinnedPages};
 
-use crate::errors::{Outcome, warn_once};
+use crate::errors::{Outcome, refuse, warn_once};
 use crate::hostmem::mirrors::HasHostMemory;
-use crate::hostmem::regions::{self, GpuAccess};
+use crate::hostmem::regions::{self, GpuAccess, Region};
 use crate::ordering::host_writes::ANY_ADDRESS;
 use crate::stats::WaitCost;
 use crate::transport::session::Session;
@@ -24,8 +24,9 @@ pub fn is_wanted_for_all() -> bool {
 pub fn explain_fault() {
     if regions::any_is_unexposed() {
         warn_once(format_args!(
-            "a kernel used an address that the GPU cannot reach; if that was pinned host memory which it \
-             found through a stored pointer, set {SETTING}=all"
+            "a kernel used an address that the GPU cannot reach; if that was registered host memory, give the kernel \
+             the pointer from cudaHostGetDevicePointer; if it was pinned memory whose pointer is stored unaligned \
+             or encoded, set {SETTING}=all"
         ));
     }
 }
@@ -37,6 +38,12 @@ pub fn expose(lock: &mut impl HasHostMemory, session: &Session, address: u64) ->
         return Ok(());
     }
     let region = region.clone();
+    start_mirror(lock, region)
+}
+
+/// Has the worker mirror a region at its device address.
+fn start_mirror(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
+    let session = region.context.session;
     log::debug!("keeping {} bytes of host memory at {:#x} in step", region.len_bytes, region.address);
     let words = region.device_words();
     let request = calls::Pin { address: words.start, len_bytes: words.end - words.start, pages: PinnedPages::Mirrored };
@@ -52,16 +59,57 @@ pub fn expose(lock: &mut impl HasHostMemory, session: &Session, address: u64) ->
     Ok(())
 }
 
+/// As [`expose`], for a word that kernels get as it is, and that may be no pointer at all. Returns the address of the
+/// mirror, if one has been started.
+pub fn expose_to_kernels(lock: &mut impl HasHostMemory, session: &Session, word: u64) -> Outcome<Option<u64>> {
+    let Some((region, _)) = lock.host().regions.find(word) else { return Ok(None) };
+    if region.context.session.number != session.number {
+        return Ok(None);
+    }
+    if region.has_alias() && region.range().contains(&word) {
+        let region = region.clone();
+        return expose_without_alias(lock, region);
+    }
+    if region.access != GpuAccess::None {
+        return Ok(None);
+    }
+    let region = region.clone();
+    let address = region.device_words().start;
+    start_mirror(lock, region)?;
+    Ok(Some(address))
+}
+
+/// Tries to mirror registered memory at its host address. If that cannot be, a kernel that uses the address will fault.
+fn expose_without_alias(lock: &mut impl HasHostMemory, region: Region) -> Outcome<Option<u64>> {
+    if lock.host().regions.has_unaliased_mirror_near(&region.range()) {
+        // The kernel would not fault. It would find the neighbour's page, which lacks this region's bytes.
+        return refuse(
+            "giving kernels the host pointers of two registered ranges in one page \
+             (use the pointers from cudaHostGetDevicePointer, or align the ranges to pages)",
+        );
+    }
+    if region.access != GpuAccess::None || region.is_address_taken {
+        return Ok(None);
+    }
+    let moved = Region { device_address: region.address, ..region.clone() };
+    let address = moved.device_words().start;
+    if start_mirror(lock, moved).is_err() {
+        lock.host().regions.insert(Region { is_address_taken: true, ..region });
+        return Ok(None);
+    }
+    lock.host().free_alias(&region);
+    Ok(Some(address))
+}
+
 /// Lets the GPU reach the host memory whose addresses are among a kernel's parameters.
-pub fn expose_params(lock: &mut impl HasHostMemory, session: &Session, params: &[u8]) -> Outcome {
-    if !regions::any_is_unexposed() {
-        return Ok(());
+///
+/// Returns whether the kernel gets pinned or registered memory, in which it could wait for the program.
+pub fn expose_params(lock: &mut impl HasHostMemory, session: &Session, params: &[u8]) -> Outcome<bool> {
+    let mut has_host_memory = false;
+    for word in lock.host().regions.filter_for_params().search(params) {
+        expose_to_kernels(lock, session, word)?;
+        let found = lock.host().regions.find(word);
+        has_host_memory |= found.is_some_and(|(region, _)| region.access != GpuAccess::None && !region.is_managed());
     }
-    let (words, _) = params.as_chunks();
-    for word in words.iter().map(|word| u64::from_ne_bytes(*word)) {
-        if session.addresses.host.contains(&word) {
-            expose(lock, session, word)?;
-        }
-    }
-    Ok(())
+    Ok(has_host_memory)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use outboard_base::Set;
-use outboard_protocol::calls::{PatchRound, StreamId};
+use outboard_protocol::calls::{PatchRound, StreamId, shadow};
 use parking_lot::Mutex;
 
 use crate::hostmem::regions::{GpuAccess, Region, RegionSource, Regions};
@@ -14,15 +14,16 @@ use crate::sys::pages::ShadowedPages;
 use crate::sys::write_watch::WriteWatch;
 use crate::transport::session::{Session, Ticket};
 
-/// Up to this size together, mirrors are compared by the launching thread. That takes less than a microsecond.
-const INLINE_BYTES: usize = 8 << 10;
+/// Host addresses are handed out in blocks of this size, which is no smaller than a page at either end.
+pub const BLOCK_BYTES: u64 = 64 << 10;
+/// Data is searched for host addresses, and small numbers are common in data. So this much is left out at the start of a
+/// session's host addresses, which makes the lower half of each address a large number.
+const SKIPPED_ADDRESS_BYTES: u64 = 0x9e40_0000;
 
 /// The client's end of one mirror.
 pub struct Mirror {
     /// The program's memory, with its shadow copy.
     pub memory: ShadowedPages,
-    /// Whether the mirror is compared at every launch. If not, the sender thread compares it.
-    pub is_inline: bool,
     /// Tells the mirror from an earlier one at its address.
     pub serial: u64,
     /// Tells which pages need comparing. Without a watch, all do.
@@ -38,8 +39,17 @@ pub struct MirrorTable {
     pub all: BTreeMap<u64, Mirror>,
     /// Whether kernels are running, which may be polling a mirror.
     pub is_gpu_busy: bool,
-    /// Whether the sender thread is refreshing the small mirrors.
+    /// Whether the sender thread is refreshing the mirrors.
     pub is_refreshing: bool,
+}
+
+impl MirrorTable {
+    /// Returns all mirrors with their addresses, in the order in which their changes are collected.
+    pub fn in_reading_order(&mut self) -> Vec<(u64, &mut Mirror)> {
+        let mut mirrors = Vec::from_iter(self.all.iter_mut().map(|(address, mirror)| (*address, mirror)));
+        mirrors.sort_by_key(|(address, mirror)| shadow::reading_order(*address, mirror.memory.len_bytes()));
+        mirrors
+    }
 }
 
 /// A session, with its table of mirrors.
@@ -57,11 +67,8 @@ pub struct SessionHostMemory {
     pub mirrors: SessionMirrors,
     /// The session's unused host addresses.
     pub free_addresses: Ranges,
-    /// The device addresses of the mirrors that are compared at every launch.
-    pub inline_mirrors: Vec<u64>,
-    inline_bytes: usize,
-    /// How many mirrors the sender thread compares.
-    pub other_mirror_count: usize,
+    /// The size of all the session's mirrors together.
+    pub mirrored_bytes: usize,
     /// The last round of patches that the sender thread has begun.
     pub last_round: PatchRound,
     /// The streams that have been told to wait for the next round. If there are any, that round has been asked for.
@@ -89,12 +96,14 @@ pub trait HasHostMemory: HasQueue {
 impl HostMemory {
     /// Adds the next session.
     pub fn add_session(&mut self, mirrors: SessionMirrors) {
+        let mut addresses = mirrors.session.addresses.host.clone();
+        if addresses.end - addresses.start > 64 * SKIPPED_ADDRESS_BYTES {
+            addresses.start += SKIPPED_ADDRESS_BYTES;
+        }
         self.sessions.push(SessionHostMemory {
             mirrors,
-            free_addresses: Ranges::of(mirrors.session.addresses.host.clone()),
-            inline_mirrors: Vec::new(),
-            inline_bytes: 0,
-            other_mirror_count: 0,
+            free_addresses: Ranges::of(addresses),
+            mirrored_bytes: 0,
             last_round: PatchRound(0),
             awaiting_next_round: Set::default(),
             downloads: Vec::new(),
@@ -112,20 +121,23 @@ impl HostMemory {
         let memory = ShadowedPages::new(region.pages.clone(), region.len_bytes);
         let len_bytes = memory.len_bytes();
         let own = self.of(region.context.session);
-        let is_inline = own.inline_bytes + len_bytes <= INLINE_BYTES;
-        if is_inline {
-            own.inline_mirrors.push(address);
-            own.inline_bytes += len_bytes;
-        } else {
-            own.other_mirror_count += 1;
-        }
+        own.mirrored_bytes += len_bytes;
         let watch = match region.source {
             // The program's own pages may be shared with something that writes them behind this process's back.
             RegionSource::Registered => None,
             _ => WriteWatch::new(region.address, len_bytes),
         };
-        own.mirrors.table.lock().all.insert(address, Mirror { memory, is_inline, serial: ids::new_number(), watch });
+        own.mirrors.table.lock().all.insert(address, Mirror { memory, serial: ids::new_number(), watch });
         self.regions.insert(Region { access: GpuAccess::Mirrored, ..region });
+    }
+
+    /// Gives the addresses of a region's alias back to its session, if the region has an alias.
+    pub fn free_alias(&mut self, region: &Region) {
+        if region.has_alias() {
+            let start = region.device_address / BLOCK_BYTES * BLOCK_BYTES;
+            let end = (region.device_address + region.len_bytes).next_multiple_of(BLOCK_BYTES);
+            self.of(region.context.session).free_addresses.give(start..end);
+        }
     }
 
     /// Takes out the region that begins at a host address, and stops tracking its mirror if it has one.
@@ -133,13 +145,8 @@ impl HostMemory {
         let region = self.regions.remove(address)?;
         let mirror_address = region.device_words().start;
         let own = self.of(region.context.session);
-        match own.mirrors.table.lock().all.remove(&mirror_address) {
-            Some(mirror) if mirror.is_inline => {
-                own.inline_mirrors.retain(|other| *other != mirror_address);
-                own.inline_bytes -= mirror.memory.len_bytes();
-            }
-            Some(_) => own.other_mirror_count -= 1,
-            None => {}
+        if let Some(mirror) = own.mirrors.table.lock().all.remove(&mirror_address) {
+            own.mirrored_bytes -= mirror.memory.len_bytes();
         }
         Some(region)
     }

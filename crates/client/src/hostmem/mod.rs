@@ -11,4 +11,6 @@ pub mod graph_buffers;
 pub mod mirrors;
 pub mod patches;
 pub mod pinning;
+pub mod pointer_filter;
 pub mod regions;
+pub mod stored_pointers;

@@ -1,27 +1,30 @@
 //! Sends the program's stores to the worker's mirrors, in time for the work that may read them.
 //!
-//! A few small mirrors are compared at every launch. The sender thread compares the others, in rounds, while the launch
-//! waits in the worker. A store made after the launch races with the kernel anyway, so a later comparison is as good as
-//! one at the call.
+//! If the mirrors are tiny, the launching thread compares them. Otherwise the sender thread compares them, in rounds,
+//! while the launch waits in the worker. A store made after the launch races with the kernel anyway, so a later
+//! comparison is as good as one at the call.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::Instant;
 
 use outboard_abi::cuda::*;
+use outboard_protocol::calls::polling::{Pass, PollSchedule};
 use outboard_protocol::calls::{self, PatchRound, Request, shadow};
+use parking_lot::Mutex;
 
 use crate::errors::Outcome;
 use crate::hostmem::mirrors::{HasHostMemory, Mirror, MirrorTable, SessionMirrors};
+use crate::hostmem::stored_pointers;
 use crate::ordering::host_writes::NO_ADDRESS;
-use crate::queue::send::Queue;
 use crate::queue::stream_ref::StreamRef;
 use crate::sys::write_watch::{self, WriteWatch};
 use crate::threads::{JobThread, SENDER_THREAD};
-use crate::transport::inbox::FenceAction;
 use crate::transport::session::{Session, Target};
 
-/// How often small mirrors are compared while kernels run.
-const REFRESH_INTERVAL: Duration = Duration::from_millis(1);
+/// Up to this size together, mirrors are compared by the launching thread. That takes less than a microsecond.
+const INLINE_BYTES: usize = 8 << 10;
+/// How often the written pages of a mirror are asked for in one pass, before all its pages are compared instead.
+const MAX_WATCH_ROUNDS: usize = 4;
 
 /// Sees to it that a stream's next work finds the program's stores so far in the mirrors.
 pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome {
@@ -35,10 +38,11 @@ pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome
         // When the stream reaches the hold, each download that the stream follows has arrived.
         return run_in_stream(lock, stream, &SENDER_THREAD, NO_ADDRESS, || ());
     }
-    send_inline_changes(lock, session)?;
     let own = lock.host().of(session);
-    if own.other_mirror_count == 0 {
-        return Ok(());
+    match own.mirrored_bytes {
+        0 => return Ok(()),
+        1..=INLINE_BYTES => return send_changes_inline(lock, session),
+        _ => {}
     }
     if own.awaiting_next_round.is_empty() {
         SENDER_THREAD.post(move || _ = send_round::<L>(session));
@@ -72,7 +76,7 @@ pub fn send_after_changes<L: HasHostMemory>(mirrors: SessionMirrors, target: Tar
     let send = move || L::acquire()?.queue().send(target, request);
     let has_mirrors = !mirrors.table.lock().all.is_empty();
     if has_mirrors {
-        SENDER_THREAD.post(move || _ = send_changes::<L>(mirrors, usize::MAX).and_then(|()| send()));
+        SENDER_THREAD.post(move || _ = send_changes::<L>(mirrors, Pass::All).and_then(|()| send()));
     } else {
         let _ = send();
     }
@@ -82,26 +86,32 @@ pub fn send_after_changes<L: HasHostMemory>(mirrors: SessionMirrors, target: Tar
 pub fn flush<L: HasHostMemory>(lock: &mut L, session: &Session) -> Outcome {
     let mirrors = lock.host().of(session).mirrors;
     let (sender, receiver) = std::sync::mpsc::channel();
-    SENDER_THREAD.post(move || _ = sender.send(send_changes::<L>(mirrors, usize::MAX)));
+    SENDER_THREAD.post(move || _ = sender.send(send_changes::<L>(mirrors, Pass::All)));
     lock.unlocked(|| receiver.recv()).unwrap_or(Err(CUDA_ERROR_UNKNOWN))
 }
 
-/// Starts or stops to refresh the small mirrors, which running kernels may be polling for the program's stores.
+/// Starts or stops to refresh the mirrors, which running kernels may be polling for the program's stores.
 pub fn note_gpu_activity<L: HasHostMemory>(mirrors: SessionMirrors, is_busy: bool) {
     let mut table = mirrors.table.lock();
     table.is_gpu_busy = is_busy;
     if is_busy && !table.is_refreshing {
         table.is_refreshing = true;
-        SENDER_THREAD.post(move || refresh::<L>(mirrors));
+        let total_bytes = table.all.values().map(|mirror| mirror.memory.len_bytes()).sum();
+        let schedule = PollSchedule::new(Instant::now(), total_bytes);
+        SENDER_THREAD.post(move || refresh::<L>(mirrors, schedule));
     }
 }
 
-fn refresh<L: HasHostMemory>(mirrors: SessionMirrors) {
-    let sent = send_changes::<L>(mirrors, shadow::POLLED_BYTES).and(mirrors.session.check());
+fn refresh<L: HasHostMemory>(mirrors: SessionMirrors, mut schedule: PollSchedule) {
+    let start = Instant::now();
+    let pass = schedule.pass_at(start);
+    let sent = send_changes::<L>(mirrors, pass).and(mirrors.session.check());
+    let end = Instant::now();
+    schedule.note_pass(pass, start, end);
     let mut table = mirrors.table.lock();
     table.is_refreshing = table.is_gpu_busy && sent.is_ok();
     if table.is_refreshing {
-        SENDER_THREAD.post_later(REFRESH_INTERVAL, move || refresh::<L>(mirrors));
+        SENDER_THREAD.post_later(schedule.next_due() - end, move || refresh::<L>(mirrors, schedule));
     }
 }
 
@@ -113,88 +123,105 @@ fn send_round<L: HasHostMemory>(session: &'static Session) -> Outcome {
     let round = own.last_round;
     let mirrors = own.mirrors;
     drop(lock);
-    send_changes::<L>(mirrors, usize::MAX)?;
+    send_changes::<L>(mirrors, Pass::All)?;
     L::acquire()?.queue().send(session.target(), calls::EndPatchRound { round })?;
     Ok(())
 }
 
-fn send_patch(queue: &mut Queue, session: &'static Session, address: u64, patch: &[u8]) -> Outcome {
-    queue.send_call(session.target(), &calls::PatchMirror { address }.into(), patch, FenceAction::None)?;
-    Ok(())
-}
-
-fn send_inline_changes(lock: &mut impl HasHostMemory, session: &'static Session) -> Outcome {
-    let mut patch = Vec::new();
-    for index in 0..lock.host().of(session).inline_mirrors.len() {
-        let own = lock.host().of(session);
-        let address = own.inline_mirrors[index];
-        if let Some(Mirror { memory, .. }) = own.mirrors.table.lock().all.get_mut(&address) {
-            for words in memory.pieces() {
-                memory.diff(words, &mut patch);
-            }
-        }
-        if !patch.is_empty() {
-            send_patch(lock.queue(), session, address, &patch)?;
-            patch.clear();
-        }
+/// Sends all changes without releasing the client's lock.
+fn send_changes_inline(lock: &mut impl HasHostMemory, session: &'static Session) -> Outcome {
+    let mut table = lock.host().of(session).mirrors.table.lock();
+    let mut mirrors = table.in_reading_order();
+    for (_, mirror) in &mut mirrors {
+        mirror.memory.collect_all();
+    }
+    let mut patches = Vec::new();
+    for (address, mirror) in mirrors.into_iter().rev() {
+        patches.extend(mirror.memory.take_patch().map(|patch| (address, patch)));
+    }
+    drop(table);
+    for (address, patch) in patches {
+        stored_pointers::send_patch(lock, session, address, &patch)?;
     }
     Ok(())
 }
 
-/// The words of one mirror that may have changed.
-struct Suspects {
+/// Names a mirror while the table is not locked. The program may free the mirror meanwhile.
+struct MirrorRef {
+    table: &'static Mutex<MirrorTable>,
     address: u64,
     serial: u64,
-    pieces: Vec<Range<usize>>,
+    len_bytes: usize,
 }
 
-/// Finds what must be compared in the mirrors of up to `max_bytes` that are not inline.
-fn find_suspects(table: &mut MirrorTable, max_bytes: usize) -> Vec<Suspects> {
-    let mut suspects = Vec::new();
-    let mut any_is_watched = false;
-    for (&address, mirror) in &mut table.all {
-        if mirror.is_inline || mirror.memory.len_bytes() > max_bytes {
-            continue;
-        }
-        any_is_watched |= mirror.watch.is_some();
-        let pieces_of = |bytes: Range<usize>| shadow::pieces_of(bytes.start / 8..bytes.end / 8);
-        let pieces = match mirror.watch.as_mut().and_then(WriteWatch::take_written) {
-            Some(written) => written.into_iter().flat_map(pieces_of).collect(),
-            None => mirror.memory.pieces().collect(),
-        };
-        suspects.push(Suspects { address, serial: mirror.serial, pieces });
+impl MirrorRef {
+    /// Calls a function with the table locked, if the mirror still exists.
+    fn with<T>(&self, function: impl FnOnce(&mut Mirror) -> T) -> Option<T> {
+        self.table.lock().all.get_mut(&self.address).filter(|mirror| mirror.serial == self.serial).map(function)
     }
+
+    /// Collects the changes in some ranges of bytes, which are in ascending order. Returns whether there were any.
+    fn collect_in(&self, ranges: &[Range<usize>]) -> bool {
+        let mut has_changes = false;
+        for words in ranges.iter().rev().flat_map(|bytes| shadow::pieces_of(bytes.start / 8..bytes.end / 8)) {
+            has_changes |= self.with(|mirror| mirror.memory.collect(words)) == Some(true);
+        }
+        has_changes
+    }
+
+    /// Collects all changes, and returns whether there were any.
+    ///
+    /// A flag may be set, and its data stored, after the watch has named the written pages. So the watch is asked again
+    /// until its pages hold nothing new.
+    fn collect(&self) -> bool {
+        let mut has_changes = false;
+        for _ in 0..MAX_WATCH_ROUNDS {
+            let written = self.with(|mirror| mirror.watch.as_mut().and_then(WriteWatch::take_written));
+            let Some(written) = written.flatten() else { break };
+            if !self.collect_in(&written) {
+                return has_changes;
+            }
+            has_changes = true;
+        }
+        let whole = 0..self.len_bytes;
+        self.collect_in(&[whole]) || has_changes
+    }
+}
+
+/// Sends the changes that a pass finds, in the order that lets data arrive before its flag.
+///
+/// The comparing needs no lock of the client's. A collected change stays in its mirror until it is sent, under that lock.
+fn send_changes<L: HasHostMemory>(SessionMirrors { session, table }: SessionMirrors, pass: Pass) -> Outcome {
+    let mut mirrors = Vec::new();
+    for (address, mirror) in table.lock().in_reading_order() {
+        mirrors.push(MirrorRef { table, address, serial: mirror.serial, len_bytes: mirror.memory.len_bytes() });
+    }
+    let mut has_changes = false;
+    for mirror in &mirrors {
+        if pass.ends_before(mirror.len_bytes, has_changes) {
+            return Ok(());
+        }
+        has_changes |= mirror.collect();
+    }
+    distrust_watches_if_devices_write(table);
+
+    for mirror in mirrors.iter().rev() {
+        while mirror.with(|mirror| mirror.memory.has_unsent()) == Some(true) {
+            let mut lock = L::acquire()?;
+            if let Some(patch) = mirror.with(|mirror| mirror.memory.take_patch()).flatten() {
+                stored_pointers::send_patch(&mut lock, session, mirror.address, &patch)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Has the next pass compare all pages, if a device may be writing to some of them unseen.
+fn distrust_watches_if_devices_write(table: &Mutex<MirrorTable>) {
+    let any_is_watched = table.lock().all.values().any(|mirror| mirror.watch.is_some());
     if any_is_watched && write_watch::devices_may_write() {
-        for watch in table.all.values_mut().filter_map(|mirror| mirror.watch.as_mut()) {
+        for watch in table.lock().all.values_mut().filter_map(|mirror| mirror.watch.as_mut()) {
             watch.distrust();
         }
     }
-    suspects
-}
-
-/// Sends what has changed in the mirrors of up to `max_bytes`.
-///
-/// Only the sender thread calls this, so it may compare without the client's lock. No other thread can then find a
-/// change gone from a shadow copy before that change has been sent.
-fn send_changes<L: HasHostMemory>(SessionMirrors { session, table }: SessionMirrors, max_bytes: usize) -> Outcome {
-    send_inline_changes(&mut L::acquire()?, session)?;
-    let suspects = find_suspects(&mut table.lock(), max_bytes);
-    let mut patch = Vec::new();
-    for Suspects { address, serial, pieces } in suspects {
-        for words in pieces {
-            if let Some(mirror) = table.lock().all.get_mut(&address).filter(|mirror| mirror.serial == serial) {
-                mirror.memory.diff(words, &mut patch);
-            }
-            if patch.is_empty() {
-                continue;
-            }
-            let mut lock = L::acquire()?;
-            let still_exists = table.lock().all.get(&address).is_some_and(|mirror| mirror.serial == serial);
-            if still_exists {
-                send_patch(lock.queue(), session, address, &patch)?;
-            }
-            patch.clear();
-        }
-    }
-    Ok(())
 }

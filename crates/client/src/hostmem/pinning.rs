@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use outboard_abi::cuda::*;
 use outboard_abi::flat;
-use outboard_protocol::calls::shadow::POLLED_BYTES;
+use outboard_protocol::calls::polling::SMALL_BYTES;
 use outboard_protocol::calls::{self, CodeId, Global, PinnedPages, Raw};
 use rustix::fs::FallocateFlags;
 
 use crate::errors::{Outcome, refuse};
-use crate::hostmem::mirrors::{HasHostMemory, HostMemory};
+use crate::hostmem::mirrors::{BLOCK_BYTES, HasHostMemory, HostMemory};
 use crate::hostmem::regions::{GpuAccess, Region, RegionSource};
 use crate::hostmem::{exposure, patches};
 use crate::process::context::Context;
@@ -19,9 +19,6 @@ use crate::queue::send::HasQueue;
 use crate::sys::os;
 use crate::sys::pages::HostPages;
 use crate::transport::session::Session;
-
-/// Host addresses are handed out in blocks of this size, which is no smaller than a page at either end.
-const BLOCK_BYTES: u64 = 64 << 10;
 
 /// Takes unused host addresses of a session.
 fn take_blocks(host: &mut HostMemory, session: &Session, len_bytes: u64) -> Outcome<Range<u64>> {
@@ -114,7 +111,7 @@ fn add_region(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
     // Kernels find flags, such as NCCL's for aborting, through stored pointers.
     let is_flag = region.source == RegionSource::Allocated
         && region.flags & CU_MEMHOSTALLOC_DEVICEMAP != 0
-        && region.len_bytes <= POLLED_BYTES as u64;
+        && region.len_bytes <= SMALL_BYTES as u64;
     let is_exposed_at_once = region.is_managed() || is_flag || exposure::is_wanted_for_all();
     let Region { address, context, .. } = region;
     lock.host().regions.insert(region);
@@ -204,9 +201,7 @@ pub fn free(lock: &mut impl HasHostMemory, address: u64) -> Outcome {
         RegionSource::Allocated | RegionSource::Managed => free_pages(lock.host(), session, &region.pages),
         RegionSource::Variables(_) | RegionSource::Mapping => region.pages.release(),
         RegionSource::Registered => {
-            let start = region.device_address / BLOCK_BYTES * BLOCK_BYTES;
-            let end = (region.device_address + region.len_bytes).next_multiple_of(BLOCK_BYTES);
-            lock.host().of(session).free_addresses.give(start..end);
+            lock.host().free_alias(&region);
             region.pages.release()
         }
     };

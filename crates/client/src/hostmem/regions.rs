@@ -10,6 +10,7 @@ use outboard_abi::cuda::*;
 use outboard_protocol::calls::{CodeId, MemoryRef, Side};
 
 use crate::errors::{Outcome, require};
+use crate::hostmem::pointer_filter::PointerFilter;
 use crate::process::context::Context;
 use crate::process::ids;
 use crate::sys::pages::HostPages;
@@ -67,8 +68,10 @@ pub struct Advice {
 pub struct Region {
     /// The first address on the host.
     pub address: u64,
-    /// The first address for kernels. It differs from `address` only for registered memory.
+    /// The first address for kernels. It differs from `address` only for registered memory, and is then an *alias*.
     pub device_address: u64,
+    /// Whether the worker has been found to have something else at `address`, so that the region must keep its alias.
+    pub is_address_taken: bool,
     /// The length that the program asked for.
     pub len_bytes: u64,
     /// The memory itself, which may be longer.
@@ -94,6 +97,7 @@ impl Region {
         Region {
             address,
             device_address: address,
+            is_address_taken: false,
             len_bytes,
             pages,
             context,
@@ -108,6 +112,11 @@ impl Region {
     /// Whether the region is managed memory.
     pub fn is_managed(&self) -> bool {
         matches!(self.source, RegionSource::Managed | RegionSource::Variables(_))
+    }
+
+    /// Whether the region's device address differs from its host address.
+    pub fn has_alias(&self) -> bool {
+        self.device_address != self.address
     }
 
     /// Returns the region's host addresses.
@@ -136,6 +145,8 @@ pub struct Regions {
     all: BTreeMap<u64, Region>,
     /// The host address of registered memory, by its device address.
     aliases: BTreeMap<u64, u64>,
+    /// Passes the addresses of all pinned and registered memory so far.
+    filter: PointerFilter,
 }
 
 impl Regions {
@@ -145,10 +156,35 @@ impl Regions {
         if region.access == GpuAccess::None {
             UNEXPOSED_COUNT.fetch_add(1, Relaxed);
         }
-        if region.device_address != region.address {
+        match region.source {
+            RegionSource::Allocated => self.filter.add_session_addresses(region.range()),
+            RegionSource::Registered => self.filter.add_program_addresses(region.range()),
+            _ => {}
+        }
+        if region.has_alias() {
             self.aliases.insert(region.device_address, region.address);
+            self.filter.add_session_addresses(region.device_words());
         }
         self.all.insert(region.address, region);
+    }
+
+    /// Returns the filter for kernels' parameters.
+    pub fn filter_for_params(&self) -> PointerFilter {
+        self.filter
+    }
+
+    /// Returns the filter for data, unless the GPU can already reach every region by every address.
+    pub fn filter_for_data(&self) -> Option<PointerFilter> {
+        (any_is_unexposed() || !self.aliases.is_empty()).then_some(self.filter)
+    }
+
+    /// Whether the worker mirrors registered memory without an alias in one of the pages that hold a range.
+    pub fn has_unaliased_mirror_near(&self, range: &Range<u64>) -> bool {
+        let page_bytes = rustix::param::page_size() as u64;
+        let pages = range.start / page_bytes * page_bytes..range.end.next_multiple_of(page_bytes);
+        let before_end = self.all.range(..pages.end).rev().map(|(_, region)| region);
+        let mut in_pages = before_end.take_while(|region| region.range().end > pages.start);
+        in_pages.any(|region| region.source == RegionSource::Registered && !region.has_alias())
     }
 
     /// Takes out the region that begins at a host address.

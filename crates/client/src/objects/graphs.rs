@@ -60,6 +60,8 @@ pub struct Graphs {
     pub instances: Map<GraphExecId, Instance>,
     /// Whether any graph has a host node or a wait for a value, at which the program may write its pinned memory.
     pub may_hold_streams: bool,
+    /// Whether any graph has a kernel that could wait for a flag from the program.
+    pub may_wait_for_host: bool,
 }
 
 impl Graphs {

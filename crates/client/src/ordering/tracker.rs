@@ -43,6 +43,8 @@ struct Backlog<F> {
     must_be_awaited: bool,
     /// Whether any of the work copies another device's memory.
     crosses_devices: bool,
+    /// Whether any of the work is a kernel that could wait for a flag from the program.
+    may_wait_for_host: bool,
     /// The size of the calls since the last batch ended.
     batch_bytes: usize,
     /// The fence after each batch, the oldest first.
@@ -51,8 +53,14 @@ struct Backlog<F> {
 
 impl<F> Backlog<F> {
     fn empty() -> Backlog<F> {
-        let batches = VecDeque::new();
-        Backlog { tail: Tail::Idle, must_be_awaited: false, crosses_devices: false, batch_bytes: 0, batches }
+        Backlog {
+            tail: Tail::Idle,
+            must_be_awaited: false,
+            crosses_devices: false,
+            may_wait_for_host: false,
+            batch_bytes: 0,
+            batches: VecDeque::new(),
+        }
     }
 }
 
@@ -137,6 +145,23 @@ impl<F: Progress> WorkTracker<F> {
         if let Some(stream) = self.streams.get_mut(&id) {
             stream.backlog.crosses_devices = true;
         }
+    }
+
+    /// Notes that a stream has been sent a kernel that could wait for a flag from the program.
+    pub fn note_wait_for_host(&mut self, id: StreamId) {
+        if let Some(stream) = self.streams.get_mut(&id) {
+            stream.backlog.may_wait_for_host = true;
+        }
+    }
+
+    /// Whether the work of a set of streams could be waiting for a flag from the program.
+    ///
+    /// Any stream may be waiting for the kernel that polls the flag, unless it holds nothing but uploads.
+    pub fn may_wait_for_host(&mut self, set: StreamSet) -> bool {
+        self.forget_finished();
+        let mut all_busy = self.busy.iter().filter_map(|id| self.streams.get(id));
+        all_busy.any(|stream| stream.backlog.may_wait_for_host)
+            && self.busy_streams_in(set).any(|stream| stream.backlog.must_be_awaited)
     }
 
     /// Notes a call that has been sent to a stream. `call` is the call's ticket, which counts only if it is a fence.

@@ -146,16 +146,25 @@ impl ShadowedPages {
         self.shadow.len_bytes()
     }
 
-    /// Returns ranges of words for [`ShadowedPages::diff`] that cover the memory.
-    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        self.shadow.pieces()
+    /// Collects the program's changes in a range of words. Returns whether there were any.
+    pub fn collect(&mut self, words: Range<usize>) -> bool {
+        let Some(_valid) = self.pages.keep_valid() else { return false };
+        self.shadow.collect(words)
     }
 
-    /// Appends to `patch` what the program has changed in a range of words, and takes those changes as sent.
-    pub fn diff(&mut self, words: Range<usize>, patch: &mut Vec<u8>) {
-        if let Some(_valid) = self.pages.keep_valid() {
-            self.shadow.diff(words, patch);
-        }
+    /// Collects all of the program's changes.
+    pub fn collect_all(&mut self) {
+        self.collect(0..self.len_bytes() / 8);
+    }
+
+    /// Whether some collected changes have not been taken as a patch.
+    pub fn has_unsent(&self) -> bool {
+        self.shadow.has_unsent()
+    }
+
+    /// Takes the collected changes at the lowest addresses.
+    pub fn take_patch(&mut self) -> Option<Vec<u8>> {
+        self.shadow.take_patch()
     }
 
     /// Stores what the GPU has changed.

@@ -132,6 +132,16 @@ impl Rows {
         buffer
     }
 
+    /// Shows each row to `visit`, without copying it.
+    pub fn for_each_row(&self, mut visit: impl FnMut(&[u8])) {
+        self.while_valid(|| {
+            for start in self.starts() {
+                // SAFETY: the owner keeps the row valid.
+                visit(unsafe { std::slice::from_raw_parts(start, self.extent[0] as usize) });
+            }
+        });
+    }
+
     /// Has `fill` write each row. Its first argument is the row's offset among all the bytes.
     pub fn write(&self, fill: impl Fn(usize, &mut [u8])) {
         let row_bytes = self.extent[0] as usize;

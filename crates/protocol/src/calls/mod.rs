@@ -23,6 +23,7 @@ mod id;
 mod message;
 mod notice;
 mod numbers;
+pub mod polling;
 mod raw;
 mod request;
 mod requests;

@@ -3,6 +3,11 @@
 //! Each end holds a shadow copy of the memory: the bytes as that end last sent or received them. An end sends only the
 //! bytes that differ from its shadow copy, so neither end overwrites the other's stores, even within one word.
 //!
+//! One side may store data and then a flag, while the other side polls that flag. Nothing tells which word is the flag,
+//! so an end first collects its changes in one order, and then sends them in the reverse order. Small memory is read
+//! first, and each memory is read from its end. A flag that has been read therefore follows all data that was stored
+//! before it, if the flag is in smaller memory than the data, or at a higher address in the same memory.
+//!
 //! A patch is a run of records. All numbers are little-endian.
 //!
 //! | Bytes | Content |
@@ -11,8 +16,11 @@
 //! | 2 | how many words the record has |
 //! | 9 for each word | a mask with a bit for each changed byte, and then the word's value |
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::frame::Malformed;
 
@@ -20,28 +28,41 @@ const RECORD_HEAD_BYTES: usize = 10;
 const WORD_ENTRY_BYTES: usize = 9;
 /// How many words are compared together, which lets the processor run ahead through unchanged memory.
 const BLOCK_WORDS: usize = 64;
-/// The most words that are compared for one patch, so that the patch always fits a frame.
-pub const PATCH_WORDS: usize = 32 << 10;
-/// Memory up to this size is kept in step even while kernels run, since programs and kernels poll such memory.
-pub const POLLED_BYTES: usize = 64 << 10;
+/// The most words in one patch, so that the patch always fits a frame.
+const PATCH_WORDS: usize = 32 << 10;
+const MISFIT: Malformed = Malformed("a patch does not fit its memory");
 
-/// Cuts a range of words into ranges that are short enough for [`ShadowCopy::diff`].
+/// Returns the key by which mirrors are sorted for [`ShadowCopy::collect`]. Their patches go in the reverse order.
+pub fn reading_order(address: u64, len_bytes: usize) -> impl Ord {
+    (len_bytes, Reverse(address))
+}
+
+/// Cuts a range of words into ranges that take only microseconds to compare, in the order for [`ShadowCopy::collect`].
 pub fn pieces_of(words: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     let end = words.end;
-    words.step_by(PATCH_WORDS).map(move |start| start..end.min(start + PATCH_WORDS))
+    words.step_by(PATCH_WORDS).rev().map(move |start| start..end.min(start + PATCH_WORDS))
+}
+
+/// Returns the values of the words that a patch changes. The patch must come from [`ShadowCopy::take_patch`].
+pub fn changed_words(mut patch: &[u8]) -> impl Iterator<Item = u64> {
+    let records = std::iter::from_fn(move || split_record(&mut patch));
+    let entries = records.flat_map(|record| record.entries);
+    entries.filter(|[mask, ..]| *mask != 0).map(|[_, value @ ..]| u64::from_le_bytes(*value))
 }
 
 /// One end's memory, and the shadow copy that tells which of its bytes the other end lacks.
 pub struct ShadowCopy {
     memory: &'static [AtomicU64],
-    /// The words as they were last sent or received.
+    /// The words as they were last collected or received.
     shadow: Vec<u64>,
+    /// The changes that have been collected and not sent: a mask for each word of a block, by the block's number.
+    unsent: BTreeMap<usize, [u8; BLOCK_WORDS]>,
 }
 
 impl ShadowCopy {
     /// Starts to track `memory`. Both ends start from zeros, so the first patch carries all that the memory holds.
     pub fn new(memory: &'static [AtomicU64]) -> ShadowCopy {
-        ShadowCopy { memory, shadow: vec![0; memory.len()] }
+        ShadowCopy { memory, shadow: vec![0; memory.len()], unsent: BTreeMap::new() }
     }
 
     /// Returns the size of the memory.
@@ -49,40 +70,79 @@ impl ShadowCopy {
         size_of_val(self.memory)
     }
 
-    /// Returns ranges of words for [`ShadowCopy::diff`] that cover the memory.
-    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        pieces_of(0..self.shadow.len())
-    }
-
-    /// Appends to `patch` what has changed at this end in a range of words, and takes those changes as sent.
-    pub fn diff(&mut self, words: Range<usize>, patch: &mut Vec<u8>) {
-        let memory_blocks = self.memory[words.clone()].chunks(BLOCK_WORDS);
-        let shadow_blocks = self.shadow[words.clone()].chunks_mut(BLOCK_WORDS);
-        for (index, (memory, shadow)) in memory_blocks.zip(shadow_blocks).enumerate() {
+    /// Collects this end's changes in the blocks that hold a range of words. Returns whether there were any.
+    pub fn collect(&mut self, words: Range<usize>) -> bool {
+        let mut has_changes = false;
+        for block in (words.start / BLOCK_WORDS..words.end.div_ceil(BLOCK_WORDS)).rev() {
+            let words = self.words_of(block);
+            let memory = &self.memory[words.clone()];
+            let shadow = &mut self.shadow[words];
             if differs(memory, shadow) {
-                append_record(words.start + index * BLOCK_WORDS, memory, shadow, patch);
+                collect_block(memory, shadow, self.unsent.entry(block).or_insert([0; BLOCK_WORDS]));
+                has_changes = true;
             }
         }
+        has_changes
+    }
+
+    /// Collects all of this end's changes. Returns whether there were any.
+    pub fn collect_all(&mut self) -> bool {
+        self.collect(0..self.shadow.len())
+    }
+
+    /// Whether some collected changes have not been taken as a patch.
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// Takes the collected changes at the lowest addresses, as a patch that fits a frame.
+    pub fn take_patch(&mut self) -> Option<Vec<u8>> {
+        let block_count = self.unsent.len().min(PATCH_WORDS / BLOCK_WORDS);
+        let mut patch = Vec::with_capacity(block_count * (RECORD_HEAD_BYTES + BLOCK_WORDS * WORD_ENTRY_BYTES));
+        for _ in 0..block_count {
+            let (block, masks) = self.unsent.pop_first()?;
+            let words = self.words_of(block);
+            patch.extend_from_slice(&(words.start as u64).to_le_bytes());
+            patch.extend_from_slice(&(words.len() as u16).to_le_bytes());
+            for (value, mask) in self.shadow[words].iter().zip(masks) {
+                patch.push(mask);
+                patch.extend_from_slice(&value.to_le_bytes());
+            }
+        }
+        (block_count > 0).then_some(patch)
+    }
+
+    fn words_of(&self, block: usize) -> Range<usize> {
+        block * BLOCK_WORDS..self.shadow.len().min((block + 1) * BLOCK_WORDS)
     }
 
     /// Stores what the other end has changed.
     pub fn apply(&mut self, mut patch: &[u8]) -> Result<(), Malformed> {
-        const MISFIT: Malformed = Malformed("a patch does not fit its memory");
         while !patch.is_empty() {
-            let (head, rest) = patch.split_first_chunk::<RECORD_HEAD_BYTES>().ok_or(MISFIT)?;
-            let [first_word @ .., count_low, count_high] = *head;
-            let first_word = u64::from_le_bytes(first_word) as usize;
-            let count = usize::from(u16::from_le_bytes([count_low, count_high]));
-            let (entries, rest) = rest.split_at_checked(count * WORD_ENTRY_BYTES).ok_or(MISFIT)?;
-            let memory = self.memory.get(first_word..).and_then(|memory| memory.get(..count)).ok_or(MISFIT)?;
-            let (entries, _) = entries.as_chunks::<WORD_ENTRY_BYTES>();
+            let Record { first_word, entries } = split_record(&mut patch).ok_or(MISFIT)?;
+            let memory = self.memory.get(first_word..).and_then(|memory| memory.get(..entries.len())).ok_or(MISFIT)?;
             for ((word, shadow), entry) in memory.iter().zip(&mut self.shadow[first_word..]).zip(entries) {
                 store_changed_bytes(word, shadow, entry);
             }
-            patch = rest;
         }
         Ok(())
     }
+}
+
+/// One record of a patch.
+struct Record<'a> {
+    first_word: usize,
+    entries: &'a [[u8; WORD_ENTRY_BYTES]],
+}
+
+/// Takes the first record off a patch, unless that record is cut short.
+fn split_record<'a>(patch: &mut &'a [u8]) -> Option<Record<'a>> {
+    let (head, rest) = patch.split_first_chunk::<RECORD_HEAD_BYTES>()?;
+    let [first_word @ .., count_low, count_high] = *head;
+    let count = usize::from(u16::from_le_bytes([count_low, count_high]));
+    let (entries, rest) = rest.split_at_checked(count * WORD_ENTRY_BYTES)?;
+    *patch = rest;
+    Some(Record { first_word: u64::from_le_bytes(first_word) as usize, entries: entries.as_chunks().0 })
 }
 
 /// Whether any word of a block differs from its shadow. The loop has no early exit, which makes it faster.
@@ -91,16 +151,12 @@ fn differs(memory: &[AtomicU64], shadow: &[u64]) -> bool {
     differences.fold(0, |all, difference| all | difference) != 0
 }
 
-/// Appends the record for one block to `patch`, and brings the block's shadow up to date.
-fn append_record(first_word: usize, memory: &[AtomicU64], shadow: &mut [u64], patch: &mut Vec<u8>) {
-    patch.extend_from_slice(&(first_word as u64).to_le_bytes());
-    patch.extend_from_slice(&(shadow.len() as u16).to_le_bytes());
-    for (word, shadow) in memory.iter().zip(shadow) {
-        let value = word.load(Relaxed);
+/// Brings a block's shadow up to date, and marks the bytes that have changed in `masks`.
+fn collect_block(memory: &[AtomicU64], shadow: &mut [u64], masks: &mut [u8]) {
+    for ((word, shadow), mask) in memory.iter().zip(shadow).zip(masks).rev() {
+        let value = word.load(Acquire);
         let difference = (value ^ *shadow).to_le_bytes();
-        let mask = (0..8).fold(0, |mask, byte| mask | u8::from(difference[byte] != 0) << byte);
-        patch.push(mask);
-        patch.extend_from_slice(&value.to_le_bytes());
+        *mask |= (0..8).fold(0, |mask, byte| mask | u8::from(difference[byte] != 0) << byte);
         *shadow = value;
     }
 }
@@ -114,10 +170,10 @@ fn store_changed_bytes(word: &AtomicU64, shadow: &mut u64, entry: &[u8; WORD_ENT
     *shadow = merged(*shadow);
     match mask {
         0 => {}
-        0xff => word.store(*shadow, Relaxed),
+        0xff => word.store(*shadow, Release),
         // This end may be storing to the word's other bytes at this very moment.
         _ => {
-            let _ = word.fetch_update(Relaxed, Relaxed, |old| Some(merged(old)));
+            let _ = word.fetch_update(Release, Relaxed, |old| Some(merged(old)));
         }
     }
 }
@@ -131,11 +187,8 @@ mod tests {
     }
 
     fn changes(end: &mut ShadowCopy) -> Vec<u8> {
-        let mut patch = Vec::new();
-        for words in end.pieces() {
-            end.diff(words, &mut patch);
-        }
-        patch
+        end.collect_all();
+        std::iter::from_fn(|| end.take_patch()).flatten().collect()
     }
 
     #[test]
@@ -152,6 +205,47 @@ mod tests {
             assert_eq!(end.memory[100_000].load(Relaxed), 0x2211);
             assert_eq!(changes(end), b"", "nothing is echoed");
         }
+    }
+
+    #[test]
+    fn a_flag_never_arrives_before_the_data_below_it() {
+        const WORDS: usize = 3 * PATCH_WORDS;
+        const ROUNDS: u64 = 30;
+        let mut sender = end(WORDS);
+        let mut receiver = end(WORDS);
+        let memory = sender.memory;
+        // Each round's number goes to every word, and last of all to the flag at the end.
+        let writer = std::thread::spawn(move || {
+            for round in 1..=ROUNDS {
+                memory.iter().for_each(|word| word.store(round, Release));
+            }
+        });
+        let mut flag = 0;
+        while flag < ROUNDS {
+            sender.collect_all();
+            while let Some(patch) = sender.take_patch() {
+                receiver.apply(&patch).unwrap();
+                flag = receiver.memory[WORDS - 1].load(Relaxed);
+                assert!(receiver.memory.iter().all(|word| word.load(Relaxed) >= flag));
+            }
+        }
+        writer.join().unwrap();
+    }
+
+    #[test]
+    fn a_word_that_is_collected_twice_is_sent_once_with_all_its_changes() {
+        let mut sender = end(70);
+        let mut receiver = end(70);
+        for value in [0x11, 0x2211] {
+            sender.memory[69].store(value, Relaxed);
+            assert!(sender.collect(69..70));
+        }
+        assert!(!sender.collect_all());
+        let patch = sender.take_patch().unwrap();
+        assert_eq!(Vec::from_iter(changed_words(&patch)), [0x2211]);
+        assert_eq!(sender.take_patch(), None);
+        receiver.apply(&patch).unwrap();
+        assert_eq!(receiver.memory[69].load(Relaxed), 0x2211);
     }
 
     #[test]

@@ -14,6 +14,11 @@ use super::host_visible::HostVisible;
 use super::result::{CudaResult, status};
 use super::table::Driver;
 
+/// No program has memory below this address. Nothing is mapped there, so that null pointers stay invalid.
+const MIN_ADDRESS: u64 = 64 << 10;
+/// No program has memory above this address.
+const MAX_ADDRESS: u64 = 1 << 56;
+
 /// Returns the whole pages that hold a range.
 pub fn pages_of(address: u64, len_bytes: u64) -> Range<u64> {
     let page_bytes = rustix::param::page_size() as u64;
@@ -94,9 +99,13 @@ impl AddressSpace {
     }
 
     /// Maps the pages of a range, and registers them with the driver.
+    ///
+    /// A mirror of memory that the program has registered may lie outside the reserved addresses, if nothing is there.
     pub fn pin(&mut self, driver: &Driver, address: u64, len_bytes: u64, kind: PinnedPages) -> CudaResult<HostVisible> {
         let end = address.saturating_add(len_bytes);
-        if address < self.range.start || end > self.range.end || !(address | len_bytes).is_multiple_of(8) {
+        let is_reserved = self.range.start <= address && end <= self.range.end;
+        let may_be_outside = kind == PinnedPages::Mirrored && MIN_ADDRESS <= address && end <= MAX_ADDRESS;
+        if !(is_reserved || may_be_outside) || !(address | len_bytes).is_multiple_of(8) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         let pages = pages_of(address, len_bytes);
@@ -108,6 +117,10 @@ impl AddressSpace {
         let len = (pages.end - pages.start) as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let mapped = match kind {
+            PinnedPages::Mirrored if !is_reserved => {
+                // SAFETY: nothing is replaced.
+                unsafe { mm::mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE) }
+            }
             PinnedPages::Mirrored => {
                 // SAFETY: this replaces a part of the space's own reservation in which nothing is pinned.
                 unsafe { mm::mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED) }
@@ -119,13 +132,15 @@ impl AddressSpace {
                 unsafe { mm::mmap(start, len, access, MapFlags::SHARED | MapFlags::FIXED, file, offset) }
             }
         };
-        mapped.map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+        if mapped != Ok(start) {
+            return Err(CUDA_ERROR_OUT_OF_MEMORY);
+        }
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the pages were mapped above, and stay so until they are unregistered.
         let registered = status(unsafe { (driver.cuMemHostRegister_v2)(start, len, flags) });
         if let Err(error) = registered {
             // SAFETY: nothing has been told of the pages.
-            let _ = unsafe { make_inaccessible(pages, MapFlags::FIXED) };
+            let _ = unsafe { self.release(pages) };
             return Err(error);
         }
         self.pinned.insert(address, len_bytes);
@@ -140,7 +155,21 @@ impl AddressSpace {
         // SAFETY: `pin` registered this address.
         let unregistered = status(unsafe { (driver.cuMemHostUnregister)(pages.start as _) });
         // SAFETY: the pages held only this range, which no copy can name any more.
-        unsafe { make_inaccessible(pages, MapFlags::FIXED) }?;
+        unsafe { self.release(pages) }?;
         unregistered
+    }
+
+    /// Gives pages back to the reservation, or to the system if they are outside it.
+    ///
+    /// # Safety
+    /// [`AddressSpace::pin`] must have mapped the pages, and nothing may refer to them any more.
+    unsafe fn release(&self, pages: Range<u64>) -> CudaResult {
+        if self.range.contains(&pages.start) {
+            // SAFETY: the caller vouches for the pages.
+            return unsafe { make_inaccessible(pages, MapFlags::FIXED) };
+        }
+        // SAFETY: the caller vouches for the pages.
+        let unmapped = unsafe { mm::munmap(pages.start as _, (pages.end - pages.start) as usize) };
+        unmapped.or(Err(CUDA_ERROR_OUT_OF_MEMORY))
     }
 }

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use outboard_protocol::calls::shadow::{POLLED_BYTES, ShadowCopy};
+use outboard_protocol::calls::polling::{Pass, PollSchedule};
+use outboard_protocol::calls::shadow::{self, ShadowCopy};
 use outboard_protocol::calls::{Malformed, Notice, PatchRound};
 
 use crate::connection::ClientLink;
 use crate::driver::HostVisible;
-
-/// How often small mirrors are sent while kernels run.
-const POLL_EVERY: Duration = Duration::from_millis(1);
 
 /// Whether the session has work in the driver.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,10 +19,12 @@ pub enum GpuActivity {
     Busy,
 }
 
-/// The state of keeping small mirrors in step while kernels run.
+/// The state of keeping mirrors in step while kernels run.
 #[derive(Clone, Copy)]
 struct Polling {
-    next_send: Instant,
+    schedule: PollSchedule,
+    /// The GPU's activity in the dispatcher's last round.
+    last_seen: GpuActivity,
     /// What the client has been told of the GPU.
     reported: GpuActivity,
 }
@@ -36,6 +36,8 @@ pub struct Mirrors {
     shadows: BTreeMap<u64, ShadowCopy>,
     complete_round: PatchRound,
     polling: Option<Polling>,
+    /// Whether the GPU has been busy since all mirrors were last compared.
+    may_have_changes: bool,
 }
 
 impl Mirrors {
@@ -74,52 +76,78 @@ impl Mirrors {
 
     /// Sends what the GPU has changed in any mirror.
     pub fn send_all_changes(&mut self, client: &mut ClientLink) {
-        for (address, shadow) in &mut self.shadows {
-            send_patches(*address, shadow, client);
-        }
+        self.send_changes(Pass::All, client);
     }
 
     /// Sends what the GPU has changed in one mirror.
     pub fn send_changes_of(&mut self, address: u64, client: &mut ClientLink) {
         if let Some(shadow) = self.shadows.get_mut(&address) {
-            send_patches(address, shadow, client);
+            shadow.collect_all();
+            send_collected(address, shadow, client);
         }
     }
 
-    /// While kernels run for long, keeps small mirrors moving in both directions, as either side may be polling one.
+    /// Keeps mirrors moving in both directions while kernels run, as either side may be polling one.
+    ///
+    /// The program may poll for a kernel's last store without ever waiting. So the passes go on until all mirrors have
+    /// been compared with the GPU idle.
     pub fn poll(&mut self, gpu: GpuActivity, client: &mut ClientLink) {
         let gpu = if self.shadows.is_empty() { GpuActivity::Idle } else { gpu };
-        let Some(polling) = self.polling else {
-            if gpu == GpuActivity::Busy {
-                self.polling = Some(Polling { next_send: Instant::now() + POLL_EVERY, reported: GpuActivity::Idle });
+        let is_busy = gpu == GpuActivity::Busy;
+        self.may_have_changes |= is_busy;
+        let Some(mut polling) = self.polling else {
+            if is_busy {
+                let total_bytes = self.shadows.values().map(ShadowCopy::len_bytes).sum();
+                let schedule = PollSchedule::new(Instant::now(), total_bytes);
+                self.polling = Some(Polling { schedule, last_seen: gpu, reported: GpuActivity::Idle });
             }
             return;
         };
-        if gpu == GpuActivity::Busy && Instant::now() < polling.next_send {
-            return;
-        }
-        for (address, shadow) in &mut self.shadows {
-            if shadow.len_bytes() <= POLLED_BYTES {
-                send_patches(*address, shadow, client);
+        let start = Instant::now();
+        let has_just_stopped = !is_busy && polling.last_seen == GpuActivity::Busy;
+        polling.last_seen = gpu;
+        if has_just_stopped || start >= polling.schedule.next_due() {
+            if gpu != polling.reported {
+                client.send(&Notice::GpuActivity { is_busy }, &[]);
+                polling.reported = gpu;
             }
+            if self.may_have_changes {
+                let pass = polling.schedule.pass_at(start);
+                self.send_changes(pass, client);
+                polling.schedule.note_pass(pass, start, Instant::now());
+            }
+            // A kernel that is running may have stored something during the pass.
+            self.may_have_changes |= is_busy;
         }
-        if gpu != polling.reported {
-            client.send(&Notice::GpuActivity { is_busy: gpu == GpuActivity::Busy }, &[]);
+        let is_finished = !self.may_have_changes && polling.reported == GpuActivity::Idle;
+        self.polling = if is_finished { None } else { Some(polling) };
+    }
+
+    /// Returns how soon [`Mirrors::poll`] has something to do, if ever.
+    pub fn poll_timeout(&self) -> Option<Duration> {
+        Some(self.polling?.schedule.next_due().saturating_duration_since(Instant::now()))
+    }
+
+    /// Sends the changes that a pass finds, in the order that lets data arrive before its flag.
+    fn send_changes(&mut self, pass: Pass, client: &mut ClientLink) {
+        let mut mirrors = Vec::from_iter(&mut self.shadows);
+        mirrors.sort_by_key(|(address, shadow)| shadow::reading_order(**address, shadow.len_bytes()));
+        let mut has_changes = false;
+        for (_, shadow) in &mut mirrors {
+            if pass.ends_before(shadow.len_bytes(), has_changes) {
+                return;
+            }
+            has_changes |= shadow.collect_all();
         }
-        self.polling = match gpu {
-            GpuActivity::Busy => Some(Polling { next_send: Instant::now() + POLL_EVERY, reported: gpu }),
-            GpuActivity::Idle => None,
-        };
+        for (address, shadow) in mirrors.into_iter().rev() {
+            send_collected(*address, shadow, client);
+        }
+        self.may_have_changes = false;
     }
 }
 
-fn send_patches(address: u64, shadow: &mut ShadowCopy, client: &mut ClientLink) {
-    let mut patch = Vec::new();
-    for words in shadow.pieces() {
-        shadow.diff(words, &mut patch);
-        if !patch.is_empty() {
-            client.send(&Notice::PatchMirror { address }, &patch);
-            patch.clear();
-        }
+fn send_collected(address: u64, shadow: &mut ShadowCopy, client: &mut ClientLink) {
+    while let Some(patch) = shadow.take_patch() {
+        client.send(&Notice::PatchMirror { address }, &patch);
     }
 }

@@ -203,7 +203,8 @@ impl Worker {
         } else {
             self.tidy_while_idle(quiet_for)
         };
-        link.sleep(own_timeout.into_iter().chain(self.scheduling_timeout()).min());
+        let timeouts = [own_timeout, self.scheduling_timeout(), self.host_memory.mirrors.poll_timeout()];
+        link.sleep(timeouts.into_iter().flatten().min());
     }
 
     /// Frees what the driver frees only by waiting for the GPU. Returns how soon there will be more to free.

@@ -11,7 +11,7 @@ use crate::api::copy::sides::{Blocking, Paging, RemoteSide};
 use crate::api::wait;
 use crate::client::root::{Client, lock};
 use crate::errors::Outcome;
-use crate::hostmem::bounce;
+use crate::hostmem::{bounce, stored_pointers};
 use crate::ordering::host_writes::NO_ADDRESS;
 use crate::queue::send::{HasQueue, Validity};
 use crate::queue::stream_ref::{Scope, StreamRef};
@@ -33,7 +33,7 @@ fn parts(from: &Rows, to: Side, timing: UploadTiming) -> impl Iterator<Item = (R
     })
 }
 
-/// Uploads rows. Their bytes are taken now, unless they are pinned and earlier work may still write them.
+/// Uploads rows. Their bytes are taken now, unless they are pinned and may be written until the stream gets here.
 pub fn run(
     client: &mut Client,
     stream: StreamRef,
@@ -43,7 +43,9 @@ pub fn run(
     blocking: Blocking,
 ) -> Outcome {
     let may_wait = blocking == Blocking::Yes || paging == Paging::Pageable;
-    let has_writers = client.queue.host_writes.find_writers(&from.span()?).next().is_some();
+    // The program may fill pinned memory after this call, and only then set the flag that a kernel is waiting for.
+    let has_writers = client.queue.host_writes.find_writers(&from.span()?).next().is_some()
+        || paging == Paging::Pinned && client.queue.work.may_wait_for_host(Scope::BeforeNext(stream).streams());
     if has_writers && !may_wait {
         return send_at_hold(client, stream, from, to, 0);
     }
@@ -89,6 +91,7 @@ fn send_now(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteSide,
             waited => waited?,
         }
         let bytes = part.read(&mut buffer);
+        stored_pointers::expose_targets_of_upload(client, stream.session(), to.side, bytes)?;
         client.submit(target, &request, bytes, to.validity)?;
         client.queue.count_upload(stream, bytes.len())?;
     }
@@ -109,7 +112,11 @@ fn send_at_hold(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteS
 fn send_rest(stream: StreamRef, from: &Rows, to: Side, sent_count: usize) -> Outcome {
     let mut buffer = Vec::new();
     for (part, request) in parts(from, to, UploadTiming::AtHold).skip(sent_count) {
-        lock()?.queue.send_call(stream.target(), &request, part.read(&mut buffer), FenceAction::None)?;
+        let bytes = part.read(&mut buffer);
+        let client = &mut lock()?;
+        // The call has returned and cannot fail any more. A refusal has been printed, and the stream must go on.
+        let _ = stored_pointers::expose_targets_of_upload(client, stream.session(), to, bytes);
+        client.queue.send_call(stream.target(), &request, bytes, FenceAction::None)?;
     }
     lock()?.queue.send(stream.target(), calls::Release)?;
     Ok(())

@@ -137,6 +137,9 @@ pub fn launch(exec: GraphExecId, stream: StreamHandle) -> Outcome {
     {
         client.queue.follow(stream, end)?;
     }
+    if client.graphs.may_wait_for_host {
+        client.queue.work.note_wait_for_host(stream.id);
+    }
     if client.graphs.may_hold_streams {
         client.queue.note_hold(stream, ANY_ADDRESS)?;
     }

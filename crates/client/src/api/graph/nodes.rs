@@ -71,8 +71,9 @@ fn prepare(client: &mut Client, spec: NodeSpec<'_>) -> Outcome<PreparedNode> {
                 KernelHandle::Kernel(_) => client.contexts.resolve(context.optional_id()?)?,
             };
             let mut params = Vec::new();
-            let launch = launch::prepare(client, handle, config, context, given, &mut params)?;
-            NodeParams::Kernel { launch, params }
+            let prepared = launch::prepare(client, handle, config, context, given, &mut params)?;
+            client.graphs.may_wait_for_host |= prepared.may_wait_for_host;
+            NodeParams::Kernel { launch: prepared.launch, params }
         }
         NodeSpec::Copy(copy, context) => return prepare_copy(client, &copy, context),
         NodeSpec::Memset(mut params, context) => {
