@@ -184,7 +184,8 @@ impl SharedCopy {
     }
 }
 
-/// Makes a copy with several threads, since one core copies far less than the bus carries. Returns what the search found.
+/// Makes a copy with several threads, since one core copies far less than the bus carries. Returns what the search
+/// found.
 ///
 /// The caller copies too, so it never waits for a thread to wake.
 fn copy_with_helpers(copy: &RowCopy, search: Option<Search>) -> Vec<u64> {

@@ -16,8 +16,8 @@ use crate::transport::session::{Session, Ticket};
 
 /// Host addresses are handed out in blocks of this size, which is no smaller than a page at either end.
 pub const BLOCK_BYTES: u64 = 64 << 10;
-/// Data is searched for host addresses, and small numbers are common in data. So this much is left out at the start of a
-/// session's host addresses, which makes the lower half of each address a large number.
+/// Data is searched for host addresses, and small numbers are common in data. So this much is left out at the start of
+/// a session's host addresses, which makes the lower half of each address a large number.
 const SKIPPED_ADDRESS_BYTES: u64 = 0x9e40_0000;
 
 /// The client's end of one mirror.

@@ -190,7 +190,8 @@ impl MirrorRef {
 
 /// Sends the changes that a pass finds, in the order that lets data arrive before its flag.
 ///
-/// The comparing needs no lock of the client's. A collected change stays in its mirror until it is sent, under that lock.
+/// The comparing needs no lock of the client's. A collected change stays in its mirror until it is sent, under that
+/// lock.
 fn send_changes<L: HasHostMemory>(SessionMirrors { session, table }: SessionMirrors, pass: Pass) -> Outcome {
     let mut mirrors = Vec::new();
     for (address, mirror) in table.lock().in_reading_order() {

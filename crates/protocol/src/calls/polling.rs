@@ -1,7 +1,7 @@
 //! When an end compares its mirrors while kernels run, since the other end may be polling one of them.
 //!
-//! Small mirrors are compared often. A change there may be a flag, so the large mirrors are then compared too. Otherwise
-//! the large ones get only a small share of the time.
+//! Small mirrors are compared often. A change there may be a flag, so the large mirrors are then compared too.
+//! Otherwise the large ones get only a small share of the time.
 
 use std::time::{Duration, Instant};
 

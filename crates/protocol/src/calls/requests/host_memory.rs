@@ -12,8 +12,8 @@ use crate::calls::declaration::*;
 use crate::calls::numbers::PatchRound;
 use crate::calls::raw::Raw;
 
-/// Lets the GPU reach a range of the session's host addresses. A mirror may also be at other addresses, if the worker has
-/// nothing there.
+/// Lets the GPU reach a range of the session's host addresses. A mirror may also be at other addresses, if the worker
+/// has nothing there.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pin {
     /// The range's first address.
