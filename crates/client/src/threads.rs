@@ -22,7 +22,7 @@ pub struct JobThread {
 pub static CALLBACK_THREAD: JobThread = JobThread::new("outboard-calls");
 /// Sends host memory that streams are waiting for. It runs nothing of the program's, so nothing can hold it up.
 pub static SENDER_THREAD: JobThread = JobThread::new("outboard-send");
-/// Share large copies with the thread that asked for them.
+/// Share the copying and searching of large transfers with the thread that asked for them.
 pub static COPY_THREADS: [JobThread; 2] = [const { JobThread::new("outboard-copy") }; 2];
 
 /// Starts a thread, under the same guard against panics as a call of the program's.

@@ -272,12 +272,13 @@ fn hostile(dice: &mut Dice, honest: &[Call], known: &[u64]) -> Call {
 #[test]
 fn a_patch_is_refused_or_stays_within_its_mirror() {
     let memory = || &*Vec::leak(Vec::from_iter((0..1024).map(|_| AtomicU64::new(0))));
-    let (source, target, mut patch) = (memory(), memory(), Vec::new());
+    let (source, target) = (memory(), memory());
     let (mut sender, mut receiver) = (ShadowCopy::new(&source[..512]), ShadowCopy::new(&target[..512]));
     for (word, value) in [(0, 1), (1, u64::MAX), (70, 0xff00), (511, 9)] {
         source[word].store(value, Relaxed);
     }
-    sender.pieces().for_each(|words| sender.diff(words, &mut patch));
+    sender.collect_all();
+    let patch = sender.take_patch().unwrap();
     fuzz(20_000, &[patch], &[], |patch| receiver.apply(patch).is_ok());
     assert!(target[512..].iter().all(|word| word.load(Relaxed) == 0));
 }

@@ -14,3 +14,4 @@ pub mod pinning;
 pub mod pointer_filter;
 pub mod regions;
 pub mod stored_pointers;
+pub mod upload_search;

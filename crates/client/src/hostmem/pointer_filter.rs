@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use outboard_protocol::calls::Side;
 
-/// How many words are tested together, with no branch, so that the test runs at the speed of memory.
-const BLOCK_WORDS: usize = 64;
+/// How much data is tested together, with no branch.
+const BLOCK_BYTES: usize = 4 << 10;
 
 /// The upper halves of some addresses, from the least to the greatest.
 #[derive(Clone, Copy, Default)]
@@ -25,13 +25,25 @@ impl UpperHalves {
         *self = UpperHalves { first, count: end - first };
     }
 
-    #[inline(always)]
     fn covers(self, word: u64) -> bool {
         upper_half(word).wrapping_sub(self.first) < self.count
     }
+
+    /// Whether any half of any word in a block is one of these.
+    ///
+    /// This reads every upload, so it is written for vector instructions. Those of every x86-64 CPU compare only signed
+    /// 32-bit numbers, so the range is shifted to start at the least of them.
+    fn may_be_in(self, block: &[u8]) -> bool {
+        if self.count == 0 {
+            return false;
+        }
+        let shift = i32::MIN.wrapping_sub_unsigned(self.first);
+        let end = i32::MIN.wrapping_add_unsigned(self.count);
+        let halves = block.as_chunks().0.iter().map(|half| i32::from_ne_bytes(*half));
+        halves.fold(0, |found, half| found | -i32::from(half.wrapping_add(shift) < end)) != 0
+    }
 }
 
-#[inline(always)]
 fn upper_half(word: u64) -> u32 {
     (word >> 32) as u32
 }
@@ -57,7 +69,6 @@ impl PointerFilter {
     }
 
     /// Whether a word could be one of the addresses.
-    #[inline(always)]
     pub fn passes(&self, word: u64) -> bool {
         self.of_sessions.covers(word) | self.of_program.covers(word)
     }
@@ -71,13 +82,9 @@ impl PointerFilter {
     /// Returns the words of some data that pass. The first word starts with the data.
     pub fn search(&self, data: &[u8]) -> Vec<u64> {
         let mut found = Vec::new();
-        if self.of_sessions.count == 0 && self.of_program.count == 0 {
-            return found;
-        }
-        let (words, _) = data.as_chunks();
-        for block in words.chunks(BLOCK_WORDS) {
-            let words = block.iter().map(|word| u64::from_ne_bytes(*word));
-            if words.clone().fold(0, |count, word| count + u32::from(self.passes(word))) > 0 {
+        for block in data.chunks(BLOCK_BYTES) {
+            if self.of_sessions.may_be_in(block) || self.of_program.may_be_in(block) {
+                let words = block.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
                 found.extend(words.filter(|word| self.passes(*word)));
             }
         }

@@ -4,24 +4,13 @@
 //! sent, before the data that points to it. Those contents are searched in turn.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{self, Side, shadow};
+use outboard_protocol::calls::{self, shadow};
 
 use crate::errors::Outcome;
 use crate::hostmem::exposure;
 use crate::hostmem::mirrors::HasHostMemory;
 use crate::transport::inbox::FenceAction;
 use crate::transport::session::Session;
-
-/// Lets the GPU reach the host memory that an upload points to.
-pub fn expose_targets_of_upload(
-    lock: &mut impl HasHostMemory,
-    session: &'static Session,
-    destination: Side,
-    bytes: &[u8],
-) -> Outcome {
-    let Some(filter) = lock.host().regions.filter_for_data() else { return Ok(()) };
-    expose_targets(lock, session, filter.search_upload(bytes, destination))
-}
 
 /// Sends a patch for the mirror at `address`, once the GPU can reach the host memory that the patch points to.
 pub fn send_patch(lock: &mut impl HasHostMemory, session: &'static Session, address: u64, patch: &[u8]) -> Outcome {

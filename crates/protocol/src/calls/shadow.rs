@@ -28,6 +28,8 @@ const RECORD_HEAD_BYTES: usize = 10;
 const WORD_ENTRY_BYTES: usize = 9;
 /// How many words are compared together, which lets the processor run ahead through unchanged memory.
 const BLOCK_WORDS: usize = 64;
+/// How many words are first compared as a whole. They stay in the processor's cache for a second reading.
+const PIECE_WORDS: usize = 16 << 10;
 /// The most words in one patch, so that the patch always fits a frame.
 const PATCH_WORDS: usize = 32 << 10;
 const MISFIT: Malformed = Malformed("a patch does not fit its memory");
@@ -40,7 +42,7 @@ pub fn reading_order(address: u64, len_bytes: usize) -> impl Ord {
 /// Cuts a range of words into ranges that take only microseconds to compare, in the order for [`ShadowCopy::collect`].
 pub fn pieces_of(words: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     let end = words.end;
-    words.step_by(PATCH_WORDS).rev().map(move |start| start..end.min(start + PATCH_WORDS))
+    words.step_by(PIECE_WORDS).rev().map(move |start| start..end.min(start + PIECE_WORDS))
 }
 
 /// Returns the values of the words that a patch changes. The patch must come from [`ShadowCopy::take_patch`].
@@ -73,16 +75,25 @@ impl ShadowCopy {
     /// Collects this end's changes in the blocks that hold a range of words. Returns whether there were any.
     pub fn collect(&mut self, words: Range<usize>) -> bool {
         let mut has_changes = false;
+        for piece in pieces_of(words) {
+            // Reading upwards is faster, and the order matters only among changes.
+            if differs(&self.memory[piece.clone()], &self.shadow[piece.clone()]) {
+                self.collect_downwards(piece);
+                has_changes = true;
+            }
+        }
+        has_changes
+    }
+
+    fn collect_downwards(&mut self, words: Range<usize>) {
         for block in (words.start / BLOCK_WORDS..words.end.div_ceil(BLOCK_WORDS)).rev() {
             let words = self.words_of(block);
             let memory = &self.memory[words.clone()];
             let shadow = &mut self.shadow[words];
             if differs(memory, shadow) {
                 collect_block(memory, shadow, self.unsent.entry(block).or_insert([0; BLOCK_WORDS]));
-                has_changes = true;
             }
         }
-        has_changes
     }
 
     /// Collects all of this end's changes. Returns whether there were any.
@@ -104,10 +115,12 @@ impl ShadowCopy {
             let words = self.words_of(block);
             patch.extend_from_slice(&(words.start as u64).to_le_bytes());
             patch.extend_from_slice(&(words.len() as u16).to_le_bytes());
-            for (value, mask) in self.shadow[words].iter().zip(masks) {
-                patch.push(mask);
-                patch.extend_from_slice(&value.to_le_bytes());
+            let mut entries = [[0; WORD_ENTRY_BYTES]; BLOCK_WORDS];
+            for ((entry, value), mask) in entries.iter_mut().zip(&self.shadow[words.clone()]).zip(masks) {
+                entry[0] = mask;
+                entry[1..].copy_from_slice(&value.to_le_bytes());
             }
+            patch.extend_from_slice(entries[..words.len()].as_flattened());
         }
         (block_count > 0).then_some(patch)
     }
@@ -145,7 +158,7 @@ fn split_record<'a>(patch: &mut &'a [u8]) -> Option<Record<'a>> {
     Some(Record { first_word: u64::from_le_bytes(first_word) as usize, entries: entries.as_chunks().0 })
 }
 
-/// Whether any word of a block differs from its shadow. The loop has no early exit, which makes it faster.
+/// Whether any word differs from its shadow. The loop has no early exit, which makes it faster.
 fn differs(memory: &[AtomicU64], shadow: &[u64]) -> bool {
     let differences = memory.iter().zip(shadow).map(|(word, shadow)| word.load(Relaxed) ^ shadow);
     differences.fold(0, |all, difference| all | difference) != 0
@@ -155,10 +168,17 @@ fn differs(memory: &[AtomicU64], shadow: &[u64]) -> bool {
 fn collect_block(memory: &[AtomicU64], shadow: &mut [u64], masks: &mut [u8]) {
     for ((word, shadow), mask) in memory.iter().zip(shadow).zip(masks).rev() {
         let value = word.load(Acquire);
-        let difference = (value ^ *shadow).to_le_bytes();
-        *mask |= (0..8).fold(0, |mask, byte| mask | u8::from(difference[byte] != 0) << byte);
+        *mask |= nonzero_bytes(value ^ *shadow);
         *shadow = value;
     }
+}
+
+/// Returns a mask with a bit for each byte of a word that is not zero.
+fn nonzero_bytes(word: u64) -> u8 {
+    const LOW_BITS: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+    // The sum carries into a byte's top bit if any other bit is set. The product then gathers the top bits in one byte.
+    let top_bits = (word | ((word & LOW_BITS) + LOW_BITS)) & !LOW_BITS;
+    (top_bits.wrapping_mul(0x0002_0408_1020_4081) >> 56) as u8
 }
 
 /// Stores the bytes that an entry of a record marks as changed, in a word and in its shadow.
@@ -246,6 +266,16 @@ mod tests {
         assert_eq!(sender.take_patch(), None);
         receiver.apply(&patch).unwrap();
         assert_eq!(receiver.memory[69].load(Relaxed), 0x2211);
+    }
+
+    #[test]
+    fn each_changed_byte_has_its_bit() {
+        for mask in 0..=u8::MAX {
+            for value in [0x01, 0x7f, 0x80, 0xff] {
+                let bytes = std::array::from_fn(|byte| (mask >> byte & 1) * value);
+                assert_eq!(nonzero_bytes(u64::from_le_bytes(bytes)), mask);
+            }
+        }
     }
 
     #[test]

@@ -11,6 +11,7 @@ use crate::api::copy::sides::{Blocking, Paging, RemoteSide};
 use crate::api::wait;
 use crate::client::root::{Client, lock};
 use crate::errors::Outcome;
+use crate::hostmem::upload_search::UploadSearch;
 use crate::hostmem::{bounce, stored_pointers};
 use crate::ordering::host_writes::NO_ADDRESS;
 use crate::queue::send::{HasQueue, Validity};
@@ -79,6 +80,7 @@ fn send_now(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteSide,
         _ => false,
     };
     let target = Target { is_payload_reusable, ..stream.target() };
+    let search = UploadSearch::start(client.host.regions.filter_for_data(), from, to.side);
     let mut buffer = Vec::new();
     for (index, (part, request)) in parts(from, to.side, UploadTiming::InOrder).enumerate() {
         if index > 0 {
@@ -91,7 +93,7 @@ fn send_now(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteSide,
             waited => waited?,
         }
         let bytes = part.read(&mut buffer);
-        stored_pointers::expose_targets_of_upload(client, stream.session(), to.side, bytes)?;
+        stored_pointers::expose_targets(client, stream.session(), search.search_next(bytes))?;
         client.submit(target, &request, bytes, to.validity)?;
         client.queue.count_upload(stream, bytes.len())?;
     }
@@ -114,8 +116,9 @@ fn send_rest(stream: StreamRef, from: &Rows, to: Side, sent_count: usize) -> Out
     for (part, request) in parts(from, to, UploadTiming::AtHold).skip(sent_count) {
         let bytes = part.read(&mut buffer);
         let client = &mut lock()?;
+        let pointers = client.host.regions.filter_for_data().map(|filter| filter.search_upload(bytes, to));
         // The call has returned and cannot fail any more. A refusal has been printed, and the stream must go on.
-        let _ = stored_pointers::expose_targets_of_upload(client, stream.session(), to, bytes);
+        let _ = stored_pointers::expose_targets(client, stream.session(), pointers.unwrap_or_default());
         client.queue.send_call(stream.target(), &request, bytes, FenceAction::None)?;
     }
     lock()?.queue.send(stream.target(), calls::Release)?;

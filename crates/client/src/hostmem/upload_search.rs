@@ -1,0 +1,67 @@
+//! Searches the parts of an upload for pointers to host memory, ahead of the thread that sends them.
+//!
+//! One core reads memory little faster than the link can send it. So another thread searches a large upload.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver};
+
+use outboard_protocol::calls::{Side, frame};
+
+use crate::hostmem::pointer_filter::PointerFilter;
+use crate::sys::rows::{self, Rows};
+use crate::threads::COPY_THREADS;
+
+/// The search of one upload.
+pub struct UploadSearch {
+    filter: Option<PointerFilter>,
+    destination: Side,
+    helper: Option<Helper>,
+}
+
+/// A thread that is searching all parts in their order.
+struct Helper {
+    results: Receiver<Vec<u64>>,
+    is_cancelled: Arc<AtomicBool>,
+}
+
+impl UploadSearch {
+    /// Starts to search `from`, in parts of one frame each. With no filter, nothing is searched.
+    pub fn start(filter: Option<PointerFilter>, from: &Rows, destination: Side) -> UploadSearch {
+        let is_large = from.len_bytes() > 2 * frame::PIECE_BYTES as u64;
+        let helper = filter.filter(|_| is_large).map(|filter| Helper::start(filter, from.clone(), destination));
+        UploadSearch { filter, destination, helper }
+    }
+
+    /// Returns the words of the next part that may be pointers. `bytes` is that part.
+    pub fn search_next(&self, bytes: &[u8]) -> Vec<u64> {
+        let Some(filter) = self.filter else { return Vec::new() };
+        let found = self.helper.as_ref().and_then(|helper| helper.results.recv().ok());
+        found.unwrap_or_else(|| filter.search_upload(bytes, self.destination))
+    }
+}
+
+impl Helper {
+    fn start(filter: PointerFilter, from: Rows, destination: Side) -> Helper {
+        let (sender, results) = mpsc::channel();
+        let is_cancelled = Arc::new(AtomicBool::new(false));
+        let helper = Helper { results, is_cancelled: is_cancelled.clone() };
+        COPY_THREADS[0].post(move || {
+            let mut buffer = Vec::new();
+            let parts = rows::split_extent(from.extent(), frame::PIECE_BYTES as u64);
+            for (at, extent) in parts.take_while(|_| !is_cancelled.load(Relaxed)) {
+                let _ = sender.send(filter.search_upload(from.part(at, extent).read(&mut buffer), destination));
+            }
+        });
+        helper
+    }
+}
+
+impl Drop for Helper {
+    /// Waits until the thread has stopped reading, since the program may free its memory once the call has returned.
+    fn drop(&mut self) {
+        self.is_cancelled.store(true, Relaxed);
+        while self.results.recv().is_ok() {}
+    }
+}
