@@ -328,6 +328,34 @@ CASE(pinned_memory_is_found_through_a_chain_of_pointers) {
   }
 }
 
+// The pointer is found only as the kernel is launched, when the download has been queued and has not run.
+CASE(copies_keep_their_order_around_a_kernel_that_follows_a_stored_pointer) {
+  cudaStream_t stream = new_stream(cudaStreamNonBlocking);
+  int *source = on_device(N), *result = on_device(N);
+  fill(source, N, 7, stream);
+  for (Sum *sum : {pinned<Sum>(), managed<Sum>(MiB)}) {
+    *sum = {0, nullptr, nullptr};
+    sum_into_b<<<1, 64, 0, stream>>>(sum);
+    OK(cudaStreamSynchronize(stream));
+
+    int *downloaded = pinned(N), *total = pinned(N);
+    *sum = {N, downloaded, total};
+    Gate gate(stream);
+    OK(cudaMemcpyAsync(downloaded, source, BYTES, cudaMemcpyDeviceToHost, stream));
+    sum_into_b<<<1, 64, 0, stream>>>(sum);
+    gate.open();
+    OK(cudaStreamSynchronize(stream));
+    EACH(N, total[i], 7 + i);
+
+    int *uploaded = counted_up(pinned(N));
+    *sum = {N, source, uploaded};
+    sum_into_b<<<1, 64, 0, stream>>>(sum);
+    OK(cudaMemcpyAsync(result, uploaded, BYTES, cudaMemcpyHostToDevice, stream));
+    OK(cudaStreamSynchronize(stream));
+    HOLDS(result, N, 7 + 2 * i);
+  }
+}
+
 // Programs do this without looking at the attribute that allows it.
 CASE(registered_memory_by_its_host_pointer) {
   int *pages = fresh_pages(MiB), *host = pages + 25, *device = on_device(N);

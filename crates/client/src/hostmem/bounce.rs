@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use crate::errors::Outcome;
 use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::pointer_filter::PointerFilter;
+use crate::hostmem::stored_pointers::Moment;
 use crate::hostmem::{pinning, stored_pointers};
 use crate::process::context::Context;
 use crate::queue::send::{HasQueue, Queue};
@@ -97,7 +98,7 @@ impl BounceBuffer {
             let search = lock.host().regions.filter_for_data().map(|filter| Search { filter, destination: to });
             let copy = RowCopy { from: from.part(at, extent), to: slot };
             let pointers = lock.unlocked(|| copy_with_helpers(&copy, search));
-            stored_pointers::expose_targets(lock, stream.session(), pointers)?;
+            stored_pointers::expose_targets(lock, stream.session(), pointers, Moment::AtCall)?;
             self.use_next_slot(lock.queue(), stream, transfer)
         });
         lock.bounce_buffers().0.insert(stream.context.id, Availability::Free(self));

@@ -106,7 +106,10 @@ fn expose_without_alias(lock: &mut impl HasHostMemory, region: Region) -> Outcom
 /// Returns whether the kernel gets pinned or registered memory, in which it could wait for the program.
 pub fn expose_params(lock: &mut impl HasHostMemory, session: &Session, params: &[u8]) -> Outcome<bool> {
     let mut has_host_memory = false;
-    for word in lock.host().regions.filter_for_params().search(params) {
+    let mut words = lock.host().regions.filter_for_params().search(params);
+    // If a kernel gets both addresses of registered memory, the alias is the one that it will use.
+    words.sort_by_key(|word| !session.addresses.host.contains(word));
+    for word in words {
         expose_to_kernels(lock, session, word)?;
         let found = lock.host().regions.find(word);
         has_host_memory |= found.is_some_and(|(region, _)| region.access != GpuAccess::None && !region.is_managed());

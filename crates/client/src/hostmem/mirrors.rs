@@ -71,6 +71,8 @@ pub struct SessionHostMemory {
     pub mirrored_bytes: usize,
     /// The last round of patches that the sender thread has begun.
     pub last_round: PatchRound,
+    /// The last round whose patches have all been sent.
+    pub finished_round: PatchRound,
     /// The streams that have been told to wait for the next round. If there are any, that round has been asked for.
     pub awaiting_next_round: Set<StreamId>,
     /// Unfinished downloads to memory that has become mirrored since. Their bytes reach the mirror by way of the
@@ -105,6 +107,7 @@ impl HostMemory {
             free_addresses: Ranges::of(addresses),
             mirrored_bytes: 0,
             last_round: PatchRound(0),
+            finished_round: PatchRound(0),
             awaiting_next_round: Set::default(),
             downloads: Vec::new(),
         });

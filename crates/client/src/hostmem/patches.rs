@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::errors::Outcome;
 use crate::hostmem::mirrors::{HasHostMemory, Mirror, MirrorTable, SessionMirrors};
-use crate::hostmem::stored_pointers;
+use crate::hostmem::stored_pointers::{self, Moment};
 use crate::ordering::host_writes::NO_ADDRESS;
 use crate::queue::stream_ref::StreamRef;
 use crate::sys::write_watch::{self, WriteWatch};
@@ -32,18 +32,25 @@ pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome
         return Ok(());
     }
     let session = stream.session();
+    let mirrored_bytes = lock.host().of(session).mirrored_bytes;
+    if mirrored_bytes == 0 {
+        return Ok(());
+    }
+    // The changes may point to memory that a download is filling, which must be known before the next check.
+    let is_inline = mirrored_bytes <= INLINE_BYTES || stored_pointers::may_find_download(lock);
+    if is_inline {
+        send_changes_inline(lock, session)?;
+    }
     let downloads = &mut lock.host().of(session).downloads;
     downloads.retain(|download| !download.is_done());
     if !downloads.is_empty() {
         // When the stream reaches the hold, each download that the stream follows has arrived.
         return run_in_stream(lock, stream, &SENDER_THREAD, NO_ADDRESS, || ());
     }
-    let own = lock.host().of(session);
-    match own.mirrored_bytes {
-        0 => return Ok(()),
-        1..=INLINE_BYTES => return send_changes_inline(lock, session),
-        _ => {}
+    if is_inline {
+        return Ok(());
     }
+    let own = lock.host().of(session);
     if own.awaiting_next_round.is_empty() {
         SENDER_THREAD.post(move || _ = send_round::<L>(session));
     }
@@ -52,6 +59,20 @@ pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome
         lock.queue().send(stream.target(), calls::AwaitPatchRound { round })?;
     }
     Ok(())
+}
+
+/// Waits until the changes that earlier work counts on have been searched for pointers.
+///
+/// The search may expose memory, and a copy of that memory must then go by way of its mirror.
+pub fn finish_rounds<L: HasHostMemory>(lock: &mut L, session: &Session) -> Outcome {
+    let own = lock.host().of(session);
+    if own.awaiting_next_round.is_empty() && own.finished_round == own.last_round {
+        return Ok(());
+    }
+    // The sender thread does its jobs in order.
+    let (sender, receiver) = std::sync::mpsc::channel();
+    SENDER_THREAD.post(move || _ = sender.send(()));
+    lock.unlocked(|| receiver.recv()).or(Err(CUDA_ERROR_UNKNOWN))
 }
 
 /// Runs `function` on `thread` when a stream gets here, and holds the stream meanwhile.
@@ -124,7 +145,9 @@ fn send_round<L: HasHostMemory>(session: &'static Session) -> Outcome {
     let mirrors = own.mirrors;
     drop(lock);
     send_changes::<L>(mirrors, Pass::All)?;
-    L::acquire()?.queue().send(session.target(), calls::EndPatchRound { round })?;
+    let mut lock = L::acquire()?;
+    lock.host().of(session).finished_round = round;
+    lock.queue().send(session.target(), calls::EndPatchRound { round })?;
     Ok(())
 }
 
@@ -137,13 +160,17 @@ fn send_changes_inline(lock: &mut impl HasHostMemory, session: &'static Session)
     }
     let mut patches = Vec::new();
     for (address, mirror) in mirrors.into_iter().rev() {
-        patches.extend(mirror.memory.take_patch().map(|patch| (address, patch)));
+        while let Some(patch) = mirror.memory.take_patch() {
+            patches.push((address, patch));
+        }
     }
     drop(table);
+    // The patches have left their mirrors, so all are sent even if one holds a pointer that is refused.
+    let mut outcome = Ok(());
     for (address, patch) in patches {
-        stored_pointers::send_patch(lock, session, address, &patch)?;
+        outcome = outcome.and(stored_pointers::send_patch(lock, session, address, &patch, Moment::AtCall));
     }
-    Ok(())
+    outcome
 }
 
 /// Names a mirror while the table is not locked. The program may free the mirror meanwhile.
@@ -210,7 +237,7 @@ fn send_changes<L: HasHostMemory>(SessionMirrors { session, table }: SessionMirr
         while mirror.with(|mirror| mirror.memory.has_unsent()) == Some(true) {
             let mut lock = L::acquire()?;
             if let Some(patch) = mirror.with(|mirror| mirror.memory.take_patch()).flatten() {
-                stored_pointers::send_patch(&mut lock, session, mirror.address, &patch)?;
+                stored_pointers::send_patch(&mut lock, session, mirror.address, &patch, Moment::Later)?;
             }
         }
     }

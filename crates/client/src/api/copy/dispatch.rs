@@ -9,7 +9,7 @@ use crate::api::wait;
 use crate::client::root::{Client, lock};
 use crate::errors::{Outcome, require};
 use crate::hostmem::patches;
-use crate::hostmem::regions::Region;
+use crate::hostmem::regions::{GpuAccess, Region};
 use crate::objects::streams::StreamHandle;
 use crate::objects::{events, stream_life};
 use crate::queue::send::{HasQueue, Validity};
@@ -75,6 +75,10 @@ fn in_stream(client: &mut Client, stream: StreamRef, copy: &RowCopy, blocking: B
             Blocking::No => in_graph::capture(client, stream, copy),
         };
     }
+    let is_unexposed = |rows| region_of(client, rows).is_some_and(|region| region.access == GpuAccess::None);
+    if is_unexposed(&copy.from) || is_unexposed(&copy.to) {
+        patches::finish_rounds(client, context.session)?;
+    }
     let from = sides::find(client, &copy.from, context)?;
     let to = sides::find(client, &copy.to, context)?;
     if sides::peer_bits(&client.allocations, copy, context) != 0 {
@@ -110,14 +114,18 @@ fn in_stream(client: &mut Client, stream: StreamRef, copy: &RowCopy, blocking: B
     }
 }
 
+/// Returns the region of host memory in which some rows start.
+fn region_of<'a>(client: &'a Client, rows: &Rows) -> Option<&'a Region> {
+    client.host.regions.find(rows.span().ok()?.start).map(|(region, _)| region)
+}
+
 /// Copies between two places that this process can reach.
 ///
 /// NVIDIA's driver waits for the stream in such a copy, unless one side is managed memory and the other can be left to
 /// the stream.
 fn within_host(client: &mut Client, stream: StreamRef, mut copy: RowCopy, blocking: Blocking) -> Outcome {
-    let region_of = |rows: &Rows| client.host.regions.find(rows.span().ok()?.start).map(|(region, _)| region);
-    let source = region_of(&copy.from);
-    let destination = region_of(&copy.to);
+    let source = region_of(client, &copy.from);
+    let destination = region_of(client, &copy.to);
     let is_managed = [source, destination].into_iter().flatten().any(Region::is_managed);
     let aside_bytes = if source.is_none() { copy.from.len_bytes() } else { 0 };
     let can_be_left =

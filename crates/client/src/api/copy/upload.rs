@@ -11,6 +11,7 @@ use crate::api::copy::sides::{Blocking, Paging, RemoteSide};
 use crate::api::wait;
 use crate::client::root::{Client, lock};
 use crate::errors::Outcome;
+use crate::hostmem::stored_pointers::Moment;
 use crate::hostmem::upload_search::UploadSearch;
 use crate::hostmem::{bounce, stored_pointers};
 use crate::ordering::host_writes::NO_ADDRESS;
@@ -93,7 +94,7 @@ fn send_now(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteSide,
             waited => waited?,
         }
         let bytes = part.read(&mut buffer);
-        stored_pointers::expose_targets(client, stream.session(), search.search_next(bytes))?;
+        stored_pointers::expose_targets(client, stream.session(), search.search_next(bytes), Moment::AtCall)?;
         client.submit(target, &request, bytes, to.validity)?;
         client.queue.count_upload(stream, bytes.len())?;
     }
@@ -107,6 +108,12 @@ fn send_at_hold(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteS
             client.exchange(stream.target().dry_run(), &request, &[])?.result?;
         }
     }
+    // Most pointers are in place already. Their memory is exposed now, so that later copies of it keep their order.
+    if let Some(filter) = client.host.regions.filter_for_data() {
+        let mut pointers = Vec::new();
+        from.for_each_row(|row| pointers.extend(filter.search_upload(row, to.side)));
+        stored_pointers::expose_targets(client, stream.session(), pointers, Moment::AtCall)?;
+    }
     let from = from.clone();
     client.queue.hold(stream, NO_ADDRESS, &SENDER_THREAD, move || _ = send_rest(stream, &from, to.side, sent_count))
 }
@@ -118,7 +125,7 @@ fn send_rest(stream: StreamRef, from: &Rows, to: Side, sent_count: usize) -> Out
         let client = &mut lock()?;
         let pointers = client.host.regions.filter_for_data().map(|filter| filter.search_upload(bytes, to));
         // The call has returned and cannot fail any more. A refusal has been printed, and the stream must go on.
-        let _ = stored_pointers::expose_targets(client, stream.session(), pointers.unwrap_or_default());
+        let _ = stored_pointers::expose_targets(client, stream.session(), pointers.unwrap_or_default(), Moment::Later);
         client.queue.send_call(stream.target(), &request, bytes, FenceAction::None)?;
     }
     lock()?.queue.send(stream.target(), calls::Release)?;
