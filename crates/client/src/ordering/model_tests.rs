@@ -145,7 +145,10 @@ impl<'a> Model<'a> {
     fn fence(&mut self, id: StreamId) -> Option<Op<'a>> {
         match self.tracker.tail_of(id).unwrap().1 {
             Tail::Idle => None,
-            Tail::Fenced(fence) => Some(fence),
+            Tail::Fenced(fence) => {
+                assert_eq!(self.operations[fence.0].work, Work::Fence, "the worker reports only fences");
+                Some(fence)
+            }
             Tail::Unfenced => {
                 let stream = *self.streams.iter().find(|stream| stream.id == id).expect("a live stream");
                 Some(self.send(stream, Work::Fence, false))
