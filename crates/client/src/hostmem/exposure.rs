@@ -33,16 +33,21 @@ pub fn explain_fault() {
 
 /// If an address is in host memory of this session, lets the GPU reach that memory from now on.
 pub fn expose(lock: &mut impl HasHostMemory, session: &Session, address: u64) -> Outcome {
-    let Some((region, _)) = lock.host().regions.find(address) else { return Ok(()) };
-    if region.access != GpuAccess::None || region.context.session.number != session.number {
-        return Ok(());
-    }
-    let region = region.clone();
-    start_mirror(lock, region)
+    expose_at_device_address(lock, session, address).map(drop)
 }
 
-/// Has the worker mirror a region at its device address.
-fn start_mirror(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
+/// Does the work of [`expose`]. Returns the address of the mirror, if one has been started.
+fn expose_at_device_address(lock: &mut impl HasHostMemory, session: &Session, address: u64) -> Outcome<Option<u64>> {
+    let Some((region, _)) = lock.host().regions.find(address) else { return Ok(None) };
+    if region.access != GpuAccess::None || region.context.session.number != session.number {
+        return Ok(None);
+    }
+    let region = region.clone();
+    start_mirror(lock, region).map(Some)
+}
+
+/// Has the worker mirror a region at its device address. Returns the address of the mirror.
+fn start_mirror(lock: &mut impl HasHostMemory, region: Region) -> Outcome<u64> {
     let session = region.context.session;
     log::debug!("keeping {} bytes of host memory at {:#x} in step", region.len_bytes, region.address);
     let words = region.device_words();
@@ -56,27 +61,19 @@ fn start_mirror(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
     let downloads = Vec::from_iter(writers.filter(|(_, written)| *written != ANY_ADDRESS).map(|(fence, _)| *fence));
     lock.host().of(session).downloads.extend(downloads);
     lock.host().add_mirrored(region);
-    Ok(())
+    Ok(words.start)
 }
 
 /// As [`expose`], for a word that kernels get as it is, and that may be no pointer at all. Returns the address of the
 /// mirror, if one has been started.
 pub fn expose_to_kernels(lock: &mut impl HasHostMemory, session: &Session, word: u64) -> Outcome<Option<u64>> {
     let Some((region, _)) = lock.host().regions.find(word) else { return Ok(None) };
-    if region.context.session.number != session.number {
-        return Ok(None);
-    }
-    if region.has_alias() && region.range().contains(&word) {
+    let is_own = region.context.session.number == session.number;
+    if is_own && region.has_alias() && region.range().contains(&word) {
         let region = region.clone();
         return expose_without_alias(lock, region);
     }
-    if region.access != GpuAccess::None {
-        return Ok(None);
-    }
-    let region = region.clone();
-    let address = region.device_words().start;
-    start_mirror(lock, region)?;
-    Ok(Some(address))
+    expose_at_device_address(lock, session, word)
 }
 
 /// Tries to mirror registered memory at its host address. If that cannot be, a kernel that uses the address will fault.
@@ -92,11 +89,10 @@ fn expose_without_alias(lock: &mut impl HasHostMemory, region: Region) -> Outcom
         return Ok(None);
     }
     let moved = Region { device_address: region.address, ..region.clone() };
-    let address = moved.device_words().start;
-    if start_mirror(lock, moved).is_err() {
+    let Ok(address) = start_mirror(lock, moved) else {
         lock.host().regions.insert(Region { is_address_taken: true, ..region });
         return Ok(None);
-    }
+    };
     lock.host().free_alias(&region);
     Ok(Some(address))
 }

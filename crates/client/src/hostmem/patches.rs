@@ -69,10 +69,14 @@ pub fn finish_rounds<L: HasHostMemory>(lock: &mut L, session: &Session) -> Outco
     if own.awaiting_next_round.is_empty() && own.finished_round == own.last_round {
         return Ok(());
     }
-    // The sender thread does its jobs in order.
+    await_sender_thread(lock, || Ok(()))
+}
+
+/// Has the sender thread run a job after those that it has already, and waits for that with the lock released.
+fn await_sender_thread(lock: &mut impl HasHostMemory, job: impl FnOnce() -> Outcome + Send + 'static) -> Outcome {
     let (sender, receiver) = std::sync::mpsc::channel();
-    SENDER_THREAD.post(move || _ = sender.send(()));
-    lock.unlocked(|| receiver.recv()).or(Err(CUDA_ERROR_UNKNOWN))
+    SENDER_THREAD.post(move || _ = sender.send(job()));
+    lock.unlocked(|| receiver.recv()).unwrap_or(Err(CUDA_ERROR_UNKNOWN))
 }
 
 /// Runs `function` on `thread` when a stream gets here, and holds the stream meanwhile.
@@ -106,9 +110,7 @@ pub fn send_after_changes<L: HasHostMemory>(mirrors: SessionMirrors, target: Tar
 /// Sends all of the program's stores so far, and waits until they are on their way.
 pub fn flush<L: HasHostMemory>(lock: &mut L, session: &Session) -> Outcome {
     let mirrors = lock.host().of(session).mirrors;
-    let (sender, receiver) = std::sync::mpsc::channel();
-    SENDER_THREAD.post(move || _ = sender.send(send_changes::<L>(mirrors, Pass::All)));
-    lock.unlocked(|| receiver.recv()).unwrap_or(Err(CUDA_ERROR_UNKNOWN))
+    await_sender_thread(lock, move || send_changes::<L>(mirrors, Pass::All))
 }
 
 /// Starts or stops to refresh the mirrors, which running kernels may be polling for the program's stores.
