@@ -172,7 +172,7 @@ fn save(mut entry: Entry, connection: &Connection) -> Result<Vec<Entry>> {
     Ok(replaced)
 }
 
-/// Returns whether `old` is where the server of `entry` used to be, which may take asking at the old address.
+/// Returns whether `old` is a stale address of the server of `entry`. Finding out may take a request to that address.
 ///
 /// Servers can share a key, as those of one Helm release do, and a machine can have several servers. So an address at
 /// which another server still answers is kept. It is an error if programs still use the old address's tunnel.
