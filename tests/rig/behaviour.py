@@ -4,9 +4,9 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import TARGET_DIR, TESTS_DIR, costs, generated, nccl, network, product, stress
+from . import TARGET_DIR, TESTS_DIR, costs, generated, managed_memory, nccl, network, product, stress
 from .build import Builder, code_for
-from .cases import Case, cases_of
+from .cases import USERFAULTFD_LIMITS, Case, cases_of
 from .toolkits import Toolkit
 
 SOURCE_DIR = TESTS_DIR / "cuda"
@@ -17,6 +17,8 @@ ALSO_SHARED = {"kernels"}
 # Subjects that are built with relocatable device code. Each is also built for an older GPU, under the name
 # SUBJECT-older, so that the driver has to link it again.
 RELOCATABLE = {"linked"}
+# Subjects that are also run with each limit on userfaultfd, under the name SUBJECT-LIMIT.
+ALSO_LIMITED = {"host_memory", "managed_memory"}
 # Subjects whose program is also run by the cases of another.
 BORROWED_BY = {"product": "costs"}
 
@@ -43,6 +45,11 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int, programs: 
         if source.stem in RELOCATABLE:
             objects[0] = builder.make(f"{source.stem}-older.o", ["-dc", "-std=c++17", *code_for(75)], [source], headers)
             found += cases_of(builder.make(f"{source.stem}-older", ["-ldl", "-lpthread", *code_for(75)], objects))
+        if source.stem in ALSO_LIMITED:
+            for limit in USERFAULTFD_LIMITS:
+                found += cases_of(program, f"{source.stem}-{limit}", "outboard", f"USERFAULTFD={limit}")
+        if source.stem == "managed_memory":
+            found += managed_memory.cases(program)
         if source.stem == "product":
             found += product.cases(program)
         if source.stem == "costs":

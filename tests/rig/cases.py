@@ -11,6 +11,8 @@ from .toolkits import run_tool
 
 # The status with which a program says that the machine lacks what the case needs.
 SKIPPED_STATUS = 77
+# The values of USERFAULTFD with which a program restricts itself, as tests/cuda/support/system.h describes.
+USERFAULTFD_LIMITS = ("unprivileged", "forbidden")
 
 
 class Failed(Exception):
@@ -30,11 +32,11 @@ class Case:
     tags: frozenset[str] = frozenset()
 
 
-def cases_of(program: Path, subject: str = "") -> list[Case]:
+def cases_of(program: Path, subject: str = "", *more_tags: str) -> list[Case]:
     found = []
     for line in run_tool([program, "--list"]).splitlines():
         name, *words = line.split()
-        tags = frozenset(words)
+        tags = frozenset([*words, *more_tags])
         found.append(Case(f"{subject or program.name}.{name}", partial(run_program, [str(program), name], tags), tags))
     return found
 

@@ -57,6 +57,11 @@ fn total(which: Total) -> &'static AtomicU64 {
 /// Counts a call, to which the calling thread's next waits belong.
 pub fn count_call(name: &'static str) {
     total(Total::Calls).fetch_add(1, Relaxed);
+    set_current_call(name);
+}
+
+/// Names what the calling thread's next waits belong to.
+pub fn set_current_call(name: &'static str) {
     CURRENT_CALL.set(name);
 }
 
@@ -65,10 +70,11 @@ pub fn count_received(len_bytes: usize) {
     total(Total::ReceivedBytes).fetch_add(len_bytes as u64, Relaxed);
 }
 
-/// Records how much all sessions have sent so far.
-pub fn set_sent(bytes_of_each_session: impl Iterator<Item = u64>) {
+/// Counts a frame to a worker.
+#[inline]
+pub fn count_sent(len_bytes: usize) {
     if Condition::Observed.holds() {
-        total(Total::SentBytes).store(bytes_of_each_session.sum(), Relaxed);
+        total(Total::SentBytes).fetch_add(len_bytes as u64, Relaxed);
     }
 }
 

@@ -10,6 +10,7 @@
 //! | `main`, `sandbox` | the start of the process, the dispatcher's loop, and `Worker`, which holds all the parts |
 //! | `admission` | parked calls, and the decision when each call may go to the driver. It does no I/O |
 //! | `ops` | what each request does, with one file for each subject of CUDA |
+//! | `card_mirrors` | the device memory behind large managed and pinned allocations, and keeping it in step |
 //! | `vram` | credit, device memory, and swapping |
 //! | `completion` | streams and their markers, and the reports of what has finished |
 //! | `hostmem` | pinned memory, mirrors and staging |
@@ -40,6 +41,7 @@
 #![allow(special_module_name, reason = "`main` is a layer of this library, and no program")]
 
 mod admission;
+mod card_mirrors;
 mod completion;
 mod connection;
 #[allow(unsafe_code)]

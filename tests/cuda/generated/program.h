@@ -270,6 +270,8 @@ class Program {
     if (buffers.size() == MAX_BUFFERS || (is_variable && exists)) return;
     // The sizes lie on both sides of those at which copies and mirrors change their ways.
     int words = dice.one_in(20) ? 300000 : dice.one_in(4) ? 20000 : 40 + dice.below(1000);
+    if (kind == Kind::Managed && dice.one_in(2)) words = 17000 + dice.below(200000);
+    if (kind == Kind::Pinned && dice.one_in(6)) words = 1100000;
     if (is_variable || kind == Kind::Array) words = VARIABLE_WORDS;
     Buffer &buffer = buffers.emplace_back(Buffer{kind, ++buffers_made});
     buffer.expected.resize(words);
@@ -307,6 +309,23 @@ class Program {
     buffers.remove_if([&](Buffer &other) { return &other == buffer; });
   }
 
+  // Moves a part of managed memory, which must change nothing that the program can see.
+  void hint(Buffer *buffer) {
+    cudaMemLocation location = {dice.one_in(2) ? cudaMemLocationTypeDevice : cudaMemLocationTypeHost, 0};
+    int count = 1 + dice.below(buffer->words());
+    Word *start = buffer->address + dice.below(buffer->words() - count + 1);
+    release_hold();
+    if (dice.one_in(2)) {
+      note("advise", -1, buffer);
+      OK(cudaMemAdvise(start, count * sizeof(Word), cudaMemAdviseSetPreferredLocation, location));
+      return;
+    }
+    int stream = any_stream();
+    note("prefetch", stream, buffer);
+    OK(cudaMemPrefetchAsync(start, count * sizeof(Word), location, 0, streams[stream]));
+    order.queue(stream);
+  }
+
   void write_on_host(Buffer *buffer) {
     if (!buffer->host_can_use()) return;
     make_host_follow(buffer->accesses.all);
@@ -317,6 +336,7 @@ class Program {
 
   void verify(Buffer *buffer) {
     std::vector<Word> found(buffer->words());
+    if (buffer->kind == Kind::Managed && dice.one_in(3)) hint(buffer);
     if (buffer->host_can_use()) {
       make_host_follow(buffer->accesses.writes);
       std::copy_n(buffer->address, found.size(), found.data());

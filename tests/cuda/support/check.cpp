@@ -11,6 +11,8 @@
 #include <atomic>
 #include <initializer_list>
 
+#include "system.h"
+
 namespace check {
 namespace {
 
@@ -113,6 +115,7 @@ int main(int argc, char **argv) {
     arguments = argv + 2;
     report_fd = dup(STDOUT_FILENO);
     for (int number : {SIGSEGV, SIGBUS, SIGABRT, SIGTERM}) signal(number, name_last_check);
+    restrict_userfaultfd();
     entry->body();
     main_returned = true;
     return failed ? 1 : 0;

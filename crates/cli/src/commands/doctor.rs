@@ -1,5 +1,6 @@
 //! `outboard doctor`. It takes the steps that a program would, and names the first one that fails for each server.
 
+use std::io::ErrorKind;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -45,6 +46,7 @@ enum Verdict {
 enum Subject {
     Library,
     Devices,
+    Memory,
     Pool,
     Name,
     Port,
@@ -60,6 +62,7 @@ impl Subject {
         match self {
             Subject::Library => "library",
             Subject::Devices => "devices",
+            Subject::Memory => "memory",
             Subject::Pool => "pool",
             Subject::Name => "name",
             Subject::Port => "port",
@@ -163,6 +166,17 @@ fn examine_this_machine(target: &Target) -> (Vec<Address>, Vec<Finding>) {
         let text = format!("CUDA_VISIBLE_DEVICES=\"{devices}\" decides which GPUs a program sees; unset it to see all");
         findings.push(Subject::Devices.note(text));
     }
+    findings.push(match outboard_userfault::open_for_paging() {
+        Ok(_) => Subject::Memory.ok("managed memory comes from the GPU when a program touches it"),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Subject::Memory.ok(
+            "all changed managed memory comes from the GPU at each wait; with access to /dev/userfaultfd, only what a \
+             program uses would",
+        ),
+        Err(_) => Subject::Memory.ok(
+            "all changed managed memory comes from the GPU at each wait; with Linux 6.8 and userfaultfd, only what a \
+             program uses would",
+        ),
+    });
     let pool = target.pool();
     findings.push(match &pool {
         Ok(pool) if !pool.is_empty() => Subject::Pool.ok(output::count(pool.len(), "server")),

@@ -1,10 +1,12 @@
 //! Passes a worker's notices on to the parts that they concern.
 
-use outboard_protocol::calls::{CallbackId, HostNodeRun, Malformed};
+use outboard_abi::cuda::CUresult;
+use outboard_protocol::calls::{CallbackId, CardBlocks, HostNodeRun, Malformed};
 use parking_lot::Mutex;
 
 use crate::client::root::{Client, lock};
-use crate::hostmem::mirrors::{MirrorTable, SessionMirrors};
+use crate::hostmem::card::receiving;
+use crate::hostmem::table::{Memory, MirrorTable, SessionMirrors};
 use crate::hostmem::{callbacks, exposure, patches};
 use crate::process::connected::process;
 use crate::threads::SENDER_THREAD;
@@ -41,11 +43,23 @@ impl NoticeHandler for NoticeRouter {
     }
 
     fn patch_mirror(&self, address: u64, patch: &[u8]) -> Result<(), Malformed> {
-        match self.mirror_table.lock().all.get_mut(&address) {
-            Some(mirror) => mirror.memory.apply(patch),
+        match self.mirror_table.lock().at(address).map(|mirror| &mut mirror.memory) {
+            Some(Memory::Host(memory)) => memory.apply(patch),
             // The program has freed the memory meanwhile.
-            None => Ok(()),
+            _ => Ok(()),
         }
+    }
+
+    fn card_blocks(&self, description: &CardBlocks, payload: &[u8]) -> Result<(), Malformed> {
+        receiving::take_blocks(&mut self.mirror_table.lock(), description, payload)
+    }
+
+    fn card_writes_applied(&self, count: u64) {
+        self.mirror_table.lock().log.confirm(count);
+    }
+
+    fn card_blocks_lost(&self, error: CUresult) {
+        receiving::note_loss(&mut self.mirror_table.lock(), error);
     }
 
     fn gpu_activity(&self, is_busy: bool) {

@@ -12,14 +12,15 @@ use parking_lot::Mutex;
 use crate::client::notices::NoticeRouter;
 use crate::client::root::{PARTS, Parts};
 use crate::errors::{self, Outcome, warn_once};
-use crate::hostmem::mirrors::{MirrorTable, SessionMirrors};
+use crate::hostmem::card::fork;
+use crate::hostmem::table::{MirrorTable, SessionMirrors};
 use crate::ordering::stream_set::ContextRole;
 use crate::process::connected::{PROCESS, Process, process};
 use crate::process::context::Context;
 use crate::process::current;
 use crate::process::device::{self, Device};
 use crate::stats;
-use crate::status::Condition;
+use crate::status::{self, Condition};
 use crate::sys::os;
 use crate::transport::greeting;
 use crate::transport::session::Session;
@@ -67,7 +68,7 @@ fn prepare_process() {
     if outboard_pool::stats::wanted() || log::log_enabled!(log::Level::Trace) {
         Condition::Observed.set();
     }
-    os::run_in_forked_children(after_fork);
+    os::run_around_forks(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 /// Opens the sessions, and publishes the process and its parts. An error is a line for the user.
@@ -111,7 +112,7 @@ fn add_session(parts: &mut Parts, number: usize, opened: outboard_pool::Session)
 /// Returns the device's primary context.
 fn add_device(parts: &mut Parts, device: &'static Device) -> &'static Context {
     parts.heaps.add_device(device);
-    parts.credits.add_device(device, parts.heaps.of(device).max_chunk_bytes);
+    parts.credits.add_device(device, device.max_chunk_bytes());
     let primary = Context::new(device, ContextRole::Primary);
     parts.contexts.add(primary);
     primary
@@ -130,7 +131,21 @@ fn oldest_driver(sessions: &[&Session]) -> Result<i32, String> {
     Err(format!("the driver at {server} is for CUDA {has}, and Outboard needs {needs} or later; upgrade it"))
 }
 
-extern "C" fn after_fork() {
+extern "C" fn before_fork() {
+    status::guard(|| {
+        if fork::needs_preparing() && process().is_ok() {
+            fork::prepare(&PARTS.get().ok_or(CUDA_ERROR_NOT_INITIALIZED)?.lock().host);
+        }
+        Ok(())
+    });
+}
+
+extern "C" fn after_fork_in_parent() {
+    fork::finish_in_parent();
+}
+
+extern "C" fn after_fork_in_child() {
+    fork::finish_in_child();
     if let Ok(process) = process() {
         process.is_own.store(false, Relaxed);
     }
@@ -143,10 +158,8 @@ extern "C" fn after_fork() {
 pub fn shut_down() -> Outcome {
     let process = process()?;
     Condition::Exited.set();
-    // Another thread may be in the middle of a call for good.
-    if let Some(parts) = PARTS.get().and_then(|parts| parts.try_lock_for(Duration::from_millis(100))) {
-        parts.queue.update_stats();
-    }
+    // Another thread may be in the middle of a call. It is given a moment to finish, as it may be there for good.
+    drop(PARTS.get().and_then(|parts| parts.try_lock_for(Duration::from_millis(100))));
     for session in &process.sessions {
         session.close();
     }

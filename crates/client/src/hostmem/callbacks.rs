@@ -7,8 +7,9 @@ use outboard_protocol::calls::{self, CallbackId, HostNodeRun, Transfer};
 use parking_lot::Mutex;
 
 use crate::errors::Outcome;
-use crate::hostmem::mirrors::{HasHostMemory, SessionMirrors};
+use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::patches;
+use crate::hostmem::table::SessionMirrors;
 use crate::ordering::host_writes::ANY_ADDRESS;
 use crate::queue::stream_ref::StreamRef;
 use crate::sys::functions::HostFunction;

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use outboard_protocol::calls::{self, PinnedPages};
 
 use crate::errors::{Outcome, refuse, warn_once};
+use crate::hostmem::card::life;
 use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::regions::{self, GpuAccess, Region};
 use crate::ordering::host_writes::ANY_ADDRESS;
@@ -51,16 +52,21 @@ fn start_mirror(lock: &mut impl HasHostMemory, region: Region) -> Outcome<u64> {
     let session = region.context.session;
     log::debug!("keeping {} bytes of host memory at {:#x} in step", region.len_bytes, region.address);
     let words = region.device_words();
-    let request = calls::Pin { address: words.start, len_bytes: words.end - words.start, pages: PinnedPages::Mirrored };
-    // A server that has no room must refuse this call, and not the context's later work. The lock stays held during the
-    // wait, so that no other thread finds the region half made.
-    lock.queue().send(region.context.target().replying(), request)?.reply(WaitCost::RoundTrip)?.result?;
-
     let range = region.range();
+    if region.belongs_on_card() {
+        life::open(lock, region)?;
+    } else {
+        let request =
+            calls::Pin { address: words.start, len_bytes: words.end - words.start, pages: PinnedPages::Mirrored };
+        // A server that has no room must refuse this call, and not the context's later work. The lock stays held during
+        // the wait, so that no other thread finds the region half made.
+        lock.queue().send(region.context.target().replying(), request)?.reply(WaitCost::RoundTrip)?.result?;
+        lock.host().add_mirrored(region);
+    }
+
     let writers = lock.queue().host_writes.find_writers(&range);
     let downloads = Vec::from_iter(writers.filter(|(_, written)| *written != ANY_ADDRESS).map(|(fence, _)| *fence));
     lock.host().of(session).downloads.extend(downloads);
-    lock.host().add_mirrored(region);
     Ok(words.start)
 }
 

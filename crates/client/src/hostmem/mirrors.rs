@@ -1,16 +1,16 @@
-//! The client's record of each mirror, and the state of host memory as a whole.
+//! The state of host memory as a whole, which the client's lock guards.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
 use outboard_base::Set;
-use outboard_protocol::calls::{PatchRound, StreamId, shadow};
-use parking_lot::Mutex;
+use outboard_protocol::calls::{PatchRound, StreamId};
 
 use crate::hostmem::regions::{GpuAccess, Region, RegionSource, Regions};
-use crate::process::ids;
+use crate::hostmem::table::{Memory, SessionMirrors};
 use crate::queue::send::HasQueue;
 use crate::ranges::Ranges;
 use crate::sys::pages::ShadowedPages;
+use crate::sys::paging::SLICE_BYTES;
 use crate::sys::write_watch::WriteWatch;
 use crate::transport::session::{Session, Ticket};
 
@@ -20,64 +20,48 @@ pub const BLOCK_BYTES: u64 = 64 << 10;
 /// a session's host addresses, which makes the lower half of each address a large number.
 const SKIPPED_ADDRESS_BYTES: u64 = 0x9e40_0000;
 
-/// The client's end of one mirror.
-pub struct Mirror {
-    /// The program's memory, with its shadow copy.
-    pub memory: ShadowedPages,
-    /// Tells the mirror from an earlier one at its address.
-    pub serial: u64,
-    /// Tells which pages need comparing. Without a watch, all do.
-    pub watch: Option<WriteWatch>,
-}
-
-/// What the receiver and the sender thread use of one session's mirrors.
-///
-/// Its lock is taken after the client's, and is never held while sending.
-#[derive(Default)]
-pub struct MirrorTable {
-    /// By device address.
-    pub all: BTreeMap<u64, Mirror>,
-    /// Whether kernels are running, which may be polling a mirror.
-    pub is_gpu_busy: bool,
-    /// Whether the sender thread is refreshing the mirrors.
-    pub is_refreshing: bool,
-}
-
-impl MirrorTable {
-    /// Returns all mirrors with their addresses, in the order in which their changes are collected.
-    pub fn in_reading_order(&mut self) -> Vec<(u64, &mut Mirror)> {
-        let mut mirrors = Vec::from_iter(self.all.iter_mut().map(|(address, mirror)| (*address, mirror)));
-        mirrors.sort_by_key(|(address, mirror)| shadow::reading_order(*address, mirror.memory.len_bytes()));
-        mirrors
-    }
-}
-
-/// A session, with its table of mirrors.
-#[derive(Clone, Copy)]
-pub struct SessionMirrors {
-    /// The session.
-    pub session: &'static Session,
-    /// The table.
-    pub table: &'static Mutex<MirrorTable>,
-}
-
 /// What the client's lock guards of one session's host memory.
 pub struct SessionHostMemory {
     /// The session's mirrors.
     pub mirrors: SessionMirrors,
     /// The session's unused host addresses.
     pub free_addresses: Ranges,
-    /// The size of all the session's mirrors together.
-    pub mirrored_bytes: usize,
+    /// The unused addresses for card mirrors, as distances from the end of their part. They are taken from that end, so
+    /// that all addresses of host memory lie close together, and few other numbers look like one.
+    free_card_distances: Ranges,
+    /// How many mirrors the session has.
+    pub mirror_count: usize,
     /// The last round of patches that the sender thread has begun.
     pub last_round: PatchRound,
     /// The last round whose patches have all been sent.
     pub finished_round: PatchRound,
+    /// The round that began with no work unfinished, for as long as all later work waits for it.
+    pub exclusive_round: Option<PatchRound>,
     /// The streams that have been told to wait for the next round. If there are any, that round has been asked for.
     pub awaiting_next_round: Set<StreamId>,
     /// Unfinished downloads to memory that has become mirrored since. Their bytes reach the mirror by way of the
     /// client.
     pub downloads: Vec<Ticket>,
+}
+
+impl SessionHostMemory {
+    /// Takes addresses for a card mirror. A large one gets whole pages of the GPU, so that it shares no chunk.
+    pub fn take_card_addresses(&mut self, len_bytes: u64) -> Option<Range<u64>> {
+        let alignment = if len_bytes >= SLICE_BYTES { SLICE_BYTES } else { BLOCK_BYTES };
+        let distances = self.free_card_distances.take(len_bytes.checked_next_multiple_of(alignment)?, alignment)?;
+        Some(self.reflect(distances))
+    }
+
+    /// Gives back what [`SessionHostMemory::take_card_addresses`] gave.
+    pub fn give_card_addresses(&mut self, addresses: Range<u64>) {
+        self.free_card_distances.give(self.reflect(addresses));
+    }
+
+    /// Turns addresses into distances, or distances into addresses.
+    fn reflect(&self, range: Range<u64>) -> Range<u64> {
+        let end = self.mirrors.session.addresses.mirrors.end;
+        end - range.end..end - range.start
+    }
 }
 
 /// All host memory that CUDA knows.
@@ -102,10 +86,13 @@ impl HostMemory {
         if addresses.end - addresses.start > 64 * SKIPPED_ADDRESS_BYTES {
             addresses.start += SKIPPED_ADDRESS_BYTES;
         }
+        let card_addresses = &mirrors.session.addresses.mirrors;
         self.sessions.push(SessionHostMemory {
             mirrors,
             free_addresses: Ranges::of(addresses),
-            mirrored_bytes: 0,
+            free_card_distances: Ranges::of(0..card_addresses.end - card_addresses.start),
+            mirror_count: 0,
+            exclusive_round: None,
             last_round: PatchRound(0),
             finished_round: PatchRound(0),
             awaiting_next_round: Set::default(),
@@ -113,24 +100,28 @@ impl HostMemory {
         });
     }
 
+    /// Returns the mirrors of all sessions.
+    pub fn session_mirrors(&self) -> impl Iterator<Item = SessionMirrors> {
+        self.sessions.iter().map(|own| own.mirrors)
+    }
+
     /// Returns one session's part.
     pub fn of(&mut self, session: &Session) -> &mut SessionHostMemory {
         &mut self.sessions[session.number]
     }
 
-    /// Adds a region as one that the worker mirrors, and starts to track the program's stores to it.
+    /// Adds a region as one that the worker mirrors in host memory, and starts to track the program's stores to it.
     pub fn add_mirrored(&mut self, region: Region) {
         let address = region.device_words().start;
         let memory = ShadowedPages::new(region.pages.clone(), region.len_bytes);
-        let len_bytes = memory.len_bytes();
         let own = self.of(region.context.session);
-        own.mirrored_bytes += len_bytes;
+        own.mirror_count += 1;
         let watch = match region.source {
             // The program's own pages may be shared with something that writes them behind this process's back.
             RegionSource::Registered => None,
-            _ => WriteWatch::new(region.address, len_bytes),
+            _ => WriteWatch::new(&region.pages),
         };
-        own.mirrors.table.lock().all.insert(address, Mirror { memory, serial: ids::new_number(), watch });
+        own.mirrors.table.lock().insert(address, Memory::Host(memory), watch);
         self.regions.insert(Region { access: GpuAccess::Mirrored, ..region });
     }
 
@@ -143,13 +134,13 @@ impl HostMemory {
         }
     }
 
-    /// Takes out the region that begins at a host address, and stops tracking its mirror if it has one.
+    /// Takes out the region that begins at a host address, and stops tracking its mirror if that is in host memory.
     pub fn remove(&mut self, address: u64) -> Option<Region> {
         let region = self.regions.remove(address)?;
         let mirror_address = region.device_words().start;
         let own = self.of(region.context.session);
-        if let Some(mirror) = own.mirrors.table.lock().all.remove(&mirror_address) {
-            own.mirrored_bytes -= mirror.memory.len_bytes();
+        if region.access == GpuAccess::OnCard || own.mirrors.table.lock().remove(mirror_address) {
+            own.mirror_count -= 1;
         }
         Some(region)
     }

@@ -9,37 +9,44 @@ use std::time::Instant;
 
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::polling::{Pass, PollSchedule};
-use outboard_protocol::calls::{self, PatchRound, Request, shadow};
-use parking_lot::Mutex;
+use outboard_protocol::calls::{self, PatchRound, Request};
 
 use crate::errors::Outcome;
-use crate::hostmem::mirrors::{HasHostMemory, Mirror, MirrorTable, SessionMirrors};
-use crate::hostmem::stored_pointers::{self, Moment};
+use crate::hostmem::mirrors::HasHostMemory;
+use crate::hostmem::pass::{self, FEW_PAGED_BYTES, Free, Held, Occasion};
+use crate::hostmem::stored_pointers;
+use crate::hostmem::table::SessionMirrors;
 use crate::ordering::host_writes::NO_ADDRESS;
-use crate::queue::stream_ref::StreamRef;
-use crate::sys::write_watch::{self, WriteWatch};
+use crate::queue::stream_ref::{Scope, StreamRef};
 use crate::threads::{JobThread, SENDER_THREAD};
 use crate::transport::session::{Session, Target};
 
 /// Up to this size together, mirrors are compared by the launching thread. That takes less than a microsecond.
 const INLINE_BYTES: usize = 8 << 10;
-/// How often the written pages of a mirror are asked for in one pass, before all its pages are compared instead.
-const MAX_WATCH_ROUNDS: usize = 4;
 
 /// Sees to it that a stream's next work finds the program's stores so far in the mirrors.
 pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome {
-    if stream.is_captured() {
-        return Ok(());
-    }
     let session = stream.session();
-    let mirrored_bytes = lock.host().of(session).mirrored_bytes;
-    if mirrored_bytes == 0 {
+    if stream.is_captured() || lock.host().of(session).mirror_count == 0 {
         return Ok(());
     }
+    let mirrors = lock.host().of(session).mirrors;
+    let table = mirrors.table.lock();
+    let has_active = table.has_active();
+    let paged_bytes = table.paged_bytes();
+    let is_tiny = table.unpaged_bytes() <= INLINE_BYTES && paged_bytes <= FEW_PAGED_BYTES;
+    let has_card_bytes = paged_bytes > 0 || !is_tiny;
+    drop(table);
+    let is_exclusive = has_card_bytes && lock.queue().find_busy(Scope::Session(session)).is_empty();
+
     // The changes may point to memory that a download is filling, which must be known before the next check.
-    let is_inline = mirrored_bytes <= INLINE_BYTES || stored_pointers::may_find_download(lock);
+    let is_inline = is_tiny || stored_pointers::may_find_download(lock);
     if is_inline {
-        send_changes_inline(lock, session)?;
+        // This work will not wait for a round that is under way.
+        lock.host().of(session).exclusive_round = None;
+    }
+    if is_inline && has_active {
+        pass::run(&mut Held(lock), mirrors, Occasion::InCall { is_exclusive })?;
     }
     let downloads = &mut lock.host().of(session).downloads;
     downloads.retain(|download| !download.is_done());
@@ -51,10 +58,13 @@ pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome
         return Ok(());
     }
     let own = lock.host().of(session);
+    let round = PatchRound(own.last_round.0 + 1);
     if own.awaiting_next_round.is_empty() {
         SENDER_THREAD.post(move || _ = send_round::<L>(session));
     }
-    let round = PatchRound(own.last_round.0 + 1);
+    if is_exclusive {
+        own.exclusive_round = Some(round);
+    }
     if own.awaiting_next_round.insert(stream.id) {
         lock.queue().send(stream.target(), calls::AwaitPatchRound { round })?;
     }
@@ -99,7 +109,7 @@ pub fn run_in_stream<L: HasHostMemory>(
 /// Sends a request after the program's stores so far. The caller does not hold the client's lock.
 pub fn send_after_changes<L: HasHostMemory>(mirrors: SessionMirrors, target: Target, request: Request) {
     let send = move || L::acquire()?.queue().send(target, request);
-    let has_mirrors = !mirrors.table.lock().all.is_empty();
+    let has_mirrors = mirrors.table.lock().has_active();
     if has_mirrors {
         SENDER_THREAD.post(move || _ = send_changes::<L>(mirrors, Pass::All).and_then(|()| send()));
     } else {
@@ -119,7 +129,7 @@ pub fn note_gpu_activity<L: HasHostMemory>(mirrors: SessionMirrors, is_busy: boo
     table.is_gpu_busy = is_busy;
     if is_busy && !table.is_refreshing {
         table.is_refreshing = true;
-        let total_bytes = table.all.values().map(|mirror| mirror.memory.len_bytes()).sum();
+        let total_bytes = table.unpaged_bytes() + table.paged_bytes() as usize;
         let schedule = PollSchedule::new(Instant::now(), total_bytes);
         SENDER_THREAD.post(move || refresh::<L>(mirrors, schedule));
     }
@@ -138,6 +148,10 @@ fn refresh<L: HasHostMemory>(mirrors: SessionMirrors, mut schedule: PollSchedule
     }
 }
 
+fn send_changes<L: HasHostMemory>(mirrors: SessionMirrors, pass: Pass) -> Outcome {
+    pass::run::<L>(&mut Free, mirrors, Occasion::Running(pass))
+}
+
 fn send_round<L: HasHostMemory>(session: &'static Session) -> Outcome {
     let mut lock = L::acquire()?;
     let own = lock.host().of(session);
@@ -146,112 +160,9 @@ fn send_round<L: HasHostMemory>(session: &'static Session) -> Outcome {
     let round = own.last_round;
     let mirrors = own.mirrors;
     drop(lock);
-    send_changes::<L>(mirrors, Pass::All)?;
+    pass::run::<L>(&mut Free, mirrors, Occasion::Round(round))?;
     let mut lock = L::acquire()?;
     lock.host().of(session).finished_round = round;
     lock.queue().send(session.target(), calls::EndPatchRound { round })?;
     Ok(())
-}
-
-/// Sends all changes without releasing the client's lock.
-fn send_changes_inline(lock: &mut impl HasHostMemory, session: &'static Session) -> Outcome {
-    let mut table = lock.host().of(session).mirrors.table.lock();
-    let mut mirrors = table.in_reading_order();
-    for (_, mirror) in &mut mirrors {
-        mirror.memory.collect_all();
-    }
-    let mut patches = Vec::new();
-    for (address, mirror) in mirrors.into_iter().rev() {
-        while let Some(patch) = mirror.memory.take_patch() {
-            patches.push((address, patch));
-        }
-    }
-    drop(table);
-    // The patches have left their mirrors, so all are sent even if one holds a pointer that is refused.
-    let mut outcome = Ok(());
-    for (address, patch) in patches {
-        outcome = outcome.and(stored_pointers::send_patch(lock, session, address, &patch, Moment::AtCall));
-    }
-    outcome
-}
-
-/// Names a mirror while the table is not locked. The program may free the mirror meanwhile.
-struct MirrorRef {
-    table: &'static Mutex<MirrorTable>,
-    address: u64,
-    serial: u64,
-    len_bytes: usize,
-}
-
-impl MirrorRef {
-    /// Calls a function with the table locked, if the mirror still exists.
-    fn with<T>(&self, function: impl FnOnce(&mut Mirror) -> T) -> Option<T> {
-        self.table.lock().all.get_mut(&self.address).filter(|mirror| mirror.serial == self.serial).map(function)
-    }
-
-    /// Collects the changes in some ranges of bytes, which are in ascending order. Returns whether there were any.
-    fn collect_in(&self, ranges: &[Range<usize>]) -> bool {
-        let mut has_changes = false;
-        for words in ranges.iter().rev().flat_map(|bytes| shadow::pieces_of(bytes.start / 8..bytes.end / 8)) {
-            has_changes |= self.with(|mirror| mirror.memory.collect(words)) == Some(true);
-        }
-        has_changes
-    }
-
-    /// Collects all changes, and returns whether there were any.
-    ///
-    /// A flag may be set, and its data stored, after the watch has named the written pages. So the watch is asked again
-    /// until its pages hold nothing new.
-    fn collect(&self) -> bool {
-        let mut has_changes = false;
-        for _ in 0..MAX_WATCH_ROUNDS {
-            let written = self.with(|mirror| mirror.watch.as_mut().and_then(WriteWatch::take_written));
-            let Some(written) = written.flatten() else { break };
-            if !self.collect_in(&written) {
-                return has_changes;
-            }
-            has_changes = true;
-        }
-        let whole = 0..self.len_bytes;
-        self.collect_in(&[whole]) || has_changes
-    }
-}
-
-/// Sends the changes that a pass finds, in the order that lets data arrive before its flag.
-///
-/// The comparing needs no lock of the client's. A collected change stays in its mirror until it is sent, under that
-/// lock.
-fn send_changes<L: HasHostMemory>(SessionMirrors { session, table }: SessionMirrors, pass: Pass) -> Outcome {
-    let mut mirrors = Vec::new();
-    for (address, mirror) in table.lock().in_reading_order() {
-        mirrors.push(MirrorRef { table, address, serial: mirror.serial, len_bytes: mirror.memory.len_bytes() });
-    }
-    let mut has_changes = false;
-    for mirror in &mirrors {
-        if pass.ends_before(mirror.len_bytes, has_changes) {
-            return Ok(());
-        }
-        has_changes |= mirror.collect();
-    }
-    distrust_watches_if_devices_write(table);
-
-    for mirror in mirrors.iter().rev() {
-        while mirror.with(|mirror| mirror.memory.has_unsent()) == Some(true) {
-            let mut lock = L::acquire()?;
-            if let Some(patch) = mirror.with(|mirror| mirror.memory.take_patch()).flatten() {
-                stored_pointers::send_patch(&mut lock, session, mirror.address, &patch, Moment::Later)?;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Has the next pass compare all pages, if a device may be writing to some of them unseen.
-fn distrust_watches_if_devices_write(table: &Mutex<MirrorTable>) {
-    let any_is_watched = table.lock().all.values().any(|mirror| mirror.watch.is_some());
-    if any_is_watched && write_watch::devices_may_write() {
-        for watch in table.lock().all.values_mut().filter_map(|mirror| mirror.watch.as_mut()) {
-            watch.distrust();
-        }
-    }
 }

@@ -11,13 +11,14 @@ use outboard_protocol::calls::{self, CodeId, Global, PinnedPages, Raw};
 use rustix::fs::FallocateFlags;
 
 use crate::errors::{Outcome, refuse};
+use crate::hostmem::card::{fork, life};
 use crate::hostmem::mirrors::{BLOCK_BYTES, HasHostMemory, HostMemory};
 use crate::hostmem::regions::{GpuAccess, Region, RegionSource};
 use crate::hostmem::{exposure, patches};
 use crate::process::context::Context;
 use crate::queue::send::HasQueue;
 use crate::sys::os;
-use crate::sys::pages::HostPages;
+use crate::sys::pages::{Backing, HostPages};
 use crate::transport::session::Session;
 
 /// Takes unused host addresses of a session.
@@ -38,8 +39,14 @@ pub fn allocate_pages(
 ) -> Outcome<Arc<HostPages>> {
     let session = context.session;
     let blocks = take_blocks(lock.host(), session, len_bytes)?;
-    let file = session.shared_file.as_ref().map(|file| (file.as_fd(), blocks.start - session.addresses.host.start));
-    let pages = match HostPages::map_in(&session.addresses.claim, blocks.clone(), file) {
+    let claim = &session.addresses.claim;
+    let mapped = match &session.shared_file {
+        Some(file) => {
+            HostPages::map_shared(claim, blocks.clone(), file.as_fd(), blocks.start - session.addresses.host.start)
+        }
+        None => HostPages::map_in(claim, blocks.clone(), Backing::Private),
+    };
+    let pages = match mapped {
         Ok(pages) => pages,
         Err(error) => {
             lock.host().of(session).free_addresses.give(blocks);
@@ -84,12 +91,43 @@ pub fn allocate(
     flags: u32,
 ) -> Outcome<u64> {
     context.check()?;
-    let pages = allocate_pages(lock, context, len_bytes)?;
-    let access = if context.session.shares_pages() { GpuAccess::Shared } else { GpuAccess::None };
-    let region = Region { access, flags, ..Region::new(context, source, pages, len_bytes) };
+    let region = match allocate_for_card(lock.host(), context, source, len_bytes) {
+        Some(region) => region,
+        None => {
+            let pages = allocate_pages(lock, context, len_bytes)?;
+            let access = if context.session.shares_pages() { GpuAccess::Shared } else { GpuAccess::None };
+            Region { access, ..Region::new(context, source, pages, len_bytes) }
+        }
+    };
     let address = region.address;
-    add_region(lock, region)?;
+    add_region(lock, Region { flags, ..region })?;
     Ok(address)
+}
+
+/// Makes a region whose mirror will be device memory, if that suits the allocation and there are addresses for it.
+fn allocate_for_card(
+    host: &mut HostMemory,
+    context: &'static Context,
+    source: RegionSource,
+    len_bytes: u64,
+) -> Option<Region> {
+    let session = context.session;
+    if !life::suits(session, source, len_bytes) {
+        return None;
+    }
+    let is_paged = life::paging_for(source).is_some();
+    // Paged memory need never be here all at once.
+    if !is_paged && len_bytes >= os::physical_memory_bytes() {
+        return None;
+    }
+    let addresses = host.of(session).take_card_addresses(len_bytes)?;
+    let Ok(pages) = HostPages::map_in(&session.addresses.claim, addresses.clone(), life::backing_for(is_paged)) else {
+        host.of(session).give_card_addresses(addresses);
+        return None;
+    };
+    let region = Region { is_paged, ..Region::new(context, source, pages, len_bytes) };
+    fork::note_region(&region);
+    Some(region)
 }
 
 /// Registers the program's own memory, which gets a device address among the session's host addresses.
@@ -169,7 +207,7 @@ pub fn open_mapping(
     if lock.host().regions.at(address).is_some() {
         return Ok(());
     }
-    let pages = HostPages::map_in(&context.session.addresses.claim, range.clone(), None)?;
+    let pages = HostPages::map_in(&context.session.addresses.claim, range.clone(), Backing::Private)?;
     lock.host().add_mirrored(Region::new(context, RegionSource::Mapping, pages, range.end - address));
     let opened = lock.ask(context.session.target(), calls::MirrorMapping { address, location: Raw(location) });
     if opened.is_err() {
@@ -195,9 +233,14 @@ pub fn free(lock: &mut impl HasHostMemory, address: u64) -> Outcome {
         // This is waited for, so that no patch of an old mirror arrives for a new one.
         RegionSource::Mapping => lock.ask(session.target(), calls::UnmirrorMapping { address }),
         _ if region.access == GpuAccess::None => Ok(()),
+        _ if region.access == GpuAccess::OnCard => life::close(lock.host().of(session).mirrors, &region),
         _ => unpin(lock, region.context, region.device_words().start),
     };
     let released = match region.source {
+        _ if region.belongs_on_card() => {
+            lock.host().of(session).give_card_addresses(region.pages.range());
+            region.pages.release()
+        }
         RegionSource::Allocated | RegionSource::Managed => free_pages(lock.host(), session, &region.pages),
         RegionSource::Variables(_) | RegionSource::Mapping => region.pages.release(),
         RegionSource::Registered => {

@@ -10,6 +10,7 @@ use outboard_abi::cuda::*;
 use outboard_protocol::calls::{CodeId, MemoryRef, Side};
 
 use crate::errors::{Outcome, require};
+use crate::hostmem::advice::Advice;
 use crate::hostmem::pointer_filter::PointerFilter;
 use crate::process::context::Context;
 use crate::process::ids;
@@ -46,21 +47,10 @@ pub enum GpuAccess {
     None,
     /// The worker has the same pages.
     Shared,
-    /// The worker has a mirror.
+    /// The worker has a mirror in its host memory.
     Mirrored,
-}
-
-/// What the program has advised about managed memory. It holds for a whole region. Each number is a device or the CPU.
-#[derive(Clone, Default)]
-pub struct Advice {
-    /// Whether the memory is mostly read.
-    pub is_read_mostly: bool,
-    /// The preferred location.
-    pub preferred: Option<i32>,
-    /// Who will access the memory.
-    pub accessed_by: Vec<i32>,
-    /// The destination of the last prefetch.
-    pub prefetched_to: Option<i32>,
+    /// The worker has a mirror in device memory.
+    OnCard,
 }
 
 /// One allocation or registration of host memory.
@@ -82,6 +72,8 @@ pub struct Region {
     pub source: RegionSource,
     /// How the GPU reaches the region.
     pub access: GpuAccess,
+    /// Whether the region's pages are fetched when they are touched.
+    pub is_paged: bool,
     /// The flags of the call that made the region.
     pub flags: u32,
     /// The answer to `CU_POINTER_ATTRIBUTE_BUFFER_ID`.
@@ -103,6 +95,7 @@ impl Region {
             context,
             source,
             access: GpuAccess::None,
+            is_paged: false,
             flags: 0,
             buffer_id: ids::new_number(),
             advice: Advice::default(),
@@ -112,6 +105,11 @@ impl Region {
     /// Whether the region is managed memory.
     pub fn is_managed(&self) -> bool {
         matches!(self.source, RegionSource::Managed | RegionSource::Variables(_))
+    }
+
+    /// Whether the region's mirror is device memory, or will be once the region is exposed.
+    pub fn belongs_on_card(&self) -> bool {
+        self.context.session.addresses.mirrors.contains(&self.address)
     }
 
     /// Whether the region's device address differs from its host address.
@@ -230,6 +228,11 @@ impl Regions {
         (before.range().end > range.start).then_some(before)
     }
 
+    /// Returns all regions.
+    pub fn iter(&self) -> impl Iterator<Item = &Region> {
+        self.all.values()
+    }
+
     /// Returns the host addresses of the regions that pass a test.
     pub fn select(&self, is_selected: impl Fn(&Region) -> bool) -> Vec<u64> {
         self.all.values().filter(|region| is_selected(region)).map(|region| region.address).collect()
@@ -244,11 +247,13 @@ impl Regions {
         std::iter::successors(Some(region), continuation).any(|region| end <= region.range().end)
     }
 
-    /// Returns the advice for a range, which must be managed memory.
-    pub fn advice(&mut self, address: u64, len_bytes: usize) -> Outcome<&mut Advice> {
+    /// Returns the region in which a range starts, which must be managed memory, and the whole pages of that range.
+    pub fn managed(&mut self, address: u64, len_bytes: usize) -> Outcome<(&mut Region, Range<u64>)> {
         let (region, offset) = self.find(address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         require(region.is_managed() && len_bytes > 0 && self.covers(region, offset, len_bytes as u64))?;
-        Ok(&mut self.all.get_mut(&(address - offset)).ok_or(CUDA_ERROR_INVALID_VALUE)?.advice)
+        let page_bytes = rustix::param::page_size() as u64;
+        let pages = address / page_bytes * page_bytes..(address + len_bytes as u64).next_multiple_of(page_bytes);
+        Ok((self.all.get_mut(&(address - offset)).ok_or(CUDA_ERROR_INVALID_VALUE)?, pages))
     }
 
     /// Returns rows in host memory by their host addresses, even if the program gave a device address for them.

@@ -6,12 +6,13 @@
 use std::ops::Range;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{self, shadow};
+use outboard_protocol::calls::{self, CardMessage, CardWrite, shadow};
 
 use crate::errors::Outcome;
 use crate::hostmem::exposure;
 use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::regions::{self, GpuAccess};
+use crate::hostmem::table::{Patch, SessionMirrors};
 use crate::ordering::host_writes::ANY_ADDRESS;
 use crate::transport::inbox::FenceAction;
 use crate::transport::session::Session;
@@ -41,36 +42,68 @@ fn is_too_late_for(lock: &mut impl HasHostMemory, address: u64) -> bool {
     lock.queue().host_writes.may_hold_a_stream() && has_download(lock, &range)
 }
 
-/// Sends a patch for the mirror at `address`, once the GPU can reach the host memory that the patch points to.
-pub fn send_patch(
+/// Sends a patch, once the GPU can reach the host memory that the patch points to.
+pub fn send_patch(lock: &mut impl HasHostMemory, mirrors: SessionMirrors, patch: Patch, moment: Moment) -> Outcome {
+    let pointers = search_patch(lock, &patch);
+    expose_and_send(lock, mirrors, pointers, moment, |lock| send_searched_patch(lock, mirrors, patch))
+}
+
+/// As [`send_patch`], for a write whose payload is borrowed.
+pub fn send_card_write(
     lock: &mut impl HasHostMemory,
-    session: &'static Session,
-    address: u64,
-    patch: &[u8],
+    mirrors: SessionMirrors,
+    write: CardWrite,
+    payload: &[u8],
     moment: Moment,
 ) -> Outcome {
-    let pointers = search_patch(lock, patch);
-    // The patch has left its mirror, so it must be sent in any case.
-    let exposed = expose_targets(lock, session, pointers, moment);
-    send_searched_patch(lock, session, address, patch)?;
+    let pointers = search_words(lock, payload);
+    expose_and_send(lock, mirrors, pointers, moment, |_| send_searched_write(mirrors, write, payload))
+}
+
+fn expose_and_send<L: HasHostMemory>(
+    lock: &mut L,
+    mirrors: SessionMirrors,
+    pointers: Vec<u64>,
+    moment: Moment,
+    send: impl FnOnce(&mut L) -> Outcome,
+) -> Outcome {
+    // The changes have left their mirror, so they must be sent in any case.
+    let exposed = expose_targets(lock, mirrors.session, pointers, moment);
+    send(lock)?;
     if moment == Moment::AtCall { exposed } else { Ok(()) }
 }
 
-fn search_patch(lock: &mut impl HasHostMemory, patch: &[u8]) -> Vec<u64> {
-    match lock.host().regions.filter_for_data() {
-        Some(filter) => shadow::changed_words(patch).filter(|word| filter.passes(*word)).collect(),
-        None => Vec::new(),
+fn search_patch(lock: &mut impl HasHostMemory, patch: &Patch) -> Vec<u64> {
+    match (patch, lock.host().regions.filter_for_data()) {
+        (Patch::Host(_, patch), Some(filter)) => {
+            shadow::changed_words(patch).filter(|word| filter.passes(*word)).collect()
+        }
+        (Patch::Host(..), None) => Vec::new(),
+        (Patch::Card(patch), _) => search_words(lock, &patch.payload),
     }
 }
 
-fn send_searched_patch(
-    lock: &mut impl HasHostMemory,
-    session: &'static Session,
-    address: u64,
-    patch: &[u8],
-) -> Outcome {
-    lock.queue().send_call(session.target(), &calls::PatchMirror { address }.into(), patch, FenceAction::None)?;
-    Ok(())
+/// Searches the payload of a write to a card mirror, in which all words are aligned.
+fn search_words(lock: &mut impl HasHostMemory, payload: &[u8]) -> Vec<u64> {
+    lock.host().regions.filter_for_data().map(|filter| filter.search(payload)).unwrap_or_default()
+}
+
+fn send_searched_patch(lock: &mut impl HasHostMemory, mirrors: SessionMirrors, patch: Patch) -> Outcome {
+    match patch {
+        Patch::Host(address, patch) => {
+            let request = calls::PatchMirror { address }.into();
+            lock.queue().send_call(mirrors.session.target(), &request, &patch, FenceAction::None).map(drop)
+        }
+        Patch::Card(patch) => send_searched_write(mirrors, patch.write, &patch.payload),
+    }
+}
+
+/// Sends a write. The caller holds the client's lock, so writes go out in the order of their numbers.
+fn send_searched_write(mirrors: SessionMirrors, mut write: CardWrite, payload: &[u8]) -> Outcome {
+    mirrors.table.lock().log.note_sending(&write);
+    let packed = mirrors.session.compress(payload);
+    write.unpacked_bytes = packed.is_some().then_some(payload.len() as u32);
+    mirrors.session.send_card_message(&CardMessage::Write(write), packed.as_deref().unwrap_or(payload))
 }
 
 /// Exposes and sends all host memory that can be reached from some words, which may or may not be pointers.
@@ -80,7 +113,7 @@ pub fn expose_targets(
     mut words: Vec<u64>,
     moment: Moment,
 ) -> Outcome {
-    let table = lock.host().of(session).mirrors.table;
+    let mirrors = lock.host().of(session).mirrors;
     let mut outcome = Ok(());
     while let Some(word) = words.pop() {
         if moment == Moment::Later && is_too_late_for(lock, word) {
@@ -97,14 +130,14 @@ pub fn expose_targets(
                 continue;
             }
         };
-        if let Some(mirror) = table.lock().all.get_mut(&address) {
-            mirror.memory.collect_all();
-        }
-        let take_patch = || table.lock().all.get_mut(&address)?.memory.take_patch();
+        let Some(mirror) = mirrors.at(address) else { continue };
+        mirror.collect();
+        let take_patch = || mirrors.table.lock().take_patch(&mirror, false);
         while let Some(patch) = take_patch() {
             words.extend(search_patch(lock, &patch));
-            send_searched_patch(lock, session, address, &patch)?;
+            send_searched_patch(lock, mirrors, patch)?;
         }
+        mirror.note_sent();
     }
     outcome
 }

@@ -251,7 +251,7 @@ pub fn take_addresses(
 fn add_pages(lock: &mut impl HasGraphPages, device: &Device, len_bytes: u64) -> Outcome<Range<u64>> {
     let unused = lock.heaps().unused_addresses(device.session);
     let range = unused.take(len_bytes, GRANULE_BYTES).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-    let large_bytes = lock.heaps().of(device).max_chunk_bytes;
+    let large_bytes = device.max_chunk_bytes();
     let mut start = range.start;
     while start < range.end {
         let len_bytes = if range.end - start >= large_bytes { large_bytes } else { GRANULE_BYTES };

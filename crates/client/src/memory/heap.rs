@@ -47,9 +47,6 @@ struct Chunk {
 
 /// The heap of one device.
 pub struct Heap {
-    /// The largest chunk. Making or swapping one costs about the same whatever its size, but a small card cannot spare
-    /// large ones.
-    pub max_chunk_bytes: u64,
     /// The size of the device in whole pages. The heap takes this many addresses from its session at a time.
     pub capacity_bytes: u64,
     /// The size of the empty chunks.
@@ -64,9 +61,7 @@ pub struct Heap {
 
 impl Heap {
     fn new(memory_bytes: u64) -> Heap {
-        let small_chunk_bytes = (1u64 << (memory_bytes / 512).max(1).ilog2()).max(GRANULE_BYTES);
         Heap {
-            max_chunk_bytes: if memory_bytes >= 6 << 30 { 64 << 20 } else { small_chunk_bytes },
             capacity_bytes: memory_bytes.next_multiple_of(GRANULE_BYTES),
             empty_bytes: 0,
             free: Ranges::default(),
@@ -209,7 +204,7 @@ impl Heaps {
 
 /// Fills the gaps of a range with chunks, which the credit must cover, and counts the range as used.
 pub fn occupy(lock: &mut impl HasHeaps, device: &Device, range: &Range<u64>, gaps: &[Range<u64>]) -> Outcome {
-    let largest = lock.heaps().of(device).max_chunk_bytes;
+    let largest = device.max_chunk_bytes();
     for gap in gaps {
         let len = gap.end - gap.start;
         create_chunks(lock, device, gap.start, largest, len / largest)?;

@@ -206,7 +206,7 @@ impl Pools {
 
 /// Trims a heap after a free. A few empty chunks stay, so that allocating and freeing in turn makes no new ones.
 pub fn trim_heap(lock: &mut impl HasPools, device: &Device) -> Outcome {
-    let spare_bytes = 2 * lock.heaps().of(device).max_chunk_bytes;
+    let spare_bytes = 2 * device.max_chunk_bytes();
     let keep_bytes = spare_bytes.saturating_add(lock.pools().retained_bytes(device));
     heap::trim(lock, device, keep_bytes)?;
     Ok(())

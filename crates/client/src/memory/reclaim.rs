@@ -1,7 +1,7 @@
 //! Finds credit for new memory: from the server, or else from memory that is no longer needed.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls;
+use outboard_protocol::calls::{self, Room};
 
 use crate::errors::Outcome;
 use crate::hostmem::graph_buffers;
@@ -12,6 +12,8 @@ use crate::memory::host_pools::{self, HasHostPools};
 use crate::memory::{credit, pools};
 use crate::process::context::Context;
 use crate::process::device::Device;
+use crate::queue::stream_ref::Scope;
+use crate::queue::waits;
 use crate::stats::WaitCost;
 
 /// The client's lock, held, with access to all parts that may have memory to give up.
@@ -42,7 +44,28 @@ pub fn free_something(lock: &mut impl HasDeviceMemory, device: &Device, if_in_us
 
 /// Takes one step towards a credit of `bytes`, or reports out-of-memory if no step is left.
 pub fn raise_credit(lock: &mut impl HasDeviceMemory, device: &Device, bytes: u64, if_in_use: IfInUse) -> Outcome {
-    if credit::ask_for(lock, device, bytes)? { Ok(()) } else { free_something(lock, device, if_in_use) }
+    if credit::ask_for(lock, device, bytes)? {
+        return Ok(());
+    }
+    match free_something(lock, device, if_in_use) {
+        Err(CUDA_ERROR_OUT_OF_MEMORY) if if_in_use == IfInUse::Wait => move_mirrors_to_host(lock, device, bytes),
+        freed => freed,
+    }
+}
+
+/// Has card mirrors make room for a credit of `bytes`, or reports out-of-memory if they cannot.
+fn move_mirrors_to_host(lock: &mut impl HasDeviceMemory, device: &Device, bytes: u64) -> Outcome {
+    let session = device.session;
+    let has_card_mirrors = lock.host().of(session).mirrors.table.lock().card_mirrors().next().is_some();
+    if !has_card_mirrors {
+        return Err(CUDA_ERROR_OUT_OF_MEMORY);
+    }
+    let need_bytes = bytes.saturating_sub(lock.credits().of(device).bytes);
+    match lock.ask(session.target(), calls::MakeRoom { device: device.index, need_bytes })? {
+        Room::Made => Ok(()),
+        Room::InUse => waits::wait_for_scope(lock, Scope::Session(session)),
+        Room::Lacking => Err(CUDA_ERROR_OUT_OF_MEMORY),
+    }
 }
 
 /// Pays for memory outside the heap.

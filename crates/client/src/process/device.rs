@@ -107,6 +107,15 @@ impl Device {
         1 << (self.index % u64::BITS)
     }
 
+    /// Returns the size of the largest chunk of memory. Making or swapping one costs about the same whatever its size,
+    /// but a small card cannot spare large ones.
+    pub fn max_chunk_bytes(&self) -> u64 {
+        match self.info.memory_bytes {
+            bytes if bytes >= 6 << 30 => 64 << 20,
+            bytes => (1 << (bytes / 512).max(1).ilog2()).max(2 << 20),
+        }
+    }
+
     /// Whether this device can access another's memory.
     pub fn can_access(&self, peer: &Device) -> bool {
         self.session.number == peer.session.number && self.info.peers.get(peer.index as usize) == Some(&true)

@@ -12,7 +12,7 @@ use crate::ordering::tracker::{Tail, WorkTracker};
 use crate::ordering::upload_window::UploadWindow;
 use crate::process::connected::process;
 use crate::queue::stream_ref::{Scope, StreamRef};
-use crate::stats::{self, WaitCost};
+use crate::stats::WaitCost;
 use crate::threads::JobThread;
 use crate::transport::inbox::{FenceAction, Reply};
 use crate::transport::outbox::Outbox;
@@ -76,7 +76,6 @@ impl Queue {
         let properties = request.properties();
         let outbox = &mut self.outboxes[target.session.number];
         let ticket = outbox.send_call(target, request, &properties, payload, action)?;
-        self.update_stats();
         if let Some(stream) = target.route.stream
             && target.route.mode == calls::Mode::Run
         {
@@ -88,11 +87,6 @@ impl Queue {
     /// Sends a piece that was offered by its hash, and that the worker's cache turned out to lack.
     pub fn supply_piece(&mut self, session: usize, piece: &[u8]) -> Outcome {
         self.outboxes[session].send_piece(Piece::AfterCacheMiss, piece)
-    }
-
-    /// Records how much has been sent, for `outboard run --stats`.
-    pub fn update_stats(&self) {
-        stats::set_sent(self.outboxes.iter().map(|outbox| outbox.sent_bytes));
     }
 
     /// Whether a call might be parked behind a stream that waits for the program. A captured call never is.

@@ -4,12 +4,16 @@
 //! of a type here. The layers above then use that type in safe code.
 
 pub mod addresses;
+pub mod child_copies;
 pub mod compiler_options;
 pub mod functions;
 pub mod kernel_params;
 pub mod loader;
 pub mod os;
+pub mod page_file;
+mod pagemap;
 pub mod pages;
+pub mod paging;
 pub mod pointer;
 pub mod published;
 pub mod rows;

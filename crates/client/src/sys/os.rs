@@ -1,12 +1,15 @@
 //! Small services of the kernel and of the C library.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
 
 use outboard_protocol::calls::OutputStream;
+use parking_lot::Mutex;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use zerocopy::IntoBytes;
 
@@ -42,10 +45,29 @@ pub fn flag_cleared_by_fork() -> io::Result<&'static AtomicBool> {
     Ok(flag)
 }
 
-/// Has the C library run `handler` in the child of every `fork`. The handler must take no lock and allocate nothing.
-pub fn run_in_forked_children(handler: extern "C" fn()) {
-    // SAFETY: the handler is a safe function, and this library is never unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+/// Has the C library run handlers around every `fork`. The child's must take no lock and allocate nothing.
+pub fn run_around_forks(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) {
+    // SAFETY: the handlers are safe functions, and this library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}
+
+/// Whether a debugger is attached to this process, or was within the last second.
+pub fn is_traced() -> bool {
+    static LAST_LOOK: Mutex<Option<(Instant, bool)>> = Mutex::new(None);
+    let mut last_look = LAST_LOOK.lock();
+    if last_look.is_none_or(|(time, _)| time.elapsed() > Duration::from_secs(1)) {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let tracer = status.lines().find_map(|line| line.strip_prefix("TracerPid:"));
+        *last_look = Some((Instant::now(), tracer.is_some_and(|pid| pid.trim() != "0")));
+    }
+    last_look.is_some_and(|(_, is_traced)| is_traced)
+}
+
+/// Prints a line, and ends the process at once. No exit handler runs, as one might wait for a thread that is stuck.
+pub fn end_process(line: impl Display) -> ! {
+    log::error!("{line}");
+    // SAFETY: the call only ends the process.
+    unsafe { libc::_exit(1) }
 }
 
 /// Creates a file that holds `words`, and maps it for good.

@@ -1,114 +1,86 @@
-//! Finds the pages of a large mirror that have been written, so that only those are compared.
+//! Finds the pages of a large mirror that may have been written, so that only those are compared.
 //!
 //! Pages are write-protected through userfaultfd in its asynchronous mode, from Linux 6.7. The kernel notes a write and
 //! lets it go on, and that includes its own writes for `read(2)`. No thread or signal handler is involved. Where this
-//! is absent or forbidden, there is no watch, and all pages are compared.
+//! is absent or forbidden, pages of the [page file](page_file) are watched for any access instead.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::LazyLock;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use linux_raw_sys::general as kernel;
-use rustix::ioctl::opcode;
-use rustix::mm::{self, UserfaultfdFlags};
+use outboard_userfault::Ioctl;
 
-/// Comparing less than this costs no more than asking the kernel.
-const MIN_BYTES: usize = 1 << 20;
+use crate::sys::pages::{Backing, HostPages};
+use crate::sys::{page_file, pagemap};
 
-/// The group and the number of an ioctl.
-struct Ioctl(u8, u8);
+/// Comparing up to this much costs no more than asking the kernel.
+const MAX_UNWATCHED_BYTES: u64 = 64 << 10;
+/// How long the kernel may take to unmap a page that it has counted as scanned for swapping.
+const RECLAIM_DELAY: Duration = Duration::from_secs(2);
 
-const UFFDIO_API: Ioctl = Ioctl(kernel::UFFDIO as u8, kernel::_UFFDIO_API as u8);
-const UFFDIO_REGISTER: Ioctl = Ioctl(kernel::UFFDIO as u8, kernel::_UFFDIO_REGISTER as u8);
-const PAGEMAP_SCAN: Ioctl = Ioctl(b'f', 16);
+static PROTECTOR: LazyLock<Option<OwnedFd>> = LazyLock::new(|| outboard_userfault::open_for_watching().ok());
 
-/// Makes an ioctl that reads and writes a structure, and returns its result unless it fails.
-///
-/// # Safety
-/// `T` must be that call's structure, and any address in it that the kernel writes to must be valid.
-unsafe fn control<T>(file: &impl AsRawFd, Ioctl(group, number): Ioctl, argument: &mut T) -> Option<usize> {
-    let request = opcode::read_write::<T>(group, number);
-    // SAFETY: the caller vouches for the structure, whose size is part of the request.
-    let result = unsafe { libc::ioctl(file.as_raw_fd(), request as _, std::ptr::from_mut(argument)) };
-    usize::try_from(result).ok()
+/// Returns how to back memory that may come to be watched.
+pub fn watchable_backing() -> Backing {
+    let can_protect = PROTECTOR.is_some() && pagemap::is_available();
+    if can_protect || page_file::PAGE_FILE.is_none() { Backing::Private } else { Backing::PageFile }
 }
 
-/// The descriptors through which the kernel tracks writes.
-struct Tracking {
-    faults: OwnedFd,
-    pagemap: File,
-}
-
-static TRACKING: LazyLock<Option<Tracking>> = LazyLock::new(|| {
-    let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(kernel::UFFD_USER_MODE_ONLY);
-    // SAFETY: the descriptor is used only for asynchronous write protection, which changes no memory.
-    let faults = unsafe { mm::userfaultfd(flags) }.ok()?;
-    let features = kernel::UFFD_FEATURE_WP_UNPOPULATED | kernel::UFFD_FEATURE_WP_ASYNC;
-    let mut handshake = kernel::uffdio_api { api: kernel::UFFD_API.into(), features: features.into(), ioctls: 0 };
-    // SAFETY: this is the call's structure, and it holds no address.
-    unsafe { control(&faults, UFFDIO_API, &mut handshake) }?;
-    Some(Tracking { faults, pagemap: File::open("/proc/self/pagemap").ok()? })
-});
-
-/// The tracking of writes to one range. It ends when the range's pages are unmapped.
+/// The tracking of writes to some pages. It ends when they are unmapped.
 pub struct WriteWatch {
-    start: u64,
-    len_bytes: usize,
+    pages: Arc<HostPages>,
     /// Whether every write since the last scan will show in the next.
     is_complete: bool,
+    /// The last value of [`page_file::reclaim_count`], and since when it has had that value.
+    reclaim: (Option<u64>, Option<Instant>),
 }
 
 impl WriteWatch {
-    /// Starts to watch private, anonymous memory that begins at a page.
-    pub fn new(start: u64, len_bytes: usize) -> Option<WriteWatch> {
-        if len_bytes < MIN_BYTES {
+    /// Starts to watch memory that the client has mapped.
+    pub fn new(pages: &Arc<HostPages>) -> Option<WriteWatch> {
+        let Range { start, end } = pages.range();
+        if end - start <= MAX_UNWATCHED_BYTES {
             return None;
         }
-        let tracking = TRACKING.as_ref()?;
-        let watch = WriteWatch { start, len_bytes, is_complete: false };
-        let range = kernel::uffdio_range { start, len: watch.end() - start };
-        let mut request = kernel::uffdio_register { range, mode: kernel::UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 };
-        // SAFETY: this is the call's structure. The program notices nothing of the protection.
-        unsafe { control(&tracking.faults, UFFDIO_REGISTER, &mut request) }?;
-        Some(watch)
-    }
-
-    fn end(&self) -> u64 {
-        self.start + self.len_bytes.next_multiple_of(rustix::param::page_size()) as u64
-    }
-
-    /// Returns the offsets of the bytes that may have been written since the last call. `None` stands for all.
-    pub fn take_written(&mut self) -> Option<Vec<Range<usize>>> {
-        let was_complete = std::mem::take(&mut self.is_complete);
-        let tracking = TRACKING.as_ref()?;
-        let offset_of = |address: u64| ((address - self.start) as usize).min(self.len_bytes);
-        let mut runs = [kernel::page_region { start: 0, end: 0, categories: 0 }; 512];
-        let mut written = Vec::new();
-        let mut next = self.start;
-        while next < self.end() {
-            let mut scan = kernel::pm_scan_arg {
-                size: size_of::<kernel::pm_scan_arg>() as u64,
-                // The kernel protects again what it finds, and fails unless the whole range is watched.
-                flags: (kernel::PM_SCAN_WP_MATCHING | kernel::PM_SCAN_CHECK_WPASYNC).into(),
-                start: next,
-                end: self.end(),
-                walk_end: 0,
-                vec: runs.as_mut_ptr() as u64,
-                vec_len: runs.len() as u64,
-                max_pages: 0,
-                category_inverted: 0,
-                category_mask: kernel::PAGE_IS_WRITTEN.into(),
-                category_anyof_mask: 0,
-                return_mask: kernel::PAGE_IS_WRITTEN.into(),
-            };
-            // SAFETY: this is the call's structure, and its list has the room that it says.
-            let count = unsafe { control(&tracking.pagemap, PAGEMAP_SCAN, &mut scan) }?;
-            written.extend(runs[..count].iter().map(|run| offset_of(run.start)..offset_of(run.end)));
-            next = scan.walk_end;
+        if pages.backing() == Backing::Private {
+            let range = kernel::uffdio_range { start, len: end - start };
+            let mut request =
+                kernel::uffdio_register { range, mode: kernel::UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 };
+            // SAFETY: this is the call's structure. The program notices nothing of the protection.
+            unsafe { Ioctl::of_userfaultfd(kernel::_UFFDIO_REGISTER).call(PROTECTOR.as_ref()?, &mut request) }.ok()?;
         }
+        Some(WriteWatch { pages: pages.clone(), is_complete: false, reclaim: (Some(0), None) })
+    }
+
+    /// Returns the addresses that may have been written since the last call, ascending. `None` stands for all.
+    pub fn take_written(&mut self) -> Option<Vec<Range<u64>>> {
+        let was_complete = std::mem::take(&mut self.is_complete);
+        let written = match self.pages.backing() {
+            Backing::Private => pagemap::take_written(&self.pages.range())?,
+            Backing::PageFile => self.pages.take_touched()?,
+        };
         self.is_complete = true;
         was_complete.then_some(written)
+    }
+
+    /// Whether the kernel can hide a write from this watch by swapping the page out.
+    pub fn is_blind_to_swapping(&self) -> bool {
+        self.pages.backing() == Backing::PageFile
+    }
+
+    /// Makes the next scan report all bytes, if pages may have been swapped out. `count` is that of
+    /// [`page_file::reclaim_count`].
+    pub fn note_reclaim(&mut self, count: Option<u64>) {
+        let (last_count, since) = self.reclaim;
+        if count.is_none() || count != last_count {
+            self.reclaim = (count, Some(Instant::now()));
+            self.distrust();
+        } else if let Some(since) = since {
+            self.reclaim.1 = Some(since).filter(|since| since.elapsed() < RECLAIM_DELAY);
+            self.distrust();
+        }
     }
 
     /// Makes the next scan report all bytes.
@@ -133,34 +105,53 @@ pub fn devices_may_write() -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
     use std::io::Read;
 
-    use rustix::mm::{MapFlags, ProtFlags};
-
     use super::*;
+    use crate::sys::addresses::Claim;
 
-    #[test]
-    fn stores_and_system_calls_show_as_their_pages_and_only_once() {
-        let (page, access) = (rustix::param::page_size(), ProtFlags::READ | ProtFlags::WRITE);
-        let len = 2000 * page + 8;
-        // SAFETY: a new mapping, which is never unmapped.
-        let memory = unsafe {
-            let start = mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE).unwrap();
-            std::slice::from_raw_parts_mut(start.cast::<u8>(), len)
+    const BLOCK: u64 = 64 << 10;
+
+    fn stores_and_system_calls_show_only_once(base: u64, backing: Backing) {
+        let range = base..base + 2000 * BLOCK;
+        let claim = Box::leak(Box::new(Claim::new(range.clone()).unwrap()));
+        let pages = HostPages::map_in(claim, range.clone(), backing).unwrap();
+        // SAFETY: the pages are never released.
+        let memory = unsafe { std::slice::from_raw_parts_mut(base as *mut u8, (range.end - base) as usize) };
+        let Some(mut watch) = WriteWatch::new(&pages) else { return eprintln!("skipped: writes cannot be watched") };
+        let mut written_blocks = || {
+            let blocks = |run: Range<u64>| (run.start - base) / BLOCK..(run.end - base).div_ceil(BLOCK);
+            watch.take_written().map(|runs| Vec::from_iter(runs.into_iter().flat_map(blocks)))
         };
-        let Some(mut watch) = WriteWatch::new(memory.as_ptr() as u64, len) else {
-            return eprintln!("skipped: this kernel does not track writes");
-        };
-        assert_eq!([watch.take_written(), watch.take_written()], [None, Some(Vec::new())]);
-        memory[len - 1] = 1;
-        File::open("/dev/urandom").unwrap().read_exact(&mut memory[5 * page - 1..][..2]).unwrap();
-        assert_eq!(watch.take_written(), Some(vec![4 * page..6 * page, len - 8..len]));
+        assert_eq!([written_blocks(), written_blocks()], [None, Some(Vec::new())]);
+        memory[memory.len() - 1] = 1;
+        File::open("/dev/urandom").unwrap().read_exact(&mut memory[5 * BLOCK as usize - 1..][..2]).unwrap();
+        assert_eq!(written_blocks(), Some(vec![4, 5, 1999]));
         // More runs than one call reports.
-        let pages = Vec::from_iter((0..2000).step_by(2).map(|index| index * page..(index + 1) * page));
-        pages.iter().for_each(|bytes| memory[bytes.start] = 2);
-        assert_eq!([watch.take_written(), watch.take_written()], [Some(pages), Some(Vec::new())]);
+        let blocks = Vec::from_iter((0..2000).step_by(2));
+        blocks.iter().for_each(|block| memory[(block * BLOCK) as usize] = 2);
+        assert_eq!([written_blocks(), written_blocks()], [Some(blocks), Some(Vec::new())]);
+        assert_eq!([memory[0], memory[memory.len() - 1]], [2, 1]);
+
         watch.distrust();
         assert_eq!(watch.take_written(), None);
+        watch.note_reclaim(Some(0));
+        assert!(watch.take_written().is_some());
+        for _ in 0..2 {
+            watch.note_reclaim(Some(1));
+            assert_eq!(watch.take_written(), None);
+        }
+    }
+
+    #[test]
+    fn protected_pages_show_their_writes() {
+        stores_and_system_calls_show_only_once(0x3000_0000_0000, Backing::Private);
+    }
+
+    #[test]
+    fn pages_of_the_file_show_their_writes() {
+        stores_and_system_calls_show_only_once(0x3100_0000_0000, Backing::PageFile);
     }
 
     #[test]

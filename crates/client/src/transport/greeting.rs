@@ -10,11 +10,14 @@ use crate::stats::{self, WaitCost};
 use crate::sys::addresses::Claim;
 use crate::transport::inbox::Inbox;
 use crate::transport::outbox::Outbox;
-use crate::transport::receiver::{self, NoticeHandler, Receiver};
+use crate::transport::receiver::{self, NoticeHandler};
 use crate::transport::session::{Session, SessionAddresses};
 
 /// A worker answers as soon as its driver has started, which is slow on a machine with many GPUs.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Card mirrors get this part of the device addresses.
+const MIRRORS_DIVISOR: u64 = 8;
 
 /// Returns the ranges to try, each as its base and the length of its part for device memory.
 ///
@@ -57,8 +60,9 @@ pub fn open(number: usize, opened: outboard_pool::Session, handler: Box<dyn Noti
     let mut call_count = 0;
     for (base, device_bytes) in candidates() {
         let host_bytes = device_bytes.min(SHARED_FILE_BYTES);
-        let device = base..base + device_bytes;
-        let host = device.end..device.end + host_bytes;
+        let host = base + device_bytes..base + device_bytes + host_bytes;
+        let mirrors = host.start - device_bytes / MIRRORS_DIVISOR..host.start;
+        let device = base..mirrors.start;
         let Some(claim) = Claim::new(base..host.end) else { continue };
         call_count += 1;
         let hello = calls::Hello { session: number as u8, base, device_bytes, host_bytes };
@@ -66,12 +70,11 @@ pub fn open(number: usize, opened: outboard_pool::Session, handler: Box<dyn Noti
         log::debug!("session {number} is open at {server}, with addresses from {base:#x}");
 
         let cached_samples = welcome.cached.take();
-        let addresses = SessionAddresses { device, host, claim };
+        let addresses = SessionAddresses { device, mirrors, host, claim };
         let inbox = Inbox::new(server.clone());
-        let receiver = Receiver::new(link.reader, handler);
-        let session = Session::start(number, welcome, addresses, link.shared_file, inbox, receiver, link.handle)
+        let session = Session::start(number, welcome, addresses, inbox, link, handler)
             .map_err(|_| explain("cannot start a thread"))?;
-        return Ok(Outbox::new(session, link.writer, call_count, cached_samples));
+        return Ok(Outbox::new(session, call_count, cached_samples));
     }
     Err(explain("no range of addresses is free at both ends; raise the server's limit on address space (ulimit -v)"))
 }

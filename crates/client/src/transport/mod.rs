@@ -7,4 +7,5 @@ pub mod greeting;
 pub mod inbox;
 pub mod outbox;
 pub mod receiver;
+pub mod sender;
 pub mod session;

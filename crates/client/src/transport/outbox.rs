@@ -2,11 +2,10 @@
 //! that it can.
 
 use outboard_base::Set;
-use outboard_link::Writer;
-use outboard_protocol::calls::compression::Compressor;
 use outboard_protocol::calls::{self, OutgoingCall, OutgoingPiece, Piece, Properties, Request, frame};
 
 use crate::errors::{Outcome, refuse};
+use crate::sys::paging;
 use crate::transport::inbox::{Awaited, Expected, FenceAction};
 use crate::transport::session::{Session, Target, Ticket};
 
@@ -21,14 +20,10 @@ pub const MIN_CACHED_BYTES: usize = 4 << 10;
 pub struct Outbox {
     /// The session.
     pub session: &'static Session,
-    /// How much has been sent.
-    pub sent_bytes: u64,
-    writer: Writer,
     /// The number of the last call.
     call_count: u64,
     /// A sample of each piece that the worker's cache probably has. `None` if the worker has no cache.
     cached_samples: Option<Set<u32>>,
-    compressor: Compressor,
     /// The messages of the current call and of the current piece. They are kept so that sending allocates nothing.
     call_message: Vec<u8>,
     piece_message: Vec<u8>,
@@ -36,14 +31,11 @@ pub struct Outbox {
 
 impl Outbox {
     /// Makes the outbox of a session whose greeting took `call_count` calls.
-    pub fn new(session: &'static Session, writer: Writer, call_count: u64, cached_samples: Option<Vec<u32>>) -> Outbox {
+    pub fn new(session: &'static Session, call_count: u64, cached_samples: Option<Vec<u32>>) -> Outbox {
         Outbox {
             session,
-            sent_bytes: 0,
-            writer,
             call_count,
             cached_samples: cached_samples.map(Set::from_iter),
-            compressor: Compressor::default(),
             call_message: Vec::new(),
             piece_message: Vec::new(),
         }
@@ -58,6 +50,9 @@ impl Outbox {
         payload: &[u8],
         action: FenceAction,
     ) -> Outcome<Ticket> {
+        // A page could not be asked for while a frame is half written.
+        let copy = paging::may_be_paged(payload).then(|| payload.to_vec());
+        let payload = copy.as_deref().unwrap_or(payload);
         let route = target.route;
         self.session.check()?;
         let encoded = frame::begin(&OutgoingCall { route, request }, &mut self.call_message);
@@ -84,14 +79,14 @@ impl Outbox {
         let mut message = std::mem::take(&mut self.piece_message);
         // No piece has a message that is too long.
         let _ = frame::begin(&OutgoingPiece(piece), &mut message);
-        let sent = self.send_frame(&message, bytes);
+        let sent = self.session.send_frame(&message, bytes);
         self.piece_message = message;
         sent
     }
 
     fn send_with_payload(&mut self, message: &[u8], payload: &[u8], is_reusable: bool) -> Outcome {
         if payload.len() < MIN_CACHED_BYTES {
-            return self.send_frame(message, payload);
+            return self.session.send_frame(message, payload);
         }
         let keep_in_cache = is_reusable && self.cached_samples.is_some();
         let mut pieces = payload.chunks(frame::PIECE_BYTES).peekable();
@@ -101,15 +96,15 @@ impl Outbox {
             if keep_in_cache && !self.add_sample_of(piece) {
                 self.hold_offered(piece)?;
                 self.send_piece(Piece::FromCache { len_bytes, hash: outboard_cache::hash(piece) }, &[])?;
-            } else if let Some(packed) = self.compressor.compress(piece).filter(|_| !self.session.shares_pages()) {
+            } else if let Some(packed) = self.session.compress(piece) {
                 self.send_piece(Piece::Compressed { len_bytes, keep_in_cache }, &packed)?;
             } else if keep_in_cache || pieces.peek().is_some() {
                 self.send_piece(Piece::Plain { keep_in_cache }, piece)?;
             } else {
-                return self.send_frame(message, piece);
+                return self.session.send_frame(message, piece);
             }
         }
-        self.send_frame(message, &[])
+        self.session.send_frame(message, &[])
     }
 
     /// Notes that the worker's cache is about to have a piece. Returns whether the piece's sample is new.
@@ -127,11 +122,5 @@ impl Outbox {
         expected.offered_bytes += piece.len();
         expected.offered.push_back(piece);
         Ok(())
-    }
-
-    fn send_frame(&mut self, message: &[u8], payload: &[u8]) -> Outcome {
-        self.sent_bytes += (message.len() + payload.len()) as u64;
-        let sent = self.compressor.time_sending(payload.len(), || self.writer.send(&[message, payload]));
-        sent.map_err(|closed| self.session.inbox.lose(&closed))
     }
 }

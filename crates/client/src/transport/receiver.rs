@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::Release;
 
 use outboard_abi::cuda::*;
 use outboard_link::{Closed, Frame, Reader};
-use outboard_protocol::calls::{self, CallbackId, ContextId, HostNodeRun, Malformed, Notice, Request, Tag, frame};
+use outboard_protocol::calls::{
+    self, CallbackId, CardBlocks, ContextId, HostNodeRun, Malformed, Notice, Request, Tag, frame,
+};
 
 use crate::errors::{self, warn_once};
 use crate::stats;
@@ -24,6 +26,12 @@ pub trait NoticeHandler: Send {
     fn illegal_address(&self);
     /// The GPU has changed a mirror.
     fn patch_mirror(&self, address: u64, patch: &[u8]) -> Result<(), Malformed>;
+    /// Blocks of a card mirror have come.
+    fn card_blocks(&self, description: &CardBlocks, payload: &[u8]) -> Result<(), Malformed>;
+    /// The worker has made so many writes to card mirrors.
+    fn card_writes_applied(&self, count: u64);
+    /// Blocks that have been asked for cannot be read.
+    fn card_blocks_lost(&self, error: CUresult);
     /// Kernels have been running for a while, or have stopped.
     fn gpu_activity(&self, is_busy: bool);
     /// A graph has reached a host node.
@@ -133,6 +141,9 @@ impl Assembler {
             }
             Notice::Output(stream) => os::print(&payload, stream),
             Notice::PatchMirror { address } => self.handler.patch_mirror(address, &payload)?,
+            Notice::CardBlocks(description) => self.handler.card_blocks(&description, &payload)?,
+            Notice::CardWritesApplied { count } => self.handler.card_writes_applied(count),
+            Notice::CardBlocksLost { result } => self.handler.card_blocks_lost(result),
             Notice::GpuActivity { is_busy } => self.handler.gpu_activity(is_busy),
             Notice::HostNode { callback, run } => self.handler.host_node(callback, run),
             Notice::Destructor { callback } => self.handler.destructor(callback),

@@ -6,16 +6,17 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use outboard_link::LinkHandle;
-use outboard_protocol::calls::{self, AnyId, Route, Welcome};
+use outboard_link::{Link, LinkHandle};
+use outboard_protocol::calls::{self, AnyId, CardMessage, OutgoingCardMessage, Route, Welcome, frame};
 use parking_lot::Mutex;
 
-use crate::errors::Outcome;
+use crate::errors::{Outcome, require};
 use crate::stats::{self, WaitCost};
 use crate::sys::addresses::Claim;
 use crate::threads;
 use crate::transport::inbox::{Awaited, Expected, Inbox, Reply};
-use crate::transport::receiver::Receiver;
+use crate::transport::receiver::{NoticeHandler, Receiver};
+use crate::transport::sender::Sender;
 
 /// How many threads may poll one link at once. More would take the cores from threads that have work.
 const MAX_POLLERS: usize = 2;
@@ -32,6 +33,7 @@ pub struct Session {
     pub shared_file: Option<OwnedFd>,
     /// What the client expects of the worker.
     pub inbox: Inbox,
+    sender: Mutex<Sender>,
     receiver: Mutex<Receiver>,
     link: LinkHandle,
     /// How many threads are polling the link.
@@ -44,9 +46,11 @@ pub struct Session {
 pub struct SessionAddresses {
     /// The part for device memory.
     pub device: Range<u64>,
-    /// The part for pinned and managed memory, which follows the part for device memory.
+    /// The part for card mirrors, which are device memory to the worker. It follows the part for device memory.
+    pub mirrors: Range<u64>,
+    /// The part for other pinned and managed memory, which comes last.
     pub host: Range<u64>,
-    /// This process's hold on both parts.
+    /// This process's hold on all parts.
     pub claim: Claim,
 }
 
@@ -76,19 +80,19 @@ impl Session {
         number: usize,
         welcome: Welcome,
         addresses: SessionAddresses,
-        shared_file: Option<OwnedFd>,
         inbox: Inbox,
-        receiver: Receiver,
-        link: LinkHandle,
+        link: Link,
+        handler: Box<dyn NoticeHandler>,
     ) -> Outcome<&'static Session> {
         let session: &'static Session = Box::leak(Box::new(Session {
             number,
             welcome,
             addresses,
-            shared_file,
+            shared_file: link.shared_file,
             inbox,
-            receiver: Mutex::new(receiver),
-            link,
+            sender: Mutex::new(Sender::new(link.writer)),
+            receiver: Mutex::new(Receiver::new(link.reader, handler)),
+            link: link.handle,
             pollers: AtomicUsize::new(0),
             poll_time: outboard_base::spin::SpinPolicy::for_this_machine().awaited,
         }));
@@ -119,6 +123,37 @@ impl Session {
     /// Fails once the link has ended.
     pub fn check(&self) -> Outcome {
         self.inbox.check()
+    }
+
+    /// Writes one frame. Its payload must not lie in paged memory.
+    #[inline]
+    pub fn send_frame(&self, message: &[u8], payload: &[u8]) -> Outcome {
+        let sent = self.sender.lock().send(message, payload);
+        sent.map_err(|closed| self.inbox.lose(&closed))
+    }
+
+    /// Sends a message about card mirrors. This needs no lock of the caller's.
+    pub fn send_card_message(&self, message: &CardMessage, payload: &[u8]) -> Outcome {
+        self.check()?;
+        let mut bytes = Vec::new();
+        require(frame::begin(&OutgoingCardMessage(message), &mut bytes).is_ok())?;
+        self.send_frame(&bytes, payload)
+    }
+
+    /// Returns a piece of a payload as an LZ4 block, if that pays on this link.
+    pub fn compress(&self, piece: &[u8]) -> Option<Vec<u8>> {
+        if self.shares_pages() { None } else { self.sender.lock().compressor.compress(piece) }
+    }
+
+    /// Acts on what arrives until `is_done` holds, but for no longer than `limit` or a waiting thread would poll.
+    pub fn poll_until(&self, limit: Duration, is_done: impl Fn() -> bool) {
+        let _polling = self.link.start_polling();
+        let deadline = Instant::now() + limit.min(self.poll_time);
+        while !is_done() && Instant::now() < deadline {
+            if !self.poll() {
+                std::hint::spin_loop();
+            }
+        }
     }
 
     /// Acts on what has arrived, unless another thread is doing so. Returns whether this thread did.

@@ -1,4 +1,4 @@
-//! The messages that a client sends: calls, and pieces of their payloads.
+//! The messages that a client sends: calls, pieces of their payloads, and messages about card mirrors.
 //!
 //! Every message begins with a [`Tag`]. For a call, an envelope follows that is the same for all requests, and then the
 //! request's fields. So a worker can order and fail a call whose request it cannot read.
@@ -6,6 +6,7 @@
 use serde::ser::SerializeTuple;
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::card_mirror::CardMessage;
 use super::frame::{self, Malformed};
 use super::request::{Request, UnknownRequest};
 use super::route::Route;
@@ -26,6 +27,8 @@ pub enum ClientMessage {
     },
     /// A piece of a call's payload. A piece gets no ticket.
     Piece(Piece),
+    /// A message about card mirrors, which gets no ticket either.
+    Card(CardMessage),
 }
 
 /// How a piece of a payload is sent. All forms but the last belong to the next call.
@@ -98,12 +101,24 @@ impl Serialize for OutgoingPiece {
     }
 }
 
+/// A message about card mirrors on its way out, for [`frame::begin`].
+pub struct OutgoingCardMessage<'a>(pub &'a CardMessage);
+
+impl Serialize for OutgoingCardMessage<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (Tag::OF_CARD_MESSAGES, self.0).serialize(serializer)
+    }
+}
+
 impl ClientMessage {
     /// Decodes a frame's message. A call whose request cannot be decoded becomes a [`Request::Unknown`].
     pub fn decode(mut message: &[u8]) -> Result<ClientMessage, Malformed> {
         let tag = frame::decode(&mut message)?;
         if tag == PIECE_TAG {
             return frame::decode(&mut message).map(ClientMessage::Piece);
+        }
+        if tag == Tag::OF_CARD_MESSAGES {
+            return frame::decode(&mut message).map(ClientMessage::Card);
         }
         let Envelope { route, is_fence, is_urgent } = frame::decode(&mut message)?;
         let request = match Request::decode_fields(tag, message) {

@@ -16,6 +16,7 @@
 //! That needs no new version of the protocol. A worker that does not know a request fails that one call with
 //! `CUDA_ERROR_NOT_SUPPORTED`, and the session goes on; see [`UnknownRequest`].
 
+mod card_mirror;
 pub mod compression;
 mod declaration;
 pub mod frame;
@@ -32,6 +33,7 @@ pub mod shadow;
 mod tag;
 mod transfer;
 
+pub use card_mirror::*;
 pub use declaration::*;
 pub use frame::Malformed;
 pub use id::*;

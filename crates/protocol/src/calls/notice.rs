@@ -6,6 +6,7 @@
 use outboard_abi::cuda::CUresult;
 use serde::{Deserialize, Serialize};
 
+use super::card_mirror::CardBlocks;
 use super::id::ContextId;
 use super::numbers::{CallbackId, HostNodeRun, Ticket};
 use super::tag::Tag;
@@ -14,7 +15,7 @@ use super::tag::Tag;
 ///
 /// A notice is known on the wire by its position here, so a new notice goes at the end. A client cannot skip a notice
 /// that it does not know. So a worker may send a new notice only after a request that is as new.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
     /// The payload is a piece of the next notice's payload.
     Piece,
@@ -83,6 +84,18 @@ pub enum Notice {
     CacheLookup {
         /// Whether the cache had the piece. If not, the client must send the piece's bytes.
         found: bool,
+    },
+    /// The payload is blocks of a card mirror, unless they are all zeros.
+    CardBlocks(CardBlocks),
+    /// All later blocks will have been read after some of the client's writes.
+    CardWritesApplied {
+        /// How many writes.
+        count: u64,
+    },
+    /// Blocks that the client has asked for cannot be read.
+    CardBlocksLost {
+        /// The driver's error.
+        result: CUresult,
     },
 }
 

@@ -12,6 +12,15 @@ const MIN_PAUSE: Duration = Duration::from_millis(1);
 /// How many times longer than its own duration a pass over all mirrors waits for the next, if no flag calls for one.
 const LARGE_PAUSE_FACTOR: u32 = 8;
 
+/// Returns how long to wait before looking for changes in large mirrors of `total_bytes`, if no flag calls for it.
+///
+/// `last_time` is how long that took before. Most kernels end before the pause does, so that their intermediate results
+/// are never sent.
+pub fn pause_for_large(total_bytes: usize, last_time: Duration) -> Duration {
+    // A comparison reads about eight bytes in a nanosecond, so this is the usual pause after one.
+    Duration::from_nanos(total_bytes as u64).max(last_time * LARGE_PAUSE_FACTOR).max(MIN_PAUSE)
+}
+
 /// Which mirrors a pass compares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
@@ -38,9 +47,7 @@ pub struct PollSchedule {
 impl PollSchedule {
     /// Starts the schedule for mirrors of `total_bytes`. Most kernels end before their first pass is due.
     pub fn new(now: Instant, total_bytes: usize) -> PollSchedule {
-        // A comparison reads about eight bytes in a nanosecond, so this is the usual pause after one.
-        let large_pause = Duration::from_nanos(total_bytes as u64);
-        PollSchedule { small_due: now + MIN_PAUSE, all_due: now + large_pause }
+        PollSchedule { small_due: now + MIN_PAUSE, all_due: now + pause_for_large(total_bytes, Duration::ZERO) }
     }
 
     /// Returns the time of the next pass.

@@ -77,7 +77,7 @@ macro_rules! requests {
         }
 
         const _: () = {
-            $(assert!(0 < $tag && $tag < Opcode::FIRST_NUMBER, "the tag belongs to pieces or to the table of calls");)*
+            $(assert!(0 < $tag && $tag < Tag::OF_CARD_MESSAGES.0, "the tag belongs to other messages");)*
         };
     };
 }
@@ -186,6 +186,10 @@ requests! {
     0x52 => HostFunction,
     0x53 => HostNodeDone,
     0x54 => CreateUserObject,
+
+    0x55 => OpenCardMirror,
+    0x56 => MakeRoom,
+    0x57 => UploadedToMirror,
 }
 
 impl From<Forwarded> for Request {
@@ -258,7 +262,8 @@ mod tests {
             FindReference CreateLinker AddToLinker CompleteLinker DestroyLinker Launch ClusterOccupancy \
             CreateTexture CreateSurface MapArrays EncodeTensorMap BeginCapture EndCapture GetCapturePoint \
             UpdateCapture AddNode SetNodeParams GetNodeParams FindOutermostOwner ListNodes ChangeEdges PrintGraph \
-            Instantiate UpdateExec GetDeviceHandle HostFunction HostNodeDone CreateUserObject";
+            Instantiate UpdateExec GetDeviceHandle HostFunction HostNodeDone CreateUserObject OpenCardMirror \
+            MakeRoom UploadedToMirror";
         for (number, name) in (1..).zip(released.split(' ')) {
             assert_eq!(Request::name_of(Tag(number)), name);
         }

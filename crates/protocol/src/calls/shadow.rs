@@ -35,7 +35,7 @@ const PATCH_WORDS: usize = 32 << 10;
 const MISFIT: Malformed = Malformed("a patch does not fit its memory");
 
 /// Returns the key by which mirrors are sorted for [`ShadowCopy::collect`]. Their patches go in the reverse order.
-pub fn reading_order(address: u64, len_bytes: usize) -> impl Ord {
+pub fn reading_order(address: u64, len_bytes: usize) -> (usize, Reverse<u64>) {
     (len_bytes, Reverse(address))
 }
 

@@ -8,3 +8,8 @@ use serde::{Deserialize, Serialize};
 /// name behind any tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tag(pub u16);
+
+impl Tag {
+    /// The tag of a [`CardMessage`](super::CardMessage). Requests have lower tags, and the table of calls higher ones.
+    pub const OF_CARD_MESSAGES: Tag = Tag(0xfe);
+}

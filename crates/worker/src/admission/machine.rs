@@ -111,6 +111,11 @@ impl Admission {
         Ok(None)
     }
 
+    /// Counts work that is no call towards what the session wants of the scheduler.
+    pub fn note_other_work(&mut self, readiness: Readiness) {
+        self.activity.record(readiness);
+    }
+
     /// Gets one parked call further. The dispatcher repeats this in each round, until it is blocked.
     pub fn unpark(&mut self, conditions: &mut impl Conditions) -> Result<Step, Malformed> {
         let ready = self.queues.take(|call| {

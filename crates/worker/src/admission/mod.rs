@@ -24,3 +24,4 @@ mod wait_queues;
 pub use activity::{GpuState, WaitReason};
 pub use conditions::{Conditions, MemoryRequest, StreamState};
 pub use machine::{Admission, Admitted, Position, Step};
+pub use readiness::Readiness;

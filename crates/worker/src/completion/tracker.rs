@@ -532,6 +532,7 @@ impl Tracker {
             client.forward_kernel_output();
         }
         host_memory.mirrors.send_all_changes(client);
+        client.gate.await_refresh();
     }
 }
 

@@ -5,14 +5,20 @@ use std::io;
 use outboard_link::Writer;
 use outboard_protocol::calls::{Notice, OutputStream};
 
+use super::gate::Gate;
 use super::outbox::{ClientLocation, Outbox};
 use crate::driver::{CapturedOutput, flush_c_streams};
 
 /// Code larger than this is taken to print, as searching it would delay its load by more than a millisecond or two.
 const SEARCHED_CODE_BYTES: usize = 256 << 10;
 
+/// With this much waiting at the gate, the GPU gets no new work.
+const MAX_GATED_BYTES: usize = 64 << 20;
+
 /// The worker's means of telling its client anything.
 pub struct ClientLink {
+    /// Holds notices back while card mirrors are refreshed.
+    pub gate: Gate,
     outbox: Outbox,
     stdout: CapturedOutput,
     stderr: CapturedOutput,
@@ -25,6 +31,7 @@ impl ClientLink {
     /// Makes the link. This takes over the process's standard output and error, where the driver prints for kernels.
     pub fn new(writer: Writer, location: ClientLocation) -> io::Result<ClientLink> {
         Ok(ClientLink {
+            gate: Gate::default(),
             outbox: Outbox::new(writer, location),
             stdout: CapturedOutput::new(OutputStream::Stdout)?,
             stderr: CapturedOutput::new(OutputStream::Stderr)?,
@@ -35,11 +42,30 @@ impl ClientLink {
 
     /// Sends a notice and its payload. What the client does not read soon goes into a backlog.
     pub fn send(&mut self, notice: &Notice, payload: &[u8]) {
+        if self.gate.is_closed() {
+            self.gate.hold(notice.clone(), payload);
+        } else {
+            self.outbox.send(notice, payload);
+        }
+    }
+
+    /// Sends a notice ahead of those that wait for a refresh of card mirrors.
+    pub fn send_past_gate(&mut self, notice: &Notice, payload: &[u8]) {
         self.outbox.send(notice, payload);
     }
 
-    /// Whether notices are waiting for the client to read.
+    /// Sends the notices that were waiting for the refresh that has just finished.
+    pub fn finish_refresh(&mut self) {
+        self.gate.finish_refresh(|notice, payload| self.outbox.send(notice, payload));
+    }
+
+    /// Whether notices are piling up, in the link or at the gate.
     pub fn has_backlog(&self) -> bool {
+        self.has_link_backlog() || self.gate.waiting_bytes() > MAX_GATED_BYTES
+    }
+
+    /// Whether notices are waiting for the client to read.
+    pub fn has_link_backlog(&self) -> bool {
         self.outbox.has_backlog()
     }
 

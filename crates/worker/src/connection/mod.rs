@@ -3,6 +3,7 @@
 mod call;
 mod client;
 mod directives;
+mod gate;
 mod outbox;
 mod scheduler;
 mod server;

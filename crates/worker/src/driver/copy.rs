@@ -1,5 +1,7 @@
 //! Copies. Each names its direction to the driver, which therefore never guesses that an address is the worker's own.
 
+use std::ops::Range;
+
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::{MemoryRef, Side, Transfer};
 
@@ -36,6 +38,18 @@ impl CheckedCopy {
 }
 
 impl Driver {
+    /// Puts a copy between two device addresses into a stream.
+    pub(crate) fn copy_on_device(&self, stream: StreamHandle, target: u64, source: u64, len_bytes: u64) -> CudaResult {
+        // SAFETY: the handle is the driver's own, and the driver checks device addresses itself.
+        status(unsafe { (self.cuMemcpyDtoDAsync_v2)(target, source, len_bytes as usize, stream.0) })
+    }
+
+    /// Has a stream fill a range of device addresses with zeros.
+    pub(crate) fn zero(&self, stream: StreamHandle, range: &Range<u64>) -> CudaResult {
+        // SAFETY: the handle is the driver's own, and the driver checks device addresses itself.
+        status(unsafe { (self.cuMemsetD8Async)(range.start, 0, (range.end - range.start) as usize, stream.0) })
+    }
+
     /// Puts a copy into a stream. A copy of one row uses the driver's simple call for its direction.
     pub(crate) fn copy(&self, stream: StreamHandle, copy: &CheckedCopy, handles: &impl HandleTable) -> CudaResult {
         let Transfer { from, to, extent } = copy.0;

@@ -1,4 +1,4 @@
-//! Mappings of host memory that the worker owns and lets the GPU use: blocks for swapping, and pages of counters.
+//! Mappings of host memory that the worker owns and lets the GPU use: blocks for its own copies, and pages of counters.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -44,10 +44,18 @@ impl HostBlock {
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len_bytes) }
     }
 
+    /// Returns words of the block that a kernel may be using meanwhile. It is empty if they are not all in the block.
+    pub fn words(&self, offset: usize, count: usize) -> &[AtomicU32] {
+        // SAFETY: the block owns the mapping, which starts at a page, and atomics allow the GPU to write it meanwhile.
+        let all = unsafe { std::slice::from_raw_parts(self.address as *const AtomicU32, self.len_bytes / 4) };
+        all.get(offset / 4..offset / 4 + count).unwrap_or_default()
+    }
+
     /// Pins the block for all contexts, until the current one is destroyed.
     pub fn pin(&self, driver: &Driver) -> CudaResult {
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the range is the block's own mapping.
-        status(unsafe { (driver.cuMemHostRegister_v2)(self.address as _, self.len_bytes, CU_MEMHOSTREGISTER_PORTABLE) })
+        status(unsafe { (driver.cuMemHostRegister_v2)(self.address as _, self.len_bytes, flags) })
     }
 
     /// Undoes [`HostBlock::pin`].
@@ -56,7 +64,7 @@ impl HostBlock {
         status(unsafe { (driver.cuMemHostUnregister)(self.address as _) })
     }
 
-    fn start_of(&self, part: &Range<usize>) -> CudaResult<*mut c_void> {
+    pub(super) fn start_of(&self, part: &Range<usize>) -> CudaResult<*mut c_void> {
         if part.start > part.end || part.end > self.len_bytes {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }

@@ -73,6 +73,22 @@ impl Driver {
         status(unsafe { (self.cuMemSetAccess)(address, len_bytes as usize, access.as_ptr(), access.len()) })
     }
 
+    /// Maps an allocation at addresses of the driver's choice, where one device can read and write it.
+    pub(crate) fn map_alias(&self, memory: MemoryHandle, len_bytes: u64, ordinal: CUdevice) -> CudaResult<CUdeviceptr> {
+        let location = CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, ordinal);
+        let access = CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
+        let address = self.reserve_addresses(0, len_bytes)?;
+        self.map_memory(address, len_bytes, memory)?;
+        self.set_device_access(address, len_bytes, &[access])?;
+        Ok(address)
+    }
+
+    /// Undoes [`Driver::map_alias`].
+    pub(crate) fn unmap_alias(&self, address: CUdeviceptr, len_bytes: u64) -> CudaResult {
+        self.unmap_memory(address, len_bytes)?;
+        self.free_addresses(address, len_bytes)
+    }
+
     /// Lets the host read and write a mapping of host memory. `host` says which kind of host location it is.
     pub(crate) fn open_to_host(
         &self,

@@ -37,6 +37,12 @@ impl Driver {
         }
     }
 
+    /// Waits until a stream has finished all its work.
+    pub(crate) fn synchronize_stream(&self, stream: StreamHandle) -> CudaResult {
+        // SAFETY: the handle is the driver's own.
+        status(unsafe { (self.cuStreamSynchronize)(stream.0) })
+    }
+
     /// Makes a stream's later work wait for an event.
     pub(crate) fn wait_for_event(&self, stream: StreamHandle, event: EventHandle) -> CudaResult {
         // SAFETY: both handles are the driver's own.

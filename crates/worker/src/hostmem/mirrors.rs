@@ -91,8 +91,8 @@ impl Mirrors {
     ///
     /// The program may poll for a kernel's last store without ever waiting. So the passes go on until all mirrors have
     /// been compared with the GPU idle.
-    pub fn poll(&mut self, gpu: GpuActivity, client: &mut ClientLink) {
-        let gpu = if self.shadows.is_empty() { GpuActivity::Idle } else { gpu };
+    pub fn poll(&mut self, gpu: GpuActivity, has_card_mirrors: bool, client: &mut ClientLink) {
+        let gpu = if self.shadows.is_empty() && !has_card_mirrors { GpuActivity::Idle } else { gpu };
         let is_busy = gpu == GpuActivity::Busy;
         self.may_have_changes |= is_busy;
         let Some(mut polling) = self.polling else {
@@ -138,6 +138,10 @@ impl Mirrors {
                 return;
             }
             has_changes |= shadow.collect_all();
+        }
+        if has_changes {
+            // A change may be a flag for data in a card mirror.
+            client.gate.await_refresh();
         }
         for (address, shadow) in mirrors.into_iter().rev() {
             send_collected(*address, shadow, client);

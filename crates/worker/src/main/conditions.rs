@@ -7,6 +7,7 @@ use outboard_protocol::supervisor::Directive;
 
 use super::intake::Intake;
 use crate::admission::{Conditions, MemoryRequest, StreamState};
+use crate::card_mirrors::CardMirrors;
 use crate::completion::Tracker;
 use crate::connection::{ClientLink, SchedulerLink};
 use crate::hostmem::HostMemory;
@@ -20,6 +21,7 @@ pub(super) struct LiveConditions<'a> {
     pub swap: &'a Swap,
     pub tracker: &'a Tracker,
     pub host_memory: &'a HostMemory,
+    pub card_mirrors: &'a CardMirrors,
     pub contexts: &'a mut Contexts,
     pub host_nodes: &'a HostNodes,
     pub client: &'a ClientLink,
@@ -51,6 +53,7 @@ impl Conditions for LiveConditions<'_> {
 
     fn has_work_in(&self, context: ContextId) -> bool {
         self.tracker.busy_streams().any(|(_, stream)| stream.context == context)
+            || self.card_mirrors.has_work_in(context)
     }
 
     fn is_fence_open(&self, fence: Ticket) -> bool {

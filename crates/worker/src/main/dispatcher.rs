@@ -13,10 +13,11 @@ use outboard_protocol::calls::{Malformed, Mode};
 use outboard_protocol::supervisor::RunState;
 
 use super::worker::Worker;
-use crate::admission::{GpuState, Step, WaitReason};
-use crate::connection::WorkStatus;
+use crate::admission::{GpuState, MemoryRequest, Readiness, Step, WaitReason};
+use crate::card_mirrors::{Demand, Situation};
+use crate::connection::{Call, WorkStatus};
 use crate::ops::graph::callbacks;
-use crate::vram::GpuWork;
+use crate::vram::{ChunkParts, GpuWork};
 
 /// How many calls are made between two looks at the GPU. A look costs about as much as a quarter of a launch.
 const BATCH_CALLS: usize = 32;
@@ -28,7 +29,7 @@ const TIMER_SLACK_NANOSECONDS: Option<NonZeroU64> = NonZeroU64::new(1000);
 /// While the GPU is busy, a sleep is a 32nd of the time since anything happened, within these bounds.
 const MIN_SLEEP_WHILE_BUSY: Duration = Duration::from_micros(20);
 const MAX_SLEEP_WHILE_BUSY: Duration = Duration::from_micros(500);
-const SLEEP_WHILE_SWAPPING: Duration = Duration::from_micros(50);
+const SLEEP_WHILE_COPYING: Duration = Duration::from_micros(50);
 const SLEEP_WHILE_STEPPING: Duration = Duration::from_millis(1);
 /// How often the dispatcher retries what nobody will wake it for.
 const RETRY_EVERY: Duration = Duration::from_millis(20);
@@ -61,17 +62,20 @@ impl Worker {
             is_active |=
                 callbacks::relay(&mut self.objects, &mut self.host_memory, &mut self.tracker, &mut self.client);
             is_active |= self.make_parked_calls()?;
+            let has_card_mirrors = !self.card_mirrors.is_empty();
+            self.host_memory.mirrors.poll(self.tracker.gpu_activity(), has_card_mirrors, &mut self.client);
+            is_active |= self.advance_card_mirrors();
             is_active |= self.follow_scheduler()?;
             if self.vram.swap.has_failed() {
                 return Ok(());
             }
-            self.host_memory.mirrors.poll(self.tracker.gpu_activity(), &mut self.client);
 
             if is_active {
                 last_active = Instant::now();
                 continue;
             }
-            let spin_for = if self.tracker.has_open_fences() { spin.awaited } else { spin.idle };
+            let is_awaited = self.tracker.has_open_fences() || matches!(self.card_mirrors.demand(), Demand::Working);
+            let spin_for = if is_awaited { spin.awaited } else { spin.idle };
             if last_active.elapsed() < spin_for {
                 self.spin(link);
             } else {
@@ -84,11 +88,19 @@ impl Worker {
     fn receive_calls(&mut self, reader: &mut Reader) -> Result<Received, Malformed> {
         let mut received = Received::Nothing;
         for _ in 0..BATCH_CALLS {
+            if let Some(call) = self.next_call.take_if(|_| !self.card_mirrors.holds_calls_back()) {
+                received = Received::Frames;
+                self.admit(call)?;
+            }
+            if !self.can_read_frames() {
+                break;
+            }
             let call = match reader.try_next() {
                 Ok(Some(frame)) => self.intake.take(
                     &frame,
                     &mut self.admission,
                     &mut self.host_memory,
+                    &mut self.card_mirrors,
                     &mut self.objects.contexts,
                     &mut self.client,
                 )?,
@@ -100,15 +112,54 @@ impl Worker {
             };
             received = Received::Frames;
             let Some(call) = call else { continue };
-            if call.properties.is_fence() && call.route.mode != Mode::DryRun {
-                self.tracker.open_fence(call.ticket);
-            }
-            let (admission, mut conditions) = self.admission_and_conditions();
-            if let Some(admitted) = admission.arrive(call, &mut conditions)? {
-                self.execute(admitted)?;
+            if self.card_mirrors.holds_calls_back() {
+                self.next_call = Some(call);
+            } else {
+                self.admit(call)?;
             }
         }
         Ok(received)
+    }
+
+    /// Whether the next frame could be taken. If not, the jobs on card mirrors have to get further first.
+    #[inline]
+    fn can_read_frames(&self) -> bool {
+        self.next_call.is_none() && self.card_mirrors.can_receive()
+    }
+
+    /// Passes a call to admission, and makes it if that lets it through at once.
+    #[inline]
+    fn admit(&mut self, call: Call) -> Result<(), Malformed> {
+        if call.properties.is_fence() && call.route.mode != Mode::DryRun {
+            self.tracker.open_fence(call.ticket);
+        }
+        let (admission, mut conditions) = self.admission_and_conditions();
+        match admission.arrive(call, &mut conditions)? {
+            Some(admitted) => self.execute(admitted),
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the jobs on card mirrors further. Returns whether anything happened.
+    fn advance_card_mirrors(&mut self) -> bool {
+        if self.card_mirrors.is_unneeded() {
+            return false;
+        }
+        let Worker { vram, host_memory, objects, client, .. } = self;
+        let parts = ChunkParts { vram, host_memory, contexts: &mut objects.contexts, client };
+        let situation =
+            &mut Situation { parts, directive: self.scheduler.directive(), gpu: self.tracker.gpu_activity() };
+        let has_advanced = self.card_mirrors.advance(situation);
+        self.admission.note_other_work(match self.card_mirrors.demand() {
+            Demand::Nothing => Readiness::Ready,
+            // A client that has stopped reading must not keep the card from others.
+            Demand::Working if self.client.has_link_backlog() => Readiness::Waiting,
+            Demand::Working => Readiness::Allowed,
+            Demand::HeldBack(chunk) => {
+                Readiness::HeldBack(chunk.map(|chunk| MemoryRequest { device: chunk.device, bytes: chunk.len_bytes }))
+            }
+        });
+        has_advanced
     }
 
     /// Makes a batch of the parked calls that have become free. Returns whether any got further.
@@ -150,7 +201,11 @@ impl Worker {
         if self.vram.swap.is_unneeded(directive) {
             return false;
         }
-        let work = if self.tracker.is_using_gpu(&self.objects.host_nodes) {
+        // Jobs on card mirrors start only while all memory is on the card.
+        let is_mirroring = directive.run_state == RunState::Evicting
+            && self.vram.swap.is_all_resident()
+            && self.card_mirrors.is_using_card(&mut self.objects.contexts);
+        let work = if is_mirroring || self.tracker.is_using_gpu(&self.objects.host_nodes) {
             GpuWork::Running
         } else if self.tracker.is_busy() {
             GpuWork::Stopped
@@ -203,8 +258,14 @@ impl Worker {
         } else {
             self.tidy_while_idle(quiet_for)
         };
-        let timeouts = [own_timeout, self.scheduling_timeout(), self.host_memory.mirrors.poll_timeout()];
-        link.sleep(timeouts.into_iter().flatten().min());
+        let polling = [self.host_memory.mirrors.poll_timeout(), self.card_mirrors.poll_timeout()];
+        let timeout = [own_timeout, self.scheduling_timeout()].into_iter().chain(polling).flatten().min();
+        if self.can_read_frames() {
+            link.sleep(timeout);
+        } else {
+            // The frames that are waiting would end the link's sleep at once.
+            std::thread::sleep(timeout.unwrap_or(SLEEP_WHILE_STEPPING).min(SLEEP_WHILE_STEPPING));
+        }
     }
 
     /// Frees what the driver frees only by waiting for the GPU. Returns how soon there will be more to free.
@@ -222,8 +283,9 @@ impl Worker {
 
     /// Returns how soon swapping, a held-back call or the next report to the scheduler needs another round.
     fn scheduling_timeout(&self) -> Option<Duration> {
-        if self.vram.swap.is_moving() {
-            return Some(SLEEP_WHILE_SWAPPING);
+        let is_mirroring = matches!(self.card_mirrors.demand(), Demand::Working) && !self.client.has_link_backlog();
+        if self.vram.swap.is_moving() || is_mirroring {
+            return Some(SLEEP_WHILE_COPYING);
         }
         if let RunState::Stepping(_) = self.scheduler.directive().run_state {
             return Some(SLEEP_WHILE_STEPPING);

@@ -13,7 +13,7 @@ use crate::connection::Call;
 use crate::driver::{CudaResult, StreamHandle, is_sticky};
 use crate::objects::Caller;
 use crate::ops::{self, graph};
-use crate::vram::AllocationId;
+use crate::vram::{AllocationId, ChunkParts};
 
 /// The answer to a query whose work has not all reached the driver.
 const NOT_DONE: CudaResult<QueryResult> = Ok(QueryResult { is_done: false });
@@ -90,6 +90,7 @@ impl Worker {
             Work::WithEffects => 1,
         };
         if route.mode != Mode::Capture {
+            self.client.gate.count_work();
             let load = Load { calls: 1, calls_with_effects, staged_bytes: 0 };
             let pacing = if self.scheduler.directive().is_paced { Pacing::Paced } else { Pacing::Unpaced };
             self.tracker.begin_work(id, load, pacing, &mut self.objects.contexts, &mut self.client)?;
@@ -152,7 +153,9 @@ impl Worker {
     /// There is one arm for each request. A request that is one method of one part needs no function in `ops`.
     fn make(&mut self, call: &mut Call, stream: StreamHandle, position: Position) -> CudaResult {
         use Request::*;
-        let Worker { driver, intake, answer, vram, tracker, host_memory, objects, client, scheduler, .. } = self;
+        let Worker {
+            driver, intake, answer, vram, tracker, host_memory, card_mirrors, objects, client, scheduler, ..
+        } = self;
         let Call { ticket, route, payload, staged_payload, .. } = call;
         let ticket = *ticket;
         // These are errors only for a request that needs them.
@@ -182,6 +185,7 @@ impl Worker {
                 answer.set_from(it, ops::context::create(driver, objects, vram, host_memory, tracker, it))
             }
             DestroyContext(_) => {
+                card_mirrors.leave_context(context_id?, &mut objects.contexts);
                 ops::context::destroy(driver, objects, vram, host_memory, tracker, client, context_id?)
             }
             SplitResourceByCount(it) => answer.set_from(it, driver.split_resource_by_count(it)),
@@ -244,6 +248,19 @@ impl Worker {
                 ops::host_memory::mirror_mapping(&mut objects.contexts, vram, host_memory, tracker, client, it)
             }
             UnmirrorMapping(it) => ops::host_memory::unmirror_mapping(vram, &mut host_memory.mirrors, it.address),
+
+            // Card mirrors. For the last request, being counted as work is all there is to do.
+            OpenCardMirror(it) => {
+                let parts = &mut ChunkParts { vram, host_memory, contexts: &mut objects.contexts, client };
+                answer.set_from(it, card_mirrors.open(it, parts))
+            }
+            MakeRoom(it) => {
+                // The client asks again until the session has no work, which only markers can show.
+                tracker.mark_all(&mut objects.contexts, client);
+                let parts = &mut ChunkParts { vram, host_memory, contexts: &mut objects.contexts, client };
+                answer.set_from(it, card_mirrors.make_room(it, tracker.gpu_activity(), parts))
+            }
+            UploadedToMirror(_) => Ok(()),
 
             // Sharing with other processes.
             ExportIpc(it) => answer.set_from(it, ops::ipc::export(driver, objects, vram, &it.what)),

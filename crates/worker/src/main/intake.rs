@@ -12,6 +12,7 @@ use outboard_protocol::calls::{ClientMessage, Malformed, Mode, Notice, Payload, 
 
 use super::piece_cache::TenantCache;
 use crate::admission::Admission;
+use crate::card_mirrors::CardMirrors;
 use crate::connection::{Call, ClientLink};
 use crate::driver::StagingSlot;
 use crate::hostmem::HostMemory;
@@ -75,12 +76,13 @@ impl Intake {
         }
     }
 
-    /// Takes one frame. Returns its call, or `None` if the frame is a piece.
+    /// Takes one frame. Returns its call, or `None` if the frame is no call.
     pub fn take(
         &mut self,
         frame: &Frame<'_>,
         admission: &mut Admission,
         host_memory: &mut HostMemory,
+        card_mirrors: &mut CardMirrors,
         contexts: &mut Contexts,
         client: &mut ClientLink,
     ) -> Result<Option<Call>, Malformed> {
@@ -90,6 +92,12 @@ impl Intake {
             ClientMessage::Call { route, request } => (route, request),
             ClientMessage::Piece(piece) => {
                 self.take_piece(piece, &body, admission, client)?;
+                return Ok(None);
+            }
+            ClientMessage::Card(message) => {
+                card_mirrors.receive(message, body.len_bytes(), |out| body.read_into(out))?;
+                // The message may be about to give the client blocks.
+                client.gate.has_holder = true;
                 return Ok(None);
             }
         };

@@ -11,8 +11,9 @@ use super::conditions::LiveConditions;
 use super::intake::Intake;
 use super::piece_cache::TenantCache;
 use crate::admission::Admission;
+use crate::card_mirrors::CardMirrors;
 use crate::completion::Tracker;
-use crate::connection::{ClientLink, ClientLocation, SchedulerLink, ServerChannel};
+use crate::connection::{Call, ClientLink, ClientLocation, SchedulerLink, ServerChannel};
 use crate::driver::Driver;
 use crate::hostmem::HostMemory;
 use crate::objects::{Devices, Objects};
@@ -45,6 +46,10 @@ pub struct Worker {
     pub tracker: Tracker,
     /// Host memory.
     pub host_memory: HostMemory,
+    /// The device memory behind large managed and pinned allocations.
+    pub card_mirrors: CardMirrors,
+    /// A call that has to follow earlier messages about card mirrors. No frame is read while there is one.
+    pub next_call: Option<Call>,
     /// The program's other objects.
     pub objects: Objects,
     /// Sends to the client.
@@ -75,6 +80,8 @@ impl Worker {
             vram: DeviceMemory::new(driver, server.clone(), &devices),
             tracker: Tracker::new(driver),
             host_memory: HostMemory::new(driver, server.clone(), shared_file),
+            card_mirrors: CardMirrors::new(driver, devices.clone()),
+            next_call: None,
             client: ClientLink::new(writer, location)?,
             scheduler: SchedulerLink::new(server.clone(), devices.all().len()),
             objects: Objects::new(driver, server, devices, grant.max_handles),
@@ -90,6 +97,7 @@ impl Worker {
             swap: &self.vram.swap,
             tracker: &self.tracker,
             host_memory: &self.host_memory,
+            card_mirrors: &self.card_mirrors,
             contexts: &mut self.objects.contexts,
             host_nodes: &self.objects.host_nodes,
             client: &self.client,

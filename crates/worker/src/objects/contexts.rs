@@ -5,7 +5,7 @@ use outboard_base::Map;
 use outboard_protocol::calls::{ContextId, ContextKind, Notice, Tag, TypedId};
 
 use crate::connection::ClientLink;
-use crate::driver::{ContextHandle, CudaResult, Driver, is_sticky};
+use crate::driver::{ContextHandle, CudaResult, Driver, OwnKernels, is_sticky};
 
 /// One context.
 pub struct Context {
@@ -19,6 +19,8 @@ pub struct Context {
     pub failure: Option<CUresult>,
     /// The first error of a captured call that nobody waited for. The end of the capture reports it.
     pub capture_failure: Option<CUresult>,
+    /// The worker's own kernels, or why they could not be loaded, once that has been tried.
+    own_kernels: Option<CudaResult<OwnKernels>>,
 }
 
 /// The table of contexts.
@@ -36,7 +38,8 @@ impl Contexts {
 
     /// Records a new context.
     pub fn insert(&mut self, id: ContextId, handle: ContextHandle, device: u32, kind: ContextKind) {
-        self.contexts.insert(id, Context { handle, device, kind, failure: None, capture_failure: None });
+        self.contexts
+            .insert(id, Context { handle, device, kind, failure: None, capture_failure: None, own_kernels: None });
     }
 
     /// Forgets a context that is about to be destroyed. No context counts as current afterwards.
@@ -80,6 +83,18 @@ impl Contexts {
             self.current = Some(id);
         }
         Ok(())
+    }
+
+    /// Returns the worker's own kernels in the current context, unless the driver cannot load them.
+    ///
+    /// The first call loads them, for which the driver may wait for the GPU. So the session must have no work.
+    pub fn own_kernels(&mut self) -> Option<OwnKernels> {
+        let context = self.contexts.get_mut(&self.current?)?;
+        let load = || {
+            let loaded = self.driver.load_own_kernels();
+            loaded.inspect_err(|error| log::warn!("cannot load the kernels that find changed memory: error {error}"))
+        };
+        context.own_kernels.get_or_insert_with(load).ok()
     }
 
     /// Makes a context current that is the worker's own, and not the session's.

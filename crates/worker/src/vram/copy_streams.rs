@@ -1,17 +1,26 @@
 //! The streams in which swapping copies, and the copies that are under way in them.
 //!
 //! These streams are the worker's own, so a stream of the program that is being captured is not disturbed.
+//!
+//! The GPU digests an allocation before it leaves the card, and slots that still hold the same contents are not copied.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
+use outboard_blocks::{BLOCK_BYTES, Digest};
 use outboard_protocol::calls::ContextId;
 
 use super::allocations::{Allocation, AllocationId};
-use super::swap_store::{Direction, HostSlot, SwapStore};
-use crate::driver::{ContextHandle, CudaResult, Driver, EventHandle, StreamHandle};
+use super::swap_store::{Direction, HostSlot, SLOT_BYTES, SwapStore};
+use crate::driver::{ContextHandle, CudaResult, DigestBuffer, Driver, EventHandle, OwnKernels, StreamHandle};
 use crate::objects::{Contexts, Devices};
+
+/// The most blocks in an allocation that is digested. The other moves that are under way have fewer than this together,
+/// so the entries of the buffer can be used in a ring.
+const MAX_DIGESTED_BLOCKS: usize = DigestBuffer::ENTRIES / 4;
+const BLOCKS_IN_SLOT: usize = SLOT_BYTES as usize / BLOCK_BYTES;
 
 /// The copying of one allocation's contents.
 pub struct Move {
@@ -23,15 +32,37 @@ pub struct Move {
     pub direction: Direction,
     /// The host side of the copy.
     pub slots: Vec<HostSlot>,
+    /// The digests of what the slots hold, if they are known.
+    pub digests: Option<Vec<Digest>>,
+    /// Whether the allocation differed from the copy that its slots held, once that has been compared.
+    pub has_changed: Option<bool>,
+}
+
+/// Whether a move off the card may use the GPU's digests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Digesting {
+    /// It may.
+    Wanted,
+    /// It copies everything.
+    Unwanted,
 }
 
 /// A move that is in the driver.
 struct StartedMove {
     what: Move,
-    /// The event after the move's copies.
+    /// The event after the move's digests, and later after its copies.
     event: EventHandle,
-    /// Where the allocation is mapped for the move, if it has no address that is known to be readable and writable.
-    alias: Option<CUdeviceptr>,
+    /// Where the allocation is. The program's own may have no readable and writable address, and so get an alias.
+    address: CUdeviceptr,
+}
+
+/// The stream that digests. It is apart from the copies, which would otherwise stop for each kernel.
+struct DigestStream {
+    handle: StreamHandle,
+    buffer: DigestBuffer,
+    next_entry: usize,
+    /// The moves that are being digested, oldest first, each with its entries in the buffer.
+    moves: VecDeque<(StartedMove, Range<usize>)>,
 }
 
 /// The context that a copy stream is in.
@@ -47,7 +78,88 @@ struct CopyStream {
     context: CopyContext,
     handle: StreamHandle,
     moves: VecDeque<StartedMove>,
+    digesting: Option<DigestStream>,
     last_used: Instant,
+    /// How much has been copied off the card, and how much has left it without a copy.
+    copied_bytes: u64,
+    unchanged_bytes: u64,
+}
+
+impl CopyStream {
+    fn all_moves(&self) -> impl Iterator<Item = &Move> {
+        let digested = self.digesting.iter().flat_map(|digesting| &digesting.moves).map(|(started, _)| started);
+        self.moves.iter().chain(digested).map(|started| &started.what)
+    }
+
+    fn has_moves(&self) -> bool {
+        self.all_moves().next().is_some()
+    }
+
+    /// Copies the slots of a move for which `is_needed` holds, by their positions.
+    fn copy(
+        &mut self,
+        driver: &Driver,
+        started: StartedMove,
+        store: &mut SwapStore,
+        is_needed: impl Fn(usize) -> bool,
+    ) -> CudaResult {
+        let Move { slots, direction, allocation, .. } = &started.what;
+        let positions = Vec::from_iter((0..slots.len()).filter(|position| is_needed(*position)));
+        for run in positions.chunk_by(|position, next| position + 1 == *next) {
+            let device = started.address + run[0] as u64 * SLOT_BYTES..started.address + allocation.len_bytes;
+            store.copy(self.handle, &slots[run[0]..][..run.len()], device, *direction)?;
+        }
+        if *direction == Direction::Out {
+            self.copied_bytes += positions.len() as u64 * SLOT_BYTES;
+            self.unchanged_bytes += (slots.len() - positions.len()) as u64 * SLOT_BYTES;
+        }
+        driver.record_event(started.event, self.handle)?;
+        self.moves.push_back(started);
+        Ok(())
+    }
+
+    /// Has the GPU digest the allocation of a move.
+    fn digest(&mut self, driver: &Driver, started: StartedMove, kernels: OwnKernels) -> CudaResult {
+        let digesting = match &mut self.digesting {
+            Some(digesting) => digesting,
+            None => {
+                let buffer = DigestBuffer::new()?;
+                buffer.memory().pin(driver)?;
+                let handle = driver.create_private_stream()?;
+                self.digesting.insert(DigestStream { handle, buffer, next_entry: 0, moves: VecDeque::new() })
+            }
+        };
+        let range = started.address..started.address + started.what.allocation.len_bytes;
+        let addresses = Vec::from_iter(range.step_by(BLOCK_BYTES));
+        if digesting.next_entry + addresses.len() > DigestBuffer::ENTRIES {
+            digesting.next_entry = 0;
+        }
+        let entries = digesting.next_entry..digesting.next_entry + addresses.len();
+        digesting.next_entry = entries.end;
+        driver.digest_blocks(digesting.handle, kernels, &addresses, &mut digesting.buffer, entries.start)?;
+        driver.record_event(started.event, digesting.handle)?;
+        digesting.moves.push_back((started, entries));
+        Ok(())
+    }
+
+    /// Starts the copies of the moves whose digests have come.
+    fn copy_digested(&mut self, driver: &Driver, store: &mut SwapStore) -> CudaResult {
+        while let Some(digesting) = &mut self.digesting
+            && let Some((oldest, _)) = digesting.moves.front()
+            && driver.is_event_done(oldest.event)?
+            && let Some((mut started, entries)) = digesting.moves.pop_front()
+        {
+            let digests = digesting.buffer.digests(entries).to_vec();
+            let changed = started.what.digests.as_ref().map(|old| {
+                let pairs = old.chunks(BLOCKS_IN_SLOT).zip(digests.chunks(BLOCKS_IN_SLOT));
+                Vec::from_iter(pairs.map(|(old, new)| old != new))
+            });
+            started.what.digests = Some(digests);
+            started.what.has_changed = changed.as_ref().map(|changed| changed.contains(&true));
+            self.copy(driver, started, store, |position| changed.as_ref().is_none_or(|changed| changed[position]))?;
+        }
+        Ok(())
+    }
 }
 
 /// The copy streams of all devices.
@@ -70,7 +182,7 @@ impl CopyStreams {
 
     /// Returns the moves that are under way on a device.
     pub fn moves(&self, device: u32) -> impl Iterator<Item = &Move> {
-        self.streams.get(&device).into_iter().flat_map(|stream| &stream.moves).map(|started| &started.what)
+        self.streams.get(&device).into_iter().flat_map(CopyStream::all_moves)
     }
 
     /// Returns the size of the moves that are under way on a device.
@@ -81,7 +193,7 @@ impl CopyStreams {
     /// If a device has a stream with no moves, returns how long ago its last move started.
     pub fn unused_for(&self, device: u32) -> Option<Duration> {
         let stream = self.streams.get(&device)?;
-        stream.moves.is_empty().then(|| stream.last_used.elapsed())
+        (!stream.has_moves()).then(|| stream.last_used.elapsed())
     }
 
     /// Makes the context of a device's stream current, and returns the stream, which is made if there is none.
@@ -96,7 +208,16 @@ impl CopyStreams {
         };
         enter_context(context, contexts)?;
         let handle = self.driver.create_private_stream()?;
-        self.streams.insert(device, CopyStream { context, handle, moves: VecDeque::new(), last_used: Instant::now() });
+        let stream = CopyStream {
+            context,
+            handle,
+            moves: VecDeque::new(),
+            digesting: None,
+            last_used: Instant::now(),
+            copied_bytes: 0,
+            unchanged_bytes: 0,
+        };
+        self.streams.insert(device, stream);
         Ok(handle)
     }
 
@@ -105,11 +226,19 @@ impl CopyStreams {
         let context = self.streams.get(&device).map(|stream| stream.context);
         let is_borrowed = matches!(context, Some(CopyContext::Borrowed(_)));
         // A borrowed context may have pinned blocks that the streams of other devices are using.
-        if is_borrowed && self.streams.values().any(|stream| !stream.moves.is_empty()) {
+        if is_borrowed && self.streams.values().any(CopyStream::has_moves) {
             return Ok(());
         }
         let handle = self.enter(device, contexts)?;
-        self.streams.remove(&device);
+        let CopyStream { digesting, copied_bytes, unchanged_bytes, .. } =
+            self.streams.remove(&device).ok_or(CUDA_ERROR_UNKNOWN)?;
+        if copied_bytes + unchanged_bytes > 0 {
+            log::debug!("swapping has copied {copied_bytes} bytes off the card, and {unchanged_bytes} were unchanged");
+        }
+        if let Some(digesting) = digesting {
+            self.driver.destroy_stream(digesting.handle)?;
+            digesting.buffer.memory().unpin(self.driver)?;
+        }
         self.driver.destroy_stream(handle)?;
         if is_borrowed {
             store.unpin_all();
@@ -118,46 +247,55 @@ impl CopyStreams {
         Ok(())
     }
 
-    /// Puts the copies of a move into a device's stream.
-    pub fn start(&mut self, device: u32, what: Move, store: &mut SwapStore, contexts: &mut Contexts) -> CudaResult {
-        let handle = self.enter(device, contexts)?;
-        let mut alias = None;
+    /// Starts a move on a device. Digests may be wanted only while the session has no work.
+    pub fn start(
+        &mut self,
+        device: u32,
+        mut what: Move,
+        digesting: Digesting,
+        store: &mut SwapStore,
+        contexts: &mut Contexts,
+    ) -> CudaResult {
+        self.enter(device, contexts)?;
+        let len_bytes = what.allocation.len_bytes;
         let address = match what.id {
             AllocationId::Chunk(address) => address,
-            AllocationId::Created(_) => *alias.insert(self.map_alias(device, &what.allocation)?),
+            AllocationId::Created(_) => {
+                self.driver.map_alias(what.allocation.resident_handle()?, len_bytes, self.devices.ordinal(device)?)?
+            }
         };
-        store.copy(handle, &what.slots, address..address + what.allocation.len_bytes, what.direction)?;
+        let is_digested = digesting == Digesting::Wanted
+            && what.direction == Direction::Out
+            && len_bytes as usize / BLOCK_BYTES <= MAX_DIGESTED_BLOCKS;
+        let kernels = if is_digested { contexts.own_kernels() } else { None };
         let event = self.driver.create_untimed_event()?;
-        self.driver.record_event(event, handle)?;
         let stream = self.streams.get_mut(&device).ok_or(CUDA_ERROR_UNKNOWN)?;
         stream.last_used = Instant::now();
-        stream.moves.push_back(StartedMove { what, event, alias });
-        Ok(())
-    }
-
-    /// Maps an allocation at addresses of the driver's choice, where its device can read and write it.
-    fn map_alias(&self, device: u32, allocation: &Allocation) -> CudaResult<CUdeviceptr> {
-        let location = CUmemLocation::new(CU_MEM_LOCATION_TYPE_DEVICE, self.devices.ordinal(device)?);
-        let access = CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
-        let address = self.driver.reserve_addresses(0, allocation.len_bytes)?;
-        self.driver.map_memory(address, allocation.len_bytes, allocation.resident_handle()?)?;
-        self.driver.set_device_access(address, allocation.len_bytes, &[access])?;
-        Ok(address)
+        if let Some(kernels) = kernels {
+            return stream.digest(self.driver, StartedMove { what, event, address }, kernels);
+        }
+        what.digests = None;
+        stream.copy(self.driver, StartedMove { what, event, address }, store, |_| true)
     }
 
     /// Takes a device's oldest move, if its copies have finished.
-    pub fn take_finished(&mut self, device: u32, contexts: &mut Contexts) -> CudaResult<Option<Move>> {
-        let Some(stream) = self.streams.get_mut(&device) else { return Ok(None) };
-        let Some(oldest) = stream.moves.front() else { return Ok(None) };
+    pub fn take_finished(
+        &mut self,
+        device: u32,
+        store: &mut SwapStore,
+        contexts: &mut Contexts,
+    ) -> CudaResult<Option<Move>> {
+        let Some(stream) = self.streams.get_mut(&device).filter(|stream| stream.has_moves()) else { return Ok(None) };
         enter_context(stream.context, contexts)?;
+        stream.copy_digested(self.driver, store)?;
+        let Some(oldest) = stream.moves.front() else { return Ok(None) };
         if !self.driver.is_event_done(oldest.event)? {
             return Ok(None);
         }
         self.driver.destroy_event(oldest.event)?;
-        let StartedMove { what, alias, .. } = stream.moves.pop_front().ok_or(CUDA_ERROR_UNKNOWN)?;
-        if let Some(address) = alias {
-            self.driver.unmap_memory(address, what.allocation.len_bytes)?;
-            self.driver.free_addresses(address, what.allocation.len_bytes)?;
+        let StartedMove { what, address, .. } = stream.moves.pop_front().ok_or(CUDA_ERROR_UNKNOWN)?;
+        if let AllocationId::Created(_) = what.id {
+            self.driver.unmap_alias(address, what.allocation.len_bytes)?;
         }
         Ok(Some(what))
     }

@@ -103,8 +103,8 @@ impl DeviceMemory {
             return Ok(());
         };
         let refund = -(allocation.len_bytes as i64);
+        self.swap.discard(device, id);
         if allocation.handle.is_none() {
-            self.swap.discard(device, id);
             self.accounts.count_freed_while_out(device, allocation.len_bytes)?;
         } else if allocation.is_fixed {
             self.accounts.change_fixed(device, refund)?;

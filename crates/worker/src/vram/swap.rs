@@ -11,7 +11,8 @@ use outboard_protocol::supervisor::{Directive, RunState};
 
 use super::accounts::Accounts;
 use super::allocations::{AllocationId, Allocations};
-use super::copy_streams::{CopyStreams, Move};
+use super::copy_streams::{CopyStreams, Digesting, Move};
+use super::kept_copies::{KeptCopies, KeptCopy};
 use super::swap_store::{Direction, SavedContents, SwapStore};
 use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver};
@@ -21,6 +22,8 @@ use crate::objects::{Contexts, Devices};
 const MAX_MOVING_BYTES: u64 = 256 << 20;
 /// How much may pass through host memory at one time on its way to or from the disk.
 const MAX_MOVING_BYTES_WITH_DISK: u64 = 32 << 20;
+/// An eviction takes whole allocations, and so a little more than the scheduler expects. Copies are kept for that too.
+const KEPT_BEYOND_READY_BYTES: u64 = 128 << 20;
 /// Room comes one allocation at a time, so a stream that has run out of moves is likely to be needed again at once.
 const KEEP_STREAM_FOR: Duration = Duration::from_millis(20);
 
@@ -42,6 +45,7 @@ pub struct Swap {
     streams: CopyStreams,
     /// The contents of the allocations that are off the card, by device and id.
     swapped_out: BTreeMap<(u32, AllocationId), SavedContents>,
+    kept: KeptCopies,
     /// For each device, what the eviction under way will take, the next one last.
     eviction_order: BTreeMap<u32, Vec<AllocationId>>,
     is_stalled: bool,
@@ -61,6 +65,7 @@ impl Swap {
             store: SwapStore::new(driver),
             streams: CopyStreams::new(driver, devices),
             swapped_out: BTreeMap::new(),
+            kept: KeptCopies::default(),
             eviction_order: BTreeMap::new(),
             is_stalled: false,
             has_failed: false,
@@ -95,8 +100,9 @@ impl Swap {
             && directive.run_state != RunState::Evicting
     }
 
-    /// Drops the contents of an allocation that is freed while it is swapped out.
+    /// Drops whatever the host has of an allocation that is freed.
     pub fn discard(&mut self, device: u32, id: AllocationId) {
+        self.kept.forget(id, &mut self.store);
         if let Some(contents) = self.swapped_out.remove(&(device, id)) {
             self.store.give_back(contents);
         }
@@ -162,7 +168,10 @@ impl Swap {
         };
         let has_started = next_move.is_some();
         if let Some(next_move) = next_move {
-            self.streams.start(device, next_move, &mut self.store, contexts)?;
+            // With a spill file, host memory is too scarce for copies to be kept.
+            let keeps_copies = work == GpuWork::None && directive.host_bytes.is_none();
+            let digesting = if keeps_copies { Digesting::Wanted } else { Digesting::Unwanted };
+            self.streams.start(device, next_move, digesting, &mut self.store, contexts)?;
         }
         if let Some(unused_for) = self.streams.unused_for(device)
             && (self.swapped_out.is_empty() || unused_for > KEEP_STREAM_FOR)
@@ -190,6 +199,7 @@ impl Swap {
         let order = self.eviction_order.entry(device).or_default();
         if order.is_empty() && self.streams.moves(device).next().is_none() {
             *order = allocations.evictable_from(device);
+            order.sort_by_key(|id| self.kept.cheapness(*id));
         }
         // The program may have freed or shared an allocation since the order was made.
         let is_evictable = |id| allocations.get(id).is_ok_and(|allocation| allocation.is_evictable_from(device));
@@ -198,12 +208,20 @@ impl Swap {
         }
         let Some(&id) = order.last() else { return Ok(None) };
         let allocation = allocations.get(id)?;
-        let Some(slots) = self.store.take_slots(allocation.len_bytes) else {
-            self.is_stalled = true;
-            return Ok(None);
+        let (slots, digests) = match self.kept.take(id) {
+            Some(KeptCopy { slots, digests }) => (slots, Some(digests)),
+            None => loop {
+                if let Some(slots) = self.store.take_slots(allocation.len_bytes) {
+                    break (slots, None);
+                }
+                if !self.kept.give_up_one(&mut self.store) {
+                    self.is_stalled = true;
+                    return Ok(None);
+                }
+            },
         };
         order.pop();
-        Ok(Some(Move { id, allocation, direction: Direction::Out, slots }))
+        Ok(Some(Move { id, allocation, direction: Direction::Out, slots, digests, has_changed: None }))
     }
 
     /// Gives the next swapped-out allocation of a device new memory, if the allowance and the card have room for it.
@@ -249,7 +267,7 @@ impl Swap {
         let Some(SavedContents::InMemory(slots)) = self.swapped_out.remove(&(device, id)) else {
             return Err(CUDA_ERROR_UNKNOWN);
         };
-        Ok(Some(Move { id, allocation, direction: Direction::In, slots }))
+        Ok(Some(Move { id, allocation, direction: Direction::In, slots, digests: None, has_changed: None }))
     }
 
     /// Completes a device's oldest move, if its copies have finished. Returns whether they had.
@@ -261,16 +279,16 @@ impl Swap {
         accounts: &mut Accounts,
         contexts: &mut Contexts,
     ) -> CudaResult<bool> {
-        let Some(Move { id, allocation, direction, slots }) = self.streams.take_finished(device, contexts)? else {
-            return Ok(false);
-        };
+        let Some(finished) = self.streams.take_finished(device, &mut self.store, contexts)? else { return Ok(false) };
+        let Move { id, allocation, direction, slots, digests, has_changed } = finished;
         match direction {
             Direction::In => {
-                self.store.give_back(SavedContents::InMemory(slots));
+                self.kept.note_return(id, slots, &mut self.store);
                 accounts.count_arrived(device, allocation.len_bytes)?;
             }
             Direction::Out => {
                 allocations.take_off_card(id)?;
+                self.kept.note_departure(id, digests, has_changed);
                 accounts.count_swapped_out(device, allocation.len_bytes)?;
                 let kept_bytes = self.store.used_bytes() - self.streams.moving_bytes(device);
                 let contents = match directive.host_bytes {
@@ -290,6 +308,9 @@ impl Swap {
         if !self.is_stalled {
             self.store.forget_lack();
         }
+        let may_keep = ready_bytes > 0 && directive.host_bytes.is_none();
+        let max_used_bytes = if may_keep { ready_bytes + KEPT_BEYOND_READY_BYTES } else { 0 };
+        while self.store.used_bytes() > max_used_bytes && self.kept.give_up_one(&mut self.store) {}
         let mut has_changed = self.store.grow(ready_bytes);
         // Unpinning may wait for the GPU.
         let shrinks = self.store.has_surplus(ready_bytes) && !self.is_moving() && work == GpuWork::None;

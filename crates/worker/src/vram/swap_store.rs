@@ -17,7 +17,7 @@ use crate::connection::wake_dispatcher;
 use crate::driver::{CudaResult, Driver, HostBlock, StreamHandle};
 
 /// The unit in which the store counts. Device memory comes in multiples of this.
-const SLOT_BYTES: u64 = 2 << 20;
+pub const SLOT_BYTES: u64 = 2 << 20;
 /// A block is small enough that pinning one holds up the dispatcher for only a millisecond or two.
 const BLOCK_SLOTS: u64 = 16;
 const BLOCK_BYTES: u64 = BLOCK_SLOTS * SLOT_BYTES;

@@ -3,7 +3,7 @@
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::{self, ContextId, MemoryRef, Transfer};
 
-use crate::api::copy::sides::{self, Blocking, Reachable};
+use crate::api::copy::sides::{self, Blocking, Paging, Reachable, RemoteSide};
 use crate::api::copy::{download, in_graph, upload};
 use crate::api::wait;
 use crate::client::root::{Client, lock};
@@ -88,13 +88,24 @@ fn in_stream(client: &mut Client, stream: StreamRef, copy: &RowCopy, blocking: B
     let writes_host = to.is_on_host(&copy.to, &client.host.regions);
     let local = sides::at_host_addresses(&client.host.regions, copy)?;
 
+    let is_paged = |rows| region_of(client, rows).is_some_and(|region| region.is_paged);
+    let reads_paged = is_paged(&copy.from);
+    let writes_paged = is_paged(&copy.to);
+
     match (from, to) {
-        _ if reads_host && writes_host => within_host(client, stream, local, blocking),
+        // Paged memory is mostly on the card, so its copies are made there.
+        _ if reads_host && writes_host && !reads_paged && !writes_paged => within_host(client, stream, local, blocking),
         _ if from.is_foreign_to(context) || to.is_foreign_to(context) => relay(client, stream, copy, from, to),
+        (Reachable::ByClient(paging), Reachable::ByWorker(to)) if writes_paged => {
+            upload_to_mirror(client, stream, &local.from, paging, to, blocking)
+        }
         (Reachable::ByClient(paging), Reachable::ByWorker(to)) => {
             upload::run(client, stream, &local.from, paging, to, blocking)
         }
         (Reachable::ByWorker(from), Reachable::ByClient(paging)) => {
+            if reads_paged {
+                patches::sync_before(client, stream)?;
+            }
             download::run(client, stream, from, &local.to, paging, blocking)
         }
         (Reachable::ByWorker(from), Reachable::ByWorker(to)) => {
@@ -112,6 +123,23 @@ fn in_stream(client: &mut Client, stream: StreamRef, copy: &RowCopy, blocking: B
         }
         (Reachable::ByClient(_), Reachable::ByClient(_)) => Err(CUDA_ERROR_INVALID_VALUE),
     }
+}
+
+/// Uploads rows to a card mirror, whose held blocks must follow at the next wait.
+fn upload_to_mirror(
+    client: &mut Client,
+    stream: StreamRef,
+    from: &Rows,
+    paging: Paging,
+    to: RemoteSide,
+    blocking: Blocking,
+) -> Outcome {
+    patches::sync_before(client, stream)?;
+    // Other threads run between the upload's parts, and must not take the stream for one that only uploads.
+    client.queue.send(stream.target(), calls::UploadedToMirror)?;
+    upload::run(client, stream, from, paging, to, Blocking::No)?;
+    client.queue.send(stream.target(), calls::UploadedToMirror)?;
+    if blocking == Blocking::Yes { wait::until_finished(client, Scope::Stream(stream)) } else { Ok(()) }
 }
 
 /// Returns the region of host memory in which some rows start.

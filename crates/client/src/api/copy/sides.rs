@@ -86,10 +86,15 @@ pub fn find(client: &mut Client, rows: &Rows, context: &'static Context) -> Outc
 
     if let Some((region, offset)) = client.host.regions.find(address) {
         require(client.host.regions.covers(region, offset, span.end - address))?;
-        if region.access == GpuAccess::None || region.context.session.number != context.session.number {
+        let is_foreign = region.context.session.number != context.session.number;
+        // The thread that receives a download must never wait for a page.
+        if is_foreign && region.is_paged {
+            return checked(MemoryRef::Device(address), region.context);
+        }
+        if region.access == GpuAccess::None || is_foreign {
             return Ok(Reachable::ByClient(Paging::Pinned));
         }
-        return match region.source.is_placed_by_driver() {
+        return match region.source.is_placed_by_driver() || region.access == GpuAccess::OnCard {
             true => checked(MemoryRef::Device(address), context),
             false => checked(MemoryRef::Host(region.device_address + offset), context),
         };

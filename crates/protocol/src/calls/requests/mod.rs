@@ -2,6 +2,7 @@
 
 mod callbacks;
 mod capture;
+mod card_mirrors;
 mod code;
 mod contexts;
 mod copies;
@@ -23,6 +24,7 @@ mod textures;
 
 pub use callbacks::*;
 pub use capture::*;
+pub use card_mirrors::*;
 pub use code::*;
 pub use contexts::*;
 pub use copies::*;

@@ -1,0 +1,102 @@
+//! Chooses the allocations that get card mirrors, and opens and closes those mirrors.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use outboard_protocol::calls::polling::SMALL_BYTES;
+use outboard_protocol::calls::{self, BLOCK_LEN, CardMessage};
+
+use crate::errors::Outcome;
+use crate::hostmem::card::mirror::CardMirror;
+use crate::hostmem::card::pager;
+use crate::hostmem::mirrors::HasHostMemory;
+use crate::hostmem::regions::{GpuAccess, Region, RegionSource};
+use crate::hostmem::table::{Memory, SessionMirrors};
+use crate::stats::WaitCost;
+use crate::sys::os;
+use crate::sys::pages::Backing;
+use crate::sys::paging::{PAGING, Paging};
+use crate::sys::write_watch::{self, WriteWatch};
+use crate::transport::session::Session;
+
+/// Pinned memory of less than this is mirrored in the server's host memory. Comparing it takes under half a
+/// millisecond, and keeps the order of all its stores.
+const MIN_PINNED_BYTES: u64 = 4 << 20;
+
+/// Whether the user wants managed and pinned memory to stay in the server's host memory.
+fn is_unwanted() -> bool {
+    static IS_UNWANTED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var("OUTBOARD_MANAGED_MEMORY").is_ok_and(|value| value == "host"));
+    *IS_UNWANTED
+}
+
+/// Whether a new allocation should get a card mirror.
+///
+/// Small managed allocations are where flags and counters live, which work best in host memory.
+pub fn suits(session: &Session, source: RegionSource, len_bytes: u64) -> bool {
+    let is_large = match source {
+        RegionSource::Managed => len_bytes > SMALL_BYTES as u64,
+        RegionSource::Allocated => len_bytes >= MIN_PINNED_BYTES && !session.shares_pages(),
+        RegionSource::Registered | RegionSource::Variables(_) | RegionSource::Mapping => false,
+    };
+    // Any of the session's GPUs may be given the address.
+    let mut devices = session.welcome.devices.iter().enumerate();
+    is_large
+        && !is_unwanted()
+        && devices.all(|(own, device)| device.peers.iter().enumerate().all(|(other, is_peer)| *is_peer || other == own))
+}
+
+/// Returns the means to page a new allocation, if it is to be paged.
+///
+/// A debugger could not read a page that is away, since it stops the pager along with the program.
+pub fn paging_for(source: RegionSource) -> Option<&'static Paging> {
+    if source == RegionSource::Managed && !os::is_traced() { PAGING.as_ref() } else { None }
+}
+
+/// Returns how to back an allocation that will be paged, or not.
+pub fn backing_for(is_paged: bool) -> Backing {
+    if is_paged { Backing::Private } else { write_watch::watchable_backing() }
+}
+
+/// Has the worker open a region's card mirror, and starts to track the program's stores to it.
+pub fn open(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
+    let context = region.context;
+    let mirrors = lock.host().of(context.session).mirrors;
+    let paging = PAGING.as_ref().filter(|_| region.is_paged);
+    if let Some(paging) = paging {
+        pager::serve(paging, mirrors)?;
+        region.pages.set_huge(true);
+    }
+    let range = blocks_of(&region.range());
+    let request = calls::OpenCardMirror {
+        range: range.clone(),
+        device: context.device.index,
+        chunk_bytes: context.device.max_chunk_bytes(),
+        is_held: paging.is_none(),
+    };
+    // The lock stays held during the wait, so that no other thread finds the region half made.
+    let reply = lock.queue().send(context.target().replying(), request)?.reply(WaitCost::RoundTrip)?;
+    let seed = reply.into_answer::<calls::OpenCardMirror>()?;
+
+    let watch = if paging.is_none() { WriteWatch::new(&region.pages) } else { None };
+    let mut table = mirrors.table.lock();
+    table.log.set_key(&seed);
+    table.insert(range.start, Memory::Card(CardMirror::new(region.pages.clone(), range, paging)), watch);
+    drop(table);
+    lock.host().of(context.session).mirror_count += 1;
+    lock.host().regions.insert(Region { access: GpuAccess::OnCard, ..region });
+    Ok(())
+}
+
+/// Ends the card mirror at an address. No work may be using it.
+pub fn close(mirrors: SessionMirrors, region: &Region) -> Outcome {
+    // The pager must not ask for a block after the worker has been told.
+    let _scratch = region.is_paged.then(|| PAGING.as_ref().map(|paging| paging.scratch.lock()));
+    mirrors.table.lock().remove(region.address);
+    mirrors.session.send_card_message(&CardMessage::Close(region.address), &[])
+}
+
+/// Returns the whole blocks that hold a range.
+pub fn blocks_of(range: &Range<u64>) -> Range<u64> {
+    range.start / BLOCK_LEN * BLOCK_LEN..range.end.next_multiple_of(BLOCK_LEN)
+}
