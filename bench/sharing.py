@@ -35,7 +35,6 @@ class Job:
 
     def has_answered(self, patience_s: float = 0) -> bool:
         assert self.process.stdout
-        assert self.process.stdout
         return bool(select.select([self.process.stdout], [], [], patience_s)[0])
 
     def answer(self, patience_s: float = 20) -> Any:
@@ -132,7 +131,7 @@ def results(bench: Bench) -> None:
     """Three jobs that each hold 70% of the pool give the result of one alone, and switches fill the link."""
     bench.serve("--max-turn", "1s")
     jobs = bench.start(*bench.tenants(1, 1, 1), *([] if bench.options.simulate else [[]]))
-    link_rate = None if bench.options.simulate else jobs.pop().ask("link_rate")
+    link_rate = None if bench.options.simulate else jobs.pop().ask("link_rate", 2)
     batches, alone = jobs[0].ask("job_for", bench.large_bytes, 3)
     for job in jobs:
         job.tell("job", bench.large_bytes, batches)
@@ -145,6 +144,26 @@ def results(bench: Bench) -> None:
             f"switch: {rate / 1e9:.1f} GB/s each way, {rate / link_rate:.0%} of the link's {link_rate / 1e9:.1f} GB/s"
         )
         bench.report(rate >= 0.85 * link_rate, f"{text} (target: 85%)")
+
+
+def inference(bench: Bench) -> None:
+    """Two jobs that only read their memory copy none of it off the card, so a switch has the link to itself."""
+    bench.serve("--max-turn", "1s")
+    jobs = bench.start(*bench.tenants(1, 1), *([] if bench.options.simulate else [[]]))
+    link_rate = None if bench.options.simulate else jobs.pop().ask("link_rate", 1)
+    for job in jobs:
+        job.ask("hold", int(0.9 * bench.pool_bytes))
+    # Each job has to leave the card once before the host has a copy of it.
+    before = [job.ask("serve", 0.1) for job in jobs * 2]
+    for job in jobs:
+        job.tell("serve", 8)
+    switches = bench.watch(jobs, 40)
+    after = [job.answer() for job in jobs]
+    bench.report(len(set(before + after)) == 1 and bool(switches), f"results: {before} before, and {after} after")
+    if link_rate and switches:
+        rate = statistics.median(size / seconds for size, seconds in switches)
+        text = f"switch: {rate / 1e9:.1f} GB/s, {rate / link_rate:.0%} of the link's {link_rate / 1e9:.1f} GB/s one way"
+        bench.report(rate >= 0.9 * link_rate, f"{text} (target: 90%)")
 
 
 def overhead(bench: Bench) -> None:
@@ -225,7 +244,7 @@ def lone(bench: Bench) -> None:
 
 
 STORIES: dict[str, Callable[[Bench], None]] = {
-    it.__name__: it for it in (results, interactive, weights, overhead, lone)
+    it.__name__: it for it in (results, inference, interactive, weights, overhead, lone)
 }
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import itertools
 import json
 import sys
 import time
@@ -37,6 +38,10 @@ class Torch:
         self.blocks[number % len(self.blocks)].mul_(3).add_(number)
         self.torch.mm(self.matrices[0], self.matrices[1], out=self.matrices[2])
 
+    def infer(self, number: int) -> None:
+        self.small.add_(self.blocks[number % len(self.blocks)].sum())
+        self.torch.mm(self.matrices[0], self.matrices[1], out=self.matrices[2])
+
     def launch(self) -> None:
         self.small.add_(1)
 
@@ -47,12 +52,12 @@ class Torch:
         sums = [block.sum() for block in self.blocks] + [self.matrices[2].view(self.torch.int64).sum()]
         return str(self.torch.stack(sums).tolist()).encode()
 
-    def link_rate(self) -> float:
-        """Bytes a second in each direction, with both in use."""
+    def link_rate(self, ways: int) -> float:
+        """Bytes a second in each direction: to the card alone, or with both ways in use."""
         torch, size_bytes, rounds = self.torch, 512 << 20, 16
         host = [torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
         card = [torch.empty(size_bytes, dtype=torch.uint8, device="cuda") for _ in range(2)]
-        directions = [(torch.cuda.Stream(), host[0], card[0]), (torch.cuda.Stream(), card[1], host[1])]
+        directions = [(torch.cuda.Stream(), card[0], host[0]), (torch.cuda.Stream(), host[1], card[1])][:ways]
 
         def copy() -> None:
             for stream, to, source in directions * rounds:
@@ -94,6 +99,9 @@ class Plain:
     def step(self, number: int) -> None:
         self.call("cuMemsetD32_v2", self.blocks[number % len(self.blocks)], number, self.BLOCK_BYTES // 4 // self.PARTS)
 
+    def infer(self, number: int) -> None:
+        self.call("cuMemcpyDtoD_v2", self.blocks[0] + 4, self.blocks[number % len(self.blocks)], 4)
+
     def launch(self) -> None:
         self.call("cuMemsetD32_v2", self.blocks[0], 0, 1)
 
@@ -108,7 +116,7 @@ class Plain:
 
         return b"".join(word(block + offset) for block in self.blocks for offset in (0, self.BLOCK_BYTES - 4))
 
-    def link_rate(self) -> float:
+    def link_rate(self, ways: int) -> float:
         raise RuntimeError("a simulated GPU has no link to measure")
 
 
@@ -142,6 +150,14 @@ class Orders:
             times.append(time.monotonic())
         return times[1:]
 
+    def serve(self, seconds: float) -> str:
+        """Only reads the held memory, as a model that infers does."""
+        end = time.monotonic() + seconds
+        for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
+            self.gpu.infer(number)
+            self.gpu.wait()
+        return self.digest()
+
     def job_for(self, size_bytes: int, seconds: float) -> tuple[int, str]:
         """A whole job of about this length. Gives its batches and its result."""
         self.hold(size_bytes)
@@ -161,8 +177,8 @@ class Orders:
 
         return count / timed(launches)
 
-    def link_rate(self) -> float:
-        return self.gpu.link_rate()
+    def link_rate(self, ways: int) -> float:
+        return self.gpu.link_rate(ways)
 
 
 def main() -> None:

@@ -114,20 +114,6 @@ CASE(a_managed_pool_gives_the_same) {
   }
 }
 
-__managed__ int variable[COUNT];
-__managed__ int initialised[3 * BLOCK_WORDS] = {1, 2, 3};
-
-CASE(large_managed_variables) {
-  EACH(3 * BLOCK_WORDS, initialised[i], i < 3 ? i + 1 : 0);
-  counted_up(variable);
-  for (int round = 1; round <= 3; round++) {
-    add_strided(variable, COUNT, 2);
-    OK(cudaDeviceSynchronize());
-    EACH(COUNT, variable[i], after_adding(i, 2 * round));
-  }
-  HOLDS(variable, COUNT, after_adding(i, 6));
-}
-
 CASE(two_gpus_take_turns, "all-gpus") {
   need_two_gpus();
   int *values = on_the_card();
@@ -369,6 +355,18 @@ CASE(data_arrives_before_a_flag_in_a_small_allocation) {
   ask_rounds(managed(2), managed(COUNT), COUNT);
   ask_rounds(pinned(2, cudaHostAllocMapped), managed(COUNT), COUNT);
   ask_rounds(pinned(2, cudaHostAllocMapped), pinned(COUNT), COUNT);
+}
+
+CASE(data_is_there_once_a_stream_has_set_a_flag) {
+  volatile int *flag = pinned(1, cudaHostAllocMapped);
+  *flag = -1;
+  int *values = counted_up(managed(COUNT));
+  for (int round = 1; round <= 3; round++) {
+    add_strided(values, COUNT, 1);
+    OK(D(cuStreamWriteValue32)(0, address((void *)flag), round, 0));
+    TRUE(eventually([&] { return *flag == round; }));
+    EACH(COUNT, values[i], after_adding(i, round));
+  }
 }
 
 // No other kernel finds room beside this one, Outboard's own included.

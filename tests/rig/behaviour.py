@@ -18,7 +18,7 @@ ALSO_SHARED = {"kernels"}
 # SUBJECT-older, so that the driver has to link it again.
 RELOCATABLE = {"linked"}
 # Subjects that are also run with each limit on userfaultfd, under the name SUBJECT-LIMIT.
-ALSO_LIMITED = {"host_memory", "managed_memory"}
+ALSO_LIMITED = {"host_memory", "managed_memory", "managed_variables"}
 # Subjects whose program is also run by the cases of another.
 BORROWED_BY = {"product": "costs"}
 

@@ -11,7 +11,7 @@ from .toolkits import run_tool
 
 # The status with which a program says that the machine lacks what the case needs.
 SKIPPED_STATUS = 77
-# The values of USERFAULTFD with which a program restricts itself, as tests/cuda/support/system.h describes.
+# The values of USERFAULTFD with which a program restricts itself, as tests/cuda/support/userfaultfd.h describes.
 USERFAULTFD_LIMITS = ("unprivileged", "forbidden")
 
 

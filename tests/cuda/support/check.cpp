@@ -11,7 +11,7 @@
 #include <atomic>
 #include <initializer_list>
 
-#include "system.h"
+#include "userfaultfd.h"
 
 namespace check {
 namespace {
@@ -115,7 +115,7 @@ int main(int argc, char **argv) {
     arguments = argv + 2;
     report_fd = dup(STDOUT_FILENO);
     for (int number : {SIGSEGV, SIGBUS, SIGABRT, SIGTERM}) signal(number, name_last_check);
-    restrict_userfaultfd();
+    TRUE(restrict_userfaultfd());
     entry->body();
     main_returned = true;
     return failed ? 1 : 0;

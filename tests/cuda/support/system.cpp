@@ -1,10 +1,5 @@
 #include "system.h"
 
-#include <errno.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -164,26 +159,4 @@ size_t status_bytes(const char *field) {
     if (!strncmp(line, field, strlen(field))) kibibytes = atol(line + strlen(field) + 1);
   fclose(status);
   return kibibytes << 10;
-}
-
-void restrict_userfaultfd() {
-  // The flag and the request are spelled out, as older headers lack them.
-  constexpr unsigned USER_MODE_ONLY = 1, NEW_THROUGH_DEVICE = 0xaa00;
-  std::string limit = getenv("USERFAULTFD") ? getenv("USERFAULTFD") : "";
-  if (limit.empty()) return;
-  TRUE(limit == "unprivileged" || limit == "forbidden");
-  sock_filter rules[] = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_userfaultfd, 0, 2),
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[0])),
-      BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, limit == "unprivileged" ? USER_MODE_ONLY : 0, 4, 3),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 3),
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[1])),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, NEW_THROUGH_DEVICE, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  };
-  sock_fprog filter = {sizeof rules / sizeof *rules, rules};
-  EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-  EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
 }

@@ -91,8 +91,3 @@ std::string built_file(const char *name);
 
 // A figure of /proc/self/status, such as VmHWM, in bytes.
 size_t status_bytes(const char *field);
-
-// Restricts userfaultfd for this process and its children, as the variable USERFAULTFD says:
-//   unprivileged  it serves only faults in user mode, as for an ordinary user of most distributions
-//   forbidden     it is refused, as under Docker's default profile
-void restrict_userfaultfd();

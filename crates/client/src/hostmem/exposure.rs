@@ -1,7 +1,9 @@
 //! Lets the GPU reach host memory, once a kernel may have been told of it.
 
+use std::os::fd::AsFd;
 use std::sync::LazyLock;
 
+use outboard_abi::cuda::*;
 use outboard_protocol::calls::{self, PinnedPages};
 
 use crate::errors::{Outcome, refuse, warn_once};
@@ -10,6 +12,7 @@ use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::regions::{self, GpuAccess, Region};
 use crate::ordering::host_writes::ANY_ADDRESS;
 use crate::stats::WaitCost;
+use crate::transport::inbox::FenceAction;
 use crate::transport::session::Session;
 
 /// The environment variable with which the user has all host memory exposed from the start.
@@ -40,11 +43,30 @@ pub fn expose(lock: &mut impl HasHostMemory, session: &Session, address: u64) ->
 /// Does the work of [`expose`]. Returns the address of the mirror, if one has been started.
 fn expose_at_device_address(lock: &mut impl HasHostMemory, session: &Session, address: u64) -> Outcome<Option<u64>> {
     let Some((region, _)) = lock.host().regions.find(address) else { return Ok(None) };
-    if region.access != GpuAccess::None || region.context.session.number != session.number {
+    let may_be_flag = region.access == GpuAccess::Shared && region.len_bytes <= calls::Unshare::MAX_BYTES;
+    if !(region.access == GpuAccess::None || may_be_flag) || region.context.session.number != session.number {
         return Ok(None);
     }
-    let region = region.clone();
-    start_mirror(lock, region).map(Some)
+    let start = region.address;
+    if may_be_flag && lock.host().of(session).card_mirror_count == 0 {
+        return Ok(None);
+    }
+    let region = lock.host().regions.at(start).ok_or(CUDA_ERROR_INVALID_VALUE)?.clone();
+    if may_be_flag { unshare(lock, region).map(|()| None) } else { start_mirror(lock, region).map(Some) }
+}
+
+/// Makes a mirror of a tiny region that is shared with the worker.
+///
+/// The region may hold a flag for data in a card mirror. In shared pages, that flag would be seen before its data.
+fn unshare(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
+    let session = region.context.session;
+    let address = region.address;
+    let file = session.shared_file.as_ref().ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let len_bytes = region.len_bytes.next_multiple_of(8) as usize;
+    let bytes = region.pages.unshare_first_page(file.as_fd(), address - session.addresses.host.start, len_bytes)?;
+    let target = region.context.target();
+    lock.host().add_mirrored(region, &bytes);
+    lock.queue().send_call(target, &calls::Unshare { address }.into(), &bytes, FenceAction::None).map(drop)
 }
 
 /// Has the worker mirror a region at its device address. Returns the address of the mirror.
@@ -61,7 +83,7 @@ fn start_mirror(lock: &mut impl HasHostMemory, region: Region) -> Outcome<u64> {
         // A server that has no room must refuse this call, and not the context's later work. The lock stays held during
         // the wait, so that no other thread finds the region half made.
         lock.queue().send(region.context.target().replying(), request)?.reply(WaitCost::RoundTrip)?.result?;
-        lock.host().add_mirrored(region);
+        lock.host().add_mirrored(region, &[]);
     }
 
     let writers = lock.queue().host_writes.find_writers(&range);

@@ -31,6 +31,8 @@ pub struct SessionHostMemory {
     free_card_distances: Ranges,
     /// How many mirrors the session has.
     pub mirror_count: usize,
+    /// How many of those are card mirrors.
+    pub card_mirror_count: usize,
     /// The last round of patches that the sender thread has begun.
     pub last_round: PatchRound,
     /// The last round whose patches have all been sent.
@@ -92,6 +94,7 @@ impl HostMemory {
             free_addresses: Ranges::of(addresses),
             free_card_distances: Ranges::of(0..card_addresses.end - card_addresses.start),
             mirror_count: 0,
+            card_mirror_count: 0,
             exclusive_round: None,
             last_round: PatchRound(0),
             finished_round: PatchRound(0),
@@ -111,9 +114,12 @@ impl HostMemory {
     }
 
     /// Adds a region as one that the worker mirrors in host memory, and starts to track the program's stores to it.
-    pub fn add_mirrored(&mut self, region: Region) {
+    ///
+    /// `known` are the bytes that the mirror starts with, if those are not zeros.
+    pub fn add_mirrored(&mut self, region: Region, known: &[u8]) {
         let address = region.device_words().start;
-        let memory = ShadowedPages::new(region.pages.clone(), region.len_bytes);
+        let mut memory = ShadowedPages::new(region.pages.clone(), region.len_bytes);
+        memory.start_from(known);
         let own = self.of(region.context.session);
         own.mirror_count += 1;
         let watch = match region.source {
@@ -142,6 +148,7 @@ impl HostMemory {
         if region.access == GpuAccess::OnCard || own.mirrors.table.lock().remove(mirror_address) {
             own.mirror_count -= 1;
         }
+        own.card_mirror_count -= usize::from(region.access == GpuAccess::OnCard);
         Some(region)
     }
 }

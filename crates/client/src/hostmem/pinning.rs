@@ -181,16 +181,34 @@ pub fn add_managed_variable(
     {
         missing.end = known.address;
     }
-    if missing.is_empty() {
+    // The whole blocks of a large variable get a card mirror.
+    let source = RegionSource::Variables(code);
+    let mut blocks = missing.start.next_multiple_of(BLOCK_BYTES)..missing.end / BLOCK_BYTES * BLOCK_BYTES;
+    if !life::suits(context.session, source, blocks.end.saturating_sub(blocks.start)) {
+        blocks = missing.end..missing.end;
+    }
+    for pages in [missing.start..blocks.start, blocks.end..missing.end].into_iter().filter(|pages| !pages.is_empty()) {
+        let region = variable_region(context, source, pages.clone())?;
+        lock.host().add_mirrored(region, &[]);
+        lock.ask(context.target(), calls::MirrorVariable { variable: variable.address, pages })?;
+    }
+    if blocks.is_empty() {
         return Ok(());
     }
-    let Some(pages) = HostPages::map_at(missing.clone()) else {
+    let region = Region { is_paged: life::paging_for(source).is_some(), ..variable_region(context, source, blocks)? };
+    let pages = region.pages.clone();
+    fork::note_region(&region);
+    life::open(lock, region).inspect_err(|_| _ = pages.release())
+}
+
+/// Maps pages for a part of a managed variable.
+fn variable_region(context: &'static Context, source: RegionSource, range: Range<u64>) -> Outcome<Region> {
+    let Some(pages) = HostPages::map_at(range.clone()) else {
         return refuse(
             "a managed variable whose address on the server is taken in this process (a new run gets another)",
         );
     };
-    lock.host().add_mirrored(Region::new(context, RegionSource::Variables(code), pages, missing.end - missing.start));
-    lock.ask(context.target(), calls::MirrorVariable { variable: variable.address, pages: missing })
+    Ok(Region::new(context, source, pages, range.end - range.start))
 }
 
 /// Gives the program access to a mapping of host memory from `cuMemCreate`.
@@ -208,7 +226,7 @@ pub fn open_mapping(
         return Ok(());
     }
     let pages = HostPages::map_in(&context.session.addresses.claim, range.clone(), Backing::Private)?;
-    lock.host().add_mirrored(Region::new(context, RegionSource::Mapping, pages, range.end - address));
+    lock.host().add_mirrored(Region::new(context, RegionSource::Mapping, pages, range.end - address), &[]);
     let opened = lock.ask(context.session.target(), calls::MirrorMapping { address, location: Raw(location) });
     if opened.is_err() {
         let _ = free(lock, address);
@@ -229,11 +247,11 @@ pub fn free(lock: &mut impl HasHostMemory, address: u64) -> Outcome {
     let region = lock.host().remove(address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
     let session = region.context.session;
     let told_worker = match region.source {
+        _ if region.access == GpuAccess::OnCard => life::close(lock.host().of(session).mirrors, &region),
         RegionSource::Variables(_) => Ok(()),
         // This is waited for, so that no patch of an old mirror arrives for a new one.
         RegionSource::Mapping => lock.ask(session.target(), calls::UnmirrorMapping { address }),
         _ if region.access == GpuAccess::None => Ok(()),
-        _ if region.access == GpuAccess::OnCard => life::close(lock.host().of(session).mirrors, &region),
         _ => unpin(lock, region.context, region.device_words().start),
     };
     let released = match region.source {

@@ -33,6 +33,11 @@ pub enum RegionSource {
 }
 
 impl RegionSource {
+    /// Whether such a region is managed memory.
+    pub fn is_managed(self) -> bool {
+        matches!(self, RegionSource::Managed | RegionSource::Variables(_))
+    }
+
     /// Whether the worker's driver placed the region, and so takes it for device memory. One such region may continue
     /// another.
     pub fn is_placed_by_driver(self) -> bool {
@@ -104,10 +109,10 @@ impl Region {
 
     /// Whether the region is managed memory.
     pub fn is_managed(&self) -> bool {
-        matches!(self.source, RegionSource::Managed | RegionSource::Variables(_))
+        self.source.is_managed()
     }
 
-    /// Whether the region's mirror is device memory, or will be once the region is exposed.
+    /// Whether the region has addresses that only a card mirror can have.
     pub fn belongs_on_card(&self) -> bool {
         self.context.session.addresses.mirrors.contains(&self.address)
     }
@@ -143,7 +148,7 @@ pub struct Regions {
     all: BTreeMap<u64, Region>,
     /// The host address of registered memory, by its device address.
     aliases: BTreeMap<u64, u64>,
-    /// Passes the addresses of all pinned and registered memory so far.
+    /// Passes the addresses of all pinned, registered and shared memory so far.
     filter: PointerFilter,
 }
 
@@ -155,6 +160,9 @@ impl Regions {
             UNEXPOSED_COUNT.fetch_add(1, Relaxed);
         }
         match region.source {
+            RegionSource::Managed if region.access == GpuAccess::Shared => {
+                self.filter.add_session_addresses(region.range())
+            }
             RegionSource::Allocated => self.filter.add_session_addresses(region.range()),
             RegionSource::Registered => self.filter.add_program_addresses(region.range()),
             _ => {}

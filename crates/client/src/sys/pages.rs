@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use outboard_abi::cuda::*;
 use outboard_blocks::BLOCK_BYTES;
@@ -141,6 +142,11 @@ impl HostPages {
         Some(self.is_valid.read_recursive()).filter(|is_valid| **is_valid)
     }
 
+    /// Whether the pages lie among a session's addresses.
+    pub fn is_in_claim(&self) -> bool {
+        matches!(self.owner, Owner::Claim)
+    }
+
     /// Returns what is behind the pages.
     pub fn backing(&self) -> Backing {
         if self.alias.is_some() { Backing::PageFile } else { Backing::Private }
@@ -185,6 +191,25 @@ impl HostPages {
         let start = self.alias.unwrap_or(self.range.start) + (address - self.range.start);
         // SAFETY: the words lie in the pages, which are kept valid. Atomics allow the program to write them meanwhile.
         Some(function(unsafe { std::slice::from_raw_parts(start as *const AtomicU64, BLOCK_BYTES / 8) }))
+    }
+
+    /// Replaces the first page, which is shared with a worker through `file`, by a copy. Returns the page's first bytes.
+    ///
+    /// A store by another thread meanwhile goes to the one page or the other, and is not lost.
+    pub fn unshare_first_page(&self, file: BorrowedFd<'_>, offset: u64, len_bytes: usize) -> Outcome<Vec<u8>> {
+        let page_bytes = rustix::param::page_size();
+        let _valid = self.keep_valid().filter(|_| self.is_in_claim()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let mut bytes = vec![0; len_bytes.min(page_bytes)];
+        rustix::io::pread(file, &mut bytes[..], offset).or(Err(CUDA_ERROR_OPERATING_SYSTEM))?;
+        // SAFETY: the page is this value's, and is replaced by one with the same contents. The store changes no bit, and
+        // makes the kernel copy the page.
+        unsafe {
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+            let page = mm::mmap(self.range.start as _, page_bytes, READ_WRITE, flags, file, offset);
+            let word = &*page.or(Err(CUDA_ERROR_OUT_OF_MEMORY))?.cast::<AtomicU64>();
+            let _ = word.fetch_update(Relaxed, Relaxed, Some);
+        }
+        Ok(bytes)
     }
 
     /// Says whether the kernel should use huge pages here.
@@ -251,6 +276,11 @@ impl ShadowedPages {
         // are kept valid. Atomics allow the program to write them meanwhile.
         let words = unsafe { std::slice::from_raw_parts(start as *const AtomicU64, (end - start) as usize / 8) };
         ShadowedPages { pages, shadow: ShadowCopy::new(words) }
+    }
+
+    /// Starts from bytes that the worker has already, in place of zeros.
+    pub fn start_from(&mut self, bytes: &[u8]) {
+        self.shadow.start_from(bytes);
     }
 
     /// Returns the size of the tracked words.

@@ -33,13 +33,18 @@ pub static PAGING: LazyLock<Option<Paging>> = LazyLock::new(|| {
     opened.ok().filter(|_| pagemap::is_available())
 });
 
-/// The least and the greatest address that has been paged.
-static PAGED_ADDRESSES: [AtomicU64; 2] = [AtomicU64::new(u64::MAX), AtomicU64::new(0)];
+/// The least and the greatest address that has been paged: of allocations, and of variables. The two kinds lie far
+/// apart, with the program's own memory between them.
+static PAGED_ADDRESSES: [[AtomicU64; 2]; 2] = [const { [AtomicU64::new(u64::MAX), AtomicU64::new(0)] }; 2];
 
 /// Whether reading some bytes might have to wait for a page.
 #[inline]
 pub fn may_be_paged(bytes: &[u8]) -> bool {
-    (PAGED_ADDRESSES[0].load(Relaxed)..PAGED_ADDRESSES[1].load(Relaxed)).contains(&(bytes.as_ptr() as u64))
+    let addresses = bytes.as_ptr_range();
+    let overlaps = |[start, end]: &[AtomicU64; 2]| {
+        addresses.end as u64 > start.load(Relaxed) && (addresses.start as u64) < end.load(Relaxed)
+    };
+    PAGED_ADDRESSES.iter().any(overlaps)
 }
 
 /// The descriptor that reports faults, and the place to which pages are taken.
@@ -83,8 +88,9 @@ impl Paging {
     pub fn register(&self, pages: &HostPages) -> io::Result<()> {
         let Some(_valid) = pages.keep_valid() else { return Ok(()) };
         let range = pages.range();
-        PAGED_ADDRESSES[0].fetch_min(range.start, Relaxed);
-        PAGED_ADDRESSES[1].fetch_max(range.end, Relaxed);
+        let [start, end] = &PAGED_ADDRESSES[usize::from(pages.is_in_claim())];
+        start.fetch_min(range.start, Relaxed);
+        end.fetch_max(range.end, Relaxed);
         pages.set_inherited(false);
         // The kernel would clear a huge page before each fault that it reports.
         pages.set_huge(false);

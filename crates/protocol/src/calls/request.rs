@@ -190,6 +190,7 @@ requests! {
     0x55 => OpenCardMirror,
     0x56 => MakeRoom,
     0x57 => UploadedToMirror,
+    0x58 => Unshare,
 }
 
 impl From<Forwarded> for Request {
@@ -263,7 +264,7 @@ mod tests {
             CreateTexture CreateSurface MapArrays EncodeTensorMap BeginCapture EndCapture GetCapturePoint \
             UpdateCapture AddNode SetNodeParams GetNodeParams FindOutermostOwner ListNodes ChangeEdges PrintGraph \
             Instantiate UpdateExec GetDeviceHandle HostFunction HostNodeDone CreateUserObject OpenCardMirror \
-            MakeRoom UploadedToMirror";
+            MakeRoom UploadedToMirror Unshare";
         for (number, name) in (1..).zip(released.split(' ')) {
             assert_eq!(Request::name_of(Tag(number)), name);
         }

@@ -67,6 +67,13 @@ impl ShadowCopy {
         ShadowCopy { memory, shadow: vec![0; memory.len()], unsent: BTreeMap::new() }
     }
 
+    /// Starts from some bytes in place of zeros. The other end must start from the same.
+    pub fn start_from(&mut self, bytes: &[u8]) {
+        for (shadow, word) in self.shadow.iter_mut().zip(bytes.as_chunks().0) {
+            *shadow = u64::from_le_bytes(*word);
+        }
+    }
+
     /// Returns the size of the memory.
     pub fn len_bytes(&self) -> usize {
         size_of_val(self.memory)

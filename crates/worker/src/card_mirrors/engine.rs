@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use outboard_abi::cuda::*;
 use outboard_blocks::Seed;
 use outboard_protocol::calls::{
-    CardMessage, CardWrite, ContextId, MAX_FETCH_BYTES, MakeRoom, Malformed, Notice, OpenCardMirror, Room, compression,
-    polling,
+    CardMessage, CardWrite, ContextId, MAX_FETCH_BYTES, MakeRoom, Malformed, MirrorMemory, Notice, OpenCardMirror,
+    Room, compression, polling,
 };
 
 use super::copier::Copier;
@@ -101,26 +101,39 @@ impl CardMirrors {
         self.copier.as_ref().is_some_and(|copier| copier.is_uploading() || self.jobs.iter().any(Job::holds_calls_back))
     }
 
-    /// Starts a mirror.
-    pub fn open(&mut self, request: &OpenCardMirror, parts: &mut ChunkParts) -> CudaResult<Seed> {
-        let OpenCardMirror { range, device, chunk_bytes, is_held } = request.clone();
+    /// Starts a mirror. `is_variable` tells whether a range lies in a managed variable.
+    pub fn open(
+        &mut self,
+        request: &OpenCardMirror,
+        is_variable: impl Fn(&Range<u64>) -> bool,
+        parts: &mut ChunkParts,
+    ) -> CudaResult<Seed> {
+        let OpenCardMirror { range, device, memory, is_held } = request.clone();
         if !is_whole_blocks(&range) || self.table.overlaps(&range) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
-        parts.vram.allocations.check_range(range.start, range.end - range.start)?;
         if self.copier.is_none() {
             self.copier = Some(Copier::new(self.driver)?);
         }
-        if let Err(error) = self.chunks.plan(&range, device, chunk_bytes, parts) {
-            self.release_unused_chunks(&range, parts)?;
-            return Err(error);
+        parts.client.gate.has_holder |= is_held;
+        if let MirrorMemory::Chunks { max_bytes } = memory {
+            parts.vram.allocations.check_range(range.start, range.end - range.start)?;
+            if let Err(error) = self.chunks.plan(&range, device, max_bytes, parts) {
+                self.release_unused_chunks(&range, parts)?;
+                return Err(error);
+            }
+            self.jobs.push_back(Job::Clear(Clear::new(range.clone())));
+        } else if is_variable(&range) {
+            // To a client that holds zeros, the variable's contents are like stores by a kernel.
+            parts.client.gate.count_work();
+            parts.client.gate.await_refresh();
+        } else {
+            return Err(CUDA_ERROR_INVALID_VALUE);
         }
         if self.table.is_empty() {
             self.device = device;
         }
-        self.table.insert(range.clone(), is_held);
-        parts.client.gate.has_holder |= is_held;
-        self.jobs.push_back(Job::Clear(Clear::new(range)));
+        self.table.insert(range, is_held);
         Ok(SESSION_KEY.seed)
     }
 

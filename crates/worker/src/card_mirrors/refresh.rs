@@ -100,15 +100,23 @@ impl Refresh {
         }
         let is_undisturbed = self.is_undisturbed(client);
         match &mut self.stage {
-            Stage::Start if gpu == GpuActivity::Busy && !self.wanted.is_empty() => {
-                let mut addresses = addresses_of(&self.wanted);
-                addresses.reverse();
-                self.stage = Stage::ReadWantedFirst(Reader::new(addresses, Care::Twice));
+            Stage::Start => {
+                // No block may be read before this, or a wait could end with that block out of date.
+                let is_stale = client.gate.is_stale();
+                client.gate.begin_refresh(gpu == GpuActivity::Idle);
+                self.idle_at = (gpu == GpuActivity::Idle).then(|| client.gate.work_count());
+                if gpu == GpuActivity::Busy && !self.wanted.is_empty() {
+                    let addresses = addresses_of(&self.wanted).into_iter().rev().collect();
+                    self.stage = Stage::ReadWantedFirst(Reader::new(addresses, Care::Twice));
+                } else if is_stale {
+                    self.look_for_changes(table, copier)?;
+                } else {
+                    self.stage = Stage::SendKept;
+                }
             }
-            Stage::Start => self.begin(table, copier, gpu, client)?,
             Stage::ReadWantedFirst(reader) if reader.is_finished() => {
                 self.wanted = 0..0;
-                self.begin(table, copier, gpu, client)?;
+                self.look_for_changes(table, copier)?;
             }
             Stage::ReadWantedFirst(reader) => {
                 let Some(batch) = reader.poll(copier)? else { return Ok(Step::Waiting) };
@@ -179,13 +187,8 @@ impl Refresh {
     }
 
     /// Chooses how to find the changes.
-    fn begin(&mut self, table: &Table, copier: &mut Copier, gpu: GpuActivity, client: &mut ClientLink) -> CudaResult {
-        let is_stale = client.gate.is_stale();
-        client.gate.begin_refresh(gpu == GpuActivity::Idle);
-        self.idle_at = (gpu == GpuActivity::Idle).then(|| client.gate.work_count());
-        if !is_stale {
-            self.stage = Stage::SendKept;
-        } else if table.held_bytes() > MAX_UNDIGESTED_BLOCKS as u64 * BLOCK_LEN && copier.can_launch()? {
+    fn look_for_changes(&mut self, table: &Table, copier: &mut Copier) -> CudaResult {
+        if table.held_bytes() > MAX_UNDIGESTED_BLOCKS as u64 * BLOCK_LEN && copier.can_launch()? {
             self.held = table.held_blocks();
             self.stage = Stage::Scan(Scan::default());
         } else {

@@ -98,6 +98,12 @@ impl AddressSpace {
         self.pinned.get(&address).copied()
     }
 
+    /// Returns the pinned range that starts at `address`.
+    pub fn pinned_at(&self, address: u64) -> Option<HostVisible> {
+        // SAFETY: the range has been mapped by `pin`, and only `unpin` unmaps it.
+        self.pinned_bytes_at(address).map(|len_bytes| unsafe { HostVisible::new(address..address + len_bytes) })
+    }
+
     /// Maps the pages of a range, and registers them with the driver.
     ///
     /// A mirror of memory that the program has registered may lie outside the reserved addresses, if nothing is there.

@@ -46,6 +46,11 @@ impl Mirrors {
         self.shadows.entry(memory.start()).or_insert_with(|| memory.shadow_copy());
     }
 
+    /// As [`Mirrors::insert`], for memory of which the client has these bytes already.
+    pub fn insert_known(&mut self, memory: &HostVisible, bytes: &[u8]) {
+        self.shadows.entry(memory.start()).or_insert_with(|| memory.shadow_copy()).start_from(bytes);
+    }
+
     /// Whether a mirror starts at an address.
     pub fn contains(&self, address: u64) -> bool {
         self.shadows.contains_key(&address)

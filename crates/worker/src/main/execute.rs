@@ -235,6 +235,7 @@ impl Worker {
             Pin(it) => {
                 ops::host_memory::pin(driver, &mut objects.contexts, host_memory, client, tracker.gpu_activity(), it)
             }
+            Unshare(it) => ops::host_memory::unshare(host_memory, it.address, payload),
             Unpin(it) => ops::host_memory::unpin(driver, host_memory, it.address),
             PatchMirror(_) => Ok(()),
             EndPatchRound(it) => {
@@ -252,7 +253,7 @@ impl Worker {
             // Card mirrors. For the last request, being counted as work is all there is to do.
             OpenCardMirror(it) => {
                 let parts = &mut ChunkParts { vram, host_memory, contexts: &mut objects.contexts, client };
-                answer.set_from(it, card_mirrors.open(it, parts))
+                answer.set_from(it, card_mirrors.open(it, |range| objects.code.is_managed(range), parts))
             }
             MakeRoom(it) => {
                 // The client asks again until the session has no work, which only markers can show.

@@ -71,6 +71,11 @@ impl CodeTable {
         self.managed_variables.entry(address).or_insert(ManagedVariable { pages, code, context, mirrors: Vec::new() });
     }
 
+    /// Whether a range lies in the pages of a managed variable.
+    pub fn is_managed(&self, range: &Range<u64>) -> bool {
+        self.managed_variables.values().any(|variable| variable.pages.part(range.clone()).is_some())
+    }
+
     /// Notes that some pages of the managed variable at `address` are to be mirrored, and returns those pages.
     pub fn note_mirror(&mut self, address: u64, pages: Range<u64>) -> CudaResult<HostVisible> {
         let variable = self.managed_variables.get_mut(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;

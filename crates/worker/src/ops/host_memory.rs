@@ -1,7 +1,7 @@
 //! Pinning host memory, and starting and ending mirrors.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{MirrorMapping, MirrorVariable, Pin, PinnedPages};
+use outboard_protocol::calls::{MirrorMapping, MirrorVariable, Pin, PinnedPages, Unshare};
 
 use crate::completion::Tracker;
 use crate::connection::ClientLink;
@@ -10,11 +10,12 @@ use crate::hostmem::{GpuActivity, HostMemory, Mirrors};
 use crate::objects::{CodeTable, Contexts};
 use crate::vram::DeviceMemory;
 
-/// Returns what pinned memory costs the host. A mirror has a shadow copy of the same size.
+/// Returns what pinned memory costs the host. A mirror has a shadow copy of the same size, which counts unless it is
+/// tiny. So [`unshare`] costs nothing, and cannot be refused.
 fn cost_bytes(len_bytes: u64, pages: PinnedPages) -> u64 {
     match pages {
-        PinnedPages::Shared => len_bytes,
-        PinnedPages::Mirrored => len_bytes.saturating_mul(2),
+        PinnedPages::Mirrored if len_bytes > Unshare::MAX_BYTES => len_bytes.saturating_mul(2),
+        PinnedPages::Mirrored | PinnedPages::Shared => len_bytes,
     }
 }
 
@@ -39,6 +40,15 @@ pub fn pin(
     if request.pages == PinnedPages::Mirrored {
         host_memory.mirrors.insert(&memory);
     }
+    Ok(())
+}
+
+/// Makes shared pages a mirror. `bytes` are what they held when the client took its copy.
+pub fn unshare(host_memory: &mut HostMemory, address: u64, bytes: &[u8]) -> CudaResult {
+    let len_bytes = bytes.len() as u64;
+    let fits = host_memory.space.pinned_bytes_at(address) == Some(len_bytes) && len_bytes <= Unshare::MAX_BYTES;
+    let memory = host_memory.space.pinned_at(address).filter(|_| fits).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    host_memory.mirrors.insert_known(&memory, bytes);
     Ok(())
 }
 

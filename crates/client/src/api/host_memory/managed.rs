@@ -64,6 +64,7 @@ fn record_advice(address: u64, len_bytes: usize, what: CUmem_advise, processor: 
         _ => return Err(CUDA_ERROR_INVALID_VALUE),
     }
     let own_device = region.context.ordinal();
+    let pages = pages.start..pages.end.min(region.range().end);
     let Some(mirrors) = card_mirrors_of(client, address) else { return Ok(()) };
     match what {
         CU_MEM_ADVISE_SET_READ_MOSTLY => set_worth_keeping(mirrors, &pages, true),
@@ -120,6 +121,7 @@ pub fn prefetch_v1(address: u64, len_bytes: usize, processor: CUdevice, stream: 
     let (region, pages) = client.host.regions.managed(address, len_bytes)?;
     region.advice.prefetched_to.insert(pages.clone(), check_processor(processor)?);
     let is_paged = region.is_paged;
+    let pages = pages.start..pages.end.min(region.range().end);
     let mirrors = card_mirrors_of(client, address).filter(|_| !stream.is_captured());
     match mirrors.filter(|mirrors| mirrors.session.number == stream.session().number) {
         Some(mirrors) if processor != CPU => {

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use outboard_abi::cuda::*;
 use outboard_protocol::calls::polling::SMALL_BYTES;
-use outboard_protocol::calls::{self, BLOCK_LEN, CardMessage};
+use outboard_protocol::calls::{self, BLOCK_LEN, CardMessage, MirrorMemory};
 
 use crate::errors::Outcome;
 use crate::hostmem::card::mirror::CardMirror;
@@ -35,9 +36,9 @@ fn is_unwanted() -> bool {
 /// Small managed allocations are where flags and counters live, which work best in host memory.
 pub fn suits(session: &Session, source: RegionSource, len_bytes: u64) -> bool {
     let is_large = match source {
-        RegionSource::Managed => len_bytes > SMALL_BYTES as u64,
+        RegionSource::Managed | RegionSource::Variables(_) => len_bytes > SMALL_BYTES as u64,
         RegionSource::Allocated => len_bytes >= MIN_PINNED_BYTES && !session.shares_pages(),
-        RegionSource::Registered | RegionSource::Variables(_) | RegionSource::Mapping => false,
+        RegionSource::Registered | RegionSource::Mapping => false,
     };
     // Any of the session's GPUs may be given the address.
     let mut devices = session.welcome.devices.iter().enumerate();
@@ -50,7 +51,7 @@ pub fn suits(session: &Session, source: RegionSource, len_bytes: u64) -> bool {
 ///
 /// A debugger could not read a page that is away, since it stops the pager along with the program.
 pub fn paging_for(source: RegionSource) -> Option<&'static Paging> {
-    if source == RegionSource::Managed && !os::is_traced() { PAGING.as_ref() } else { None }
+    if source.is_managed() && !os::is_traced() { PAGING.as_ref() } else { None }
 }
 
 /// Returns how to back an allocation that will be paged, or not.
@@ -68,22 +69,35 @@ pub fn open(lock: &mut impl HasHostMemory, region: Region) -> Outcome {
         region.pages.set_huge(true);
     }
     let range = blocks_of(&region.range());
-    let request = calls::OpenCardMirror {
-        range: range.clone(),
-        device: context.device.index,
-        chunk_bytes: context.device.max_chunk_bytes(),
-        is_held: paging.is_none(),
-    };
-    // The lock stays held during the wait, so that no other thread finds the region half made.
-    let reply = lock.queue().send(context.target().replying(), request)?.reply(WaitCost::RoundTrip)?;
-    let seed = reply.into_answer::<calls::OpenCardMirror>()?;
-
+    let mut mirror = CardMirror::new(region.pages.clone(), range.clone(), paging);
     let watch = if paging.is_none() { WriteWatch::new(&region.pages) } else { None };
-    let mut table = mirrors.table.lock();
-    table.log.set_key(&seed);
-    table.insert(range.start, Memory::Card(CardMirror::new(region.pages.clone(), range, paging)), watch);
-    drop(table);
-    lock.host().of(context.session).mirror_count += 1;
+    let mut ask_worker = |memory| {
+        let request = calls::OpenCardMirror {
+            range: range.clone(),
+            device: context.device.index,
+            memory,
+            is_held: paging.is_none(),
+        };
+        // The lock stays held during the wait, so that no other thread finds the region half made.
+        let reply = lock.queue().send(context.target().replying(), request)?.reply(WaitCost::RoundTrip)?;
+        let seed = reply.into_answer::<calls::OpenCardMirror>()?;
+        mirrors.table.lock().log.set_key(&seed);
+        Outcome::Ok(())
+    };
+    if let RegionSource::Variables(_) = region.source {
+        mirror.is_new = false;
+        mirror.start_paging().or(Err(CUDA_ERROR_OUT_OF_MEMORY))?;
+        // The variable's contents come before the reply.
+        mirrors.table.lock().insert(range.start, Memory::Card(mirror), watch);
+        ask_worker(MirrorMemory::Variable).inspect_err(|_| _ = mirrors.table.lock().remove(range.start))?;
+    } else {
+        // Blocks of an earlier mirror at these addresses may come before the reply.
+        ask_worker(MirrorMemory::Chunks { max_bytes: context.device.max_chunk_bytes() })?;
+        mirrors.table.lock().insert(range.start, Memory::Card(mirror), watch);
+    }
+    let own = lock.host().of(context.session);
+    own.mirror_count += 1;
+    own.card_mirror_count += 1;
     lock.host().regions.insert(Region { access: GpuAccess::OnCard, ..region });
     Ok(())
 }

@@ -52,11 +52,14 @@ fn run(paging: &'static Paging) {
     let mut awaited = Vec::<Awaited>::new();
     loop {
         if let Some(block) = paging.next_fault((!awaited.is_empty()).then_some(CHECK_EVERY)) {
-            let is_owner = |mirrors: &&SessionMirrors| mirrors.session.addresses.mirrors.contains(&block);
+            let is_owner = |mirrors: &&SessionMirrors| mirrors.table.lock().find_card_mirror(block).is_some();
             let owner = SESSIONS.read().iter().find(is_owner).copied();
             if let Some(mirrors) = owner {
                 handle_fault(paging, mirrors, block);
                 awaited.push(Awaited { mirrors, block });
+            } else {
+                // The memory has been freed, and the thread is to find that out.
+                paging.wake(&(block..block + BLOCK_LEN));
             }
         }
         awaited.retain(|Awaited { mirrors, block }| match is_coming(*mirrors, &(*block..block + BLOCK_LEN)) {

@@ -7,17 +7,29 @@ use serde::{Deserialize, Serialize};
 
 use crate::calls::declaration::*;
 
-/// Backs some of the session's device addresses with zeros: on a card as far as it has room, and else on the host.
+/// Starts a card mirror. Before the reply, the worker sends the held blocks that are not zeros.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OpenCardMirror {
     /// The addresses, which are whole blocks.
     pub range: Range<u64>,
     /// The device that the mirror should be on.
     pub device: u32,
-    /// The size of the largest chunk to make.
-    pub chunk_bytes: u64,
+    /// The memory behind the addresses.
+    pub memory: MirrorMemory,
     /// Whether the client holds all blocks. If not, it holds none.
     pub is_held: bool,
+}
+
+/// The memory behind a card mirror.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MirrorMemory {
+    /// New chunks full of zeros: on the card as far as it has room, and else on the host.
+    Chunks {
+        /// The size of the largest chunk to make.
+        max_bytes: u64,
+    },
+    /// What the driver has there already, for a managed variable.
+    Variable,
 }
 
 impl Declaration for OpenCardMirror {

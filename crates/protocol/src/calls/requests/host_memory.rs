@@ -47,6 +47,32 @@ pub enum PinnedPages {
     Mirrored,
 }
 
+/// Makes shared pages a mirror, since the client has taken a copy of them. The payload is what both held then.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unshare {
+    /// The first address of the pinned range.
+    pub address: u64,
+}
+
+impl Unshare {
+    /// The size of the largest range for which this is allowed. It fits into one page.
+    pub const MAX_BYTES: u64 = 4 << 10;
+}
+
+impl Declaration for Unshare {
+    type Answer = ();
+
+    fn properties(&self) -> Properties {
+        Properties {
+            urgency: Urgency::OnArrival,
+            needs: Needs::Nothing,
+            allocates: Allocates::Nothing,
+            payload: Payload::Bytes,
+            stream: None,
+        }
+    }
+}
+
 /// Undoes a [`Pin`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unpin {
