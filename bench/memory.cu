@@ -1,4 +1,5 @@
-// What managed and pinned memory cost. It takes a size in MiB, prints "name value unit", and exits 1 on a wrong value.
+// What managed and pinned memory cost. It takes a size in MiB and a number of sweeps, prints "name value unit", and
+// exits 1 on a wrong value.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -33,17 +34,17 @@ template <class Work> double milliseconds(int rounds, Work work) {
 
 // As `milliseconds`, but the mean, so that what only the first round pays counts too.
 template <class Work> double mean_milliseconds(int rounds, Work work) {
-  return milliseconds(1,
-                      [&] {
-                        for (int round = 0; round < rounds; round++) work();
-                      }) /
-         rounds;
+  auto all_rounds = [&] {
+    for (int round = 0; round < rounds; round++) work();
+  };
+  return milliseconds(1, all_rounds) / rounds;
 }
 
 void show(const char *name, double value) { printf("%s %.4f ms\n", name, value); }
 
 void launch_and_wait(int *data, size_t count) {
-  add < < < count > 1 ? 1024 : 1, count > 1 ? 256 : 1 >>> (data, count);
+  int blocks = count > 1 ? 1024 : 1, threads = count > 1 ? 256 : 1;
+  add<<<blocks, threads>>>(data, count);
   OK(cudaDeviceSynchronize());
 }
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from .cases import USERFAULTFD_LIMITS, Case, Failed, Skipped, checked_output
 from .costs import MIB, expect_between
 from .processes import Process, eventually
-from .product import expect, only_worker, own_server, wait_until_holding
+from .product import RELEASE_S, ask, expect, only_worker, own_server, wait_until_holding
 from .targets import Target
 from .toolkits import run_tool
 
@@ -82,9 +82,11 @@ def bytes_follow_what_is_touched(program: str, limit: str, target: Target) -> st
     if not limit:
         need_paging(target)
     rounds = 2
-    with own_server(target) as (_, target):
+    with own_server(target) as (server, target):
         # This fills the caches of code and of remembered answers, so that the other runs start alike.
-        moved_bytes(program, target, limit, "untouched", 0)
+        for step in "untouched", "sweep":
+            moved_bytes(program, target, limit, step, 0)
+            eventually(lambda: not ask(server, "ps")["sessions"], RELEASE_S)
         for step, budget in (WITHOUT_PAGING if limit else WITH_PAGING).items():
             few, many = (moved_bytes(program, target, limit, step, count) for count in (0, rounds))
             if step == "pinned_word" and target.link == "unix":

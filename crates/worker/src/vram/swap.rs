@@ -168,6 +168,7 @@ impl Swap {
         };
         let has_started = next_move.is_some();
         if let Some(next_move) = next_move {
+            log::trace!("swapping starts to move {} bytes {:?}", next_move.allocation.len_bytes, next_move.direction);
             // With a spill file, host memory is too scarce for copies to be kept.
             let keeps_copies = work == GpuWork::None && directive.host_bytes.is_none();
             let digesting = if keeps_copies { Digesting::Wanted } else { Digesting::Unwanted };
@@ -281,6 +282,7 @@ impl Swap {
     ) -> CudaResult<bool> {
         let Some(finished) = self.streams.take_finished(device, &mut self.store, contexts)? else { return Ok(false) };
         let Move { id, allocation, direction, slots, digests, has_changed } = finished;
+        log::trace!("swapping has moved {} bytes {direction:?}", allocation.len_bytes);
         match direction {
             Direction::In => {
                 self.kept.note_return(id, slots, &mut self.store);

@@ -72,7 +72,7 @@ pub enum SavedContents {
 }
 
 /// Which way an allocation's contents go.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// From the card to the store.
     Out,
