@@ -41,19 +41,18 @@ pub enum Position {
 /// A call that is to be made now, before admission is asked anything else.
 pub struct Admitted {
     /// The call.
-    pub call: Call,
+    pub call: Box<Call>,
     /// Whether it overtakes any.
     pub position: Position,
 }
 
 impl Admitted {
-    fn in_order(call: Call) -> Admitted {
+    fn in_order(call: Box<Call>) -> Admitted {
         Admitted { call, position: Position::InOrder }
     }
 }
 
 /// The outcome of one attempt to get a parked call further.
-#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for each call")]
 pub enum Step {
     /// A call is to be made.
     Make(Admitted),
@@ -67,10 +66,10 @@ pub enum Step {
 pub struct Admission {
     /// The fences that the last barrier still waits for. While there are any, calls stay in the backlog.
     barrier: Vec<Ticket>,
-    backlog: VecDeque<Call>,
-    queues: WaitQueues<Call>,
+    backlog: VecDeque<Box<Call>>,
+    queues: WaitQueues<Box<Call>>,
     /// The deferred calls, and the releases that must follow them.
-    deferred: VecDeque<Call>,
+    deferred: VecDeque<Box<Call>>,
     /// The size of the calls in the backlog and in the wait queues.
     parked_bytes: usize,
     /// Since when the card has lacked the memory for the first call of the backlog.
@@ -99,7 +98,7 @@ impl Admission {
     }
 
     /// Takes a call that has just arrived. Returns the call to make now, if there is one.
-    pub fn arrive(&mut self, call: Call, conditions: &mut impl Conditions) -> Result<Option<Admitted>, Malformed> {
+    pub fn arrive(&mut self, call: Box<Call>, conditions: &mut impl Conditions) -> Result<Option<Admitted>, Malformed> {
         if call.properties.is_urgent() {
             return Ok(self.admit_urgent(call, conditions));
         }
@@ -184,7 +183,7 @@ impl Admission {
     }
 
     /// Lets an urgent call run ahead of all parked calls, unless it has to wait for the session's memory.
-    fn admit_urgent(&mut self, call: Call, conditions: &impl Conditions) -> Option<Admitted> {
+    fn admit_urgent(&mut self, call: Box<Call>, conditions: &impl Conditions) -> Option<Admitted> {
         let must_wait = match call.properties.urgency {
             Urgency::OnceResident => !conditions.is_all_resident(),
             Urgency::AfterUrgentCalls => !self.deferred.is_empty(),
@@ -228,7 +227,11 @@ impl Admission {
     }
 
     /// Admits a call that has left the backlog, or parks it if it must follow a parked call or is not ready.
-    fn admit_or_park(&mut self, mut call: Call, conditions: &impl Conditions) -> Result<Option<Admitted>, Malformed> {
+    fn admit_or_park(
+        &mut self,
+        mut call: Box<Call>,
+        conditions: &impl Conditions,
+    ) -> Result<Option<Admitted>, Malformed> {
         if let Request::Barrier(barrier) = &mut call.request {
             self.barrier = std::mem::take(&mut barrier.tickets);
             return Ok(None);
@@ -251,7 +254,7 @@ impl Admission {
         Ok(None)
     }
 
-    fn park(&mut self, claims: Claims, call: Call) -> Result<(), Malformed> {
+    fn park(&mut self, claims: Claims, call: Box<Call>) -> Result<(), Malformed> {
         self.count_parked(&call)?;
         self.queues.park(claims, call);
         Ok(())

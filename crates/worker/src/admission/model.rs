@@ -79,7 +79,7 @@ impl Action {
     }
 
     /// Returns the call that the client sends for the action.
-    fn call(self, ticket: Ticket) -> Call {
+    fn call(self, ticket: Ticket) -> Box<Call> {
         let request: Request = match self {
             Action::Launch { .. } => {
                 let config = LaunchConfig { grid: [1; 3], block: [1; 3], shared_bytes: 0, attributes: Vec::new() };

@@ -4,7 +4,7 @@ use outboard_protocol::calls::{Properties, Request, Route, Ticket};
 
 use crate::driver::StagingSlot;
 
-/// One call, with its payload.
+/// One call, with its payload. It is passed on in a box, as copying it at each step would cost more than allocating it.
 pub struct Call {
     /// The call's number in its session.
     pub ticket: Ticket,
@@ -22,8 +22,9 @@ pub struct Call {
 
 impl Call {
     /// Makes a call that has no payload.
-    pub fn without_payload(ticket: Ticket, route: Route, request: Request) -> Call {
-        Call { ticket, route, properties: request.properties(), request, payload: Vec::new(), staged_payload: None }
+    pub fn without_payload(ticket: Ticket, route: Route, request: Request) -> Box<Call> {
+        let properties = request.properties();
+        Box::new(Call { ticket, route, request, properties, payload: Vec::new(), staged_payload: None })
     }
 
     /// Returns how much memory the call holds while it is parked.

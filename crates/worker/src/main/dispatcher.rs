@@ -129,7 +129,7 @@ impl Worker {
 
     /// Passes a call to admission, and makes it if that lets it through at once.
     #[inline]
-    fn admit(&mut self, call: Call) -> Result<(), Malformed> {
+    fn admit(&mut self, call: Box<Call>) -> Result<(), Malformed> {
         if call.properties.is_fence() && call.route.mode != Mode::DryRun {
             self.tracker.open_fence(call.ticket);
         }

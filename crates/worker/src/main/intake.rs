@@ -85,7 +85,7 @@ impl Intake {
         card_mirrors: &mut CardMirrors,
         contexts: &mut Contexts,
         client: &mut ClientLink,
-    ) -> Result<Option<Call>, Malformed> {
+    ) -> Result<Option<Box<Call>>, Malformed> {
         let read = |offset, out: &mut [u8]| frame.read(offset, out);
         let body = FrameBody { frame, offset: frame::read_message(frame.len_bytes(), read, &mut self.scratch)? };
         let (route, request) = match ClientMessage::decode(&self.scratch)? {
@@ -112,14 +112,14 @@ impl Intake {
         }
         self.call_count += 1;
         let ticket = Ticket(self.call_count);
-        Ok(Some(Call {
+        Ok(Some(Box::new(Call {
             ticket,
             route,
             request,
             properties,
             payload: std::mem::take(&mut self.payload),
             staged_payload,
-        }))
+        })))
     }
 
     /// Makes room for one more piece of the next call's payload, and returns where that room is.

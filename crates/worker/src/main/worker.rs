@@ -49,7 +49,7 @@ pub struct Worker {
     /// The device memory behind large managed and pinned allocations.
     pub card_mirrors: CardMirrors,
     /// A call that has to follow earlier messages about card mirrors. No frame is read while there is one.
-    pub next_call: Option<Call>,
+    pub next_call: Option<Box<Call>>,
     /// The program's other objects.
     pub objects: Objects,
     /// Sends to the client.
