@@ -61,6 +61,16 @@ CASE(host_and_device_take_turns) {
   }
 }
 
+// On one host, so much goes to the card through shared pages.
+CASE(a_large_fill_arrives_whole) {
+  constexpr int WORDS = 10 * MiB;
+  int *values = managed(WORDS), *device = on_device(WORDS);
+  counted_up(values + 5 * BLOCK_WORDS, WORDS - 20 * BLOCK_WORDS);
+  OK(cudaMemcpy(device, values, WORDS * sizeof(int), cudaMemcpyDefault));
+  HOLDS(device + 5 * BLOCK_WORDS, WORDS - 20 * BLOCK_WORDS, i);
+  OK(cudaDeviceReset());
+}
+
 CASE(new_memory_is_zeros_where_old_memory_was, "outboard") {
   managed(2 * BLOCK_WORDS);
   for (int round = 0; round < 3; round++) {

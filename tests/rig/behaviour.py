@@ -11,20 +11,22 @@ from .toolkits import Toolkit
 
 SOURCE_DIR = TESTS_DIR / "cuda"
 SUPPORT_DIR = SOURCE_DIR / "support"
+BUILD_DIR = TARGET_DIR / "behaviour"
 
 # Subjects that are also run with the shared runtime, under the name SUBJECT-shared.
 ALSO_SHARED = {"kernels"}
 # Subjects that are built with relocatable device code. Each is also built for an older GPU, under the name
 # SUBJECT-older, so that the driver has to link it again.
 RELOCATABLE = {"linked"}
-# Subjects that are also run with each limit on userfaultfd, under the name SUBJECT-LIMIT.
+# Subjects that are also run with each limit on userfaultfd, under the name SUBJECT-LIMIT. On one host,
+# managed memory then stays in shared pages, so SUBJECT-card asks for it to be on the card.
 ALSO_LIMITED = {"host_memory", "managed_memory", "managed_variables"}
 # Subjects whose program is also run by the cases of another.
 BORROWED_BY = {"product": "costs"}
 
 
 def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int, programs: int) -> list[Case]:
-    builder = Builder(toolkit, TARGET_DIR / "behaviour")
+    builder = Builder(toolkit, BUILD_DIR)
     shutil.copyfile(TESTS_DIR.parent / "crates/abi/exports/libcuda.txt", builder.folder / "exports.txt")
     headers = sorted(SUPPORT_DIR.glob("*.h"))
     sources = [source for source in sorted(SOURCE_DIR.glob("*.cu")) if may_match(source.stem, filters)]
@@ -48,6 +50,8 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int, programs: 
         if source.stem in ALSO_LIMITED:
             for limit in USERFAULTFD_LIMITS:
                 found += cases_of(program, f"{source.stem}-{limit}", "outboard", f"USERFAULTFD={limit}")
+            on_card = "USERFAULTFD=forbidden", "OUTBOARD_MANAGED_MEMORY=card"
+            found += cases_of(program, f"{source.stem}-card", "outboard", "one-host", *on_card)
         if source.stem == "managed_memory":
             found += managed_memory.cases(program)
         if source.stem == "product":

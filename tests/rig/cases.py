@@ -31,6 +31,11 @@ class Case:
     # Words described in tests/cuda/support/check.h.
     tags: frozenset[str] = frozenset()
 
+    def suits(self, target: Target) -> bool:
+        if target.server is None:
+            return "outboard" not in self.tags
+        return target.link == "unix" or "one-host" not in self.tags
+
 
 def cases_of(program: Path, subject: str = "", *more_tags: str) -> list[Case]:
     found = []

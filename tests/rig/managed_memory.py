@@ -24,6 +24,8 @@ BLOCK = 64 * KIB
 SIZE = 16 * MIB
 # What a step may move besides memory.
 CALLS = 2 * KIB
+# This is the default where memory can be paged, and across a network.
+ON_CARD = {"OUTBOARD_MANAGED_MEMORY": "card"}
 
 # The least and the most bytes that one step sends, and that it receives.
 Budget = tuple[tuple[int, int], tuple[int, int]]
@@ -52,7 +54,7 @@ def cases(program: Path) -> list[Case]:
     checks = [
         advice_moves_memory_off_the_card_and_back,
         more_than_the_card_holds,
-        a_setting_keeps_managed_memory_on_the_host,
+        a_setting_chooses_between_card_and_host,
         a_page_that_is_lost_ends_the_program_with_one_line,
         a_fault_never_leaves_wrong_values,
         managed_memory_is_swapped_like_the_rest,
@@ -89,36 +91,43 @@ def bytes_follow_what_is_touched(program: str, limit: str, target: Target) -> st
             eventually(lambda: not ask(server, "ps")["sessions"], RELEASE_S)
         for step, budget in (WITHOUT_PAGING if limit else WITH_PAGING).items():
             few, many = (moved_bytes(program, target, limit, step, count) for count in (0, rounds))
-            if step == "pinned_word" and target.link == "unix":
+            is_shared = target.link == "unix" and (step == "pinned_word" or bool(limit))
+            if is_shared:
                 budget = NOTHING, NOTHING
             for way, before, after, (least, most) in zip(("sent", "received"), few, many, budget, strict=True):
                 expect_between(f"bytes {way} for {step}", (after - before) / rounds, least - CALLS, most)
             # Beside the memory there is the program's code.
-            if step == "sweep":
+            if step == "sweep" and not is_shared:
                 expect_between("bytes sent for the first sweep", few[0], SIZE, WHOLE[1] + 256 * KIB)
-            if step == "untouched":
+            if step == "untouched" and not is_shared:
                 expect_between("bytes of memory that is hardly touched", sum(few), BLOCK, BLOCK + 256 * KIB)
     return ""
 
 
 def advice_moves_memory_off_the_card_and_back(program: str, target: Target) -> str:
     with own_server(target, flags=["--gpu-memory", "4G"]) as (_, target):
-        return checked_output(target, [program, "advice_moves_memory_off_the_card_and_back"], [], {})
+        return checked_output(target, [program, "advice_moves_memory_off_the_card_and_back"], [], ON_CARD)
 
 
 def more_than_the_card_holds(program: str, target: Target) -> str:
     # A real card also has to hold a context.
     card_mib = "2048" if target.way == "gpu" else "256"
     with own_server(target, flags=["--gpu-memory", f"{card_mib}M"]) as (_, target):
-        return checked_output(target, [program, "more_than_the_card_holds", card_mib], [], {})
+        return checked_output(target, [program, "more_than_the_card_holds", card_mib], [], ON_CARD)
 
 
-def a_setting_keeps_managed_memory_on_the_host(program: str, target: Target) -> str:
+def a_setting_chooses_between_card_and_host(program: str, target: Target) -> str:
     env = {"OUTBOARD_MANAGED_MEMORY": "host"}
     output = checked_output(target, [program, "steps", "peek", "2"], ["--stats"], env)
     if target.link == "unix":
         sent_bytes = int(re.findall(r"sent_bytes=(\d+)", output)[0])
         expect_between("bytes sent for pages that are shared", sent_bytes, 0, MIB)
+    for value, lines in (" Card", 0), ("gpu", 1):
+        env = {"OUTBOARD_MANAGED_MEMORY": value, "USERFAULTFD": "forbidden"}
+        output = checked_output(target, [program, "steps", "peek", "0"], ["--stats"], env)
+        expect(f"lines about the value {value!r}", output.count("set it to card or host"), lines)
+        received_bytes = int(re.findall(r"received_bytes=(\d+)", output)[0])
+        expect(f"memory moves with the value {value!r}", received_bytes >= SIZE, not lines or target.link == "tls")
     return ""
 
 
@@ -152,7 +161,7 @@ def take_turns(program: str, target: Target, kind: str, turns: int) -> str:
         server, target = stack.enter_context(own_server(patient, {"OUTBOARD_LOG": "debug"}, ["--gpu-memory", card]))
         clients: list[tuple[Process, int]] = []
         for _ in range(2):
-            client = stack.enter_context(target.start([program, "hold_weights", kind, size, str(turns)], [], {}))
+            client = stack.enter_context(target.start([program, "hold_weights", kind, size, str(turns)], [], ON_CARD))
             clients.append((client, wait_until_holding(client, target)))
         for turn in range(1, turns + 1):
             for client, pid in clients:

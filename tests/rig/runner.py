@@ -64,9 +64,7 @@ def run_cases(cases: list[Case], options: Options) -> bool:
                     Target(way, options.timeout_s, server, link, server.address(link), tuple(options.prefix))
                     for link in options.links
                 ]
-            runs = [
-                (case, target) for case in cases for target in targets if target.server or "outboard" not in case.tags
-            ]
+            runs = [(case, target) for case in cases for target in targets if case.suits(target)]
             verdicts = run_all([run for run in runs if "alone" not in run[0].tags], options.jobs, gaps, options.verbose)
             # These read the card's free memory, which moves while workers end and the next spare starts.
             time.sleep(3 if way == "gpu" else 0)

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from . import TESTS_DIR
+from . import TESTS_DIR, docker_profile
 from .cluster import SCRATCH, Cluster, wait_for
 from .processes import Process
 from .swarm_engine import BASE_IMAGE, DEPLOY, Engine, engine, fetch_base, fetch_kokkos
@@ -134,6 +134,10 @@ class Site:
         servers = "--gpu-nodes self,self -- --simulate 2 --simulate-arch 8.6 --gpu-memory 512M"
         stack.up(f"--slots 2 --subnet 203.0.113.0/24 --kokkos {fetch_kokkos()} {servers}", OWNER)
         return stack
+
+
+def host_memory_works_under_the_default_profile(site: Site) -> None:
+    docker_profile.check_host_memory(site.engine, OUTBOARD)
 
 
 def bad_input_starts_nothing_and_a_failed_start_leaves_nothing(site: Site) -> None:
@@ -283,6 +287,7 @@ def no_image_or_setting_holds_a_secret_and_down_leaves_nothing(site: Site) -> No
 
 # The first needs an engine that is in no swarm yet, and the last takes the stack down.
 CASES = [
+    host_memory_works_under_the_default_profile,
     bad_input_starts_nothing_and_a_failed_start_leaves_nothing,
     the_examples_run_over_the_hostfile_before_and_after_scaling,
     kokkos_is_built_for_the_pool_and_runs_on_its_gpus,

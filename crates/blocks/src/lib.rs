@@ -2,12 +2,15 @@
 //!
 //! These loops read every byte that moves, so they have a crate of their own, which even a debug build optimises.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![warn(missing_docs)]
 
 mod digest;
 mod lines;
 mod live;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod masked_stores;
 
 pub use digest::{Digest, DigestKey, Seed};
 pub use lines::{ChangeMask, LINE_RECORD_BYTES, LineRecord, differs_in_more_lines};

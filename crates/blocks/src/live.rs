@@ -20,6 +20,14 @@ pub fn snapshot(memory: &[AtomicU64], out: &mut Block) {
 ///
 /// The bytes in `own` are left alone: this end has written them since the other end read `new`.
 pub fn merge(memory: &[AtomicU64], shadow: &mut Block, new: &Block, own: &ChangeMask) {
+    #[cfg(target_arch = "x86_64")]
+    if crate::masked_stores::merge(memory, shadow, new, own) {
+        return;
+    }
+    merge_words(memory, shadow, new, own);
+}
+
+fn merge_words(memory: &[AtomicU64], shadow: &mut Block, new: &Block, own: &ChangeMask) {
     let words = memory.iter().zip(shadow.as_chunks_mut().0).zip(new.as_chunks().0);
     for (((word, shadow), new), own) in words.zip(own.words()) {
         let old = u64::from_le_bytes(*shadow);
@@ -71,6 +79,11 @@ mod tests {
 
     #[test]
     fn a_merge_keeps_the_stores_of_both_ends() {
+        check_merge(merge);
+        check_merge(merge_words);
+    }
+
+    fn check_merge(merge: fn(&[AtomicU64], &mut Block, &Block, &ChangeMask)) {
         let memory = Vec::from_iter((0..BLOCK_BYTES / 8).map(|_| AtomicU64::new(0)));
         // This end has sent its store to byte 1, and has not noticed its store to byte 2.
         memory[0].store(0x33_2200, Relaxed);

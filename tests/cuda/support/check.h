@@ -10,6 +10,7 @@
 // CASE(name) { ... } or CASE(name, "tags") { ... }. The tags, separated by spaces, are:
 //   alone       nothing else may use the GPU meanwhile, as the case reads how much memory is free
 //   all-gpus    the case gets every GPU of the server, not one
+//   one-host    the case is run only over the Unix socket
 //   outboard    the case is about Outboard, and is not run on NVIDIA's driver alone
 //   NAME=VALUE  an environment variable
 #define CASE(name, ...) DEFINE_ENTRY(name, "" __VA_ARGS__)

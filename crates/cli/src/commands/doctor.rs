@@ -23,6 +23,9 @@ const SLOW_ROUND_TRIP: Duration = Duration::from_millis(20);
 /// A token that expires within this time gets a note.
 const EXPIRING_SECONDS: u64 = 3 * 86_400;
 
+/// What happens to managed memory that cannot be paged.
+const UNPAGED: &str = "managed memory stays in RAM beside a local GPU, and comes from a remote one at each wait";
+
 /// The arguments of `outboard doctor`.
 #[derive(clap::Args)]
 pub struct Args {
@@ -168,14 +171,10 @@ fn examine_this_machine(target: &Target) -> (Vec<Address>, Vec<Finding>) {
     }
     findings.push(match outboard_userfault::open_for_paging() {
         Ok(_) => Subject::Memory.ok("managed memory comes from the GPU when a program touches it"),
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Subject::Memory.ok(
-            "all changed managed memory comes from the GPU at each wait; with access to /dev/userfaultfd, only what a \
-             program uses would",
-        ),
-        Err(_) => Subject::Memory.ok(
-            "all changed managed memory comes from the GPU at each wait; with Linux 6.8 and userfaultfd, only what a \
-             program uses would",
-        ),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            Subject::Memory.ok(format!("{UNPAGED}; for the card's own speed, give programs access to /dev/userfaultfd"))
+        }
+        Err(_) => Subject::Memory.ok(format!("{UNPAGED}; the card's own speed needs Linux 6.8 with userfaultfd")),
     });
     let pool = target.pool();
     findings.push(match &pool {

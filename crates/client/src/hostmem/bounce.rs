@@ -4,18 +4,15 @@
 //! in NVIDIA's driver, and not into the link and out again.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_base::Map;
 use outboard_protocol::calls::{self, ContextId, Side, Transfer};
-use parking_lot::Mutex;
 
 use crate::errors::Outcome;
 use crate::hostmem::mirrors::HasHostMemory;
-use crate::hostmem::pointer_filter::PointerFilter;
+use crate::hostmem::shared_copy::{self, Search};
 use crate::hostmem::stored_pointers::Moment;
 use crate::hostmem::{pinning, stored_pointers};
 use crate::process::context::Context;
@@ -24,13 +21,10 @@ use crate::queue::stream_ref::StreamRef;
 use crate::stats::{self, WaitCost};
 use crate::sys::pages::HostPages;
 use crate::sys::rows::{self, RowCopy, Rows};
-use crate::threads::COPY_THREADS;
 use crate::transport::session::Ticket;
 
 const SLOT_BYTES: u64 = 4 << 20;
 const SLOT_COUNT: u64 = 3;
-/// The threads that fill or empty a slot take this much at a time.
-const SHARE_BYTES: u64 = 256 << 10;
 /// Pinning the buffer takes about as long as copying this much several times.
 const MIN_COPY_BYTES: u64 = 4 << 20;
 
@@ -84,8 +78,7 @@ pub fn take(lock: &mut impl HasBounceBuffers, context: &'static Context, copy_by
 /// Frees the buffer of a context whose work has finished.
 pub fn free(lock: &mut impl HasBounceBuffers, context: &'static Context) -> Outcome {
     let Some(Availability::Free(buffer)) = lock.bounce_buffers().0.remove(&context.id) else { return Ok(()) };
-    let unpinned = pinning::unpin(lock, context, buffer.pages.range().start);
-    pinning::free_pages(lock.host(), context.session, &buffer.pages).and(unpinned)
+    pinning::unpin_and_free(lock, context, &buffer.pages)
 }
 
 impl BounceBuffer {
@@ -97,7 +90,7 @@ impl BounceBuffer {
             let transfer = Transfer { from: slot.side(), to: rows::shift(to, at), extent };
             let search = lock.host().regions.filter_for_data().map(|filter| Search { filter, destination: to });
             let copy = RowCopy { from: from.part(at, extent), to: slot };
-            let pointers = lock.unlocked(|| copy_with_helpers(&copy, search));
+            let pointers = lock.unlocked(|| shared_copy::run(&copy, search));
             stored_pointers::expose_targets(lock, stream.session(), pointers, Moment::AtCall)?;
             self.use_next_slot(lock.queue(), stream, transfer)
         });
@@ -121,7 +114,7 @@ impl BounceBuffer {
             self.wait_for_next_slot(lock)?;
             if let Some(copy) = pending.pop_front().flatten() {
                 stream.context.check()?;
-                lock.unlocked(|| copy_with_helpers(&copy, None));
+                lock.unlocked(|| shared_copy::run(&copy, None));
             }
             let Some((at, extent)) = part else {
                 self.slots.rotate_left(1);
@@ -153,61 +146,4 @@ impl BounceBuffer {
         self.slots.rotate_left(1);
         Ok(())
     }
-}
-
-/// A search of an upload for pointers to host memory. It is made with the copy, while the bytes are in the CPU's cache.
-#[derive(Clone, Copy)]
-struct Search {
-    filter: PointerFilter,
-    destination: Side,
-}
-
-/// A copy that several threads make together.
-struct SharedCopy {
-    parts: Vec<RowCopy>,
-    search: Option<Search>,
-    found: Mutex<Vec<u64>>,
-    taken_count: AtomicUsize,
-    done_count: AtomicUsize,
-}
-
-impl SharedCopy {
-    fn take_part(&self) {
-        while let Some(part) = self.parts.get(self.taken_count.fetch_add(1, Relaxed)) {
-            part.run_on_cpu();
-            if let Some(Search { filter, destination }) = self.search {
-                let mut found = Vec::new();
-                part.to.for_each_row(|row| found.extend(filter.search_upload(row, destination)));
-                self.found.lock().extend(found);
-            }
-            self.done_count.fetch_add(1, Release);
-        }
-    }
-}
-
-/// Makes a copy with several threads, since one core copies far less than the bus carries. Returns what the search
-/// found.
-///
-/// The caller copies too, so it never waits for a thread to wake.
-fn copy_with_helpers(copy: &RowCopy, search: Option<Search>) -> Vec<u64> {
-    static HAS_SPARE_CORES: LazyLock<bool> = LazyLock::new(outboard_base::spin::has_spare_cores);
-    let parts = copy.parts(SHARE_BYTES).collect();
-    let shared = Arc::new(SharedCopy {
-        parts,
-        search,
-        found: Mutex::default(),
-        taken_count: AtomicUsize::new(0),
-        done_count: AtomicUsize::new(0),
-    });
-    if *HAS_SPARE_CORES {
-        for thread in &COPY_THREADS {
-            let shared = shared.clone();
-            thread.post(move || shared.take_part());
-        }
-    }
-    shared.take_part();
-    while shared.done_count.load(Acquire) < shared.parts.len() {
-        std::thread::yield_now();
-    }
-    std::mem::take(&mut shared.found.lock())
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use outboard_base::Set;
 use outboard_protocol::calls::{PatchRound, StreamId};
 
+use crate::hostmem::card::staging::Staging;
 use crate::hostmem::regions::{GpuAccess, Region, RegionSource, Regions};
 use crate::hostmem::table::{Memory, SessionMirrors};
 use crate::queue::send::HasQueue;
@@ -33,6 +34,8 @@ pub struct SessionHostMemory {
     pub mirror_count: usize,
     /// How many of those are card mirrors.
     pub card_mirror_count: usize,
+    /// On one host, the shared pages through which large paged mirrors are filled.
+    pub staging: Option<Staging>,
     /// The last round of patches that the sender thread has begun.
     pub last_round: PatchRound,
     /// The last round whose patches have all been sent.
@@ -93,6 +96,7 @@ impl HostMemory {
             mirrors,
             free_addresses: Ranges::of(addresses),
             free_card_distances: Ranges::of(0..card_addresses.end - card_addresses.start),
+            staging: None,
             mirror_count: 0,
             card_mirror_count: 0,
             exclusive_round: None,

@@ -17,6 +17,7 @@ pub mod patches;
 pub mod pinning;
 pub mod pointer_filter;
 pub mod regions;
+mod shared_copy;
 pub mod stored_pointers;
 pub mod table;
 pub mod upload_search;

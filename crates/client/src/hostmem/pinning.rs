@@ -11,6 +11,7 @@ use outboard_protocol::calls::{self, CodeId, Global, PinnedPages, Raw};
 use rustix::fs::FallocateFlags;
 
 use crate::errors::{Outcome, refuse};
+use crate::hostmem::card::staging::{STAGING_BYTES, Staging};
 use crate::hostmem::card::{fork, life};
 use crate::hostmem::mirrors::{BLOCK_BYTES, HasHostMemory, HostMemory};
 use crate::hostmem::regions::{GpuAccess, Region, RegionSource};
@@ -20,6 +21,9 @@ use crate::queue::send::HasQueue;
 use crate::sys::os;
 use crate::sys::pages::{Backing, HostPages};
 use crate::transport::session::Session;
+
+/// Pinning the staging for card mirrors takes about as long as it saves on this much.
+const MIN_STAGED_BYTES: u64 = 32 << 20;
 
 /// Takes unused host addresses of a session.
 fn take_blocks(host: &mut HostMemory, session: &Session, len_bytes: u64) -> Outcome<Range<u64>> {
@@ -65,12 +69,12 @@ pub fn allocate_pages(
 }
 
 /// Has the worker unpin memory. This is waited for, so that no patch of an old mirror arrives for a new one.
-pub fn unpin(lock: &mut impl HasQueue, context: &Context, address: u64) -> Outcome {
+fn unpin(lock: &mut impl HasQueue, context: &Context, address: u64) -> Outcome {
     lock.ask(context.target(), calls::Unpin { address })
 }
 
 /// Frees what [`allocate_pages`] gave, once the worker has no use for it.
-pub fn free_pages(host: &mut HostMemory, session: &Session, pages: &HostPages) -> Outcome {
+fn free_pages(host: &mut HostMemory, session: &Session, pages: &HostPages) -> Outcome {
     let blocks = pages.range();
     let released = pages.release();
     if let Some(file) = &session.shared_file {
@@ -100,8 +104,35 @@ pub fn allocate(
         }
     };
     let address = region.address;
+    let wants_staging = region.is_paged && context.session.shares_pages() && len_bytes >= MIN_STAGED_BYTES;
     add_region(lock, Region { flags, ..region })?;
+    if wants_staging && lock.host().of(context.session).staging.is_none() {
+        add_staging(lock, context)?;
+    }
     Ok(address)
+}
+
+/// Gives a session its staging for card mirrors, unless there is no memory for that.
+fn add_staging(lock: &mut impl HasHostMemory, context: &'static Context) -> Outcome {
+    let Ok(pages) = allocate_pages(lock, context, STAGING_BYTES) else { return Ok(()) };
+    // Another thread may have done the same while this one waited.
+    if lock.host().of(context.session).staging.is_some() {
+        return unpin_and_free(lock, context, &pages);
+    }
+    lock.host().of(context.session).staging = Some(Staging::new(pages, context.id));
+    Ok(())
+}
+
+/// Frees a session's staging for card mirrors, if a context that is about to be destroyed has pinned it.
+pub fn free_staging(lock: &mut impl HasHostMemory, context: &Context) -> Outcome {
+    let staging = lock.host().of(context.session).staging.take_if(|staging| staging.context == context.id);
+    staging.map_or(Ok(()), |staging| unpin_and_free(lock, context, &staging.pages))
+}
+
+/// Undoes [`allocate_pages`] on one host.
+pub fn unpin_and_free(lock: &mut impl HasHostMemory, context: &Context, pages: &HostPages) -> Outcome {
+    let unpinned = unpin(lock, context, pages.range().start);
+    free_pages(lock.host(), context.session, pages).and(unpinned)
 }
 
 /// Makes a region whose mirror will be device memory, if that suits the allocation and there are addresses for it.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{self, CardMessage, CardWrite, shadow};
+use outboard_protocol::calls::{self, CardMessage, CardWrite, WriteForm, shadow};
 
 use crate::errors::Outcome;
 use crate::hostmem::exposure;
@@ -48,19 +48,21 @@ pub fn send_patch(lock: &mut impl HasHostMemory, mirrors: SessionMirrors, patch:
     expose_and_send(lock, mirrors, pointers, moment, |lock| send_searched_patch(lock, mirrors, patch))
 }
 
-/// As [`send_patch`], for a write whose payload is borrowed.
+/// As [`send_patch`], for a write to blocks that are no longer held.
 pub fn send_card_write(
     lock: &mut impl HasHostMemory,
     mirrors: SessionMirrors,
-    write: CardWrite,
+    form: WriteForm,
     payload: &[u8],
     moment: Moment,
 ) -> Outcome {
+    let write = mirrors.table.lock().log.describe(form);
     let pointers = search_words(lock, payload);
     expose_and_send(lock, mirrors, pointers, moment, |_| send_searched_write(mirrors, write, payload))
 }
 
-fn expose_and_send<L: HasHostMemory>(
+/// Exposes what some words point to, and then has `send` send the changes in which those words were found.
+pub fn expose_and_send<L: HasHostMemory>(
     lock: &mut L,
     mirrors: SessionMirrors,
     pointers: Vec<u64>,

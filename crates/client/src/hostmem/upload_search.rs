@@ -1,7 +1,8 @@
 //! Searches the parts of an upload for pointers to host memory, ahead of the thread that sends them.
 //!
-//! One core reads memory little faster than the link can send it. So another thread searches a large upload.
+//! One core reads memory little faster than the link can send it. So other threads search a large upload.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,10 +18,11 @@ use crate::threads::COPY_THREADS;
 pub struct UploadSearch {
     filter: Option<PointerFilter>,
     destination: Side,
-    helper: Option<Helper>,
+    /// They take the parts in turns. The first has the next part.
+    helpers: VecDeque<Helper>,
 }
 
-/// A thread that is searching all parts in their order.
+/// A thread that is searching its share of the parts, in their order.
 struct Helper {
     results: Receiver<Vec<u64>>,
     is_cancelled: Arc<AtomicBool>,
@@ -30,26 +32,29 @@ impl UploadSearch {
     /// Starts to search `from`, in parts of one frame each. With no filter, nothing is searched.
     pub fn start(filter: Option<PointerFilter>, from: &Rows, destination: Side) -> UploadSearch {
         let is_large = from.len_bytes() > 2 * frame::PIECE_BYTES as u64;
-        let helper = filter.filter(|_| is_large).map(|filter| Helper::start(filter, from.clone(), destination));
-        UploadSearch { filter, destination, helper }
+        let start_helper =
+            |number| Some(Helper::start(number, filter.filter(|_| is_large)?, from.clone(), destination));
+        UploadSearch { filter, destination, helpers: (0..COPY_THREADS.len()).filter_map(start_helper).collect() }
     }
 
     /// Returns the words of the next part that may be pointers. `bytes` is that part.
-    pub fn search_next(&self, bytes: &[u8]) -> Vec<u64> {
+    pub fn search_next(&mut self, bytes: &[u8]) -> Vec<u64> {
         let Some(filter) = self.filter else { return Vec::new() };
-        let found = self.helper.as_ref().and_then(|helper| helper.results.recv().ok());
+        let found = self.helpers.front().and_then(|helper| helper.results.recv().ok());
+        self.helpers.rotate_left(self.helpers.len().min(1));
         found.unwrap_or_else(|| filter.search_upload(bytes, self.destination))
     }
 }
 
 impl Helper {
-    fn start(filter: PointerFilter, from: Rows, destination: Side) -> Helper {
+    fn start(number: usize, filter: PointerFilter, from: Rows, destination: Side) -> Helper {
         let (sender, results) = mpsc::channel();
         let is_cancelled = Arc::new(AtomicBool::new(false));
         let helper = Helper { results, is_cancelled: is_cancelled.clone() };
-        COPY_THREADS[0].post(move || {
+        COPY_THREADS[number].post(move || {
             let mut buffer = Vec::new();
-            let parts = rows::split_extent(from.extent(), frame::PIECE_BYTES as u64);
+            let parts =
+                rows::split_extent(from.extent(), frame::PIECE_BYTES as u64).skip(number).step_by(COPY_THREADS.len());
             for (at, extent) in parts.take_while(|_| !is_cancelled.load(Relaxed)) {
                 let _ = sender.send(filter.search_upload(from.part(at, extent).read(&mut buffer), destination));
             }

@@ -1,4 +1,4 @@
-//! Memory whose use can be watched where userfaultfd is forbidden, as in Docker.
+//! Memory whose use can be watched cheaply, even where userfaultfd is forbidden, as in Docker.
 //!
 //! The pages belong to a file in memory. Taking them out of the page tables loses nothing, and the next access puts
 //! them back. So the pages that are in the tables are those that have been touched since. The client itself goes through
@@ -52,10 +52,15 @@ pub fn discard(range: &Range<u64>) {
     }
 }
 
+/// Whether the machine has swap space.
+pub fn has_swap() -> bool {
+    rustix::system::sysinfo().totalswap > 0
+}
+
 /// Returns a number that changes whenever the kernel may have taken such pages out of the tables, to swap them out.
 /// `None` means that it cannot be known.
 pub fn reclaim_count() -> Option<u64> {
-    if rustix::system::sysinfo().totalswap == 0 {
+    if !has_swap() {
         return Some(0);
     }
     let counters = std::fs::read_to_string("/proc/vmstat").ok()?;

@@ -8,20 +8,23 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use linux_raw_sys::general as kernel;
 use outboard_blocks::{BLOCK_BYTES, Block, ZEROS};
+use outboard_protocol::calls::Side;
 use outboard_userfault::Ioctl;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::errors::Outcome;
 use crate::sys::pagemap;
 use crate::sys::pages::HostPages;
+use crate::sys::rows::Rows;
 
 /// The most that is taken away at one time. It is the size of a huge page, which then moves whole.
 pub const SLICE_BYTES: u64 = 2 << 20;
@@ -59,6 +62,7 @@ pub struct Paging {
 /// Addresses of the client's own, with room for one slice.
 pub struct Scratch {
     start: u64,
+    pages: Arc<HostPages>,
 }
 
 impl Paging {
@@ -69,7 +73,9 @@ impl Paging {
         let mapping =
             unsafe { mm::mmap_anonymous(std::ptr::null_mut(), 2 * SLICE_BYTES as usize, access, MapFlags::PRIVATE) }?;
         let start = (mapping as u64).next_multiple_of(SLICE_BYTES);
-        let paging = Paging { faults, scratch: Mutex::new(Scratch { start }) };
+        // SAFETY: as above.
+        let pages = unsafe { HostPages::of_program(start..start + SLICE_BYTES) };
+        let paging = Paging { faults, scratch: Mutex::new(Scratch { start, pages }) };
         // Pages can be moved only into a registered range. In this mode, that range never faults.
         paging.register_range(&(start..start + SLICE_BYTES), kernel::UFFDIO_REGISTER_MODE_WP)?;
         Ok(paging)
@@ -232,6 +238,12 @@ impl Taken<'_> {
     pub fn blocks(&self) -> &[Block] {
         // SAFETY: the blocks lie in the scratch, which this value has to itself.
         unsafe { std::slice::from_raw_parts(self.start as *const Block, (self.len_bytes / BLOCK_LEN) as usize) }
+    }
+
+    /// Returns some of the blocks as rows, which other threads can read. They read zeros once this has been dropped.
+    pub fn rows(&self, indices: Range<usize>) -> Outcome<Rows> {
+        let extent = [indices.len() as u64 * BLOCK_LEN, 1, 1];
+        Rows::in_pages(&self.scratch.pages, Side::packed(self.start + indices.start as u64 * BLOCK_LEN, extent), extent)
     }
 }
 

@@ -1,8 +1,11 @@
 //! Finds the pages of a large mirror that may have been written, so that only those are compared.
 //!
-//! Pages are write-protected through userfaultfd in its asynchronous mode, from Linux 6.7. The kernel notes a write and
-//! lets it go on, and that includes its own writes for `read(2)`. No thread or signal handler is involved. Where this
-//! is absent or forbidden, pages of the [page file](page_file) are watched for any access instead.
+//! There are two ways, and both notice the kernel's own writes for `read(2)`. No thread or signal handler is involved.
+//!
+//! - Pages of the [page file](page_file) are watched for any access. That costs almost nothing for pages that are not
+//!   touched, but the kernel hides an access if it swaps the page out.
+//! - Pages are write-protected through userfaultfd in its asynchronous mode, from Linux 6.7. The kernel notes a write
+//!   and lets it go on. Asking takes about a millisecond for each GiB.
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -24,13 +27,23 @@ static PROTECTOR: LazyLock<Option<OwnedFd>> = LazyLock::new(|| outboard_userfaul
 
 /// Returns how to back memory that may come to be watched.
 pub fn watchable_backing() -> Backing {
-    let can_protect = PROTECTOR.is_some() && pagemap::is_available();
-    if can_protect || page_file::PAGE_FILE.is_none() { Backing::Private } else { Backing::PageFile }
+    if page_file::PAGE_FILE.is_some() { Backing::PageFile } else { Backing::Private }
+}
+
+/// Registers a range for write protection, and returns whether that was possible.
+fn protect(Range { start, end }: Range<u64>) -> bool {
+    let Some(protector) = PROTECTOR.as_ref() else { return false };
+    let range = kernel::uffdio_range { start, len: end - start };
+    let mut request = kernel::uffdio_register { range, mode: kernel::UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 };
+    // SAFETY: this is the call's structure. The program notices nothing of the protection.
+    unsafe { Ioctl::of_userfaultfd(kernel::_UFFDIO_REGISTER).call(protector, &mut request) }.is_ok()
 }
 
 /// The tracking of writes to some pages. It ends when they are unmapped.
 pub struct WriteWatch {
     pages: Arc<HostPages>,
+    /// Whether the pages are write-protected. If not, they are watched for any access.
+    is_protected: bool,
     /// Whether every write since the last scan will show in the next.
     is_complete: bool,
     /// The last value of [`page_file::reclaim_count`], and since when it has had that value.
@@ -40,34 +53,32 @@ pub struct WriteWatch {
 impl WriteWatch {
     /// Starts to watch memory that the client has mapped.
     pub fn new(pages: &Arc<HostPages>) -> Option<WriteWatch> {
-        let Range { start, end } = pages.range();
-        if end - start <= MAX_UNWATCHED_BYTES {
+        WriteWatch::with_swap(pages, page_file::has_swap())
+    }
+
+    fn with_swap(pages: &Arc<HostPages>, has_swap: bool) -> Option<WriteWatch> {
+        let range = pages.range();
+        if range.end - range.start <= MAX_UNWATCHED_BYTES {
             return None;
         }
-        if pages.backing() == Backing::Private {
-            let range = kernel::uffdio_range { start, len: end - start };
-            let mut request =
-                kernel::uffdio_register { range, mode: kernel::UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 };
-            // SAFETY: this is the call's structure. The program notices nothing of the protection.
-            unsafe { Ioctl::of_userfaultfd(kernel::_UFFDIO_REGISTER).call(PROTECTOR.as_ref()?, &mut request) }.ok()?;
-        }
-        Some(WriteWatch { pages: pages.clone(), is_complete: false, reclaim: (Some(0), None) })
+        let is_in_file = pages.backing() == Backing::PageFile;
+        let is_protected = (has_swap || !is_in_file) && protect(range);
+        let watch = WriteWatch { pages: pages.clone(), is_protected, is_complete: false, reclaim: (Some(0), None) };
+        (is_protected || is_in_file).then_some(watch)
     }
 
     /// Returns the addresses that may have been written since the last call, ascending. `None` stands for all.
     pub fn take_written(&mut self) -> Option<Vec<Range<u64>>> {
         let was_complete = std::mem::take(&mut self.is_complete);
-        let written = match self.pages.backing() {
-            Backing::Private => pagemap::take_written(&self.pages.range())?,
-            Backing::PageFile => self.pages.take_touched()?,
-        };
+        let written =
+            if self.is_protected { pagemap::take_written(&self.pages.range()) } else { self.pages.take_touched() }?;
         self.is_complete = true;
         was_complete.then_some(written)
     }
 
     /// Whether the kernel can hide a write from this watch by swapping the page out.
     pub fn is_blind_to_swapping(&self) -> bool {
-        self.pages.backing() == Backing::PageFile
+        !self.is_protected
     }
 
     /// Makes the next scan report all bytes, if pages may have been swapped out. `count` is that of
@@ -113,13 +124,15 @@ mod tests {
 
     const BLOCK: u64 = 64 << 10;
 
-    fn stores_and_system_calls_show_only_once(base: u64, backing: Backing) {
+    fn stores_and_system_calls_show_only_once(base: u64, backing: Backing, has_swap: bool) {
         let range = base..base + 2000 * BLOCK;
         let claim = Box::leak(Box::new(Claim::new(range.clone()).unwrap()));
         let pages = HostPages::map_in(claim, range.clone(), backing).unwrap();
         // SAFETY: the pages are never released.
         let memory = unsafe { std::slice::from_raw_parts_mut(base as *mut u8, (range.end - base) as usize) };
-        let Some(mut watch) = WriteWatch::new(&pages) else { return eprintln!("skipped: writes cannot be watched") };
+        let Some(mut watch) = WriteWatch::with_swap(&pages, has_swap) else {
+            return eprintln!("skipped: writes cannot be watched");
+        };
         let mut written_blocks = || {
             let blocks = |run: Range<u64>| (run.start - base) / BLOCK..(run.end - base).div_ceil(BLOCK);
             watch.take_written().map(|runs| Vec::from_iter(runs.into_iter().flat_map(blocks)))
@@ -146,12 +159,13 @@ mod tests {
 
     #[test]
     fn protected_pages_show_their_writes() {
-        stores_and_system_calls_show_only_once(0x3000_0000_0000, Backing::Private);
+        stores_and_system_calls_show_only_once(0x3000_0000_0000, Backing::Private, false);
+        stores_and_system_calls_show_only_once(0x3200_0000_0000, Backing::PageFile, true);
     }
 
     #[test]
     fn pages_of_the_file_show_their_writes() {
-        stores_and_system_calls_show_only_once(0x3100_0000_0000, Backing::PageFile);
+        stores_and_system_calls_show_only_once(0x3100_0000_0000, Backing::PageFile, false);
     }
 
     #[test]

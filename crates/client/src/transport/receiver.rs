@@ -52,6 +52,7 @@ struct Assembler {
     scratch: Vec<u8>,
     /// The pieces so far of the next notice's payload.
     payload: Vec<u8>,
+    blocks: Vec<u8>,
 }
 
 /// Decodes a frame's notice, and returns it with the offset at which the frame's payload begins.
@@ -64,7 +65,10 @@ pub fn read_notice(frame: &Frame<'_>, scratch: &mut Vec<u8>) -> Result<(Notice, 
 impl Receiver {
     /// Makes the receiver of a session that has been greeted.
     pub fn new(reader: Reader, handler: Box<dyn NoticeHandler>) -> Receiver {
-        Receiver { reader, assembler: Assembler { handler, scratch: Vec::new(), payload: Vec::new() } }
+        Receiver {
+            reader,
+            assembler: Assembler { handler, scratch: Vec::new(), payload: Vec::new(), blocks: Vec::new() },
+        }
     }
 
     /// Acts on all frames that have arrived.
@@ -93,6 +97,12 @@ impl Assembler {
             // A download that came in one frame goes straight to its destination.
             Notice::DownloadedRows { ticket } if start == 0 => {
                 return deliver_download(inbox, ticket, sent_bytes, |offset, row| frame.read(payload_at + offset, row));
+            }
+            // Blocks come in long runs, so their buffer is used again.
+            Notice::CardBlocks(description) if start == 0 && sent_bytes > 0 => {
+                self.blocks.resize(sent_bytes.max(self.blocks.len()), 0);
+                frame.read(payload_at, &mut self.blocks[..sent_bytes]);
+                return self.handler.card_blocks(&description, &self.blocks[..sent_bytes]);
             }
             Notice::CompressedPiece { len_bytes } => len_bytes as usize,
             _ => sent_bytes,

@@ -4,13 +4,16 @@ use std::io;
 use std::ops::Range;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::connection::Sender;
 use super::segment::{Ack, Header, Role, SegmentKind};
 use super::transport::{OpenSecondaries, State, TlsTransport, count_segment_and_unlock};
 use crate::spin::{growth_detector, spin_briefly};
 use crate::sync::wait_while;
+
+/// In a wait that is longer than this, waking the sender hardly counts.
+const SHORT_WAIT: Duration = Duration::from_millis(2);
 
 /// Sends small traffic, acknowledgements and heartbeats, and the goodbye once the link has ended.
 pub(super) fn send_on_primary(
@@ -63,8 +66,11 @@ pub(super) fn send_on_primary(
         } else {
             let has_work = || transport.written() != written || is_woken();
             if is_worth_spinning {
-                // While frames arrive, an answer to them may be written at any moment.
-                is_worth_spinning = spin_briefly(has_work, growth_detector(|| transport.channel.inbound.written()));
+                // A frame may be written at any moment while frames arrive, and at the end of a short wait.
+                let inbound = &transport.channel.inbound;
+                let mut received_more = growth_detector(|| inbound.written());
+                let is_waiting = || inbound.frames_event().is_muted() && now.elapsed() < SHORT_WAIT;
+                is_worth_spinning = spin_briefly(has_work, || received_more() || is_waiting());
             }
             if !is_worth_spinning {
                 frames_event.wait(Some(next_heartbeat), has_work);

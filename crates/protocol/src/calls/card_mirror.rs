@@ -63,6 +63,15 @@ pub enum WriteForm {
         /// The first block's address.
         address: u64,
     },
+    /// Nothing. The blocks are in pinned pages that client and worker share.
+    SharedBlocks {
+        /// The first block's address.
+        address: u64,
+        /// The address of the blocks' contents.
+        source: u64,
+        /// Their size.
+        len_bytes: u64,
+    },
     /// A list of [`LineRecord`](outboard_blocks::LineRecord)s, by ascending address.
     Lines {
         /// Whether these are the highest changes of their mirror, among which a flag is most likely to be.

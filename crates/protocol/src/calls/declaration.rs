@@ -178,6 +178,15 @@ pub enum DryRun {
 }
 
 impl Properties {
+    /// The properties of a call that runs as soon as it arrives, and that needs, takes and carries nothing.
+    pub const ON_ARRIVAL: Properties = Properties {
+        urgency: Urgency::OnArrival,
+        needs: Needs::Nothing,
+        allocates: Allocates::Nothing,
+        payload: Payload::None,
+        stream: None,
+    };
+
     /// Whether the call runs ahead of parked calls.
     pub fn is_urgent(&self) -> bool {
         self.urgency != Urgency::InOrder

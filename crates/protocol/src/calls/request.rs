@@ -191,6 +191,7 @@ requests! {
     0x56 => MakeRoom,
     0x57 => UploadedToMirror,
     0x58 => Unshare,
+    0x59 => AwaitCardWrites,
 }
 
 impl From<Forwarded> for Request {
@@ -264,7 +265,7 @@ mod tests {
             CreateTexture CreateSurface MapArrays EncodeTensorMap BeginCapture EndCapture GetCapturePoint \
             UpdateCapture AddNode SetNodeParams GetNodeParams FindOutermostOwner ListNodes ChangeEdges PrintGraph \
             Instantiate UpdateExec GetDeviceHandle HostFunction HostNodeDone CreateUserObject OpenCardMirror \
-            MakeRoom UploadedToMirror Unshare";
+            MakeRoom UploadedToMirror Unshare AwaitCardWrites";
         for (number, name) in (1..).zip(released.split(' ')) {
             assert_eq!(Request::name_of(Tag(number)), name);
         }

@@ -11,7 +11,7 @@ use outboard_protocol::calls::ContextId;
 use outboard_protocol::calls::frame::PIECE_BYTES;
 
 use super::step::Situation;
-use crate::driver::{CudaResult, DigestBuffer, Driver, EventHandle, HostBlock, OwnKernels, StreamHandle};
+use crate::driver::{CheckedSide, CudaResult, DigestBuffer, Driver, EventHandle, HostBlock, OwnKernels, StreamHandle};
 use crate::hostmem::GpuActivity;
 use crate::objects::Contexts;
 
@@ -217,6 +217,11 @@ impl Copier {
     /// Copies a part of a slot to the card, after the copies so far.
     pub fn upload(&self, slot: Slot, part: Range<usize>, target: u64) -> CudaResult {
         self.memory.copy_to_device(self.driver, self.attachment()?.copy_stream, slot.bytes(part), target)
+    }
+
+    /// Copies the program's pinned memory to the card, after the copies so far.
+    pub fn upload_pinned(&self, source: CheckedSide, target: u64) -> CudaResult {
+        self.driver.upload_row(self.attachment()?.copy_stream, source, target)
     }
 
     /// Fills a part of a slot from the card, after the copies so far.

@@ -356,7 +356,7 @@ impl CardMirrors {
             }
             Job::Write(write) => {
                 copier.enter(self.device, situation)?;
-                let step = write.step(&self.table, copier, situation.gpu)?;
+                let step = write.step(&self.table, copier, situation)?;
                 if let Step::Done = step {
                     copier.give_back_later(write.slot)?;
                     self.table.note_write(&write.description, situation.parts.client);

@@ -8,11 +8,11 @@ use std::ops::Range;
 
 use outboard_abi::cuda::*;
 use outboard_blocks::{LINE_RECORD_BYTES, LineRecord};
-use outboard_protocol::calls::{CardWrite, WriteForm};
+use outboard_protocol::calls::{CardWrite, MemoryRef, Side, WriteForm};
 use zerocopy::FromBytes;
 
 use super::copier::{Copier, KernelState, Slot};
-use super::step::Step;
+use super::step::{Situation, Step};
 use super::table::{Table, is_whole_blocks};
 use crate::driver::CudaResult;
 use crate::hostmem::GpuActivity;
@@ -58,14 +58,23 @@ impl Write {
     }
 
     /// Takes the write one step further. Once it is done, its last copies may still be using its slot.
-    pub fn step(&mut self, table: &Table, copier: &mut Copier, gpu: GpuActivity) -> CudaResult<Step> {
+    pub fn step(&mut self, table: &Table, copier: &mut Copier, situation: &Situation) -> CudaResult<Step> {
+        let gpu = situation.gpu;
+        let check_blocks = |address: u64, len_bytes: u64| {
+            let range = address..address.saturating_add(len_bytes);
+            if is_whole_blocks(&range) && table.covers(&range) { Ok(()) } else { Err(CUDA_ERROR_INVALID_VALUE) }
+        };
         match (&mut self.stage, self.description.form) {
             (Stage::Start, WriteForm::Blocks { address }) => {
-                let range = address..address.saturating_add(self.len_bytes as u64);
-                if !is_whole_blocks(&range) || !table.covers(&range) {
-                    return Err(CUDA_ERROR_INVALID_VALUE);
-                }
+                check_blocks(address, self.len_bytes as u64)?;
                 copier.upload(self.slot, 0..self.len_bytes, address)?;
+                return Ok(Step::Done);
+            }
+            (Stage::Start, WriteForm::SharedBlocks { address, source, len_bytes }) => {
+                check_blocks(address, len_bytes)?;
+                let side = Side::linear(MemoryRef::Host(source));
+                copier
+                    .upload_pinned(situation.parts.host_memory.space.check_side(side, [len_bytes, 1, 1])?, address)?;
                 return Ok(Step::Done);
             }
             // The kernel runs in another stream, and would overtake the copies of earlier writes.

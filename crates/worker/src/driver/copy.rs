@@ -44,6 +44,16 @@ impl Driver {
         status(unsafe { (self.cuMemcpyDtoDAsync_v2)(target, source, len_bytes as usize, stream.0) })
     }
 
+    /// Puts a copy of one row of pinned memory to a device address into a stream.
+    pub(crate) fn upload_row(&self, stream: StreamHandle, source: CheckedSide, target: u64) -> CudaResult {
+        let CheckedSide { side, extent } = source;
+        let (MemoryRef::Host(_), [len_bytes, 1, 1], Some(span)) = (side.base, extent, side.span(extent)) else {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        };
+        // SAFETY: the host side has been checked for its length, and the driver checks the device address itself.
+        status(unsafe { (self.cuMemcpyHtoDAsync_v2)(target, span.start as _, len_bytes as usize, stream.0) })
+    }
+
     /// Has a stream fill a range of device addresses with zeros.
     pub(crate) fn zero(&self, stream: StreamHandle, range: &Range<u64>) -> CudaResult {
         // SAFETY: the handle is the driver's own, and the driver checks device addresses itself.

@@ -1,4 +1,4 @@
-//! The worker's own two kernels: one digests blocks of device memory, and one stores single bytes.
+//! The worker's own kernels, which digest blocks of device memory, store single bytes, and copy from pinned memory.
 
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
@@ -20,6 +20,9 @@ const DIGEST_WARPS: u32 = 2;
 /// The kernel that stores bytes has a thread for each word of a line.
 const SCATTER_THREADS: u32 = 64;
 
+/// The kernel that copies has this many thread blocks and threads in each, which is enough to keep the bus full.
+const COPY_SHAPE: (u32, u32) = (64, 256);
+
 /// The key of a session's digests.
 pub struct SessionKey {
     /// What the key is made from.
@@ -40,6 +43,7 @@ pub static SESSION_KEY: LazyLock<SessionKey> = LazyLock::new(|| {
 pub struct OwnKernels {
     digest: Handle<CUfunc_st>,
     scatter: Handle<CUfunc_st>,
+    copy: Handle<CUfunc_st>,
 }
 
 /// Pinned memory for the addresses that the GPU is to digest, and for its results.
@@ -78,6 +82,7 @@ impl Driver {
     pub(crate) fn load_own_kernels(&self) -> CudaResult<OwnKernels> {
         let digests = self.load_own_module(concat!(include_str!("digest.ptx"), "\0"))?;
         let stores = self.load_own_module(concat!(include_str!("scatter.ptx"), "\0"))?;
+        let copies = self.load_own_module(concat!(include_str!("copy.ptx"), "\0"))?;
         // SAFETY: the module is the driver's own, the name is a string, and the size is not asked for.
         let key_address =
             output(|out| unsafe { (self.cuModuleGetGlobal_v2)(out, null_mut(), digests.0, c"key".as_ptr()) })?;
@@ -91,6 +96,7 @@ impl Driver {
         Ok(OwnKernels {
             digest: self.own_function(digests, c"digest")?,
             scatter: self.own_function(stores, c"scatter")?,
+            copy: self.own_function(copies, c"copy")?,
         })
     }
 
@@ -142,6 +148,22 @@ impl Driver {
         let params = &mut [(&raw mut records).cast(), (&raw mut control).cast()];
         // SAFETY: these are the kernel's parameters, and both lie in the block.
         unsafe { self.launch_own(stream, kernels.scatter, grid, SCATTER_THREADS, params) }
+    }
+
+    /// Has a stream copy a part of a pinned block to device memory, with a kernel. All must be multiples of 16 bytes.
+    pub(crate) fn copy_by_kernel(
+        &self,
+        stream: StreamHandle,
+        kernels: OwnKernels,
+        memory: &HostBlock,
+        part: Range<usize>,
+        mut target: CUdeviceptr,
+    ) -> CudaResult {
+        let mut source = memory.start_of(&part)?;
+        let mut count = u32::try_from(part.len() / 16).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+        let params = &mut [(&raw mut target).cast(), (&raw mut source).cast(), (&raw mut count).cast()];
+        // SAFETY: these are the kernel's parameters, and the source lies in the block.
+        unsafe { self.launch_own(stream, kernels.copy, COPY_SHAPE.0, COPY_SHAPE.1, params) }
     }
 
     /// # Safety

@@ -76,7 +76,10 @@ impl Worker {
             }
             let is_awaited = self.tracker.has_open_fences() || matches!(self.card_mirrors.demand(), Demand::Working);
             let spin_for = if is_awaited { spin.awaited } else { spin.idle };
-            if last_active.elapsed() < spin_for {
+            let quiet_for = last_active.elapsed();
+            if quiet_for < spin_for {
+                // This keeps the threads of a TLS link awake too, which a short wait would otherwise have to wake.
+                let _polling = (is_awaited && quiet_for < spin.idle).then(|| link.start_polling());
                 self.spin(link);
             } else {
                 self.sleep(link, last_active);
@@ -111,7 +114,13 @@ impl Worker {
                 }
             };
             received = Received::Frames;
-            let Some(call) = call else { continue };
+            let Some(call) = call else {
+                // A write should be on its way to the card while the next one is read.
+                if self.card_mirrors.holds_calls_back() {
+                    break;
+                }
+                continue;
+            };
             if self.card_mirrors.holds_calls_back() {
                 self.next_call = Some(call);
             } else {

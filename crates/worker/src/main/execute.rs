@@ -250,7 +250,7 @@ impl Worker {
             }
             UnmirrorMapping(it) => ops::host_memory::unmirror_mapping(vram, &mut host_memory.mirrors, it.address),
 
-            // Card mirrors. For the last request, being counted as work is all there is to do.
+            // Card mirrors. For the last two requests, being admitted is all there is to do.
             OpenCardMirror(it) => {
                 let parts = &mut ChunkParts { vram, host_memory, contexts: &mut objects.contexts, client };
                 answer.set_from(it, card_mirrors.open(it, |range| objects.code.is_managed(range), parts))
@@ -261,7 +261,7 @@ impl Worker {
                 let parts = &mut ChunkParts { vram, host_memory, contexts: &mut objects.contexts, client };
                 answer.set_from(it, card_mirrors.make_room(it, tracker.gpu_activity(), parts))
             }
-            UploadedToMirror(_) => Ok(()),
+            UploadedToMirror(_) | AwaitCardWrites(_) => Ok(()),
 
             // Sharing with other processes.
             ExportIpc(it) => answer.set_from(it, ops::ipc::export(driver, objects, vram, &it.what)),

@@ -38,13 +38,13 @@ pub struct Move {
     pub has_changed: Option<bool>,
 }
 
-/// Whether a move off the card may use the GPU's digests.
+/// What makes a move.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Digesting {
-    /// It may.
-    Wanted,
-    /// It copies everything.
-    Unwanted,
+pub enum Means {
+    /// A copy engine copies everything.
+    CopyEngine,
+    /// The worker's kernels help: they digest what leaves the card, and copy half of what comes back.
+    WithKernels,
 }
 
 /// A move that is in the driver.
@@ -56,9 +56,8 @@ struct StartedMove {
     address: CUdeviceptr,
 }
 
-/// The stream that digests. It is apart from the copies, which would otherwise stop for each kernel.
-struct DigestStream {
-    handle: StreamHandle,
+/// The state of digesting.
+struct Digesting {
     buffer: DigestBuffer,
     next_entry: usize,
     /// The moves that are being digested, oldest first, each with its entries in the buffer.
@@ -78,7 +77,9 @@ struct CopyStream {
     context: CopyContext,
     handle: StreamHandle,
     moves: VecDeque<StartedMove>,
-    digesting: Option<DigestStream>,
+    /// The stream for kernels. It is apart from the copies, which would otherwise stop for each kernel.
+    kernel_stream: StreamHandle,
+    digesting: Option<Digesting>,
     last_used: Instant,
     /// How much has been copied off the card, and how much has left it without a copy.
     copied_bytes: u64,
@@ -107,12 +108,35 @@ impl CopyStream {
         let positions = Vec::from_iter((0..slots.len()).filter(|position| is_needed(*position)));
         for run in positions.chunk_by(|position, next| position + 1 == *next) {
             let device = started.address + run[0] as u64 * SLOT_BYTES..started.address + allocation.len_bytes;
-            store.copy(self.handle, &slots[run[0]..][..run.len()], device, *direction)?;
+            store.copy(self.handle, &slots[run[0]..][..run.len()], device, *direction, None)?;
         }
         if *direction == Direction::Out {
             self.copied_bytes += positions.len() as u64 * SLOT_BYTES;
             self.unchanged_bytes += (slots.len() - positions.len()) as u64 * SLOT_BYTES;
         }
+        driver.record_event(started.event, self.handle)?;
+        self.moves.push_back(started);
+        Ok(())
+    }
+
+    /// Copies half of a move to the card with a kernel, and the other half with the copy engine.
+    ///
+    /// The driver clears the memory that another session has just freed, and takes half of the copy engine's time for
+    /// that. The kernel keeps the bus full meanwhile.
+    fn copy_in_halves(
+        &mut self,
+        driver: &Driver,
+        started: StartedMove,
+        store: &mut SwapStore,
+        kernels: OwnKernels,
+    ) -> CudaResult {
+        let (first, second) = started.what.slots.split_at(started.what.slots.len() / 2);
+        let middle = started.address + first.len() as u64 * SLOT_BYTES;
+        let end = started.address + started.what.allocation.len_bytes;
+        store.copy(self.kernel_stream, first, started.address..middle, Direction::In, Some(kernels))?;
+        driver.record_event(started.event, self.kernel_stream)?;
+        store.copy(self.handle, second, middle..end, Direction::In, None)?;
+        driver.wait_for_event(self.handle, started.event)?;
         driver.record_event(started.event, self.handle)?;
         self.moves.push_back(started);
         Ok(())
@@ -125,8 +149,7 @@ impl CopyStream {
             None => {
                 let buffer = DigestBuffer::new()?;
                 buffer.memory().pin(driver)?;
-                let handle = driver.create_private_stream()?;
-                self.digesting.insert(DigestStream { handle, buffer, next_entry: 0, moves: VecDeque::new() })
+                self.digesting.insert(Digesting { buffer, next_entry: 0, moves: VecDeque::new() })
             }
         };
         let range = started.address..started.address + started.what.allocation.len_bytes;
@@ -136,8 +159,8 @@ impl CopyStream {
         }
         let entries = digesting.next_entry..digesting.next_entry + addresses.len();
         digesting.next_entry = entries.end;
-        driver.digest_blocks(digesting.handle, kernels, &addresses, &mut digesting.buffer, entries.start)?;
-        driver.record_event(started.event, digesting.handle)?;
+        driver.digest_blocks(self.kernel_stream, kernels, &addresses, &mut digesting.buffer, entries.start)?;
+        driver.record_event(started.event, self.kernel_stream)?;
         digesting.moves.push_back((started, entries));
         Ok(())
     }
@@ -212,6 +235,7 @@ impl CopyStreams {
             context,
             handle,
             moves: VecDeque::new(),
+            kernel_stream: self.driver.create_private_stream()?,
             digesting: None,
             last_used: Instant::now(),
             copied_bytes: 0,
@@ -230,13 +254,13 @@ impl CopyStreams {
             return Ok(());
         }
         let handle = self.enter(device, contexts)?;
-        let CopyStream { digesting, copied_bytes, unchanged_bytes, .. } =
+        let CopyStream { kernel_stream, digesting, copied_bytes, unchanged_bytes, .. } =
             self.streams.remove(&device).ok_or(CUDA_ERROR_UNKNOWN)?;
         if copied_bytes + unchanged_bytes > 0 {
             log::debug!("swapping has copied {copied_bytes} bytes off the card, and {unchanged_bytes} were unchanged");
         }
+        self.driver.destroy_stream(kernel_stream)?;
         if let Some(digesting) = digesting {
-            self.driver.destroy_stream(digesting.handle)?;
             digesting.buffer.memory().unpin(self.driver)?;
         }
         self.driver.destroy_stream(handle)?;
@@ -247,12 +271,12 @@ impl CopyStreams {
         Ok(())
     }
 
-    /// Starts a move on a device. Digests may be wanted only while the session has no work.
+    /// Starts a move on a device. Kernels may help only while the session has no work.
     pub fn start(
         &mut self,
         device: u32,
         mut what: Move,
-        digesting: Digesting,
+        means: Means,
         store: &mut SwapStore,
         contexts: &mut Contexts,
     ) -> CudaResult {
@@ -264,18 +288,23 @@ impl CopyStreams {
                 self.driver.map_alias(what.allocation.resident_handle()?, len_bytes, self.devices.ordinal(device)?)?
             }
         };
-        let is_digested = digesting == Digesting::Wanted
-            && what.direction == Direction::Out
-            && len_bytes as usize / BLOCK_BYTES <= MAX_DIGESTED_BLOCKS;
-        let kernels = if is_digested { contexts.own_kernels() } else { None };
+        let uses_kernels = means == Means::WithKernels && len_bytes as usize / BLOCK_BYTES <= MAX_DIGESTED_BLOCKS;
+        let kernels = if uses_kernels { contexts.own_kernels() } else { None };
         let event = self.driver.create_untimed_event()?;
         let stream = self.streams.get_mut(&device).ok_or(CUDA_ERROR_UNKNOWN)?;
         stream.last_used = Instant::now();
-        if let Some(kernels) = kernels {
-            return stream.digest(self.driver, StartedMove { what, event, address }, kernels);
+        match (kernels, what.direction) {
+            (Some(kernels), Direction::Out) => {
+                stream.digest(self.driver, StartedMove { what, event, address }, kernels)
+            }
+            (Some(kernels), Direction::In) => {
+                stream.copy_in_halves(self.driver, StartedMove { what, event, address }, store, kernels)
+            }
+            (None, _) => {
+                what.digests = None;
+                stream.copy(self.driver, StartedMove { what, event, address }, store, |_| true)
+            }
         }
-        what.digests = None;
-        stream.copy(self.driver, StartedMove { what, event, address }, store, |_| true)
     }
 
     /// Takes a device's oldest move, if its copies have finished.

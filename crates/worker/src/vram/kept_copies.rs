@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use outboard_base::{Map, Set};
+use outboard_base::Map;
 use outboard_blocks::Digest;
 
 use super::allocations::AllocationId;
@@ -23,19 +23,24 @@ pub struct KeptCopies {
     copies: BTreeMap<AllocationId, KeptCopy>,
     /// The digests of the allocations that are off the card.
     digests: Map<AllocationId, Vec<Digest>>,
-    /// The allocations that had changed when they last left the card.
-    changing: Set<AllocationId>,
+    /// Whether each allocation had changed when it was last compared with its kept copy.
+    had_changed: Map<AllocationId, bool>,
 }
 
 impl KeptCopies {
     /// Returns a number by which allocations are sorted, the dearest to evict first.
     pub fn cheapness(&self, id: AllocationId) -> u8 {
-        match (self.changing.contains(&id), self.copies.contains_key(&id)) {
+        match (self.had_changed.get(&id) == Some(&true), self.copies.contains_key(&id)) {
             (true, false) => 0,
             (true, true) => 1,
             (false, false) => 2,
             (false, true) => 3,
         }
+    }
+
+    /// Whether an allocation was found unchanged when it last left the card.
+    pub fn was_unchanged(&self, id: AllocationId) -> bool {
+        self.had_changed.get(&id) == Some(&false)
     }
 
     /// Takes the copy of an allocation that is about to leave the card.
@@ -46,11 +51,7 @@ impl KeptCopies {
     /// Notes an allocation that has left the card. `has_changed` is unknown if it had no kept copy.
     pub fn note_departure(&mut self, id: AllocationId, digests: Option<Vec<Digest>>, has_changed: Option<bool>) {
         self.digests.extend(digests.map(|digests| (id, digests)));
-        match has_changed {
-            Some(true) => _ = self.changing.insert(id),
-            Some(false) => _ = self.changing.remove(&id),
-            None => {}
-        }
+        self.had_changed.extend(has_changed.map(|has_changed| (id, has_changed)));
     }
 
     /// Keeps the slots from which an allocation has come back, if their digests are known.
@@ -64,7 +65,7 @@ impl KeptCopies {
     /// Forgets an allocation that has been freed.
     pub fn forget(&mut self, id: AllocationId, store: &mut SwapStore) {
         self.digests.remove(&id);
-        self.changing.remove(&id);
+        self.had_changed.remove(&id);
         if let Some(copy) = self.copies.remove(&id) {
             store.give_back(SavedContents::InMemory(copy.slots));
         }
@@ -72,7 +73,7 @@ impl KeptCopies {
 
     /// Gives up the copy that is least likely to be of use. Returns whether there was one.
     pub fn give_up_one(&mut self, store: &mut SwapStore) -> bool {
-        let changing = self.changing.iter().find(|id| self.copies.contains_key(id));
+        let changing = self.copies.keys().find(|id| self.had_changed.get(id) == Some(&true));
         let Some(&id) = changing.or(self.copies.keys().next()) else { return false };
         if let Some(copy) = self.copies.remove(&id) {
             store.give_back(SavedContents::InMemory(copy.slots));

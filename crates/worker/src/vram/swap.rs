@@ -11,7 +11,7 @@ use outboard_protocol::supervisor::{Directive, RunState};
 
 use super::accounts::Accounts;
 use super::allocations::{AllocationId, Allocations};
-use super::copy_streams::{CopyStreams, Digesting, Move};
+use super::copy_streams::{CopyStreams, Means, Move};
 use super::kept_copies::{KeptCopies, KeptCopy};
 use super::swap_store::{Direction, SavedContents, SwapStore};
 use crate::connection::ClientLink;
@@ -169,10 +169,14 @@ impl Swap {
         let has_started = next_move.is_some();
         if let Some(next_move) = next_move {
             log::trace!("swapping starts to move {} bytes {:?}", next_move.allocation.len_bytes, next_move.direction);
-            // With a spill file, host memory is too scarce for copies to be kept.
-            let keeps_copies = work == GpuWork::None && directive.host_bytes.is_none();
-            let digesting = if keeps_copies { Digesting::Wanted } else { Digesting::Unwanted };
-            self.streams.start(device, next_move, digesting, &mut self.store, contexts)?;
+            let wants_kernels = match next_move.direction {
+                // With a spill file, host memory is too scarce for copies to be kept.
+                Direction::Out => directive.host_bytes.is_none(),
+                // Between programs that change their memory, the bus is full in both directions anyway.
+                Direction::In => self.kept.was_unchanged(next_move.id),
+            };
+            let means = if wants_kernels && work == GpuWork::None { Means::WithKernels } else { Means::CopyEngine };
+            self.streams.start(device, next_move, means, &mut self.store, contexts)?;
         }
         if let Some(unused_for) = self.streams.unused_for(device)
             && (self.swapped_out.is_empty() || unused_for > KEEP_STREAM_FOR)

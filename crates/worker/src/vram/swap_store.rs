@@ -14,7 +14,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use outboard_cache::ScratchFile;
 
 use crate::connection::wake_dispatcher;
-use crate::driver::{CudaResult, Driver, HostBlock, StreamHandle};
+use crate::driver::{CudaResult, Driver, HostBlock, OwnKernels, StreamHandle};
 
 /// The unit in which the store counts. Device memory comes in multiples of this.
 pub const SLOT_BYTES: u64 = 2 << 20;
@@ -277,12 +277,15 @@ impl SwapStore {
     }
 
     /// Has a stream copy between slots and a range of device memory. This first pins their blocks, if they are not.
+    ///
+    /// With `kernels`, a copy to the card is made by a kernel and not by a copy engine.
     pub fn copy(
         &mut self,
         stream: StreamHandle,
         slots: &[HostSlot],
         device: Range<u64>,
         direction: Direction,
+        kernels: Option<OwnKernels>,
     ) -> CudaResult {
         let driver = self.driver;
         for slot in slots {
@@ -294,9 +297,12 @@ impl SwapStore {
             let run_bytes = run.len() as u64 * SLOT_BYTES;
             let start = run[0].offset_in_block();
             let part = start..start + run_bytes.min(device.end - address) as usize;
-            match direction {
-                Direction::Out => self.block_of(run[0]).copy_from_device(driver, stream, part, address)?,
-                Direction::In => self.block_of(run[0]).copy_to_device(driver, stream, part, address)?,
+            let is_pinned = self.blocks[run[0].block_index()].as_ref().is_some_and(|it| it.pinning == Pinning::Pinned);
+            let block = self.block_of(run[0]);
+            match (direction, kernels.filter(|_| is_pinned)) {
+                (Direction::Out, _) => block.copy_from_device(driver, stream, part, address)?,
+                (Direction::In, None) => block.copy_to_device(driver, stream, part, address)?,
+                (Direction::In, Some(kernels)) => driver.copy_by_kernel(stream, kernels, block, part, address)?,
             }
             address += run_bytes;
         }

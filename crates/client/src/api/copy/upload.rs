@@ -81,7 +81,7 @@ fn send_now(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteSide,
         _ => false,
     };
     let target = Target { is_payload_reusable, ..stream.target() };
-    let search = UploadSearch::start(client.host.regions.filter_for_data(), from, to.side);
+    let mut search = UploadSearch::start(client.host.regions.filter_for_data(), from, to.side);
     let mut buffer = Vec::new();
     for (index, (part, request)) in parts(from, to.side, UploadTiming::InOrder).enumerate() {
         if index > 0 {

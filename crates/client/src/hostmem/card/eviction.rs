@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use outboard_blocks::{Block, ChangeMask, LINE_RECORD_BYTES, ZEROS};
+use outboard_abi::cuda::*;
+use outboard_blocks::{ChangeMask, LINE_RECORD_BYTES, ZEROS};
 use outboard_protocol::calls::frame::PIECE_BYTES;
 use outboard_protocol::calls::{BLOCK_LEN, BLOCKS_IN_FRAME, CardMessage, WriteForm};
 
@@ -12,8 +13,10 @@ use crate::hostmem::card::writes::MAX_LINES_OF_SPARSE_BLOCK;
 use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::stored_pointers::{self, Moment};
 use crate::hostmem::table::{MirrorRef, SessionMirrors};
+use crate::queue::send::HasQueue;
 use crate::sys::os;
-use crate::sys::paging::{PAGING, SLICE_BYTES};
+use crate::sys::paging::{PAGING, SLICE_BYTES, Taken};
+use crate::sys::rows::Rows;
 
 /// Which held blocks stay.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,7 +99,7 @@ pub fn evict_next(
     }
     drop(table);
 
-    let sent = send_changed(lock, mirror.mirrors, run.start, taken.blocks(), changed, moment);
+    let sent = send_changed(lock, mirror.mirrors, run.start, &taken, changed, moment);
     for range in gone {
         mirror.mirrors.session.send_card_message(&CardMessage::Forget(range), &[])?;
     }
@@ -108,16 +111,13 @@ fn send_changed(
     lock: &mut impl HasHostMemory,
     mirrors: SessionMirrors,
     start: u64,
-    blocks: &[Block],
+    taken: &Taken,
     changed: Vec<(u64, Shadow)>,
     moment: Moment,
 ) -> Outcome {
     // The blocks have left their mirror, so all are sent even if one holds a pointer that is refused.
     let mut outcome = Ok(());
-    let mut send = |form, payload: &[u8]| {
-        let write = mirrors.table.lock().log.describe(form);
-        outcome = outcome.and(stored_pointers::send_card_write(lock, mirrors, write, payload, moment));
-    };
+    let blocks = taken.blocks();
     let mut dense = Vec::new();
     let mut lines = Vec::new();
     for (address, shadow) in changed {
@@ -131,12 +131,41 @@ fn send_changed(
         mask.add_differences(shadow, &blocks[index]);
         mask.write_records(address, &blocks[index], &mut lines);
     }
-    for run in dense.chunk_by(|index, next| index + 1 == *next).flat_map(|run| run.chunks(BLOCKS_IN_FRAME)) {
-        let form = WriteForm::Blocks { address: start + run[0] as u64 * BLOCK_LEN };
-        send(form, blocks[run[0]..][..run.len()].as_flattened());
+    let address_of = |index: usize| start + index as u64 * BLOCK_LEN;
+    for run in dense.chunk_by(|index, next| index + 1 == *next) {
+        if run.len() > BLOCKS_IN_FRAME && lock.host().of(mirrors.session).staging.is_some() {
+            let rows = taken.rows(run[0]..run[0] + run.len())?;
+            outcome = outcome.and(send_staged(lock, mirrors, address_of(run[0]), rows, moment));
+            continue;
+        }
+        for run in run.chunks(BLOCKS_IN_FRAME) {
+            let form = WriteForm::Blocks { address: address_of(run[0]) };
+            let payload = blocks[run[0]..][..run.len()].as_flattened();
+            outcome = outcome.and(stored_pointers::send_card_write(lock, mirrors, form, payload, moment));
+        }
     }
     for records in lines.chunks(PIECE_BYTES / LINE_RECORD_BYTES * LINE_RECORD_BYTES) {
-        send(WriteForm::Lines { are_last: false }, records);
+        let form = WriteForm::Lines { are_last: false };
+        outcome = outcome.and(stored_pointers::send_card_write(lock, mirrors, form, records, moment));
     }
     outcome
+}
+
+/// Sends whole blocks by way of the session's staging.
+fn send_staged(
+    lock: &mut impl HasHostMemory,
+    mirrors: SessionMirrors,
+    address: u64,
+    rows: Rows,
+    moment: Moment,
+) -> Outcome {
+    let len_bytes = rows.len_bytes();
+    let filter = lock.host().regions.filter_for_data();
+    let mut staging = lock.host().of(mirrors.session).staging.take().ok_or(CUDA_ERROR_UNKNOWN)?;
+    let sent = staging.fill(rows, filter).and_then(|pointers| {
+        let send = |lock: &mut _| staging.send(HasQueue::queue(lock), mirrors, address, len_bytes);
+        stored_pointers::expose_and_send(lock, mirrors, pointers, moment, send)
+    });
+    lock.host().of(mirrors.session).staging = Some(staging);
+    sent
 }

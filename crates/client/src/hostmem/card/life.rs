@@ -7,7 +7,7 @@ use outboard_abi::cuda::*;
 use outboard_protocol::calls::polling::SMALL_BYTES;
 use outboard_protocol::calls::{self, BLOCK_LEN, CardMessage, MirrorMemory};
 
-use crate::errors::Outcome;
+use crate::errors::{Outcome, warn_once};
 use crate::hostmem::card::mirror::CardMirror;
 use crate::hostmem::card::pager;
 use crate::hostmem::mirrors::HasHostMemory;
@@ -24,26 +24,45 @@ use crate::transport::session::Session;
 /// millisecond, and keeps the order of all its stores.
 const MIN_PINNED_BYTES: u64 = 4 << 20;
 
-/// Whether the user wants managed and pinned memory to stay in the server's host memory.
-fn is_unwanted() -> bool {
-    static IS_UNWANTED: LazyLock<bool> =
-        LazyLock::new(|| std::env::var("OUTBOARD_MANAGED_MEMORY").is_ok_and(|value| value == "host"));
-    *IS_UNWANTED
+/// Where the user wants large managed and pinned memory to be on the server.
+#[derive(Clone, Copy, PartialEq)]
+enum Preference {
+    Unstated,
+    Card,
+    Host,
 }
+
+static PREFERENCE: LazyLock<Preference> = LazyLock::new(|| {
+    const SETTING: &str = "OUTBOARD_MANAGED_MEMORY";
+    match std::env::var(SETTING).unwrap_or_default().trim().to_lowercase().as_str() {
+        "" => Preference::Unstated,
+        "card" => Preference::Card,
+        "host" => Preference::Host,
+        other => {
+            warn_once(format_args!("{SETTING}={other:?} is ignored; set it to card or host"));
+            Preference::Unstated
+        }
+    }
+});
 
 /// Whether a new allocation should get a card mirror.
 ///
 /// Small managed allocations are where flags and counters live, which work best in host memory.
 pub fn suits(session: &Session, source: RegionSource, len_bytes: u64) -> bool {
-    let is_large = match source {
+    let is_suited = match source {
+        // Unless it is paged, all that a kernel changes is copied back at each wait. That takes far longer than a kernel
+        // needs to reach shared pages over the bus.
+        RegionSource::Managed if session.shares_pages() && *PREFERENCE != Preference::Card => {
+            len_bytes > SMALL_BYTES as u64 && paging_for(source).is_some()
+        }
         RegionSource::Managed | RegionSource::Variables(_) => len_bytes > SMALL_BYTES as u64,
         RegionSource::Allocated => len_bytes >= MIN_PINNED_BYTES && !session.shares_pages(),
         RegionSource::Registered | RegionSource::Mapping => false,
     };
     // Any of the session's GPUs may be given the address.
     let mut devices = session.welcome.devices.iter().enumerate();
-    is_large
-        && !is_unwanted()
+    is_suited
+        && *PREFERENCE != Preference::Host
         && devices.all(|(own, device)| device.peers.iter().enumerate().all(|(other, is_peer)| *is_peer || other == own))
 }
 

@@ -10,4 +10,5 @@ pub mod mirror;
 pub mod pager;
 pub mod receiving;
 pub mod residence;
+pub mod staging;
 pub mod writes;

@@ -37,13 +37,7 @@ impl Declaration for OpenCardMirror {
     type Answer = Seed;
 
     fn properties(&self) -> Properties {
-        Properties {
-            urgency: Urgency::OnArrival,
-            needs: Needs::Nothing,
-            allocates: Allocates::Nothing,
-            payload: Payload::None,
-            stream: None,
-        }
+        Properties::ON_ARRIVAL
     }
 }
 
@@ -102,5 +96,17 @@ impl Declaration for UploadedToMirror {
                 dry_run: DryRun::Impossible,
             }),
         }
+    }
+}
+
+/// Does nothing. Like any call it follows the earlier writes to card mirrors, so its reply says that those are over.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AwaitCardWrites;
+
+impl Declaration for AwaitCardWrites {
+    type Answer = ();
+
+    fn properties(&self) -> Properties {
+        Properties::ON_ARRIVAL
     }
 }

@@ -51,13 +51,7 @@ impl Declaration for QueryEvent {
     type Answer = QueryResult;
 
     fn properties(&self) -> Properties {
-        Properties {
-            urgency: Urgency::OnArrival,
-            needs: Needs::Nothing,
-            allocates: Allocates::Nothing,
-            payload: Payload::None,
-            stream: None,
-        }
+        Properties::ON_ARRIVAL
     }
 }
 

@@ -28,13 +28,7 @@ impl Declaration for Pin {
     type Answer = ();
 
     fn properties(&self) -> Properties {
-        Properties {
-            urgency: Urgency::OnArrival,
-            needs: Needs::Nothing,
-            allocates: Allocates::Nothing,
-            payload: Payload::None,
-            stream: None,
-        }
+        Properties::ON_ARRIVAL
     }
 }
 
@@ -84,13 +78,7 @@ impl Declaration for Unpin {
     type Answer = ();
 
     fn properties(&self) -> Properties {
-        Properties {
-            urgency: Urgency::OnArrival,
-            needs: Needs::Nothing,
-            allocates: Allocates::Nothing,
-            payload: Payload::None,
-            stream: None,
-        }
+        Properties::ON_ARRIVAL
     }
 }
 
@@ -127,13 +115,7 @@ impl Declaration for EndPatchRound {
     type Answer = ();
 
     fn properties(&self) -> Properties {
-        Properties {
-            urgency: Urgency::OnArrival,
-            needs: Needs::Nothing,
-            allocates: Allocates::Nothing,
-            payload: Payload::None,
-            stream: None,
-        }
+        Properties::ON_ARRIVAL
     }
 }
 
