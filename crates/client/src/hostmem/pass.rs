@@ -12,7 +12,7 @@ use crate::errors::Outcome;
 use crate::hostmem::card::eviction::{self, IfChanged, Keep};
 use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::stored_pointers::{self, Moment};
-use crate::hostmem::table::{MirrorRef, SessionMirrors};
+use crate::hostmem::table::{Found, MirrorRef, SessionMirrors};
 use crate::sys::{os, page_file, write_watch};
 
 /// Up to this much of paged memory is kept whatever has become of it before, for as long as the budget lasts.
@@ -77,6 +77,7 @@ pub fn run<L: HasHostMemory>(access: &mut impl LockAccess<L>, mirrors: SessionMi
     let mut visited = Vec::<MirrorRef>::new();
     let mut has_changes = false;
     let mut has_seen_watch = false;
+    let mut has_touched_watch = false;
     // What is kept is decided at the first paged mirror, with the time from which keeping is paid for.
     let mut keeping = None;
     let mut outcome = Ok(());
@@ -91,10 +92,13 @@ pub fn run<L: HasHostMemory>(access: &mut impl LockAccess<L>, mirrors: SessionMi
             let (keep, _) = *keeping.get_or_insert_with(|| (choose_kept(mirrors, occasion), Instant::now()));
             outcome = outcome.and(evict(access, &mirror, keep, IfChanged::Send, occasion));
         }
-        has_changes |= mirror.collect();
+        let found = mirror.collect();
+        has_changes |= found == Found::Changes;
+        has_touched_watch |= mirror.is_watched && found != Found::Untouched;
         visited.push(mirror);
     }
-    if has_seen_watch && write_watch::devices_may_write() {
+    // A page counts as touched when it is handed to a device, which may write it much later.
+    if has_touched_watch && write_watch::devices_may_write() {
         mirrors.table.lock().watches().for_each(|watch| watch.distrust());
     }
 

@@ -260,6 +260,17 @@ impl SessionMirrors {
     }
 }
 
+/// What collecting has found in a mirror.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Found {
+    /// The mirror's watch named no page.
+    Untouched,
+    /// Pages were compared, and held nothing new.
+    NoChanges,
+    /// There are changes.
+    Changes,
+}
+
 /// Names a mirror while the table is not locked. The program may free the mirror meanwhile.
 pub struct MirrorRef {
     /// The mirror's session.
@@ -299,21 +310,25 @@ impl MirrorRef {
         has_changes
     }
 
-    /// Collects all changes, and returns whether there were any.
+    /// Collects all changes.
     ///
     /// A flag may be set, and its data stored, after the watch has named the written pages. So the watch is asked again
     /// until its pages hold nothing new.
-    pub fn collect(&self) -> bool {
-        let mut has_changes = false;
+    pub fn collect(&self) -> Found {
+        let mut found = Found::Untouched;
         for _ in 0..if self.is_watched { MirrorRef::MAX_WATCH_ROUNDS } else { 0 } {
             let written = self.with(|mirror| mirror.watch.as_mut().and_then(WriteWatch::take_written));
             let Some(written) = written.flatten() else { break };
-            if !self.collect_in(written) {
-                return has_changes;
+            if written.is_empty() {
+                return found;
             }
-            has_changes = true;
+            if !self.collect_in(written) {
+                return found.max(Found::NoChanges);
+            }
+            found = Found::Changes;
         }
-        self.collect_in(self.with(|mirror| mirror.candidates()).unwrap_or_default()) || has_changes
+        let has_changes = self.collect_in(self.with(|mirror| mirror.candidates()).unwrap_or_default());
+        if has_changes { Found::Changes } else { found.max(Found::NoChanges) }
     }
 
     /// Notes that all the mirror's collected changes have been sent, so that work may be using it from now on.

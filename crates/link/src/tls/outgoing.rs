@@ -7,8 +7,9 @@ use std::ops::Range;
 use super::segment::{Ack, MAX_SEGMENT_BYTES, Role};
 use crate::ring::Violation;
 
-/// A backlog up to this size stays on the primary connection.
-const SMALL_BACKLOG_BYTES: u64 = 64 << 10;
+/// A backlog up to this size stays on the primary connection, whose threads are awake. A frame of 64 KiB fits with its
+/// message, which is what a page fault waits for.
+const SMALL_BACKLOG_BYTES: u64 = 96 << 10;
 /// Every end has at least this much room at the start, so the client may send before it has heard from the worker.
 const INITIAL_WINDOW_BYTES: u64 = 4 << 20;
 
