@@ -48,6 +48,17 @@ impl DigestKey {
 
     /// Returns the digest of a block.
     pub fn digest(&self, block: &Block) -> Digest {
+        #[cfg(target_arch = "x86_64")]
+        return crate::x86::with_avx2(
+            #[inline(always)]
+            || self.compute(block),
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        self.compute(block)
+    }
+
+    #[inline(always)]
+    fn compute(&self, block: &Block) -> Digest {
         let mut sums = [[0_u64; PAIRS_IN_ROW]; PASSES];
         for (index, row) in block.as_chunks::<ROW_BYTES>().0.iter().enumerate() {
             for (pass, sums) in sums.iter_mut().enumerate() {
@@ -70,6 +81,7 @@ impl DigestKey {
 /// Adds one row's products to the sums of one pass.
 ///
 /// The halves are added within whole words, as the compiler turns that form into vector instructions.
+#[inline(always)]
 fn add_row(sums: &mut [u64; PAIRS_IN_ROW], row: &[u8; ROW_BYTES], key: [[u32; 2]; 2]) {
     const LOWER: u64 = u32::MAX as u64;
     let lower_keys = key.map(|[lower, _]| u64::from(lower));

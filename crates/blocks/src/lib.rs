@@ -10,7 +10,7 @@ mod lines;
 mod live;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
-mod masked_stores;
+mod x86;
 
 pub use digest::{Digest, DigestKey, Seed};
 pub use lines::{ChangeMask, LINE_RECORD_BYTES, LineRecord, differs_in_more_lines};

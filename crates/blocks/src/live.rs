@@ -21,7 +21,7 @@ pub fn snapshot(memory: &[AtomicU64], out: &mut Block) {
 /// The bytes in `own` are left alone: this end has written them since the other end read `new`.
 pub fn merge(memory: &[AtomicU64], shadow: &mut Block, new: &Block, own: &ChangeMask) {
     #[cfg(target_arch = "x86_64")]
-    if crate::masked_stores::merge(memory, shadow, new, own) {
+    if crate::x86::merge(memory, shadow, new, own) {
         return;
     }
     merge_words(memory, shadow, new, own);

@@ -35,9 +35,10 @@ pub fn kernel(handle: KernelHandle, config: LaunchConfig, stream: StreamHandle, 
     let stream = stream_life::resolve_for_work(client, stream)?;
     let mut bytes = std::mem::take(&mut client.code.launch_params);
     let prepared = prepare(client, handle, config, stream.context, params, &mut bytes);
-    let launched = prepared.and_then(|launch| send(client, stream, launch, &bytes));
+    let launched =
+        prepared.and_then(|launch| patches::with_synced(client, stream, |client| send(client, stream, launch, &bytes)));
     client.code.launch_params = bytes;
-    launched
+    launched.and_then(|()| wait_if_blocking(client, stream))
 }
 
 /// A launch that is ready to be sent.
@@ -75,7 +76,6 @@ fn send(client: &mut Client, stream: StreamRef, prepared: PreparedLaunch, params
         *event = client.events.hand_to_graph(EventId::from_handle(*event)?)?.bits();
         target = target.writing(AnyId::GRAPH_EVENTS);
     }
-    patches::sync_before(client, stream)?;
 
     let function = client.code.function(launch.function)?;
     if function.context.ordinal() != stream.context.ordinal() {
@@ -110,7 +110,7 @@ fn send(client: &mut Client, stream: StreamRef, prepared: PreparedLaunch, params
     if grows_stacks && let Some(limit) = client.contexts.get(stream.context.id)?.limit_mut(CU_LIMIT_STACK_SIZE) {
         *limit = stack_bytes.max(*limit);
     }
-    wait_if_blocking(client, stream)
+    Ok(())
 }
 
 /// Waits for a launch if the user has set `CUDA_LAUNCH_BLOCKING`.

@@ -12,7 +12,7 @@ pub mod card;
 pub mod exposure;
 pub mod graph_buffers;
 pub mod mirrors;
-mod pass;
+pub mod pass;
 pub mod patches;
 pub mod pinning;
 pub mod pointer_filter;

@@ -3,7 +3,7 @@
 //! All changes are collected before any is sent, and they are sent in the reverse of the order in which they were read.
 //! That makes data arrive before its flag.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outboard_protocol::calls::PatchRound;
 use outboard_protocol::calls::polling::Pass;
@@ -73,6 +73,45 @@ impl Occasion {
 
 /// Makes a pass. A collected change stays in its mirror until it is sent, under the client's lock.
 pub fn run<L: HasHostMemory>(access: &mut impl LockAccess<L>, mirrors: SessionMirrors, occasion: Occasion) -> Outcome {
+    send_changes(access, mirrors, occasion)?.finish(access)
+}
+
+/// The end of a pass, which gives up unchanged blocks. No work has to wait for that.
+#[derive(Default)]
+#[must_use]
+pub struct Rest(Option<PagedMirrors>);
+
+struct PagedMirrors {
+    all: Vec<MirrorRef>,
+    keep: Option<Keep>,
+    /// What keeping their blocks has cost this pass.
+    compared_for: Duration,
+    occasion: Occasion,
+}
+
+impl Rest {
+    /// Ends the pass.
+    #[inline]
+    pub fn finish<L: HasHostMemory>(self, access: &mut impl LockAccess<L>) -> Outcome {
+        let Some(PagedMirrors { all, keep, mut compared_for, occasion }) = self.0 else { return Ok(()) };
+        for mirror in &all {
+            evict(access, mirror, keep, IfChanged::Stay, occasion)?;
+            let mut table = mirror.mirrors.table.lock();
+            table.deactivate_if_empty(mirror);
+            if !matches!(occasion, Occasion::Running(_)) {
+                table.budget.spend(std::mem::take(&mut compared_for));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Makes a pass up to the point at which all changes have been sent.
+pub fn send_changes<L: HasHostMemory>(
+    access: &mut impl LockAccess<L>,
+    mirrors: SessionMirrors,
+    occasion: Occasion,
+) -> Outcome<Rest> {
     let pass = if let Occasion::Running(pass) = occasion { pass } else { Pass::All };
     let mut visited = Vec::<MirrorRef>::new();
     let mut has_changes = false;
@@ -83,13 +122,15 @@ pub fn run<L: HasHostMemory>(access: &mut impl LockAccess<L>, mirrors: SessionMi
     let mut outcome = Ok(());
     while let Some(mirror) = mirrors.next_after(visited.last()) {
         if pass.ends_before(mirror.len_bytes, has_changes) {
-            return Ok(());
+            return Ok(Rest::default());
         }
         if mirror.is_watched && !std::mem::replace(&mut has_seen_watch, true) {
             distrust_watches_if_swapped(mirrors);
         }
         if mirror.is_paged {
             let (keep, _) = *keeping.get_or_insert_with(|| (choose_kept(mirrors, occasion), Instant::now()));
+            // A few blocks are compared in place, which holds the work up for less time than moving them.
+            let keep = keep.filter(|_| !matches!(occasion, Occasion::InCall { .. }));
             outcome = outcome.and(evict(access, &mirror, keep, IfChanged::Send, occasion));
         }
         let found = mirror.collect();
@@ -115,15 +156,9 @@ pub fn run<L: HasHostMemory>(access: &mut impl LockAccess<L>, mirrors: SessionMi
         mirror.note_sent();
     }
 
-    let Some((keep, start)) = keeping else { return outcome };
-    for mirror in visited.iter().filter(|mirror| mirror.is_paged) {
-        outcome = outcome.and(evict(access, mirror, keep, IfChanged::Stay, occasion));
-        mirrors.table.lock().deactivate_if_empty(mirror);
-    }
-    if !matches!(occasion, Occasion::Running(_)) {
-        mirrors.table.lock().budget.spend(start.elapsed());
-    }
-    outcome
+    outcome?;
+    visited.retain(|mirror| mirror.is_paged);
+    Ok(Rest(keeping.map(|(keep, start)| PagedMirrors { all: visited, keep, compared_for: start.elapsed(), occasion })))
 }
 
 /// Returns which held blocks stay, or `None` if all do.

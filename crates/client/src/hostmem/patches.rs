@@ -13,7 +13,7 @@ use outboard_protocol::calls::{self, PatchRound, Request};
 
 use crate::errors::Outcome;
 use crate::hostmem::mirrors::HasHostMemory;
-use crate::hostmem::pass::{self, FEW_PAGED_BYTES, Free, Held, Occasion};
+use crate::hostmem::pass::{self, FEW_PAGED_BYTES, Free, Held, Occasion, Rest};
 use crate::hostmem::stored_pointers;
 use crate::hostmem::table::SessionMirrors;
 use crate::ordering::host_writes::NO_ADDRESS;
@@ -26,10 +26,21 @@ const INLINE_BYTES: usize = 8 << 10;
 
 /// Sees to it that a stream's next work finds the program's stores so far in the mirrors.
 pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome {
-    let session = stream.session();
-    if stream.is_captured() || lock.host().of(session).mirror_count == 0 {
-        return Ok(());
+    with_synced(lock, stream, |_| Ok(()))
+}
+
+/// As [`sync_before`], for work that `send` queues. What that work need not wait for is done afterwards.
+#[inline]
+pub fn with_synced<L: HasHostMemory>(lock: &mut L, stream: StreamRef, send: impl FnOnce(&mut L) -> Outcome) -> Outcome {
+    if stream.is_captured() || lock.host().of(stream.session()).mirror_count == 0 {
+        return send(lock);
     }
+    let rest = start_sync(lock, stream)?;
+    send(lock).and(rest.finish(&mut Held(lock)))
+}
+
+fn start_sync<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome<Rest> {
+    let session = stream.session();
     let mirrors = lock.host().of(session).mirrors;
     let table = mirrors.table.lock();
     let has_active = table.has_active();
@@ -45,17 +56,18 @@ pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome
         // This work will not wait for a round that is under way.
         lock.host().of(session).exclusive_round = None;
     }
+    let mut rest = Rest::default();
     if is_inline && has_active {
-        pass::run(&mut Held(lock), mirrors, Occasion::InCall { is_exclusive })?;
+        rest = pass::send_changes(&mut Held(lock), mirrors, Occasion::InCall { is_exclusive })?;
     }
     let downloads = &mut lock.host().of(session).downloads;
     downloads.retain(|download| !download.is_done());
     if !downloads.is_empty() {
         // When the stream reaches the hold, each download that the stream follows has arrived.
-        return run_in_stream(lock, stream, &SENDER_THREAD, NO_ADDRESS, || ());
+        return run_in_stream(lock, stream, &SENDER_THREAD, NO_ADDRESS, || ()).map(|()| rest);
     }
     if is_inline {
-        return Ok(());
+        return Ok(rest);
     }
     let own = lock.host().of(session);
     let round = PatchRound(own.last_round.0 + 1);
@@ -68,7 +80,7 @@ pub fn sync_before<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome
     if own.awaiting_next_round.insert(stream.id) {
         lock.queue().send(stream.target(), calls::AwaitPatchRound { round })?;
     }
-    Ok(())
+    Ok(rest)
 }
 
 /// Waits until the changes that earlier work counts on have been searched for pointers.

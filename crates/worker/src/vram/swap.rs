@@ -18,8 +18,12 @@ use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver};
 use crate::objects::{Contexts, Devices};
 
-/// How much copying may be under way on a device. It is enough to cover the dispatcher's sleeps and its other calls.
+/// How much may be on its way off a device. It is enough to cover the dispatcher's sleeps and its other calls.
 const MAX_MOVING_BYTES: u64 = 256 << 20;
+/// How much may be on its way back. While the driver takes time from the copy engine, a kernel's share runs far ahead.
+const MAX_RETURNING_BYTES: u64 = 2 << 30;
+/// The most moves that may be under way on a device. The driver would block its caller at about 1,000 calls.
+const MAX_MOVES: usize = 128;
 /// How much may pass through host memory at one time on its way to or from the disk.
 const MAX_MOVING_BYTES_WITH_DISK: u64 = 32 << 20;
 /// An eviction takes whole allocations, and so a little more than the scheduler expects. Copies are kept for that too.
@@ -154,9 +158,14 @@ impl Swap {
         contexts: &mut Contexts,
     ) -> CudaResult<bool> {
         let has_finished = self.finish_move(device, directive, allocations, accounts, contexts)?;
-        let max_moving_bytes =
-            if directive.host_bytes.is_some() { MAX_MOVING_BYTES_WITH_DISK } else { MAX_MOVING_BYTES };
-        let next_move = if self.streams.moving_bytes(device) >= max_moving_bytes {
+        let max_moving_bytes = match (directive.host_bytes, directive.run_state) {
+            (Some(_), _) => MAX_MOVING_BYTES_WITH_DISK,
+            (None, RunState::Evicting) => MAX_MOVING_BYTES,
+            (None, _) => MAX_RETURNING_BYTES,
+        };
+        let next_move = if self.streams.moving_bytes(device) >= max_moving_bytes
+            || self.streams.moves(device).count() >= MAX_MOVES
+        {
             None
         } else if directive.run_state != RunState::Evicting {
             self.eviction_order.clear();

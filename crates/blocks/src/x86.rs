@@ -1,4 +1,4 @@
-//! Merges with AVX-512, which stores any bytes of a cache line at once and needs no atomic exchange to spare the others.
+//! Faster ways for x86-64 processors that have wide vector instructions.
 
 use std::arch::x86_64::*;
 use std::sync::atomic::AtomicU64;
@@ -6,7 +6,24 @@ use std::sync::atomic::AtomicU64;
 use crate::lines::ChangeMask;
 use crate::{BLOCK_BYTES, Block};
 
+/// Runs a function, into which the compiler has inlined its loops, with AVX2 if this processor has it.
+#[inline(always)]
+pub fn with_avx2<T>(function: impl FnOnce() -> T) -> T {
+    #[target_feature(enable = "avx2")]
+    fn run<T>(function: impl FnOnce() -> T) -> T {
+        function()
+    }
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has the instructions.
+        unsafe { run(function) }
+    } else {
+        function()
+    }
+}
+
 /// Does the work of [`merge`](crate::merge), if this processor can. Returns whether it could.
+///
+/// AVX-512 stores any bytes of a cache line at once, and needs no atomic exchange to spare the others.
 pub fn merge(memory: &[AtomicU64], shadow: &mut Block, new: &Block, own: &ChangeMask) -> bool {
     let is_possible = is_x86_feature_detected!("avx512bw") && size_of_val(memory) == BLOCK_BYTES;
     if is_possible {
