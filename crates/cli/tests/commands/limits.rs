@@ -17,7 +17,7 @@ fn host_memory_past_a_tenants_limit_is_refused_with_the_limit() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1 --max-host-memory 100M");
     let here = format!("--server {}", server.unix);
-    let (mut first, mut second) = (world.client(&here), world.client(&here));
+    let (mut first, mut second) = (world.client(&here), world.client_managing_on_host(&here));
     assert_eq!(
         [first.ask("pin=60"), second.ask("pin=60"), second.ask("managed=60")],
         ["ok", OUT_OF_MEMORY, OUT_OF_MEMORY]
@@ -28,7 +28,8 @@ fn host_memory_past_a_tenants_limit_is_refused_with_the_limit() {
 
     // Another tenant has a limit of its own. Across a network a mirror counts twice, and other pinned memory not at
     // all.
-    let ada = world.run(&format!("--server {}", server.token("ada")), "managed=51 managed=50 pin=200 check").end();
+    let mut ada = world.run(&format!("--server {}", server.token("ada")), "managed=51 managed=50 pin=200 check");
+    let ada = ada.env("OUTBOARD_MANAGED_MEMORY", "host").end();
     assert_eq!(ada.out, format!("ok\n{OUT_OF_MEMORY}\nok\nok\nok\n"));
     assert_has(&ada.err, &["ada would pass the limit of 100 MiB"]);
     second.finish();
@@ -40,7 +41,7 @@ fn all_tenants_pinned_and_swapped_memory_keeps_to_one_budget() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1 --gpu-memory 128M --total-host-memory 400M");
     let mut local = world.client(&format!("--server {}", server.unix));
-    let mut ada = world.client(&format!("--server {}", server.token("ada")));
+    let mut ada = world.client_managing_on_host(&format!("--server {}", server.token("ada")));
     assert_eq!([local.ask("pin=340"), ada.ask("managed=40"), ada.ask("check")], ["ok", OUT_OF_MEMORY, "ok"]);
     assert_has(&ada.errors(), &["all programs together", "--total-host-memory"]);
 

@@ -249,6 +249,14 @@ impl World {
         client
     }
 
+    /// A [`client`](Self::client) whose managed memory stays in the server's host memory.
+    #[track_caller]
+    pub fn client_managing_on_host(&self, options: &str) -> Running {
+        let mut client = self.run(options, "").env("OUTBOARD_MANAGED_MEMORY", "host").start();
+        assert_eq!(client.line(), "ok");
+        client
+    }
+
     /// A server whose state is in the folder `name`.
     #[track_caller]
     pub fn serve(&self, name: &str, options: &str) -> Server<'_> {

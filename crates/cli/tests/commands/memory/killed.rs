@@ -15,7 +15,8 @@ const CARD: &str = "--simulate 1 --gpu-memory 1G --swap 0";
 
 /// A client that holds most of the card. Its session would outlive a broken connection for longer than a test waits.
 fn holder(world: &World, server: &Server, address: &str) -> Running {
-    let mut client = world.bare(address, "").env("OUTBOARD_KEEP", "10m").start();
+    let mut client =
+        world.bare(address, "").envs([("OUTBOARD_KEEP", "10m"), ("OUTBOARD_MANAGED_MEMORY", "host")]).start();
     assert_eq!([client.line(), client.ask("hold=800")], ["ok", "ok"]);
     server.await_used_mib(800);
     client
@@ -55,7 +56,7 @@ fn a_running_program_waits_for_the_memory_of_a_killed_one() {
     // Each is the other's only obstacle: memory on the card, a heap that the driver takes, and memory on the host.
     for order in ["hold=800", "heap=1000", "managed=30"] {
         let mut first = holder(&world, &server, &address);
-        let mut second = world.client(&format!("--server {address}"));
+        let mut second = world.client_managing_on_host(&format!("--server {address}"));
         assert_eq!([first.ask("managed=30"), second.ask(order)], ["ok", OUT_OF_MEMORY], "{order}");
         drop(first);
         await_hang_up(&server);
