@@ -176,6 +176,8 @@ CASE(arguments_of_calls_may_lie_in_pages_that_are_on_the_card) {
 }
 
 CASE(a_forked_child_has_the_memory_as_it_was, "outboard") {
+  // The promise is for mirrors. On one host, a client that cannot page has shared pages unless it asks for a mirror.
+  setenv("OUTBOARD_MANAGED_MEMORY", "card", 1);
   int *values = on_the_card(), *untouched = managed(COUNT), turn[2];
   EQ(pipe(turn), 0);
   pid_t child = fork();

@@ -55,9 +55,10 @@ def graphs_give_their_buffers_back(program: str, target: Target) -> str:
 
 
 def reaching_a_limit_fails_the_call_and_spoils_nothing(program: str, target: Target) -> str:
+    on_host = {"OUTBOARD_MANAGED_MEMORY": "host"}
     with own_server(target, flags=["--max-host-memory", "64M", "--max-handles", "1000"]) as (_, target):
         for helper, option in ("handles", "--max-handles"), ("host_memory", "--max-host-memory"):
-            output = checked_output(target, [program, f"outlive_the_limit_on_{helper}"], [], {})
+            output = checked_output(target, [program, f"outlive_the_limit_on_{helper}"], [], on_host)
             expect(f"lines that name {option}", output.count(option), 1)
     return ""
 
