@@ -36,9 +36,9 @@ def finish_lasting(box: Container) -> None:
     box.ok("cat /tmp/lasting", "waiting\npassed\n")
 
 
-def upgrades(box: Container, upgrade: str, *expected: str) -> None:
+def upgrades(box: Container, upgrade: str) -> None:
     """The file is replaced, and the old server still starts workers."""
-    box.ok(upgrade, *expected)
+    box.ok(upgrade)
     box.ok("ls -l /proc/[0-9]*/exe || true", "outboard (deleted)")
     for _ in "the spare worker", "a new one":
         box.ok(f"outboard run -- {ALLOCATORS}")
@@ -100,7 +100,12 @@ def debian(mounts: list[str]) -> None:
         computes(box, STATE)
         start_lasting(box)
         box.ok("grep -A9 '^Name:.outboard-worker' /proc/[0-9]*/status || true", "Uid:\t65534")
-        upgrades(box, install, "keeps running", "systemctl restart outboard")
+        # The lasting program goes on through an upgrade, a reload and a crash.
+        box.ok(install, "Restarted")
+        box.ok("ls -l /proc/$(systemctl show --value -p MainPID outboard)/exe | grep -v deleted")
+        box.ok(f"systemctl reload outboard; outboard run -- {ALLOCATORS}")
+        box.ok("kill -9 $(systemctl show --value -p MainPID outboard)")
+        box.wait_until(f"outboard ps {STATE} | grep lasting")
         box.ok("dpkg --remove outboard; test ! -e /usr/bin/outboard", "keeps running", "systemctl stop outboard")
         finish_lasting(box)
         box.ok(f"systemctl stop outboard; {install}; systemctl enable --now outboard")

@@ -7,8 +7,8 @@ mod queue;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{OnceLock, PoisonError, RwLock};
 use std::time::{Duration, UNIX_EPOCH};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -21,12 +21,12 @@ use crate::units::wall_clock;
 static STAMP_ALL: AtomicBool = AtomicBool::new(false);
 /// The queue that lines go through, once [`queue_lines`] has been called.
 static QUEUE: OnceLock<&Queue> = OnceLock::new();
+/// Where lines go, if not to standard error.
+static FILE: RwLock<Option<File>> = RwLock::new(None);
 
 struct Logger {
     /// The kind of process, such as "client" or "worker".
     role: &'static str,
-    /// Where lines go, if not to standard error.
-    file: Option<File>,
 }
 
 /// Installs a logger that writes warnings, or what `OUTBOARD_LOG` asks for, to standard error.
@@ -38,8 +38,11 @@ pub fn init(role: &'static str) {
 
 /// Installs a logger as [`init`] does, with another default level. The logger writes to `file` if one is given.
 pub fn init_with(role: &'static str, default: LevelFilter, file: Option<File>) {
-    if log::set_logger(Box::leak(Box::new(Logger { role, file }))).is_err() {
+    if log::set_logger(Box::leak(Box::new(Logger { role }))).is_err() {
         return;
+    }
+    if let Some(file) = file {
+        redirect(file);
     }
     let setting = std::env::var("OUTBOARD_LOG").unwrap_or_default();
     let level = setting.trim().parse().ok();
@@ -47,6 +50,11 @@ pub fn init_with(role: &'static str, default: LevelFilter, file: Option<File>) {
     if level.is_none() && !setting.trim().is_empty() {
         log::warn!("OUTBOARD_LOG={setting} is not a level; use off, error, warn, info, debug or trace");
     }
+}
+
+/// Has the logger write to `file` from now on.
+pub fn redirect(file: File) {
+    *FILE.write().unwrap_or_else(PoisonError::into_inner) = Some(file);
 }
 
 /// Starts a thread that writes this process's lines to standard error, so that logging never blocks for long.
@@ -110,7 +118,7 @@ impl Log for Logger {
             let now = show_time(wall_clock());
             format!("outboard: [{now} {} {}] {message}\n", self.role, std::process::id())
         };
-        match self.file.as_ref() {
+        match FILE.read().unwrap_or_else(PoisonError::into_inner).as_ref() {
             Some(mut file) => {
                 let _ = file.write_all(line.as_bytes());
             }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::files;
+use crate::files::{self, Durability};
 use crate::text::{self, DecodeError};
 
 /// The content of one kind of stored file.
@@ -111,12 +111,21 @@ pub fn load<T: Stored>(path: &Path) -> Result<T, StoreError> {
 
 /// Replaces a file with `content`, durably and for its owner only.
 pub fn save<T: Stored>(path: &Path, content: &T) -> Result<(), StoreError> {
-    let write = || {
+    save_with(path, content, files::write_private)
+}
+
+/// As [`save`], but does not wait for the disk. This is for files that mean nothing after a power cut.
+pub fn save_unsynced<T: Stored>(path: &Path, content: &T) -> Result<(), StoreError> {
+    save_with(path, content, |path, bytes| files::replace(path, bytes, files::PRIVATE_FILE_MODE, Durability::Unsynced))
+}
+
+fn save_with<T: Stored>(path: &Path, content: &T, write: fn(&Path, &[u8]) -> io::Result<()>) -> Result<(), StoreError> {
+    let encode_and_write = || {
         let mut bytes = serde_json::to_vec_pretty(&Versioned { format: T::FORMAT, content })?;
         bytes.push(b'\n');
-        files::write_private(path, &bytes)
+        write(path, &bytes)
     };
-    write().map_err(|cause| StoreError::Write { path: path.into(), cause })
+    encode_and_write().map_err(|cause| StoreError::Write { path: path.into(), cause })
 }
 
 /// Loads a file, applies `change` and saves the result. If `change` fails, nothing is saved.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use outboard_abi::nvml::NVML_ERROR_GPU_IS_LOST;
 use outboard_base::descriptors;
 use outboard_link::Address;
-use outboard_pool::{Connection, ControlError};
+use outboard_pool::{Connection, ControlError, retry_across_restart};
 use outboard_protocol::control::Request;
 use outboard_protocol::control::nvml::{Describe, Description};
 
@@ -49,7 +49,12 @@ impl Server {
 
     /// Sends a request and returns its reply. Any failure is reported to the program as a lost GPU.
     pub fn ask<R: Request>(&self, request: &R) -> Outcome<R::Reply> {
-        let reply = self.ask_or_reconnect(request);
+        // Only the first failure of a run waits for the server, so that a monitor of a lost server stays quick.
+        let reply = if self.is_failing.load(SeqCst) {
+            self.ask_or_reconnect(request)
+        } else {
+            retry_across_restart(|| self.ask_or_reconnect(request))
+        };
         let was_failing = self.is_failing.swap(reply.is_err(), SeqCst);
         if let Err(error) = &reply
             && !was_failing

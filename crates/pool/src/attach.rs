@@ -18,7 +18,7 @@ use crate::control_error::ControlError;
 use crate::environment::{
     COUNT_VARIABLE, DEVICE_VARIABLE_PREFIX, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, variable,
 };
-use crate::retry::retry_if_rank;
+use crate::retry::{retry_across_restart, retry_if_rank};
 use crate::saved::Tunnel;
 use crate::{job, remembered_choice, servers};
 
@@ -225,7 +225,12 @@ fn open(
     let failed = |cause: &dyn ToString| AttachError::Link { server: server.clone(), cause: cause.to_string() };
     let request = Open { gpus: gpus.into(), process: process.clone(), keep_seconds: keep.map(|keep| keep.as_secs()) };
     let mut descriptors = Vec::new();
-    let opened = connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors)?;
+    let mut opened = connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors);
+    if matches!(opened, Err(ControlError::Broken { .. })) && connection.welcome().is_some() {
+        // If the server did open a session before it restarted, that ends by itself, as no client comes.
+        opened = retry_across_restart(|| connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors));
+    }
+    let opened = opened?;
     if opened.cards.len() != gpus.len() {
         return Err(failed(&"it has other GPUs than were asked for"));
     }

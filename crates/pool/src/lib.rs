@@ -38,3 +38,4 @@ pub use card_ids::distinct_ids;
 pub use connection::Connection;
 pub use control_error::ControlError;
 pub use outboard_program_token as program_token;
+pub use retry::retry_across_restart;

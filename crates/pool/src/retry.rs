@@ -1,4 +1,4 @@
-//! Trying a server again, for the ranks of an MPI job.
+//! Trying a server again: while it restarts, and for the ranks of an MPI job.
 //!
 //! All ranks of a job call at the same moment, and one that gives up ends the job. So where a lone program fails within
 //! seconds, a rank tries again, as long as the error looks like overload and not like a wrong address.
@@ -16,6 +16,36 @@ const LONGEST_TRYING: Duration = Duration::from_secs(180);
 const TRYING_PER_RANK: Duration = Duration::from_millis(400);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+/// How long a server that may be restarting is tried, and the pause between two attempts.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(10);
+const RESTART_PAUSE: Duration = Duration::from_millis(50);
+/// How long such a server's address may refuse. The new server listens at once, and only then starts its driver.
+const REFUSING_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Calls `attempt`, and calls it again for a few seconds if it fails as it would while a server restarts.
+///
+/// This is for a server that has answered before, as a wrong address would fail late. The attempt must make a new
+/// connection if it has to, and must be harmless to repeat.
+pub fn retry_across_restart<T>(mut attempt: impl FnMut() -> Result<T, ControlError>) -> Result<T, ControlError> {
+    let mut first_failure = None;
+    loop {
+        let error = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let patience = match &error {
+            ControlError::Refused { .. } => Duration::ZERO,
+            // A restart first shows as a connection that breaks or is refused, and never as silence.
+            ControlError::Silent { .. } if first_failure.is_none() => Duration::ZERO,
+            ControlError::Silent { .. } => RESTART_TIMEOUT,
+            ControlError::Broken { .. } | ControlError::Dial(_) => REFUSING_TIMEOUT,
+        };
+        if first_failure.get_or_insert_with(Instant::now).elapsed() >= patience {
+            return Err(error);
+        }
+        std::thread::sleep(RESTART_PAUSE);
+    }
+}
 
 /// Calls `attempt`, and in a rank calls it again while the server seems overloaded. It must be harmless to repeat.
 pub(crate) fn retry_if_rank<T>(mut attempt: impl FnMut() -> Result<T, ControlError>) -> Result<T, ControlError> {

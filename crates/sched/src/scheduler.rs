@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use outboard_protocol::supervisor::{Directive, Status};
+use outboard_protocol::supervisor::{Directive, Holdings, Status};
 
 use crate::directives::{self, Action};
 use crate::machine::{Gpu, Machine, Settings};
@@ -86,6 +86,13 @@ impl Scheduler {
         if let Some(holding) = session.holdings.get_mut(device) {
             holding.promised_bytes = promised_bytes;
             holding.fixed_bytes = fixed_bytes;
+        }
+    }
+
+    /// Goes on from where another scheduler left a session. The session must have been opened, and given its promises.
+    pub fn resume(&mut self, id: SessionId, restated: &Holdings, now: Duration) {
+        if let Some(session) = self.machine.sessions.get_mut(&id) {
+            session.resume(restated, now);
         }
     }
 

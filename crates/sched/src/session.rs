@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
+use outboard_protocol::supervisor::{Directive, Holdings, RunState, Status, Usage};
 
 /// A session that gets work after having none for this long is taken for an interactive one.
 const LONG_IDLE: Duration = Duration::from_millis(500);
@@ -155,6 +155,26 @@ impl Session {
                 holding.is_evicting &= usage.resident_bytes > holding.allowed_bytes;
             }
         }
+    }
+
+    /// Takes in what the worker restates of another scheduler's directives. No figure counts beyond the promises.
+    pub fn resume(&mut self, restated: &Holdings, now: Duration) {
+        let Holdings { devices, directive, status, .. } = restated;
+        // The serials go on from the worker's, which must leave room to count.
+        let serial = directive.serial.min(u64::MAX / 2);
+        self.directive.serial = serial;
+        self.directive.run_state = directive.run_state;
+        self.stopped_in = serial;
+        for (device, holding) in self.holdings.iter_mut().enumerate() {
+            let allowed_bytes = directive.allowed_bytes.get(device).copied().unwrap_or(0);
+            let highest_bytes = devices.get(device).map_or(0, |held| held.highest_allowance_bytes);
+            let resident_bytes = status.devices.get(device).map_or(0, |usage| usage.resident_bytes);
+            holding.allowed_bytes = allowed_bytes.min(holding.promised_bytes);
+            holding.held_bytes = allowed_bytes.max(highest_bytes).max(resident_bytes).min(holding.promised_bytes);
+            // This brings a new directive about, and nothing counts as free until the worker has confirmed that.
+            holding.lowered_in = serial + 1;
+        }
+        self.receive_status(status, now);
     }
 
     /// Notes that the worker is on its way out.

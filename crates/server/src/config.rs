@@ -5,6 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_base::units::Size;
@@ -19,7 +20,7 @@ pub const DEFAULT_PORT: u16 = 7462;
 pub const WORKER_USER: u32 = 65534;
 
 /// A function that makes the command of a child process.
-pub type Launcher = Box<dyn Fn() -> Command + Send>;
+pub type Launcher = Arc<dyn Fn() -> Command + Send + Sync>;
 
 /// A function that lists the id and the bytes of each process on one simulated GPU. Its arguments are the file in which
 /// the simulator counts memory, and the GPU's index.
@@ -33,7 +34,7 @@ pub struct Config {
     /// private to one program, and offers only its Unix socket.
     pub listen: Vec<SocketAddr>,
     /// A function that gives the endpoint which clients should dial, from the address that was bound.
-    pub advertise: Box<dyn FnOnce(SocketAddr) -> Endpoint>,
+    pub advertise: Box<dyn Fn(SocketAddr) -> Endpoint>,
     /// How much of each real GPU the pool may use. By default, that is what is free at the start.
     pub gpu_memory: Option<Size>,
     /// What each worker is told to set up.
@@ -48,6 +49,38 @@ pub struct Config {
     pub limits: Limits,
     /// How sessions share a GPU.
     pub sharing: Sharing,
+    /// How the server came to start.
+    pub origin: Origin,
+    /// The program that replaces the server in a restart.
+    pub successor: Box<dyn Successor>,
+}
+
+impl Config {
+    /// Returns whether the server is private to one program. That program has nobody to cheat, and no use for records.
+    pub(crate) fn is_private(&self) -> bool {
+        self.listen.is_empty()
+    }
+}
+
+/// How a server came to start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A user or another program started the server.
+    Command,
+    /// The server replaces another, which took new sessions.
+    Restart,
+    /// The server replaces another, which was draining.
+    RestartWhileDraining,
+}
+
+/// The program that replaces a server in a restart. With no `options`, it gets those of the running server. An error is
+/// one line for the operator.
+pub trait Successor: Send {
+    /// Finds out whether the program would start, and could adopt the sessions.
+    fn check(&self, options: Option<&[String]>) -> Result<(), String>;
+
+    /// Replaces this process with the program. Returns only if that fails.
+    fn exec(&self, options: Option<&[String]>, origin: Origin) -> String;
 }
 
 /// The limits on what tenants may take of a server.
@@ -59,6 +92,8 @@ pub struct Limits {
     pub sessions_per_tenant: usize,
     /// The longest that a client may ask a session to outlive its connection.
     pub keep: Duration,
+    /// How long a session outlives its server.
+    pub outage: Duration,
     /// The most that is kept on disk of each tenant's uploads and code.
     pub cache_bytes: u64,
     /// The most for all tenants' caches together. They never take more than half of their disk's room either.

@@ -41,6 +41,11 @@ impl HostBudget {
         self.total_bytes - self.total_bytes / RESERVED_PART
     }
 
+    /// Returns the most that one tenant may hold.
+    pub fn tenant_bytes(&self) -> u64 {
+        self.tenant_bytes
+    }
+
     /// Checks that a session of `tenant` may hold `bytes`. The error names the limit, for the user.
     pub fn check(&self, tenant: &str, bytes: u64, held: Held) -> Result<(), String> {
         if bytes > self.tenant_bytes.saturating_sub(held.tenant_bytes) {

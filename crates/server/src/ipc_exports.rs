@@ -43,9 +43,12 @@ pub struct IpcExports {
 }
 
 impl IpcExports {
-    /// Offers `export` to the tenant's sessions. Returns false if that would pass a limit.
+    /// Offers `export` to the tenant's sessions. Returns false if that would pass a limit, or the key is taken.
     pub fn publish(&mut self, tenant: &str, key: IpcKey, export: IpcExport) -> bool {
         let exports = self.by_tenant.entry(tenant.into()).or_default();
+        if exports.by_key.contains_key(&key) {
+            return false;
+        }
         let counted_files = exports.counted_files + export.counted_files();
         if export.note.len() > MAX_NOTE_BYTES || counted_files > MAX_FILES_PER_TENANT {
             log::warn!("{tenant} is over the limit of {MAX_FILES_PER_TENANT} handles shared between processes");

@@ -9,6 +9,7 @@ mod holding;
 use std::collections::BTreeMap;
 
 use outboard_base::units::Size;
+use outboard_protocol::supervisor::DeviceHoldings;
 
 pub use self::holding::Holding;
 use self::holding::{Occupancy, swap_needs};
@@ -289,6 +290,32 @@ impl Ledger {
     /// Returns whether [`Ledger::fix`] would agree if only the `counted` sessions were there.
     pub fn could_fix(&self, session: SessionKey, device: DeviceIndex, fixed_bytes: u64, counted: Counted) -> bool {
         self.with_fixed(session, device, fixed_bytes, counted).is_some()
+    }
+
+    /// Enters what an adopted session says that an earlier server granted it. Returns whether that fits its tenant's
+    /// limit and the card. Swap is not checked, as there may be less of it than when the grant was made.
+    pub fn restore(&mut self, session: SessionKey, device: DeviceIndex, held: &DeviceHoldings, imports: bool) -> bool {
+        let Some(account) = self.accounts.get(&session) else { return false };
+        let Some(&Holding { gpu, .. }) = account.holdings.get(device.0) else { return false };
+        let left_bytes = self.left_of_limit_bytes(gpu, &account.tenant, account.limit, Counted::All);
+        if held.granted_bytes.saturating_add(held.overhead_bytes) > left_bytes {
+            return false;
+        }
+        let has_context = held.has_context || held.granted_bytes > 0;
+        let holding = Holding {
+            gpu,
+            granted_bytes: held.granted_bytes,
+            peak_bytes: held.granted_bytes,
+            fixed_bytes: held.fixed_bytes.min(held.granted_bytes),
+            declared_bytes: held.overhead_bytes,
+            context_bytes: if has_context { self.budget(gpu).context_bytes } else { 0 },
+            // The size of the imports is not known, so they count as the most that `note_import` allows.
+            imported_bytes: if imports { self.visible_bytes(gpu, account.limit) } else { 0 },
+            ..Holding::default()
+        };
+        let occupancy = Occupancy { swap_bytes: u64::MAX, ..self.occupancy(Some(session), gpu, Counted::All) };
+        let fits = occupancy.allows(&holding);
+        self.store(session, device, fits.then_some(holding))
     }
 
     /// Takes back credit that a worker returns.

@@ -8,16 +8,17 @@
 //!
 //! | Modules | Subject |
 //! |---|---|
-//! | `server`, `startup` | starting, running and stopping |
+//! | `server`, `startup`, `equipment`, `start_error` | starting, running and stopping |
 //! | `listener` | accepting connections, and telling their kinds apart |
 //! | `control`, `web` | the control protocol, and HTTP |
 //! | `requests` | the answer to each request, and who may make it |
-//! | `sessions` | opening a session, answering its worker, and ending it |
+//! | `sessions` | opening or adopting a session, answering its worker, and ending it |
 //! | `shared` | the parts that all those threads share |
 //! | `audit`, `history`, `scheduling` | background threads that watch the table |
 //! | `table` | the state under the one lock |
 //! | `turns`, `swap`, `spill`, `host_budget`, `ledger` | the table's parts that share out time and memory |
 //! | `session`, `presence`, `placement`, `agreements`, `ipc_exports` | the table's other parts |
+//! | `session_files`, `capacity` | what a server leaves in the state folder for the next one |
 //! | `confinement`, `workers`, `nvml_helper` | child processes |
 //! | [`caches`], [`tokens`] | tenants' files in the state folder |
 //! | `connections` | peers, sockets, and the limits on connections |
@@ -29,10 +30,12 @@
 mod agreements;
 mod audit;
 pub mod caches;
+mod capacity;
 mod config;
 mod confinement;
 mod connections;
 mod control;
+mod equipment;
 mod history;
 mod host_budget;
 mod ids;
@@ -47,9 +50,11 @@ mod requests;
 mod scheduling;
 mod server;
 mod session;
+mod session_files;
 mod sessions;
 mod shared;
 mod spill;
+mod start_error;
 mod startup;
 pub mod state_dir;
 mod swap;
@@ -60,8 +65,9 @@ mod turns;
 mod web;
 mod workers;
 
-pub use config::{Config, DEFAULT_PORT, Launcher, Limits, Sharing, SimulatedHolders, WORKER_USER};
+pub use config::{Config, DEFAULT_PORT, Launcher, Limits, Origin, Sharing, SimulatedHolders, Successor, WORKER_USER};
 pub use confinement::Audience;
 pub use server::Server;
 pub use session::SessionState;
-pub use startup::StartError;
+pub use session_files::end_orphans;
+pub use start_error::StartError;

@@ -1,9 +1,11 @@
 //! Accepts connections, gives each a thread, and tells by its first bytes what it is: a control connection, a call
 //! connection for a worker, or HTTP.
 
-use std::io::{self, Read, Write};
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +16,7 @@ use rustix::net::sockopt;
 
 use crate::connections::{Peer, Registration, Registry, Socket};
 use crate::shared::Shared;
+use crate::state_dir::StateDir;
 use crate::{control, sessions, threads, web};
 
 /// How long a new connection has to show a token.
@@ -21,22 +24,46 @@ const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after accepting has failed. What has run out, such as descriptors, needs time to come back.
 const FAILURE_PAUSE: Duration = Duration::from_millis(100);
 
-/// Starts a thread for each of the server's sockets. A server with a TCP port also gets a socket for containers.
-pub fn start(shared: &Arc<Shared>, unix: UnixListener, tcp: Option<TcpListener>) -> io::Result<()> {
+/// The server's Unix sockets.
+pub struct UnixSockets {
+    own: UnixListener,
+    /// The socket for containers.
+    guests: Option<UnixListener>,
+}
+
+impl UnixSockets {
+    /// Makes the sockets. The caller holds the state folder's lock, so any socket there was left by a dead server.
+    pub fn bind(state_dir: &StateDir, is_private: bool) -> io::Result<UnixSockets> {
+        let path = state_dir.socket();
+        if let Err(error) = fs::remove_file(&path)
+            && error.kind() != ErrorKind::NotFound
+        {
+            return Err(error);
+        }
+        let own = UnixListener::bind(&path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        let warn = |error: &_| log::warn!("cannot make the guests' socket, so containers must use the port: {error}");
+        let guests = if is_private { None } else { state_dir.bind_guests().inspect_err(warn).ok() };
+        Ok(UnixSockets { own, guests })
+    }
+}
+
+/// Starts a thread for each of the server's sockets.
+pub fn start(shared: &Arc<Shared>, unix: UnixSockets, tcp: Option<TcpListener>) -> io::Result<()> {
     let listener = Listener { shared: shared.clone(), registry: Registry::default() };
+    let UnixSockets { own, guests } = unix;
     listener.listen(move || {
-        let (socket, _) = unix.accept()?;
+        let (socket, _) = own.accept()?;
         let uid = sockopt::socket_peercred(&socket)?.uid.as_raw();
         Ok((Peer::Unix { uid }, socket.into()))
     })?;
-    let Some(tcp) = tcp else { return Ok(()) };
-    match shared.state_dir.bind_guests() {
-        Ok(guests) => listener.listen(move || {
+    if let Some(guests) = guests {
+        listener.listen(move || {
             let (socket, _) = guests.accept()?;
             Ok((Peer::Guest, socket.into()))
-        })?,
-        Err(error) => log::warn!("cannot make the guests' socket, so containers must use the port: {error}"),
+        })?;
     }
+    let Some(tcp) = tcp else { return Ok(()) };
     listener.listen(move || {
         let (socket, address) = tcp.accept()?;
         socket.set_nodelay(true)?;

@@ -85,6 +85,13 @@ impl NvmlHelper {
         self.with_helper(|helper| helper.ask(&NvmlQuestion::Holders(gpu.0))).ok()?
     }
 
+    /// Ends the helper's process. No other is started until the result is dropped.
+    pub fn suspend(&self) -> impl Sized {
+        let mut state = self.state.lock();
+        state.running = None;
+        state
+    }
+
     fn with_helper<T>(&self, work: impl FnOnce(&RunningHelper) -> Result<T, String>) -> Answer<T> {
         let refuse = |cause: String| {
             log::warn!("the process that reads NVML failed: {cause}");

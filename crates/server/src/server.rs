@@ -10,7 +10,8 @@ use crate::confinement::Audience;
 use crate::ids::GpuIndex;
 use crate::sessions;
 use crate::shared::Shared;
-use crate::startup::{self, StartError};
+use crate::start_error::StartError;
+use crate::startup;
 use crate::state_dir::Record;
 use crate::table::Phase;
 
@@ -26,9 +27,19 @@ pub struct Server {
 }
 
 impl Server {
-    /// Finds the GPUs, opens the sockets, and returns once clients can connect.
+    /// Finds the GPUs, adopts the last server's sessions, and returns once clients can connect.
     pub fn start(config: Config) -> Result<Server, StartError> {
         Ok(Server { shared: startup::start(config)? })
+    }
+
+    /// Finds out whether a server with `config` could take the place of the one that runs in its state folder.
+    pub fn check(config: Config) -> Result<(), StartError> {
+        startup::check(config)
+    }
+
+    /// Returns how many sessions the server has.
+    pub fn session_count(&self) -> usize {
+        self.shared.table.lock().live_sessions().count()
     }
 
     /// Returns where the server listens.

@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use outboard_link::Fingerprint;
 use outboard_program_token::Audience as TokenAudience;
 use outboard_protocol::control::{Answer, Card, Reason, Refusal};
+use parking_lot::{Mutex, RwLock};
 
 use crate::caches::Caches;
-use crate::config::Limits;
+use crate::config::{Limits, Successor};
 use crate::confinement::Audience;
 use crate::connections::Peer;
 use crate::history::History;
@@ -53,6 +54,10 @@ pub struct Shared {
     pub table: Arc<SharedTable>,
     /// The server's certificate, once a request has needed it.
     pub certificate: OnceLock<Certificate>,
+    /// The program that replaces the server. A restart holds this lock from its beginning.
+    pub successor: Mutex<Box<dyn Successor>>,
+    /// Held for reading while a session opens, and for writing by a restart, which must find no session half open.
+    pub opening: RwLock<()>,
 }
 
 /// The certificate with which a server proves who it is.
@@ -64,6 +69,11 @@ pub struct Certificate {
 }
 
 impl Shared {
+    /// Returns whether the server is private to one program, and so has no port.
+    pub fn is_private(&self) -> bool {
+        self.record.listen.is_none()
+    }
+
     /// Returns the holder of `token`, which is a stored token or a program token.
     pub fn identify(&self, token: &str, peer: Peer) -> Answer<Caller> {
         let audience = || match peer {

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, Mode};
@@ -69,6 +70,15 @@ impl Spill {
     /// Returns the host memory that sessions have been given.
     pub fn given_host_bytes(&self) -> u64 {
         self.allotments.values().map(|allotment| allotment.host_bytes).sum()
+    }
+
+    /// Notes the room that an earlier server gave a session. [`Spill::provide`] must follow, and cuts the host memory
+    /// down to the session's need.
+    pub fn restore(&mut self, key: SessionKey, host_bytes: Option<u64>, file: Option<File>) {
+        // The length of a file from a worker says nothing of the blocks that it has.
+        let metadata = file.as_ref().and_then(|file| file.metadata().ok());
+        let disk_bytes = metadata.map_or(0, |metadata| metadata.len().min(metadata.blocks() * 512));
+        self.allotments.insert(key, Allotment { host_bytes: host_bytes.unwrap_or(u64::MAX), disk_bytes, file });
     }
 
     /// Finds each session room for what it may have to swap: in host memory while there is some, and else on disk.

@@ -39,6 +39,14 @@ impl Swap {
         provided
     }
 
+    /// Notes the room that an earlier server gave a session: its limit in host memory and its file, if it has them.
+    /// [`Swap::provide`] must follow.
+    pub fn restore(&mut self, key: SessionKey, host_bytes: Option<u64>, file: Option<File>) {
+        if let Some(spill) = &mut self.spill {
+            spill.restore(key, host_bytes, file);
+        }
+    }
+
     /// Returns the host memory of each session that has a spill file for the rest.
     pub fn host_limits(&self) -> impl Iterator<Item = (SessionKey, u64)> {
         self.spill.iter().flat_map(Spill::limits)

@@ -205,6 +205,15 @@ impl Table {
         self.host_budget.check(tenant, bytes, held)
     }
 
+    /// Counts the host memory that an adopted session of `tenant` says it holds, as far as the tenant's limit allows.
+    pub fn restore_host_memory(&mut self, key: SessionKey, tenant: &str, bytes: u64) {
+        let own_sessions = self.sessions.values().filter(|session| session.tenant() == tenant);
+        let held_bytes = own_sessions.map(|session| session.host_bytes).sum();
+        if let Some(session) = self.sessions.get_mut(&key) {
+            session.host_bytes = bytes.min(self.host_budget.tenant_bytes().saturating_sub(held_bytes));
+        }
+    }
+
     /// Tells the ledger how much swap there is, and sets aside the disk space that the ledger's promises need. Returns
     /// whether the disk had that space.
     pub fn provide_swap(&mut self) -> bool {

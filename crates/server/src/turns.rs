@@ -6,7 +6,7 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use outboard_protocol::control::SwapIns;
-use outboard_protocol::supervisor::{Directive, Status};
+use outboard_protocol::supervisor::{Directive, Holdings, Status};
 use outboard_sched::{Action, Scheduler, SessionId, State};
 
 use crate::ids::{DeviceIndex, GpuIndex, SessionKey};
@@ -79,6 +79,11 @@ impl Turns {
     /// Notes what the ledger has promised to a session on one device.
     pub fn promise(&mut self, key: SessionKey, device: DeviceIndex, holding: &Holding) {
         self.scheduler.promise(id(key), device.0, holding.promised_bytes(), holding.floor_bytes());
+    }
+
+    /// Goes on from where an earlier server's scheduler left a session, which must have been given its promises.
+    pub fn resume(&mut self, key: SessionKey, restated: &Holdings) {
+        self.scheduler.resume(id(key), restated, self.started.elapsed());
     }
 
     /// Notes how much of a session's swapped memory may stay in host memory.

@@ -27,17 +27,9 @@ pub struct Args {
     serve: Vec<String>,
 }
 
-// The options of `serve` alone, so that they can be read before they are passed on.
-#[derive(Parser)]
-#[command(name = "outboard serve", no_binary_name = true)]
-struct Serve {
-    #[command(flatten)]
-    args: serve::Args,
-}
-
 /// Makes sure that a server runs and that the user has a token, and prints the [`Enrolment`].
 pub fn run(Args { name, saved, serve: mut arguments }: Args) -> Result<ExitCode> {
-    let serve = Serve::parse_from(&arguments).args;
+    let serve = serve::Alone::parse_from(&arguments).args;
     let state_dir = serve.local.state_dir()?;
     if outboard_link::dial(&servers::in_state_dir(state_dir.path())).is_err() {
         if serve.listen.is_none() {

@@ -28,6 +28,7 @@ pub mod man;
 pub mod map;
 pub mod nvml_helper;
 pub mod ps;
+pub mod restart;
 pub mod run;
 pub mod serve;
 pub mod servers;
@@ -132,6 +133,8 @@ commands! {
     Token = token;
     /// Let a server's programs finish, and take no new ones
     Drain = drain;
+    /// Replace a server with the installed release, while its programs go on
+    Restart = restart;
     /// End a server and all its sessions
     Stop = stop;
     /// Print the script with which a shell completes commands and options

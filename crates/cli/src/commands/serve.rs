@@ -2,27 +2,34 @@
 
 mod advertise;
 mod gpus;
+mod options;
 mod sharing;
+mod successor;
 
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser};
 use log::LevelFilter;
 use outboard_base::units::{Size, parse_duration, show_bytes};
 use outboard_protocol::supervisor::{Layers, Sandbox, Setup};
 use outboard_server::state_dir::StateDir;
-use outboard_server::{Audience, Config, DEFAULT_PORT, Limits, Server};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use outboard_server::{Audience, Config, DEFAULT_PORT, Limits, Origin, Server};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use self::advertise::reachable;
 pub use self::advertise::{Advertised, parse_advertise};
 pub use self::gpus::OfferedGpus;
+use self::successor::NextServer;
 use crate::background::{self, Report};
-use crate::output;
 use crate::target::Local;
+use crate::{output, sys};
 
 /// The arguments of `outboard serve`.
 #[derive(clap::Args)]
@@ -36,6 +43,9 @@ pub struct Args {
     /// Go to the background once clients can connect
     #[arg(long)]
     detach: bool,
+    /// Forget the last server's options, which otherwise apply if no option is given
+    #[arg(long)]
+    new_options: bool,
     #[command(flatten)]
     gpus: OfferedGpus,
     #[command(flatten)]
@@ -68,6 +78,9 @@ pub struct Args {
     /// The longest that a session may outlive its connection
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
     max_keep: Duration,
+    /// How long sessions wait for the next server, if this one is killed
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = sharing::parse_time)]
+    max_outage: Duration,
     /// Disk space for each tenant's model weights and code, so that they cross the network once; 0 keeps none
     #[arg(long, value_name = "SIZE", default_value = "16G", value_parser = parse_cache)]
     cache: u64,
@@ -76,6 +89,27 @@ pub struct Args {
     total_cache: Option<u64>,
     #[arg(long, hide = true)]
     role: Option<Role>,
+    /// What the server that this one replaces was doing.
+    #[arg(long, hide = true)]
+    restarted: Option<Restarted>,
+    /// Only report whether this server could replace the running one.
+    #[arg(long, hide = true)]
+    check: bool,
+}
+
+/// The arguments of `serve` alone, for the commands that read them before they pass them on.
+#[derive(Parser)]
+#[command(name = "outboard serve", no_binary_name = true)]
+pub struct Alone {
+    /// The arguments.
+    #[command(flatten)]
+    pub args: Args,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Restarted {
+    Serving,
+    Draining,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -98,20 +132,62 @@ fn parse_listen(text: &str) -> Result<SocketAddr, String> {
     found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address".into())
 }
 
+/// Returns the options that a server would remember among these `arguments` of `serve`.
+pub fn options_among(arguments: impl IntoIterator<Item = OsString>) -> Result<Vec<String>> {
+    options::given(Alone::command(), arguments)
+}
+
+/// All that a server is started with.
+struct Settings {
+    args: Args,
+    state_dir: StateDir,
+    /// The options in `args` that are to be remembered.
+    options: Vec<String>,
+    /// Whether the options are the last server's.
+    is_remembered: bool,
+}
+
+impl Settings {
+    /// Completes this process's own arguments with the last server's options, unless they have options themselves.
+    fn of_this_process(mut args: Args, state_dir: StateDir) -> Result<Settings> {
+        let arguments = || std::env::args_os().skip(2);
+        let mut options = options_among(arguments())?;
+        let is_remembered = options.is_empty() && !args.new_options;
+        if is_remembered {
+            options = options::remembered(&state_dir)?;
+            let parsed = Alone::try_parse_from(arguments().chain(options.iter().map(Into::into)));
+            let problem =
+                || format!("cannot use the last server's options ({}); give --new-options", options.join(" "));
+            args = parsed.ok().with_context(problem)?.args;
+        }
+        Ok(Settings { args, state_dir, options, is_remembered })
+    }
+}
+
 /// Runs a server until it is stopped, or with `--detach` starts one in the background.
 pub fn run(args: Args) -> Result<ExitCode> {
     let state_dir = args.local.state_dir()?;
-    if args.detach && args.role.is_none() {
+    let role = args.role;
+    if args.detach && role.is_none() {
         output::line(background::detach(std::env::args_os().skip(2), &state_dir)?)?;
         return Ok(ExitCode::SUCCESS);
     }
-    if args.role.is_some() {
+    let is_first_start = args.restarted.is_none();
+    let is_check = args.check;
+    let settings = Settings::of_this_process(args, state_dir.clone());
+    if is_check {
+        let checked = settings.and_then(|settings| Ok(Server::check(config(&settings)?)?));
+        report(checked.map(|()| String::new()))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if role.is_some() {
         background::stand_apart();
     }
-    start_log(args.role)?;
-    let outcome = match args.role {
-        None => serve_in_foreground(args, &state_dir),
-        Some(role) => serve_for_starter(args, role, &state_dir),
+    start_log(role)?;
+    let started = settings.and_then(|settings| start(&settings));
+    let outcome = match role {
+        Some(role) if is_first_start => serve_for_starter(started, role, &state_dir),
+        _ => started.map(|(server, banner)| serve_in_foreground(&server, banner)),
     };
     log::logger().flush();
     outcome
@@ -129,9 +205,7 @@ fn start_log(role: Option<Role>) -> Result<()> {
     Ok(())
 }
 
-fn serve_in_foreground(args: Args, state_dir: &StateDir) -> Result<ExitCode> {
-    let server = start(args, state_dir)?;
-    let banner = banner(&server, state_dir);
+fn serve_in_foreground(server: &Server, banner: String) -> ExitCode {
     // Printing blocks if the reader has stalled. This thread must go on, since it ends the sessions of revoked tokens.
     std::thread::spawn(move || {
         if let Err(error) = output::line(banner) {
@@ -139,18 +213,20 @@ fn serve_in_foreground(args: Args, state_dir: &StateDir) -> Result<ExitCode> {
         }
     });
     server.run();
-    Ok(ExitCode::SUCCESS)
+    ExitCode::SUCCESS
+}
+
+/// Prints the [`Report`] that the command which started this process waits for.
+fn report(outcome: Result<String>) -> Result<()> {
+    let report: Report = outcome.map_err(|error| format!("{error:#}"));
+    output::line(serde_json::to_string(&report)?)
 }
 
 /// Runs a server that another command has started, and that waits for a [`Report`].
-fn serve_for_starter(args: Args, role: Role, state_dir: &StateDir) -> Result<ExitCode> {
-    let started = start(args, state_dir);
-    let report: Report = match &started {
-        Ok(server) => Ok(banner(server, state_dir)),
-        Err(error) => Err(format!("{error:#}")),
-    };
-    output::line(serde_json::to_string(&report)?)?;
-    if let Ok(server) = &started {
+fn serve_for_starter(started: Result<(Server, String)>, role: Role, state_dir: &StateDir) -> Result<ExitCode> {
+    let server = started.as_ref().ok().map(|(server, _)| server.clone());
+    report(started.map(|(_, banner)| banner))?;
+    if let Some(server) = &server {
         if role == Role::Private {
             stop_when_input_closes(server.clone());
         }
@@ -160,7 +236,7 @@ fn serve_for_starter(args: Args, role: Role, state_dir: &StateDir) -> Result<Exi
         // The starter deletes the folder too, unless it was killed.
         let _ = std::fs::remove_dir_all(state_dir.path());
     }
-    Ok(if started.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if server.is_some() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn stop_when_input_closes(server: Server) {
@@ -170,45 +246,74 @@ fn stop_when_input_closes(server: Server) {
     });
 }
 
-fn stop_on_signals(server: Server) -> Result<()> {
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-    std::thread::spawn(move || {
-        for _ in signals.forever() {
-            server.stop();
-        }
-    });
-    Ok(())
+/// Catches the signals that stop a server. Dying of one would leave the sessions waiting for the next server.
+fn catch_stop_signals() -> Result<Signals> {
+    let signals = Signals::new([SIGINT, SIGTERM])?;
+    if !sys::process::is_ignored(SIGHUP) {
+        signals.add_signal(SIGHUP)?;
+    }
+    Ok(signals)
 }
 
-fn start(args: Args, state_dir: &StateDir) -> Result<Server> {
-    let worker = Setup { simulation: args.gpus.simulation(), sandbox: sandbox(&args, state_dir)?, ..Setup::default() };
+/// Starts a server, and returns it with its banner.
+fn start(settings: &Settings) -> Result<(Server, String)> {
+    // A first start can be interrupted while the driver loads. A restart has sessions to end even then.
+    let early_signals = if settings.args.restarted.is_some() { Some(catch_stop_signals()?) } else { None };
+    let server = Server::start(config(settings)?)?;
+    let mut signals = early_signals.map_or_else(catch_stop_signals, Ok)?;
+    let to_stop = server.clone();
+    std::thread::spawn(move || {
+        for _ in signals.forever() {
+            to_stop.stop();
+        }
+    });
+    if settings.args.role != Some(Role::Private) {
+        options::remember(&settings.state_dir, &settings.options);
+    }
+    let banner = banner(&server, settings);
+    Ok((server, banner))
+}
+
+fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config> {
+    let worker = Setup { simulation: args.gpus.simulation(), sandbox: sandbox(args, state_dir)?, ..Setup::default() };
     let setup = worker.clone();
-    let server = Server::start(Config {
+    let advertise = args.advertise.clone();
+    Ok(Config {
         state_dir: state_dir.clone(),
-        listen: listen_addresses(&args, state_dir)?,
-        advertise: Box::new(move |bound| match args.advertise {
+        listen: listen_addresses(args, state_dir)?,
+        advertise: Box::new(move |bound| match &advertise {
             Some(advertised) => advertised.or_port(bound.port()),
             None => reachable(bound),
         }),
         gpu_memory: args.gpus.gpu_memory,
         worker,
-        launcher: Box::new(move || super::worker::command(&setup)),
-        nvml_helper: Box::new(super::nvml_helper::command),
+        launcher: Arc::new(move || super::worker::command(&setup)),
+        nvml_helper: Arc::new(super::nvml_helper::command),
         simulated_holders: outboard_sim::holders,
-        sharing: args.sharing.into(),
+        sharing: args.sharing.clone().into(),
+        origin: match args.restarted {
+            None => Origin::Command,
+            Some(Restarted::Serving) => Origin::Restart,
+            Some(Restarted::Draining) => Origin::RestartWhileDraining,
+        },
+        successor: Box::new(NextServer {
+            program: background::this_program()?.get_program().into(),
+            state_dir: state_dir.clone(),
+            options: options.clone(),
+            is_detached: args.role == Some(Role::Detached),
+        }),
         limits: Limits {
             sessions: args.max_sessions as usize,
             sessions_per_tenant: args.max_tenant_sessions as usize,
             keep: args.max_keep.max(Duration::from_secs(1)),
+            outage: args.max_outage,
             cache_bytes: args.cache,
             total_cache_bytes: args.total_cache,
             host_memory: args.max_host_memory,
             total_host_memory: args.total_host_memory,
             handles: args.max_handles as usize,
         },
-    })?;
-    stop_on_signals(server.clone())?;
-    Ok(server)
+    })
 }
 
 /// Returns the sandbox that workers should have, and makes the folder of `--jit-cache`.
@@ -236,20 +341,28 @@ fn listen_addresses(args: &Args, state_dir: &StateDir) -> Result<Vec<SocketAddr>
     if args.role == Some(Role::Private) {
         return Ok(Vec::new());
     }
-    if let Some(address) = args.listen {
+    if let Some(address) = args.listen.filter(|address| address.port() != 0) {
         return Ok(vec![address]);
     }
     // The port of last time comes first, so that the addresses that were handed out still work.
     let last_port = state_dir.record()?.listen.map(|address| address.port());
-    let ports = last_port.into_iter().chain([DEFAULT_PORT, 0]);
-    Ok(ports.map(|port| (Ipv4Addr::LOCALHOST, port).into()).collect())
+    let default_port = args.listen.is_none().then_some(DEFAULT_PORT);
+    let host = args.listen.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip());
+    let ports = [last_port, default_port, Some(0)].into_iter().flatten();
+    Ok(ports.map(|port| (host, port).into()).collect())
 }
 
 /// Returns what a server prints once it is ready.
-fn banner(server: &Server, state_dir: &StateDir) -> String {
+fn banner(server: &Server, Settings { state_dir, options, is_remembered, .. }: &Settings) -> String {
     let mut lines = Vec::new();
+    if *is_remembered && !options.is_empty() {
+        lines.push(format!("Using the last server's options: {}", options.join(" ")));
+    }
     for (gpu, (card, bytes)) in server.gpus().into_iter().enumerate() {
         lines.push(format!("GPU {gpu}: {}, {}", card.name, show_bytes(bytes)));
+    }
+    if let adopted @ 1.. = server.session_count() {
+        lines.push(format!("Adopted {}", output::count(adopted, "session")));
     }
     lines.push(format!("Listening on unix:{}", state_dir.socket().display()));
     if let (Some(listen), Some(advertise)) = (server.record().listen, &server.record().advertise) {

@@ -15,6 +15,22 @@ pub fn use_legacy_address_layout(command: &mut Command) {
     unsafe { command.pre_exec(set_layout) };
 }
 
+/// Has writing to a closed pipe fail, and not kill this process.
+pub fn ignore_broken_pipes() {
+    // SAFETY: ignoring a signal needs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
+/// Returns whether this process ignores `signal`, as it does SIGHUP under nohup.
+pub fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only writes to that local.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// Closes the descriptors beyond the standard three that this process was started with.
 pub fn close_inherited_descriptors() {
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();

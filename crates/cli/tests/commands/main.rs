@@ -10,6 +10,7 @@ mod memory;
 mod network;
 mod pool;
 mod program_tokens;
+mod restart;
 mod run;
 mod sandbox;
 mod serve;

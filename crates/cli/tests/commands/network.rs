@@ -138,9 +138,9 @@ fn an_idle_link_stays_open_through_a_relay_that_drops_quiet_connections() {
 }
 
 #[test]
-fn a_killed_server_gives_a_program_across_a_network_an_error_and_one_line() {
+fn a_server_that_stays_dead_gives_a_program_across_a_network_an_error_and_one_line() {
     let world = World::new();
-    let server = world.serve("s", "--simulate 1");
+    let server = world.serve("s", "--simulate 1 --max-outage 1s");
     let mut client = world.client(&format!("--server {}", server.token("ada")));
     let worker = server.worker_of(&client);
     signal(server.process.pid(), Signal::KILL);

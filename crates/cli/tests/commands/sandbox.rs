@@ -37,8 +37,10 @@ fn by_default_workers_compute_without_privileges_or_the_operators_environment() 
         }
         Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::PermissionDenied),
     }
+    eventually("there is a spare too", || children_of(server.process.pid()).len() == 2);
+    let spare = children_of(server.process.pid()).into_iter().find(|&pid| pid != worker).unwrap();
     signal(server.process.pid(), Signal::KILL);
-    eventually("the worker dies with the server", || !is_running(worker));
+    eventually("the spare dies with the server", || !is_running(spare));
 
     let exposed = "serve --simulate 1 --listen 127.0.0.1:0 --sandbox on --jit-cache jit2 --state-dir jit2/state";
     assert_has(&world.outboard(exposed).error(), &["state folder lies in", "--sandbox off"]);

@@ -93,9 +93,9 @@ fn a_detached_server_is_ready_on_return_is_found_by_default_and_stops() {
 }
 
 #[test]
-fn addresses_outlive_a_killed_server_and_its_workers_do_not() {
+fn addresses_outlive_a_killed_server_and_its_workers_wait_only_so_long() {
     let world = World::new();
-    let server = world.serve("s", "--simulate 1");
+    let server = world.serve("s", "--simulate 1 --max-outage 1s");
     let (address, uuids) = (server.token("ada"), uuids_listed(&server.gpus()));
     let mut client = world.client(&format!("--server {}", server.unix));
     eventually("there is a spare too", || children_of(server.process.pid()).len() == 2);
@@ -117,12 +117,14 @@ fn addresses_outlive_a_killed_server_and_its_workers_do_not() {
 #[test]
 fn a_signal_stops_the_server_cleanly() {
     let world = World::new();
-    let server = world.serve("s", "--simulate 1");
-    let client = world.client(&format!("--server {}", server.unix));
-    let worker = server.worker_of(&client);
-    signal(server.process.pid(), Signal::TERM);
-    assert!(server.process.wait().status.success());
-    assert!(!is_running(worker) && !Path::new(&world.path("s/outboard.sock")).exists());
+    for how in [Signal::TERM, Signal::INT, Signal::HUP] {
+        let server = world.serve("s", "--simulate 1");
+        let client = world.client(&format!("--server {}", server.unix));
+        let worker = server.worker_of(&client);
+        signal(server.process.pid(), how);
+        assert!(server.process.wait().status.success());
+        assert!(!is_running(worker) && !Path::new(&world.path("s/outboard.sock")).exists());
+    }
 }
 
 #[test]

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use crate::world::*;
 
-const CARD: &str = "--simulate 1 --gpu-memory 64M --max-turn 1s";
-const OUT_OF_MEMORY: &str = "error 2";
+pub const CARD: &str = "--simulate 1 --gpu-memory 64M --max-turn 1s";
+pub const OUT_OF_MEMORY: &str = "error 2";
 const MIB: u64 = 1 << 20;
 
 fn sharer() -> &'static str {
@@ -25,30 +25,30 @@ fn sharer() -> &'static str {
 }
 
 #[track_caller]
-fn obey(client: &mut Running, orders: &str) {
+pub fn obey(client: &mut Running, orders: &str) {
     orders.split_whitespace().for_each(|order| assert_eq!(client.ask(order), "ok", "{order}"));
 }
 
 /// A client that has carried out `orders`. `options` begin with the server's address.
 #[track_caller]
-fn start(world: &World, options: &str, orders: &str) -> Running {
+pub fn start(world: &World, options: &str, orders: &str) -> Running {
     let mut client = world.outboard(&format!("run --server {options} --")).arg(sharer()).start();
     assert_eq!(client.line(), "ok");
     obey(&mut client, orders);
     client
 }
 
-fn session(server: &Server, client: &Running) -> Value {
+pub fn session(server: &Server, client: &Running) -> Value {
     server.sessions().into_iter().find(|session| session["process"]["pid"] == client.pid()).unwrap()
 }
 
-fn swapped_mib(server: &Server, client: &Running) -> u64 {
+pub fn swapped_mib(server: &Server, client: &Running) -> u64 {
     let gpus = session(server, client)["gpus"].as_array().unwrap().clone();
     gpus.iter().map(|gpu| gpu["swapped_bytes"].as_u64().unwrap()).sum::<u64>() / MIB
 }
 
 /// Keeps the clients busy until each has been swapped in twice more, and then checks their memory.
-fn take_turns(server: &Server, clients: &mut [Running]) {
+pub fn take_turns(server: &Server, clients: &mut [Running]) {
     let swap_ins = |client: &Running| session(server, client)["swap_ins"]["count"].as_u64().unwrap();
     let before = Vec::from_iter(clients.iter().map(swap_ins));
     clients.iter_mut().for_each(|client| client.say("busy"));

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -92,7 +93,7 @@ static int is_refused_the_rest(void) {
   REFUSED(fcntl(pair[0], F_SETOWN, pid));
   REFUSED(ioctl(pair[0], FIOSETOWN, &pid));
   REFUSED(prctl(PR_SET_DUMPABLE, 1));
-  REFUSED(prctl(PR_SET_PDEATHSIG, 0));
+  REFUSED(prctl(PR_SET_PDEATHSIG, SIGTERM));
   REFUSED(syscall(SYS_personality, 0xffffffff));
   return 1;
 }

@@ -190,6 +190,15 @@ pub fn lines_of(source: impl Read + Send + 'static) -> mpsc::Receiver<String> {
 /// One user's machine.
 pub struct World(tempfile::TempDir);
 
+impl Drop for World {
+    /// A test's servers are killed, and their workers would wait for the next server.
+    fn drop(&mut self) {
+        for entry in fs::read_dir(self.0.path()).into_iter().flatten().flatten() {
+            let _ = outboard_server::end_orphans(&outboard_server::state_dir::StateDir::new(&entry.path()));
+        }
+    }
+}
+
 impl World {
     pub fn new() -> World {
         // A shell starts a background job with these ignored, and every program of the tests would inherit that.

@@ -43,6 +43,7 @@ const USES: &[(&str, i32, Option<&str>)] = &[
     ("hostfile --dns localhost", 0, Some("hosts")),
     ("completions bash", 0, None),
     ("man", 0, None),
+    ("restart", 0, None),
     ("drain", 0, None),
     ("leave 127.0.0.1", 0, None),
     ("stop", 0, None),

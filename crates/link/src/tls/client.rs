@@ -113,6 +113,8 @@ struct Redial {
     epoch: Epoch,
     /// The pause before the next attempt. It is zero after a group in which the worker has spoken.
     backoff: Duration,
+    /// Whether the last group in which the worker has spoken was closed or reset, as it is when the worker dies.
+    was_hung_up: bool,
 }
 
 impl Dialler {
@@ -148,7 +150,7 @@ impl Dialler {
         let channel = &transport.channel;
         let dialler = self.clone();
         let open_secondaries: OpenSecondaries = Arc::new(move |epoch| dialler.open_secondaries(epoch));
-        let mut redial = Redial { epoch: Epoch::FIRST, backoff: Duration::ZERO };
+        let mut redial = Redial { epoch: Epoch::FIRST, backoff: Duration::ZERO, was_hung_up: false };
         loop {
             let failure = run_primary(transport, connection, Some(open_secondaries.clone()));
             if channel.has_ended() {
@@ -157,6 +159,7 @@ impl Dialler {
             log::debug!("lost the connection to {}: {}", channel.peer, failure.cause);
             if transport.state().group.is_confirmed {
                 redial.backoff = Duration::ZERO;
+                redial.was_hung_up = failure.peer_notices_by.is_some();
             }
             match self.redial(&mut redial) {
                 Ok(next) => connection = next,
@@ -201,6 +204,8 @@ impl Dialler {
                 DialFailure::SessionGone | DialFailure::Version(_) => return Err(cause),
                 // A tunnel's port refuses while the tunnel is being opened again.
                 DialFailure::Refused if self.route == Route::Tunnel => {}
+                // A worker outlives its server, so a refusing port alone does not show that the worker has died.
+                DialFailure::Refused if !redial.was_hung_up => {}
                 DialFailure::Refused => {
                     let since = *refused_since.get_or_insert(now);
                     if now - since >= SHORT_GRACE {

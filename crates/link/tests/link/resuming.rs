@@ -124,6 +124,20 @@ fn a_refusing_port_ends_both_sides_long_before_the_grace() {
 }
 
 #[test]
+fn a_refusing_port_after_silence_leaves_the_client_its_whole_grace() {
+    in_time(|| {
+        // The silence shows after three eighths of the grace, and three seconds of refusals would end the link next.
+        let grace = Duration::from_secs(8);
+        let started = std::time::Instant::now();
+        let (mut client, _worker, relay) = relayed(grace, grace);
+        relay.stop_listening();
+        relay.faults().silent_below = usize::MAX;
+        assert!(ending(&mut client).contains("nothing listens there"));
+        assert!(started.elapsed() >= grace);
+    });
+}
+
+#[test]
 fn a_client_that_finds_its_session_gone_gives_up() {
     in_time(|| {
         let (mut client, worker, relay) = relayed(LONG_GRACE, LONG_GRACE);

@@ -5,6 +5,7 @@ use super::request::{Done, Request};
 requests! {
     "ping" Ping -> Done;
     "drain" Drain -> Drained;
+    "restart" Restart -> Done;
     "stop" Stop -> Done;
 }
 
@@ -22,6 +23,14 @@ messages! {
     pub struct Drained {
         /// How many sessions are left.
         pub sessions: u32,
+    }
+
+    /// Has the server replace itself with the program that is now at its path, which adopts the sessions.
+    ///
+    /// Only a refusal is answered. Otherwise the connection closes, and the next one leads to another instance.
+    pub struct Restart {
+        /// The options of `serve` that are to replace the present ones.
+        pub options: Option<Vec<String>>,
     }
 
     /// Ends all sessions and the server.

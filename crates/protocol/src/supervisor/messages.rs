@@ -15,7 +15,8 @@ pub enum Order {
     /// Serve a session. This is the first order.
     ///
     /// For a client on this host, a socket to the client comes along. For any other client, the file of the tenant's
-    /// cache may come along. The tenant's folder for compiled code comes last.
+    /// cache may come along. The tenant's folder for compiled code follows. The socket on which the worker listens for
+    /// a later server comes last.
     Start {
         /// The session's GPUs, in the order in which the client numbers them.
         devices: Vec<GrantedDevice>,
@@ -29,6 +30,9 @@ pub enum Order {
         max_handles: usize,
         /// Whether the tenant's folder for compiled code is among the descriptors.
         has_jit_cache: bool,
+        /// How long the worker waits for another server, once this one has gone. With `None` the worker ends with its
+        /// server, and gets no socket to listen on.
+        max_outage: Option<Duration>,
     },
     /// Take the TCP connection that comes along for the session's link.
     Connection,
@@ -121,8 +125,8 @@ pub enum WorkerMessage {
         /// The export's key.
         key: IpcKey,
     },
-    /// Asks for an IPC export of the same tenant. The answer is the export's note, as an `Option<Vec<u8>>`, and the
-    /// export's descriptors come with the answer.
+    /// Asks for an IPC export of the same tenant. The answer is an `Option<Fetched>`, and the export's descriptors
+    /// come with the answer.
     Fetch {
         /// The export's key.
         key: IpcKey,
@@ -132,6 +136,15 @@ pub enum WorkerMessage {
         /// What ended the session, unless the client simply left.
         error: Option<String>,
     },
+}
+
+/// The answer to [`WorkerMessage::Fetch`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Fetched {
+    /// What an importer needs to know beside the descriptors.
+    pub note: Vec<u8>,
+    /// The id of the session that published the export.
+    pub owner: String,
 }
 
 /// The answer to a question that may change a session's allowance.

@@ -181,3 +181,23 @@ fn a_workers_false_figures_gain_it_nothing() {
     assert!(!ledger.fix(A, DEVICE_0, 1));
     assert_eq!((ledger.available_bytes(A, DEVICE_0), ledger.load(GPU_0).used_bytes), (1000 * MIB, 0));
 }
+
+#[test]
+fn an_adopted_session_gets_no_more_than_it_could_have_been_granted() {
+    let mut ledger = Ledger::new(vec![Budget { pool_bytes: 1000, context_bytes: 100 }]);
+    let mut keys = (1..).map(SessionKey);
+    let mut restore = |tenant, limit: Option<u64>, [granted_bytes, fixed_bytes, overhead_bytes]: [u64; 3]| {
+        let key = keys.next().unwrap();
+        ledger.open(key, tenant, limit.map(Size::Bytes), &[GpuIndex(0)]);
+        let held = DeviceHoldings { granted_bytes, fixed_bytes, overhead_bytes, ..DeviceHoldings::default() };
+        let is_restored = ledger.restore(key, DeviceIndex(0), &held, false);
+        assert!(!ledger.restore(key, DeviceIndex(1), &held, false));
+        (is_restored, ledger.granted_on(key, GpuIndex(0)))
+    };
+    assert_eq!(restore("ada", Some(300), [200, 200, 50]), (true, 250));
+    assert_eq!(restore("ada", Some(300), [51, 0, 0]), (false, 0));
+    assert_eq!(restore("ben", None, [u64::MAX, u64::MAX, u64::MAX]), (false, 0));
+    // Two contexts and what ada keeps on the card leave 550.
+    assert_eq!(restore("ben", None, [551, 0, 0]), (false, 0));
+    assert_eq!(restore("ben", None, [550, 0, 0]), (true, 550));
+}

@@ -5,13 +5,13 @@ use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsage};
 use outboard_protocol::control::nvml::{Describe, Read, Usage};
 use outboard_protocol::control::pods::SetPodTokens;
 use outboard_protocol::control::{
-    Answer, Done, Drain, Envelope, Kill, ListGpus, ListSessions, Open, Ping, PlaceJob, Reason, Refusal, Request, Stop,
-    Version,
+    Answer, Done, Drain, Envelope, Kill, ListGpus, ListSessions, Open, Ping, PlaceJob, Reason, Refusal, Request,
+    Restart, Stop, Version,
 };
 use serde_json::Value;
 
 use super::context::Context;
-use super::{gpus, history, nvml, operator, pods, sessions};
+use super::{gpus, history, nvml, operator, pods, restart, sessions};
 use crate::session::clip;
 
 /// Answers one request. A request that this release does not know is refused by name.
@@ -25,6 +25,7 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         ListSessions::NAME => call(context, with, sessions::list),
         Kill::NAME => call(context, with, sessions::kill),
         Drain::NAME => call(context, with, operator::drain),
+        Restart::NAME => call(context, with, restart::restart),
         Stop::NAME => call(context, with, operator::stop),
         SetPodTokens::NAME => call(context, with, pods::set_tokens),
         Describe::NAME => call(context, with, nvml::describe),

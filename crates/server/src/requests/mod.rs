@@ -7,6 +7,7 @@ mod history;
 mod nvml;
 mod operator;
 mod pods;
+mod restart;
 mod sessions;
 
 pub use context::Context;

@@ -1,11 +1,13 @@
-//! A session's life. It is opened, a thread answers its worker, and when the worker is gone, for whatever reason, all
-//! that the session held is given back.
+//! A session's life. It is opened or adopted, a thread answers its worker, and when the worker is gone, for whatever
+//! reason, all that the session held is given back.
 
+mod adopt;
 mod memory;
 mod open;
 mod registration;
 mod review;
 mod thread;
 
+pub use adopt::adopt;
 pub use open::{Transport, open};
 pub use review::{note_closed_control_connection, review_clients, review_tokens};

@@ -1,27 +1,29 @@
 //! Opening a session: it is entered in the table, given a worker, and left to a thread of its own.
 
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_base::units::hex;
+use outboard_base::units::{hex, wall_clock};
 use outboard_link::{DEFAULT_GRACE, WorkerCredentials};
 use outboard_protocol::control::{Answer, Open, Opened, Process, Reason, Refusal, Secret};
-use outboard_protocol::supervisor::{GrantedDevice, Order};
+use outboard_protocol::supervisor::{self, GrantedDevice, Order};
 
 use super::registration::RegisteredSession;
-use super::thread::SessionThread;
+use super::thread::{SessionThread, WorkerProcess};
 use crate::caches::Lease;
 use crate::config::Limits;
 use crate::ids::{ConnectionId, GpuIndex, SessionKey};
 use crate::presence::Presence;
 use crate::session::{Session, clip};
+use crate::session_files::{SessionFiles, SessionRecord};
 use crate::shared::Shared;
 use crate::table::Table;
 use crate::threads;
 use crate::tokens::{Caller, Tenant};
-use crate::workers::{Worker, WorkerHandle};
+use crate::workers::{ProcessIdentity, Worker, WorkerHandle};
 
 /// How a session's calls will reach its worker.
 #[derive(Clone, Copy)]
@@ -39,6 +41,8 @@ struct Start<'a> {
     keep: Duration,
     /// The worker's end of the session's TLS, unless the client is on this host.
     credentials: Option<WorkerCredentials>,
+    /// The socket on which the worker listens for the next server, unless the session is to end with this one.
+    listener: Option<UnixListener>,
 }
 
 /// Opens a session. For a client on this host, it also returns the socket on which the link is made.
@@ -48,6 +52,7 @@ pub fn open(
     request: Open,
     transport: Transport,
 ) -> Answer<(Opened, Option<OwnedFd>)> {
+    let _no_restart = shared.opening.read();
     shared.audience.admit(caller)?;
     let gpus = shared.check_gpus(&request.gpus)?;
     let tenant = &caller.tenant;
@@ -81,12 +86,17 @@ pub fn open(
     // On any failure below, the worker is dropped before this is.
     let session = register(shared, session, &gpus)?;
     let Worker { process, handle, .. } = take_worker(shared, session.key, &gpus).map_err(fault)?;
-    let start = Start { tenant, gpus: &gpus, keep, credentials: worker_credentials };
+    let mut listener = None;
+    if !shared.is_private() {
+        let warn = |error: &_| log::warn!("session {id} would not outlive this server: {error}");
+        listener = record(&session, &gpus, handle.pid).inspect_err(warn).ok();
+    }
+    let start = Start { tenant, gpus: &gpus, keep, credentials: worker_credentials, listener };
     let (client_socket, caches) = send_start(shared, &handle, start)?;
     let worker = Arc::new(handle);
     attach_worker(&mut shared.table.lock(), session.key, worker.clone())?;
     log::info!("session {id} opened by {summary}");
-    let thread = SessionThread { process, worker, session, _caches: caches };
+    let thread = SessionThread { process: WorkerProcess::Child(process), worker, session, _caches: caches };
     threads::spawn("session", move || thread.run()).map_err(fault)?;
 
     let opened = Opened {
@@ -106,7 +116,27 @@ fn register(shared: &Shared, session: Session, gpus: &[GpuIndex]) -> Answer<Regi
     table.require_serving()?;
     check_limits(&table, &shared.limits, &tenant)?;
     let key = table.insert(session, gpus);
-    Ok(RegisteredSession { table: shared.table.clone(), key, id, tenant })
+    let files = SessionFiles::new(&shared.state_dir, &id);
+    Ok(RegisteredSession { table: shared.table.clone(), key, id, tenant, files })
+}
+
+/// Stores what the next server needs to adopt a session, and returns the socket on which its worker is to listen.
+fn record(registered: &RegisteredSession, gpus: &[GpuIndex], worker_pid: u32) -> io::Result<UnixListener> {
+    let worker = ProcessIdentity::of(worker_pid)?;
+    let table = registered.table.lock();
+    let session = &table.sessions[&registered.key];
+    let record = SessionRecord {
+        worker_version: supervisor::VERSION,
+        worker,
+        caller: session.caller.clone(),
+        process: session.process.clone(),
+        gpus: gpus.iter().map(|gpu| gpu.number()).collect(),
+        opened: wall_clock().saturating_sub(session.opened.elapsed()),
+        keep: session.keep,
+        link: session.link,
+    };
+    drop(table);
+    registered.files.create(record)
 }
 
 fn check_limits(table: &Table, limits: &Limits, tenant: &str) -> Answer<()> {
@@ -154,7 +184,7 @@ fn take_worker(shared: &Shared, key: SessionKey, gpus: &[GpuIndex]) -> Result<Wo
 
 /// Orders a worker to serve a session. Returns the socket for a client on this host, and the lease on the caches.
 fn send_start(shared: &Shared, worker: &WorkerHandle, start: Start) -> Answer<(Option<OwnedFd>, Option<Lease>)> {
-    let Start { tenant, gpus, keep, credentials } = start;
+    let Start { tenant, gpus, keep, credentials, listener } = start;
     let table = shared.table.lock();
     let grant = |&gpu: &GpuIndex| GrantedDevice {
         ordinal: gpu.0 as i32,
@@ -185,8 +215,10 @@ fn send_start(shared: &Shared, worker: &WorkerHandle, start: Start) -> Answer<(O
         cache_bytes: shared.caches.tenant_bytes(),
         max_handles: shared.limits.handles,
         has_jit_cache: jit_folder.is_some(),
+        max_outage: listener.is_some().then_some(shared.limits.outage),
     };
     files.extend(jit_folder);
+    files.extend(listener.map(OwnedFd::from));
     worker.order(&order, &files).map_err(fault)?;
     Ok((client_socket, caches.map(|caches| caches.lease)))
 }

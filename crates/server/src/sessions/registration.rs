@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::ids::SessionKey;
+use crate::session_files::SessionFiles;
 use crate::table::SharedTable;
 
 /// A session's entry in the table. Dropping it frees all that the session held, so the worker must be gone first.
@@ -15,10 +16,13 @@ pub struct RegisteredSession {
     pub id: String,
     /// The name of the session's tenant.
     pub tenant: String,
+    /// The session's files in the state folder.
+    pub files: SessionFiles,
 }
 
 impl Drop for RegisteredSession {
     fn drop(&mut self) {
+        self.files.remove();
         // Closing the exports' descriptors frees their memory, and is too slow to be done under the lock.
         let exports = self.table.lock().ipc_exports.withdraw_all(&self.tenant, self.key);
         drop(exports);

@@ -1,6 +1,6 @@
 //! A session's own thread. It answers the worker's messages, and ends the worker's process when there are no more.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use outboard_protocol::calls::IpcKey;
 use outboard_protocol::control::ReadError;
-use outboard_protocol::supervisor::WorkerMessage;
+use outboard_protocol::supervisor::{Fetched, WorkerMessage};
 
 use super::registration::RegisteredSession;
 use super::{memory, review};
@@ -17,15 +17,36 @@ use crate::caches::Lease;
 use crate::ids::DeviceIndex;
 use crate::ipc_exports::IpcExport;
 use crate::session::clip;
-use crate::workers::{ChildProcess, WorkerHandle};
+use crate::workers::{AdoptedProcess, ChildProcess, WorkerHandle};
 
 /// How long a worker may go on after its client has gone. One call that never returns would keep its memory for ever.
 const LAST_CALLS_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The process of a session's worker, which is killed when this is dropped.
+pub enum WorkerProcess {
+    /// This server has started the worker.
+    Child(ChildProcess),
+    /// An earlier server has.
+    Adopted(AdoptedProcess),
+}
+
+impl WorkerProcess {
+    /// Kills the process, and returns when it is gone. Only a child's exit status is known.
+    fn end(&mut self) -> Option<ExitStatus> {
+        match self {
+            WorkerProcess::Child(child) => child.end().ok(),
+            WorkerProcess::Adopted(adopted) => {
+                adopted.end();
+                None
+            }
+        }
+    }
+}
+
 /// What a session's thread owns. The fields drop in this order, so the process is gone before its memory is given back.
 pub struct SessionThread {
     /// The worker's process.
-    pub process: ChildProcess,
+    pub process: WorkerProcess,
     /// The worker's sockets.
     pub worker: Arc<WorkerHandle>,
     /// The session's entry in the table.
@@ -117,8 +138,8 @@ impl SessionThread {
                     drop(export);
                 }
                 WorkerMessage::Fetch { key: ipc_key } => match self.import(ipc_key) {
-                    Some(export) => channel.send(&Some(&export.note), &export.files)?,
-                    None => channel.tell(&None::<Vec<u8>>)?,
+                    Some((fetched, export)) => channel.send(&Some(fetched), &export.files)?,
+                    None => channel.tell(&None::<Fetched>)?,
                 },
                 WorkerMessage::Leaving { error } => return Ok(error),
             }
@@ -147,20 +168,21 @@ impl SessionThread {
 
     /// Returns an IPC export of the same tenant. Sessions that share memory may wait for each other, so this session
     /// joins the gang of the export's owner.
-    fn import(&self, ipc_key: IpcKey) -> Option<Arc<IpcExport>> {
+    fn import(&self, ipc_key: IpcKey) -> Option<(Fetched, Arc<IpcExport>)> {
         let RegisteredSession { table, key, tenant, .. } = &self.session;
         let mut table = table.lock();
         let export = table.ipc_exports.fetch(tenant, ipc_key)?;
         table.turns.join(*key, export.owner);
         table.ledger.note_import(*key, export.owner);
-        Some(export)
+        let owner = table.sessions.get(&export.owner)?.id.clone();
+        Some((Fetched { note: export.note.clone(), owner }, export))
     }
 }
 
-fn describe_exit(status: io::Result<ExitStatus>) -> String {
+fn describe_exit(status: Option<ExitStatus>) -> String {
     match status.map(|status| (status.signal(), status.code())) {
-        Ok((Some(signal), _)) => format!("was killed by signal {signal}"),
-        Ok((_, Some(code))) => format!("exited with status {code}"),
+        Some((Some(signal), _)) => format!("was killed by signal {signal}"),
+        Some((_, Some(code))) => format!("exited with status {code}"),
         _ => "vanished".into(),
     }
 }

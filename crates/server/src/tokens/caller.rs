@@ -2,11 +2,12 @@
 
 use outboard_program_token::GpuSet;
 use outboard_protocol::control::{Answer, Reason, Refusal};
+use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, LOCAL_TENANT, Scope, Tenant};
 
-/// Who is at the other end of a connection.
-#[derive(Clone, Debug)]
+/// Who is at the other end of a connection. A session's record stores this.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Caller {
     /// The token's tenant, with the rights that this connection has.
     pub tenant: Tenant,
@@ -18,7 +19,7 @@ pub(crate) struct Caller {
     program: Option<Program>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Program {
     parent_is_operator: bool,
 }

@@ -2,7 +2,7 @@
 //!
 //! A child that held the log's own descriptor would block when its reader stalls, and could truncate its file.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, PipeWriter, Read};
 use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -21,14 +21,20 @@ pub struct ChildLog {
 impl ChildLog {
     /// Gives `command` a pipe as its standard error. The thread ends once the command and its child are gone.
     pub fn attach(command: &mut Command) -> io::Result<ChildLog> {
+        let (log, writer) = ChildLog::start()?;
+        command.stderr(writer);
+        Ok(log)
+    }
+
+    /// Returns a log with the pipe that leads to it. The thread ends once the pipe is closed.
+    pub fn start() -> io::Result<(ChildLog, PipeWriter)> {
         let (reader, writer) = io::pipe()?;
         let (running, finished) = mpsc::channel();
         crate::threads::spawn("child-log", move || {
             pass_on_lines(BufReader::new(reader));
             drop(running);
         })?;
-        command.stderr(writer);
-        Ok(ChildLog { finished })
+        Ok((ChildLog { finished }, writer))
     }
 
     /// Waits until the last lines of a child that has ended are in the log.

@@ -1,11 +1,15 @@
-//! Worker processes: starting them, and the sockets that lead to them.
+//! Worker processes: starting or adopting them, and the sockets that lead to them.
 
+mod adopted;
 mod child_log;
 mod environment;
+mod orphan;
 mod process;
 mod spawner;
 mod worker;
 
+pub use adopted::{AdoptedProcess, AdoptedWorker, Restatement};
+pub use orphan::{OrphanProcess, ProcessIdentity};
 pub use process::ChildProcess;
 pub use spawner::Spawner;
 pub use worker::{Worker, WorkerHandle};

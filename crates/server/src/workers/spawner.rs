@@ -1,7 +1,7 @@
 //! Starting worker processes. One spare is kept started, so that a new session need not wait for the driver.
 //!
-//! A worker asks the kernel to kill it when the thread that started it ends. So one thread starts all workers, and that
-//! thread lasts as long as the server.
+//! Until it has a session, a worker asks the kernel to kill it when the thread that started it ends. So one thread
+//! starts all workers, and that thread lasts as long as the server.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -21,8 +21,6 @@ use crate::threads;
 /// The pause before the next spare is started. The driver serialises much of its work, so a new spare would slow the
 /// start of the session that took the last one.
 const SPARE_DELAY: Duration = Duration::from_secs(1);
-/// How long sending an order may block. A worker that has stopped reading must not hold up the server's threads.
-const ORDER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a worker is wanted for.
 enum Purpose {
@@ -38,7 +36,10 @@ enum Request {
         reply: Sender<io::Result<Worker>>,
     },
     SetSandbox(Option<Sandbox>),
+    SetSimulatedMemory(OwnedFd),
     StartSpare,
+    /// The sender is dropped once the spare is gone.
+    EndSpare(Sender<()>),
     /// The sender is dropped once the spare is gone.
     Close(Sender<()>),
 }
@@ -78,6 +79,18 @@ impl Spawner {
     /// Sets the sandbox of the workers that are started from now on.
     pub fn set_sandbox(&self, sandbox: Option<Sandbox>) {
         let _ = self.requests.send(Request::SetSandbox(sandbox));
+    }
+
+    /// Sets the file in which the simulators of the workers that are started from now on count memory.
+    pub fn set_simulated_memory(&self, file: OwnedFd) {
+        let _ = self.requests.send(Request::SetSimulatedMemory(file));
+    }
+
+    /// Ends the spare. The next one is started when a session has opened, or by [`Spawner::start_spare`].
+    pub fn end_spare(&self) {
+        let (done, waiting) = mpsc::channel();
+        let _ = self.requests.send(Request::EndSpare(done));
+        let _ = waiting.recv();
     }
 
     /// Starts a spare now, unless there is one.
@@ -142,6 +155,12 @@ impl SpawnerThread {
                     let _ = reply.send(self.launch(purpose));
                 }
                 Ok(Request::SetSandbox(sandbox)) => self.setup.sandbox = sandbox,
+                Ok(Request::SetSimulatedMemory(file)) => self.simulated_memory = Some(file),
+                Ok(Request::EndSpare(done)) => {
+                    spare = None;
+                    is_spare_due = false;
+                    drop(done);
+                }
                 Ok(Request::StartSpare) | Err(RecvTimeoutError::Timeout) => {
                     if spare.is_none() {
                         spare = self.launch(Purpose::Session).ok();
@@ -183,9 +202,8 @@ impl SpawnerThread {
         let mut files = vec![workers_messages.as_fd()];
         files.extend(self.simulated_memory.as_ref().map(AsFd::as_fd));
         orders.send(&setup, &files)?;
-        orders.socket().set_write_timeout(Some(ORDER_TIMEOUT))?;
         log::debug!("started worker {}", process.id());
-        let handle = WorkerHandle::new(process.id(), orders, messages);
+        let handle = WorkerHandle::new(process.id(), orders, messages)?;
         Ok(Worker { process, handle, _spare_jit_cache: lease })
     }
 }

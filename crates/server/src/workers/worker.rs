@@ -13,6 +13,8 @@ use crate::caches::Lease;
 
 /// How long a worker's driver may take to start. That can be long on a machine with many GPUs.
 const START_TIMEOUT: Duration = Duration::from_secs(100);
+/// How long sending an order may block. A worker that has stopped reading must not hold up the server's threads.
+const ORDER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A worker that has no session yet.
 pub struct Worker {
@@ -54,8 +56,9 @@ pub struct WorkerHandle {
 }
 
 impl WorkerHandle {
-    pub(super) fn new(pid: u32, orders: Channel, messages: Channel) -> WorkerHandle {
-        WorkerHandle { pid, orders: Mutex::new(orders), messages }
+    pub(super) fn new(pid: u32, orders: Channel, messages: Channel) -> io::Result<WorkerHandle> {
+        orders.socket().set_write_timeout(Some(ORDER_TIMEOUT))?;
+        Ok(WorkerHandle { pid, orders: Mutex::new(orders), messages })
     }
 
     /// Sends the worker an order, with the descriptors that belong to it.

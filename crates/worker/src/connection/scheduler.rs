@@ -1,6 +1,6 @@
 //! What the server's scheduler has last told this worker, and what this worker has last told the scheduler.
 
-use outboard_protocol::supervisor::{Directive, RunState, Status, Usage, WorkerMessage};
+use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
 
 use super::directives::take_posted_directive;
 use super::server::ServerChannel;
@@ -67,7 +67,7 @@ impl SchedulerLink {
     }
 
     fn send_status(&self) {
-        let _ = self.server.tell(&WorkerMessage::Status(self.last_status.clone()));
+        self.server.report_status(&self.last_status);
     }
 }
 

@@ -5,6 +5,7 @@ mod dispatcher;
 mod execute;
 mod intake;
 mod inventory;
+mod orders;
 mod piece_cache;
 mod process;
 mod session;

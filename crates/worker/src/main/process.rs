@@ -1,6 +1,6 @@
 //! The life of a worker process: it starts the driver, waits as a spare, serves one session, and exits.
 //!
-//! A worker never outlives its server.
+//! Only a worker that has a session outlives its server, so that the next server can adopt it.
 
 use std::io;
 use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
@@ -11,6 +11,7 @@ use outboard_protocol::supervisor::{
 };
 use rustix::process::{Pid, Signal};
 
+use super::orders::Adoption;
 use super::{inventory, session};
 use crate::connection::ServerChannel;
 use crate::driver::{Driver, exit_at_once};
@@ -42,30 +43,35 @@ fn run(conventions: ServerConventions) -> Result<()> {
     let orders = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (setup, files) = orders.receive::<Setup>().context("a worker is started by a server, not by hand")?;
     let mut files = files.into_iter();
-    let server = ServerChannel::new(files.next().context("the server sent no socket")?.into());
+    let messages = files.next().context("the server sent no socket")?;
     let simulator_ledger = files.next();
+    let server = ServerChannel::new(messages.into(), simulator_ledger.as_ref().map(OwnedFd::try_clone).transpose()?);
 
     let spare_jit_cache = setup.sandbox.as_ref().and_then(|sandbox| sandbox.spare_jit_cache.as_deref());
     let jit_cache = spare_jit_cache.map(JitCache::start_with).transpose()?;
     let (driver, inventory) = match start_driver(&setup, conventions, simulator_ledger, server_pid) {
         Ok(started) => started,
         Err(error) => {
-            let _ = server.tell(&Started::Err(format!("{error:#}")));
+            server.tell(&Started::Err(format!("{error:#}")));
             return Ok(());
         }
     };
+    server.tell(&Started::Ok(inventory));
     // A server that has no more use for this worker closes its sockets.
-    if server.tell(&Started::Ok(inventory)).is_err() {
-        return Ok(());
-    }
     let Ok((order, mut files)) = orders.receive() else { return Ok(()) };
+    let mut adoption = None;
+    if let Order::Start { max_outage: Some(max_outage), .. } = order {
+        let listener = files.pop().context("the server sent no socket to listen on")?.into();
+        adoption = Some(Adoption { listener, max_outage });
+        rustix::process::set_parent_process_death_signal(None)?;
+    }
     let tenants_jit_cache = files.pop_if(|_| matches!(order, Order::Start { has_jit_cache: true, .. }));
     if let Some(jit_cache) = jit_cache {
         jit_cache.switch_to(tenants_jit_cache)?;
     }
 
-    let served = session::serve(driver, order, files, orders, server.clone());
-    let _ = server.tell(&WorkerMessage::Leaving { error: served.err().map(|error| format!("{error:#}")) });
+    let served = session::serve(driver, order, files, orders, server.clone(), adoption);
+    server.tell(&WorkerMessage::Leaving { error: served.err().map(|error| format!("{error:#}")) });
     Ok(())
 }
 

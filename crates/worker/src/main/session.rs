@@ -1,17 +1,17 @@
 //! Sets a session up: its link to the client, and the threads beside the dispatcher.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
-use outboard_link::{Acceptor, Link};
-use outboard_protocol::supervisor::{Channel, Order, WorkerMessage};
+use outboard_link::Link;
+use outboard_protocol::supervisor::{Channel, Order};
 
+use super::orders::{Adoption, obey};
 use super::piece_cache::TenantCache;
 use super::worker::{Grant, Worker};
-use crate::connection::{ServerChannel, post_directive, wake_dispatcher, wake_dispatcher_through};
-use crate::driver::{Driver, exit_at_once, notify_of_callbacks};
-use crate::vram::post_spill_file;
+use crate::connection::{ServerChannel, wake_dispatcher, wake_dispatcher_through};
+use crate::driver::{Driver, notify_of_callbacks};
 
 /// Serves the session that `order` starts, until its client leaves. An error is one line for the server's log.
 ///
@@ -22,17 +22,17 @@ pub fn serve(
     mut files: Vec<OwnedFd>,
     orders: Channel,
     server: ServerChannel,
+    adoption: Option<Adoption>,
 ) -> Result<()> {
     let Order::Start { devices, credentials, grace, cache_bytes, max_handles, .. } = order else {
         bail!("the first order was not to start")
     };
+    server.start_session(devices.len());
     let (link, acceptor) = match credentials {
         Some(credentials) => {
             let (link, acceptor) = Link::tls_worker(&credentials, grace).context("cannot make the link")?;
             let server = server.clone();
-            acceptor.observe(move |event| {
-                let _ = server.tell(&WorkerMessage::ConnectionEvent(event));
-            });
+            acceptor.observe(move |event| server.report_connection(event));
             (link, Some(acceptor))
         }
         None => {
@@ -40,7 +40,10 @@ pub fn serve(
             (Link::shared_memory_worker(socket).context("cannot make the link")?, None)
         }
     };
-    thread::Builder::new().name("orders".into()).spawn(move || obey(&orders, acceptor))?;
+    let for_orders = server.clone();
+    thread::Builder::new()
+        .name("orders".into())
+        .spawn(move || obey(orders, &for_orders, acceptor.as_ref(), adoption))?;
     start_watchdog(&link, server.clone())?;
 
     let cache = files.pop().map(|file| TenantCache::new(file.into(), cache_bytes));
@@ -60,31 +63,7 @@ fn start_watchdog(link: &Link, server: ServerChannel) -> Result<()> {
     let handle = link.handle.clone();
     thread::Builder::new().name("watchdog".into()).spawn(move || {
         handle.wait_until_ended();
-        server.tell(&WorkerMessage::Finishing)
+        server.report_client_gone();
     })?;
     Ok(())
-}
-
-/// Carries out the server's orders, and ends the process when the server closes their socket.
-fn obey(orders: &Channel, acceptor: Option<Acceptor>) {
-    while let Ok((order, files)) = orders.receive() {
-        match (order, &acceptor) {
-            (Order::Connection, Some(acceptor)) => {
-                for socket in files {
-                    log::debug!("took a connection as descriptor {}", socket.as_raw_fd());
-                    acceptor.accept(socket);
-                }
-            }
-            (Order::Directive(directive), _) => post_directive(directive),
-            (Order::Spill, _) => {
-                for file in files {
-                    post_spill_file(file.into());
-                }
-            }
-            (Order::Connection, None) | (Order::Start { .. }, _) => {
-                log::warn!("a worker was given an order that does not apply to it");
-            }
-        }
-    }
-    exit_at_once(1)
 }

@@ -153,8 +153,10 @@ fn rules() -> Result<BTreeMap<c_long, Vec<SeccompRule>>> {
     for &option in PRCTL_OPTIONS {
         allow(SYS_prctl, vec![equals(0, option)])?;
     }
-    // A worker asks to die with its server, and cannot take that back.
-    allow(SYS_prctl, vec![equals(0, PR_SET_PDEATHSIG), equals(1, SIGKILL)])?;
+    // A spare asks to die with its server, and takes that back when it gets a session.
+    for signal in [SIGKILL, 0] {
+        allow(SYS_prctl, vec![equals(0, PR_SET_PDEATHSIG), equals(1, signal)])?;
+    }
     Ok(rules)
 }
 

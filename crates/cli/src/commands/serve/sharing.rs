@@ -7,7 +7,7 @@ use outboard_base::units::{Size, UnitError, parse_duration};
 use outboard_server::Sharing;
 
 /// The options of `outboard serve` that say how a GPU is shared.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(id = "sharing")]
 pub struct Args {
     /// The most host memory for what does not fit on the GPUs, such as 64G or 50%; 0 for none [default: half of what is
@@ -31,7 +31,8 @@ fn parse_swap(text: &str) -> Result<Size, UnitError> {
     if number.trim().parse() == Ok(0.0) { Ok(Size::Bytes(0)) } else { text.parse() }
 }
 
-fn parse_time(text: &str) -> Result<Duration, String> {
+/// Parses a time of at least a second.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
     let time = parse_duration(text).map_err(|error| error.to_string())?;
     if time < Duration::from_secs(1) { Err("it must be at least 1s".into()) } else { Ok(time) }
 }

@@ -192,6 +192,7 @@ fn a_server_restarts_on_a_full_disk() {
     let old_endpoint = address.split(['@', '/']).nth(3).unwrap();
 
     // On another port, which must be recorded.
+    let _taken = std::net::TcpListener::bind(old_endpoint);
     disk.fill();
     let server = serve("127.0.0.1:0");
     let address = address.replace(old_endpoint, &server.endpoint);
