@@ -202,7 +202,7 @@ fn open_all(
     let opened = at_once(by_server, |ServerGpus { server, gpus }| {
         let connection = match take_idle(server) {
             Some(connection) => connection,
-            None => Connection::open(server)?,
+            None => retry_across_restart(|| Connection::open(server))?,
         };
         open(connection, gpus, process, keep)
     });
@@ -225,12 +225,8 @@ fn open(
     let failed = |cause: &dyn ToString| AttachError::Link { server: server.clone(), cause: cause.to_string() };
     let request = Open { gpus: gpus.into(), process: process.clone(), keep_seconds: keep.map(|keep| keep.as_secs()) };
     let mut descriptors = Vec::new();
-    let mut opened = connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors);
-    if matches!(opened, Err(ControlError::Broken { .. })) && connection.welcome().is_some() {
-        // If the server did open a session before it restarted, that ends by itself, as no client comes.
-        opened = retry_across_restart(|| connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors));
-    }
-    let opened = opened?;
+    // If the server did open a session before it restarted, that ends by itself, as no client comes.
+    let opened = retry_across_restart(|| connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors))?;
     if opened.cards.len() != gpus.len() {
         return Err(failed(&"it has other GPUs than were asked for"));
     }
@@ -245,7 +241,7 @@ fn open(
             let grace = Duration::from_secs(opened.keep_seconds.min(u32::MAX.into()));
             let is_tunnelled = Tunnel::use_if_at(endpoint);
             let dial = if is_tunnelled { Link::tunnelled_client } else { Link::tls_client };
-            retry_if_rank(|| Ok(dial(endpoint, &credentials, grace)?))?
+            retry_if_rank(|| retry_across_restart(|| Ok(dial(endpoint, &credentials, grace)?)))?
         }
         Address::Unix(_) => {
             let socket = descriptors.pop().ok_or_else(|| failed(&"no socket came with the reply"))?;

@@ -6,7 +6,7 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use outboard_link::DialFailure;
+use outboard_link::{DialError, DialFailure};
 
 use crate::control_error::ControlError;
 use crate::rank::Rank;
@@ -34,11 +34,15 @@ pub fn retry_across_restart<T>(mut attempt: impl FnMut() -> Result<T, ControlErr
             Err(error) => error,
         };
         let patience = match &error {
-            ControlError::Refused { .. } => Duration::ZERO,
-            // A restart first shows as a connection that breaks or is refused, and never as silence.
-            ControlError::Silent { .. } if first_failure.is_none() => Duration::ZERO,
-            ControlError::Silent { .. } => RESTART_TIMEOUT,
-            ControlError::Broken { .. } | ControlError::Dial(_) => REFUSING_TIMEOUT,
+            ControlError::Broken { .. } => REFUSING_TIMEOUT,
+            ControlError::Dial(DialError { cause: DialFailure::Refused | DialFailure::HungUp, .. }) => REFUSING_TIMEOUT,
+            // Silence is a new server that starts its driver only if the old one was seen to go.
+            ControlError::Silent { .. } | ControlError::Dial(DialError { cause: DialFailure::Silent, .. })
+                if first_failure.is_some() =>
+            {
+                RESTART_TIMEOUT
+            }
+            _ => Duration::ZERO,
         };
         if first_failure.get_or_insert_with(Instant::now).elapsed() >= patience {
             return Err(error);

@@ -60,12 +60,13 @@ fn fifty_busy_programs_go_on(way: Way) {
     let world = World::new();
     let mut server = world.serve("s", "--simulate 2 --gpu-memory 64G");
     let addresses = [server.unix.clone(), server.token("ada")];
-    let mut launchers = Vec::from_iter((0..24).map(|index| start(&world, &addresses[index % 2], "plain=1")));
-    let mut askers = Vec::from_iter((0..26).map(|index| world.client(&format!("--server {}", addresses[index % 2]))));
+    // Few launch without a pause, as each of those takes a whole core.
+    let mut launchers = Vec::from_iter((0..4).map(|index| start(&world, &addresses[index % 2], "plain=1")));
+    let mut askers = Vec::from_iter((0..46).map(|index| world.client(&format!("--server {}", addresses[index % 2]))));
     let before = identities(&server);
     assert_eq!(before.len(), 50);
 
-    let orders = ["hold=100", "check", "pin=1", "check", "unpin", "weights=1"].repeat(3);
+    let orders = ["hold=100", "check", "pin=1", "check", "unpin", "weights=1"].repeat(2);
     for _ in 0..3 {
         launchers.iter_mut().for_each(|client| client.say("busy"));
         askers.iter_mut().for_each(|client| client.say(&orders.join("\n")));
@@ -81,7 +82,7 @@ fn fifty_busy_programs_go_on(way: Way) {
         }
     }
     // Each new server knows of every grant.
-    server.await_used_mib(26 * 900);
+    server.await_used_mib(46 * 600);
     let grants =
         |server: &Server| Vec::from_iter(server.sessions().iter().map(|it| it["gpus"][0]["granted_bytes"].clone()));
     let granted = grants(&server);
@@ -104,6 +105,28 @@ fn fifty_busy_programs_go_on_through_restarts() {
 #[test]
 fn fifty_busy_programs_go_on_through_kills() {
     fifty_busy_programs_go_on(Way::Kill);
+}
+
+#[test]
+fn programs_that_have_their_gpus_open_their_sessions_through_restarts() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let addresses = [server.unix.clone(), server.token("ada")];
+    let devices =
+        addresses.each_ref().map(|it| world.outboard(&format!("run --server {it} -- printenv OUTBOARD_DEVICES")).ok());
+    for _ in 0..5 {
+        let mut restart = server.outboard("restart").start();
+        while !restart.has_ended() {
+            let begin = |link: usize| {
+                world.bare(&addresses[link], "check").env("OUTBOARD_DEVICES", devices[link].trim()).start()
+            };
+            for ended in [0, 1].map(begin).map(Running::finish) {
+                assert_eq!((ended.out.as_str(), ended.err.as_str()), ("ok\nok\n", ""));
+            }
+        }
+        assert!(restart.wait().status.success());
+    }
+    eventually("no half-opened session stays", || server.sessions().is_empty());
 }
 
 #[test]

@@ -119,13 +119,16 @@ fn a_sweep_survives_the_death_of_a_server_and_then_its_own() {
     world.build("probe.cu").ok();
     let inputs: String = (1..=24).map(|input| format!("{input} ")).collect();
     // Tasks 9 to 12 hold one GPU each while the server dies, and the last six wait for the command's death.
-    let script =
-        "echo $1 >> ran; [ $1 -le 8 ] || { echo >> held; await lost; }; [ $1 -le 18 ] || await killed; ./probe $1";
+    // Those between wait until the lost task is back in the queue, or the last six would take every GPU before it.
+    let script = "echo $1 >> ran; [ $1 -le 8 ] || { echo >> held; await lost; }; [ $1 -le 12 ] || await queued; \
+                  [ $1 -le 18 ] || await killed; ./probe $1";
     let map = world.map("", script, &inputs).start();
     world.await_lines("held", 4);
     let endpoint = doomed.endpoint.clone();
     drop(doomed);
     world.write("lost", "");
+    eventually("the lost task is to run again", || map.errors().contains("it will run again"));
+    world.write("queued", "");
     let succeeded = || world.tasks().into_iter().filter(|task| task["state"] == "succeeded").collect::<Vec<_>>();
     eventually("18 tasks have succeeded", || succeeded().len() == 18);
     assert_has(&map.errors(), &[&format!("failed on {endpoint}#0"), "its server was lost; it will run again"]);
