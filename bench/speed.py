@@ -62,12 +62,13 @@ class Rig:
 
     def __init__(self, stack: ExitStack, options: argparse.Namespace) -> None:
         self.stack, self.programs, self.rounds, self.turns = stack, options.programs, options.rounds, options.turns
+        self.options = options
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.samples: Samples = {}
         self.results: dict[str, dict[str, str]] = {}
         output("cc", "-O2", self.programs / "delay.c", "-pthread", "-o", self.folder / "delay")
 
-        self.prefixes: dict[str, list[object]] = {"local": []}
+        self.prefixes: dict[str, list[object]] = {} if options.before else {"local": []}
         self.prefixes |= self.serve(options.outboard, "server", options)
         if options.before:
             earlier = self.serve(options.before, "server-before", options)
@@ -122,15 +123,17 @@ class Rig:
         return stack.enter_context(running(*command))
 
     def steady(self) -> None:
+        # A process keeps the speed that its place among the cores gives it, so a close comparison needs several.
+        paths = list(self.prefixes) * self.options.processes
         with ExitStack() as stack:
-            processes = {path: self.start(stack, path, self.turns, STEADY) for path in self.prefixes}
-            for path, process in processes.items():
+            processes = [self.start(stack, path, self.turns, self.options.workloads) for path in paths]
+            for path, process in zip(paths, processes, strict=True):
                 self.read_turn(path, process)
-            for _ in STEADY:
+            for _ in self.options.workloads:
                 # All build their models at once, and none while another is measured.
                 with ThreadPoolExecutor(len(processes)) as pool:
-                    list(pool.map(self.take_turn, processes, processes.values()))
-                for path, process in list(processes.items()) * self.turns:
+                    list(pool.map(self.take_turn, paths, processes))
+                for path, process in list(zip(paths, processes, strict=True)) * self.turns:
                     for line in self.take_turn(path, process):
                         self.record(path, line)
 
@@ -198,6 +201,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=HERE / "speed.json", help="where the samples go")
     parser.add_argument("--rounds", type=int, default=3, help="of what takes a new process for each sample")
     parser.add_argument("--turns", type=int, default=7, help="of each steady workload on each path")
+    parser.add_argument("--processes", type=int, default=1, help="of the steady workloads on each path")
+    parser.add_argument("--workloads", nargs="+", choices=[*STEADY, "pinned-loader"], default=STEADY)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--paths", nargs="+", choices=report.PATHS, default=report.PATHS)
     parser.add_argument("--programs", type=Path, default=HERE, help="holds workloads.py, micro.cu and the tools")

@@ -102,8 +102,26 @@ def small_ops() -> None:
     measure("small-ops", "ops/s", 10_000, step)
 
 
+def pinned_loader() -> None:
+    """A small network, so that the loader's pinned batches of 19 MB set the pace."""
+    images = torch.randn(256, 3, 224, 224)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images), 32, pin_memory=True)
+    model = torch.nn.Conv2d(3, 8, 8, stride=8).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step() -> object:
+        for (batch,) in loader:
+            optimizer.zero_grad()
+            loss = model(batch.cuda(non_blocking=True)).square().mean()
+            loss.backward()
+            optimizer.step()
+        return round(loss.item(), 3)
+
+    measure("pinned-loader", "images/s", len(images), step)
+
+
 if __name__ == "__main__":
-    known = [first_result, small_ops, resnet50_train, gpt2_train, gpt2_generate]
+    known = [first_result, small_ops, resnet50_train, gpt2_train, gpt2_generate, pinned_loader]
     by_name = {f.__name__.replace("_", "-"): f for f in known}
     for name in sys.argv[1:] or by_name:
         torch.manual_seed(0)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rig import TARGET_DIR, RigError, behaviour, exit_with, matrix, toolkits
 from rig.cases import Case
+from rig.disturbing import DISTURBANCES
 from rig.runner import Options, run_cases
 from rig.targets import LINKS, WAYS, has_gpu
 
@@ -27,6 +28,9 @@ def add_running_options(parser: argparse.ArgumentParser, default_ways: list[str]
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each case (default: 120)")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every case, its time and all its output")
     parser.add_argument("--logs", type=Path, help="keep the servers' logs in this folder")
+    parser.add_argument(
+        "--disturb", type=choices_of(DISTURBANCES), default=[], help="do these to the cases: any of move,park,restart"
+    )
     parser.add_argument("--list", action="store_true", help="print the cases' names and run nothing")
 
 
@@ -95,6 +99,7 @@ def main() -> int:
         timeout_s=arguments.timeout,
         verbose=arguments.verbose,
         logs=arguments.logs,
+        disturbances=arguments.disturb,
     )
     return 0 if run_cases(cases, options) else 1
 

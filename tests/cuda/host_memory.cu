@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "support/gpu.h"
+#include "support/rounds.h"
 
 constexpr int N = 3000;
 constexpr size_t BYTES = N * sizeof(int);
@@ -223,20 +224,7 @@ __global__ void answer_rounds(volatile int *request, volatile int *answer, volat
 
 static void ask_rounds(volatile int *flags, volatile int *data, int count) {
   answer_rounds<<<1, 1>>>(flags, flags + 1, data, count);
-  for (int round = 1; round <= ROUNDS; round++) {
-    for (int i = 0; i < count; i += STRIDE) data[i] = round + i;
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    flags[0] = round;
-    // The host does not sleep between its looks, so that it would catch data that is only a little late.
-    for (time_t start = time(nullptr); flags[1] != round && time(nullptr) - start < PATIENCE_S;) sched_yield();
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    int wrong = 0;
-    for (int i = (count - 1) / STRIDE * STRIDE; i >= 0; i -= STRIDE) wrong += data[i] != -(round + i);
-    EQ(wrong, 0);
-    if (flags[1] != round) break;
-  }
-  OK(cudaDeviceSynchronize());
-  EQ(flags[1], ROUNDS);
+  ask_and_check(flags, data, count, STRIDE, ROUNDS);
 }
 
 CASE(data_arrives_before_a_flag_in_a_smaller_allocation) {

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from . import TESTS_DIR, RigError, processes
 from .cases import Case, Failed, Skipped
+from .disturbing import Disturber
 from .targets import Server, Target, serve
 
 KNOWN_GAPS = TESTS_DIR / "known-gaps.txt"
@@ -29,6 +31,7 @@ class Options:
     timeout_s: float
     verbose: bool
     logs: Path | None
+    disturbances: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,18 @@ def run_cases(cases: list[Case], options: Options) -> bool:
                     Target(way, options.timeout_s, server, link, server.address(link), tuple(options.prefix))
                     for link in options.links
                 ]
+            disturber = None
+            if way != "native" and options.disturbances:
+                other = stack.enter_context(serve(options.outboard, way))
+                stack.callback(keep_log, other, f"{way}-other", options.logs)
+                disturber = stack.enter_context(Disturber([server, other], options.disturbances))
             runs = [(case, target) for case in cases for target in targets if case.suits(target)]
             verdicts = run_all([run for run in runs if "alone" not in run[0].tags], options.jobs, gaps, options.verbose)
             # These read the card's free memory, which moves while workers end and the next spare starts.
             time.sleep(3 if way == "gpu" else 0)
             verdicts += run_all([run for run in runs if "alone" in run[0].tags], 1, gaps, options.verbose)
+            if disturber and not disturber.finish():
+                verdicts["failed"] += 1
             if way != "native" and (status := server.process.wait(0)) is not None:
                 print(f"FAIL {way}: the server ended with status {status}\n{excerpt(server.process.output())}")
                 verdicts["failed"] += 1

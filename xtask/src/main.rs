@@ -31,7 +31,7 @@ type Result<T> = std::result::Result<T, String>;
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let outcome = match arguments.split_first().map(|(command, rest)| (command.as_str(), rest)) {
-        Some(("test", rest)) => test_crates().and_then(|()| run_programs("behaviour", rest)),
+        Some(("test", rest)) => test_all(rest),
         Some((suite @ ("behaviour" | "matrix"), rest)) => run_programs(suite, rest),
         Some(("cluster", rest)) => run_with_outboard(&mut script("tests/cluster.py"), rest),
         Some((job @ ("dist" | "images" | "licences" | "workflows"), rest)) => {
@@ -55,6 +55,17 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// The subjects that run again while their sessions are moved and parked. The others assert times, counts of messages
+/// or free memory, or stop and trace their own processes.
+const DISTURBED: &str = "--disturb move,park --programs 20 arrays. capture. generated. graphs. kernels. managed_variables. \
+                         modules. pools. references. symbols. virtual_memory.";
+
+fn test_all(arguments: &[String]) -> Result<()> {
+    test_crates()?;
+    run_programs("behaviour", arguments)?;
+    run_programs("behaviour", &Vec::from_iter(DISTURBED.split_whitespace().map(String::from)))
 }
 
 fn test_crates() -> Result<()> {

@@ -31,11 +31,14 @@ include!("generated/results.rs");
 include!("generated/versions.rs");
 
 pub mod flat;
+mod format;
 #[allow(unsafe_code)]
 mod location;
 #[allow(unsafe_code)]
 pub mod params;
 pub mod table;
+
+pub use format::element_bytes;
 
 /// The names that NVIDIA's `libcuda.so.1` exports, one on each line. Some are in no header.
 pub const CUDA_EXPORTS: &str = include_str!("../exports/libcuda.txt");

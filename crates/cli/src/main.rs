@@ -4,7 +4,7 @@
 //!
 //! | Modules | Subject |
 //! |---|---|
-//! | `commands`, `fan_out` | one file for each command, and what `each` and `map` share |
+//! | `commands`, `fan_out`, `moving` | one file for each command, and what several of them share |
 //! | `help` | examples, exit statuses and the man page |
 //! | `launch`, `stats` | giving a program its GPUs, and adding up its calls afterwards |
 //! | `target` | which servers a command talks to |
@@ -24,6 +24,7 @@ mod fan_out;
 mod help;
 mod launch;
 mod libraries;
+mod moving;
 mod output;
 mod screen;
 mod ssh;

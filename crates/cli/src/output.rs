@@ -59,3 +59,8 @@ pub fn count(number: usize, noun: &str) -> String {
 pub fn milliseconds(time: std::time::Duration) -> String {
     format!("{:.2} ms", time.as_secs_f64() * 1e3)
 }
+
+/// Replaces the last, unfinished line of standard error, which must be a terminal.
+pub fn rewrite_line(text: &str) {
+    let _ = write!(std::io::stderr(), "\r\x1b[K{text}");
+}

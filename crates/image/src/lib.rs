@@ -21,4 +21,4 @@ pub use describe::describe;
 pub use kind::{Kind, LINKED_WRAPPER, kind, kind_of};
 pub use length::{for_architecture, measure, validate};
 pub use printing::may_print;
-pub use variables::variable_bytes;
+pub use variables::{Symbols, symbols, variable_bytes};

@@ -1,5 +1,8 @@
-//! Measures the global variables of some code, which take device memory when the code is loaded.
+//! Finds the global variables of some code, which take device memory when the code is loaded.
 
+use std::borrow::Cow;
+
+use crate::bounds::ImageError;
 use crate::cubin;
 use crate::fatbin::{self, EntryKind};
 use crate::kind::{Kind, kind_of};
@@ -8,15 +11,66 @@ use crate::kind::{Kind, kind_of};
 ///
 /// What cannot be read counts as nothing, since the driver refuses it or the server's audit finds it.
 pub fn variable_bytes(image: &[u8], sm: u32) -> u64 {
-    if kind_of(image) != Kind::Fatbin {
-        return variable_bytes_in_code(image);
+    chosen_code(image, sm).ok().flatten().map_or(0, |code| variable_bytes_in_code(&code))
+}
+
+/// What some code keeps in device memory.
+#[derive(Debug, Default, PartialEq)]
+pub struct Symbols {
+    /// The names of its global and constant variables.
+    pub variables: Vec<String>,
+    /// Whether it can call `malloc`.
+    pub uses_heap: bool,
+}
+
+/// The symbols that an image has on a GPU of architecture `sm`. The image may be several fatbins, to be linked.
+pub fn symbols(image: &[u8], sm: u32) -> Result<Symbols, ImageError> {
+    let starts = if kind_of(image) == Kind::Fatbin { fatbin::starts(image)? } else { vec![0] };
+    let mut symbols = Symbols::default();
+    for start in starts {
+        let Some(code) = chosen_code(&image[start..], sm)? else { continue };
+        if kind_of(&code) == Kind::Cubin {
+            let contents = cubin::contents(&code)?;
+            symbols.variables.extend(contents.globals.into_iter().map(|global| global.name));
+            symbols.uses_heap |= contents.imports.iter().any(|name| name == "malloc");
+        } else {
+            let text = String::from_utf8_lossy(&code);
+            symbols.variables.extend(statements_of(&text).filter_map(variable_name).map(String::from));
+            symbols.uses_heap |= statements_of(&text).any(declares_malloc);
+        }
     }
-    let entries = fatbin::entries(image).unwrap_or_default();
+    symbols.variables.sort();
+    symbols.variables.dedup();
+    Ok(symbols)
+}
+
+/// The cubin or PTX that the driver takes from an image, if the image has any for architecture `sm`.
+fn chosen_code(image: &[u8], sm: u32) -> Result<Option<Cow<'_, [u8]>>, ImageError> {
+    if kind_of(image) != Kind::Fatbin {
+        return Ok(Some(image.into()));
+    }
+    let entries = fatbin::entries(image)?;
     let usable = entries.iter().filter(|entry| entry.may_run_on(sm) && !matches!(entry.kind, EntryKind::Other(_)));
     // The driver prefers machine code to PTX, and the newest of either. Only that entry is decompressed, but all of
     // it: a cubin's section table is at its end.
-    let Some(chosen) = usable.max_by_key(|entry| (entry.kind == EntryKind::Cubin, entry.sm)) else { return 0 };
-    chosen.contents().map_or(0, |code| variable_bytes_in_code(&code))
+    usable.max_by_key(|entry| (entry.kind == EntryKind::Cubin, entry.sm)).map(fatbin::Entry::contents).transpose()
+}
+
+fn statements_of(ptx: &str) -> impl Iterator<Item = &str> {
+    ptx.lines().flat_map(|line| without_comment(line).split([';', '}']))
+}
+
+/// The name of the variable that a PTX statement defines in global or constant memory, unless it is a reference.
+fn variable_name(statement: &str) -> Option<&str> {
+    let declaration = statement.split(['=', '[']).next()?;
+    let mut words = declaration.split_whitespace().skip_while(|word| matches!(*word, ".visible" | ".weak" | ".common"));
+    let is_reference = [".texref", ".surfref", ".samplerref"].iter().any(|kind| declaration.contains(kind));
+    if matches!(words.next()?, ".global" | ".const") && !is_reference { words.last() } else { None }
+}
+
+fn declares_malloc(statement: &str) -> bool {
+    let mut words = statement.split(|letter: char| letter.is_whitespace() || "()".contains(letter));
+    statement.trim_start().starts_with(".extern") && words.any(|word| word == "malloc")
 }
 
 /// The size of the variables in a cubin, or of the arrays in PTX.
@@ -25,8 +79,7 @@ fn variable_bytes_in_code(code: &[u8]) -> u64 {
         return cubin::global_section_bytes(code).unwrap_or(0);
     }
     let text = String::from_utf8_lossy(code);
-    let statements = text.lines().flat_map(|line| without_comment(line).split([';', '}']));
-    statements.filter_map(global_array_bytes).fold(0, u64::saturating_add)
+    statements_of(&text).filter_map(global_array_bytes).fold(0, u64::saturating_add)
 }
 
 fn without_comment(line: &str) -> &str {

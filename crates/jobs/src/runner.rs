@@ -5,11 +5,11 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use outboard_base::units::show_seconds;
-use outboard_link::{Address, DEFAULT_GRACE};
+use outboard_link::Address;
 use outboard_pool::job::Job;
 
 use crate::executor::{Attempt, Executor, ExecutorEvent, Order};
@@ -22,6 +22,9 @@ use crate::records::{Outcome, State};
 use crate::report::Reporter;
 use crate::store::Store;
 use crate::watch::{Health, Status, Watcher};
+
+/// The least time for which a task's session outlives a broken connection.
+const SHORTEST_KEEP: Duration = Duration::from_secs(60);
 
 /// How often a task runs again after a failure that was not its own. There is a limit because the task may be what
 /// brings its servers down.
@@ -393,7 +396,8 @@ fn task_environment(plan: &Plan, index: TaskIndex, gpu: &ChosenGpu) -> Vec<(Stri
     if plan.coupling == Coupling::Independent && plan.tasks.len() > 1 {
         id += &Job::new_id();
     }
-    let keep = (plan.lost_after > DEFAULT_GRACE).then_some(plan.lost_after);
+    // A task whose server is lost is run again elsewhere, so it does not wait as long as a program does.
+    let keep = std::env::var_os(outboard_pool::KEEP_VARIABLE).is_none().then_some(plan.lost_after.max(SHORTEST_KEEP));
     let mut variables = Job { id, servers: vec![gpu.address.clone()], choices: vec![gpu.choice()], keep }.environment();
     variables.push(("OUTBOARD_TASK", plan.task(index).number.to_string()));
     if plan.coupling == Coupling::Ranks {

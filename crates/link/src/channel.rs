@@ -1,9 +1,12 @@
 //! What the users of a link and its transport share: the two rings, and whether and why the link has ended.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::fork::Origin;
+use crate::handover::Handover;
 use crate::ring::{Consumer, Producer, Ring, Violation};
 
 /// The error of a link that has ended: one line with the cause and the remedy.
@@ -17,6 +20,18 @@ pub(crate) trait Transport: Send + Sync {
     fn room_freed(&self);
     /// Tries for at most `timeout` to deliver what was sent, ends the channel and tells the peer.
     fn close(&self, timeout: Duration);
+
+    /// Stops carrying bytes, and returns where the link stands.
+    fn suspend(&self) -> Handover;
+
+    /// Goes on from where another worker's end stood. This end must never have been used.
+    fn take_over(&self, handover: &Handover) -> Result<(), Violation>;
+
+    /// Carries bytes again.
+    fn resume(&self);
+
+    /// Returns the descriptors from which another worker can make this end.
+    fn files_for_successor(&self) -> io::Result<Vec<OwnedFd>>;
 }
 
 /// How a link ended.

@@ -16,6 +16,7 @@ mod dial;
 mod event;
 #[allow(unsafe_code)]
 mod fork;
+mod handover;
 mod identity;
 mod link;
 mod memfd;
@@ -35,9 +36,12 @@ pub use channel::Closed;
 pub use descriptors::{MAX_DESCRIPTORS, receive_with_descriptors, send_with_descriptors};
 pub use dial::{ControlConnection, DIAL_TIMEOUT, DialError, DialFailure, dial};
 pub use fork::forget_after_fork;
+pub use handover::Handover;
 pub use identity::{ClientCredentials, Identity, IdentityError, WorkerCredentials, session_credentials};
 pub use link::{Frame, Link, LinkHandle, PollGuard, Reader, Writer};
-pub use preamble::{LINK_VERSION, PREAMBLE_BYTES, Preamble, PreambleError, REFUSAL_BYTES, Refusal, SessionId};
+pub use preamble::{
+    LINK_VERSION, PREAMBLE_BYTES, Preamble, PreambleError, REFUSAL_BYTES, Redirect, Refusal, SessionId,
+};
 pub use ring::MAX_FRAME_BYTES;
 pub use shared_memory::SHARED_FILE_BYTES;
 pub use thread::spawn_without_signals;

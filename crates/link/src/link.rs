@@ -2,6 +2,7 @@
 //!
 //! `examples/speed.rs` measures what a frame costs.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,6 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Closed, Transport};
+use crate::handover::Handover;
 use crate::ring::{Consumer, MAX_FRAME_BYTES, Producer, PushError, Violation};
 
 /// The reader tells the peer of freed room only this often, so that a full ring does not cost a wake-up for each frame.
@@ -267,6 +269,33 @@ impl LinkHandle {
     /// Does nothing in a forked child.
     pub fn close(&self, timeout: Duration) {
         self.0.close(timeout);
+    }
+}
+
+// Passing a worker's end on to another worker.
+impl LinkHandle {
+    /// Returns the descriptors for [`Link::shared_memory_successor`]. A link over TLS has none.
+    pub fn files_for_successor(&self) -> io::Result<Vec<OwnedFd>> {
+        self.0.transport.files_for_successor()
+    }
+
+    /// Returns where the link stands. No frame may be read or written from now on, unless the link is resumed.
+    pub fn suspend(&self) -> Handover {
+        self.0.transport.suspend()
+    }
+
+    /// Makes a new and suspended link go on from where another worker's stood. `reader` and `writer` are this link's.
+    pub fn take_over(&self, handover: &Handover, reader: &mut Reader, writer: &mut Writer) -> Result<(), Closed> {
+        let taken = handover.check().and_then(|()| self.0.transport.take_over(handover));
+        taken.map_err(|Violation(what)| Closed(format!("the other worker sent {what}").into()))?;
+        reader.consumer.start_at(handover.read);
+        writer.producer.start_at(handover.written);
+        Ok(())
+    }
+
+    /// Undoes [`LinkHandle::suspend`].
+    pub fn resume(&self) {
+        self.0.transport.resume();
     }
 }
 

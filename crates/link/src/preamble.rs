@@ -1,9 +1,12 @@
 //! The cleartext that opens every connection, and the cleartext with which a server turns one away.
 
 use std::fmt;
+use std::io::Read;
 
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use crate::address::Endpoint;
 
 /// The version of everything in this crate that travels: preamble, segments and the layout of shared memory.
 pub const LINK_VERSION: u16 = 1;
@@ -121,6 +124,8 @@ pub enum Refusal {
     Version = 2,
     /// The server has too many connections. A client that is resuming tries again.
     Busy = 3,
+    /// The session has moved to another server. The rest of a [`Redirect`] follows.
+    Moved = 4,
 }
 
 /// A refusal as a client reads it.
@@ -143,7 +148,37 @@ impl Refusal {
         if prefix.magic != MAGIC {
             return None;
         }
-        let known = [Self::SessionGone, Self::Busy].into_iter().find(|&reason| reason as u8 == prefix.code);
+        let known =
+            [Self::SessionGone, Self::Busy, Self::Moved].into_iter().find(|&reason| reason as u8 == prefix.code);
         Some(ReceivedRefusal { reason: known.unwrap_or(Self::Version), server_version: prefix.version.get() })
+    }
+}
+
+/// Where a session that has moved is now.
+///
+/// This travels in the clear. A forged one leads the client to a peer that lacks the worker's key, and is refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Redirect {
+    /// The port of the session's server.
+    pub endpoint: Endpoint,
+    /// Whether that is the near end of a tunnel.
+    pub is_tunnelled: bool,
+}
+
+impl Redirect {
+    /// The most that follows the refusal.
+    const MAX_BYTES: u64 = 512;
+
+    /// All that a server sends before it closes: the refusal, a byte for `is_tunnelled`, and the endpoint as text.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [&Refusal::Moved.to_bytes()[..], &[self.is_tunnelled.into()], self.endpoint.to_string().as_bytes()].concat()
+    }
+
+    /// Reads what follows the refusal.
+    pub(crate) fn read(stream: impl Read) -> Option<Redirect> {
+        let mut bytes = Vec::new();
+        stream.take(Redirect::MAX_BYTES).read_to_end(&mut bytes).ok()?;
+        let (is_tunnelled, endpoint) = bytes.split_first()?;
+        Some(Redirect { endpoint: str::from_utf8(endpoint).ok()?.parse().ok()?, is_tunnelled: *is_tunnelled != 0 })
     }
 }

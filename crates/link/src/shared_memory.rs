@@ -1,11 +1,12 @@
 //! Links on one host. The worker makes the memory, so that it need not trust the client's.
 //!
-//! Each end sends a hello over a Unix socket, with a pidfd of itself. A thread then watches the socket and the peer's
-//! pidfd. The pidfd tells of the peer's death even if a forked child keeps the socket open, in any pid namespace.
+//! Each end sends a hello over a Unix socket, and a thread then watches that socket. The client's hello brings a pidfd,
+//! which tells of its death even if a forked child keeps the socket open, in any pid namespace. The client watches no
+//! process, since its worker may pass the link on to another.
 
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
@@ -15,10 +16,11 @@ use rustix::process::PidfdFlags;
 use crate::channel::{Channel, Transport};
 use crate::descriptors::{receive_with_descriptors, send_with_descriptors};
 use crate::fork::TrackedFd;
+use crate::handover::Handover;
 use crate::link::Link;
 use crate::memfd;
 use crate::preamble::LINK_VERSION;
-use crate::ring::{Consumer, Producer, Ring};
+use crate::ring::{Consumer, Producer, Ring, Violation};
 use crate::socket::{Socket, poll};
 use crate::thread::spawn_without_signals;
 
@@ -30,6 +32,7 @@ const RING_BYTES: usize = 8 << 20;
 const TO_WORKER_OFFSET: u64 = 0;
 const TO_CLIENT_OFFSET: u64 = Ring::file_bytes(RING_BYTES);
 
+const RINGS_FILE_BYTES: u64 = 2 * Ring::file_bytes(RING_BYTES);
 const HELLO: [u8; 2] = LINK_VERSION.to_le_bytes();
 const GOODBYE: u8 = 0;
 
@@ -40,14 +43,30 @@ impl Link {
     /// [`Link::shared_memory_client`].
     pub fn shared_memory_worker(socket: OwnedFd) -> io::Result<Link> {
         let socket = Socket::new(socket);
-        let rings = memfd::create_sealed("outboard-rings", 2 * Ring::file_bytes(RING_BYTES))?;
+        let rings = memfd::create_sealed("outboard-rings", RINGS_FILE_BYTES)?;
         let shared_file = memfd::create_sealed("outboard-shared", SHARED_FILE_BYTES)?;
+        send_with_descriptors(socket.fd()?, &HELLO, &[rings.as_fd(), shared_file.as_fd()])?;
+        Link::of_worker(socket, rings, shared_file, PeerPidfd::InNextHello)
+    }
+
+    /// Makes the worker's end from the descriptors of another worker's. Only [`crate::LinkHandle::take_over`] may be
+    /// used until that worker has stopped.
+    pub fn shared_memory_successor(files: Vec<OwnedFd>) -> io::Result<Link> {
+        let mut files = files.into_iter();
+        let (Some(socket), Some(rings), Some(shared_file)) = (files.next(), files.next(), files.next()) else {
+            return Err(io::Error::new(ErrorKind::InvalidData, "the other worker sent no shared memory"));
+        };
+        memfd::require_sealed(rings.as_fd(), RINGS_FILE_BYTES)?;
+        memfd::require_sealed(shared_file.as_fd(), SHARED_FILE_BYTES)?;
+        Link::of_worker(Socket::new(socket), rings, shared_file, PeerPidfd::Received(files.next()))
+    }
+
+    fn of_worker(socket: Socket, rings: OwnedFd, shared_file: OwnedFd, pidfd: PeerPidfd) -> io::Result<Link> {
         let consumer = Consumer::map(rings.as_fd(), TO_WORKER_OFFSET, RING_BYTES)?;
         let producer = Producer::map(rings.as_fd(), TO_CLIENT_OFFSET, RING_BYTES)?;
-        send_hello(&socket, &[rings.as_fd(), shared_file.as_fd()])?;
 
         let channel = Channel::new(&producer, &consumer, "the client".into());
-        let transport = SharedMemory::start(channel.clone(), socket, PeerPidfd::InNextHello)?;
+        let transport = SharedMemory::start(channel.clone(), socket, vec![rings, shared_file.try_clone()?], pidfd)?;
         Ok(Link { shared_file: Some(shared_file), ..Link::new(producer, consumer, channel, transport) })
     }
 
@@ -62,22 +81,19 @@ impl Link {
         let producer = Producer::map(rings.as_fd(), TO_WORKER_OFFSET, RING_BYTES)?;
         let consumer = Consumer::map(rings.as_fd(), TO_CLIENT_OFFSET, RING_BYTES)?;
         // If the worker is gone already, the frames that it left are still worth reading.
-        let _ = send_hello(&socket, &[]);
+        let _ = send_own_pidfd(&socket);
 
         let channel = Channel::new(&producer, &consumer, "the worker".into());
-        let transport = SharedMemory::start(channel.clone(), socket, PeerPidfd::Received(descriptors.next()))?;
+        let transport = SharedMemory::start(channel.clone(), socket, Vec::new(), PeerPidfd::Received(None))?;
         Ok(Link { shared_file: Some(shared_file), ..Link::new(producer, consumer, channel, transport) })
     }
 }
 
-/// Sends the link version, with `files` and then a pidfd of this process.
-fn send_hello(socket: &Socket, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// Sends the link version, with a pidfd of this process.
+fn send_own_pidfd(socket: &Socket) -> io::Result<()> {
     let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
-    let mut descriptors = files.to_vec();
     // Kernels before 5.3, and some sandboxes, have no pidfds. The socket alone then tells the peer of this end's death.
-    if let Ok(pidfd) = &pidfd {
-        descriptors.push(pidfd.as_fd());
-    }
+    let descriptors = Vec::from_iter(pidfd.iter().map(AsFd::as_fd));
     send_with_descriptors(socket.fd()?, &HELLO, &descriptors)?;
     Ok(())
 }
@@ -117,11 +133,15 @@ enum PeerExit {
 struct SharedMemory {
     channel: Arc<Channel>,
     socket: Socket,
+    /// At the worker's end, the files of the rings and of the shared memory.
+    files: Vec<OwnedFd>,
+    /// The client's pidfd, once that has come.
+    peer: OnceLock<Option<TrackedFd>>,
 }
 
 impl SharedMemory {
-    fn start(channel: Arc<Channel>, socket: Socket, pidfd: PeerPidfd) -> io::Result<Arc<Self>> {
-        let transport = Arc::new(Self { channel, socket });
+    fn start(channel: Arc<Channel>, socket: Socket, files: Vec<OwnedFd>, pidfd: PeerPidfd) -> io::Result<Arc<Self>> {
+        let transport = Arc::new(Self { channel, socket, files, peer: OnceLock::new() });
         let watcher = transport.clone();
         spawn_without_signals("outboard-watch", move || watcher.watch(pidfd))?;
         Ok(transport)
@@ -146,9 +166,9 @@ impl SharedMemory {
             PeerPidfd::Received(pidfd) => pidfd,
             PeerPidfd::InNextHello => receive_hello(&self.socket, None)?.pop(),
         };
-        let pidfd = pidfd.map(TrackedFd::new);
+        let pidfd = self.peer.get_or_init(|| pidfd.map(TrackedFd::new));
         let mut watched = vec![PollFd::from_borrowed_fd(self.socket.fd()?, PollFlags::IN)];
-        if let Some(pidfd) = &pidfd {
+        if let Some(pidfd) = pidfd {
             watched.push(PollFd::from_borrowed_fd(pidfd.get()?, PollFlags::IN));
         }
         poll(&mut watched, None)?;
@@ -169,5 +189,24 @@ impl Transport for SharedMemory {
         self.channel.end_on_purpose();
         let _ = self.socket.with_deadline(Some(Instant::now())).write(&[GOODBYE]);
         self.socket.shut_down();
+    }
+
+    /// The rings stay where they are, and the client goes on filling its own.
+    fn suspend(&self) -> Handover {
+        Handover { read: self.channel.inbound.freed(), written: self.channel.outbound.written(), ..Handover::default() }
+    }
+
+    fn take_over(&self, _: &Handover) -> Result<(), Violation> {
+        Ok(())
+    }
+
+    fn resume(&self) {}
+
+    fn files_for_successor(&self) -> io::Result<Vec<OwnedFd>> {
+        let pidfd = self.peer.get().ok_or_else(|| io::Error::other("the client has not answered yet"))?;
+        let mut files = vec![self.socket.fd()?];
+        files.extend(self.files.iter().map(AsFd::as_fd));
+        files.extend(pidfd.as_ref().map(TrackedFd::get).transpose()?);
+        files.into_iter().map(|file| file.try_clone_to_owned()).collect()
     }
 }

@@ -37,5 +37,6 @@ pub use attach::{AttachError, Attached, Device, Session, attach, chosen};
 pub use card_ids::distinct_ids;
 pub use connection::Connection;
 pub use control_error::ControlError;
+pub use environment::KEEP_VARIABLE;
 pub use outboard_program_token as program_token;
 pub use retry::retry_across_restart;

@@ -152,6 +152,11 @@ impl Scheduler {
         self.machine.sessions.get(&id).map(|session| session.last_swap_in).unwrap_or_default()
     }
 
+    /// Returns for how long a session has had no work, unless it has work or has never had any.
+    pub fn idle_time(&self, id: SessionId, now: Duration) -> Option<Duration> {
+        Some(now.saturating_sub(self.machine.sessions.get(&id)?.idle_since?))
+    }
+
     /// Returns how many of a GPU's sessions have had no work for a while.
     pub fn resting_on(&self, gpu: usize, now: Duration) -> usize {
         let idle_times = self.machine.holders(gpu).filter_map(|holder| holder.session.idle_since);

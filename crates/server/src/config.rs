@@ -92,6 +92,10 @@ pub struct Limits {
     pub sessions_per_tenant: usize,
     /// The longest that a client may ask a session to outlive its connection.
     pub keep: Duration,
+    /// How long a client may be silent before its session is parked.
+    pub park_silent_after: Duration,
+    /// How long a session must have had no work before it may be parked to make room for another.
+    pub park_idle_after: Duration,
     /// How long a session outlives its server.
     pub outage: Duration,
     /// The most that is kept on disk of each tenant's uploads and code.

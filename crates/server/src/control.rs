@@ -3,14 +3,17 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use outboard_protocol::control::moves::TICKET_PREFIX;
 use outboard_protocol::control::{self, Answer, Done, Envelope, Hello, ReadError, Reason, Refusal, Version, Welcome};
+use outboard_protocol::transfer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::connections::{MAX_CONNECTIONS_PER_TENANT, Registration, Socket, TenantAtLimit};
+use crate::moves::{End, Ticket};
 use crate::requests::{self, Context};
 use crate::shared::Shared;
 use crate::tokens::Caller;
@@ -77,7 +80,7 @@ impl Stream {
 }
 
 /// Serves a control connection until it ends.
-pub fn serve(shared: &Shared, mut connection: Registration, socket: Socket) -> io::Result<()> {
+pub fn serve(shared: &Arc<Shared>, mut connection: Registration, socket: Socket) -> io::Result<()> {
     let peer = connection.peer;
     let mut stream = Stream { socket, tls: None };
     if let Some(config) = &shared.tls
@@ -86,7 +89,10 @@ pub fn serve(shared: &Shared, mut connection: Registration, socket: Socket) -> i
         stream.tls = Some(rustls::ServerConnection::new(config.clone()).map_err(io::Error::other)?);
     }
 
-    let Some(hello) = stream.receive(control::MAX_HELLO_BYTES)? else { return Ok(()) };
+    let Some(hello) = stream.receive::<Hello>(control::MAX_HELLO_BYTES)? else { return Ok(()) };
+    if let Some(ticket) = hello.token.as_deref().filter(|token| token.starts_with(TICKET_PREFIX)) {
+        return relay_move(shared, connection, stream, ticket);
+    }
     let caller = match admit(shared, &mut connection, &hello) {
         Ok(caller) => caller,
         Err(refusal) => {
@@ -120,6 +126,48 @@ pub fn serve(shared: &Shared, mut connection: Registration, socket: Socket) -> i
         }
         sent?;
     }
+}
+
+/// A control connection that carries a move's frames. Each read and write has a time limit of its own.
+struct MoveConnection(Stream);
+
+impl Read for MoveConnection {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.socket.set_deadline_in(transfer::SILENCE_TIMEOUT);
+        self.0.read(bytes)
+    }
+}
+
+impl Write for MoveConnection {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let Stream { socket, tls } = &mut self.0;
+        socket.set_deadline_in(transfer::SILENCE_TIMEOUT);
+        match tls {
+            Some(tls) => rustls::Stream::new(tls, socket).write(bytes),
+            None => socket.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let Stream { socket, tls } = &mut self.0;
+        tls.as_mut().map_or(Ok(()), |tls| rustls::Stream::new(tls, socket).flush())
+    }
+}
+
+/// Joins a connection to the worker that its ticket is for.
+fn relay_move(shared: &Shared, connection: Registration, mut stream: Stream, ticket: &str) -> io::Result<()> {
+    let ticket = shared.table.lock().moves.redeem(ticket);
+    let Some(Ticket { end, socket: mut worker, .. }) = ticket else {
+        return stream.refuse(Refusal::new(Reason::Token, "the move's ticket is wrong or used; start the move again"));
+    };
+    // The registry must not push the connection out as anonymous.
+    drop(connection);
+    stream.send(&Ok(Done {}), None)?;
+    let mut peer = MoveConnection(stream);
+    Err(match end {
+        End::Source => transfer::relay(&mut worker, &mut peer),
+        End::Target => transfer::relay(&mut peer, &mut worker),
+    })
 }
 
 /// Checks a hello's version and token, and counts the connection for its tenant.

@@ -5,14 +5,16 @@
 //! refused, and nothing is taken back from a live session.
 
 mod holding;
+mod parking;
 
 use std::collections::BTreeMap;
 
 use outboard_base::units::Size;
 use outboard_protocol::supervisor::DeviceHoldings;
 
-pub use self::holding::Holding;
+pub use self::holding::{Holding, Residence};
 use self::holding::{Occupancy, swap_needs};
+pub use self::parking::Obstacle;
 use crate::ids::{DeviceIndex, GpuIndex, SessionKey};
 
 /// Credit beyond the need is granted in multiples of the driver's page size.
@@ -169,7 +171,7 @@ impl Ledger {
     /// Returns how busy a GPU is with the sessions that are staying.
     pub fn load(&self, gpu: GpuIndex) -> Load {
         let mut load = Load::default();
-        for holding in self.holdings_on(gpu, Counted::Staying) {
+        for holding in self.holdings_on(gpu, Counted::Staying).filter(|holding| !holding.is_parked()) {
             load.sessions += 1;
             load.used_bytes += holding.used_bytes - holding.swapped_bytes;
         }
@@ -294,16 +296,24 @@ impl Ledger {
 
     /// Enters what an adopted session says that an earlier server granted it. Returns whether that fits its tenant's
     /// limit and the card. Swap is not checked, as there may be less of it than when the grant was made.
-    pub fn restore(&mut self, session: SessionKey, device: DeviceIndex, held: &DeviceHoldings, imports: bool) -> bool {
+    pub fn restore(
+        &mut self,
+        session: SessionKey,
+        device: DeviceIndex,
+        held: &DeviceHoldings,
+        residence: Residence,
+        imports: bool,
+    ) -> bool {
         let Some(account) = self.accounts.get(&session) else { return false };
         let Some(&Holding { gpu, .. }) = account.holdings.get(device.0) else { return false };
         let left_bytes = self.left_of_limit_bytes(gpu, &account.tenant, account.limit, Counted::All);
-        if held.granted_bytes.saturating_add(held.overhead_bytes) > left_bytes {
+        if held.granted_bytes.saturating_add(held.overhead_bytes) > self.visible_bytes(gpu, account.limit) {
             return false;
         }
         let has_context = held.has_context || held.granted_bytes > 0;
         let holding = Holding {
             gpu,
+            residence,
             granted_bytes: held.granted_bytes,
             peak_bytes: held.granted_bytes,
             fixed_bytes: held.fixed_bytes.min(held.granted_bytes),
@@ -314,7 +324,7 @@ impl Ledger {
             ..Holding::default()
         };
         let occupancy = Occupancy { swap_bytes: u64::MAX, ..self.occupancy(Some(session), gpu, Counted::All) };
-        let fits = occupancy.allows(&holding);
+        let fits = holding.limited_bytes() <= left_bytes && occupancy.allows(&holding);
         self.store(session, device, fits.then_some(holding))
     }
 
@@ -361,7 +371,7 @@ impl Ledger {
         let mut is_used = false;
         let holdings = self.accounts.values_mut().flat_map(|account| &mut account.holdings);
         for holding in holdings.filter(|holding| holding.gpu == gpu) {
-            holding.peak_bytes = holding.granted_bytes;
+            holding.peak_bytes = if holding.is_parked() { holding.limited_bytes() } else { holding.granted_bytes };
             is_used = true;
         }
         is_used
@@ -371,6 +381,9 @@ impl Ledger {
     pub fn audit(&mut self, session: SessionKey, gpu: GpuIndex, held_bytes: u64) -> bool {
         let held_bytes = held_bytes.saturating_sub(self.budget(gpu).context_bytes);
         let Some(device) = self.device_of(session, gpu) else { return held_bytes == 0 };
+        if let Some(parked) = self.holding(session, device).filter(|holding| holding.is_parked()) {
+            return held_bytes <= parked.peak_bytes + parked.imported_bytes + parked.overhead_bytes();
+        }
         // The memory is taken already, so the memory of ending sessions does not count against it.
         let changed = self.with_overhead(session, device, Counted::NotEnding, |old| old.measured_at(held_bytes));
         self.store(session, device, changed)
@@ -511,7 +524,7 @@ impl Ledger {
             return visible_bytes;
         }
         let own = self.accounts_on(gpu, counted).filter(|(_, account, _)| account.tenant == tenant);
-        let taken_bytes = own.map(|(.., holding)| holding.granted_bytes + holding.overhead_bytes()).sum();
+        let taken_bytes = own.map(|(.., holding)| holding.limited_bytes()).sum();
         visible_bytes.saturating_sub(taken_bytes)
     }
 

@@ -12,13 +12,13 @@
 //! | `listener` | accepting connections, and telling their kinds apart |
 //! | `control`, `web` | the control protocol, and HTTP |
 //! | `requests` | the answer to each request, and who may make it |
-//! | `sessions` | opening or adopting a session, answering its worker, and ending it |
+//! | `sessions` | opening or adopting a session, answering its worker, and parking, moving or ending it |
 //! | `shared` | the parts that all those threads share |
 //! | `audit`, `history`, `scheduling` | background threads that watch the table |
 //! | `table` | the state under the one lock |
 //! | `turns`, `swap`, `spill`, `host_budget`, `ledger` | the table's parts that share out time and memory |
-//! | `session`, `presence`, `placement`, `agreements`, `ipc_exports` | the table's other parts |
-//! | `session_files`, `capacity` | what a server leaves in the state folder for the next one |
+//! | `session`, `presence`, `placement`, `agreements`, `ipc_exports`, `moves` | the table's other parts |
+//! | `session_files`, `capacity`, `redirects` | what a server leaves in the state folder for the next one |
 //! | `confinement`, `workers`, `nvml_helper` | child processes |
 //! | [`caches`], [`tokens`] | tenants' files in the state folder |
 //! | `connections` | peers, sockets, and the limits on connections |
@@ -43,9 +43,11 @@ mod ipc_exports;
 mod ledger;
 mod listener;
 mod machine;
+mod moves;
 mod nvml_helper;
 mod placement;
 mod presence;
+mod redirects;
 mod requests;
 mod scheduling;
 mod server;

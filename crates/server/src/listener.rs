@@ -17,7 +17,7 @@ use rustix::net::sockopt;
 use crate::connections::{Peer, Registration, Registry, Socket};
 use crate::shared::Shared;
 use crate::state_dir::StateDir;
-use crate::{control, sessions, threads, web};
+use crate::{control, redirects, sessions, threads, web};
 
 /// How long a new connection has to show a token.
 const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(10);
@@ -106,7 +106,7 @@ impl Listener {
 }
 
 /// Reads a connection's first bytes, and serves it as they ask.
-fn route(shared: &Shared, connection: Registration, mut socket: Socket) -> io::Result<()> {
+fn route(shared: &Arc<Shared>, connection: Registration, mut socket: Socket) -> io::Result<()> {
     let mut preamble = [0; PREAMBLE_BYTES];
     socket.read_exact(&mut preamble[..1])?;
     if !Preamble::may_start_with(&preamble[..1]) {
@@ -124,22 +124,27 @@ fn route(shared: &Shared, connection: Registration, mut socket: Socket) -> io::R
         Err(error @ PreambleError::Foreign) => Err(io::Error::other(error)),
         Err(error) => {
             log::warn!("refused {}: {error}", connection.peer);
-            refuse(socket, Refusal::Version)
+            refuse(socket, &Refusal::Version.to_bytes())
         }
     }
 }
 
 fn pass_to_worker(shared: &Shared, connection: Registration, socket: Socket, link: SessionId) -> io::Result<()> {
     let worker = shared.table.lock().worker_of_link(link);
-    let Some(worker) = worker else { return refuse(socket, Refusal::SessionGone) };
+    let Some(worker) = worker else {
+        return match redirects::find(&shared.state_dir, link).and_then(|record| record.redirect()) {
+            Some(redirect) => refuse(socket, &redirect.to_bytes()),
+            None => refuse(socket, &Refusal::SessionGone.to_bytes()),
+        };
+    };
     log::debug!("passing the connection from {} to worker {}", connection.peer, worker.pid);
     // Once the worker has the connection, the registry must not push it out as anonymous.
     drop(connection);
     worker.order(&Order::Connection, &[socket.hand_over()?])
 }
 
-fn refuse(mut socket: Socket, refusal: Refusal) -> io::Result<()> {
-    socket.write_all(&refusal.to_bytes())?;
+fn refuse(mut socket: Socket, refusal: &[u8]) -> io::Result<()> {
+    socket.write_all(refusal)?;
     socket.linger();
     Ok(())
 }

@@ -80,6 +80,11 @@ impl NvmlHelper {
         self.with_helper(|helper| helper.ask(&NvmlQuestion::Read(read)))
     }
 
+    /// Returns how much of a GPU no process holds, if NVML can tell.
+    pub fn free_bytes(&self, gpu: GpuIndex) -> Option<u64> {
+        self.with_helper(|helper| helper.ask(&NvmlQuestion::FreeMemory(gpu.0))).ok()?
+    }
+
     /// Returns the processes that hold memory of a GPU, if NVML can tell.
     pub fn holders(&self, gpu: GpuIndex) -> Option<Holders> {
         self.with_helper(|helper| helper.ask(&NvmlQuestion::Holders(gpu.0))).ok()?

@@ -29,6 +29,8 @@ pub enum Presence {
     Awaited { opener: ConnectionId },
     /// The client has not reached its worker, and has closed its control connection.
     Abandoned { since: Instant },
+    /// The session has moved here, and its client has not followed yet.
+    Elsewhere { since: Instant },
     /// The worker has reported `event` as the latest change in the client's connection.
     Reported { event: ConnectionEvent, since: Instant },
 }
@@ -49,6 +51,24 @@ impl Presence {
     pub fn tunnel_open_since(self) -> Option<Instant> {
         match self {
             Presence::Reported { event: ConnectionEvent::Connected { tunnelled: true }, since } => Some(since),
+            _ => None,
+        }
+    }
+
+    /// Returns whether the client is connected to its worker.
+    pub fn is_connected(self) -> bool {
+        matches!(self, Presence::Local | Presence::Reported { event: ConnectionEvent::Connected { .. }, .. })
+    }
+
+    /// Returns whether the client's own machine has closed the connection.
+    pub fn has_hung_up(self) -> bool {
+        matches!(self, Presence::Reported { event: ConnectionEvent::HungUp { tunnelled: false }, .. })
+    }
+
+    /// Returns since when a client that may well live has not been connected.
+    pub fn silent_since(self) -> Option<Instant> {
+        match self {
+            Presence::Reported { since, .. } | Presence::Elsewhere { since } if !self.is_connected() => Some(since),
             _ => None,
         }
     }

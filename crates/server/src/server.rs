@@ -74,6 +74,8 @@ impl Server {
             }
             sessions::review_tokens(&shared.table, &shared.tokens);
             sessions::review_clients(&shared.table);
+            sessions::park_silent(&shared.table, shared.limits.park_silent_after);
+            shared.table.lock().moves.forget_old();
         }
         let _ = std::fs::remove_file(shared.state_dir.socket());
         shared.table.lock().end_where("the server is stopping", |_| true);

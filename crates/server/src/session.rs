@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_link::SessionId;
+use outboard_link::{Redirect, SessionId};
 use outboard_protocol::control::Process;
+use outboard_protocol::supervisor::{ContextsStay, ParkOutcome};
 
 use crate::presence::Presence;
 use crate::tokens::Caller;
@@ -17,6 +18,8 @@ const MAX_TEXT_CHARS: usize = 512;
 pub(crate) struct Session {
     /// What users call the session. It is random, so that it is unique across a pool.
     pub id: String,
+    /// The name of the session's files. It is the id, unless the session has moved here and may meet its former self.
+    pub files_name: String,
     /// Who opened the session.
     pub caller: Caller,
     /// What the client said about itself.
@@ -35,6 +38,38 @@ pub(crate) struct Session {
     pub host_bytes: u64,
     /// What is known of whether the client lives.
     pub presence: Presence,
+    /// The start of the arena in which the worker's driver has its addresses.
+    pub arena: u64,
+    /// The release of the session's worker.
+    pub release: String,
+    /// How far parking has got.
+    pub parking: Parking,
+    /// The move that the session is part of.
+    pub moving: Option<Moving>,
+}
+
+/// How far the parking of a session has got.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Parking {
+    /// No attempt has been made.
+    NotTried,
+    /// The worker has been ordered to park.
+    Ordered,
+    /// The session is parked.
+    Parked(Option<ContextsStay>),
+    /// The last attempt had this outcome, and the session has been active since this time.
+    Over(ParkOutcome, Instant),
+}
+
+/// A session's part in a move.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Moving {
+    /// The session is on its way here.
+    Arriving,
+    /// The session is being sent to another GPU of this server, or else to where its client is to be redirected.
+    Departing(Option<Redirect>),
+    /// The session is the target's now, and the worker is about to exit.
+    Departed,
 }
 
 impl Session {
@@ -62,6 +97,10 @@ pub enum SessionState {
     Idle,
     /// The session has no work, and some of its memory is off the card.
     Swapped,
+    /// The session is off the card until its next call.
+    Parked,
+    /// The session is on its way to another GPU, or from one.
+    Moving,
     /// The session is being ended.
     Ending,
 }
@@ -75,6 +114,8 @@ impl SessionState {
             SessionState::Waiting => "waiting",
             SessionState::Idle => "idle",
             SessionState::Swapped => "swapped",
+            SessionState::Parked => "parked",
+            SessionState::Moving => "moving",
             SessionState::Ending => "ending",
         }
     }
@@ -82,7 +123,9 @@ impl SessionState {
     /// Returns the state with this name, if this release knows it.
     pub fn from_name(name: &str) -> Option<SessionState> {
         use SessionState::*;
-        [Starting, Running, Waiting, Idle, Swapped, Ending].into_iter().find(|state| state.name() == name)
+        [Starting, Running, Waiting, Idle, Swapped, Parked, Moving, Ending]
+            .into_iter()
+            .find(|state| state.name() == name)
     }
 }
 

@@ -26,6 +26,12 @@ const END_TIMEOUT: Duration = Duration::from_secs(10);
 /// What does not change in a session's life.
 #[derive(Serialize, Deserialize)]
 pub struct SessionRecord {
+    /// What users call the session.
+    pub id: String,
+    /// The release of the worker.
+    pub release: String,
+    /// The start of the arena in which the worker's driver has its addresses.
+    pub arena: u64,
     /// The version of the conversation that the worker speaks.
     pub worker_version: u32,
     /// The worker's process.
@@ -42,6 +48,8 @@ pub struct SessionRecord {
     pub keep: Duration,
     /// The id with which the session's call connections begin. A client on this host has none.
     pub link: Option<SessionId>,
+    /// Whether the session came from another worker.
+    pub has_moved_here: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -55,16 +63,18 @@ impl Stored for RecordFile {
 
 /// The paths of one session's files.
 pub struct SessionFiles {
+    /// The name that the files have in common.
+    pub name: String,
     /// The socket on which the worker listens for the next server.
     pub socket: PathBuf,
     record: PathBuf,
 }
 
 impl SessionFiles {
-    /// Names the files of the session `id`, which need not exist.
-    pub fn new(state_dir: &StateDir, id: &str) -> SessionFiles {
-        let socket = state_dir.path().join(FOLDER).join(id);
-        SessionFiles { record: socket.with_extension("json"), socket }
+    /// Names a session's files, which need not exist.
+    pub fn new(state_dir: &StateDir, name: &str) -> SessionFiles {
+        let socket = state_dir.path().join(FOLDER).join(name);
+        SessionFiles { name: name.into(), record: socket.with_extension("json"), socket }
     }
 
     /// Makes the files, and returns the socket for the worker.
@@ -126,7 +136,9 @@ pub fn find_orphans(state_dir: &StateDir) -> Result<Vec<Orphan>, StoreError> {
             Err(error) => return Err(error),
         };
         let process = record.as_ref().and_then(|record| OrphanProcess::find(&record.worker));
-        orphans.push(Orphan { id: id.into(), files: SessionFiles::new(state_dir, id), found: record.zip(process) });
+        let files = SessionFiles::new(state_dir, id);
+        let id = record.as_ref().map_or(id, |record| &record.id).into();
+        orphans.push(Orphan { id, files, found: record.zip(process) });
     }
     orphans.sort_by_key(|orphan| orphan.found.as_ref().map(|(record, _)| record.opened));
     Ok(orphans)

@@ -15,8 +15,9 @@ use crate::host_budget::{Held, HostBudget};
 use crate::ids::{DeviceIndex, GpuIndex, SessionKey};
 use crate::ipc_exports::IpcExports;
 use crate::ledger::{Counted, Ledger};
+use crate::moves::Moves;
 use crate::placement::Placement;
-use crate::session::{Session, SessionState};
+use crate::session::{Moving, Parking, Session, SessionState};
 use crate::swap::Swap;
 use crate::turns::Turns;
 use crate::workers::WorkerHandle;
@@ -52,6 +53,8 @@ pub struct Table {
     pub agreements: Agreements,
     /// What sessions share with the other sessions of their tenant.
     pub ipc_exports: IpcExports,
+    /// The tickets of moves, and how moves are going.
+    pub moves: Moves,
     /// Whether the server takes new sessions.
     pub phase: Phase,
     host_budget: HostBudget,
@@ -69,6 +72,7 @@ impl Table {
             placement: Placement::default(),
             agreements: Agreements::default(),
             ipc_exports: IpcExports::default(),
+            moves: Moves::default(),
             phase: Phase::Serving,
             host_budget,
             last_key: SessionKey(0),
@@ -142,8 +146,10 @@ impl Table {
 
     /// Returns the worker that takes the call connections which begin with `link`.
     pub fn worker_of_link(&self, link: SessionId) -> Option<Arc<WorkerHandle>> {
-        let (_, session) = self.live_sessions().find(|(_, session)| session.link == Some(link))?;
-        session.worker.clone()
+        let has_link = |session: &&Session| session.link == Some(link) && session.moving != Some(Moving::Departed);
+        let sessions = self.live_sessions().map(|(_, session)| session).filter(has_link);
+        // During a move within this server, two sessions have the link.
+        sessions.min_by_key(|session| session.moving == Some(Moving::Arriving))?.worker.clone()
     }
 
     /// Returns since when a client of the same tenant and host as `session` has been connected through a tunnel. That
@@ -168,6 +174,10 @@ impl Table {
             SessionState::Ending
         } else if session.worker.is_none() {
             SessionState::Starting
+        } else if session.moving.is_some() {
+            SessionState::Moving
+        } else if let Parking::Parked(_) = session.parking {
+            SessionState::Parked
         } else {
             self.turns.state(key)
         };
@@ -176,6 +186,7 @@ impl Table {
             tenant: session.tenant().into(),
             process: session.process.clone(),
             state: state.name().into(),
+            connected: session.presence.is_connected(),
             link: if session.link.is_some() { "tls" } else { "shared-memory" }.into(),
             age_seconds: session.opened.elapsed().as_secs(),
             keep_seconds: session.keep.as_secs(),
@@ -243,7 +254,8 @@ pub type TableGuard<'a> = MutexGuard<'a, Table>;
 /// The table behind its lock, with the means to wait for a change.
 pub struct SharedTable {
     table: Mutex<Table>,
-    /// Notified when a session is gone, when a client becomes doubtful or comes back, and when the server is to stop.
+    /// Notified when a session is gone, when a client becomes doubtful or comes back, when parking or a move has an
+    /// outcome, and when the server is to stop.
     changed: Condvar,
 }
 

@@ -134,6 +134,11 @@ impl Turns {
         SwapIns { count: last.count, last_bytes: last.bytes, last_seconds: last.time.as_secs_f64() }
     }
 
+    /// Returns for how long a session has had no work, unless it has work or has never had any.
+    pub fn idle_time(&self, key: SessionKey) -> Option<Duration> {
+        self.scheduler.idle_time(id(key), self.started.elapsed())
+    }
+
     /// Returns how many of a GPU's sessions have had no work for a while.
     pub fn resting_on(&self, gpu: GpuIndex) -> u32 {
         self.scheduler.resting_on(gpu.0, self.started.elapsed()) as u32

@@ -279,7 +279,7 @@ impl Instance {
         let unmanaged_globals = program.globals.iter().filter(|global| !global.is_managed);
         let len_bytes: u64 = unmanaged_globals.map(|global| global.len_bytes as u64).sum();
         let charge = Charge::new(context.device, len_bytes / GPU_PAGE_BYTES * GPU_PAGE_BYTES)?;
-        let unmanaged = Variables::new(&program, |global| !global.is_managed, Allocation::new)?;
+        let unmanaged = Variables::new(&program, |global| !global.is_managed, Allocation::for_variables)?;
         let instance = Instance { context, program, unmanaged, managed, _charge: charge };
         instance.relocate();
         Ok(instance)

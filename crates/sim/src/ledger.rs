@@ -127,7 +127,11 @@ impl Ledger {
     }
 
     fn free_bytes(&self, device: usize) -> io::Result<u64> {
-        let mut free_bytes = config().memory_bytes.saturating_sub(self.held_bytes[device]);
+        Ok(self.left_by_others_bytes(device)?.saturating_sub(self.held_bytes[device]))
+    }
+
+    fn left_by_others_bytes(&self, device: usize) -> io::Result<u64> {
+        let mut free_bytes = config().memory_bytes;
         for slot in slots_of_others(&self.file)? {
             free_bytes = free_bytes.saturating_sub(read_word(&self.file, held_at(slot, device))?);
         }
@@ -168,6 +172,26 @@ pub fn open() -> Result {
 /// Returns how much of a device's memory no process holds.
 pub fn free_bytes(device: usize) -> Result<u64> {
     transaction(|ledger| ledger.free_bytes(device))
+}
+
+/// Counts none of this process's memory as held, until [`take_all_back`].
+pub fn give_up_all() -> Result {
+    transaction(|ledger| ledger.file.write_all_at(&[0; SLOT_BYTES as usize], held_at(ledger.slot, 0)))
+}
+
+/// Counts this process's memory as held again, or fails with `CUDA_ERROR_OUT_OF_MEMORY` if others have taken it.
+pub fn take_all_back() -> Result {
+    let fits = transaction(|ledger| {
+        let devices = 0..config().devices.min(MAX_DEVICES);
+        for device in devices.clone() {
+            if ledger.held_bytes[device] > ledger.left_by_others_bytes(device)? {
+                return Ok(false);
+            }
+        }
+        devices.into_iter().try_for_each(|device| ledger.set_held(device, ledger.held_bytes[device]))?;
+        Ok(true)
+    })?;
+    require(fits, CUDA_ERROR_OUT_OF_MEMORY)
 }
 
 /// An amount of a device's memory that counts as held by this process until the value is dropped.

@@ -177,19 +177,29 @@ pub struct Allocation(Arc<Pages>);
 impl Allocation {
     /// Allocates device memory.
     pub fn new(len_bytes: u64) -> Result<Allocation> {
-        Allocation::with_backing(Backing::Device, len_bytes)
+        Ok(Allocation::of(Backing::Device, Pages::zeroed(len_bytes.max(1))?))
+    }
+
+    /// Allocates device memory whose address the program learns, and may count on after a move.
+    pub fn for_variables(len_bytes: u64) -> Result<Allocation> {
+        Allocation::reserved(Backing::Device, len_bytes)
     }
 
     /// Allocates memory that `cuPointerGetAttribute` reports as managed.
     pub fn managed(len_bytes: u64) -> Result<Allocation> {
-        Allocation::with_backing(Backing::Managed, len_bytes)
+        Allocation::reserved(Backing::Managed, len_bytes)
     }
 
-    fn with_backing(backing: fn(Arc<Pages>) -> Backing, len_bytes: u64) -> Result<Allocation> {
-        let pages = Arc::new(Pages::zeroed(len_bytes.max(1))?);
+    fn reserved(backing: fn(Arc<Pages>) -> Backing, len_bytes: u64) -> Result<Allocation> {
+        let pages = if len_bytes == 0 { Pages::zeroed(1) } else { Pages::reserved_and_zeroed(len_bytes) };
+        Ok(Allocation::of(backing, pages?))
+    }
+
+    fn of(backing: fn(Arc<Pages>) -> Backing, pages: Pages) -> Allocation {
+        let pages = Arc::new(pages);
         let region = Region::new(backing(pages.clone()), DeviceSet::ALL, DeviceSet::ALL);
         write().regions.insert(pages.address(), region);
-        Ok(Allocation(pages))
+        Allocation(pages)
     }
 
     /// Returns the address of the first byte.

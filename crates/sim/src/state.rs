@@ -5,6 +5,8 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, Weak};
 
 use outboard_abi::cuda::*;
@@ -32,6 +34,14 @@ thread_local! {
 /// The outcome of the first `cuInit`.
 pub static INIT_RESULT: OnceLock<Result> = OnceLock::new();
 
+/// Whether the process is locked for a checkpoint. NVIDIA's driver would block a call then, and this one fails it.
+static IS_LOCKED: AtomicBool = AtomicBool::new(false);
+
+/// Locks the process for a checkpoint, or unlocks it.
+pub fn set_locked(is_locked: bool) {
+    IS_LOCKED.store(is_locked, Relaxed);
+}
+
 /// Locks the state for one of the simulator's own threads.
 pub fn lock_for_engine() -> StateGuard {
     static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
@@ -41,6 +51,7 @@ pub fn lock_for_engine() -> StateGuard {
 /// Fails unless this thread may call the driver: `cuInit` has succeeded, and the caller is no host function.
 pub fn check_callable() -> Result {
     require(INIT_RESULT.get() == Some(&Ok(())), CUDA_ERROR_NOT_INITIALIZED)?;
+    require(!IS_LOCKED.load(Relaxed), CUDA_ERROR_ILLEGAL_STATE)?;
     require(!IS_HOST_FUNCTION_THREAD.get(), CUDA_ERROR_NOT_PERMITTED)
 }
 

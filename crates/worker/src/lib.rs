@@ -7,13 +7,14 @@
 //!
 //! | Layer | Owns |
 //! |---|---|
-//! | `main`, `sandbox` | the start of the process, the dispatcher's loop, and `Worker`, which holds all the parts |
+//! | `main`, `sandbox` | the start of the process, the dispatcher's loop, parking and moving, and `Worker`, which holds the parts |
 //! | `admission` | parked calls, and the decision when each call may go to the driver. It does no I/O |
 //! | `ops` | what each request does, with one file for each subject of CUDA |
 //! | `card_mirrors` | the device memory behind large managed and pinned allocations, and keeping it in step |
 //! | `vram` | credit, device memory, and swapping |
 //! | `completion` | streams and their markers, and the reports of what has finished |
 //! | `hostmem` | pinned memory, mirrors and staging |
+//! | `journal` | the calls that would make the session's objects again, for a move. It does no I/O |
 //! | `objects` | the handles behind the client's ids, contexts, and loaded code |
 //! | `connection` | the conversations with the client and with the server |
 //! | `driver` | safe wrappers over the driver's functions and over mappings of memory |
@@ -33,7 +34,8 @@
 //!
 //! A line of the table of calls that says `Direct` needs nothing here. One that says `Wrapped` needs a method of its
 //! name in `ForwardingSession`, which `driver/forwarded.rs` declares and `ops/forwarded.rs` implements. A new request
-//! needs a wrapper in `driver`, a function in `ops`, and an arm in `main/execute.rs`.
+//! needs a wrapper in `driver`, a function in `ops`, and an arm in `main/execute.rs`. Either needs a rule in
+//! `journal/rules.rs`.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -47,6 +49,7 @@ mod connection;
 #[allow(unsafe_code)]
 mod driver;
 mod hostmem;
+mod journal;
 mod main;
 mod objects;
 mod ops;

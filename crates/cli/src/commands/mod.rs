@@ -26,7 +26,9 @@ pub mod kubernetes;
 pub mod leave;
 pub mod man;
 pub mod map;
+pub mod move_session;
 pub mod nvml_helper;
+pub mod park;
 pub mod ps;
 pub mod restart;
 pub mod run;
@@ -113,6 +115,10 @@ commands! {
     Dashboard = dashboard;
     /// End a program's session, and free its GPU memory
     Kill = kill;
+    /// Take a session off its GPU until its program's next call
+    Park = park;
+    /// Move a running session to another GPU or server
+    Move = move_session;
     /// Check the way from this machine to each server, and say how to mend it
     Doctor = doctor;
     /// Write the drop-in libraries to a folder, for use without `run`

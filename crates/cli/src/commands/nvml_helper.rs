@@ -34,6 +34,7 @@ pub fn run(_: Args) -> Result<ExitCode> {
                 let reading = nvml.as_ref().map_or(Err(NVML_ERROR_NOT_SUPPORTED), |nvml| nvml.read(&read));
                 channel.tell(&reading.unwrap_or_else(Reading::failed))?;
             }
+            NvmlQuestion::FreeMemory(gpu) => channel.tell(&nvml.as_ref().and_then(|nvml| nvml.free_bytes(gpu)))?,
             NvmlQuestion::Holders(gpu) => channel.tell(&nvml.as_ref().and_then(|nvml| nvml.holders(gpu)))?,
         }
     }

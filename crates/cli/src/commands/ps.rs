@@ -38,17 +38,20 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.json {
         output::json(&serde_json::json!({ "sessions": rows, "unreachable": answers.unreachable }))?;
     } else if !answers.answered.is_empty() {
-        let heads = ["SESSION", "SERVER", "GPUS", "TENANT", "STATE", "MEMORY", "SWAPPED", "AGE", "HOST:PID", "COMMAND"];
+        let heads = [
+            "SESSION", "SERVER", "GPUS", "TENANT", "STATE", "MEMORY", "SWAPPED", "AGE", "CLIENT", "HOST:PID", "COMMAND",
+        ];
         output::table(heads, rows.into_iter().map(cells))?;
     }
     Ok(answers.conclude())
 }
 
-fn cells(Row { server, session }: Row) -> [String; 10] {
-    let SessionInfo { id, tenant, process, state, gpus, age_seconds, .. } = session.clone();
+fn cells(Row { server, session }: Row) -> [String; 11] {
+    let SessionInfo { id, tenant, process, state, gpus, age_seconds, connected, .. } = session.clone();
     let indices = gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",");
     let memory = show_bytes(gpus.iter().map(|gpu| gpu.used_bytes.saturating_sub(gpu.swapped_bytes)).sum());
     let swapped = show_bytes(gpus.iter().map(|gpu| gpu.swapped_bytes).sum());
+    let client = if connected { "connected" } else { "away" }.into();
     let origin = format!("{}:{}", process.host, process.pid);
-    [id, server, indices, tenant, state, memory, swapped, show_seconds(age_seconds), origin, process.command]
+    [id, server, indices, tenant, state, memory, swapped, show_seconds(age_seconds), client, origin, process.command]
 }

@@ -76,8 +76,14 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 4_000_000, value_parser = clap::value_parser!(u32).range(100..))]
     max_handles: u32,
     /// The longest that a session may outlive its connection
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_duration)]
     max_keep: Duration,
+    /// Park a session whose client has been silent for this long
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = sharing::parse_time)]
+    park_silent: Duration,
+    /// Let a session that has been idle for this long be parked, when another needs the room of its context
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = sharing::parse_time)]
+    park_idle: Duration,
     /// How long sessions wait for the next server, if this one is killed
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = sharing::parse_time)]
     max_outage: Duration,
@@ -306,6 +312,8 @@ fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config
             sessions: args.max_sessions as usize,
             sessions_per_tenant: args.max_tenant_sessions as usize,
             keep: args.max_keep.max(Duration::from_secs(1)),
+            park_silent_after: args.park_silent,
+            park_idle_after: args.park_idle,
             outage: args.max_outage,
             cache_bytes: args.cache,
             total_cache_bytes: args.total_cache,

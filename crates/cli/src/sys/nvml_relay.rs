@@ -151,6 +151,14 @@ impl NvidiaNvml {
         Some(processes.iter().map(|process| (process.pid, process.usedGpuMemory)).collect())
     }
 
+    /// Returns how much of a GPU is free.
+    pub fn free_bytes(&self, gpu: usize) -> Option<u64> {
+        let mut memory = nvmlMemory_t::default();
+        let arguments = [self.device(gpu as u64).ok()?, (&raw mut memory) as u64];
+        // SAFETY: the call takes NVML's own handle, and writes one record.
+        (unsafe { self.call("nvmlDeviceGetMemoryInfo", &arguments) } == NVML_SUCCESS).then_some(memory.free)
+    }
+
     /// Builds the arguments for `params` from the numbers that a client has sent.
     fn arguments(&self, params: impl IntoIterator<Item = Param>, numbers: &[u64]) -> Result<Arguments, nvmlReturn_t> {
         let mut numbers = numbers.iter().copied();

@@ -158,7 +158,7 @@ fn keep_is_granted_up_to_the_servers_limit() {
     let clients = ["", "--keep 5m", "--keep 2h"].map(|keep| world.client(&format!("--server {address} {keep}")));
     assert_eq!(
         server.sessions().iter().map(|it| it["keep_seconds"].as_u64().unwrap()).collect::<Vec<_>>(),
-        [60, 300, 600]
+        [600, 300, 600]
     );
     assert_eq!(clients[1].errors(), "");
     assert_has(&clients[2].errors(), &["at most 10m", "--max-keep"]);

@@ -156,7 +156,9 @@ static int begin_capture(void) {
 static int end_capture(void) {
   void *captured;
   CALL(cuStreamEndCapture, P(stream), P(&captured));
+  if (graph) CALL(cuGraphExecDestroy, P(graph));
   CALL(cuGraphInstantiateWithFlags, P(&graph), P(captured), 0);
+  CALL(cuGraphDestroy, P(captured));
   return 0;
 }
 

@@ -26,6 +26,8 @@ const OUT_OF_REACH: &[&str] = &[
     " /",
     "=/",
     "--kubernetes",
+    "--to HOST",
+    "drain --move",
     "device-plugin",
     "hostfile",
     "tests/",

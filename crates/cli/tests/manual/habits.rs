@@ -26,6 +26,8 @@ const USES: &[(&str, i32, Option<&str>)] = &[
     ("bench", 0, Some("round_trip_seconds")),
     ("arch", 0, Some("architectures")),
     ("kill nothing", 1, None),
+    ("park nothing", 1, None),
+    ("move nothing", 1, None),
     ("run --stats -- true", 0, None),
     ("each -- echo rank", 0, Some("tasks")),
     ("map -- echo ::: a b", 0, Some("tasks")),

@@ -26,17 +26,7 @@ pub struct Array {
 impl Array {
     /// Returns the size of one element. A compressed or planar format has none.
     pub fn element_bytes(&self) -> Option<u64> {
-        let channel_bytes = match self.shape.Format {
-            CU_AD_FORMAT_UNSIGNED_INT32 | CU_AD_FORMAT_SIGNED_INT32 | CU_AD_FORMAT_FLOAT => 4,
-            CU_AD_FORMAT_UNSIGNED_INT16 | CU_AD_FORMAT_SIGNED_INT16 | CU_AD_FORMAT_HALF => 2,
-            CU_AD_FORMAT_UNORM_INT16X1..=CU_AD_FORMAT_UNORM_INT16X4
-            | CU_AD_FORMAT_SNORM_INT16X1..=CU_AD_FORMAT_SNORM_INT16X4 => 2,
-            CU_AD_FORMAT_UNSIGNED_INT8 | CU_AD_FORMAT_SIGNED_INT8 | CU_AD_FORMAT_UNORM_INT_101010_2 => 1,
-            CU_AD_FORMAT_UNORM_INT8X1..=CU_AD_FORMAT_UNORM_INT8X4
-            | CU_AD_FORMAT_SNORM_INT8X1..=CU_AD_FORMAT_SNORM_INT8X4 => 1,
-            _ => return None,
-        };
-        Some(channel_bytes * u64::from(self.shape.NumChannels))
+        outboard_abi::element_bytes(self.shape.Format, self.shape.NumChannels)
     }
 
     /// Returns an estimate of the memory that the driver allocates for one level of this shape.

@@ -50,6 +50,8 @@ pub struct Contents {
     pub kernels: Vec<Kernel>,
     /// The variables, in the order of their symbols.
     pub globals: Vec<Global>,
+    /// The names of the symbols that it uses and does not define.
+    pub imports: Vec<String>,
     /// The PTX that the cubin was compiled from, which a build with line information keeps.
     pub ptx: Option<String>,
 }
@@ -83,6 +85,8 @@ pub fn contents(cubin: &[u8]) -> Result<Contents, ImageError> {
             contents.kernels.push(reader.read_kernel(name)?);
         } else if let Some(section) = reader.section_of_variable(symbol) {
             contents.globals.push(reader.read_variable(name, symbol, section)?);
+        } else if symbol.is_undefined(LE) && !name.is_empty() {
+            contents.imports.push(name.into());
         }
     }
     Ok(contents)

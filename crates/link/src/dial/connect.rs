@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketT
 
 use super::error::DialFailure;
 use crate::address::Endpoint;
-use crate::preamble::{Preamble, REFUSAL_BYTES};
+use crate::preamble::{Preamble, REFUSAL_BYTES, Redirect, Refusal};
 use crate::record::HANDSHAKE;
 use crate::socket::{Socket, poll};
 use crate::thread::spawn_without_signals;
@@ -157,5 +157,8 @@ pub(crate) fn send_opening(socket: &Socket, opening: &[u8], deadline: Instant) -
         return Err(DialFailure::NotOutboard);
     }
     stream.read_exact(&mut answer).map_err(|_| DialFailure::NotOutboard)?;
+    if answer == Refusal::Moved.to_bytes() {
+        return Err(Redirect::read(stream).map_or(DialFailure::HungUp, DialFailure::Moved));
+    }
     Err(DialFailure::of_refusal(&answer))
 }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use rustix::io::Errno;
 use rustls::CertificateError;
 
-use crate::preamble::{LINK_VERSION, REFUSAL_BYTES, ReceivedRefusal, Refusal};
+use crate::preamble::{LINK_VERSION, REFUSAL_BYTES, ReceivedRefusal, Redirect, Refusal};
 
 /// A failure to reach a server, with the server's address.
 #[derive(Debug, thiserror::Error)]
@@ -54,6 +54,9 @@ pub enum DialFailure {
     /// The server refused with [`Refusal::SessionGone`].
     #[error("the server no longer has this session; see its log for the reason, and run the program again")]
     SessionGone,
+    /// The session is on another server now.
+    #[error("the session has moved to {}", .0.endpoint)]
+    Moved(Redirect),
     /// The server refused with [`Refusal::Busy`], or its Unix socket's queue stayed full.
     #[error("the server has too many connections; try again later")]
     Busy,
@@ -105,6 +108,7 @@ impl DialFailure {
         match reason {
             Refusal::SessionGone => Self::SessionGone,
             Refusal::Busy => Self::Busy,
+            Refusal::Moved => Self::NotOutboard,
             Refusal::Version => Self::Version(server_version),
         }
     }

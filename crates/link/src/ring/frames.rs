@@ -38,6 +38,12 @@ impl Producer {
         Ok(Self::new(Arc::new(Ring::map(file, offset, capacity)?)))
     }
 
+    /// Goes on at `position`, a multiple of 8 up to which the ring has been written by another.
+    pub fn start_at(&mut self, position: u64) {
+        self.position = position;
+        self.room_end = position.max(self.ring.capacity());
+    }
+
     /// The ring that this side appends to.
     #[inline]
     pub fn ring(&self) -> &Arc<Ring> {
@@ -107,6 +113,12 @@ impl Consumer {
     /// Maps the ring at `offset` in `file`, which another process fills.
     pub fn map(file: BorrowedFd<'_>, offset: u64, capacity: usize) -> io::Result<Self> {
         Ok(Self::new(Arc::new(Ring::map(file, offset, capacity)?)))
+    }
+
+    /// Goes on at `position`, a multiple of 8 up to which the ring has been freed by another.
+    pub fn start_at(&mut self, position: u64) {
+        self.position = position;
+        self.frames_end = position;
     }
 
     /// The ring that this side removes from.

@@ -25,6 +25,11 @@ struct PendingRange {
 }
 
 impl Reassembly {
+    /// A stream of which all bytes before `received` have arrived.
+    pub fn starting_at(received: u64) -> Self {
+        Self { received, ranges: Vec::new() }
+    }
+
     /// The position before which every byte has arrived.
     pub fn received(&self) -> u64 {
         self.received

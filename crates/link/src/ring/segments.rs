@@ -64,6 +64,29 @@ impl SendBuffer {
         self.free_what_is_unused();
     }
 
+    /// Returns the bytes that have been written and not acknowledged.
+    pub fn unacknowledged(&self) -> Vec<u8> {
+        // SAFETY: the producing side has finished these bytes, and they are not freed while `self` is borrowed.
+        unsafe { copy_out(&self.ring, self.acknowledged..self.ring.written()) }
+    }
+
+    /// Makes `bytes` the unacknowledged ones, ending at `written`. Returns `None` if they do not fit, or if the ring
+    /// has been used.
+    pub fn start_with(&mut self, bytes: &[u8], written: u64) -> Option<()> {
+        let start = written.checked_sub(bytes.len() as u64)?;
+        if self.ring.written() != 0 || bytes.len() as u64 > self.ring.capacity() {
+            return None;
+        }
+        for (position, part) in (start..).step_by(CONTIGUOUS_BYTES).zip(bytes.chunks(CONTIGUOUS_BYTES)) {
+            // SAFETY: the part is short enough to be contiguous, and nothing of an unused ring is on loan.
+            unsafe { self.ring.address_of(position).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        }
+        self.acknowledged = start;
+        self.ring.set_freed(start);
+        self.ring.set_written(written);
+        Some(())
+    }
+
     fn free_what_is_unused(&mut self) {
         let first_in_use = self.loans.iter().copied().fold(self.acknowledged, u64::min);
         if first_in_use > self.ring.freed() {
@@ -159,6 +182,26 @@ impl ReceiveBuffer {
     pub fn discard_out_of_order(&mut self) {
         self.reassembly.discard_out_of_order();
     }
+
+    /// Returns where the next frame starts, and the bytes that have arrived from there on.
+    pub fn unread(&self) -> (u64, Vec<u8>) {
+        let read = self.ring.freed();
+        // SAFETY: these bytes have arrived, and no segment can be reserved over them while `self` is borrowed.
+        (read, unsafe { copy_out(&self.ring, read..self.received()) })
+    }
+
+    /// Makes `bytes` the unread ones, starting at `read`. The ring must not have been used.
+    pub fn start_with(&mut self, read: u64, bytes: &[u8]) -> Result<(), Violation> {
+        self.reassembly = Reassembly::starting_at(read);
+        self.ring.set_freed(read);
+        self.ring.set_written(read);
+        for part in bytes.chunks(CONTIGUOUS_BYTES) {
+            let mut segment = self.reserve(self.received()..self.received() + part.len() as u64)?;
+            segment.bytes_mut().copy_from_slice(part);
+            self.complete(segment)?;
+        }
+        Ok(())
+    }
 }
 
 impl InboundSegment {
@@ -177,4 +220,18 @@ fn is_contiguous(range: &Range<u64>) -> bool {
 
 fn len_of(range: &Range<u64>) -> usize {
     (range.end - range.start) as usize
+}
+
+/// Copies a range out of a ring.
+///
+/// # Safety
+/// Nothing may write to the range meanwhile.
+unsafe fn copy_out(ring: &Ring, range: Range<u64>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(len_of(&range));
+    for start in range.clone().step_by(CONTIGUOUS_BYTES) {
+        let len = len_of(&(start..range.end)).min(CONTIGUOUS_BYTES);
+        // SAFETY: the part is short enough to be contiguous, and the caller vouches that it stays as it is.
+        bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(ring.address_of(start), len) });
+    }
+    bytes
 }

@@ -16,6 +16,7 @@ use crate::address::Endpoint;
 use crate::dial::{DIAL_TIMEOUT, DialError, DialFailure, connect_tcp, resolve};
 use crate::identity::{ClientCredentials, Pin};
 use crate::link::Link;
+use crate::preamble::Redirect;
 use crate::sync::{FOREVER, lock, wait_while};
 use crate::thread::spawn_without_signals;
 
@@ -28,6 +29,8 @@ const SECONDARY_RETRY: Duration = Duration::from_secs(10);
 /// The bounds on the pause between redials, which doubles each time.
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+/// After this long without its worker, the client tells its user what it is waiting for.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(15);
 const HEARTBEATS_PER_GRACE: u32 = 8;
 
 impl Link {
@@ -75,7 +78,7 @@ fn start(
         config: Pin::RawKey(credentials.worker).client_config().map_err(DialFailure::Handshake)?,
         credentials: credentials.clone(),
         grace: grace.min(FOREVER),
-        route,
+        route: Mutex::new(route),
         heartbeat: (grace / HEARTBEATS_PER_GRACE).clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT),
         secondaries: Mutex::default(),
     });
@@ -93,7 +96,7 @@ struct Dialler {
     config: Arc<ClientConfig>,
     credentials: ClientCredentials,
     grace: Duration,
-    route: Route,
+    route: Mutex<Route>,
     heartbeat: Duration,
     secondaries: Mutex<Secondaries>,
 }
@@ -126,7 +129,7 @@ impl Dialler {
         let mut connection = handshake::as_client(tcp.socket, self.config.clone(), self.credentials.session, deadline)?;
         let hello = Hello {
             role,
-            is_tunnelled: self.route == Route::Tunnel,
+            is_tunnelled: *lock(&self.route) == Route::Tunnel,
             heartbeat: self.heartbeat,
             epoch,
             ack: self.transport.state().ack(),
@@ -184,6 +187,7 @@ impl Dialler {
         let give_up_at = transport.state().last_heard + self.grace;
         let mut cause = DialFailure::HungUp;
         let mut refused_since = None;
+        let mut explain_at = Some(Instant::now() + EXPLAIN_AFTER);
         loop {
             let pause_end = Instant::now() + redial.backoff;
             drop(wait_while(&transport.changed, transport.state(), Some(pause_end), |_| !channel.has_ended()));
@@ -200,10 +204,17 @@ impl Dialler {
                 Err(cause) => cause,
             };
             log::debug!("cannot reach {}: {cause}", channel.peer);
+            if explain_at.take_if(|at| now >= *at).is_some() {
+                log::warn!("still trying to reach {}, which keeps this program's state: {cause}", channel.peer);
+            }
             match cause {
+                DialFailure::Moved(ref redirect) => {
+                    self.follow(redirect, deadline);
+                    refused_since = None;
+                }
                 DialFailure::SessionGone | DialFailure::Version(_) => return Err(cause),
                 // A tunnel's port refuses while the tunnel is being opened again.
-                DialFailure::Refused if self.route == Route::Tunnel => {}
+                DialFailure::Refused if *lock(&self.route) == Route::Tunnel => {}
                 // A worker outlives its server, so a refusing port alone does not show that the worker has died.
                 DialFailure::Refused if !redial.was_hung_up => {}
                 DialFailure::Refused => {
@@ -214,6 +225,17 @@ impl Dialler {
                 }
                 _ => refused_since = None,
             }
+        }
+    }
+
+    /// Dials the server that a session has moved to from now on. If its name is not found, the old one is asked again.
+    fn follow(&self, redirect: &Redirect, deadline: Instant) {
+        match resolve(&redirect.endpoint, deadline) {
+            Ok(addresses) => {
+                *lock(&self.addresses) = addresses;
+                *lock(&self.route) = if redirect.is_tunnelled { Route::Tunnel } else { Route::Direct };
+            }
+            Err(cause) => log::debug!("cannot follow the session to {}: {cause}", redirect.endpoint),
         }
     }
 

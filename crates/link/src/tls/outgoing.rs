@@ -32,6 +32,11 @@ impl Outgoing {
         Self { acknowledged: 0, claimed: 0, window_end: INITIAL_WINDOW_BYTES, is_resuming: false, secondaries: 0 }
     }
 
+    /// A stream that the peer has up to `acknowledged` at least, and that goes on where the peer says.
+    pub fn resuming_from(acknowledged: u64) -> Self {
+        Self { acknowledged, claimed: acknowledged, window_end: acknowledged, is_resuming: true, secondaries: 0 }
+    }
+
     /// Notes that the group has broken, so that what it sent may be lost.
     pub fn interrupt(&mut self) {
         self.is_resuming = true;

@@ -24,6 +24,7 @@ pub(super) struct Epoch(u64);
 
 impl Epoch {
     pub const FIRST: Self = Self(1);
+    pub const LAST: Self = Self(u64::MAX);
 
     pub fn next(self) -> Self {
         Self(self.0 + 1)

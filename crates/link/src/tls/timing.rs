@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// The usual grace period: how long a link over TLS waits for a peer that has gone silent.
-pub const DEFAULT_GRACE: Duration = Duration::from_secs(60);
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 /// How long a link waits once there is a sign that the peer's process is gone. The worker counts from when a living
 /// client would have noticed the break, and the client from when the port first refused it.
 pub(super) const SHORT_GRACE: Duration = Duration::from_secs(3);

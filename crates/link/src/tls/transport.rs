@@ -1,6 +1,7 @@
 //! The state that the threads of one end share, under one lock. No thread holds the lock while it encrypts or waits.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -10,6 +11,7 @@ use super::outgoing::Outgoing;
 use super::segment::{Ack, Epoch, MAX_SEGMENT_BYTES};
 use super::timing::{LONGEST_HEARTBEAT, MISSED_HEARTBEATS};
 use crate::channel::{Channel, Transport};
+use crate::handover::Handover;
 use crate::link::Link;
 use crate::ring::{ReceiveBuffer, SendBuffer, Violation};
 use crate::socket::Socket;
@@ -54,6 +56,8 @@ pub(super) struct State {
     pub is_closing: bool,
     /// The peer is waiting for its last bytes to be acknowledged.
     pub is_peer_closing: bool,
+    /// No group may start, since the link is being passed from one worker to another.
+    pub is_suspended: bool,
     /// When the peer was last heard. The grace period counts from here.
     pub last_heard: Instant,
     pub group: Group,
@@ -167,6 +171,7 @@ impl TlsTransport {
             is_sender_blocked: false,
             is_closing: false,
             is_peer_closing: false,
+            is_suspended: false,
             last_heard: Instant::now(),
             group: Group { heartbeat: LONGEST_HEARTBEAT, ..Group::default() },
         };
@@ -275,5 +280,36 @@ impl Transport for TlsTransport {
         let deadline = Instant::now() + GOODBYE_TIMEOUT;
         state = wait_while(&self.changed, state, Some(deadline), |state| state.group.is_live());
         self.break_group(&mut state, ErrorKind::ConnectionAborted.into());
+    }
+
+    fn suspend(&self) -> Handover {
+        let mut state = self.state();
+        state.is_suspended = true;
+        self.break_group(&mut state, ErrorKind::ConnectionAborted.into());
+        let state = wait_while(&self.changed, state, None, |state| state.group.threads > 0);
+        let (read, unread) = state.receive_buffer.unread();
+        Handover { read, unread, written: self.written(), unacknowledged: state.send_buffer.unacknowledged() }
+    }
+
+    fn take_over(&self, handover: &Handover) -> Result<(), Violation> {
+        let mut state = self.state();
+        if !state.is_suspended || state.group.epoch != Epoch::default() {
+            return Err(Handover::IMPOSSIBLE);
+        }
+        state.send_buffer.start_with(&handover.unacknowledged, handover.written).ok_or(Handover::IMPOSSIBLE)?;
+        state.outgoing = Outgoing::resuming_from(handover.written - handover.unacknowledged.len() as u64);
+        state.receive_buffer.start_with(handover.read, &handover.unread)
+    }
+
+    fn resume(&self) {
+        let mut state = self.state();
+        if std::mem::take(&mut state.is_suspended) {
+            state.last_heard = Instant::now();
+            self.changed.notify_all();
+        }
+    }
+
+    fn files_for_successor(&self) -> io::Result<Vec<OwnedFd>> {
+        Ok(Vec::new())
     }
 }

@@ -80,6 +80,16 @@ impl Acceptor {
         let _ = self.0.observer.set(Box::new(observer));
     }
 
+    /// Closes the connections that wait at a suspended link, so that the client dials again.
+    pub fn hang_up(&self) {
+        let mut arrivals = lock(&self.0.arrivals);
+        arrivals.newest_epoch = Epoch::LAST;
+        let waiting = arrivals.next_primary.take().map(|primary| primary.connection.socket());
+        for socket in arrivals.unauthenticated.iter().chain(&waiting) {
+            socket.shut_down();
+        }
+    }
+
     /// Takes a TCP socket, blocking or not, from which exactly the preamble was read. Returns at once.
     /// Once the link has ended, the client is told that the session is gone.
     pub fn accept(&self, socket: OwnedFd) {
@@ -215,11 +225,17 @@ impl Listener {
     ///
     /// A client that lives dials again as soon as it notices a break. So with `redial_expected_by` the worker waits
     /// only for [`SHORT_GRACE`] after that time, or after the last connection that arrived.
-    fn start_next_group(&self, redial_expected_by: Option<Instant>) -> Option<Authenticated> {
+    fn start_next_group(&self, mut redial_expected_by: Option<Instant>) -> Option<Authenticated> {
         let transport = &self.transport;
         let channel = &transport.channel;
         let mut state = transport.state();
         while !channel.has_ended() {
+            if state.is_suspended {
+                // The client's next connection waits meanwhile, so that it can be answered or closed at once.
+                state = wait_while(&transport.changed, state, None, |it| it.is_suspended && !channel.has_ended());
+                redial_expected_by = None;
+                continue;
+            }
             let mut arrivals = lock(&self.arrivals);
             if let Some(primary) = arrivals.next_primary.take() {
                 if let Err(violation) = transport.take_ack(&mut state, primary.hello.ack) {
@@ -240,8 +256,8 @@ impl Listener {
             drop(arrivals);
 
             if Instant::now() < deadline {
-                state = wait_while(&transport.changed, state, Some(deadline), |_| {
-                    lock(&self.arrivals).next_primary.is_none() && !channel.has_ended()
+                state = wait_while(&transport.changed, state, Some(deadline), |state| {
+                    lock(&self.arrivals).next_primary.is_none() && !state.is_suspended && !channel.has_ended()
                 });
             } else if redial_expected_by.is_some() {
                 channel.end("the client hung up and did not dial again, so its process has probably ended");

@@ -37,26 +37,30 @@ fn kill_once_heard(mut child: Child, link: &mut Link) -> String {
 }
 
 #[test]
-fn a_killed_peer_is_noticed_though_its_socket_stays_open() {
-    fn end(role: &str, socket: UnixStream) -> Link {
-        if role == "client" {
-            Link::shared_memory_client(socket.into(), PATIENCE)
-        } else {
-            Link::shared_memory_worker(socket.into())
-        }
-        .unwrap()
-    }
+fn a_killed_client_is_noticed_though_its_socket_stays_open() {
     in_time(|| {
-        if let Some((role, socket)) = role() {
-            return say_last_words(end(&role, socket));
+        if let Some((_, socket)) = role() {
+            return say_last_words(Link::shared_memory_client(socket.into(), PATIENCE).unwrap());
         }
-        for (ours, theirs) in [("client", "worker"), ("worker", "client")] {
-            // `far` stays open here, as it would in a child that the peer had forked.
-            let (near, far) = UnixStream::pair().unwrap();
-            let child = again("a_killed_peer_is_noticed_though_its_socket_stays_open", theirs, &far);
-            let reason = kill_once_heard(child, &mut end(ours, near));
-            assert!(reason.contains(&format!("the {theirs}'s process has ended")), "{reason}");
+        // `far` stays open here, as it would in a child that the client had forked.
+        let (near, far) = UnixStream::pair().unwrap();
+        let child = again("a_killed_client_is_noticed_though_its_socket_stays_open", "client", &far);
+        let reason = kill_once_heard(child, &mut Link::shared_memory_worker(near.into()).unwrap());
+        assert!(reason.contains("the client's process has ended"), "{reason}");
+    });
+}
+
+#[test]
+fn a_killed_worker_is_noticed_on_one_host() {
+    in_time(|| {
+        if let Some((_, socket)) = role() {
+            return say_last_words(Link::shared_memory_worker(socket.into()).unwrap());
         }
+        let (near, far) = UnixStream::pair().unwrap();
+        let child = again("a_killed_worker_is_noticed_on_one_host", "worker", &far);
+        drop(far);
+        let reason = kill_once_heard(child, &mut Link::shared_memory_client(near.into(), PATIENCE).unwrap());
+        assert!(reason.contains("the worker's process has ended"), "{reason}");
     });
 }
 

@@ -74,6 +74,23 @@ impl ShadowCopy {
         }
     }
 
+    /// Returns a part of the bytes as both ends know them. The range is of whole words.
+    pub fn known_bytes(&self, part: Range<usize>) -> Vec<u8> {
+        let words = self.shadow.get(part.start / 8..part.end / 8).unwrap_or_default();
+        words.iter().flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    /// Stores whole words at an offset, which the other end has already. Returns `None` if they do not fit.
+    pub fn overwrite(&mut self, offset: usize, bytes: &[u8]) -> Option<()> {
+        let words = offset / 8..(offset / 8).checked_add(bytes.len() / 8)?;
+        let places = self.memory.get(words.clone())?.iter().zip(&mut self.shadow[words]);
+        for ((memory, shadow), word) in places.zip(bytes.as_chunks().0) {
+            *shadow = u64::from_le_bytes(*word);
+            memory.store(*shadow, std::sync::atomic::Ordering::Relaxed);
+        }
+        Some(())
+    }
+
     /// Returns the size of the memory.
     pub fn len_bytes(&self) -> usize {
         size_of_val(self.memory)

@@ -16,6 +16,7 @@ pub mod gang;
 mod gpus;
 mod hello;
 pub mod history;
+pub mod moves;
 pub mod nvml;
 pub mod pods;
 mod request;

@@ -1,4 +1,4 @@
-//! Control requests about sessions: opening, listing and ending them.
+//! Control requests about sessions: opening, listing, parking and ending them.
 
 use std::fmt;
 
@@ -11,6 +11,7 @@ requests! {
     "open" Open -> Opened;
     "sessions" ListSessions -> SessionList;
     "kill" Kill -> Done;
+    "park" Park -> Parked;
 }
 
 messages! {
@@ -70,8 +71,11 @@ messages! {
         pub tenant: String,
         /// What the client said about itself.
         pub process: Process,
-        /// "starting", "running", "waiting", "idle", "swapped" or "ending". A newer server may have more states.
+        /// "starting", "running", "waiting", "idle", "swapped", "parked", "moving" or "ending". A newer server may have
+        /// more states.
         pub state: String,
+        /// Whether the session's client is connected to its worker.
+        pub connected: bool,
         /// How the calls travel: "shared-memory" or "tls".
         pub link: String,
         /// How long ago the session was opened.
@@ -108,6 +112,18 @@ messages! {
         pub resident_bytes: u64,
         /// The part of `used_bytes` that is swapped out.
         pub swapped_bytes: u64,
+    }
+
+    /// Takes a session off its GPUs until its next call. The server answers when that is done.
+    pub struct Park {
+        /// The session's id.
+        pub session: String,
+    }
+
+    /// The reply to [`Park`].
+    pub struct Parked {
+        /// Why the session's contexts are still on the card, if they are.
+        pub contexts_stay: Option<String>,
     }
 
     /// Ends a session. The server answers when the session's memory is free.

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::directive::{Directive, Status};
+use super::parking::ParkOutcome;
 use crate::calls::IpcKey;
 
 /// A server's first message to a worker that it adopts.
@@ -52,6 +53,10 @@ pub struct Holdings {
     pub directive: Directive,
     /// The worker's latest status.
     pub status: Status,
+    /// How the session is parked, if it is.
+    pub parked: Option<ParkOutcome>,
+    /// Whether the session is still on its way here.
+    pub is_arriving: bool,
 }
 
 /// What a session holds of one device.

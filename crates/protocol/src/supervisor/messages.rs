@@ -6,6 +6,7 @@ use outboard_link::{ConnectionEvent, WorkerCredentials};
 use serde::{Deserialize, Serialize};
 
 use super::directive::{Directive, Status};
+use super::parking::ParkOutcome;
 use crate::calls::IpcKey;
 use crate::control::nvml;
 
@@ -33,6 +34,9 @@ pub enum Order {
         /// How long the worker waits for another server, once this one has gone. With `None` the worker ends with its
         /// server, and gets no socket to listen on.
         max_outage: Option<Duration>,
+        /// Whether the session comes from another worker. The socket to that worker then comes first, and takes the
+        /// place of the credentials or of the socket to the client.
+        is_arriving: bool,
     },
     /// Take the TCP connection that comes along for the session's link.
     Connection,
@@ -40,6 +44,11 @@ pub enum Order {
     Directive(Directive),
     /// Take the file that comes along for the evicted memory that may not stay in host memory.
     Spill,
+    /// Park the session, and report [`WorkerMessage::Parked`].
+    Park,
+    /// Move the session through the socket that comes along, and report [`WorkerMessage::Moved`] or
+    /// [`WorkerMessage::Stayed`].
+    Depart,
 }
 
 /// One GPU of a session.
@@ -131,6 +140,39 @@ pub enum WorkerMessage {
         /// The export's key.
         key: IpcKey,
     },
+    /// Reports the outcome of [`Order::Park`].
+    Parked(ParkOutcome),
+    /// Asks to hold again what the session held before it was parked. The answer is a
+    /// [`WithDirective<Option<String>>`], whose text says what the session must wait for.
+    Unpark,
+    /// Asks how much of a device no process holds. The answer is an `Option<u64>`, which is `None` if that is unknown.
+    FreeOnCard {
+        /// The device.
+        device: usize,
+    },
+    /// Reports how a move is going.
+    MoveProgress {
+        /// How much has been sent.
+        sent_bytes: u64,
+        /// How much is known to be left.
+        left_bytes: u64,
+    },
+    /// Asks the server to record that the session is the target's now. The answer is a `Result<(), String>`.
+    CommitMove,
+    /// Reports that the session has moved away. The worker exits.
+    Moved {
+        /// For how long the session's calls were stopped.
+        pause: Duration,
+        /// How much has been sent.
+        sent_bytes: u64,
+    },
+    /// Reports that a move has been given up.
+    Stayed {
+        /// Why, for the user.
+        reason: String,
+    },
+    /// Reports that the session has moved here, and goes on.
+    Arrived,
     /// Reports that the session is over.
     Leaving {
         /// What ended the session, unless the client simply left.
@@ -166,4 +208,6 @@ pub enum NvmlQuestion {
     /// Asks which processes hold memory of the GPU with this number. The answer is an `Option<Vec<(u32, u64)>>`: each
     /// process's id and bytes, or `None` if NVML cannot tell.
     Holders(usize),
+    /// Asks how much of the GPU with this number is free. The answer is an `Option<u64>`.
+    FreeMemory(usize),
 }

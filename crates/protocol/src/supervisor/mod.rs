@@ -16,6 +16,7 @@ mod channel;
 mod directive;
 #[cfg(feature = "channel")]
 mod messages;
+mod parking;
 mod setup;
 
 pub use adoption::*;
@@ -24,6 +25,7 @@ pub use channel::{Channel, MAX_FILES};
 pub use directive::*;
 #[cfg(feature = "channel")]
 pub use messages::*;
+pub use parking::*;
 pub use setup::*;
 
 /// The version of the conversation with a worker that has a session. A server adopts only workers of its own version.

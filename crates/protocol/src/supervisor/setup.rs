@@ -19,6 +19,13 @@ pub struct Setup {
     pub sandbox: Option<Sandbox>,
     /// What the worker is started for.
     pub assignment: Assignment,
+    /// The start of the arena in which the driver is to have its addresses. The server sets it.
+    pub arena: u64,
+}
+
+/// Returns the start of an arena, from random bits. The arenas lie between a program's heap and its other mappings.
+pub fn arena_from(random: u16) -> u64 {
+    0x6600_0000_0000 + (u64::from(random) << 27)
 }
 
 /// What a worker is started for.

@@ -2,11 +2,29 @@
 
 use crate::ids::GpuIndex;
 
+/// How much of a holding is set aside on the card. In every state but the first, swap is set aside for all the rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Residence {
+    /// The session is not parked.
+    #[default]
+    Active,
+    /// The session is being parked, and may still have all its memory on the card.
+    Parking,
+    /// The session is parked, and only what cannot be swapped is on the card.
+    FloorOnly,
+    /// The session is parked, and has nothing on the card.
+    Off,
+    /// As [`Residence::Off`], but the tenant's limit still counts the holding. This shows whether parking would help.
+    SupposedlyOff,
+}
+
 /// One session's part of one GPU.
 #[derive(Clone, Debug, Default)]
 pub struct Holding {
     /// The GPU.
     pub gpu: GpuIndex,
+    /// Whether the session is parked.
+    pub residence: Residence,
     /// The credit that the worker has been granted.
     pub granted_bytes: u64,
     /// The part of the grant that the program has allocated.
@@ -39,17 +57,43 @@ impl Holding {
 
     /// Returns the most that the session can have on the card.
     pub fn promised_bytes(&self) -> u64 {
-        self.granted_bytes + self.context_bytes + self.overhead_bytes()
+        self.floor_bytes() + self.movable_bytes()
+    }
+
+    /// Whether the session is parked.
+    pub fn is_parked(&self) -> bool {
+        !matches!(self.residence, Residence::Active | Residence::Parking)
+    }
+
+    /// Returns what counts against the tenant's limit.
+    pub(super) fn limited_bytes(&self) -> u64 {
+        match self.residence {
+            Residence::Off => 0,
+            Residence::FloorOnly => self.fixed_bytes + self.overhead_bytes(),
+            _ => self.granted_bytes + self.overhead_bytes(),
+        }
+    }
+
+    /// Returns what parking the session takes of swap.
+    fn parked_bytes(&self) -> u64 {
+        match self.residence {
+            Residence::Active => 0,
+            Residence::FloorOnly => self.used_bytes.saturating_sub(self.fixed_bytes),
+            _ => self.used_bytes + self.context_bytes + self.overhead_bytes(),
+        }
     }
 
     /// Returns what stays on the card when the session is swapped out.
     pub fn floor_bytes(&self) -> u64 {
-        self.fixed_bytes + self.context_bytes + self.overhead_bytes()
+        match self.residence {
+            Residence::Off | Residence::SupposedlyOff => 0,
+            _ => self.fixed_bytes + self.context_bytes + self.overhead_bytes(),
+        }
     }
 
     /// Returns the part of the grant that can be swapped out.
     pub(super) fn movable_bytes(&self) -> u64 {
-        self.granted_bytes.saturating_sub(self.fixed_bytes)
+        if self.is_parked() { 0 } else { self.granted_bytes.saturating_sub(self.fixed_bytes) }
     }
 
     /// Returns the holding as it would be if the audit found `held_bytes` beside the context.
@@ -68,7 +112,9 @@ pub fn swap_needs<'a>(
 ) -> impl Iterator<Item = u64> {
     let promised_bytes: u64 = holdings.clone().map(Holding::promised_bytes).sum();
     let excess_bytes = promised_bytes.saturating_sub(pool_bytes);
-    holdings.map(move |holding| holding.movable_bytes().min(excess_bytes).max(holding.swapped_bytes))
+    holdings.map(move |holding| {
+        holding.movable_bytes().min(excess_bytes).max(holding.swapped_bytes).max(holding.parked_bytes())
+    })
 }
 
 /// One GPU with the holdings of all sessions but one. It tells what that one session could hold.

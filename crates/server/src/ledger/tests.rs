@@ -190,8 +190,8 @@ fn an_adopted_session_gets_no_more_than_it_could_have_been_granted() {
         let key = keys.next().unwrap();
         ledger.open(key, tenant, limit.map(Size::Bytes), &[GpuIndex(0)]);
         let held = DeviceHoldings { granted_bytes, fixed_bytes, overhead_bytes, ..DeviceHoldings::default() };
-        let is_restored = ledger.restore(key, DeviceIndex(0), &held, false);
-        assert!(!ledger.restore(key, DeviceIndex(1), &held, false));
+        let is_restored = ledger.restore(key, DeviceIndex(0), &held, Residence::Active, false);
+        assert!(!ledger.restore(key, DeviceIndex(1), &held, Residence::Active, false));
         (is_restored, ledger.granted_on(key, GpuIndex(0)))
     };
     assert_eq!(restore("ada", Some(300), [200, 200, 50]), (true, 250));

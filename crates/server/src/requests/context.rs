@@ -1,6 +1,7 @@
 //! What the handler of a request knows beside the request, and the checks of the caller's rights.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use outboard_protocol::control::{Answer, Reason, Refusal, Version};
 
@@ -11,7 +12,7 @@ use crate::tokens::Caller;
 /// The circumstances of one request.
 pub struct Context<'a> {
     /// The server's parts.
-    pub shared: &'a Shared,
+    pub shared: &'a Arc<Shared>,
     /// The connection on which the request came.
     pub connection: &'a Registration,
     /// Who makes the request.
@@ -27,7 +28,7 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     /// Returns the context of a request that has not been handled yet.
     pub fn new(
-        shared: &'a Shared,
+        shared: &'a Arc<Shared>,
         connection: &'a Registration,
         caller: &'a Caller,
         client_version: &'a Version,

@@ -2,16 +2,17 @@
 
 use outboard_protocol::control::gang::Agree;
 use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsage};
+use outboard_protocol::control::moves::{BeginMove, DescribeMove, ExpectMove, WatchMove};
 use outboard_protocol::control::nvml::{Describe, Read, Usage};
 use outboard_protocol::control::pods::SetPodTokens;
 use outboard_protocol::control::{
-    Answer, Done, Drain, Envelope, Kill, ListGpus, ListSessions, Open, Ping, PlaceJob, Reason, Refusal, Request,
+    Answer, Done, Drain, Envelope, Kill, ListGpus, ListSessions, Open, Park, Ping, PlaceJob, Reason, Refusal, Request,
     Restart, Stop, Version,
 };
 use serde_json::Value;
 
 use super::context::Context;
-use super::{gpus, history, nvml, operator, pods, restart, sessions};
+use super::{gpus, history, moves, nvml, operator, pods, restart, sessions};
 use crate::session::clip;
 
 /// Answers one request. A request that this release does not know is refused by name.
@@ -24,6 +25,11 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Open::NAME => call(context, with, sessions::open),
         ListSessions::NAME => call(context, with, sessions::list),
         Kill::NAME => call(context, with, sessions::kill),
+        Park::NAME => call(context, with, sessions::park),
+        DescribeMove::NAME => call(context, with, moves::describe),
+        ExpectMove::NAME => call(context, with, moves::expect),
+        BeginMove::NAME => call(context, with, moves::begin),
+        WatchMove::NAME => call(context, with, moves::watch),
         Drain::NAME => call(context, with, operator::drain),
         Restart::NAME => call(context, with, restart::restart),
         Stop::NAME => call(context, with, operator::stop),

@@ -4,6 +4,7 @@ mod context;
 mod dispatch;
 mod gpus;
 mod history;
+mod moves;
 mod nvml;
 mod operator;
 mod pods;

@@ -56,11 +56,12 @@ fn replace_process(shared: &Shared, options: Option<&[String]>) -> Result<std::c
 
 /// Fails if a session has no record, and so would end with this server.
 fn require_records(shared: &Shared) -> Result<(), String> {
-    let ids = Vec::from_iter(shared.table.lock().live_sessions().map(|(_, session)| session.id.clone()));
-    for id in ids {
+    let names = |(_, session): (_, &Session)| (session.id.clone(), session.files_name.clone());
+    let sessions = Vec::from_iter(shared.table.lock().live_sessions().map(names));
+    for (id, files_name) in sessions {
         // A session that has ended meanwhile has no record either.
-        let is_live = || shared.table.lock().live_sessions().any(|(_, session)| session.id == id);
-        if !SessionFiles::new(&shared.state_dir, &id).exist() && is_live() {
+        let is_live = || shared.table.lock().live_sessions().any(|(_, session)| session.files_name == files_name);
+        if !SessionFiles::new(&shared.state_dir, &files_name).exist() && is_live() {
             return Err(format!("session {id} has no record in the state folder; wait for it, or `outboard kill` it"));
         }
     }

@@ -1,12 +1,14 @@
-//! The requests that open, list and end sessions. A tenant sees and ends only its own.
+//! The requests that open, list, park and end sessions. A tenant sees and changes only its own.
 
 use std::time::Duration;
 
-use outboard_protocol::control::{Answer, Done, Kill, ListSessions, Open, Opened, Reason, Refusal, SessionList};
+use outboard_protocol::control::{
+    Answer, Done, Kill, ListSessions, Open, Opened, Park, Parked, Reason, Refusal, SessionList,
+};
 
 use super::context::Context;
 use crate::ids::SessionKey;
-use crate::session::Session;
+use crate::session::{Moving, Session};
 use crate::sessions::Transport;
 use crate::table::Table;
 use crate::tokens::Caller;
@@ -47,11 +49,7 @@ pub fn list(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
 pub fn kill(context: &mut Context, Kill { session: id }: Kill) -> Answer<Done> {
     let caller = context.caller;
     let mut table = context.shared.table.lock();
-    let found =
-        table.sessions.iter().find(|&(&key, session)| session.id == id && may_end(caller, &table, key, session));
-    let Some((&key, _)) = found else {
-        return Err(Refusal::new(Reason::NotFound, "there is no such session; `outboard ps` lists them"));
-    };
+    let key = find(caller, &table, &id)?;
     table.end(key, &format!("{} killed it", caller.tenant.name));
     drop(table);
     let table = context.shared.table.wait_until(KILL_TIMEOUT, |table| !table.sessions.contains_key(&key));
@@ -59,6 +57,26 @@ pub fn kill(context: &mut Context, Kill { session: id }: Kill) -> Answer<Done> {
         return Err(Refusal::new(Reason::Other, "the worker was killed but has not yet gone; the driver may be stuck"));
     }
     Ok(Done {})
+}
+
+/// Parks a session, and answers once it is off its GPUs.
+pub fn park(context: &mut Context, Park { session: id }: Park) -> Answer<Parked> {
+    let table = &context.shared.table;
+    let key = find(context.caller, &table.lock(), &id)?;
+    let parked = crate::sessions::park(table, key, &format!("{} asked for that", context.caller.tenant.name));
+    let contexts_stay = parked.map_err(|cause| Refusal::new(Reason::Other, cause))?;
+    Ok(Parked { contexts_stay: contexts_stay.map(|why| why.to_string()) })
+}
+
+/// Finds a session that the caller may end, park and move. Of the two ends of a move, that is the one that has it.
+pub(super) fn find(caller: &Caller, table: &Table, id: &str) -> Answer<SessionKey> {
+    let named =
+        table.sessions.iter().filter(|&(&key, session)| session.id == id && may_end(caller, table, key, session));
+    let found = named.min_by_key(|(_, session)| {
+        (session.is_ending() || session.moving == Some(Moving::Departed), session.moving == Some(Moving::Arriving))
+    });
+    let not_found = || Refusal::new(Reason::NotFound, "there is no such session; `outboard ps` lists them");
+    found.map(|(key, _)| *key).ok_or_else(not_found)
 }
 
 fn sees(caller: &Caller, table: &Table, key: SessionKey, session: &Session) -> bool {

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outboard_base::units::wall_clock;
-use outboard_protocol::supervisor::Holdings;
+use outboard_protocol::supervisor::{Holdings, ParkOutcome};
 
+use super::parking;
 use super::registration::RegisteredSession;
 use super::thread::{SessionThread, WorkerProcess};
 use crate::ids::{DeviceIndex, GpuIndex, SessionKey};
 use crate::ipc_exports::IpcExport;
 use crate::presence::Presence;
 use crate::scheduling::reschedule;
-use crate::session::Session;
+use crate::session::{Moving, Parking, Session};
 use crate::session_files::{Orphan, SessionFiles, SessionRecord};
 use crate::shared::Shared;
 use crate::table::Table;
@@ -22,7 +23,7 @@ use crate::threads;
 use crate::workers::{AdoptedWorker, Restatement};
 
 /// Adopts the orphans that may go on, and ends the others. Returns the file in which their simulators count memory.
-pub fn adopt(shared: &Shared, orphans: Vec<Orphan>) -> Option<OwnedFd> {
+pub fn adopt(shared: &Arc<Shared>, orphans: Vec<Orphan>) -> Option<OwnedFd> {
     // All are contacted at once, so that the time limits of silent workers do not add up.
     let orphans = Vec::from_iter(orphans.into_iter().map(|orphan| parking_lot::Mutex::new(Some(orphan))));
     let mut adopted = outboard_base::threads::at_once(&orphans, |orphan| contact(shared, orphan.lock().take()?));
@@ -49,13 +50,13 @@ pub fn adopt(shared: &Shared, orphans: Vec<Orphan>) -> Option<OwnedFd> {
 
 /// An orphan whose worker has answered.
 struct Contacted {
-    id: String,
+    files: SessionFiles,
     record: SessionRecord,
     worker: AdoptedWorker,
 }
 
 /// Makes contact with an orphan's worker, or else ends the orphan and logs why.
-fn contact(shared: &Shared, orphan: Orphan) -> Option<Contacted> {
+fn contact(shared: &Arc<Shared>, orphan: Orphan) -> Option<Contacted> {
     let reason_to_end = match orphan.running() {
         None => Some("its worker left while there was no server"),
         Some(record) if shared.tokens.current().confirm(&record.caller).is_err() => {
@@ -72,7 +73,7 @@ fn contact(shared: &Shared, orphan: Orphan) -> Option<Contacted> {
     let Orphan { id, files, found } = orphan;
     let (record, process) = found?;
     match AdoptedWorker::contact(process, &files.socket, shared.limits.outage) {
-        Ok(worker) => Some(Contacted { id, record, worker }),
+        Ok(worker) => Some(Contacted { files, record, worker }),
         Err(cause) => {
             files.remove();
             log::warn!("session {id} ended: {cause}");
@@ -82,7 +83,8 @@ fn contact(shared: &Shared, orphan: Orphan) -> Option<Contacted> {
 }
 
 /// Enters a session in the table, as yet with nothing promised to it.
-fn register(shared: &Shared, Contacted { id, record, worker }: Contacted) -> (SessionThread, Restatement) {
+fn register(shared: &Arc<Shared>, Contacted { files, record, worker }: Contacted) -> (SessionThread, Restatement) {
+    let id = record.id;
     let AdoptedWorker { process, handle, restatement } = worker;
     let worker = Arc::new(handle);
     let tenant = record.caller.tenant.name.clone();
@@ -90,6 +92,7 @@ fn register(shared: &Shared, Contacted { id, record, worker }: Contacted) -> (Se
     let now = Instant::now();
     let session = Session {
         id: id.clone(),
+        files_name: files.name.clone(),
         caller: record.caller,
         process: record.process,
         opened: now.checked_sub(wall_clock().saturating_sub(record.opened)).unwrap_or(now),
@@ -99,14 +102,33 @@ fn register(shared: &Shared, Contacted { id, record, worker }: Contacted) -> (Se
         end_reason: None,
         host_bytes: 0,
         // If the client has ever reached its worker, the worker's first message says so.
-        presence: if record.link.is_some() { Presence::Abandoned { since: now } } else { Presence::Local },
+        presence: match record.link {
+            None => Presence::Local,
+            Some(_) if record.has_moved_here => Presence::Elsewhere { since: now },
+            Some(_) => Presence::Abandoned { since: now },
+        },
+        arena: record.arena,
+        release: record.release,
+        parking: match restatement.holdings.parked {
+            Some(ParkOutcome::Parked { contexts_stay }) => Parking::Parked(contexts_stay),
+            _ => Parking::NotTried,
+        },
+        moving: restatement.holdings.is_arriving.then_some(Moving::Arriving),
     };
     let key = shared.table.lock().insert(session, &gpus);
     log::info!("session {id} of {tenant} adopted, with worker {}", worker.pid);
     let lease = shared.caches.of_tenant(&tenant).map(|caches| caches.lease);
-    let files = SessionFiles::new(&shared.state_dir, &id);
     let session = RegisteredSession { table: shared.table.clone(), key, id, tenant, files };
-    (SessionThread { process: WorkerProcess::Adopted(process), worker, session, _caches: lease }, restatement)
+    (
+        SessionThread {
+            process: WorkerProcess::Adopted(process),
+            worker,
+            session,
+            shared: shared.clone(),
+            _caches: lease,
+        },
+        restatement,
+    )
 }
 
 /// Enters what the sessions hold in the table, and ends those whose claims cannot be true.
@@ -130,8 +152,9 @@ fn claimed_bytes(holdings: &Holdings) -> u64 {
 fn restore(table: &mut Table, key: SessionKey, restatement: Restatement) -> bool {
     let Restatement { holdings, exports, spill_file, .. } = restatement;
     let tenant = table.sessions[&key].tenant().to_owned();
+    let residence = parking::residence_of(table.sessions[&key].parking);
     for (device, held) in holdings.devices.iter().enumerate() {
-        if !table.ledger.restore(key, DeviceIndex(device), held, !holdings.imported_from.is_empty()) {
+        if !table.ledger.restore(key, DeviceIndex(device), held, residence, !holdings.imported_from.is_empty()) {
             return false;
         }
     }

@@ -3,11 +3,16 @@
 
 mod adopt;
 mod memory;
+mod move_outcome;
+mod moving;
 mod open;
+mod parking;
 mod registration;
 mod review;
 mod thread;
 
 pub use adopt::adopt;
+pub use moving::{depart, expect};
 pub use open::{Transport, open};
+pub use parking::{park, park_silent};
 pub use review::{note_closed_control_connection, review_clients, review_tokens};

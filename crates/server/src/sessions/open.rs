@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_base::units::{hex, wall_clock};
-use outboard_link::{DEFAULT_GRACE, WorkerCredentials};
-use outboard_protocol::control::{Answer, Open, Opened, Process, Reason, Refusal, Secret};
+use outboard_link::{DEFAULT_GRACE, SessionId, WorkerCredentials};
+use outboard_protocol::control::moves::Traveller;
+use outboard_protocol::control::{Answer, Open, Opened, Process, Reason, Refusal, Secret, Version};
 use outboard_protocol::supervisor::{self, GrantedDevice, Order};
 
 use super::registration::RegisteredSession;
@@ -17,7 +18,7 @@ use crate::caches::Lease;
 use crate::config::Limits;
 use crate::ids::{ConnectionId, GpuIndex, SessionKey};
 use crate::presence::Presence;
-use crate::session::{Session, clip};
+use crate::session::{Moving, Parking, Session, clip};
 use crate::session_files::{SessionFiles, SessionRecord};
 use crate::shared::Shared;
 use crate::table::Table;
@@ -25,13 +26,18 @@ use crate::threads;
 use crate::tokens::{Caller, Tenant};
 use crate::workers::{ProcessIdentity, Worker, WorkerHandle};
 
+/// A session's id is so many random bytes, in hexadecimal.
+pub(super) const ID_BYTES: usize = 4;
+
 /// How a session's calls will reach its worker.
 #[derive(Clone, Copy)]
-pub enum Transport {
+pub enum Transport<'a> {
     /// The client is on this host.
     SharedMemory,
     /// The client will dial the server's port again. `opener` is its control connection.
     Tls { opener: ConnectionId },
+    /// The session comes from another worker, and brings its link along.
+    Moved(&'a Traveller),
 }
 
 /// What a worker is told of its session.
@@ -43,11 +49,15 @@ struct Start<'a> {
     credentials: Option<WorkerCredentials>,
     /// The socket on which the worker listens for the next server, unless the session is to end with this one.
     listener: Option<UnixListener>,
+    /// Whether the session comes from another worker.
+    is_arriving: bool,
+    /// Whether the client is on another host.
+    is_remote: bool,
 }
 
-/// Opens a session. For a client on this host, it also returns the socket on which the link is made.
+/// Opens a session. Also returns the socket for a client on this host, or for the worker that the session comes from.
 pub fn open(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     caller: &Caller,
     request: Open,
     transport: Transport,
@@ -65,38 +75,65 @@ pub fn open(
         Transport::Tls { opener } => {
             (Presence::Awaited { opener }, Some(outboard_link::session_credentials().map_err(fault)?))
         }
+        Transport::Moved(Traveller { link: None, .. }) => (Presence::Local, None),
+        Transport::Moved(_) => (Presence::Elsewhere { since: Instant::now() }, None),
     };
     let (client_credentials, worker_credentials) = credentials.unzip();
-    let id = hex(&outboard_base::random::<4>().map_err(fault)?);
+    let traveller = if let Transport::Moved(traveller) = transport { Some(traveller) } else { None };
+    let new_id = hex(&outboard_base::random::<ID_BYTES>().map_err(fault)?);
+    let id = traveller.map_or(new_id.clone(), |it| it.session.id.clone());
+    let age = Duration::from_secs(traveller.map_or(0, |it| it.session.age_seconds));
+    let own_link = client_credentials.as_ref().map(|credentials| credentials.session);
     let program = program_name(&process.command);
     let summary = format!("{} on {} (pid {}), GPUs {gpus:?}: {program}", tenant.name, process.host, process.pid);
 
     let session = Session {
         id: id.clone(),
+        files_name: new_id,
         caller: caller.clone(),
         process,
-        opened: Instant::now(),
+        opened: Instant::now().checked_sub(age).unwrap_or_else(Instant::now),
         keep,
-        link: client_credentials.as_ref().map(|credentials| credentials.session),
+        link: traveller.map_or(own_link, |it| it.link.map(SessionId)),
         worker: None,
         end_reason: None,
         host_bytes: 0,
         presence,
+        arena: 0,
+        release: Version::ours().to_string(),
+        parking: Parking::NotTried,
+        moving: traveller.map(|_| Moving::Arriving),
     };
+    let is_remote = session.link.is_some();
     // On any failure below, the worker is dropped before this is.
     let session = register(shared, session, &gpus)?;
-    let Worker { process, handle, .. } = take_worker(shared, session.key, &gpus).map_err(fault)?;
+    let taken = take_worker(shared, session.key, &gpus, traveller.map(|it| it.arena));
+    let Worker { process, handle, arena, .. } = taken.map_err(fault)?;
     let mut listener = None;
     if !shared.is_private() {
         let warn = |error: &_| log::warn!("session {id} would not outlive this server: {error}");
-        listener = record(&session, &gpus, handle.pid).inspect_err(warn).ok();
+        listener = record(&session, &gpus, handle.pid, arena).inspect_err(warn).ok();
     }
-    let start = Start { tenant, gpus: &gpus, keep, credentials: worker_credentials, listener };
+    let start = Start {
+        tenant,
+        gpus: &gpus,
+        keep,
+        credentials: worker_credentials,
+        listener,
+        is_arriving: traveller.is_some(),
+        is_remote,
+    };
     let (client_socket, caches) = send_start(shared, &handle, start)?;
     let worker = Arc::new(handle);
-    attach_worker(&mut shared.table.lock(), session.key, worker.clone())?;
+    attach_worker(&mut shared.table.lock(), session.key, worker.clone(), arena)?;
     log::info!("session {id} opened by {summary}");
-    let thread = SessionThread { process: WorkerProcess::Child(process), worker, session, _caches: caches };
+    let thread = SessionThread {
+        process: WorkerProcess::Child(process),
+        worker,
+        session,
+        shared: shared.clone(),
+        _caches: caches,
+    };
     threads::spawn("session", move || thread.run()).map_err(fault)?;
 
     let opened = Opened {
@@ -109,23 +146,27 @@ pub fn open(
 }
 
 /// Enters a session in the table, unless the server takes no more.
-fn register(shared: &Shared, session: Session, gpus: &[GpuIndex]) -> Answer<RegisteredSession> {
+fn register(shared: &Arc<Shared>, session: Session, gpus: &[GpuIndex]) -> Answer<RegisteredSession> {
     let id = session.id.clone();
     let tenant = session.tenant().to_owned();
+    let files = SessionFiles::new(&shared.state_dir, &session.files_name);
     let mut table = shared.table.lock();
     table.require_serving()?;
     check_limits(&table, &shared.limits, &tenant)?;
     let key = table.insert(session, gpus);
-    let files = SessionFiles::new(&shared.state_dir, &id);
     Ok(RegisteredSession { table: shared.table.clone(), key, id, tenant, files })
 }
 
 /// Stores what the next server needs to adopt a session, and returns the socket on which its worker is to listen.
-fn record(registered: &RegisteredSession, gpus: &[GpuIndex], worker_pid: u32) -> io::Result<UnixListener> {
+fn record(registered: &RegisteredSession, gpus: &[GpuIndex], worker_pid: u32, arena: u64) -> io::Result<UnixListener> {
     let worker = ProcessIdentity::of(worker_pid)?;
     let table = registered.table.lock();
     let session = &table.sessions[&registered.key];
     let record = SessionRecord {
+        id: session.id.clone(),
+        release: session.release.clone(),
+        arena,
+        has_moved_here: session.moving.is_some(),
         worker_version: supervisor::VERSION,
         worker,
         caller: session.caller.clone(),
@@ -157,13 +198,14 @@ fn check_limits(table: &Table, limits: &Limits, tenant: &str) -> Answer<()> {
 /// Returns a worker for the session `key`, once the programs that have just ended have left room on its GPUs.
 ///
 /// On a local GPU, a program's memory is free when the program has exited. The next program in a script counts on that.
-fn take_worker(shared: &Shared, key: SessionKey, gpus: &[GpuIndex]) -> Result<Worker, String> {
+fn take_worker(shared: &Arc<Shared>, key: SessionKey, gpus: &[GpuIndex], arena: Option<u64>) -> Result<Worker, String> {
+    let take = || arena.map_or_else(|| shared.spawner.take(), |arena| shared.spawner.start_in(arena));
     let table = shared.table.lock();
     let in_the_way: Vec<SessionKey> = gpus.iter().flat_map(|&gpu| table.ledger.in_the_way(gpu)).collect();
     drop(table);
     shared.table.wait_for_departure(key, &in_the_way);
 
-    let mut taken = shared.spawner.take();
+    let mut taken = take();
     if taken.is_err() {
         // The driver starts on all of the machine's GPUs, and may have lacked memory on another.
         let table = shared.table.lock();
@@ -172,7 +214,7 @@ fn take_worker(shared: &Shared, key: SessionKey, gpus: &[GpuIndex]) -> Result<Wo
         drop(table);
         if !leaving.is_empty() {
             shared.table.wait_for_departure(key, &leaving);
-            taken = shared.spawner.take();
+            taken = take();
         }
     }
     let (worker, inventory) = taken?;
@@ -183,8 +225,8 @@ fn take_worker(shared: &Shared, key: SessionKey, gpus: &[GpuIndex]) -> Result<Wo
 }
 
 /// Orders a worker to serve a session. Returns the socket for a client on this host, and the lease on the caches.
-fn send_start(shared: &Shared, worker: &WorkerHandle, start: Start) -> Answer<(Option<OwnedFd>, Option<Lease>)> {
-    let Start { tenant, gpus, keep, credentials, listener } = start;
+fn send_start(shared: &Arc<Shared>, worker: &WorkerHandle, start: Start) -> Answer<(Option<OwnedFd>, Option<Lease>)> {
+    let Start { tenant, gpus, keep, credentials, listener, is_arriving, is_remote } = start;
     let table = shared.table.lock();
     let grant = |&gpu: &GpuIndex| GrantedDevice {
         ordinal: gpu.0 as i32,
@@ -201,7 +243,8 @@ fn send_start(shared: &Shared, worker: &WorkerHandle, start: Start) -> Answer<(O
         let (workers_end, clients_end) = UnixStream::pair().map_err(fault)?;
         files.push(OwnedFd::from(workers_end));
         client_socket = Some(OwnedFd::from(clients_end));
-    } else if let Some(caches) = &caches {
+    }
+    if let Some(caches) = caches.as_ref().filter(|_| is_remote) {
         files.extend(caches.open_pieces());
     }
     let jit_folder = match &caches {
@@ -215,6 +258,7 @@ fn send_start(shared: &Shared, worker: &WorkerHandle, start: Start) -> Answer<(O
         cache_bytes: shared.caches.tenant_bytes(),
         max_handles: shared.limits.handles,
         has_jit_cache: jit_folder.is_some(),
+        is_arriving,
         max_outage: listener.is_some().then_some(shared.limits.outage),
     };
     files.extend(jit_folder);
@@ -224,12 +268,13 @@ fn send_start(shared: &Shared, worker: &WorkerHandle, start: Start) -> Answer<(O
 }
 
 /// Gives a session its worker, unless the session was ended while the worker started.
-fn attach_worker(table: &mut Table, key: SessionKey, worker: Arc<WorkerHandle>) -> Answer<()> {
+fn attach_worker(table: &mut Table, key: SessionKey, worker: Arc<WorkerHandle>, arena: u64) -> Answer<()> {
     if let Some(session) = table.sessions.get_mut(&key) {
         if let Some(reason) = &session.end_reason {
             return Err(Refusal::new(Reason::Other, reason.clone()));
         }
         session.worker = Some(worker);
+        session.arena = arena;
     }
     Ok(())
 }

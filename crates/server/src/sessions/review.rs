@@ -11,7 +11,9 @@ use crate::tokens::WatchedTokens;
 
 /// Notes that a control connection has closed. A client that opened a session on it must reach its worker soon.
 pub fn note_closed_control_connection(table: &SharedTable, connection: ConnectionId) {
-    for session in table.lock().sessions.values_mut() {
+    let mut table = table.lock();
+    table.moves.withdraw_tickets_of(connection);
+    for session in table.sessions.values_mut() {
         if matches!(session.presence, Presence::Awaited { opener } if opener == connection) {
             session.presence = Presence::Abandoned { since: Instant::now() };
         }

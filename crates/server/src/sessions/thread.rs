@@ -7,16 +7,19 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outboard_base::units::show_seconds;
 use outboard_protocol::calls::IpcKey;
 use outboard_protocol::control::ReadError;
 use outboard_protocol::supervisor::{Fetched, WorkerMessage};
 
 use super::registration::RegisteredSession;
-use super::{memory, review};
+use super::{memory, move_outcome, parking, review};
 use crate::caches::Lease;
 use crate::ids::DeviceIndex;
 use crate::ipc_exports::IpcExport;
-use crate::session::clip;
+use crate::ledger::Counted;
+use crate::session::{Session, clip};
+use crate::shared::Shared;
 use crate::workers::{AdoptedProcess, ChildProcess, WorkerHandle};
 
 /// How long a worker may go on after its client has gone. One call that never returns would keep its memory for ever.
@@ -51,6 +54,8 @@ pub struct SessionThread {
     pub worker: Arc<WorkerHandle>,
     /// The session's entry in the table.
     pub session: RegisteredSession,
+    /// The server's parts.
+    pub shared: Arc<Shared>,
     /// The lease on the tenant's caches.
     pub _caches: Option<Lease>,
 }
@@ -60,14 +65,16 @@ impl SessionThread {
     pub fn run(mut self) {
         let outcome = self.answer_until_worker_leaves();
         let RegisteredSession { table, key, id, .. } = &self.session;
+        move_outcome::note_worker_gone(table, *key, id);
         let mut table = table.lock();
+        let usual_reason = table.sessions.get(key).map(why_client_left).unwrap_or_default();
         let ordered_reason = table.sessions.get(key).and_then(|session| session.end_reason.clone());
         table.mark_ending(*key, "");
         drop(table);
         let status = self.process.end();
         match (ordered_reason, outcome) {
             (Some(reason), _) => log::info!("session {id} ended: {reason}"),
-            (None, Ok(None)) => log::info!("session {id} ended"),
+            (None, Ok(None)) => log::info!("session {id} ended: {usual_reason}"),
             (None, Ok(Some(error))) => log::warn!("session {id} ended: {}", clip(&error)),
             (None, Err(ReadError::Io(error))) if error.kind() != ErrorKind::Other => {
                 log::warn!("session {id} ended: its worker {}", describe_exit(status));
@@ -78,8 +85,9 @@ impl SessionThread {
 
     /// Answers the worker's messages. Returns the error that the worker left with, if any.
     fn answer_until_worker_leaves(&self) -> Result<Option<String>, ReadError> {
-        let RegisteredSession { table, tenant, .. } = &self.session;
+        let RegisteredSession { table, tenant, id, .. } = &self.session;
         let key = self.session.key;
+        let idle_after = self.shared.limits.park_idle_after;
         let channel = &self.worker.messages;
         let mut deadline = None;
         loop {
@@ -90,6 +98,9 @@ impl SessionThread {
             // Each answer is worked out in a statement of its own, so that the lock is released before it is sent.
             match message {
                 WorkerMessage::RequestMemory { device, need_bytes, want_bytes } => {
+                    parking::make_room(table, key, idle_after, |table| {
+                        table.ledger.available_bytes(key, DeviceIndex(device)) >= need_bytes
+                    });
                     let granted = memory::request(table, key, DeviceIndex(device), need_bytes, want_bytes);
                     channel.tell(&granted)?;
                 }
@@ -101,10 +112,13 @@ impl SessionThread {
                     channel.tell(&bytes)?;
                 }
                 WorkerMessage::EvictableMemory { device } => {
-                    let bytes = table.lock().ledger.evictable_bytes(key, DeviceIndex(device));
+                    let bytes = self.evictable_bytes(DeviceIndex(device));
                     channel.tell(&bytes)?;
                 }
                 WorkerMessage::FixMemory { device, bytes } => {
+                    parking::make_room(table, key, idle_after, |table| {
+                        table.ledger.could_fix(key, DeviceIndex(device), bytes, Counted::Staying)
+                    });
                     let fixed = memory::fix(table, key, DeviceIndex(device), bytes);
                     channel.tell(&fixed)?;
                 }
@@ -141,9 +155,45 @@ impl SessionThread {
                     Some((fetched, export)) => channel.send(&Some(fetched), &export.files)?,
                     None => channel.tell(&None::<Fetched>)?,
                 },
+                WorkerMessage::Parked(outcome) => parking::note_outcome(table, key, outcome),
+                WorkerMessage::Unpark => {
+                    let answer = parking::unpark(table, key, idle_after);
+                    channel.tell(&answer)?;
+                }
+                WorkerMessage::FreeOnCard { device } => {
+                    let bytes = self.free_on_card(DeviceIndex(device));
+                    channel.tell(&bytes)?;
+                }
+                WorkerMessage::MoveProgress { sent_bytes, left_bytes } => {
+                    move_outcome::note_progress(table, id, sent_bytes, left_bytes);
+                }
+                WorkerMessage::CommitMove => {
+                    let committed = move_outcome::commit(&self.shared, key);
+                    channel.tell(&committed)?;
+                }
+                WorkerMessage::Moved { pause, sent_bytes } => {
+                    move_outcome::note_moved(table, key, id, pause, sent_bytes)
+                }
+                WorkerMessage::Stayed { reason } => move_outcome::note_stayed(table, key, &reason),
+                WorkerMessage::Arrived => move_outcome::note_arrived(table, key),
                 WorkerMessage::Leaving { error } => return Ok(error),
             }
         }
+    }
+
+    /// Returns what other sessions could be made to take off a device, by eviction or by being parked.
+    fn evictable_bytes(&self, device: DeviceIndex) -> u64 {
+        let key = self.session.key;
+        let table = self.session.table.lock();
+        let Some(holding) = table.ledger.holding(key, device) else { return 0 };
+        let idle = parking::idle_on(&table, key, holding.gpu, self.shared.limits.park_idle_after);
+        table.ledger.evictable_bytes(key, device) + idle.iter().map(|(_, floor_bytes)| floor_bytes).sum::<u64>()
+    }
+
+    /// Returns how much of a device no process holds. A simulated GPU has no users outside the pool to look out for.
+    fn free_on_card(&self, device: DeviceIndex) -> Option<u64> {
+        let gpu = self.session.table.lock().ledger.holding(self.session.key, device)?.gpu;
+        if self.shared.cards[gpu.0].simulated { None } else { self.shared.nvml_helper.free_bytes(gpu) }
     }
 
     /// Returns the worker's next message with its descriptors, or `None` once `deadline` has passed.
@@ -176,6 +226,18 @@ impl SessionThread {
         table.ledger.note_import(*key, export.owner);
         let owner = table.sessions.get(&export.owner)?.id.clone();
         Some((Fetched { note: export.note.clone(), owner }, export))
+    }
+}
+
+/// Says why a worker has left that had no error, and that nobody ended.
+fn why_client_left(session: &Session) -> String {
+    // The server hears of a silence a few heartbeats after the worker has begun to count.
+    const NOTICE_TIME: Duration = Duration::from_secs(8);
+    match session.presence.silent_since() {
+        Some(since) if !session.presence.has_hung_up() && since.elapsed() + NOTICE_TIME >= session.keep => {
+            format!("its client was silent for {}", show_seconds(session.keep.as_secs()))
+        }
+        _ => "its program has ended".into(),
     }
 }
 

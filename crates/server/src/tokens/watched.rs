@@ -33,6 +33,12 @@ impl Snapshot {
         Err(refusal("is wrong or revoked"))
     }
 
+    /// Returns the holder of the stored token with this name, if that token is good.
+    pub fn tenant_named(&self, name: &str) -> Option<Caller> {
+        let entry = self.entries.iter().find(|entry| entry.tenant.name == name)?;
+        self.find_valid(&entry.sha256).ok().map(Caller::of_entry)
+    }
+
     fn identify_stored(&self, token: &str) -> Answer<Caller> {
         self.find_valid(&hash(token)).map(Caller::of_entry)
     }

@@ -5,6 +5,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_protocol::control::{Answer, Reason, Refusal, Version};
@@ -22,7 +23,7 @@ const TLS_HANDSHAKE: u8 = 22;
 const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves a connection that does not speak Outboard's own protocol. `first_byte` has been read from it.
-pub fn serve(shared: &Shared, registration: Registration, mut socket: Socket, first_byte: u8) -> io::Result<()> {
+pub fn serve(shared: &Arc<Shared>, registration: Registration, mut socket: Socket, first_byte: u8) -> io::Result<()> {
     let tls_config = shared.tls.clone().filter(|_| first_byte == TLS_HANDSHAKE);
     let mut connection = HttpConnection { shared, registration, is_encrypted: tls_config.is_some() };
     match tls_config {
@@ -42,7 +43,7 @@ pub fn serve(shared: &Shared, registration: Registration, mut socket: Socket, fi
 }
 
 struct HttpConnection<'a> {
-    shared: &'a Shared,
+    shared: &'a Arc<Shared>,
     registration: Registration,
     is_encrypted: bool,
 }

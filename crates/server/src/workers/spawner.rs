@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use outboard_protocol::supervisor::{Assignment, Channel, Inventory, Sandbox, Setup, Started};
+use outboard_protocol::supervisor::{Assignment, Channel, Inventory, Sandbox, Setup, Started, arena_from};
 
 use super::environment;
 use super::process::ChildProcess;
@@ -25,6 +25,8 @@ const SPARE_DELAY: Duration = Duration::from_secs(1);
 /// What a worker is wanted for.
 enum Purpose {
     Session,
+    /// A session that moves here, and that has its addresses in this arena.
+    Arrival(u64),
     Probe,
     Trial(Option<Sandbox>),
 }
@@ -101,11 +103,16 @@ impl Spawner {
     /// Returns a worker for a session, once the worker's driver has started.
     pub fn take(&self) -> Result<(Worker, Inventory), String> {
         // The spare may have been killed while it waited, or have started at a bad moment.
-        self.take_once().or_else(|_| self.take_once())
+        self.take_once(Purpose::Session).or_else(|_| self.take_once(Purpose::Session))
     }
 
-    fn take_once(&self) -> Result<(Worker, Inventory), String> {
-        let mut worker = self.fetch(Purpose::Session)?;
+    /// Starts a worker for a session that moves here. No spare will do, since the worker needs the session's arena.
+    pub fn start_in(&self, arena: u64) -> Result<(Worker, Inventory), String> {
+        self.take_once(Purpose::Arrival(arena))
+    }
+
+    fn take_once(&self, purpose: Purpose) -> Result<(Worker, Inventory), String> {
+        let mut worker = self.fetch(purpose)?;
         let inventory = worker.wait_until_started()?;
         if !worker.process.check_running() {
             return Err("the worker died while it waited".into());
@@ -185,7 +192,10 @@ impl SpawnerThread {
         let (orders, workers_orders) = Channel::pair()?;
         let (messages, workers_messages) = Channel::pair()?;
         let mut setup = match purpose {
-            Purpose::Session => self.setup.clone(),
+            Purpose::Session => {
+                Setup { arena: arena_from(u16::from_le_bytes(outboard_base::random()?)), ..self.setup.clone() }
+            }
+            Purpose::Arrival(arena) => Setup { arena, ..self.setup.clone() },
             Purpose::Probe => Setup { assignment: Assignment::Probe, sandbox: None, ..self.setup.clone() },
             Purpose::Trial(sandbox) => Setup { assignment: Assignment::Trial, sandbox, ..self.setup.clone() },
         };
@@ -204,6 +214,6 @@ impl SpawnerThread {
         orders.send(&setup, &files)?;
         log::debug!("started worker {}", process.id());
         let handle = WorkerHandle::new(process.id(), orders, messages)?;
-        Ok(Worker { process, handle, _spare_jit_cache: lease })
+        Ok(Worker { process, handle, arena: setup.arena, _spare_jit_cache: lease })
     }
 }

@@ -22,6 +22,8 @@ pub struct Worker {
     pub process: ChildProcess,
     /// The worker's sockets.
     pub handle: WorkerHandle,
+    /// The start of the arena in which the worker's driver has its addresses.
+    pub arena: u64,
     /// The lease on the folder that the worker's driver compiles into until the worker has a tenant.
     pub(super) _spare_jit_cache: Option<Lease>,
 }

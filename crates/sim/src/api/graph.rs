@@ -282,7 +282,7 @@ pub fn cuGraphConditionalHandleCreate(
     valid(flags <= CU_GRAPH_COND_ASSIGN_DEFAULT)?;
     let graph = state.graph(graph)?;
     let default = (flags == CU_GRAPH_COND_ASSIGN_DEFAULT).then_some(default);
-    let condition = Condition { memory: Allocation::new(4)?, default };
+    let condition = Condition { memory: Allocation::for_variables(4)?, default };
     out.write(condition.memory.address())?;
     graph.conditions.push(Arc::new(condition));
     Ok(())

@@ -16,6 +16,7 @@
 mod args;
 mod array;
 mod capture;
+mod checkpoint;
 mod context;
 mod copy;
 mod device;
@@ -135,6 +136,8 @@ exports! {
         cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel;
     capture: cuStreamBeginCaptureToGraph cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamGetCaptureInfo_v3
         cuStreamIsCapturing cuStreamUpdateCaptureDependencies_v2 cuThreadExchangeStreamCaptureMode;
+    checkpoint: cuCheckpointProcessCheckpoint cuCheckpointProcessLock cuCheckpointProcessRestore
+        cuCheckpointProcessUnlock;
     context: cuCtxCreate_v2 cuCtxDestroy_v2 cuCtxDisablePeerAccess cuCtxEnablePeerAccess cuCtxGetCacheConfig
         cuCtxGetExecAffinity cuCtxGetLimit cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange
         cuCtxResetPersistingL2Cache cuCtxSetCacheConfig cuCtxSetCurrent cuCtxSetLimit cuCtxSetSharedMemConfig

@@ -92,7 +92,11 @@ pub fn sampled_texture(state: &State, source: TextureSource, sampling: &CUDA_TEX
 
 fn add_object(out: Out<u64>, texture: Texture, sampling: CUDA_TEXTURE_DESC) -> Result {
     out.check()?;
-    let id = lock_state()?.texture_objects.add(sampling);
+    let mut state = lock_state()?;
+    // As in NVIDIA's driver, an object gets the lowest free number.
+    let id = (1..).map(TextureId::from_number).find(|id| state.texture_objects.get(*id).is_err());
+    let id = id.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+    state.texture_objects.insert(id, sampling);
     space::write().textures.insert(id, texture);
     out.write(id)
 }

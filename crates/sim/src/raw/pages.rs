@@ -45,6 +45,19 @@ impl Pages {
         Mapping::new(0, len_bytes, PROT_READ | PROT_WRITE, None).map(Pages)
     }
 
+    /// As [`Pages::zeroed`], but first reserves the addresses with the call that NVIDIA's driver makes for that. A
+    /// process that decides where the driver's reservations go thus decides it here too.
+    pub fn reserved_and_zeroed(len_bytes: u64) -> Result<Pages> {
+        let len = len_bytes as usize;
+        // SAFETY: without `MAP_FIXED`, the kernel replaces no other mapping.
+        let address = unsafe { libc::mmap(std::ptr::null_mut(), len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) };
+        require(address != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY)?;
+        let mapping = Mapping { address: address as u64, len_bytes };
+        // SAFETY: the range was mapped above, and nothing refers to it yet.
+        require(unsafe { libc::mprotect(address, len, PROT_READ | PROT_WRITE) } == 0, CUDA_ERROR_OUT_OF_MEMORY)?;
+        Ok(Pages(mapping))
+    }
+
     /// Maps part of a file, shared with every other process that maps it.
     pub fn of_file(file: BorrowedFd, offset: u64, len_bytes: u64) -> Result<Pages> {
         Mapping::new(0, len_bytes, PROT_READ | PROT_WRITE, Some((file, offset))).map(Pages)

@@ -177,7 +177,6 @@ impl Admission {
     }
 
     /// Whether no call is waiting anywhere.
-    #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.backlog.is_empty() && self.queues.is_empty() && self.deferred.is_empty() && self.parked_bytes == 0
     }

@@ -10,6 +10,7 @@ use outboard_protocol::calls::{
     CardMessage, CardWrite, ContextId, MAX_FETCH_BYTES, MakeRoom, Malformed, MirrorMemory, Notice, OpenCardMirror,
     Room, compression, polling,
 };
+use serde::{Deserialize, Serialize};
 
 use super::copier::Copier;
 use super::placing::{Clear, Move};
@@ -17,10 +18,11 @@ use super::refresh::Refresh;
 use super::step::{Demand, Situation, Step};
 use super::table::{Table, is_whole_blocks};
 use super::writes::Write;
+use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver, SESSION_KEY};
 use crate::hostmem::GpuActivity;
 use crate::objects::{Contexts, Devices};
-use crate::vram::{ChunkParts, MirrorChunks};
+use crate::vram::{ChunkParts, ChunkTable, MirrorChunks};
 
 /// With this many jobs waiting, no more frames are read.
 const MAX_JOBS: usize = 256;
@@ -63,6 +65,40 @@ pub struct CardMirrors {
     /// When the first job of the queue began, and how long the last refresh took.
     job_start: Option<Instant>,
     refresh_time: Duration,
+}
+
+/// What another worker needs to keep the card mirrors in step, once it has their chunks.
+#[derive(Serialize, Deserialize)]
+pub struct CardMirrorsState {
+    table: Table,
+    chunks: ChunkTable,
+    device: u32,
+    is_used: bool,
+}
+
+// Moving to another worker.
+impl CardMirrors {
+    /// Whether no job is under way or waiting.
+    pub fn is_at_rest(&self) -> bool {
+        self.jobs.is_empty() && self.postponed_moves.is_empty() && !self.holds_calls_back()
+    }
+
+    /// Returns the state of mirrors that are at rest.
+    pub fn state(&self) -> CardMirrorsState {
+        let is_used = self.copier.is_some();
+        CardMirrorsState { table: self.table.clone(), chunks: self.chunks.chunks.clone(), device: self.device, is_used }
+    }
+
+    /// Goes on from another worker's state.
+    pub fn restore(&mut self, state: CardMirrorsState, client: &mut ClientLink) -> CudaResult {
+        self.table = state.table;
+        self.chunks.chunks = state.chunks;
+        self.device = state.device;
+        self.copier = state.is_used.then(|| Copier::new(self.driver)).transpose()?;
+        // The client may lack the GPU's last stores.
+        client.gate.count_work();
+        Ok(())
+    }
 }
 
 // Taking requests and messages.

@@ -15,5 +15,5 @@ mod step;
 mod table;
 mod writes;
 
-pub use engine::CardMirrors;
+pub use engine::{CardMirrors, CardMirrorsState};
 pub use step::{Demand, Situation};

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use outboard_blocks::{Block, Digest, ZEROS};
 use outboard_protocol::calls::{BLOCK_LEN, BlocksCause, CardBlocks, CardWrite, Notice, shadow};
 use rangemap::RangeSet;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::connection::ClientLink;
 use crate::driver::SESSION_KEY;
@@ -19,14 +20,24 @@ const UNKNOWN: Digest = Digest([u32::MAX; 4]);
 /// The client hears of every so many writes, and can then forget which bytes they stored.
 const WRITES_PER_RECEIPT: u64 = 16;
 
+#[derive(Clone, Serialize, Deserialize)]
 struct Mirror {
     end: u64,
     /// The numbers of the blocks that the client holds.
+    #[serde(serialize_with = "serialize_ranges", deserialize_with = "deserialize_ranges")]
     held: RangeSet<usize>,
     /// For each held block, the digest of the client's shadow copy.
     digests: Vec<Digest>,
     /// For each block, the number of the last notice that carried it.
     sent_in: Vec<u64>,
+}
+
+fn serialize_ranges<S: Serializer>(set: &RangeSet<usize>, serializer: S) -> Result<S::Ok, S::Error> {
+    Vec::from_iter(set.iter()).serialize(serializer)
+}
+
+fn deserialize_ranges<'a, D: Deserializer<'a>>(deserializer: D) -> Result<RangeSet<usize>, D::Error> {
+    Ok(Vec::<Range<usize>>::deserialize(deserializer)?.into_iter().filter(|range| !range.is_empty()).collect())
 }
 
 /// All held blocks, in the order in which their changes are sent.
@@ -39,7 +50,7 @@ pub struct HeldBlocks {
 }
 
 /// A session's card mirrors.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Table {
     /// By address.
     mirrors: BTreeMap<u64, Mirror>,

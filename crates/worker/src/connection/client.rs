@@ -19,6 +19,8 @@ const MAX_GATED_BYTES: usize = 64 << 20;
 pub struct ClientLink {
     /// Holds notices back while card mirrors are refreshed.
     pub gate: Gate,
+    /// Whether notices are dropped, because the calls that cause them are replayed and not the client's.
+    pub is_muted: bool,
     outbox: Outbox,
     stdout: CapturedOutput,
     stderr: CapturedOutput,
@@ -32,6 +34,7 @@ impl ClientLink {
     pub fn new(writer: Writer, location: ClientLocation) -> io::Result<ClientLink> {
         Ok(ClientLink {
             gate: Gate::default(),
+            is_muted: false,
             outbox: Outbox::new(writer, location),
             stdout: CapturedOutput::new(OutputStream::Stdout)?,
             stderr: CapturedOutput::new(OutputStream::Stderr)?,
@@ -45,13 +48,15 @@ impl ClientLink {
         if self.gate.is_closed() {
             self.gate.hold(notice.clone(), payload);
         } else {
-            self.outbox.send(notice, payload);
+            self.send_past_gate(notice, payload);
         }
     }
 
     /// Sends a notice ahead of those that wait for a refresh of card mirrors.
     pub fn send_past_gate(&mut self, notice: &Notice, payload: &[u8]) {
-        self.outbox.send(notice, payload);
+        if !self.is_muted {
+            self.outbox.send(notice, payload);
+        }
     }
 
     /// Sends the notices that were waiting for the refresh that has just finished.
@@ -67,6 +72,16 @@ impl ClientLink {
     /// Whether notices are waiting for the client to read.
     pub fn has_link_backlog(&self) -> bool {
         self.outbox.has_backlog()
+    }
+
+    /// Whether all notices so far are in the link.
+    pub fn is_at_rest(&self) -> bool {
+        !self.gate.is_closed() && !self.has_link_backlog()
+    }
+
+    /// Returns the link's sending half.
+    pub fn writer(&mut self) -> &mut Writer {
+        self.outbox.writer()
     }
 
     /// Sends as much of the backlog as there is room for. Returns whether any went.

@@ -74,6 +74,11 @@ impl Outbox {
         self.backlog.push_back(parts.concat());
     }
 
+    /// Returns the link's sending half.
+    pub fn writer(&mut self) -> &mut Writer {
+        &mut self.writer
+    }
+
     /// Whether frames are waiting for the client to read.
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()

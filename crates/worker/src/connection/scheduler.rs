@@ -9,6 +9,8 @@ use super::server::ServerChannel;
 pub struct SchedulerLink {
     server: ServerChannel,
     directive: Directive,
+    /// While the session is being parked: the directive that it follows in place of the server's.
+    eviction: Option<Directive>,
     last_status: Status,
 }
 
@@ -18,13 +20,31 @@ impl SchedulerLink {
         SchedulerLink {
             server,
             directive: Directive { allowed_bytes: vec![0; device_count], ..Directive::default() },
+            eviction: None,
             last_status: Status { devices: vec![Usage::default(); device_count], ..Status::default() },
         }
     }
 
     /// Returns the directive that the worker follows.
     pub fn directive(&self) -> &Directive {
+        self.eviction.as_ref().unwrap_or(&self.directive)
+    }
+
+    /// Returns the server's newest directive, even while the session is being parked.
+    pub fn directive_of_server(&self) -> &Directive {
         &self.directive
+    }
+
+    /// Has the session stop, and take all its `used_bytes` off the cards, whatever the server allows.
+    pub fn evict_all(&mut self, used_bytes: u64) {
+        let allowed_bytes = vec![0; self.directive.allowed_bytes.len()];
+        let run_state = RunState::Evicting;
+        self.eviction = Some(Directive { run_state, allowed_bytes, ready_bytes: used_bytes, ..self.directive });
+    }
+
+    /// Undoes [`SchedulerLink::evict_all`].
+    pub fn stop_evicting_all(&mut self) {
+        self.eviction = None;
     }
 
     /// Follows the newest directive from now on. Returns whether one had been posted.

@@ -8,7 +8,7 @@ use std::time::Instant;
 use outboard_link::ConnectionEvent;
 use outboard_protocol::calls::IpcKey;
 use outboard_protocol::supervisor::{
-    Channel, DeviceHoldings, Directive, Fetched, Status, WithDirective, WorkerMessage,
+    Channel, DeviceHoldings, Directive, Fetched, ParkOutcome, Status, WithDirective, WorkerMessage,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -71,8 +71,10 @@ impl ServerChannel {
     }
 
     /// Notes that the session has `device_count` devices, and holds nothing of them yet.
-    pub fn start_session(&self, device_count: usize) {
-        self.lock().restatement.holdings.devices = vec![DeviceHoldings::default(); device_count];
+    pub fn start_session(&self, device_count: usize, is_arriving: bool) {
+        let holdings = &mut self.lock().restatement.holdings;
+        holdings.devices = vec![DeviceHoldings::default(); device_count];
+        holdings.is_arriving = is_arriving;
     }
 
     /// Keeps the session's spill file for the next server.
@@ -190,6 +192,20 @@ impl ServerChannel {
         self.changed.notify_all();
     }
 
+    /// Reports the outcome of the order to park.
+    pub fn report_parking(&self, outcome: ParkOutcome) {
+        let mut conversation = self.lock();
+        conversation.restatement.holdings.parked = Some(outcome).filter(|it| matches!(it, ParkOutcome::Parked { .. }));
+        conversation.tell(&WorkerMessage::Parked(outcome));
+    }
+
+    /// Reports that the session has moved here.
+    pub fn report_arrival(&self) {
+        let mut conversation = self.lock();
+        conversation.restatement.holdings.is_arriving = false;
+        conversation.tell(&WorkerMessage::Arrived);
+    }
+
     /// Gives credit back.
     pub fn return_memory(&self, device: u32, bytes: u64) {
         let device = device as usize;
@@ -278,6 +294,26 @@ impl ServerChannel {
         answer.ok_or("the server has gone")??;
         conversation.restatement.holdings.host_bytes = bytes;
         Ok(())
+    }
+
+    /// Asks that a parked session may return. An error is a line for the user, who has to wait.
+    pub fn unpark(&self) -> Result<(), String> {
+        let (answer, mut conversation) = self.ask::<Option<WithDirective<Option<String>>>>(WorkerMessage::Unpark);
+        let WithDirective { answer: refusal, directive } = answer.ok_or("the server has gone")?;
+        conversation.follow(directive);
+        refusal.map_or(Ok(()), Err)?;
+        conversation.restatement.holdings.parked = None;
+        Ok(())
+    }
+
+    /// Returns how much of a device no process holds, if the server can tell.
+    pub fn free_on_card(&self, device: u32) -> Option<u64> {
+        self.ask(WorkerMessage::FreeOnCard { device: device as usize }).0
+    }
+
+    /// Has the server record that the session is with the target of its move. An error says why it is not.
+    pub fn commit_move(&self) -> Result<(), String> {
+        self.ask::<Option<Result<(), String>>>(WorkerMessage::CommitMove).0.ok_or("the server has gone")?
     }
 
     /// Has the server keep an export until it is withdrawn or this session ends. Returns `None` at the tenant's limit.

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::CallbackId;
+use outboard_protocol::calls::{CallbackId, TypedId, UserObjectId};
 
 use super::handle::{Handle, StreamHandle};
 use super::result::{CudaResult, output, status};
@@ -25,7 +25,7 @@ pub enum DueCallback {
     /// A graph has reached a host node.
     HostNode(CallbackId, PausedHostNode),
     /// A user object has lost its last reference.
-    Destructor(CallbackId),
+    Destructor(UserObjectId),
 }
 
 /// A thread of the driver that waits in a host node. Dropping this value lets the graph go on.
@@ -65,9 +65,11 @@ pub(super) extern "C" fn on_host_node(callback: *mut c_void) {
     let _ = receiver.recv();
 }
 
-/// The destructor of every user object. Its argument is a `CallbackId`, and no pointer.
-extern "C" fn on_destruction(callback: *mut c_void) {
-    make_due(DueCallback::Destructor(CallbackId(callback as u64)));
+/// The destructor of every user object. Its argument is the object's id, and no pointer.
+extern "C" fn on_destruction(id: *mut c_void) {
+    if let Ok(id) = UserObjectId::from_handle(id as u64) {
+        make_due(DueCallback::Destructor(id));
+    }
 }
 
 impl Driver {
@@ -77,9 +79,9 @@ impl Driver {
         status(unsafe { (self.cuLaunchHostFunc)(stream.0, Some(on_host_node), callback.0 as _) })
     }
 
-    /// Makes a user object with `count` references, whose destructor is a function of the client.
-    pub(crate) fn create_user_object(&self, destructor: CallbackId, count: u32) -> CudaResult<Handle<CUuserObject_st>> {
-        let argument = destructor.0 as *mut c_void;
+    /// Makes a user object with `count` references, whose end is reported under `id`.
+    pub(crate) fn create_user_object(&self, id: UserObjectId, count: u32) -> CudaResult<Handle<CUuserObject_st>> {
+        let argument = id.bits() as *mut c_void;
         let flags = CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
         // SAFETY: the destructor never follows its argument, and the only other pointer is the output.
         output(|out| unsafe { (self.cuUserObjectCreate)(out, argument, Some(on_destruction), count, flags) })

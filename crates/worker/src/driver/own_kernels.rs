@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use outboard_abi::cuda::*;
 use outboard_blocks::{Digest, DigestKey, LINE_RECORD_BYTES, Seed};
@@ -33,10 +33,19 @@ pub struct SessionKey {
 
 /// A worker serves one session, so each session has a key of its own.
 pub static SESSION_KEY: LazyLock<SessionKey> = LazyLock::new(|| {
-    let mut seed = Seed::default();
-    rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty()).expect("the kernel has random bytes");
+    let seed = *SEED.get_or_init(|| {
+        let mut seed = Seed::default();
+        rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty()).expect("the kernel has random bytes");
+        seed
+    });
     SessionKey { seed, key: DigestKey::new(&seed) }
 });
+static SEED: OnceLock<Seed> = OnceLock::new();
+
+/// Gives [`SESSION_KEY`] the seed that a session has had elsewhere. This must come before the key's first use.
+pub fn use_seed(seed: Seed) {
+    let _ = SEED.set(seed);
+}
 
 /// The kernels in one context. They are unloaded with that context.
 #[derive(Clone, Copy)]

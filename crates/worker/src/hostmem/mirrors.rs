@@ -1,14 +1,16 @@
 //! Mirrors: the worker's copies of host memory of the client, which patches in both directions keep in step.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use outboard_abi::cuda::CUDA_ERROR_INVALID_VALUE;
 use outboard_protocol::calls::polling::{Pass, PollSchedule};
 use outboard_protocol::calls::shadow::{self, ShadowCopy};
 use outboard_protocol::calls::{Malformed, Notice, PatchRound};
 
 use crate::connection::ClientLink;
-use crate::driver::HostVisible;
+use crate::driver::{CudaResult, HostVisible};
 
 /// Whether the session has work in the driver.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,6 +61,32 @@ impl Mirrors {
     /// Forgets the mirror at an address, if there is one. This must come before its memory is unmapped.
     pub fn forget(&mut self, address: u64) {
         self.shadows.remove(&address);
+    }
+
+    /// Returns the address and the length of each mirror.
+    pub fn list(&self) -> Vec<(u64, usize)> {
+        self.shadows.iter().map(|(address, shadow)| (*address, shadow.len_bytes())).collect()
+    }
+
+    /// Returns a part of the mirror at an address, as both ends know it.
+    pub fn known_bytes(&self, address: u64, part: Range<usize>) -> Vec<u8> {
+        self.shadows.get(&address).map(|shadow| shadow.known_bytes(part)).unwrap_or_default()
+    }
+
+    /// Stores bytes that the client has already, in the mirror at an address.
+    pub fn overwrite(&mut self, address: u64, offset: usize, bytes: &[u8]) -> CudaResult {
+        let shadow = self.shadows.get_mut(&address);
+        shadow.and_then(|shadow| shadow.overwrite(offset, bytes)).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    /// Sends the last stores of a GPU that has become idle, without waiting for the next pass.
+    pub fn come_to_rest(&mut self, client: &mut ClientLink) {
+        if let Some(polling) = self.polling.take() {
+            self.send_all_changes(client);
+            if polling.reported == GpuActivity::Busy {
+                client.send(&Notice::GpuActivity { is_busy: false }, &[]);
+            }
+        }
     }
 
     /// Stores the client's changes. A patch for a mirror that has gone, with its module for instance, is dropped.

@@ -8,11 +8,12 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use outboard_base::spin::SpinPolicy;
-use outboard_link::{LinkHandle, Reader};
+use outboard_link::LinkHandle;
 use outboard_protocol::calls::{Malformed, Mode};
 use outboard_protocol::supervisor::RunState;
 
-use super::worker::Worker;
+use super::errands;
+use super::worker::{Reading, Worker};
 use crate::admission::{GpuState, MemoryRequest, Readiness, Step, WaitReason};
 use crate::card_mirrors::{Demand, Situation};
 use crate::connection::{Call, WorkStatus};
@@ -46,12 +47,13 @@ enum Received {
 
 impl Worker {
     /// Serves the client until it leaves, sends something malformed, or has memory that cannot be swapped.
-    pub fn run(&mut self, mut reader: Reader, link: &LinkHandle) -> Result<(), Malformed> {
+    pub fn run(&mut self) -> Result<(), Malformed> {
+        let link = &self.link.clone();
         let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK_NANOSECONDS);
         let spin = SpinPolicy::for_this_machine();
         let mut last_active = Instant::now();
         loop {
-            let received = self.receive_calls(&mut reader)?;
+            let received = self.receive_calls()?;
             if received == Received::EndOfSession {
                 self.intake.flush_cache();
                 return Ok(());
@@ -65,6 +67,7 @@ impl Worker {
             let has_card_mirrors = !self.card_mirrors.is_empty();
             self.host_memory.mirrors.poll(self.tracker.gpu_activity(), has_card_mirrors, &mut self.client);
             is_active |= self.advance_card_mirrors();
+            is_active |= errands::is_pending() && errands::run(self);
             is_active |= self.follow_scheduler()?;
             if self.vram.swap.has_failed() {
                 return Ok(());
@@ -88,7 +91,7 @@ impl Worker {
     }
 
     /// Reads a batch of frames, and makes each call that admission lets through at once.
-    fn receive_calls(&mut self, reader: &mut Reader) -> Result<Received, Malformed> {
+    fn receive_calls(&mut self) -> Result<Received, Malformed> {
         let mut received = Received::Nothing;
         for _ in 0..BATCH_CALLS {
             if let Some(call) = self.next_call.take_if(|_| !self.card_mirrors.holds_calls_back()) {
@@ -98,7 +101,7 @@ impl Worker {
             if !self.can_read_frames() {
                 break;
             }
-            let call = match reader.try_next() {
+            let call = match self.reader.try_next() {
                 Ok(Some(frame)) => self.intake.take(
                     &frame,
                     &mut self.admission,
@@ -114,6 +117,9 @@ impl Worker {
                 }
             };
             received = Received::Frames;
+            if let Reading::OnlyToFinish(more) = &mut self.reading {
+                *more = more.saturating_sub(1);
+            }
             let Some(call) = call else {
                 // A write should be on its way to the card while the next one is read.
                 if self.card_mirrors.holds_calls_back() {
@@ -130,10 +136,23 @@ impl Worker {
         Ok(received)
     }
 
-    /// Whether the next frame could be taken. If not, the jobs on card mirrors have to get further first.
+    /// Whether the next frame could be taken. If not, a move or the jobs on card mirrors have to get further first.
     #[inline]
     fn can_read_frames(&self) -> bool {
-        self.next_call.is_none() && self.card_mirrors.can_receive()
+        let is_wanted = match self.reading {
+            Reading::All => true,
+            Reading::OnlyToFinish(more) => more > 0 || self.is_waiting_for_frames(),
+            Reading::Stopped => false,
+        };
+        is_wanted && self.next_call.is_none() && self.card_mirrors.can_receive()
+    }
+
+    /// Whether the calls so far can be finished only by further frames.
+    fn is_waiting_for_frames(&self) -> bool {
+        self.is_between_related_calls()
+            || self.objects.host_nodes.any_waiting()
+            || (!self.admission.is_empty() && !self.tracker.is_busy())
+            || self.link.has_ended()
     }
 
     /// Passes a call to admission, and makes it if that lets it through at once.
@@ -296,7 +315,7 @@ impl Worker {
         if self.vram.swap.is_moving() || is_mirroring {
             return Some(SLEEP_WHILE_COPYING);
         }
-        if let RunState::Stepping(_) = self.scheduler.directive().run_state {
+        if errands::is_pending() || matches!(self.scheduler.directive().run_state, RunState::Stepping(_)) {
             return Some(SLEEP_WHILE_STEPPING);
         }
         if self.admission.is_waiting_for_scheduler() || self.vram.swap.is_stalled() || self.client.has_backlog() {

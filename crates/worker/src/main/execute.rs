@@ -10,7 +10,8 @@ use super::worker::Worker;
 use crate::admission::{Admitted, Position};
 use crate::completion::{Load, Pacing};
 use crate::connection::Call;
-use crate::driver::{CudaResult, StreamHandle, is_sticky};
+use crate::driver::{CudaResult, StreamHandle, is_sticky, placement};
+use crate::journal::{self, Made};
 use crate::objects::Caller;
 use crate::ops::{self, graph};
 use crate::vram::{AllocationId, ChunkParts};
@@ -30,16 +31,7 @@ impl Worker {
         if let Request::PatchMirror(patch) = &call.request {
             return self.host_memory.mirrors.apply_patch(patch.address, &call.payload);
         }
-        if call.properties.payload == Payload::Code {
-            self.client.scan_for_printf(&call.payload);
-        }
-        self.answer.clear();
-        self.objects.handles.set_caller(caller_of(&call.route));
-
-        let result = self.prepare(&call).and_then(|stream| match call.route.mode {
-            Mode::Run | Mode::Capture => self.make(&mut call, stream, position),
-            Mode::DryRun => self.dry_run(&call),
-        });
+        let result = self.make_and_journal(&mut call, position, &[]);
         let code = result.err().unwrap_or(CUDA_SUCCESS);
         log::trace!("{} {} -> {code}", call.ticket, call.request.name());
         if let Err(error) = result {
@@ -51,6 +43,44 @@ impl Worker {
         // If the call has asked the server for memory, the next call needs the allowance that came with the answer.
         self.scheduler.refresh_directive();
         Ok(())
+    }
+
+    /// Makes a call that is not the client's, and only returns its result. `placements` are as in the journal.
+    pub fn make_unasked(&mut self, call: &mut Call, placements: &[u64]) -> CudaResult {
+        self.make_and_journal(call, Position::InOrder, placements)
+    }
+
+    /// Makes a call, and adds it to the journal if it leaves something that a replay has to make.
+    #[inline]
+    fn make_and_journal(&mut self, call: &mut Call, position: Position, placements: &[u64]) -> CudaResult {
+        if call.properties.payload == Payload::Code {
+            self.client.scan_for_printf(&call.payload);
+        }
+        self.answer.clear();
+        self.objects.handles.set_caller(caller_of(&call.route));
+        let rule = journal::rule_for(call);
+        if rule.is_some() {
+            self.objects.handles.begin_trace();
+            placement::begin_recording(placements);
+        }
+        let result = self.prepare(call).and_then(|stream| match call.route.mode {
+            Mode::Run | Mode::Capture => self.make(call, stream, position),
+            Mode::DryRun => self.dry_run(call),
+        });
+        if let Some(rule) = rule {
+            let made = Made {
+                result: result.err().unwrap_or(CUDA_SUCCESS),
+                answer: self.answer.bytes(),
+                trace: self.objects.handles.end_trace(),
+                placements: placement::end_recording(),
+                had_own_kernels: call.route.context.is_some_and(|it| self.objects.contexts.has_own_kernels(it)),
+            };
+            self.journal.record(rule, call, made);
+            if self.journal.has_doubled() {
+                self.compact_journal();
+            }
+        }
+        result
     }
 
     /// Makes a call's context current, and counts the call as work of its stream. Returns that stream's handle.
@@ -154,7 +184,18 @@ impl Worker {
     fn make(&mut self, call: &mut Call, stream: StreamHandle, position: Position) -> CudaResult {
         use Request::*;
         let Worker {
-            driver, intake, answer, vram, tracker, host_memory, card_mirrors, objects, client, scheduler, ..
+            driver,
+            intake,
+            answer,
+            vram,
+            tracker,
+            host_memory,
+            card_mirrors,
+            objects,
+            journal,
+            client,
+            scheduler,
+            ..
         } = self;
         let Call { ticket, route, payload, staged_payload, .. } = call;
         let ticket = *ticket;
@@ -166,7 +207,9 @@ impl Worker {
             // The session.
             Hello(it) => {
                 let welcome = ops::greeting::greet(driver, objects, vram, host_memory, it, || intake.cache_samples());
-                answer.set_from(it, welcome)
+                answer.set_from(it, welcome)?;
+                journal.hello = Some(it.clone());
+                Ok(())
             }
             Forwarded(it) => {
                 ops::forwarded::forward(driver, objects, &mut vram.overhead, stream, it.opcode, payload, answer)
@@ -206,7 +249,7 @@ impl Worker {
             QueryEvent(it) => {
                 answer.set_from(it, ops::event::query(driver, objects, host_memory, tracker, client, it.event))
             }
-            ElapsedTime(it) => answer.set_from(it, ops::event::elapsed_time(driver, &objects.handles, it)),
+            ElapsedTime(it) => answer.set_from(it, ops::event::elapsed_time(driver, objects, it)),
 
             // Credit and the heap.
             AskCredit(it) => {
@@ -337,7 +380,7 @@ impl Worker {
                 graph::callbacks::capture_host_function(driver, &mut objects.host_nodes, stream, it.callback)
             }
             HostNodeDone(it) => objects.host_nodes.finish_run(it.run),
-            CreateUserObject(it) => graph::callbacks::create_user_object(driver, &mut objects.handles, it),
+            CreateUserObject(it) => graph::callbacks::create_user_object(driver, objects, it),
         }
     }
 }

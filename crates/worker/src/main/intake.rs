@@ -44,7 +44,8 @@ struct MissingPiece {
 /// The state of decoding between two frames.
 pub struct Intake {
     cache: Option<TenantCache>,
-    call_count: u64,
+    /// How many calls have been read.
+    pub call_count: u64,
     /// The pieces of the next call's payload so far.
     payload: Vec<u8>,
     /// A frame's message, or a compressed piece, copied out of the memory that the client can still write.
@@ -62,6 +63,11 @@ impl Intake {
     /// Whether all pieces of a call's payload, and of the calls before it, have arrived.
     pub fn has_whole_payload(&self, call: Ticket) -> bool {
         self.missing.front().is_none_or(|oldest| oldest.call > call)
+    }
+
+    /// Whether no call is waiting for the rest of its payload.
+    pub fn is_between_calls(&self) -> bool {
+        self.payload.is_empty() && self.missing.is_empty()
     }
 
     /// Returns a sample of each piece in the tenant's cache, if there is a cache.

@@ -2,10 +2,13 @@
 
 mod conditions;
 mod dispatcher;
+mod errands;
 mod execute;
 mod intake;
 mod inventory;
+mod moving;
 mod orders;
+mod parking;
 mod piece_cache;
 mod process;
 mod session;

@@ -6,11 +6,13 @@ use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use outboard_link::Acceptor;
 use outboard_protocol::control::ReadError;
-use outboard_protocol::supervisor::{Adopt, Channel, Order};
+use outboard_protocol::supervisor::{Adopt, Channel, Order, ParkOutcome, WorkerMessage};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::errands::start_procedure;
+use super::moving::{TlsEnd, depart};
+use super::parking::park;
 use crate::connection::ServerChannel;
 use crate::driver::exit_at_once;
 use crate::vram::post_spill_file;
@@ -31,14 +33,14 @@ pub struct Adoption {
 }
 
 /// Carries out the orders of one server after another, and ends the process when no further server comes.
-pub fn obey(mut orders: Channel, server: &ServerChannel, acceptor: Option<&Acceptor>, mut adoption: Option<Adoption>) {
+pub fn obey(mut orders: Channel, server: &ServerChannel, tls: Option<&TlsEnd>, mut adoption: Option<Adoption>) {
     // Only an order ends an outage. So servers that fail to start, one after another, keep no worker waiting for ever.
     let mut outage_began = None;
     loop {
         match orders.receive() {
             Ok((order, files)) => {
                 outage_began = None;
-                carry_out(order, files, server, acceptor);
+                carry_out(order, files, server, tls);
             }
             Err(error) if is_hang_up(&error) => {
                 server.note_server_gone();
@@ -60,9 +62,23 @@ fn is_hang_up(error: &ReadError) -> bool {
     matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset)
 }
 
-fn carry_out(order: Order, files: Vec<OwnedFd>, server: &ServerChannel, acceptor: Option<&Acceptor>) {
-    match (order, acceptor) {
-        (Order::Connection, Some(acceptor)) => {
+fn carry_out(order: Order, files: Vec<OwnedFd>, server: &ServerChannel, tls: Option<&TlsEnd>) {
+    match (order, tls) {
+        (Order::Park, _) => {
+            if start_procedure("parking", park).is_err() {
+                server.report_parking(ParkOutcome::NoHostMemory);
+            }
+        }
+        (Order::Depart, _) => {
+            for socket in files {
+                let (for_thread, tls) = (server.clone(), tls.cloned());
+                if let Err(error) = start_procedure("departure", move |it| depart(it, &for_thread, socket, tls)) {
+                    server
+                        .tell(&WorkerMessage::Stayed { reason: format!("its worker cannot start a thread: {error}") });
+                }
+            }
+        }
+        (Order::Connection, Some((_, acceptor))) => {
             for socket in files {
                 log::debug!("took a connection as descriptor {}", socket.as_raw_fd());
                 acceptor.accept(socket);

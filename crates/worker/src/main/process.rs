@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal};
 use super::orders::Adoption;
 use super::{inventory, session};
 use crate::connection::ServerChannel;
-use crate::driver::{Driver, exit_at_once};
+use crate::driver::{Driver, exit_at_once, placement};
 use crate::sandbox::{self, JitCache, ServerConventions};
 
 /// The exit status after a panic, as for any Rust program.
@@ -82,6 +82,7 @@ fn start_driver(
     simulator_ledger: Option<OwnedFd>,
     server_pid: Pid,
 ) -> Result<(&'static Driver, Inventory)> {
+    placement::use_arena(setup.arena);
     // Loading starts no thread, and shows the sandbox where the driver's libraries are.
     let driver = match &setup.simulation {
         Some(simulation) => simulator(simulation, simulator_ledger),
@@ -95,6 +96,7 @@ fn start_driver(
         // If this fails, the session tries again.
         let _ = driver.retain_primary_context(0);
     }
+    placement::finish_starting();
     Ok((driver, inventory))
 }
 

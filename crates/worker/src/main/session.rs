@@ -7,9 +7,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use outboard_link::Link;
 use outboard_protocol::supervisor::{Channel, Order};
 
+use super::errands::start_procedure;
+use super::moving::{Arrival, arrive};
 use super::orders::{Adoption, obey};
 use super::piece_cache::TenantCache;
-use super::worker::{Grant, Worker};
+use super::worker::{Grant, Reading, Worker};
 use crate::connection::{ServerChannel, wake_dispatcher, wake_dispatcher_through};
 use crate::driver::{Driver, notify_of_callbacks};
 
@@ -19,42 +21,55 @@ use crate::driver::{Driver, notify_of_callbacks};
 pub fn serve(
     driver: &'static Driver,
     order: Order,
-    mut files: Vec<OwnedFd>,
+    files: Vec<OwnedFd>,
     orders: Channel,
     server: ServerChannel,
     adoption: Option<Adoption>,
 ) -> Result<()> {
-    let Order::Start { devices, credentials, grace, cache_bytes, max_handles, .. } = order else {
+    let Order::Start { devices, mut credentials, grace, cache_bytes, max_handles, is_arriving, .. } = order else {
         bail!("the first order was not to start")
     };
-    server.start_session(devices.len());
-    let (link, acceptor) = match credentials {
+    server.start_session(devices.len(), is_arriving);
+    let mut files = files.into_iter();
+    let mut take_socket = || files.next().context("the server sent no socket");
+    let mut arrival = None;
+    let mut files_of_link = Vec::new();
+    if is_arriving {
+        let (opened, files) = Arrival::open(take_socket()?).context("it did not move here")?;
+        credentials = opened.credentials();
+        arrival = Some(opened);
+        files_of_link = files;
+    }
+    let (link, tls) = match credentials {
         Some(credentials) => {
             let (link, acceptor) = Link::tls_worker(&credentials, grace).context("cannot make the link")?;
             let server = server.clone();
             acceptor.observe(move |event| server.report_connection(event));
-            (link, Some(acceptor))
+            (link, Some((credentials, acceptor)))
         }
-        None => {
-            let socket = files.pop().context("the server sent no socket")?;
-            (Link::shared_memory_worker(socket).context("cannot make the link")?, None)
-        }
+        None if is_arriving => (Link::shared_memory_successor(files_of_link).context("cannot make the link")?, None),
+        None => (Link::shared_memory_worker(take_socket()?).context("cannot make the link")?, None),
     };
+    if is_arriving {
+        link.handle.suspend();
+    }
     let for_orders = server.clone();
-    thread::Builder::new()
-        .name("orders".into())
-        .spawn(move || obey(orders, &for_orders, acceptor.as_ref(), adoption))?;
+    thread::Builder::new().name("orders".into()).spawn(move || obey(orders, &for_orders, tls.as_ref(), adoption))?;
     start_watchdog(&link, server.clone())?;
 
-    let cache = files.pop().map(|file| TenantCache::new(file.into(), cache_bytes));
-    let Link { writer, reader, handle, shared_file } = link;
-    let worker = Worker::new(driver, server, writer, shared_file, Grant { devices, cache, max_handles });
+    let cache = files.next().map(|file| TenantCache::new(file.into(), cache_bytes));
+    let worker = Worker::new(driver, server.clone(), link, Grant { devices, cache, max_handles });
     let worker = worker.map_err(|error| anyhow!("cannot set up the worker: {error}"))?;
-    wake_dispatcher_through(handle.clone());
-    notify_of_callbacks(wake_dispatcher);
     // The driver may still be using the worker's buffers when the session ends, so the worker is never dropped.
     let worker = Box::leak(Box::new(worker));
-    worker.run(reader, &handle).map_err(|error| anyhow!("{error}"))
+    wake_dispatcher_through(worker.link.clone());
+    notify_of_callbacks(wake_dispatcher);
+    if let Some(arrival) = arrival {
+        worker.reading = Reading::Stopped;
+        worker.client.is_muted = true;
+        start_procedure("arrival", move |errands| arrive(errands, &server, arrival))?;
+    }
+    worker.run().map_err(|error| anyhow!("{error}"))
 }
 
 /// Starts the thread that tells the server as soon as the client has gone. The dispatcher sees that only after all the

@@ -1,10 +1,10 @@
 //! The root of a session's state. Its loop is in `dispatcher.rs`, and it makes calls in `execute.rs`.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use outboard_link::Writer;
+use outboard_link::{Link, LinkHandle, Reader};
+use outboard_protocol::calls::{TypedId, UserObjectId};
 use outboard_protocol::supervisor::GrantedDevice;
 
 use super::conditions::LiveConditions;
@@ -16,6 +16,7 @@ use crate::completion::Tracker;
 use crate::connection::{Call, ClientLink, ClientLocation, SchedulerLink, ServerChannel};
 use crate::driver::Driver;
 use crate::hostmem::HostMemory;
+use crate::journal::{Journal, ValueKey};
 use crate::objects::{Devices, Objects};
 use crate::ops::Answer;
 use crate::vram::DeviceMemory;
@@ -30,10 +31,27 @@ pub struct Grant {
     pub max_handles: usize,
 }
 
+/// Which of the client's frames the dispatcher reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    /// All.
+    All,
+    /// So many, and then only those without which the calls so far cannot be finished. The session is about to move.
+    OnlyToFinish(u32),
+    /// None, since the session is between two workers.
+    Stopped,
+}
+
 /// The parts of one session, each of which owns its state. No part is ever given the whole worker.
 pub struct Worker {
     /// The driver.
     pub driver: &'static Driver,
+    /// The link to the client.
+    pub link: LinkHandle,
+    /// The client's frames.
+    pub reader: Reader,
+    /// Which of those frames are read.
+    pub reading: Reading,
     /// Turns frames into calls.
     pub intake: Intake,
     /// Decides when each call is made.
@@ -52,28 +70,28 @@ pub struct Worker {
     pub next_call: Option<Box<Call>>,
     /// The program's other objects.
     pub objects: Objects,
+    /// The calls that would make those objects again.
+    pub journal: Journal,
     /// Sends to the client.
     pub client: ClientLink,
     /// The scheduler's directive, and the reports to the scheduler.
     pub scheduler: SchedulerLink,
+    /// The server.
+    pub server: ServerChannel,
 }
 
 impl Worker {
     /// Makes the parts, on the thread that is to be the dispatcher.
-    ///
-    /// `shared_file` holds the client's own pinned pages, if the client is on this host.
-    pub fn new(
-        driver: &'static Driver,
-        server: ServerChannel,
-        writer: Writer,
-        shared_file: Option<OwnedFd>,
-        grant: Grant,
-    ) -> io::Result<Worker> {
+    pub fn new(driver: &'static Driver, server: ServerChannel, link: Link, grant: Grant) -> io::Result<Worker> {
         let _ = driver.relax_capture_rules();
+        let Link { writer, reader, handle, shared_file } = link;
         let location = if shared_file.is_some() { ClientLocation::ThisHost } else { ClientLocation::Remote };
         let devices = Devices::new(grant.devices);
         Ok(Worker {
             driver,
+            link: handle,
+            reader,
+            reading: Reading::All,
             intake: Intake::new(grant.cache),
             admission: Admission::new(Instant::now()),
             answer: Answer::default(),
@@ -84,8 +102,35 @@ impl Worker {
             next_call: None,
             client: ClientLink::new(writer, location)?,
             scheduler: SchedulerLink::new(server.clone(), devices.all().len()),
-            objects: Objects::new(driver, server, devices, grant.max_handles),
+            objects: Objects::new(driver, server.clone(), devices, grant.max_handles),
+            journal: Journal::default(),
+            server,
         })
+    }
+
+    /// Whether another process or a sparse array may be using the session's memory or events.
+    pub fn is_sharing(&self) -> bool {
+        self.vram.allocations.any(|allocation| allocation.is_fixed || allocation.properties.is_none())
+            || !self.objects.shared_events.is_empty()
+    }
+
+    /// Whether the client has begun something that further frames will end: a payload, a capture or a link of code.
+    pub fn is_between_related_calls(&self) -> bool {
+        !self.intake.is_between_calls() || self.journal.is_capturing() || !self.objects.linkers.is_empty()
+    }
+
+    /// Drops from the journal what is about objects that are gone.
+    pub fn compact_journal(&mut self) {
+        let has_value = |key| match key {
+            ValueKey::Pinned(address) => self.host_memory.space.pinned_bytes_at(address).is_some(),
+            ValueKey::Mirror(address) => self.host_memory.mirrors.contains(address),
+            ValueKey::Texture(_) | ValueKey::Surface(_) => true,
+        };
+        let has_object = |id| match UserObjectId::from_any(id) {
+            Some(id) => self.objects.destructors.contains_key(&id),
+            None => self.objects.handles.contains(id),
+        };
+        self.journal.compact(has_object, has_value);
     }
 
     /// Returns admission, and its view of the other parts.

@@ -97,6 +97,11 @@ impl Contexts {
         context.own_kernels.get_or_insert_with(load).ok()
     }
 
+    /// Whether the worker has tried to load its own kernels in a context.
+    pub fn has_own_kernels(&self, id: ContextId) -> bool {
+        self.get(id).is_ok_and(|context| context.own_kernels.is_some())
+    }
+
     /// Makes a context current that is the worker's own, and not the session's.
     pub fn enter_foreign(&mut self, handle: ContextHandle) -> CudaResult {
         self.driver.set_current_context(handle)?;

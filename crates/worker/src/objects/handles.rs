@@ -3,9 +3,11 @@
 //! An object may have owners, and is forgotten with either of them, as the driver destroys it with them. So no handle
 //! that is found here is stale.
 
+use std::cell::RefCell;
+
 use outboard_abi::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use outboard_base::{Map, Set};
-use outboard_protocol::calls::{AnyId, ObjectId, TypedId};
+use outboard_protocol::calls::{AnyId, Kind, ObjectId, TypedId};
 
 use crate::driver::{AnyHandle, CudaResult, Handle, HandleTable};
 
@@ -46,6 +48,19 @@ pub enum Caller {
     HasGoneOn,
 }
 
+/// What one call has done with the table. A graph stands for its nodes, and for the graphs inside them.
+#[derive(Default)]
+pub struct Trace {
+    /// The objects that the call has looked up, in that order.
+    pub used: Vec<AnyId>,
+    /// The objects that the call has made, or that the driver has named in its answer.
+    pub named: Vec<AnyId>,
+    /// Whether any of `named` is new.
+    pub has_created: bool,
+    /// How many ids the worker had made up before the call.
+    pub made_up_ids: u64,
+}
+
 struct Entry {
     handle: AnyHandle,
     owners: Owners,
@@ -61,7 +76,9 @@ pub struct Handles {
     /// The session's number in its process, which is part of every id.
     session: usize,
     /// How many ids the worker has made up.
-    made_up_ids: u64,
+    pub made_up_ids: u64,
+    /// The trace of the call that is being made, if that call is journalled.
+    trace: RefCell<Option<Trace>>,
     limit: usize,
     caller: Caller,
     /// Whether the limit has refused a call, and the program has not been told why.
@@ -70,6 +87,7 @@ pub struct Handles {
 
 impl HandleTable for Handles {
     fn get<O: ObjectId>(&self, id: O) -> CudaResult<Handle<O::Target>> {
+        self.add_to_trace(id.into(), |trace, id| trace.used.push(id));
         let entry = self.entries.get(&id.into());
         entry.and_then(|entry| entry.handle.downcast()).ok_or(O::KIND.bad_handle_error())
     }
@@ -83,6 +101,7 @@ impl Handles {
             ids: Map::default(),
             session: 0,
             made_up_ids: 0,
+            trace: RefCell::default(),
             limit,
             caller: Caller::Waits,
             has_unexplained_refusal: false,
@@ -140,6 +159,29 @@ impl Handles {
         self.entries.contains_key(&id.into())
     }
 
+    /// Returns the ids of all objects of one kind.
+    pub fn all<I: TypedId>(&self) -> impl Iterator<Item = I> {
+        self.entries.keys().copied().filter_map(I::from_any)
+    }
+
+    /// Starts to note what a call does with the table.
+    pub fn begin_trace(&mut self) {
+        *self.trace.get_mut() = Some(Trace { made_up_ids: self.made_up_ids, ..Trace::default() });
+    }
+
+    /// Returns what has been noted since [`Handles::begin_trace`].
+    pub fn end_trace(&mut self) -> Trace {
+        self.trace.take().unwrap_or_default()
+    }
+
+    #[inline]
+    fn add_to_trace(&self, id: AnyId, add: impl FnOnce(&mut Trace, AnyId)) {
+        let Some(trace) = &mut *self.trace.borrow_mut() else { return };
+        let is_in_graph = |id: &AnyId| id.is(Kind::Graph) || id.is(Kind::Node);
+        let chain = std::iter::successors(Some(id), |id| self.parent(*id)).take(self.entries.len());
+        add(trace, chain.take_while(is_in_graph).last().unwrap_or(id));
+    }
+
     /// Returns the handles of several objects.
     pub fn get_all<O: ObjectId>(&self, ids: &[O]) -> CudaResult<Vec<Handle<O::Target>>> {
         ids.iter().map(|id| self.get(*id)).collect()
@@ -156,6 +198,10 @@ impl Handles {
         }
         self.entries.insert(id, Entry { handle, owners, dependents: Set::default() });
         self.ids.insert(handle.address(), id);
+        self.add_to_trace(id, |trace, id| {
+            trace.named.push(id);
+            trace.has_created = true;
+        });
     }
 
     /// Returns the id of the live object of this kind whose handle has the value `address`.
@@ -170,7 +216,8 @@ impl Handles {
         if handle.is_null() {
             return None;
         }
-        if let Some(known) = self.id_at(handle.address()) {
+        if let Some(known) = self.id_at::<O>(handle.address()) {
+            self.add_to_trace(known.into(), |trace, id| trace.named.push(id));
             return Some(known);
         }
         self.made_up_ids += 1;

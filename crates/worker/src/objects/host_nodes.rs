@@ -60,6 +60,11 @@ impl HostNodes {
         run
     }
 
+    /// Whether any node is waiting for the client.
+    pub fn any_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// Lets a node's graph go on.
     pub fn finish_run(&mut self, run: HostNodeRun) -> CudaResult {
         match self.waiting.remove(&run) {

@@ -5,6 +5,7 @@
 mod code;
 mod contexts;
 mod devices;
+mod event_times;
 mod handles;
 mod host_nodes;
 mod ipc;
@@ -14,7 +15,8 @@ mod shared_events;
 pub use code::CodeTable;
 pub use contexts::{Context, Contexts};
 pub use devices::Devices;
-pub use handles::{Caller, Handles, Owners};
+pub use event_times::TimedEvent;
+pub use handles::{Caller, Handles, Owners, Trace};
 pub use host_nodes::{HostNodeOrder, HostNodes};
 pub use ipc::IpcExports;
 pub use registry::Objects;

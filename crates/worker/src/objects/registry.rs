@@ -1,11 +1,12 @@
 //! The tables of all kinds of objects, side by side.
 
 use outboard_base::Map;
-use outboard_protocol::calls::LinkerId;
+use outboard_protocol::calls::{CallbackId, LinkerId, UserObjectId};
 
 use super::code::CodeTable;
 use super::contexts::Contexts;
 use super::devices::Devices;
+use super::event_times::EventTimes;
 use super::handles::Handles;
 use super::host_nodes::HostNodes;
 use super::ipc::IpcExports;
@@ -25,6 +26,10 @@ pub struct Objects {
     pub code: CodeTable,
     /// The driver's linkers.
     pub linkers: Map<LinkerId, Linker>,
+    /// The times of events that were recorded before the session moved here.
+    pub event_times: EventTimes,
+    /// The destructor of each user object that still has references.
+    pub destructors: Map<UserObjectId, CallbackId>,
     /// The host nodes of graphs.
     pub host_nodes: HostNodes,
     /// The events that other processes may record and wait for.
@@ -42,6 +47,8 @@ impl Objects {
             contexts: Contexts::new(driver),
             code: CodeTable::default(),
             linkers: Map::default(),
+            event_times: EventTimes::default(),
+            destructors: Map::default(),
             host_nodes: HostNodes::default(),
             shared_events: SharedEvents::new(driver),
             exports: IpcExports::new(server),

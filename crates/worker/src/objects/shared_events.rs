@@ -56,6 +56,11 @@ impl SharedEvents {
         SharedEvents { driver, live: Map::default(), destroyed: Vec::new() }
     }
 
+    /// Whether there are no events, not even ones that wait to be freed.
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty() && self.destroyed.is_empty()
+    }
+
     /// Whether an event is an interprocess one.
     pub fn contains(&self, id: EventId) -> bool {
         !self.live.is_empty() && self.live.contains_key(&id)

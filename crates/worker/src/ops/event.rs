@@ -9,7 +9,7 @@ use crate::completion::Tracker;
 use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver, HandleTable};
 use crate::hostmem::HostMemory;
-use crate::objects::{Handles, Objects};
+use crate::objects::Objects;
 
 /// How long the time between two events is asked for again while the driver says that one is not done.
 ///
@@ -62,14 +62,14 @@ pub fn query(
 }
 
 /// Returns the time between two events that the client knows to be done.
-pub fn elapsed_time(driver: &Driver, handles: &Handles, request: &ElapsedTime) -> CudaResult<Elapsed> {
-    let start = handles.get(request.start)?;
-    let end = handles.get(request.end)?;
+pub fn elapsed_time(driver: &Driver, objects: &Objects, request: &ElapsedTime) -> CudaResult<Elapsed> {
+    let start = (Some(request.start), objects.handles.get(request.start)?);
+    let end = (Some(request.end), objects.handles.get(request.end)?);
     let deadline = Instant::now() + ELAPSED_TIME_TIMEOUT;
     loop {
-        match driver.elapsed_milliseconds(start, end) {
+        match objects.event_times.between(driver, start, end) {
             Err(CUDA_ERROR_NOT_READY) if Instant::now() < deadline => std::thread::yield_now(),
-            result => return Ok(Elapsed { milliseconds: result? }),
+            result => return Ok(Elapsed { milliseconds: result? as f32 }),
         }
     }
 }

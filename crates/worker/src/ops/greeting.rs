@@ -30,8 +30,7 @@ pub fn greet(
         return Err(error);
     }
     objects.handles.set_session(request.session.into());
-    let devices = objects.devices.all().iter().map(|device| describe(driver, device, &objects.devices));
-    let devices = devices.collect::<CudaResult<Vec<_>>>()?;
+    let devices = describe_all(driver, &objects.devices)?;
     vram.configure_chunks(&devices);
     Ok(Welcome {
         driver_build: driver_build(),
@@ -46,6 +45,11 @@ pub fn greet(
 fn driver_build() -> String {
     let kernel_module = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
     format!("{} {}", Version::ours(), kernel_module.lines().next().unwrap_or_default())
+}
+
+/// Describes the session's GPUs.
+pub fn describe_all(driver: &Driver, devices: &Devices) -> CudaResult<Vec<DeviceInfo>> {
+    devices.all().iter().map(|device| describe(driver, device, devices)).collect()
 }
 
 fn describe(driver: &Driver, device: &GrantedDevice, devices: &Devices) -> CudaResult<DeviceInfo> {

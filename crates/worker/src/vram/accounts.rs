@@ -2,6 +2,7 @@
 
 use outboard_abi::cuda::*;
 use outboard_protocol::supervisor::{Directive, Usage};
+use serde::{Deserialize, Serialize};
 
 use crate::connection::ServerChannel;
 use crate::driver::{CardMemory, CudaResult, Driver};
@@ -59,6 +60,15 @@ impl Account {
     }
 }
 
+/// What a session's client counts on having of one device.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Credit {
+    /// All that has been granted.
+    pub granted_bytes: u64,
+    /// The part that pays for what the driver allocates itself.
+    pub charged_bytes: u64,
+}
+
 /// One account for each of the session's devices.
 pub struct Accounts {
     driver: &'static Driver,
@@ -103,6 +113,32 @@ impl Accounts {
             need_bytes: account.need_bytes(),
             short_bytes: account.short_bytes,
         })
+    }
+
+    /// Returns the credit on a device, of a session that shares no memory.
+    pub fn credit(&self, device: u32) -> Credit {
+        let of =
+            |account: &Account| Credit { granted_bytes: account.granted_bytes, charged_bytes: account.fixed_bytes };
+        self.get(device).map(of).unwrap_or_default()
+    }
+
+    /// Asks for credit or gives some back, so that exactly `granted_bytes` are granted.
+    pub fn set_grant(&mut self, device: u32, granted_bytes: u64, contexts: &mut Contexts) -> CudaResult {
+        let before_bytes = self.get(device)?.granted_bytes;
+        match granted_bytes.checked_sub(before_bytes) {
+            Some(0) => Ok(()),
+            Some(more_bytes) if self.ask_credit(device, more_bytes, more_bytes, contexts)? > 0 => Ok(()),
+            Some(_) => Err(CUDA_ERROR_OUT_OF_MEMORY),
+            None => self.return_credit(device, before_bytes - granted_bytes),
+        }
+    }
+
+    /// Spends or gets back credit, so that exactly `charged_bytes` pay for what the driver allocates itself.
+    pub fn set_charge(&mut self, device: u32, charged_bytes: u64) -> CudaResult {
+        match charged_bytes.wrapping_sub(self.get(device)?.fixed_bytes) as i64 {
+            0 => Ok(()),
+            more_bytes => self.spend_fixed(device, more_bytes),
+        }
     }
 
     /// Asks the server for more credit. Returns between `need_bytes` and `want_bytes`, or 0.

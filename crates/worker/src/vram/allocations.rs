@@ -10,13 +10,14 @@ use outboard_abi::cuda::*;
 use outboard_abi::flat;
 use outboard_base::Map;
 use outboard_protocol::calls::{MemoryId, MemoryProperties, Raw};
+use serde::{Deserialize, Serialize};
 
 use crate::driver::{CudaResult, Driver, HostVisible, MemoryHandle};
 use crate::hostmem::Mirrors;
 use crate::objects::Devices;
 
 /// The name of a physical allocation.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum AllocationId {
     /// A chunk of the client's heap, by its address.
     Chunk(u64),
@@ -55,8 +56,24 @@ impl Allocation {
 
     /// Whether the allocation could be swapped out of a device now.
     pub fn is_evictable_from(&self, device: u32) -> bool {
-        self.paying_device() == Some(device) && self.handle.is_some() && !self.is_fixed
+        self.paying_device() == Some(device) && self.is_evictable()
     }
+
+    /// Whether the allocation could be swapped out of its device now.
+    pub fn is_evictable(&self) -> bool {
+        self.paying_device().is_some() && self.handle.is_some() && !self.is_fixed
+    }
+}
+
+/// A mapping, as another worker can make it again.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct MappingLayout {
+    /// The mapping's address.
+    pub address: u64,
+    /// The mapping's size.
+    pub len_bytes: u64,
+    /// The devices that have access, by their numbers in the session, with the kind of their access.
+    pub access: Vec<(u32, CUmemAccess_flags)>,
 }
 
 struct Mapping {
@@ -112,6 +129,36 @@ impl Allocations {
     /// Returns an allocation.
     pub fn get(&self, id: AllocationId) -> CudaResult<Allocation> {
         self.allocations.get(&id).copied().ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    /// Returns all allocations.
+    pub fn all(&self) -> impl Iterator<Item = (AllocationId, Allocation)> {
+        self.allocations.iter().map(|(id, allocation)| (*id, *allocation))
+    }
+
+    /// Whether `holds` holds for any allocation.
+    pub fn any(&self, holds: impl Fn(&Allocation) -> bool) -> bool {
+        self.allocations.values().any(holds)
+    }
+
+    /// Describes the mappings of an allocation.
+    pub fn layout_of(&self, id: AllocationId) -> Vec<MappingLayout> {
+        let in_session = |entry: &CUmemAccessDesc| {
+            let device = self.devices.all().iter().position(|device| device.ordinal == entry.location.id())?;
+            Some((device as u32, entry.flags))
+        };
+        let describe = |(address, mapping): (u64, &Mapping)| MappingLayout {
+            address,
+            len_bytes: mapping.len_bytes,
+            access: mapping.access.iter().filter_map(in_session).collect(),
+        };
+        self.mappings_of(id).map(describe).collect()
+    }
+
+    /// Returns a device that can copy to and from an allocation.
+    pub fn device_reaching(&self, id: AllocationId) -> CudaResult<u32> {
+        let first_with_access = || Some(self.layout_of(id).first()?.access.first()?.0);
+        Ok(self.get(id)?.paying_device().or_else(first_with_access).unwrap_or(0))
     }
 
     /// Records an allocation, and returns the one that had its id before.
@@ -175,7 +222,8 @@ impl Allocations {
         self.remove_mapping(address, mirrors)
     }
 
-    fn remove_mapping(&mut self, address: u64, mirrors: &mut Mirrors) -> CudaResult {
+    /// Removes the mapping at an address.
+    pub(super) fn remove_mapping(&mut self, address: u64, mirrors: &mut Mirrors) -> CudaResult {
         let mapping = self.mappings.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         mirrors.forget(address);
         self.addresses.entry(mapping.allocation).or_default().retain(|other| *other != address);

@@ -67,6 +67,11 @@ impl DeviceMemory {
         }
     }
 
+    /// Returns how many devices the session has.
+    pub fn device_count(&self) -> u32 {
+        self.chunk_settings.len() as u32
+    }
+
     fn chunk_settings(&self, device: u32) -> CudaResult<&ChunkSettings> {
         self.chunk_settings.get(device as usize).ok_or(CUDA_ERROR_INVALID_DEVICE)
     }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::MemoryProperties;
+use serde::{Deserialize, Serialize};
 
 use super::allocations::{Allocation, AllocationId};
 use super::device_memory::DeviceMemory;
@@ -21,7 +22,7 @@ const GRANULE_BYTES: u64 = 2 << 20;
 const HEADROOM_DIVISOR: u64 = 16;
 
 /// Where a chunk is.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Place {
     /// Credit has been granted for the chunk, which has not been made yet.
     Planned,
@@ -29,8 +30,12 @@ enum Place {
     Host,
 }
 
-#[derive(Clone, Copy)]
-struct Chunk {
+/// The chunks, by address.
+pub type ChunkTable = BTreeMap<u64, Chunk>;
+
+/// One chunk.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Chunk {
     len_bytes: u64,
     /// The device that the chunk is on, or was meant for.
     device: u32,
@@ -64,7 +69,8 @@ pub struct PlannedChunk {
 pub struct MirrorChunks {
     driver: &'static Driver,
     devices: Devices,
-    chunks: BTreeMap<u64, Chunk>,
+    /// The chunks.
+    pub chunks: ChunkTable,
 }
 
 impl MirrorChunks {

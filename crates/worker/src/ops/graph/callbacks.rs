@@ -6,7 +6,7 @@ use crate::completion::Tracker;
 use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver, DueCallback, StreamHandle, has_due_callbacks, take_due_callbacks};
 use crate::hostmem::HostMemory;
-use crate::objects::{Handles, HostNodes, Objects, Owners};
+use crate::objects::{HostNodes, Objects, Owners};
 
 /// Puts a function of the client into a stream that is being captured.
 pub fn capture_host_function(
@@ -20,9 +20,10 @@ pub fn capture_host_function(
 }
 
 /// Makes a user object.
-pub fn create_user_object(driver: &Driver, handles: &mut Handles, request: &CreateUserObject) -> CudaResult {
-    handles.check_vacant(request.id)?;
-    handles.insert(request.id, driver.create_user_object(request.destructor, request.count)?, Owners::NONE);
+pub fn create_user_object(driver: &Driver, objects: &mut Objects, request: &CreateUserObject) -> CudaResult {
+    objects.handles.check_vacant(request.id)?;
+    objects.handles.insert(request.id, driver.create_user_object(request.id, request.count)?, Owners::NONE);
+    objects.destructors.insert(request.id, request.destructor);
     Ok(())
 }
 
@@ -33,7 +34,7 @@ pub fn relay(
     tracker: &mut Tracker,
     client: &mut ClientLink,
 ) -> bool {
-    if !has_due_callbacks() {
+    if !has_due_callbacks() || client.is_muted {
         return false;
     }
     let due = take_due_callbacks();
@@ -44,7 +45,11 @@ pub fn relay(
             DueCallback::HostNode(callback, node) => {
                 Notice::HostNode { callback, run: objects.host_nodes.begin_run(node) }
             }
-            DueCallback::Destructor(callback) => Notice::Destructor { callback },
+            DueCallback::Destructor(id) => {
+                // A replay may destroy an object again whose destructor has run before the move.
+                let Some(callback) = objects.destructors.remove(&id) else { continue };
+                Notice::Destructor { callback }
+            }
         };
         client.send(&notice, &[]);
     }

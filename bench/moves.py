@@ -1,0 +1,146 @@
+#!/usr/bin/env python3
+"""Measures moving and parking between two servers on one card, and says whether each figure meets its target.
+
+Run it as root on a machine with one NVIDIA GPU of 48 GB or more, PyTorch and nvcc.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from speed import HERE, STEP_SECONDS, free_port, output, running
+
+APPS = HERE.parent / "tests/apps/apps.py"
+
+
+class Pool:
+    """Two servers, with an operator's address for each."""
+
+    def __init__(self, stack: ExitStack, outboard: Path) -> None:
+        self.outboard = outboard
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.addresses = []
+        for name in "ab":
+            state = ["--state-dir", folder / name]
+            output(outboard, "serve", *state, "--listen", f"127.0.0.1:{free_port()}", "--detach")
+            stack.callback(output, outboard, "stop", *state)
+            self.addresses.append(output(outboard, "token", "create", "bench", "--operator", *state))
+        self.run = [HERE / "without-gpu", outboard, "run", "--server", self.addresses[0], "--"]
+
+    def attempt(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
+        command = [str(self.outboard), *arguments, "--server", ",".join(self.addresses)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=STEP_SECONDS, check=False)
+
+    def do(self, *arguments: str) -> str:
+        return output(self.outboard, *arguments, "--server", ",".join(self.addresses))
+
+    def sessions(self) -> list[dict[str, Any]]:
+        listed = json.loads(self.do("ps", "--json"))["sessions"]
+        return [session for session in listed if session["state"] not in ("starting", "ending")]
+
+    @contextmanager
+    def job(self, kind: str, size_gib: float) -> Iterator["subprocess.Popen[str]"]:
+        with running(*self.run, sys.executable, HERE / "moves_job.py", kind, size_gib) as process:
+            assert process.stdout
+            if process.stdout.readline() != "ready\n":
+                sys.exit("the job did not start")
+            yield process
+
+
+def longest_pause_s(job: "subprocess.Popen[str]") -> float:
+    assert job.stdin
+    assert job.stdout
+    print(file=job.stdin, flush=True)
+    return float(job.stdout.readline())
+
+
+def judge(what: str, value: float, most: float) -> bool:
+    print(f"{'PASS' if value <= most else 'FAIL'} {what}: {value:.2f} (target: {most:.2f})", flush=True)
+    return value <= most
+
+
+def used_mib() -> int:
+    return int(output("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"))
+
+
+def move(pool: Pool, kind: str, size_gib: float) -> tuple[float, float, float]:
+    """Moves a running job. Gives the longest step that the job saw, the GiB sent, and the whole move's seconds."""
+    with pool.job(kind, size_gib) as job:
+        longest_pause_s(job)
+        start = time.perf_counter()
+        print(report := pool.do("move", pool.sessions()[-1]["id"]))
+        seconds = time.perf_counter() - start
+        sent = re.search(r"sent ([\d.]+) GiB", report)
+        return longest_pause_s(job), float(sent[1]) if sent else 0, seconds
+
+
+def generate(pool: Pool, size_gib: float) -> bool:
+    pause_s, _, seconds = move(pool, "generate", size_gib)
+    print(f"the move took {seconds:.1f} s")
+    return judge("seconds that a generating model pauses", pause_s, 1)
+
+
+def train(pool: Pool, size_gib: float) -> bool:
+    pause_s, sent_gib, seconds = move(pool, "train", size_gib)
+    changed_gib = max(sent_gib - size_gib, 0)
+    print(f"the move took {seconds:.1f} s, and {changed_gib:.1f} GiB had changed")
+    return judge("seconds that training pauses", pause_s, 1 + changed_gib * seconds / sent_gib)
+
+
+def park(pool: Pool, _: float) -> bool:
+    # Each server starts a spare worker a second after the last was taken.
+    time.sleep(2.5)
+    before_mib = used_mib()
+    with pool.job("rest", 8) as job:
+        print(pool.do("park", pool.sessions()[-1]["id"]))
+        time.sleep(1)
+        is_off = judge("MiB that a parked session holds", used_mib() - before_mib, 0)
+        return judge("seconds until a parked session of 8 GiB answers", longest_pause_s(job), 2.5) and is_off
+
+
+def apps(pool: Pool, _: float) -> bool:
+    """Runs programs that check their own results, while their sessions are moved, parked and restarted in turn."""
+    outcomes: Counter[str] = Counter()
+    actions = itertools.cycle(["move", "park", "move", "move", "restart"])
+    with running(*pool.run, sys.executable, APPS) as process:
+        for turn in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
+            if sessions := [session for session in pool.sessions() if session["gpus"][0]["used_bytes"]]:
+                session, action = sessions[turn % len(sessions)], next(actions)
+                ended = pool.attempt(action, *([] if action == "restart" else [session["id"]]))
+                cause = ended.stderr.strip().rpartition(session["id"])[2]
+                has_ended = "has ended" in cause or "no such session" in cause or "that you may change" in cause
+                name = session["process"]["command"].split()[-1]
+                outcomes[
+                    action if ended.returncode == 0 or has_ended else f"{action} refused for {name}{cause}"
+                ] += not has_ended
+        assert process.stdout
+        print(process.stdout.read(), *(f"{count:5} {what}" for what, count in sorted(outcomes.items())), sep="\n")
+        refusals = sum(count for what, count in outcomes.items() if "refused" in what)
+        return judge("refusals", refusals, 0) and process.returncode == 0
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (park, generate, train, apps)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("outboard", type=lambda path: Path(path).resolve(), help="the program to measure")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--size", type=float, default=14.9, help="of the jobs that move, in GiB")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        pool = Pool(stack, options.outboard)
+        verdicts = [parts[name](pool, options.size) for name in options.parts]
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,308 @@
+//! The target's side of a move.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use outboard_abi::cuda::*;
+use outboard_base::Set;
+use outboard_link::WorkerCredentials;
+use outboard_protocol::calls::{Allocates, ClientMessage, DeviceInfo, DeviceObject, Request, Route, Ticket, frame};
+use outboard_protocol::supervisor::WorkerMessage;
+
+use super::card::{self, failed};
+use super::messages::{Message, Opening, Place, Remainder, Verdict};
+use super::stream::{MoveStream, Received, broken};
+use super::{contents, events};
+use crate::admission::MemoryRequest;
+use crate::connection::{Call, ServerChannel};
+use crate::driver::{ArrayRows, CudaResult, HandleTable, exit_at_once, use_seed};
+use crate::journal::RecordedCall;
+use crate::main::errands::Errands;
+use crate::main::worker::{Reading, Worker};
+use crate::ops::greeting;
+use crate::vram::Layout;
+
+/// The attributes that tell where a GPU is and how fast it runs. No library chooses its kernels by them.
+const PLACE_ATTRIBUTES: [CUdevice_attribute; 13] = [
+    CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+    CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+    CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT,
+    CU_DEVICE_ATTRIBUTE_ECC_ENABLED,
+    CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+    CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+    CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+    CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD_GROUP_ID,
+    CU_DEVICE_ATTRIBUTE_NUMA_CONFIG,
+    CU_DEVICE_ATTRIBUTE_NUMA_ID,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID,
+    CU_DEVICE_ATTRIBUTE_GPU_PCI_DEVICE_ID,
+    CU_DEVICE_ATTRIBUTE_GPU_PCI_SUBSYSTEM_ID,
+];
+/// The most texture or surface objects that are made only to use up the numbers below a wanted one.
+const MAX_FILLERS: u64 = 1 << 16;
+
+/// A move whose first message has come.
+pub struct Arrival {
+    stream: MoveStream,
+    opening: Opening,
+}
+
+impl Arrival {
+    /// Waits for a move's first message. Also returns the descriptors of the link to a client on this host.
+    pub fn open(socket: OwnedFd) -> io::Result<(Arrival, Vec<OwnedFd>)> {
+        let mut stream = MoveStream::new(socket)?;
+        let Received { message: opening, files, .. } = stream.receive::<Opening>()?;
+        use_seed(opening.seed);
+        Ok((Arrival { stream, opening }, files))
+    }
+
+    /// Returns the worker's end of the session's TLS, unless the client is on this host.
+    pub fn credentials(&self) -> Option<WorkerCredentials> {
+        self.opening.credentials.clone()
+    }
+}
+
+/// Receives the session, and lets it go on here. If the session stays with the source, this ends the process.
+pub fn arrive(errands: &Errands, server: &ServerChannel, arrival: Arrival) {
+    let Arrival { mut stream, opening } = arrival;
+    let give_up = |reason: String| -> ! {
+        server.tell(&WorkerMessage::Leaving { error: Some(format!("it did not move here: {reason}")) });
+        exit_at_once(0)
+    };
+    if let Err(reason) = receive_session(errands, &mut stream, opening) {
+        give_up(reason);
+    }
+    // Without a word from the source, the session may be in either place. Its client will come only if it is here.
+    let decision = stream.receive::<Message>().map(|received| received.message);
+    if let Ok(Message::Abort) = decision {
+        give_up("the source has kept it".into());
+    }
+    errands.once(|worker| {
+        worker.server.report_arrival();
+        worker.client.is_muted = false;
+        worker.reading = Reading::All;
+        worker.link.resume();
+    });
+    let _ = stream.send(&Verdict::Ok(()), &[]);
+}
+
+/// Applies the source's messages, until the session is whole. A failure is reported at the source's next question.
+fn receive_session(errands: &Errands, stream: &mut MoveStream, opening: Opening) -> Verdict {
+    let mut verdict = errands.once(|worker| greet(worker, opening));
+    stream.send(&verdict, &[])?;
+    verdict.clone()?;
+    loop {
+        let Received { message, payload, .. } = stream.receive::<Message>().map_err(broken)?;
+        let is_last = matches!(message, Message::Finish(_));
+        let is_question = is_last || matches!(message, Message::Confirm);
+        verdict = verdict.and_then(|()| apply(errands, message, payload, &mut stream.spare_buffer));
+        if is_question {
+            stream.send(&verdict, &[])?;
+            if is_last || verdict.is_err() {
+                return verdict;
+            }
+        }
+    }
+}
+
+/// Checks that the GPUs are like the source's, and reserves the session's addresses.
+fn greet(worker: &mut Worker, opening: Opening) -> Verdict {
+    let own_version = worker.driver.version().map_err(failed("asking for the driver's version"))?;
+    if own_version != opening.driver_version {
+        let [own, theirs] = [own_version, opening.driver_version].map(|it| format!("{}.{}", it / 1000, it % 1000 / 10));
+        return Err(format!("the target's driver is for CUDA {own}, and the session's for CUDA {theirs}"));
+    }
+    let own = greeting::describe_all(worker.driver, &worker.objects.devices).map_err(failed("describing the GPUs"))?;
+    own.iter().zip(&opening.devices).try_for_each(|(own, theirs)| compare(own, theirs))?;
+    let mut hello = Call::without_payload(Ticket(0), Route::default(), opening.hello.into());
+    worker.make_unasked(&mut hello, &[]).map_err(failed("reserving its addresses on the target"))
+}
+
+fn compare(own: &DeviceInfo, theirs: &DeviceInfo) -> Verdict {
+    for (which, (own_value, their_value)) in (0..).zip(own.attributes.iter().zip(&theirs.attributes)) {
+        if own_value != their_value && !PLACE_ATTRIBUTES.contains(&which) {
+            return Err(format!(
+                "the target's {} has other limits than its {} (device attribute {which}); choose a GPU of the same model",
+                own.name, theirs.name
+            ));
+        }
+    }
+    if own.peers != theirs.peers {
+        return Err("the target's GPUs do not reach each other as its own do; choose others with --gpu".into());
+    }
+    Ok(())
+}
+
+/// Applies one message. The buffer of a payload of contents is left in `spare_buffer`.
+fn apply(errands: &Errands, message: Message, payload: Vec<u8>, spare_buffer: &mut Vec<u8>) -> Verdict {
+    match message {
+        Message::Confirm => Ok(()),
+        Message::Layout(layout) => apply_layout(errands, layout),
+        Message::Call(recorded) => replay(errands, recorded, payload),
+        Message::Bytes { place, offset } => {
+            let (stored, buffer) = on_card(errands, move |worker| (store(worker, place, offset, &payload), payload));
+            *spare_buffer = buffer;
+            stored.map_err(failed("storing its memory"))
+        }
+        Message::Zeros(id, range) => on_card(errands, move |worker| {
+            card::at_allocation(worker, id, |worker, stream, address| {
+                worker.driver.zero(stream, &(address + range.start..address + range.end))?;
+                worker.driver.synchronize_stream(stream)
+            })
+        })
+        .map_err(failed("clearing its memory")),
+        Message::Rows { array, layer, rows } => on_card(errands, move |worker| {
+            let target = ArrayRows { array: worker.objects.handles.get(array)?, layer, rows };
+            let context = contents::context_of_array(worker, array)?;
+            card::in_context(worker, context, |worker, stream| worker.driver.write_array(stream, &target, &payload))
+        })
+        .map_err(failed("storing an array")),
+        Message::Finish(remainder) => on_card(errands, |worker| finish(worker, *remainder)),
+        Message::Commit | Message::Abort => Err("the source has kept it".into()),
+    }
+}
+
+/// Has the dispatcher run `step` once the session has its turn.
+fn on_card<T: Send + 'static>(errands: &Errands, step: impl FnOnce(&mut Worker) -> T + Send + 'static) -> T {
+    let mut step = Some(step);
+    errands.until(move |worker| card::claim(worker, None).and_then(|()| step.take()).map(|step| step(worker)))
+}
+
+fn apply_layout(errands: &Errands, layout: Layout) -> Verdict {
+    let no_room = |error| match error {
+        CUDA_ERROR_OUT_OF_MEMORY => "the target has no room for its memory, within the tenant's limit there".into(),
+        error => failed("allocating its memory")(error),
+    };
+    let wanted = layout.clone();
+    on_card(errands, move |worker| {
+        worker.vram.shrink_to(&wanted, &mut worker.host_memory, &mut worker.objects.contexts)
+    })
+    .map_err(no_room)?;
+    for (device, credit) in (0..).zip(layout.credits) {
+        errands
+            .until(move |worker| {
+                let bytes = credit.charged_bytes.saturating_sub(worker.vram.accounts.credit(device).charged_bytes);
+                card::claim(worker, Some(MemoryRequest { device, bytes }))?;
+                Some(worker.vram.accounts.set_charge(device, credit.charged_bytes))
+            })
+            .map_err(no_room)?;
+    }
+    let mut missing = layout.allocations.into_iter().peekable();
+    errands.until(move |worker| {
+        while let Some(allocation) = missing.peek() {
+            let is_new = worker.vram.allocations.get(allocation.id).is_err();
+            let device = allocation.properties.device().filter(|_| is_new);
+            card::claim(worker, device.map(|device| MemoryRequest { device, bytes: allocation.len_bytes }))?;
+            let Worker { vram, host_memory, objects, client, .. } = worker;
+            if let Err(error) = vram.make_as(allocation, host_memory, &mut objects.contexts, client) {
+                return Some(Err(no_room(error)));
+            }
+            missing.next();
+        }
+        Some(Ok(()))
+    })
+}
+
+/// Makes one call of the journal, and checks that it has the outcome that it had at the source.
+fn replay(errands: &Errands, recorded: RecordedCall, payload: Vec<u8>) -> Verdict {
+    let Ok(ClientMessage::Call { route, request }) = ClientMessage::decode(&recorded.message) else {
+        return Err("the source sent a call that cannot be decoded".into());
+    };
+    if let Allocates::Context { device } = request.properties().allocates {
+        errands.once(move |worker| worker.vram.accounts.reserve_context(device));
+    }
+    on_card(errands, move |worker| {
+        let mut call = Call::without_payload(Ticket(0), route, request);
+        call.payload = payload;
+        // The journal keeps the payload, which may lie in a much larger buffer.
+        call.payload.shrink_to_fit();
+        make_alike(worker, &mut call, &recorded)
+    })
+}
+
+fn make_alike(worker: &mut Worker, call: &mut Call, recorded: &RecordedCall) -> Verdict {
+    let name = call.request.name();
+    if recorded.had_own_kernels && call.route.context.is_some_and(|it| worker.objects.contexts.enter(it).is_ok()) {
+        worker.objects.contexts.own_kernels();
+    }
+    worker.objects.handles.made_up_ids = recorded.made_up_ids;
+    let fillers = use_up_lower_numbers(worker, call, recorded);
+    let result = worker.make_unasked(call, &recorded.placements).err().unwrap_or(CUDA_SUCCESS);
+    for filler in fillers {
+        let _ = destroy_texture_or_surface(worker, &call.request, filler);
+    }
+    // The layout has ended the mirror of a mapping that is gone.
+    if result != recorded.result && !matches!(call.request, Request::UnmirrorMapping(_)) {
+        return Err(match result {
+            CUDA_ERROR_OUT_OF_MEMORY => format!("the target has no room for its {name}"),
+            CUDA_SUCCESS => format!("{name} had failed at the source, and succeeded at the target"),
+            _ => format!("{} ({name})", failed("making one of its objects again")(result)),
+        });
+    }
+    if recorded.answer.as_ref().is_some_and(|answer| answer != worker.answer.bytes()) {
+        log::debug!(
+            "{:?} answered {:x?}, and at the source {:x?}",
+            call.request,
+            worker.answer.bytes(),
+            recorded.answer
+        );
+        return Err(format!("the target's driver chose another address or handle than the program has ({name})"));
+    }
+    Ok(())
+}
+
+/// Makes texture or surface objects until the next will have the number that `call` got at the source, and returns them.
+///
+/// The driver gives out the lowest free number, and the journal has forgotten the objects that held lower ones.
+fn use_up_lower_numbers(worker: &mut Worker, call: &Call, recorded: &RecordedCall) -> Vec<u64> {
+    let mut fillers = Vec::new();
+    let answer = recorded.answer.as_deref().and_then(|mut answer| frame::decode::<DeviceObject>(&mut answer).ok());
+    let (Some(wanted), Some(context)) = (answer, call.route.context) else { return fillers };
+    while (fillers.len() as u64) < MAX_FILLERS && worker.objects.contexts.enter(context).is_ok() {
+        let made = match &call.request {
+            Request::CreateTexture(request) => worker.driver.create_texture(request, &worker.objects.handles),
+            Request::CreateSurface(request) => worker.driver.create_surface(request, &worker.objects.handles),
+            _ => break,
+        };
+        let Ok(number) = made else { break };
+        if number >= wanted.handle {
+            let _ = destroy_texture_or_surface(worker, &call.request, number);
+            break;
+        }
+        fillers.push(number);
+    }
+    fillers
+}
+
+fn destroy_texture_or_surface(worker: &Worker, made_by: &Request, number: u64) -> CudaResult {
+    match made_by {
+        Request::CreateSurface(_) => worker.driver.destroy_surface(number),
+        _ => worker.driver.destroy_texture(number),
+    }
+}
+
+fn store(worker: &mut Worker, place: Place, offset: u64, bytes: &[u8]) -> CudaResult {
+    let write = |worker: &mut Worker, stream, address: u64| worker.driver.write_device(stream, address + offset, bytes);
+    match place {
+        Place::Allocation(id) => card::at_allocation(worker, id, write),
+        Place::Variable(context, address) => {
+            card::in_context(worker, context, |worker, stream| write(worker, stream, address))
+        }
+        Place::Mirror(address) => worker.host_memory.mirrors.overwrite(address, offset as usize, bytes),
+    }
+}
+
+fn finish(worker: &mut Worker, remainder: Remainder) -> Verdict {
+    let Remainder { link, call_count, made_up_ids, patch_round, card_mirrors, event_ages, user_objects } = remainder;
+    worker.intake.call_count = call_count;
+    worker.objects.handles.made_up_ids = made_up_ids;
+    worker.host_memory.mirrors.end_round(patch_round);
+    worker.card_mirrors.restore(card_mirrors, &mut worker.client).map_err(failed("mirroring its managed memory"))?;
+    for (context, ages) in event_ages {
+        events::restore(worker, context, &ages).map_err(failed("recording its events"))?;
+    }
+    let user_objects = Set::from_iter(user_objects);
+    worker.objects.destructors.retain(|id, _| user_objects.contains(id));
+    let taken_over = worker.link.take_over(&link, &mut worker.reader, worker.client.writer());
+    taken_over.map_err(|error| format!("cannot take its link over: {error}"))
+}

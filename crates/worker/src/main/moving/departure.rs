@@ -1,0 +1,270 @@
+//! The source's side of a move.
+
+use std::ffi::CString;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use outboard_abi::cuda::*;
+use outboard_base::Map;
+use outboard_image::Symbols;
+use outboard_link::{Acceptor, WorkerCredentials};
+use outboard_protocol::calls::{CodeId, ContextId, FindGlobal, Route, Ticket, VariableLookup};
+use outboard_protocol::supervisor::WorkerMessage;
+
+use super::card::{self, failed};
+use super::contents::{self, Contents, Piece};
+use super::messages::{Message, Opening, Remainder};
+use super::stream::{MoveStream, broken};
+use super::{events, freeze};
+use crate::connection::{Call, ServerChannel};
+use crate::driver::{CudaResult, SESSION_KEY, exit_at_once};
+use crate::main::errands::Errands;
+use crate::main::worker::{Reading, Worker};
+use crate::ops::greeting;
+
+/// The most passes over new memory while the program runs. A program that keeps allocating is stopped for the rest.
+const MAX_PASSES: usize = 3;
+/// After a pass over less than this, another would take as long as it saves.
+const SMALL_PASS_BYTES: u64 = 64 << 20;
+/// How often the target is asked whether all is well, and the server is told of the progress.
+const REPORT_EVERY: Duration = Duration::from_millis(200);
+
+/// The worker's end of the link to a client on another host.
+pub type TlsEnd = (WorkerCredentials, Acceptor);
+
+struct Departure<'a> {
+    errands: &'a Errands,
+    server: &'a ServerChannel,
+    stream: MoveStream,
+    contents: Contents,
+    /// The names of the variables of each piece of code that has been read.
+    variables: Map<CodeId, Vec<CString>>,
+    last_report: Instant,
+}
+
+/// Moves the session to the worker behind `socket`, and ends this process. Returns if the session stays.
+pub fn depart(errands: &Errands, server: &ServerChannel, socket: OwnedFd, tls: Option<TlsEnd>) {
+    let (credentials, acceptor) = tls.unzip();
+    let stay = |reason| {
+        errands.once(|worker| {
+            worker.journal.forget_sent();
+            worker.reading = Reading::All;
+            worker.link.resume();
+        });
+        server.tell(&WorkerMessage::Stayed { reason });
+    };
+    let mut departure = match MoveStream::new(socket) {
+        Ok(stream) => Departure {
+            errands,
+            server,
+            stream,
+            contents: Contents::default(),
+            variables: Map::default(),
+            last_report: Instant::now(),
+        },
+        Err(error) => return stay(broken(error)),
+    };
+    let paused = departure.send_session(credentials).and_then(|stopped_at| {
+        errands.once(|worker| worker.server.commit_move())?;
+        Ok(stopped_at)
+    });
+    let stopped_at = match paused {
+        Ok(stopped_at) => stopped_at,
+        Err(reason) => {
+            stay(reason);
+            // If this fails, the target gives up by itself, or keeps a copy that no client will ever reach.
+            if departure.stream.sent_bytes > 0 {
+                let _ = departure.stream.send(&Message::Abort, &[]);
+            }
+            return;
+        }
+    };
+    // The client dials again at once, and is sent to the target. That goes on even if this message is lost.
+    if let Some(acceptor) = acceptor {
+        acceptor.hang_up();
+    }
+    let _ = departure.stream.ask(&Message::Commit, &[]);
+    server.tell(&WorkerMessage::Moved { pause: stopped_at.elapsed(), sent_bytes: departure.stream.sent_bytes });
+    exit_at_once(0)
+}
+
+/// Refuses a session that has something which no other worker could make again.
+fn check_movable(worker: &Worker) -> Result<(), String> {
+    let contexts = &worker.objects.contexts;
+    if contexts.ids().any(|id| contexts.get(id).is_ok_and(|context| context.failure.is_some())) {
+        return Err("its context has failed, so its memory cannot be read".into());
+    }
+    if worker.is_sharing() {
+        return Err("it shares GPU memory or events with another process, or has mapped a sparse array".into());
+    }
+    Ok(())
+}
+
+fn opening(worker: &mut Worker, credentials: Option<WorkerCredentials>) -> Result<(Opening, Vec<OwnedFd>), String> {
+    check_movable(worker)?;
+    let opening = Opening {
+        credentials,
+        seed: SESSION_KEY.seed,
+        hello: worker.journal.hello.clone().ok_or("it is still starting; try again in a moment")?,
+        driver_version: worker.driver.version().map_err(failed("asking for the driver's version"))?,
+        devices: greeting::describe_all(worker.driver, &worker.objects.devices)
+            .map_err(failed("describing its GPUs"))?,
+    };
+    let files = worker.link.files_for_successor().map_err(|error| format!("cannot pass its link on: {error}"))?;
+    Ok((opening, files))
+}
+
+impl Departure<'_> {
+    /// Sends all of the session, until the target is ready to take over. Returns when the session stopped.
+    fn send_session(&mut self, credentials: Option<WorkerCredentials>) -> Result<Instant, String> {
+        let errands = self.errands;
+        let (opening, files) = errands.once(|worker| opening(worker, credentials))?;
+        self.stream.ask(&opening, &files)?;
+        drop(files);
+
+        for _ in 0..MAX_PASSES {
+            self.read_code()?;
+            self.send_objects()?;
+            let pieces = self.contents.unsent();
+            let is_small = contents::bytes_in(&pieces) < SMALL_PASS_BYTES;
+            self.send_pieces(pieces)?;
+            if is_small {
+                break;
+            }
+        }
+        self.stream.ask(&Message::Confirm, &[])?;
+
+        freeze::freeze(errands)?;
+        let stopped_at = Instant::now();
+        let variables = self.find_variables()?;
+        self.send_objects()?;
+        self.send_pieces(self.contents.changed(errands)?)?;
+        contents::send_variables(errands, &mut self.stream, variables)?;
+        contents::send_arrays(errands, &mut self.stream)?;
+        contents::send_mirrors(errands, &mut self.stream)?;
+        let remainder = errands.until(|worker| card::claim(worker, None).map(|()| remainder(worker)))?;
+        self.stream.ask(&Message::Finish(Box::new(remainder)), &[])?;
+        Ok(stopped_at)
+    }
+
+    /// Sends the layout of device memory, and the calls that the target has not replayed.
+    fn send_objects(&mut self) -> Result<(), String> {
+        let (layout, calls) = self.errands.once(|worker| {
+            check_movable(worker)?;
+            worker.compact_journal();
+            Ok::<_, String>((worker.vram.layout(), worker.journal.take_unsent()))
+        })?;
+        self.contents.follow(&layout);
+        self.stream.send(&Message::Layout(layout), &[])?;
+        for (call, payload) in calls {
+            self.stream.send(&Message::Call(call), &payload)?;
+            self.report(0)?;
+        }
+        Ok(())
+    }
+
+    fn send_pieces(&mut self, pieces: Vec<Piece>) -> Result<(), String> {
+        let mut left_bytes = contents::bytes_in(&pieces);
+        for piece in pieces {
+            left_bytes -= contents::bytes_in(std::slice::from_ref(&piece));
+            self.contents.send(self.errands, &mut self.stream, piece)?;
+            self.report(left_bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Now and then, tells the server of the progress and asks the target whether it has failed.
+    fn report(&mut self, left_bytes: u64) -> Result<(), String> {
+        if self.last_report.elapsed() < REPORT_EVERY {
+            return Ok(());
+        }
+        self.server.tell(&WorkerMessage::MoveProgress { sent_bytes: self.stream.sent_bytes, left_bytes });
+        let verdict = self.stream.ask(&Message::Confirm, &[]);
+        self.last_report = Instant::now();
+        verdict
+    }
+
+    /// Reads the symbols of all code that the session has used. Returns that code, with each context that used it.
+    fn read_code(&mut self) -> Result<Vec<(CodeId, ContextId)>, String> {
+        let used = self.errands.once(|worker| {
+            worker.compact_journal();
+            let with_architecture = |(code, context, image)| Ok((code, context, image, architecture(worker, context)?));
+            worker.journal.used_code().into_iter().map(with_architecture).collect::<CudaResult<Vec<_>>>()
+        });
+        let mut all = Vec::new();
+        for (code, context, image, architecture) in used.map_err(failed("describing its GPUs"))? {
+            all.push((code, context));
+            if self.variables.contains_key(&code) {
+                continue;
+            }
+            let symbols = outboard_image::symbols(&image, architecture);
+            let Symbols { variables, uses_heap } =
+                symbols.map_err(|error| format!("its code is unreadable: {error}"))?;
+            if uses_heap {
+                return Err("its kernels can call malloc, and the driver gives no access to that heap".into());
+            }
+            self.variables.insert(code, variables.into_iter().filter_map(|name| CString::new(name).ok()).collect());
+        }
+        Ok(all)
+    }
+
+    /// Returns the context and the addresses of every variable.
+    ///
+    /// Each is looked up by a journalled call, so the target checks that it has the variable at the same address.
+    fn find_variables(&mut self) -> Result<Vec<(ContextId, Range<u64>)>, String> {
+        let used = self.read_code()?;
+        let names_in = |(code, context)| self.variables[&code].iter().map(move |name| (code, context, name.clone()));
+        let wanted = Vec::from_iter(used.into_iter().flat_map(names_in));
+        self.errands.until(move |worker| {
+            card::claim(worker, None)?;
+            let found = wanted.iter().map(|(code, context, name)| find_variable(worker, *code, *context, name));
+            Some(found.filter_map(Result::transpose).collect())
+        })
+    }
+}
+
+/// Returns the architecture of a context's GPU, such as 90.
+fn architecture(worker: &Worker, context: ContextId) -> CudaResult<u32> {
+    let ordinal = worker.objects.devices.ordinal(worker.objects.contexts.get(context)?.device)?;
+    let major = worker.driver.device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = worker.driver.device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    Ok((10 * major + minor) as u32)
+}
+
+/// Returns a variable's context and addresses, or `None` if the driver has left the variable out as unused.
+fn find_variable(
+    worker: &mut Worker,
+    code: CodeId,
+    context: ContextId,
+    name: &CString,
+) -> Result<Option<(ContextId, Range<u64>)>, String> {
+    if worker.journal.variable(code, context, name).is_none() {
+        let request = FindGlobal { code, name: name.clone(), lookup: VariableLookup::Any };
+        let route = Route { context: Some(context), ..Route::default() };
+        match worker.make_unasked(&mut Call::without_payload(Ticket(0), route, request.into()), &[]) {
+            Ok(()) => {}
+            Err(CUDA_ERROR_NOT_FOUND) => log::debug!("the driver has no variable {name:?}"),
+            Err(error) => return Err(failed("looking a variable up")(error)),
+        }
+    }
+    Ok(worker.journal.variable(code, context, name).map(|range| (context, range)))
+}
+
+fn remainder(worker: &mut Worker) -> Result<Remainder, String> {
+    let contexts = Vec::from_iter(worker.objects.contexts.ids());
+    let with_ages = |context| Ok((context, events::ages_in(worker, context)?));
+    let event_ages = contexts.into_iter().map(with_ages).collect::<CudaResult<_>>().map_err(failed("timing events"))?;
+    if !worker.client.is_at_rest() {
+        return Err("it had more to tell its program; try again".into());
+    }
+    Ok(Remainder {
+        link: worker.link.suspend(),
+        call_count: worker.intake.call_count,
+        made_up_ids: worker.objects.handles.made_up_ids,
+        patch_round: worker.host_memory.mirrors.complete_round(),
+        card_mirrors: worker.card_mirrors.state(),
+        event_ages,
+        user_objects: worker.objects.destructors.keys().copied().collect(),
+    })
+}
