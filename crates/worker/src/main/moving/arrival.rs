@@ -9,7 +9,7 @@ use outboard_link::WorkerCredentials;
 use outboard_protocol::calls::{Allocates, ClientMessage, DeviceInfo, DeviceObject, Request, Route, Ticket, frame};
 use outboard_protocol::supervisor::WorkerMessage;
 
-use super::card::{self, failed};
+use super::card::{self, failed, on_card};
 use super::messages::{Message, Opening, Place, Remainder, Verdict};
 use super::stream::{MoveStream, Received, broken};
 use super::{contents, events};
@@ -160,12 +160,6 @@ fn apply(errands: &Errands, message: Message, payload: Vec<u8>, spare_buffer: &m
         Message::Finish(remainder) => on_card(errands, |worker| finish(worker, *remainder)),
         Message::Commit | Message::Abort => Err("the source has kept it".into()),
     }
-}
-
-/// Has the dispatcher run `step` once the session has its turn.
-fn on_card<T: Send + 'static>(errands: &Errands, step: impl FnOnce(&mut Worker) -> T + Send + 'static) -> T {
-    let mut step = Some(step);
-    errands.until(move |worker| card::claim(worker, None).and_then(|()| step.take()).map(|step| step(worker)))
 }
 
 fn apply_layout(errands: &Errands, layout: Layout) -> Verdict {

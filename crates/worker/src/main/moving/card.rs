@@ -6,6 +6,7 @@ use outboard_protocol::supervisor::RunState;
 
 use crate::admission::{MemoryRequest, Readiness};
 use crate::driver::{CudaResult, StreamHandle};
+use crate::main::errands::Errands;
 use crate::main::worker::Worker;
 use crate::vram::AllocationId;
 
@@ -30,6 +31,12 @@ pub fn claim(worker: &mut Worker, more: Option<MemoryRequest>) -> Option<()> {
         && (0..worker.vram.device_count()).all(is_allowed);
     worker.admission.note_other_work(if may_go_on { Readiness::Allowed } else { Readiness::HeldBack(more) });
     may_go_on.then_some(())
+}
+
+/// Has the dispatcher run `step` once the session has its turn.
+pub fn on_card<T: Send + 'static>(errands: &Errands, step: impl FnOnce(&mut Worker) -> T + Send + 'static) -> T {
+    let mut step = Some(step);
+    errands.until(move |worker| claim(worker, None).and_then(|()| step.take()).map(|step| step(worker)))
 }
 
 /// Runs `work` with a stream of the current context that waits for none of the program's work.

@@ -7,7 +7,7 @@ use outboard_abi::cuda::*;
 use outboard_blocks::{BLOCK_BYTES, Digest, ZEROS};
 use outboard_protocol::calls::{ArrayId, BLOCK_LEN, ContextId, MemoryProperties, TypedId};
 
-use super::card::{self, failed};
+use super::card::{self, failed, on_card};
 use super::messages::{Message, Place};
 use super::stream::MoveStream;
 use crate::driver::{ArrayRows, CudaResult, DigestBuffer, HandleTable, SESSION_KEY};
@@ -70,10 +70,8 @@ impl Contents {
     pub fn changed(&self, errands: &Errands) -> Result<Vec<Piece>, String> {
         let sizes = Vec::from_iter(self.allocations.iter().map(|(id, copied)| (*id, copied.digests.len())));
         let is_large = sizes.iter().map(|(_, count)| *count as u64 * BLOCK_LEN).sum::<u64>() > MAX_REREAD_BYTES;
-        let digests = errands.until(move |worker| {
-            card::claim(worker, None)?;
-            Some(if is_large { digest_on_gpu(worker, &sizes) } else { Ok(BTreeMap::new()) })
-        });
+        let digests =
+            on_card(errands, move |worker| if is_large { digest_on_gpu(worker, &sizes) } else { Ok(BTreeMap::new()) });
         let digests = digests.map_err(failed("digesting its memory"))?;
         let of_allocation = |(id, copied): (&AllocationId, &Copied)| {
             let is_known = |block: usize| digests.get(id).is_some_and(|now| Some(now[block]) == copied.digests[block]);
@@ -89,13 +87,12 @@ impl Contents {
         let start = blocks.start as u64 * BLOCK_LEN;
         let mut buffer = std::mem::take(&mut self.buffer);
         buffer.resize(blocks.len() * BLOCK_BYTES, 0);
-        let read = errands.until(move |worker| {
-            card::claim(worker, None)?;
+        let read = on_card(errands, move |worker| {
             if !worker.vram.allocations.get(id).is_ok_and(|allocation| allocation.len_bytes == len_bytes) {
-                return Some(Ok(Vec::new()));
+                return Ok(Vec::new());
             }
             let read = |worker: &mut Worker, on, address| worker.driver.read_device(on, address + start, &mut buffer);
-            Some(card::at_allocation(worker, id, read).map(|()| std::mem::take(&mut buffer)))
+            card::at_allocation(worker, id, read).map(|()| buffer)
         });
         let bytes = read.map_err(failed("reading its memory"))?;
 
@@ -183,12 +180,11 @@ pub fn send_variables(
             batch_bytes += range.end - range.start;
             batch.push((context, range.start, vec![0; (range.end - range.start) as usize]));
         }
-        let read = errands.until(move |worker| {
-            card::claim(worker, None)?;
+        let read = on_card(errands, move |worker| {
             let read = batch.iter_mut().try_for_each(|(context, address, bytes)| {
                 card::in_context(worker, *context, |worker, on| worker.driver.read_device(on, *address, bytes))
             });
-            Some(read.map(|()| std::mem::take(&mut batch)))
+            read.map(|()| batch)
         });
         for (context, address, bytes) in read.map_err(failed("reading a variable"))? {
             stream.send(&Message::Bytes { place: Place::Variable(context, address), offset: 0 }, &bytes)?;

@@ -12,7 +12,7 @@ use outboard_link::{Acceptor, WorkerCredentials};
 use outboard_protocol::calls::{CodeId, ContextId, FindGlobal, Route, Ticket, VariableLookup};
 use outboard_protocol::supervisor::WorkerMessage;
 
-use super::card::{self, failed};
+use super::card::{failed, on_card};
 use super::contents::{self, Contents, Piece};
 use super::messages::{Message, Opening, Remainder};
 use super::stream::{MoveStream, broken};
@@ -143,7 +143,7 @@ impl Departure<'_> {
         contents::send_variables(errands, &mut self.stream, variables)?;
         contents::send_arrays(errands, &mut self.stream)?;
         contents::send_mirrors(errands, &mut self.stream)?;
-        let remainder = errands.until(|worker| card::claim(worker, None).map(|()| remainder(worker)))?;
+        let remainder = on_card(errands, remainder)?;
         self.stream.ask(&Message::Finish(Box::new(remainder)), &[])?;
         Ok(stopped_at)
     }
@@ -216,10 +216,9 @@ impl Departure<'_> {
         let used = self.read_code()?;
         let names_in = |(code, context)| self.variables[&code].iter().map(move |name| (code, context, name.clone()));
         let wanted = Vec::from_iter(used.into_iter().flat_map(names_in));
-        self.errands.until(move |worker| {
-            card::claim(worker, None)?;
+        on_card(self.errands, move |worker| {
             let found = wanted.iter().map(|(code, context, name)| find_variable(worker, *code, *context, name));
-            Some(found.filter_map(Result::transpose).collect())
+            found.filter_map(Result::transpose).collect()
         })
     }
 }
