@@ -5,30 +5,35 @@ Run it as root on a machine with one NVIDIA GPU of 48 GB or more, PyTorch and nv
 """
 
 import argparse
+import functools
 import itertools
 import json
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from speed import HERE, STEP_SECONDS, free_port, output, running
 
-APPS = HERE.parent / "tests/apps/apps.py"
+APPS = HERE.parent / "tests/apps"
+# How long programs run between two disturbances.
+RUN_SECONDS = 0.3
 
 
 class Pool:
     """Two servers, with an operator's address for each."""
 
-    def __init__(self, stack: ExitStack, outboard: Path) -> None:
+    def __init__(self, stack: ExitStack, outboard: Path, folder: Path | None) -> None:
         self.outboard = outboard
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.addresses = []
         for name in "ab":
             state = ["--state-dir", folder / name]
@@ -108,36 +113,55 @@ def park(pool: Pool, _: float) -> bool:
         return judge("seconds until a parked session of 8 GiB answers", longest_pause_s(job), 2.5) and is_off
 
 
-def apps(pool: Pool, _: float) -> bool:
-    """Runs programs that check their own results, while their sessions are moved, parked and restarted in turn."""
+def disturb(pool: Pool, action: str, session: dict[str, Any]) -> str:
+    """Moves or parks a session, and gives the outcome."""
+    ended = pool.attempt(action, session["id"])
+    if ended.returncode == 0:
+        return action
+    cause = ended.stderr.strip().rpartition(session["id"])[2]
+    if session["id"] not in [it["id"] for it in pool.sessions()] or "has ended" in cause:
+        return "had ended"
+    return f"{action} refused for {session['process']['command'][-60:]}{cause}"
+
+
+def run_disturbed(pool: Pool, *command: object) -> bool:
+    """Runs programs that check their own results, while all sessions are moved, parked and restarted in turn."""
     outcomes: Counter[str] = Counter()
-    actions = itertools.cycle(["move", "park", "move", "move", "restart"])
-    with running(*pool.run, sys.executable, APPS) as process:
-        for turn in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
-            if sessions := [session for session in pool.sessions() if session["gpus"][0]["used_bytes"]]:
-                session, action = sessions[turn % len(sessions)], next(actions)
-                ended = pool.attempt(action, *([] if action == "restart" else [session["id"]]))
-                cause = ended.stderr.strip().rpartition(session["id"])[2]
-                has_ended = "has ended" in cause or "no such session" in cause or "that you may change" in cause
-                name = session["process"]["command"].split()[-1]
-                outcomes[
-                    action if ended.returncode == 0 or has_ended else f"{action} refused for {name}{cause}"
-                ] += not has_ended
+    actions = itertools.cycle(["move", "park", "move", "restart"])
+    with running(*command) as process, ThreadPoolExecutor(32) as threads:
         assert process.stdout
-        print(process.stdout.read(), *(f"{count:5} {what}" for what, count in sorted(outcomes.items())), sep="\n")
+        printed = threads.submit(process.stdout.read)
+        while process.poll() is None:
+            time.sleep(RUN_SECONDS)
+            if sessions := [session for session in pool.sessions() if session["gpus"][0]["used_bytes"]]:
+                if (action := next(actions)) == "restart":
+                    pool.do(action)
+                    outcomes[action] += len(sessions)
+                else:
+                    outcomes.update(threads.map(functools.partial(disturb, pool, action), sessions))
+        print(printed.result(), *(f"{count:5} {what}" for what, count in sorted(outcomes.items())), sep="\n")
         refusals = sum(count for what, count in outcomes.items() if "refused" in what)
         return judge("refusals", refusals, 0) and process.returncode == 0
 
 
+def apps(pool: Pool, _: float) -> bool:
+    return run_disturbed(pool, *pool.run, sys.executable, APPS / "apps.py")
+
+
+def uses(pool: Pool, _: float) -> bool:
+    return run_disturbed(pool, sys.executable, APPS / "uses.py", "--through", shlex.join(map(str, pool.run)))
+
+
 def main() -> int:
-    parts = {part.__name__: part for part in (park, generate, train, apps)}
+    parts = {part.__name__: part for part in (park, generate, train, apps, uses)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("outboard", type=lambda path: Path(path).resolve(), help="the program to measure")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--size", type=float, default=14.9, help="of the jobs that move, in GiB")
+    parser.add_argument("--state-dirs", type=Path, help="a folder in which the servers' state and logs are kept")
     options = parser.parse_args()
     with ExitStack() as stack:
-        pool = Pool(stack, options.outboard)
+        pool = Pool(stack, options.outboard, options.state_dirs)
         verdicts = [parts[name](pool, options.size) for name in options.parts]
     return 0 if all(verdicts) else 1
 

@@ -14,14 +14,29 @@ extern "C" __global__ void saxpy(float a, const float *x, float *y) {
 """
 
 
-@use
-def thrust_and_cub():
+def report_from_program(name, *options):
+    """Builds and runs a CUDA C++ program that prints a label and a number on each line."""
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(__file__).with_name("thrust_cub.cu")
-        subprocess.run(["nvcc", "-arch=native", source, "-o", f"{folder}/program"], check=True)
+        source = Path(__file__).with_name(name)
+        subprocess.run(["nvcc", "-arch=native", *options, source, "-o", f"{folder}/program"], check=True)
         for line in subprocess.check_output([f"{folder}/program"], text=True).splitlines():
             label, number = line.split()
             report(label, int(number))
+
+
+@use
+def thrust_and_cub():
+    report_from_program("thrust_cub.cu")
+
+
+@use
+def stored_pointers():
+    report_from_program("stored_pointers.cu")
+
+
+@use
+def stored_pointers_relocatable():
+    report_from_program("stored_pointers.cu", "-rdc=true")
 
 
 @use

@@ -1,6 +1,7 @@
 //! Parking and moving a session, as `park`, `move` and `drain` do it.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ use outboard_base::units::show_bytes;
 use outboard_link::{Address, Endpoint};
 use outboard_pool::{Connection, ControlError, servers};
 use outboard_protocol::control::moves::{
-    BeginMove, DescribeMove, ExpectMove, MoveState, MoveTarget, Traveller, WatchMove,
+    BeginMove, DescribeMove, ExpectMove, Group, Itinerary, MoveState, MoveTarget, Traveller, WatchMove,
 };
 use outboard_protocol::control::{Card, Kill, ListGpus, ListSessions, Park, Reason, Request, Secret};
 use outboard_protocol::transfer::{self, TicketConnection};
@@ -25,6 +26,9 @@ use crate::target::{ask_all, greet};
 const SLOW_ANSWER_TIMEOUT: Duration = Duration::from_secs(620);
 /// How long the command waits for a connected program to follow its session.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a move is begun again while sessions of its group start or end, and the pause before that.
+const MAX_ATTEMPTS: usize = 20;
+const ATTEMPT_PAUSE: Duration = Duration::from_millis(250);
 /// How often progress is printed where the line cannot be rewritten.
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
@@ -38,9 +42,10 @@ pub struct Wish {
     pub may_stay_on_server: bool,
 }
 
-/// Where a session is to go.
+/// Where a group is to go.
 struct Destination {
     server: Connection,
+    /// The GPU that takes the place of each in [`gpus_of`].
     gpus: Vec<u32>,
 }
 
@@ -48,8 +53,8 @@ fn ask_slowly<R: Request>(server: &mut Connection, request: &R) -> Result<R::Rep
     server.ask_within(request, SLOW_ANSWER_TIMEOUT, &mut Vec::new())
 }
 
-/// Finds the server that has a session.
-pub fn find(pool: &[Address], session: &str) -> Result<(Connection, Traveller)> {
+/// Finds the server that has a session, and the sessions that move with it.
+pub fn find(pool: &[Address], session: &str) -> Result<(Connection, Group)> {
     // An address given here by mistake must not be sent to the other servers.
     let session = without_tokens(session.trim());
     let answers = ask_all(pool.to_vec(), |server| match server.ask(&DescribeMove { session: session.clone() }) {
@@ -57,12 +62,16 @@ pub fn find(pool: &[Address], session: &str) -> Result<(Connection, Traveller)> 
         described => described.map(Some),
     });
     answers.conclude();
-    let found = answers.answered.into_iter().filter_map(|(server, traveller)| Some((server, traveller?)));
+    let found = answers
+        .answered
+        .into_iter()
+        .filter_map(|(server, group)| Some((server, group.filter(|it| !it.members.is_empty())?)));
     // A move that was cut off may have left a copy behind, which no client has reached.
-    let best = found.max_by_key(|(_, it)| (it.session.state != "ending", it.client_knows_server, it.session.connected));
-    let (server, traveller) =
+    let merit = |it: &Traveller| (it.session.state != "ending", it.client_knows_server, it.session.connected);
+    let best = found.max_by_key(|(_, group)| group.members.first().map(merit));
+    let (server, group) =
         best.with_context(|| format!("found no session {session} that you may change; `outboard ps` lists them"))?;
-    Ok((greet(&server)?, traveller))
+    Ok((greet(&server)?, group))
 }
 
 /// Returns the server that `--to` names.
@@ -87,22 +96,61 @@ pub fn park(server: &mut Connection, id: &str) -> Result<()> {
     }
 }
 
-/// Moves a session, shows the progress, and says how it went.
-pub fn move_session(source: &mut Connection, traveller: &Traveller, wish: &Wish) -> Result<()> {
-    let id = &traveller.session.id;
-    let moved = choose(source, traveller, wish).and_then(|mut to| Ok((carry(source, traveller, &mut to)?, to)));
-    let (state, mut to) = moved.with_context(|| format!("cannot move session {id}"))?;
-    let gpus = Vec::from_iter(to.gpus.iter().map(u32::to_string)).join(",");
-    let pause = state.pause_seconds.unwrap_or_default();
-    let (server, sent) = (to.server.address(), show_bytes(state.sent_bytes));
-    output::line(format!("Moved session {id} to GPU {gpus} of {server}: paused for {pause:.3} s, sent {sent}"))?;
-    if !source.is_to_same_server(&to.server) && !has_followed(&mut to.server, traveller) {
+/// Moves a session with its group, shows the progress, and says how it went.
+pub fn move_group(source: &mut Connection, mut group: Group, wish: &Wish) -> Result<()> {
+    let id = group.members.first().context("the server described no session")?.session.id.clone();
+    let cannot_move = || format!("cannot move session {id}");
+    let mut attempts = 1;
+    let (states, mut to) = loop {
+        let moved = choose(source, &group, wish).and_then(|to| Ok((carry(source, &group, &to)?, to)));
+        let reason = moved.as_ref().err().and_then(|error| error.downcast_ref::<ControlError>()?.reason());
+        if reason != Some(Reason::Unsettled) || attempts == MAX_ATTEMPTS {
+            break moved.with_context(cannot_move)?;
+        }
+        attempts += 1;
+        std::thread::sleep(ATTEMPT_PAUSE);
+        group = source.ask(&DescribeMove { session: id.clone() }).with_context(cannot_move)?;
+    };
+    // A session whose program has ended meanwhile does not keep the others from moving.
+    let moved = Vec::from_iter(group.members.iter().zip(&states).filter(|(_, state)| state.refusal.is_none()));
+    if moved.is_empty() {
+        return Err(anyhow!(states[0].refusal.clone().unwrap_or_default())).with_context(cannot_move);
+    }
+    for (traveller, state) in &moved {
+        let id = &traveller.session.id;
+        let gpus = Vec::from_iter(to.gpus_for(&group, traveller).iter().map(u32::to_string)).join(",");
+        let pause = state.pause_seconds.unwrap_or_default();
+        let (server, sent) = (to.server.address(), show_bytes(state.sent_bytes));
+        output::line(format!("Moved session {id} to GPU {gpus} of {server}: paused for {pause:.3} s, sent {sent}"))?;
+    }
+    if !source.is_to_same_server(&to.server)
+        && !moved.iter().all(|(traveller, _)| has_followed(&mut to.server, traveller))
+    {
         let source = source.address();
         output::note(format!(
             "its program has not followed yet; keep {source} running until `outboard ps` shows it as connected"
         ));
     }
     Ok(())
+}
+
+/// Returns the source's numbers for the GPUs of a group's sessions, each once.
+fn gpus_of(group: &Group) -> Vec<u32> {
+    let mut gpus = Vec::new();
+    for gpu in group.members.iter().flat_map(|member| &member.session.gpus) {
+        if !gpus.contains(&gpu.index) {
+            gpus.push(gpu.index);
+        }
+    }
+    gpus
+}
+
+impl Destination {
+    /// Returns the new GPUs of one session of a group.
+    fn gpus_for(&self, group: &Group, member: &Traveller) -> Vec<u32> {
+        let new_by_old = BTreeMap::from_iter(gpus_of(group).into_iter().zip(&self.gpus));
+        member.session.gpus.iter().map(|gpu| *new_by_old[&gpu.index]).collect()
+    }
 }
 
 fn is_same_kind(one: &Card, other: &Card) -> bool {
@@ -112,8 +160,13 @@ fn is_same_kind(one: &Card, other: &Card) -> bool {
 }
 
 /// Chooses the server and the GPUs that are of the session's kind and have the most free memory.
-fn choose(source: &Connection, traveller: &Traveller, wish: &Wish) -> Result<Destination> {
-    let card = traveller.cards.first().context("it has no GPU")?;
+fn choose(source: &Connection, group: &Group, wish: &Wish) -> Result<Destination> {
+    let card = group.members.iter().flat_map(|member| &member.cards).next().context("it has no GPU")?;
+    let own_gpus = gpus_of(group);
+    if !wish.gpus.is_empty() && wish.gpus.len() != own_gpus.len() {
+        let who = if group.members.len() > 1 { "it and the sessions that move with it have" } else { "it has" };
+        bail!("{who} {}; name as many with --gpu", output::count(own_gpus.len(), "GPU"));
+    }
     let mut choices = Vec::new();
     let mut obstacle = anyhow!("the pool has no other server; add one with `outboard join`, or name one with --to");
     for greeted in at_once(&wish.servers, greet) {
@@ -126,60 +179,79 @@ fn choose(source: &Connection, traveller: &Traveller, wish: &Wish) -> Result<Des
         if !wish.gpus.is_empty() {
             return Ok(Destination { server, gpus: wish.gpus.clone() });
         }
-        let is_its_own = |index| is_source && traveller.session.gpus.iter().any(|own| own.index == index);
+        let is_its_own = |index| is_source && own_gpus.contains(&index);
         list.gpus.retain(|gpu| is_same_kind(&gpu.card, card) && !is_its_own(gpu.index));
         list.gpus.sort_by_key(|gpu| (gpu.card.name != card.name, Reverse(gpu.free_bytes)));
-        let Some(best) = list.gpus.get(..traveller.cards.len()) else {
+        let Some(best) = list.gpus.get(..own_gpus.len()) else {
             let (server, name) = (server.address(), &card.name);
             obstacle = anyhow!("{server} has too few other GPUs with the architecture of its {name}");
             continue;
         };
-        let is_reachable = is_source || traveller.link.is_some();
+        let is_reachable = is_source || group.members.iter().all(|member| member.link.is_some());
         let merit = (is_reachable, !list.draining, best[0].card.name == card.name, best[best.len() - 1].free_bytes);
         choices.push((merit, Destination { server, gpus: best.iter().map(|gpu| gpu.index).collect() }));
     }
     choices.into_iter().max_by_key(|(merit, _)| *merit).map(|(_, destination)| destination).ok_or(obstacle)
 }
 
-/// Has the servers make the move. Returns its last state.
-fn carry(source: &mut Connection, traveller: &Traveller, to: &mut Destination) -> Result<MoveState> {
-    let session = traveller.session.id.clone();
+/// Has the servers make the move. Returns the last state of each session.
+fn carry(source: &mut Connection, group: &Group, to: &Destination) -> Result<Vec<MoveState>> {
+    let itinerary = |member: &Traveller| Itinerary { session: member.session.id.clone(), ..Itinerary::default() };
     if source.is_to_same_server(&to.server) {
-        ask_slowly(source, &BeginMove { session: session.clone(), gpus: to.gpus.clone(), target: None })?;
-        return watch(source, &session)?.map_err(|refusal| anyhow!(refusal));
+        let members = group.members.iter().map(|it| Itinerary { gpus: to.gpus_for(group, it), ..itinerary(it) });
+        ask_slowly(source, &BeginMove { members: members.collect() })?;
+        return watch(source, group);
     }
-    let address = to.server.address().clone();
-    let Address::Tls { endpoint, fingerprint, .. } = &address else {
+    let address = to.server.address();
+    let Address::Tls { endpoint, fingerprint, .. } = address else {
         bail!("its program needs a port to follow it to, so name the target by its outboard:// address");
     };
-    let host = &traveller.session.process.host;
-    ensure!(
-        !is_loopback(endpoint) || host.as_bytes() == rustix::system::uname().nodename().to_bytes(),
-        "its program on {host} cannot reach {endpoint}; move it from there, or name the target as {host} reaches it"
-    );
-    let ticket =
-        ask_slowly(&mut to.server, &ExpectMove { traveller: traveller.clone(), gpus: to.gpus.clone() })?.ticket;
+    for host in group.members.iter().map(|member| &member.session.process.host) {
+        ensure!(
+            !is_loopback(endpoint) || host.as_bytes() == rustix::system::uname().nodename().to_bytes(),
+            "its program on {host} cannot reach {endpoint}; move it from there, or name the target as {host} reaches it"
+        );
+    }
+    let id = outboard_base::random()?;
+    let new_gpus = Vec::from_iter(group.members.iter().map(|member| (member, to.gpus_for(group, member))));
+    // A ticket is good for as long as the connection that has asked for it.
+    let expected = at_once(&new_gpus, |(member, gpus)| {
+        let mut target = greet(address)?;
+        let request =
+            ExpectMove { traveller: (*member).clone(), gpus: gpus.clone(), id, endpoint: endpoint.to_string() };
+        Ok((ask_slowly(&mut target, &request)?.ticket, target))
+    });
+    let expected = expected.into_iter().collect::<Result<Vec<_>, ControlError>>()?;
     let is_tunnelled = servers::Tunnel::use_if_at(endpoint);
-    let token = ticket.0.as_str().unwrap_or_default().parse()?;
-    let with_ticket = Address::Tls { token, endpoint: endpoint.clone(), fingerprint: *fingerprint }.with_token();
-    let target = MoveTarget { address: Secret(with_ticket.into()), is_tunnelled };
-    let outcome =
-        match ask_slowly(source, &BeginMove { session: session.clone(), gpus: Vec::new(), target: Some(target) }) {
-            Ok(begun) => {
-                if let Some(relay_ticket) = begun.relay_ticket {
-                    start_relay(source.address(), &relay_ticket, &address, &ticket)?;
-                }
-                watch(source, &session)?
-            }
-            Err(error) if error.reason().is_some() => Err(error.to_string()),
-            // With no word from the source, the session may be the target's.
-            Err(error) => return Err(error.into()),
-        };
-    outcome.map_err(|refusal| {
-        // The target may be unsure whether the session is its own.
-        let _ = greet(&address).and_then(|mut target| target.ask(&Kill { session }));
-        anyhow!(refusal)
-    })
+    let mut members = Vec::new();
+    for (member, (ticket, _)) in group.members.iter().zip(&expected) {
+        let token = ticket.0.as_str().unwrap_or_default().parse()?;
+        let with_ticket = Address::Tls { token, endpoint: endpoint.clone(), fingerprint: *fingerprint }.with_token();
+        let target = Some(MoveTarget { address: Secret(with_ticket.into()), is_tunnelled });
+        members.push(Itinerary { target, ..itinerary(member) });
+    }
+    // The target may be unsure whether a session that has stayed is its own.
+    let end_copy = |member: &Traveller| {
+        let _ = greet(address).and_then(|mut target| target.ask(&Kill { session: member.session.id.clone() }));
+    };
+    let begun = ask_slowly(source, &BeginMove { members }).inspect_err(|error| {
+        // With no word from the source, the sessions may be the target's.
+        if error.reason().is_some() {
+            group.members.iter().for_each(end_copy);
+        }
+    })?;
+    if begun.relay_tickets.iter().any(Option::is_some) {
+        output::note("the servers cannot reach each other, so the session passes through this machine");
+    }
+    for (relay_ticket, (ticket, _)) in begun.relay_tickets.iter().zip(&expected) {
+        if let Some(relay_ticket) = relay_ticket {
+            start_relay(source.address(), relay_ticket, address, ticket)?;
+        }
+    }
+    let states = watch(source, group)?;
+    let stayed = group.members.iter().zip(&states).filter(|(_, state)| state.refusal.is_some());
+    stayed.for_each(|(member, _)| end_copy(member));
+    Ok(states)
 }
 
 fn is_loopback(endpoint: &Endpoint) -> bool {
@@ -188,15 +260,18 @@ fn is_loopback(endpoint: &Endpoint) -> bool {
 
 /// Starts a thread that passes a move's frames from one server to the other.
 fn start_relay(source: &Address, source_ticket: &Secret, target: &Address, target_ticket: &Secret) -> Result<()> {
-    output::note("the servers cannot reach each other, so the session passes through this machine");
     let mut source = TicketConnection::open(source, source_ticket)?;
     let mut target = TicketConnection::open(target, target_ticket)?;
     std::thread::Builder::new().spawn(move || transfer::relay(&mut source, &mut target))?;
     Ok(())
 }
 
-/// Shows a move's progress until it ends. The inner error is the source's word that the session has stayed.
-fn watch(source: &mut Connection, session: &str) -> Result<Result<MoveState, String>> {
+/// Shows a move's progress until it ends. Returns the last state of each session.
+fn watch(source: &mut Connection, group: &Group) -> Result<Vec<MoveState>> {
+    group.members.iter().map(|member| watch_session(source, &member.session.id)).collect()
+}
+
+fn watch_session(source: &mut Connection, session: &str) -> Result<MoveState> {
     let is_terminal = std::io::stderr().is_terminal();
     let mut next_line = Instant::now();
     loop {
@@ -205,11 +280,8 @@ fn watch(source: &mut Connection, session: &str) -> Result<Result<MoveState, Str
             output::rewrite_line("");
         }
         let state = state.context("its outcome is not known; `outboard ps` shows where the session is")?;
-        if let Some(refusal) = state.refusal {
-            return Ok(Err(refusal));
-        }
-        if state.pause_seconds.is_some() {
-            return Ok(Ok(state));
+        if state.refusal.is_some() || state.pause_seconds.is_some() {
+            return Ok(state);
         }
         let [sent, all] = [state.sent_bytes, state.sent_bytes + state.left_bytes].map(show_bytes);
         let progress = format!("Moving session {session}: sent {sent} of {all}");

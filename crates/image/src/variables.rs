@@ -21,6 +21,8 @@ pub struct Symbols {
     pub variables: Vec<String>,
     /// Whether it can call `malloc`.
     pub uses_heap: bool,
+    /// Whether its function pointers are addresses. In code that is compiled as a whole, they are offsets in a kernel.
+    pub has_function_addresses: bool,
 }
 
 /// The symbols that an image has on a GPU of architecture `sm`. The image may be several fatbins, to be linked.
@@ -32,6 +34,7 @@ pub fn symbols(image: &[u8], sm: u32) -> Result<Symbols, ImageError> {
         if kind_of(&code) == Kind::Cubin {
             let contents = cubin::contents(&code)?;
             symbols.variables.extend(contents.globals.into_iter().map(|global| global.name));
+            symbols.has_function_addresses |= contents.has_separate_functions;
             symbols.uses_heap |= contents.imports.iter().any(|name| name == "malloc");
         } else {
             let text = String::from_utf8_lossy(&code);

@@ -126,6 +126,8 @@ pub enum Refusal {
     Busy = 3,
     /// The session has moved to another server. The rest of a [`Redirect`] follows.
     Moved = 4,
+    /// The server is replacing another, and is not ready yet. The client dials again.
+    Starting = 5,
 }
 
 /// A refusal as a client reads it.
@@ -148,8 +150,8 @@ impl Refusal {
         if prefix.magic != MAGIC {
             return None;
         }
-        let known =
-            [Self::SessionGone, Self::Busy, Self::Moved].into_iter().find(|&reason| reason as u8 == prefix.code);
+        let all = [Self::SessionGone, Self::Busy, Self::Moved, Self::Starting];
+        let known = all.into_iter().find(|&reason| reason as u8 == prefix.code);
         Some(ReceivedRefusal { reason: known.unwrap_or(Self::Version), server_version: prefix.version.get() })
     }
 }

@@ -45,7 +45,7 @@ fn about_one_device(call: &str, device: &Device, argument: Option<u32>) -> Optio
         ("GetMaxClockInfo", Some(NVML_CLOCK_MEM)) => clock_mhz(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE),
         ("GetMaxMigDeviceCount", _) => Some(0),
         ("GetMemoryBusWidth", _) => attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH),
-        ("GetMinorNumber", _) => Some(device.index_on_server),
+        ("GetMinorNumber", _) => Some(device.place().index),
         ("GetMultiGpuBoard", _) => attribute(CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD),
         _ => None,
     }

@@ -1,15 +1,18 @@
 //! The GPUs that this process sees, and the count of initialisations.
 //!
-//! The first initialisation that succeeds finds the GPUs. They never change after that, so handles outlive a shutdown.
+//! The first initialisation that succeeds finds the GPUs. The list never changes after that, so handles outlive a
+//! shutdown. When the process's session moves, a device keeps its identity and gets its readings from the new GPU.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use once_cell::race::OnceBox;
 use outboard_abi::nvml::*;
 use outboard_base::threads::at_once;
-use outboard_pool::distinct_ids;
+use outboard_pool::choose::Choice;
+use outboard_pool::{distinct_ids, following};
 use outboard_protocol::control::Card;
 
 use crate::outcome::Outcome;
@@ -19,23 +22,37 @@ use crate::server::Server;
 static MACHINE: OnceBox<Machine> = OnceBox::new();
 /// How many more times the program has initialised the library than shut it down.
 static INITIALISATIONS: AtomicUsize = AtomicUsize::new(0);
+/// How often the library looks whether the process's session has moved.
+const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 
 /// The machine that the program believes it runs on.
 pub struct Machine {
-    /// The servers of the devices, each once. There is at least one.
+    /// The servers that the devices had at first, each once. There is at least one.
     pub servers: Vec<Arc<Server>>,
     /// The devices, in the order in which CUDA numbers them.
     pub devices: Vec<Device>,
+    /// The GPUs that were chosen for the process.
+    chosen: Vec<Choice>,
+    connected: Instant,
+    /// When the library last looked for a move, in milliseconds after `connected`.
+    followed_milliseconds: AtomicU64,
+}
+
+/// A GPU that a device is, or has been.
+pub struct Place {
+    /// The server that has the GPU.
+    pub server: Arc<Server>,
+    /// The GPU's number on that server.
+    pub index: u32,
+    /// Where the device went from here. Places form a list so that no lock is needed, which a fork could leave held.
+    next: OnceBox<Place>,
 }
 
 /// One GPU of the pool, as this process sees it.
 pub struct Device {
     /// The device's number in this process.
     pub index: u32,
-    /// The server that has the GPU.
-    pub server: Arc<Server>,
-    /// The GPU's number on that server.
-    pub index_on_server: u32,
+    first_place: Place,
     /// The GPU as its server describes it.
     pub card: Card,
     /// The UUID that CUDA shows. It differs from the card's if another device has the same.
@@ -50,9 +67,14 @@ impl Device {
         std::ptr::from_ref(self).cast_mut().cast()
     }
 
+    /// Returns the GPU that this device is now.
+    pub fn place(&self) -> &Place {
+        std::iter::successors(Some(&self.first_place), |place| place.next.get()).last().unwrap_or(&self.first_place)
+    }
+
     /// Whether both devices are on one server.
     pub fn shares_server_with(&self, other: &Device) -> bool {
-        Arc::ptr_eq(&self.server, &other.server)
+        Arc::ptr_eq(&self.place().server, &other.place().server)
     }
 }
 
@@ -71,7 +93,8 @@ impl Machine {
     fn connect() -> Result<Machine, Box<dyn std::error::Error>> {
         // Choosing may open files and connections of its own.
         outboard_base::descriptors::fill_standard();
-        let choices = outboard_pool::chosen()?;
+        let chosen = outboard_pool::chosen()?;
+        let choices = following::present_places(&chosen);
         let mut addresses = Vec::new();
         for choice in &choices {
             if !addresses.contains(&choice.server) {
@@ -90,7 +113,8 @@ impl Machine {
             let Some(card) = server.description.cards.get(choice.gpu as usize).cloned() else {
                 return Err(format!("{} has no GPU {}; choose again", choice.server, choice.gpu).into());
             };
-            devices.push(Device { index, server, index_on_server: choice.gpu, uuid: card.uuid, pci: card.pci, card });
+            let first_place = Place { server, index: choice.gpu, next: OnceBox::new() };
+            devices.push(Device { index, first_place, uuid: card.uuid, pci: card.pci, card });
         }
         if devices.is_empty() {
             return Err("the pool offers no GPU".into());
@@ -100,7 +124,29 @@ impl Machine {
             device.uuid = uuid;
             device.pci = pci;
         }
-        Ok(Machine { servers, devices })
+        Ok(Machine { servers, devices, chosen, connected: Instant::now(), followed_milliseconds: AtomicU64::new(0) })
+    }
+
+    /// Now and then, gives each device the GPU to which the process's session has moved.
+    fn follow_moves(&self) {
+        let now = self.connected.elapsed().as_millis() as u64;
+        let is_due = |last: u64| (now >= last + FOLLOW_EVERY.as_millis() as u64).then_some(now);
+        if self.followed_milliseconds.fetch_update(SeqCst, SeqCst, is_due).is_err() {
+            return;
+        }
+        outboard_base::descriptors::fill_standard();
+        for (device, Choice { server: address, gpu }) in
+            self.devices.iter().zip(following::present_places(&self.chosen))
+        {
+            let old = device.place();
+            if old.server.address == address && old.index == gpu {
+                continue;
+            }
+            let known = self.devices.iter().map(|other| &other.place().server).find(|it| it.address == address);
+            let server = known.cloned().unwrap_or_else(|| Arc::new(old.server.alike_at(address)));
+            let _ = old.next.set(Box::new(Place { server, index: gpu, next: OnceBox::new() }));
+            old.server.close_idle();
+        }
     }
 }
 
@@ -112,7 +158,10 @@ pub fn if_ever_initialised() -> Option<&'static Machine> {
 /// Returns the machine, or an error if the library is not initialised now.
 pub fn current() -> Outcome<&'static Machine> {
     match MACHINE.get() {
-        Some(machine) if INITIALISATIONS.load(SeqCst) > 0 => Ok(machine),
+        Some(machine) if INITIALISATIONS.load(SeqCst) > 0 => {
+            machine.follow_moves();
+            Ok(machine)
+        }
         _ => Err(NVML_ERROR_UNINITIALIZED),
     }
 }
@@ -140,8 +189,8 @@ pub fn shutdown() -> Outcome {
     if count_before == 1
         && let Some(machine) = MACHINE.get()
     {
-        for server in &machine.servers {
-            server.close_idle();
+        for device in &machine.devices {
+            device.place().server.close_idle();
         }
     }
     Ok(())

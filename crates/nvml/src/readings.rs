@@ -13,8 +13,8 @@ use crate::outcome::Outcome;
 /// The answer is derived instead if that server has no NVML, or if the devices are on different servers.
 pub fn read(devices: &[&Device], request: &Read) -> Outcome<Reading> {
     let server = match devices.first() {
-        Some(device) => &device.server,
-        None => &machine::current()?.servers[0],
+        Some(device) => &device.place().server,
+        None => &machine::current()?.devices[0].place().server,
     };
     let are_on_one_server = devices.iter().all(|device| device.shares_server_with(devices[0]));
     if server.description.driver.is_some() && are_on_one_server {
@@ -26,7 +26,7 @@ pub fn read(devices: &[&Device], request: &Read) -> Outcome<Reading> {
 
 /// Calls a getter whose parameters are `devices`, then `arguments`, and then one output. Returns the output's bytes.
 pub fn read_bytes(call: &str, devices: &[&Device], arguments: &[u32]) -> Outcome<Vec<u8>> {
-    let indexes = devices.iter().map(|device| device.index_on_server);
+    let indexes = devices.iter().map(|device| device.place().index);
     let numbers = indexes.chain(arguments.iter().copied()).map(u64::from).collect();
     let reading = read(devices, &Read { call: call.into(), numbers })?;
     if reading.result != NVML_SUCCESS {

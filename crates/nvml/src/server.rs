@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use outboard_abi::nvml::NVML_ERROR_GPU_IS_LOST;
 use outboard_base::descriptors;
 use outboard_link::Address;
-use outboard_pool::{Connection, ControlError, retry_across_restart};
+use outboard_pool::{Connection, ControlError};
 use outboard_protocol::control::Request;
 use outboard_protocol::control::nvml::{Describe, Description};
 
@@ -17,7 +17,8 @@ const MAX_IDLE_CONNECTIONS: usize = 4;
 
 /// A server that has some of this process's GPUs.
 pub struct Server {
-    address: Address,
+    /// The server's address.
+    pub address: Address,
     /// The server's GPUs and driver, as they were at the first initialisation.
     pub description: Description,
     /// The connections that no thread is using. These locks are only tried and never waited for, since a forked
@@ -36,7 +37,7 @@ struct IdleConnection {
 impl Server {
     /// Connects to the server at `address`, and asks for its description.
     pub fn connect(address: &Address) -> Result<Server, ControlError> {
-        let mut connection = open_connection(address)?;
+        let mut connection = Connection::open(address)?;
         let server = Server {
             address: address.clone(),
             description: connection.ask(&Describe {})?,
@@ -47,14 +48,19 @@ impl Server {
         Ok(server)
     }
 
+    /// Returns the server to which a session has moved from this one. A move needs GPUs and a driver of the same kind.
+    pub fn alike_at(&self, address: Address) -> Server {
+        Server {
+            address,
+            description: self.description.clone(),
+            idle: Default::default(),
+            is_failing: AtomicBool::new(false),
+        }
+    }
+
     /// Sends a request and returns its reply. Any failure is reported to the program as a lost GPU.
     pub fn ask<R: Request>(&self, request: &R) -> Outcome<R::Reply> {
-        // Only the first failure of a run waits for the server, so that a monitor of a lost server stays quick.
-        let reply = if self.is_failing.load(SeqCst) {
-            self.ask_or_reconnect(request)
-        } else {
-            retry_across_restart(|| self.ask_or_reconnect(request))
-        };
+        let reply = self.ask_on_any_connection(request);
         let was_failing = self.is_failing.swap(reply.is_err(), SeqCst);
         if let Err(error) = &reply
             && !was_failing
@@ -71,18 +77,10 @@ impl Server {
         }
     }
 
-    fn ask_or_reconnect<R: Request>(&self, request: &R) -> Result<R::Reply, ControlError> {
-        if let Some(connection) = self.take_idle() {
-            match self.ask_on(connection, request) {
-                // Every request only reads, so it can be sent again.
-                Err(ControlError::Broken { .. }) => {}
-                reply => return reply,
-            }
-        }
-        self.ask_on(open_connection(&self.address)?, request)
-    }
-
-    fn ask_on<R: Request>(&self, mut connection: Connection, request: &R) -> Result<R::Reply, ControlError> {
+    fn ask_on_any_connection<R: Request>(&self, request: &R) -> Result<R::Reply, ControlError> {
+        // The program may have closed a standard descriptor, and an idle connection may have to dial again too.
+        descriptors::fill_standard();
+        let mut connection = self.take_idle().map_or_else(|| Connection::open(&self.address), Ok)?;
         let reply = connection.ask(request)?;
         self.put_idle(connection);
         Ok(reply)
@@ -112,10 +110,4 @@ impl Server {
             }
         }
     }
-}
-
-fn open_connection(address: &Address) -> Result<Connection, ControlError> {
-    // The program may have closed a standard descriptor since the last connection was opened.
-    descriptors::fill_standard();
-    Connection::open(address)
 }

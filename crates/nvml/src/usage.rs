@@ -13,7 +13,8 @@ const NO_INSTANCE: u32 = u32::MAX;
 fn ask_usage(device: &Device) -> Outcome<Used> {
     // The server needs only the ids of this process.
     let caller = Process { command: String::new(), ..outboard_pool::job::this_process(String::new()) };
-    device.server.ask(&Usage { gpu: device.index_on_server, caller })
+    let place = device.place();
+    place.server.ask(&Usage { gpu: place.index, caller })
 }
 
 /// Returns the memory of a device, as the tenant's programs see it.

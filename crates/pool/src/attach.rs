@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use outboard_base::threads::at_once;
 use outboard_base::units;
 use outboard_link::{Address, Link};
-use outboard_protocol::control::{Card, Open, Process};
+use outboard_protocol::control::{Card, Open, Process, Reason};
 
 use crate::addresses::PoolError;
 use crate::card_ids::distinct_ids;
@@ -20,10 +20,13 @@ use crate::environment::{
 };
 use crate::retry::{retry_across_restart, retry_if_rank};
 use crate::saved::Tunnel;
-use crate::{job, remembered_choice, servers};
+use crate::{following, job, process_notes, remembered_choice, servers};
 
 /// How long a session may take to open. A driver can take long to start on a large or busy machine.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a process waits for an ancestor that is moving, and how often it looks. Then it stays behind.
+const ANCESTOR_TIMEOUT: Duration = Duration::from_secs(60);
+const ANCESTOR_PAUSE: Duration = Duration::from_millis(50);
 /// How long closing a session may take, when another session of the process has failed to open.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -96,6 +99,8 @@ struct ServerGpus {
 }
 
 /// Returns the GPUs of this process: those that `run` chose, or else a choice made now as `run` would make it.
+///
+/// [`following::present_places`] tells where they are if a session has moved.
 pub fn chosen() -> Result<Vec<Choice>, AttachError> {
     let (choices, _) = choose_for(&spread::job_id())?;
     Ok(choices)
@@ -147,11 +152,29 @@ fn parse_variable<T, E: ToString>(
 
 /// Opens one session on each server that holds one of this process's GPUs.
 pub fn attach() -> Result<Attached, AttachError> {
-    let process = job::this_process(variable(ID_VARIABLE).unwrap_or_else(spread::job_id));
+    let mut process = job::this_process(variable(ID_VARIABLE).unwrap_or_else(spread::job_id));
+    process.ancestors = process_notes::ancestors().collect();
     let keep = parse_variable(KEEP_VARIABLE, units::parse_duration)?;
-    let (choices, connections) = choose_for(&process.job)?;
-    let (by_server, positions) = group_by_server(choices);
-    let (sessions, cards) = open_all(&by_server, connections, &process, keep)?;
+    let (choices, mut connections) = choose_for(&process.job)?;
+    let start = Instant::now();
+    let (by_server, positions, (sessions, cards)) = loop {
+        let (by_server, positions) = group_by_server(following::present_places(&choices));
+        match open_all(&by_server, std::mem::take(&mut connections), &process, keep) {
+            Err(AttachError::Control(error))
+                if error.reason() == Some(Reason::Unsettled) && !process.ancestors.is_empty() =>
+            {
+                std::thread::sleep(ANCESTOR_PAUSE);
+                if start.elapsed() >= ANCESTOR_TIMEOUT {
+                    process.ancestors.clear();
+                }
+            }
+            opened => break (by_server, positions, opened?),
+        }
+    };
+    following::note_sessions(by_server.into_iter().enumerate().map(|(session, ServerGpus { server, gpus })| {
+        let of_session = choices.iter().zip(&positions).filter(|(_, (its_session, _))| *its_session == session);
+        (of_session.map(|(choice, _)| choice.clone()).collect(), server, gpus)
+    }));
 
     let ids = distinct_ids(positions.iter().map(|&(session, index)| &cards[session][index]));
     let uuids: Vec<_> = ids.iter().map(|(uuid, _)| *uuid).collect();
@@ -202,7 +225,7 @@ fn open_all(
     let opened = at_once(by_server, |ServerGpus { server, gpus }| {
         let connection = match take_idle(server) {
             Some(connection) => connection,
-            None => retry_across_restart(|| Connection::open(server))?,
+            None => Connection::open(server)?,
         };
         open(connection, gpus, process, keep)
     });
@@ -225,8 +248,7 @@ fn open(
     let failed = |cause: &dyn ToString| AttachError::Link { server: server.clone(), cause: cause.to_string() };
     let request = Open { gpus: gpus.into(), process: process.clone(), keep_seconds: keep.map(|keep| keep.as_secs()) };
     let mut descriptors = Vec::new();
-    // If the server did open a session before it restarted, that ends by itself, as no client comes.
-    let opened = retry_across_restart(|| connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors))?;
+    let opened = connection.ask_within(&request, WORKER_TIMEOUT, &mut descriptors)?;
     if opened.cards.len() != gpus.len() {
         return Err(failed(&"it has other GPUs than were asked for"));
     }
@@ -241,7 +263,7 @@ fn open(
             let grace = Duration::from_secs(opened.keep_seconds.min(u32::MAX.into()));
             let is_tunnelled = Tunnel::use_if_at(endpoint);
             let dial = if is_tunnelled { Link::tunnelled_client } else { Link::tls_client };
-            retry_if_rank(|| retry_across_restart(|| Ok(dial(endpoint, &credentials, grace)?)))?
+            retry_if_rank(|| retry_across_restart(true, || Ok(dial(endpoint, &credentials, grace)?)))?
         }
         Address::Unix(_) => {
             let socket = descriptors.pop().ok_or_else(|| failed(&"no socket came with the reply"))?;

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::container;
 use crate::control_error::ControlError;
 use crate::rank::Rank;
-use crate::retry::retry_if_rank;
+use crate::retry::{retry_across_restart, retry_if_rank};
 
 /// The time from dialling to the server's welcome. With it, any bad address has failed within five seconds.
 const WELCOME_TIMEOUT: Duration = Duration::from_millis(4500);
@@ -47,8 +47,7 @@ impl Connection {
     }
 
     fn dial(address: &Address) -> Result<Connection, ControlError> {
-        let dialled = Instant::now();
-        let control = outboard_link::dial(address)?;
+        let (dialled, control) = retry_across_restart(true, || Ok((Instant::now(), outboard_link::dial(address)?)))?;
         Ok(Connection { address: address.clone(), control, welcome: None, dialled, last_used: Some(dialled) })
     }
 
@@ -70,7 +69,7 @@ impl Connection {
     }
 
     /// Sends a request, and waits for its reply. If the connection has failed or rested long, it dials again first. It
-    /// never repeats a request.
+    /// waits for a server that is restarting, but repeats only the requests that are harmless to repeat.
     pub fn ask<R: Request>(&mut self, request: &R) -> Result<R::Reply, ControlError> {
         self.ask_within(request, ANSWER_TIMEOUT, &mut Vec::new())
     }
@@ -78,6 +77,15 @@ impl Connection {
     /// As [`Connection::ask`], with a time limit of the caller's. Descriptors that come with the reply are appended to
     /// `descriptors`.
     pub fn ask_within<R: Request>(
+        &mut self,
+        request: &R,
+        timeout: Duration,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> Result<R::Reply, ControlError> {
+        retry_across_restart(R::IS_REPEATABLE, || self.ask_once(request, timeout, descriptors))
+    }
+
+    fn ask_once<R: Request>(
         &mut self,
         request: &R,
         timeout: Duration,

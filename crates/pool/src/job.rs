@@ -68,6 +68,7 @@ pub fn this_process(job: String) -> Process {
         pid: std::process::id(),
         pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino()),
         job,
+        ancestors: Vec::new(),
     }
 }
 

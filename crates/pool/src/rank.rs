@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::OnceLock;
 
 use crate::environment::variable;
+use crate::process_notes;
 
 /// One process of a job that an MPI launcher or Slurm has started.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,9 +47,6 @@ const LAUNCHERS: [Launcher; 3] = [
     },
 ];
 
-/// How many parents are searched for a launcher. Shells and wrappers may lie between a launcher and its rank.
-const MAX_ANCESTORS: usize = 16;
-
 impl Rank {
     /// Returns the rank of this process, if it is one of a job of two ranks or more.
     pub fn of_this_process() -> Option<&'static Rank> {
@@ -89,11 +87,7 @@ pub(crate) fn new_job_id() -> String {
 /// Returns the address of MPICH's launcher, if that started this process. The launcher names its job in no variable,
 /// but gives its own address to its proxy on each host.
 fn hydra_address() -> Option<String> {
-    let parent = |pid: &String| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
-    };
-    std::iter::successors(parent(&"self".into()), parent).take(MAX_ANCESTORS).find_map(|pid| {
+    process_notes::ancestors().find_map(|pid| {
         let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
         let mut words = command.split('\0');
         if !words.next()?.ends_with("hydra_pmi_proxy") {

@@ -16,36 +16,28 @@ const LONGEST_TRYING: Duration = Duration::from_secs(180);
 const TRYING_PER_RANK: Duration = Duration::from_millis(400);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
-/// How long a server that may be restarting is tried, and the pause between two attempts.
-const RESTART_TIMEOUT: Duration = Duration::from_secs(10);
-const RESTART_PAUSE: Duration = Duration::from_millis(50);
-/// How long such a server's address may refuse. The new server listens at once, and only then starts its driver.
-const REFUSING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a server that says that it is restarting is tried. A driver can take long to start on a large machine.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(240);
+const RESTART_PAUSE: Duration = Duration::from_millis(20);
 
-/// Calls `attempt`, and calls it again for a few seconds if it fails as it would while a server restarts.
+/// Calls `attempt`, and calls it again if it fails as it would while a server restarts.
 ///
-/// This is for a server that has answered before, as a wrong address would fail late. The attempt must make a new
-/// connection if it has to, and must be harmless to repeat.
-pub fn retry_across_restart<T>(mut attempt: impl FnMut() -> Result<T, ControlError>) -> Result<T, ControlError> {
-    let mut first_failure = None;
+/// A restart closes the connections that are open, once. Then the server says that it is starting, until it is ready.
+/// The attempt must make a new connection if it has to. After a broken connection it is repeated only if
+/// `is_repeatable`, since the server may have acted on it.
+pub(crate) fn retry_across_restart<T>(
+    is_repeatable: bool,
+    mut attempt: impl FnMut() -> Result<T, ControlError>,
+) -> Result<T, ControlError> {
+    let start = Instant::now();
+    let mut may_break = is_repeatable;
     loop {
-        let error = match attempt() {
-            Ok(value) => return Ok(value),
-            Err(error) => error,
-        };
-        let patience = match &error {
-            ControlError::Broken { .. } => REFUSING_TIMEOUT,
-            ControlError::Dial(DialError { cause: DialFailure::Refused | DialFailure::HungUp, .. }) => REFUSING_TIMEOUT,
-            // Silence is a new server that starts its driver only if the old one was seen to go.
-            ControlError::Silent { .. } | ControlError::Dial(DialError { cause: DialFailure::Silent, .. })
-                if first_failure.is_some() =>
-            {
-                RESTART_TIMEOUT
-            }
-            _ => Duration::ZERO,
-        };
-        if first_failure.get_or_insert_with(Instant::now).elapsed() >= patience {
-            return Err(error);
+        match attempt() {
+            Err(ControlError::Dial(DialError { cause: DialFailure::Starting, .. }))
+                if start.elapsed() < RESTART_TIMEOUT => {}
+            Err(ControlError::Broken { .. } | ControlError::Dial(DialError { cause: DialFailure::HungUp, .. }))
+                if std::mem::take(&mut may_break) => {}
+            outcome => return outcome,
         }
         std::thread::sleep(RESTART_PAUSE);
     }

@@ -22,6 +22,7 @@ use outboard_link::{Address, Fingerprint, Token};
 /// The first field of a token. Another layout or another hash needs another word here, as containers keep their tokens.
 const FORMAT: &str = "program1";
 const MASK_CONTEXT: &str = "Outboard program token 1: mask of the parent";
+const SERVER_CONTEXT: &str = "Outboard program token 1: secret of a server";
 const ROOT_CONTEXT: &str = "Outboard program token 1: root of the chain";
 /// The length of a parent's id: enough to find one token among a server's, and far too little to work out the mask.
 const ID_DIGITS: usize = 12;
@@ -96,6 +97,31 @@ pub fn narrow_address(address: &Address, gpus: &GpuSet) -> Address {
 /// Returns whether `address` holds a program token.
 pub fn is_in(address: &Address) -> bool {
     address.token().is_some_and(|token| ProgramToken::parse(token.reveal()).is_some())
+}
+
+/// A secret of one server, with which it makes program tokens although it has only the hashes of stored tokens.
+pub struct ServerSecret([u8; 32]);
+
+impl ServerSecret {
+    /// Derives the secret from the server's private key.
+    pub fn from_key(key: &str) -> ServerSecret {
+        ServerSecret(blake3::derive_key(SERVER_CONTEXT, key.as_bytes()))
+    }
+
+    /// Returns what takes the place of the stored token with the hash `sha256`, as the parent of program tokens.
+    fn parent_for(&self, sha256: &str) -> Token {
+        blake3::keyed_hash(&self.0, sha256.as_bytes()).to_hex().parse().expect("a token may be hexadecimal digits")
+    }
+
+    /// Makes a program token for `gpus` that depends on the stored token with the hash `sha256`.
+    pub fn issue(&self, sha256: &str, audience: Audience, gpus: &GpuSet) -> Token {
+        narrow(&self.parent_for(sha256), audience, gpus)
+    }
+
+    /// As [`ProgramToken::verify`], for a token that [`ServerSecret::issue`] has made.
+    pub fn verify(&self, token: &ProgramToken, sha256: &str, audience: Audience) -> Option<GpuSet> {
+        token.verify(&stored_hash(self.parent_for(sha256).reveal().as_bytes()), audience)
+    }
 }
 
 impl ProgramToken {

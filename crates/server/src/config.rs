@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
@@ -51,6 +52,8 @@ pub struct Config {
     pub sharing: Sharing,
     /// How the server came to start.
     pub origin: Origin,
+    /// In a restart, the sockets on which the last server listened.
+    pub inherited_sockets: Vec<OwnedFd>,
     /// The program that replaces the server in a restart.
     pub successor: Box<dyn Successor>,
 }
@@ -79,8 +82,8 @@ pub trait Successor: Send {
     /// Finds out whether the program would start, and could adopt the sessions.
     fn check(&self, options: Option<&[String]>) -> Result<(), String>;
 
-    /// Replaces this process with the program. Returns only if that fails.
-    fn exec(&self, options: Option<&[String]>, origin: Origin) -> String;
+    /// Replaces this process with the program, which inherits the listening `sockets`. Returns only if that fails.
+    fn exec(&self, options: Option<&[String]>, origin: Origin, sockets: Vec<OwnedFd>) -> String;
 }
 
 /// The limits on what tenants may take of a server.

@@ -1,8 +1,9 @@
 //! One control connection: the hello, and then one answer to each request. Bad input ends this connection, and nothing
 //! else.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ use crate::tokens::Caller;
 /// How long a connection may be silent. Clients stop using a connection after a much shorter rest.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
+const MOVE_BUFFER_BYTES: usize = 256 << 10;
 
 /// The value of [`Welcome::instance`]. It can be static, as a process runs one server.
 static INSTANCE: LazyLock<Option<[u8; 16]>> = LazyLock::new(|| outboard_base::random().ok());
@@ -128,29 +130,34 @@ pub fn serve(shared: &Arc<Shared>, mut connection: Registration, socket: Socket)
     }
 }
 
-/// A control connection that carries a move's frames. Each read and write has a time limit of its own.
-struct MoveConnection(Stream);
+/// A socket that carries a move's frames. Each read and write has a time limit of its own.
+struct MoveSocket(Socket);
 
-impl Read for MoveConnection {
+impl Read for MoveSocket {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.0.socket.set_deadline_in(transfer::SILENCE_TIMEOUT);
+        self.0.set_deadline_in(transfer::SILENCE_TIMEOUT);
         self.0.read(bytes)
     }
 }
 
-impl Write for MoveConnection {
+/// A [`MoveSocket`] that is read in large parts. rustls itself asks for 4 KiB at a time.
+struct BufferedSocket(BufReader<MoveSocket>);
+
+impl Read for BufferedSocket {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.read(bytes)
+    }
+}
+
+impl Write for BufferedSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Stream { socket, tls } = &mut self.0;
+        let MoveSocket(socket) = self.0.get_mut();
         socket.set_deadline_in(transfer::SILENCE_TIMEOUT);
-        match tls {
-            Some(tls) => rustls::Stream::new(tls, socket).write(bytes),
-            None => socket.write(bytes),
-        }
+        socket.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let Stream { socket, tls } = &mut self.0;
-        tls.as_mut().map_or(Ok(()), |tls| rustls::Stream::new(tls, socket).flush())
+        Ok(())
     }
 }
 
@@ -163,11 +170,18 @@ fn relay_move(shared: &Shared, connection: Registration, mut stream: Stream, tic
     // The registry must not push the connection out as anonymous.
     drop(connection);
     stream.send(&Ok(Done {}), None)?;
-    let mut peer = MoveConnection(stream);
-    Err(match end {
-        End::Source => transfer::relay(&mut worker, &mut peer),
-        End::Target => transfer::relay(&mut peer, &mut worker),
+    let mut socket = BufferedSocket(BufReader::with_capacity(MOVE_BUFFER_BYTES, MoveSocket(stream.socket)));
+    Err(match &mut stream.tls {
+        Some(tls) => relay_to(end, &mut worker, &mut rustls::Stream::new(tls, &mut socket)),
+        None => relay_to(end, &mut worker, &mut socket),
     })
+}
+
+fn relay_to(end: End, worker: &mut UnixStream, peer: &mut (impl Read + Write)) -> io::Error {
+    match end {
+        End::Source => transfer::relay(worker, peer),
+        End::Target => transfer::relay(peer, worker),
+    }
 }
 
 /// Checks a hello's version and token, and counts the connection for its tenant.

@@ -1,7 +1,7 @@
 //! IPC exports: descriptors that one session offers to the other sessions of its tenant. No other tenant can fetch an
 //! export, even with its key.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -32,7 +32,8 @@ impl IpcExport {
 
 #[derive(Default)]
 struct TenantExports {
-    by_key: HashMap<IpcKey, Arc<IpcExport>>,
+    /// While a session moves between two GPUs of this server, both of its workers have an export with the same key.
+    by_key: BTreeMap<(IpcKey, SessionKey), Arc<IpcExport>>,
     counted_files: usize,
 }
 
@@ -43,9 +44,10 @@ pub struct IpcExports {
 }
 
 impl IpcExports {
-    /// Offers `export` to the tenant's sessions. Returns false if that would pass a limit, or the key is taken.
+    /// Offers `export` to the tenant's sessions. Returns false if that would pass a limit, or its owner has used the key.
     pub fn publish(&mut self, tenant: &str, key: IpcKey, export: IpcExport) -> bool {
         let exports = self.by_tenant.entry(tenant.into()).or_default();
+        let key = (key, export.owner);
         if exports.by_key.contains_key(&key) {
             return false;
         }
@@ -59,18 +61,16 @@ impl IpcExports {
         true
     }
 
-    /// Returns one of the tenant's exports.
-    pub fn fetch(&self, tenant: &str, key: IpcKey) -> Option<Arc<IpcExport>> {
-        self.by_tenant.get(tenant)?.by_key.get(&key).cloned()
+    /// Returns one of the tenant's exports, of an owner for which `is_visible` holds.
+    pub fn fetch(&self, tenant: &str, key: IpcKey, is_visible: impl Fn(SessionKey) -> bool) -> Option<Arc<IpcExport>> {
+        let with_key = self.by_tenant.get(tenant)?.by_key.range((key, SessionKey(0))..=(key, SessionKey(u64::MAX)));
+        with_key.map(|(_, export)| export).find(|export| is_visible(export.owner)).cloned()
     }
 
     /// Removes an export and returns it, if it is one of `owner`.
     pub fn withdraw(&mut self, tenant: &str, owner: SessionKey, key: IpcKey) -> Option<Arc<IpcExport>> {
         let exports = self.by_tenant.get_mut(tenant)?;
-        if exports.by_key.get(&key)?.owner != owner {
-            return None;
-        }
-        let export = exports.by_key.remove(&key)?;
+        let export = exports.by_key.remove(&(key, owner))?;
         exports.counted_files -= export.counted_files();
         Some(export)
     }
@@ -79,7 +79,7 @@ impl IpcExports {
     pub fn withdraw_all(&mut self, tenant: &str, owner: SessionKey) -> Vec<Arc<IpcExport>> {
         let Some(exports) = self.by_tenant.get_mut(tenant) else { return Vec::new() };
         let mut withdrawn = Vec::new();
-        for (_, export) in exports.by_key.extract_if(|_, export| export.owner == owner) {
+        for (_, export) in exports.by_key.extract_if(.., |_, export| export.owner == owner) {
             exports.counted_files -= export.counted_files();
             withdrawn.push(export);
         }
@@ -105,11 +105,11 @@ mod tests {
     fn exports_stay_within_their_tenant_and_end_with_their_session() {
         let mut exports = IpcExports::default();
         assert!(exports.publish("a", KEY, export(OWNER, b"one")));
-        assert!(exports.fetch("b", KEY).is_none());
+        assert!(exports.fetch("b", KEY, |_| true).is_none());
         assert!(exports.withdraw("a", SessionKey(2), KEY).is_none());
-        assert_eq!(exports.fetch("a", KEY).unwrap().note, b"one");
+        assert_eq!(exports.fetch("a", KEY, |_| true).unwrap().note, b"one");
         assert_eq!(exports.withdraw_all("a", OWNER).len(), 1);
-        assert!(exports.fetch("a", KEY).is_none());
+        assert!(exports.fetch("a", KEY, |_| true).is_none());
     }
 
     #[test]

@@ -8,7 +8,7 @@
 //!
 //! | Modules | Subject |
 //! |---|---|
-//! | `server`, `startup`, `equipment`, `start_error` | starting, running and stopping |
+//! | `server`, `startup`, `equipment` | starting, running and stopping |
 //! | `listener` | accepting connections, and telling their kinds apart |
 //! | `control`, `web` | the control protocol, and HTTP |
 //! | `requests` | the answer to each request, and who may make it |
@@ -21,8 +21,8 @@
 //! | `session_files`, `capacity`, `redirects` | what a server leaves in the state folder for the next one |
 //! | `confinement`, `workers`, `nvml_helper` | child processes |
 //! | [`caches`], [`tokens`] | tenants' files in the state folder |
-//! | `connections` | peers, sockets, and the limits on connections |
-//! | `config`, [`state_dir`], `machine`, `ids`, `threads` | what every part may use |
+//! | `connections`, `listening_sockets` | peers, sockets, and the limits on connections |
+//! | `config`, `start_error`, [`state_dir`], `machine`, `ids`, `threads` | what every part may use |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
@@ -42,6 +42,7 @@ mod ids;
 mod ipc_exports;
 mod ledger;
 mod listener;
+mod listening_sockets;
 mod machine;
 mod moves;
 mod nvml_helper;

@@ -1,13 +1,9 @@
 //! Accepts connections, gives each a thread, and tells by its first bytes what it is: a control connection, a call
 //! connection for a worker, or HTTP.
 
-use std::fs::{self, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpListener;
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use outboard_link::{PREAMBLE_BYTES, Preamble, PreambleError, Refusal, SessionId};
@@ -15,8 +11,8 @@ use outboard_protocol::supervisor::Order;
 use rustix::net::sockopt;
 
 use crate::connections::{Peer, Registration, Registry, Socket};
+use crate::listening_sockets::ListeningSockets;
 use crate::shared::Shared;
-use crate::state_dir::StateDir;
 use crate::{control, redirects, sessions, threads, web};
 
 /// How long a new connection has to show a token.
@@ -24,60 +20,42 @@ const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after accepting has failed. What has run out, such as descriptors, needs time to come back.
 const FAILURE_PAUSE: Duration = Duration::from_millis(100);
 
-/// The server's Unix sockets.
-pub struct UnixSockets {
-    own: UnixListener,
-    /// The socket for containers.
-    guests: Option<UnixListener>,
-}
-
-impl UnixSockets {
-    /// Makes the sockets. The caller holds the state folder's lock, so any socket there was left by a dead server.
-    pub fn bind(state_dir: &StateDir, is_private: bool) -> io::Result<UnixSockets> {
-        let path = state_dir.socket();
-        if let Err(error) = fs::remove_file(&path)
-            && error.kind() != ErrorKind::NotFound
-        {
-            return Err(error);
-        }
-        let own = UnixListener::bind(&path)?;
-        fs::set_permissions(path, Permissions::from_mode(0o600))?;
-        let warn = |error: &_| log::warn!("cannot make the guests' socket, so containers must use the port: {error}");
-        let guests = if is_private { None } else { state_dir.bind_guests().inspect_err(warn).ok() };
-        Ok(UnixSockets { own, guests })
-    }
-}
-
-/// Starts a thread for each of the server's sockets.
-pub fn start(shared: &Arc<Shared>, unix: UnixSockets, tcp: Option<TcpListener>) -> io::Result<()> {
-    let listener = Listener { shared: shared.clone(), registry: Registry::default() };
-    let UnixSockets { own, guests } = unix;
-    listener.listen(move || {
-        let (socket, _) = own.accept()?;
-        let uid = sockopt::socket_peercred(&socket)?.uid.as_raw();
-        Ok((Peer::Unix { uid }, socket.into()))
-    })?;
-    if let Some(guests) = guests {
-        listener.listen(move || {
-            let (socket, _) = guests.accept()?;
-            Ok((Peer::Guest, socket.into()))
-        })?;
-    }
-    let Some(tcp) = tcp else { return Ok(()) };
-    listener.listen(move || {
-        let (socket, address) = tcp.accept()?;
-        socket.set_nodelay(true)?;
-        Ok((Peer::Tcp(address), socket.into()))
-    })
-}
-
-#[derive(Clone)]
-struct Listener {
-    shared: Arc<Shared>,
+/// The threads that accept connections. They may start before the server is ready.
+#[derive(Clone, Default)]
+pub struct Listener {
+    shared: Arc<OnceLock<Arc<Shared>>>,
     registry: Registry,
 }
 
 impl Listener {
+    /// Starts a thread for each of the server's sockets.
+    pub fn start(&self, sockets: &ListeningSockets) -> io::Result<()> {
+        if let Some(own) = &sockets.own {
+            let own = own.try_clone()?;
+            self.listen(move || {
+                let (socket, _) = own.accept()?;
+                let uid = sockopt::socket_peercred(&socket)?.uid.as_raw();
+                Ok((Peer::Unix { uid }, socket.into()))
+            })?;
+        }
+        if let Some(guests) = &sockets.guests {
+            let guests = guests.try_clone()?;
+            self.listen(move || Ok((Peer::Guest, guests.accept()?.0.into())))?;
+        }
+        let Some(tcp) = &sockets.tcp else { return Ok(()) };
+        let tcp = tcp.try_clone()?;
+        self.listen(move || {
+            let (socket, address) = tcp.accept()?;
+            socket.set_nodelay(true)?;
+            Ok((Peer::Tcp(address), socket.into()))
+        })
+    }
+
+    /// Lets connections be served. Until then, clients are told to dial again, and HTTP requests wait.
+    pub fn begin_serving(&self, shared: Arc<Shared>) {
+        self.shared.get_or_init(|| shared);
+    }
+
     /// Starts a thread that calls `accept` for ever.
     fn listen(&self, accept: impl Fn() -> io::Result<(Peer, OwnedFd)> + Send + 'static) -> io::Result<()> {
         let listener = self.clone();
@@ -106,13 +84,14 @@ impl Listener {
 }
 
 /// Reads a connection's first bytes, and serves it as they ask.
-fn route(shared: &Arc<Shared>, connection: Registration, mut socket: Socket) -> io::Result<()> {
+fn route(shared: &OnceLock<Arc<Shared>>, connection: Registration, mut socket: Socket) -> io::Result<()> {
     let mut preamble = [0; PREAMBLE_BYTES];
     socket.read_exact(&mut preamble[..1])?;
     if !Preamble::may_start_with(&preamble[..1]) {
-        return web::serve(shared, connection, socket, preamble[0]);
+        return web::serve(shared.wait(), connection, socket, preamble[0]);
     }
     socket.read_exact(&mut preamble[1..])?;
+    let Some(shared) = shared.get() else { return refuse(socket, &Refusal::Starting.to_bytes()) };
     match Preamble::parse(&preamble) {
         Ok(Preamble::Control) => {
             let id = connection.id;

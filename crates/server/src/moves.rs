@@ -6,14 +6,16 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use outboard_base::units::hex;
-use outboard_protocol::control::Secret;
 use outboard_protocol::control::moves::{MoveState, TICKET_PREFIX};
+use outboard_protocol::control::{Process, Secret};
 use outboard_protocol::transfer::SILENCE_TIMEOUT;
 
-use crate::ids::ConnectionId;
+use crate::ids::{ConnectionId, GpuIndex};
 
 /// How long the outcome of a move can be asked for.
 const KEEP_OUTCOME_FOR: Duration = Duration::from_secs(600);
+/// How long a client may need to learn that its session has moved.
+const FOLLOW_TIME: Duration = Duration::from_secs(5);
 
 /// Which worker of a move a ticket leads to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,12 +43,23 @@ struct Report {
     changed: Instant,
 }
 
+/// A session that has moved away.
+pub struct Leaver {
+    /// The name of its tenant.
+    pub tenant: String,
+    /// Its process.
+    pub process: Process,
+    /// The GPUs that it had here.
+    pub gpus: Vec<GpuIndex>,
+}
+
 /// The tickets and the reports.
 #[derive(Default)]
 pub struct Moves {
     tickets: BTreeMap<String, Ticket>,
     /// The last move away from here of each session, by the session's id.
     reports: BTreeMap<String, Report>,
+    leavers: Vec<(Instant, Leaver)>,
 }
 
 /// Whether a move has ended, one way or the other.
@@ -91,9 +104,20 @@ impl Moves {
         self.reports.get(session).map(|report| (report.tenant.as_str(), &report.state))
     }
 
+    /// Notes that a session has moved away.
+    pub fn note_leaver(&mut self, leaver: Leaver) {
+        self.leavers.push((Instant::now(), leaver));
+    }
+
+    /// Returns the sessions that have moved away so lately that their clients may not know yet.
+    pub fn just_left(&self) -> impl Iterator<Item = &Leaver> {
+        self.leavers.iter().filter(|(when, _)| when.elapsed() < FOLLOW_TIME).map(|(_, leaver)| leaver)
+    }
+
     /// Forgets the tickets that nobody has used, which ends their moves, and old outcomes.
     pub fn forget_old(&mut self) {
         self.tickets.retain(|_, ticket| ticket.issued.elapsed() < SILENCE_TIMEOUT);
+        self.leavers.retain(|(when, _)| when.elapsed() < FOLLOW_TIME);
         self.reports.retain(|_, report| !has_outcome(&report.state) || report.changed.elapsed() < KEEP_OUTCOME_FOR);
     }
 }

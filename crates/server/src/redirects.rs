@@ -1,6 +1,7 @@
 //! The records of where sessions have gone, by which their clients find them.
 //!
-//! Storing a record is what decides a move to another server, so it is synced to the disk.
+//! Storing a record is what decides a move to another server, so it is synced to the disk. The records of a group count
+//! only once a further record has been stored under the id of its departure, which decides for all at once.
 
 use std::fs;
 use std::io;
@@ -11,6 +12,7 @@ use outboard_base::files;
 use outboard_base::stored::{self, Stored};
 use outboard_base::units::wall_clock;
 use outboard_link::{Redirect, SessionId};
+use outboard_protocol::control::moves::MoveId;
 use serde::{Deserialize, Serialize};
 
 use crate::state_dir::StateDir;
@@ -25,6 +27,9 @@ pub struct RedirectRecord {
     pub tenant: String,
     endpoint: String,
     is_tunnelled: bool,
+    /// The departure whose record must be there for this one to count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    group: Option<MoveId>,
     /// When the client will have given up, as a time since 1970.
     expires: Duration,
 }
@@ -45,7 +50,38 @@ fn path_of(state_dir: &StateDir, link: SessionId) -> PathBuf {
 }
 
 /// Records where the session of `link` has gone, for a client that may come at any time within `keep`.
-pub fn store(state_dir: &StateDir, link: SessionId, tenant: &str, to: &Redirect, keep: Duration) -> io::Result<()> {
+///
+/// With a `group`, the record counts only after [`decide`].
+pub fn store(
+    state_dir: &StateDir,
+    link: SessionId,
+    tenant: &str,
+    to: &Redirect,
+    group: Option<MoveId>,
+    keep: Duration,
+) -> io::Result<()> {
+    let record = RedirectRecord {
+        tenant: tenant.into(),
+        endpoint: to.endpoint.to_string(),
+        is_tunnelled: to.is_tunnelled,
+        group,
+        expires: wall_clock().saturating_add(keep),
+    };
+    save(state_dir, link, &record)
+}
+
+/// Records that all sessions of a group have moved, for as long as `keep`.
+pub fn decide(state_dir: &StateDir, group: MoveId, keep: Duration) -> io::Result<()> {
+    let record = RedirectRecord { expires: wall_clock().saturating_add(keep), ..RedirectRecord::default() };
+    save(state_dir, SessionId(group), &record)
+}
+
+/// Returns whether [`decide`] has succeeded for a group.
+pub fn is_decided(state_dir: &StateDir, group: MoveId) -> bool {
+    load(state_dir, SessionId(group)).is_some()
+}
+
+fn save(state_dir: &StateDir, link: SessionId, record: &RedirectRecord) -> io::Result<()> {
     let folder = state_dir.path().join(FOLDER);
     files::create_private_dir(&folder)?;
     for path in fs::read_dir(folder)?.flatten().map(|entry| entry.path()) {
@@ -53,19 +89,17 @@ pub fn store(state_dir: &StateDir, link: SessionId, tenant: &str, to: &Redirect,
             let _ = fs::remove_file(path);
         }
     }
-    let record = RedirectRecord {
-        tenant: tenant.into(),
-        endpoint: to.endpoint.to_string(),
-        is_tunnelled: to.is_tunnelled,
-        expires: wall_clock().saturating_add(keep),
-    };
     // A failure may come after the file is in place, and the session then stays.
-    stored::save(&path_of(state_dir, link), &record).inspect_err(|_| remove(state_dir, link)).map_err(io::Error::other)
+    stored::save(&path_of(state_dir, link), record).inspect_err(|_| remove(state_dir, link)).map_err(io::Error::other)
+}
+
+fn load(state_dir: &StateDir, link: SessionId) -> Option<RedirectRecord> {
+    stored::load::<RedirectRecord>(&path_of(state_dir, link)).ok().filter(|record| record.expires >= wall_clock())
 }
 
 /// Returns the record of a session that has moved away.
 pub fn find(state_dir: &StateDir, link: SessionId) -> Option<RedirectRecord> {
-    stored::load::<RedirectRecord>(&path_of(state_dir, link)).ok().filter(|record| record.expires >= wall_clock())
+    load(state_dir, link).filter(|record| record.group.is_none_or(|group| is_decided(state_dir, group)))
 }
 
 /// Deletes a session's record.

@@ -1,12 +1,15 @@
 //! What the table holds of one session.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_link::{Redirect, SessionId};
 use outboard_protocol::control::Process;
-use outboard_protocol::supervisor::{ContextsStay, ParkOutcome};
+use outboard_protocol::control::moves::MoveId;
+use outboard_protocol::supervisor::{ContextsStay, ParkOutcome, Stage};
 
+use crate::ids::SessionKey;
 use crate::presence::Presence;
 use crate::tokens::Caller;
 use crate::workers::WorkerHandle;
@@ -46,6 +49,10 @@ pub(crate) struct Session {
     pub parking: Parking,
     /// The move that the session is part of.
     pub moving: Option<Moving>,
+    /// The move with which the session has come here, or is coming.
+    pub arrival: Option<MoveId>,
+    /// The sessions whose memory or events this one has opened.
+    pub imported_from: BTreeSet<SessionKey>,
 }
 
 /// How far the parking of a session has got.
@@ -66,13 +73,33 @@ pub enum Parking {
 pub enum Moving {
     /// The session is on its way here.
     Arriving,
-    /// The session is being sent to another GPU of this server, or else to where its client is to be redirected.
-    Departing(Option<Redirect>),
+    /// The session is being sent away.
+    Departing(Departure),
     /// The session is the target's now, and the worker is about to exit.
     Departed,
 }
 
+/// A session's part in the departure of its group.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Departure {
+    /// The id that all sessions of the group have.
+    pub id: MoveId,
+    /// Where the session's client is to be sent, unless the session goes to other GPUs of this server.
+    pub redirect: Option<Redirect>,
+    /// The stage that the session is at.
+    pub stage: Stage,
+    /// The last stage that all sessions of the group have been at together.
+    pub group_stage: Stage,
+    /// Why the group stays, once that is known.
+    pub refusal: Option<String>,
+}
+
 impl Session {
+    /// Returns the session's departure, if one is under way and not decided.
+    pub fn departure(&self) -> Option<&Departure> {
+        if let Some(Moving::Departing(departure)) = &self.moving { Some(departure) } else { None }
+    }
+
     /// Returns the name of the session's tenant.
     pub fn tenant(&self) -> &str {
         &self.caller.tenant.name

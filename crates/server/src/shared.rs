@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::{Arc, OnceLock};
 
 use outboard_link::Fingerprint;
-use outboard_program_token::Audience as TokenAudience;
+use outboard_program_token::{Audience as TokenAudience, ServerSecret};
 use outboard_protocol::control::{Answer, Card, Reason, Refusal};
 use parking_lot::{Mutex, RwLock};
 
@@ -14,6 +14,7 @@ use crate::confinement::Audience;
 use crate::connections::Peer;
 use crate::history::History;
 use crate::ids::GpuIndex;
+use crate::listening_sockets::ListeningSockets;
 use crate::nvml_helper::NvmlHelper;
 use crate::state_dir::{Record, StateDir};
 use crate::table::SharedTable;
@@ -26,6 +27,8 @@ pub struct Shared {
     pub state_dir: StateDir,
     /// The lock that keeps other servers out of that folder.
     pub _state_lock: File,
+    /// The sockets on which the server listens.
+    pub sockets: ListeningSockets,
     /// Where the server listens.
     pub record: Record,
     /// The settings of TLS, unless the server has no TCP port.
@@ -66,6 +69,8 @@ pub struct Certificate {
     pub pem: String,
     /// The fingerprint that the server's addresses hold.
     pub fingerprint: Fingerprint,
+    /// The secret with which the server makes program tokens.
+    pub secret: ServerSecret,
 }
 
 impl Shared {
@@ -80,7 +85,11 @@ impl Shared {
             Peer::Tcp(_) => Ok(TokenAudience::Tls(self.certificate()?.fingerprint)),
             Peer::Unix { .. } | Peer::Guest => Ok(TokenAudience::Socket),
         };
-        self.tokens.current().identify(token, audience)
+        let tokens = self.tokens.current();
+        tokens.identify(token, audience).or_else(|refusal| {
+            let issued = || tokens.identify_issued(token, audience().ok()?, &self.certificate.get()?.secret);
+            issued().ok_or(refusal)
+        })
     }
 
     /// Returns the server's certificate.
@@ -94,7 +103,8 @@ impl Shared {
         };
         let identity = self.state_dir.identity().map_err(|cause| unreadable(&cause))?;
         let fingerprint = identity.fingerprint().map_err(|cause| unreadable(&cause))?;
-        Ok(self.certificate.get_or_init(|| Certificate { pem: identity.certificate_pem, fingerprint }))
+        let secret = ServerSecret::from_key(&identity.key_pem);
+        Ok(self.certificate.get_or_init(|| Certificate { pem: identity.certificate_pem, fingerprint, secret }))
     }
 
     /// Checks that the numbers in a request are distinct GPUs of this server, and returns them as indices.

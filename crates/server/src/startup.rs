@@ -1,7 +1,6 @@
 //! Starting a server. Whatever is wrong with its folder, its port or its driver is an error here, and not later.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, OnceLock};
 
 use outboard_protocol::supervisor::Setup;
@@ -11,16 +10,14 @@ use rustix::process::{Resource, Rlimit};
 use crate::caches::{Caches, Sweeper};
 use crate::config::{Config, Origin};
 use crate::history::History;
-use crate::listener::UnixSockets;
+use crate::listener::Listener;
+use crate::listening_sockets::ListeningSockets;
 use crate::shared::Shared;
 use crate::start_error::StartError;
 use crate::state_dir::{Record, StateDir};
 use crate::table::{Phase, SharedTable};
 use crate::tokens::WatchedTokens;
-use crate::{audit, equipment, listener, scheduling, session_files, sessions};
-
-/// How many connections may wait to be accepted. The kernel lowers this to its own limit.
-const BACKLOG: i32 = 4096;
+use crate::{audit, equipment, scheduling, session_files, sessions};
 
 /// Takes the state folder, finds the GPUs, adopts the sessions of the last server, and starts the server's threads.
 pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
@@ -29,12 +26,17 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
     raise_descriptor_limit();
     let state_lock = state_dir.claim()?;
     let socket_error = |cause| StartError::Socket { path: state_dir.socket(), cause };
-    let bind_unix = || UnixSockets::bind(&state_dir, is_private).map_err(socket_error);
     // The socket is made last, as it shows that the server is ready. Its path is checked now, before the slow steps.
     std::os::unix::net::SocketAddr::from_pathname(state_dir.socket()).map_err(socket_error)?;
-    // In a restart it is made first, so that clients wait for the server and are not refused.
-    let early_unix = if config.origin == Origin::Command { None } else { Some(bind_unix()?) };
-    let tcp = bind_first(&config.listen)?;
+    // In a restart it is there from the start, and clients are told to wait for the server.
+    let is_restart = config.origin != Origin::Command;
+    let mut sockets = ListeningSockets::inherit(std::mem::take(&mut config.inherited_sockets), &state_dir);
+    let listener = Listener::default();
+    sockets.bind_tcp(&config.listen)?;
+    if is_restart {
+        sockets.bind_unix(&state_dir, is_private).map_err(socket_error)?;
+        listener.start(&sockets)?;
+    }
 
     let tokens = WatchedTokens::open(state_dir.tokens())?;
     let caches = Arc::new(Caches::new(state_dir.clone(), config.limits.cache_bytes, config.limits.total_cache_bytes));
@@ -44,7 +46,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
 
     let mut record = Record { pid: std::process::id(), ..Record::default() };
     let mut tls = None;
-    if let Some(tcp) = &tcp {
+    if let Some(tcp) = &sockets.tcp {
         tls = Some(load_identity(&state_dir, &mut config.worker)?);
         let address = tcp.local_addr()?;
         record.listen = Some(address);
@@ -60,11 +62,12 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
     if !is_private {
         equipment.capacity.save(&state_dir);
     }
-    let unix = early_unix.map_or_else(bind_unix, Ok)?;
+    sockets.bind_unix(&state_dir, is_private).map_err(socket_error)?;
     let shared = Arc::new(Shared {
         history: Arc::new(History::new(state_dir.path().join("usage"))),
         state_dir,
         _state_lock: state_lock,
+        sockets,
         record,
         tls,
         cuda_version: equipment.inventory.cuda_version,
@@ -95,7 +98,10 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         shared.state_dir.reserve().fill();
         sweeper.start()?;
     }
-    listener::start(&shared, unix, tcp)?;
+    listener.begin_serving(shared.clone());
+    if !is_restart {
+        listener.start(&shared.sockets)?;
+    }
     // The spare comes last. After a failed start, it would get no orders and log an error of its own.
     shared.spawner.start_spare();
     Ok(shared)
@@ -109,7 +115,7 @@ pub fn check(mut config: Config) -> Result<(), StartError> {
     for address in config.listen.iter_mut().filter(|address| Some(address.port()) == taken_port) {
         address.set_port(0);
     }
-    bind_first(&config.listen)?;
+    ListeningSockets::default().bind_tcp(&config.listen)?;
     WatchedTokens::open(state_dir.tokens())?;
     load_identity(&state_dir, &mut config.worker)?;
     // The running server would delete the caches of workers that it does not know.
@@ -133,21 +139,4 @@ fn load_identity(state_dir: &StateDir, setup: &mut Setup) -> Result<Arc<rustls::
         simulation.identity = u64::from_le_bytes(std::array::from_fn(|index| fingerprint[index]));
     }
     Ok(Arc::new(identity.server_config().map_err(io::Error::other)?))
-}
-
-/// Listens on the first of `addresses` that can be bound. If none can, the error is that of the first.
-fn bind_first(addresses: &[SocketAddr]) -> Result<Option<TcpListener>, StartError> {
-    let mut first_error = None;
-    for &address in addresses {
-        match TcpListener::bind(address) {
-            Ok(listener) => {
-                rustix::net::listen(&listener, BACKLOG).map_err(io::Error::from)?;
-                return Ok(Some(listener));
-            }
-            Err(cause) => {
-                first_error.get_or_insert(StartError::Listen { address, cause });
-            }
-        }
-    }
-    first_error.map_or(Ok(None), Err)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_link::SessionId;
-use outboard_protocol::control::{Answer, Reason, Refusal, SessionGpu, SessionInfo};
+use outboard_protocol::control::{Answer, Process, Reason, Refusal, SessionGpu, SessionInfo};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::agreements::Agreements;
@@ -184,7 +184,7 @@ impl Table {
         SessionInfo {
             id: session.id.clone(),
             tenant: session.tenant().into(),
-            process: session.process.clone(),
+            process: Process { ancestors: Vec::new(), ..session.process.clone() },
             state: state.name().into(),
             connected: session.presence.is_connected(),
             link: if session.link.is_some() { "tls" } else { "shared-memory" }.into(),

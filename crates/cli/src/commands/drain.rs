@@ -82,9 +82,9 @@ fn move_all(server: &mut Connection, wish: &Wish, deadline: Option<Instant>) -> 
     loop {
         let mut left = Vec::new();
         for session in server.ask(&ListSessions {})?.sessions.into_iter().filter(|it| it.state != "ending") {
-            // A session that is not found has ended meanwhile.
-            let Ok(traveller) = server.ask(&DescribeMove { session: session.id.clone() }) else { continue };
-            let Err(error) = moving::move_session(server, &traveller, wish) else { continue };
+            // A session that is not found has ended meanwhile, or has moved with an earlier one.
+            let Ok(group) = server.ask(&DescribeMove { session: session.id.clone() }) else { continue };
+            let Err(error) = moving::move_group(server, group, wish) else { continue };
             let refusal = format!("{error:#}");
             if refusals.insert(session.id.clone(), refusal.clone()).as_ref() != Some(&refusal) {
                 output::note(refusal);

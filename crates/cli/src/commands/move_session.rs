@@ -26,12 +26,12 @@ pub struct Args {
 /// Moves the session.
 pub fn run(Args { session, to, gpu: gpus, target }: Args) -> Result<ExitCode> {
     let pool = target.servers()?;
-    let (mut source, traveller) = moving::find(&pool, &session)?;
+    let (mut source, group) = moving::find(&pool, &session)?;
     let servers = match to {
         Some(to) => vec![moving::resolve(&pool, &to)?],
         None if gpus.is_empty() => pool,
         None => vec![source.address().clone()],
     };
-    moving::move_session(&mut source, &traveller, &Wish { servers, gpus, may_stay_on_server: true })?;
+    moving::move_group(&mut source, group, &Wish { servers, gpus, may_stay_on_server: true })?;
     Ok(ExitCode::SUCCESS)
 }

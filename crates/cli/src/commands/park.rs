@@ -23,7 +23,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut status = ExitCode::SUCCESS;
     for session in &args.sessions {
         let found = moving::find(&pool, session);
-        if let Err(error) = found.and_then(|(mut server, found)| moving::park(&mut server, &found.session.id)) {
+        if let Err(error) =
+            found.and_then(|(mut server, group)| moving::park(&mut server, &group.members[0].session.id))
+        {
             crate::output::note(format!("{error:#}"));
             status = ExitCode::FAILURE;
         }

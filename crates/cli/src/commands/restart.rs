@@ -15,9 +15,7 @@ use crate::target::{self, Target};
 
 /// How long the old server may take to check its successor, and to wait for the sessions that are opening.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(330);
-/// How long the new server may take to start its driver and to adopt the sessions.
-const START_TIMEOUT: Duration = Duration::from_secs(240);
-/// How long the server's address may be dead. The new server listens at once, and only then starts its driver.
+/// How long the address may be dead, which it is for a moment if the new server is to listen elsewhere on its port.
 const LISTEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The arguments of `outboard restart`.
@@ -60,18 +58,13 @@ fn first_line(error: &anyhow::Error) -> anyhow::Error {
 
 fn await_server(server: &Address) -> Result<Connection> {
     let start = Instant::now();
-    let mut last_listening = start;
     loop {
-        let error = match target::greet(server) {
+        match target::greet(server) {
             Ok(connection) => return Ok(connection),
-            Err(error) => error,
-        };
-        if matches!(error, ControlError::Silent { .. }) {
-            last_listening = Instant::now();
+            Err(error) if start.elapsed() > LISTEN_TIMEOUT => {
+                bail!("the new server does not answer ({error}); see its log, and start it with `outboard serve`")
+            }
+            Err(_) => std::thread::sleep(Duration::from_millis(20)),
         }
-        if last_listening.elapsed() > LISTEN_TIMEOUT || start.elapsed() > START_TIMEOUT {
-            bail!("the new server does not answer ({error}); see its log, and start it with `outboard serve`");
-        }
-        std::thread::sleep(Duration::from_millis(20));
     }
 }

@@ -302,6 +302,7 @@ fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config
             Some(Restarted::Serving) => Origin::Restart,
             Some(Restarted::Draining) => Origin::RestartWhileDraining,
         },
+        inherited_sockets: if args.restarted.is_some() { successor::inherited_sockets() } else { Vec::new() },
         successor: Box::new(NextServer {
             program: background::this_program()?.get_program().into(),
             state_dir: state_dir.clone(),

@@ -1,6 +1,7 @@
 //! Moving a session to another GPU or another server, and draining a server that way.
 
 mod faults;
+mod groups;
 
 use crate::parking::{EVERYTHING, id_of};
 use crate::sharing::{CARD, obey, session, start};
@@ -113,10 +114,8 @@ fn a_move_that_cannot_be_right_is_refused_and_the_program_goes_on() {
     assert_refused(&move_to(&on_older, "--gpu 0"), "other limits");
     assert_refused(&move_to(&roomy.token("small --memory 16M"), ""), "has room for 16");
     assert_refused(&move_to(&roomy.unix, ""), "outboard:// address");
-    obey(&mut client, "work=1 verify offer");
-    let on_roomy = roomy.token("ada");
-    assert_refused(&move_to(&on_roomy, ""), "shares GPU memory");
     obey(&mut client, "work=1 verify");
+    let on_roomy = roomy.token("ada");
 
     let local = start(&world, &here.unix, "plain=1");
     let refused = move_session(&world, &id_of(&here, &local), &[&here.unix], &format!("--to {on_roomy}"));

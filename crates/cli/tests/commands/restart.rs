@@ -108,20 +108,20 @@ fn fifty_busy_programs_go_on_through_kills() {
 }
 
 #[test]
-fn programs_that_have_their_gpus_open_their_sessions_through_restarts() {
+fn programs_and_commands_start_through_restarts() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1");
     let addresses = [server.unix.clone(), server.token("ada")];
-    let devices =
-        addresses.each_ref().map(|it| world.outboard(&format!("run --server {it} -- printenv OUTBOARD_DEVICES")).ok());
-    for _ in 0..5 {
+    for _ in 0..8 {
         let mut restart = server.outboard("restart").start();
         while !restart.has_ended() {
-            let begin = |link: usize| {
-                world.bare(&addresses[link], "check").env("OUTBOARD_DEVICES", devices[link].trim()).start()
-            };
-            for ended in [0, 1].map(begin).map(Running::finish) {
+            let programs = addresses.each_ref().map(|it| world.run(&format!("--server {it}"), "check").start());
+            let listings = addresses.each_ref().map(|it| world.outboard(&format!("gpus --server {it}")).start());
+            for ended in programs.map(Running::finish) {
                 assert_eq!((ended.out.as_str(), ended.err.as_str()), ("ok\nok\n", ""));
+            }
+            for ended in listings.map(Running::wait) {
+                assert_eq!((ended.out.lines().count(), ended.err.as_str()), (2, ""));
             }
         }
         assert!(restart.wait().status.success());

@@ -14,6 +14,9 @@
 //   handshake=N                  N times: a kernel that spins until a later one in another stream has run
 //   offer, accept                shares a counter with another process, through the file "handle"
 //   meet=N                       N times: adds 1 to that counter, and spins until the other process has too
+//   counter                      prints that counter
+//   child, exit                  has a child process, which is this program too, take the orders until "exit"
+//   nvml                         prints how many programs NVML lists on device 0
 #include <dlfcn.h>
 #include <poll.h>
 #include <signal.h>
@@ -216,6 +219,28 @@ static int meet(size_t rounds) {
   return 0;
 }
 
+static int print_counter(void) {
+  unsigned value;
+  CALL(cuMemcpyDtoH_v2, P(&value), counter, 4);
+  printf("%u ", value);
+  return 0;
+}
+
+static int count_programs(void) {
+  void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW), *gpu;
+  int (*init)(void) = dlsym(library, "nvmlInit_v2");
+  int (*find)(unsigned, void **) = dlsym(library, "nvmlDeviceGetHandleByIndex_v2");
+  int (*list)(void *, unsigned *, void *) = dlsym(library, "nvmlDeviceGetComputeRunningProcesses_v3");
+  Word programs[64];
+  unsigned listed = 8;
+  int result = init();
+  if (result || (result = find(0, &gpu)) || (result = list(gpu, &listed, programs))) return result;
+  printf("%u ", listed);
+  return 0;
+}
+
+static const char *own_path;
+
 static int perform(char *order) {
   char *equals = strchr(order, '=');
   size_t number = equals ? (*equals = 0, atol(equals + 1)) : 0;
@@ -231,6 +256,10 @@ static int perform(char *order) {
   if (!strcmp(order, "handshake")) return handshake(number);
   if (!strcmp(order, "offer") || !strcmp(order, "accept")) return share(*order == 'o');
   if (!strcmp(order, "meet")) return meet(number);
+  if (!strcmp(order, "counter")) return print_counter();
+  if (!strcmp(order, "child")) return system(own_path);
+  if (!strcmp(order, "exit")) exit(0);
+  if (!strcmp(order, "nvml")) return count_programs();
   if (!strcmp(order, "endless")) return launch(await, stream, held[0].address, pattern(0, 0) + held[0].added + 1);
   if (strcmp(order, "free")) abort();
   while (count && held[count - 1].plain) CALL(cuMemFree_v2, held[--count].address);
@@ -245,6 +274,7 @@ static int answer(int result) {
 
 int main(int argument_count, char **arguments) {
   char order[64];
+  own_path = arguments[0];
   // Unbuffered, so that `busy` sees the next line come.
   setvbuf(stdin, NULL, _IONBF, 0);
   if (!(driver = dlopen("libcuda.so.1", RTLD_NOW))) return puts(dlerror()), 2;

@@ -38,6 +38,10 @@ impl NoticeHandler for NoticeRouter {
         });
     }
 
+    fn moved(&self, new_place: &[u8]) {
+        outboard_pool::following::note_move(self.session, new_place);
+    }
+
     fn illegal_address(&self) {
         exposure::explain_fault();
     }

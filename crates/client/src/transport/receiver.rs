@@ -38,6 +38,8 @@ pub trait NoticeHandler: Send {
     fn host_node(&self, callback: CallbackId, run: HostNodeRun);
     /// A user object has lost its last reference.
     fn destructor(&self, callback: CallbackId);
+    /// The session has moved to the place that `new_place` describes.
+    fn moved(&self, new_place: &[u8]);
 }
 
 /// The receiving end of a session.
@@ -157,6 +159,7 @@ impl Assembler {
             Notice::GpuActivity { is_busy } => self.handler.gpu_activity(is_busy),
             Notice::HostNode { callback, run } => self.handler.host_node(callback, run),
             Notice::Destructor { callback } => self.handler.destructor(callback),
+            Notice::Moved => self.handler.moved(&payload),
         }
         Ok(())
     }

@@ -52,6 +52,8 @@ pub struct Contents {
     pub globals: Vec<Global>,
     /// The names of the symbols that it uses and does not define.
     pub imports: Vec<String>,
+    /// Whether it has device functions that are loaded apart from any kernel, as relocatable code has.
+    pub has_separate_functions: bool,
     /// The PTX that the cubin was compiled from, which a build with line information keeps.
     pub ptx: Option<String>,
 }
@@ -87,6 +89,8 @@ pub fn contents(cubin: &[u8]) -> Result<Contents, ImageError> {
             contents.globals.push(reader.read_variable(name, symbol, section)?);
         } else if symbol.is_undefined(LE) && !name.is_empty() {
             contents.imports.push(name.into());
+        } else if symbol.st_type() == elf::STT_FUNC {
+            contents.has_separate_functions |= reader.by_name.contains_key(format!(".text.{name}").as_str());
         }
     }
     Ok(contents)

@@ -60,6 +60,9 @@ pub enum DialFailure {
     /// The server refused with [`Refusal::Busy`], or its Unix socket's queue stayed full.
     #[error("the server has too many connections; try again later")]
     Busy,
+    /// The server refused with [`Refusal::Starting`].
+    #[error("the server is restarting, and is not ready yet; try again later, or see its log")]
+    Starting,
     /// rustls refused the handshake for another reason than the key.
     #[error("the TLS handshake failed ({0}); check that nothing on the way alters the connection")]
     Handshake(rustls::Error),
@@ -108,6 +111,7 @@ impl DialFailure {
         match reason {
             Refusal::SessionGone => Self::SessionGone,
             Refusal::Busy => Self::Busy,
+            Refusal::Starting => Self::Starting,
             Refusal::Moved => Self::NotOutboard,
             Refusal::Version => Self::Version(server_version),
         }

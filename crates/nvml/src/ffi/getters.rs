@@ -41,7 +41,7 @@ impl GetterCall {
             let room_bytes = match param {
                 Param::Device => {
                     let device = machine.device(argument as nvmlDevice_t)?;
-                    numbers.push(device.index_on_server.into());
+                    numbers.push(device.place().index.into());
                     devices.push(device);
                     continue;
                 }

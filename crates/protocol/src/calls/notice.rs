@@ -97,6 +97,8 @@ pub enum Notice {
         /// The driver's error.
         result: CUresult,
     },
+    /// The session has moved. The payload is a [`NewPlace`](crate::control::moves::NewPlace), as JSON.
+    Moved,
 }
 
 /// One of the program's standard streams.

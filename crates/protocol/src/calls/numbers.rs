@@ -27,5 +27,5 @@ pub struct HostNodeRun(pub u64);
 pub struct PatchRound(pub u64);
 
 /// The name of an IPC export. It is random, so only a process that was told the key can fetch the export.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct IpcKey(pub [u8; 16]);

@@ -3,7 +3,7 @@
 use super::request::Request;
 
 requests! {
-    "agree" Agree -> Agreed;
+    "agree" Agree -> Agreed, repeatable;
 }
 
 messages! {

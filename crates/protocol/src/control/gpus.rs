@@ -7,8 +7,8 @@ use outboard_abi::cuda::{
 use super::request::Request;
 
 requests! {
-    "gpus" ListGpus -> GpuList;
-    "place" PlaceJob -> JobPlacement;
+    "gpus" ListGpus -> GpuList, repeatable;
+    "place" PlaceJob -> JobPlacement, repeatable;
 }
 
 messages! {

@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::request::Request;
 
 requests! {
-    "timeline" GetTimeline -> Timeline;
-    "tenant-usage" GetUsage -> UsageReport;
-    "tenant-usage" GetUsagePage -> UsageReport;
-    "site" GetSite -> Site;
+    "timeline" GetTimeline -> Timeline, repeatable;
+    "tenant-usage" GetUsage -> UsageReport, repeatable;
+    "tenant-usage" GetUsagePage -> UsageReport, repeatable;
+    "site" GetSite -> Site, repeatable;
 }
 
 messages! {

@@ -1,9 +1,12 @@
 //! Control requests with which a command moves a session.
 //!
+//! Sessions that share memory, or whose processes are ancestor and descendant, form a *group*. All of a group move, or
+//! none.
+//!
 //! 1. [`DescribeMove`] asks the source what a target has to know.
-//! 2. [`ExpectMove`] has the target start a worker, and gives a ticket. A move within one server skips this.
-//! 3. [`BeginMove`] has the source's worker send the session.
-//! 4. [`WatchMove`] is repeated until the move has an outcome.
+//! 2. [`ExpectMove`] has the target start a worker for one session, and gives a ticket. A move within one server skips this.
+//! 3. [`BeginMove`] has the source's workers send the sessions.
+//! 4. [`WatchMove`] is repeated until each session has an outcome.
 //!
 //! A control connection whose hello shows a ticket in place of a token carries the frames of [`crate::transfer`].
 
@@ -14,8 +17,11 @@ use super::sessions::{Secret, SessionInfo};
 /// What a ticket starts with, and no token does.
 pub const TICKET_PREFIX: &str = "move-ticket-";
 
+/// The random id of one group's departure or arrival.
+pub type MoveId = [u8; 16];
+
 requests! {
-    "describe-move" DescribeMove -> Traveller;
+    "describe-move" DescribeMove -> Group, repeatable;
     "expect-move" ExpectMove -> Expected;
     "begin-move" BeginMove -> Begun;
     "watch-move" WatchMove -> MoveState;
@@ -26,6 +32,12 @@ messages! {
     pub struct DescribeMove {
         /// The session's id.
         pub session: String,
+    }
+
+    /// The sessions that move together.
+    pub struct Group {
+        /// The sessions. The one that was asked about comes first.
+        pub members: Vec<Traveller>,
     }
 
     /// A session that is to move.
@@ -52,6 +64,10 @@ messages! {
         pub traveller: Traveller,
         /// This server's numbers for the session's new GPUs.
         pub gpus: Vec<u32>,
+        /// The id that all sessions of the group are given.
+        pub id: MoveId,
+        /// This server's host and port, as the session's client will dial them.
+        pub endpoint: String,
     }
 
     /// The reply to [`ExpectMove`].
@@ -60,8 +76,14 @@ messages! {
         pub ticket: Secret,
     }
 
-    /// Starts to move a session.
+    /// Starts to move a group.
     pub struct BeginMove {
+        /// Where each session of the group is to go.
+        pub members: Vec<Itinerary>,
+    }
+
+    /// Where one session is to go.
+    pub struct Itinerary {
         /// The session's id.
         pub session: String,
         /// The session's new GPUs, for a move within the server.
@@ -80,8 +102,9 @@ messages! {
 
     /// The reply to [`BeginMove`].
     pub struct Begun {
-        /// If the source cannot reach the target: the ticket with which the command fetches the frames, to relay them.
-        pub relay_ticket: Option<Secret>,
+        /// For each session, if the source cannot reach the target: the ticket with which the command fetches the
+        /// frames, to relay them.
+        pub relay_tickets: Vec<Option<Secret>>,
     }
 
     /// Asks how a move is going. The server answers when the move ends, or else after a moment.
@@ -100,5 +123,15 @@ messages! {
         pub pause_seconds: Option<f64>,
         /// Once the move has been given up: why.
         pub refusal: Option<String>,
+    }
+
+    /// Where a session has moved to. Its client is told, so that NVML and later child processes go there too.
+    pub struct NewPlace {
+        /// The server's host and port, and its fingerprint, unless the server is the same.
+        pub server: Option<(String, String)>,
+        /// A program token for the new GPUs, unless the client is on the server's host.
+        pub token: Secret,
+        /// The server's numbers for the new GPUs. There are none if the client's token is not good for them.
+        pub gpus: Vec<u32>,
     }
 }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 pub trait Request: Serialize + DeserializeOwned {
     /// The request's name on the wire. A name is never given another meaning.
     const NAME: &'static str;
+    /// Whether a client may send the request again, if its connection broke before the answer came.
+    const IS_REPEATABLE: bool = false;
     /// What the server sends back if the request succeeds.
     type Reply: Serialize + DeserializeOwned;
 }
@@ -65,6 +67,8 @@ pub enum Reason {
     Draining,
     /// The request would pass one of the server's limits.
     Limit,
+    /// A session that the request concerns is starting or moving, so the request may succeed in a moment.
+    Unsettled,
     /// A fault on the server, or a reason that this release does not know.
     #[serde(other)]
     Other,

@@ -3,7 +3,7 @@
 use super::request::{Done, Request};
 
 requests! {
-    "ping" Ping -> Done;
+    "ping" Ping -> Done, repeatable;
     "drain" Drain -> Drained;
     "restart" Restart -> Done;
     "stop" Stop -> Done;

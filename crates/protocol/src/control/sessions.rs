@@ -8,14 +8,14 @@ use super::gpus::Card;
 use super::request::{Done, Request};
 
 requests! {
-    "open" Open -> Opened;
-    "sessions" ListSessions -> SessionList;
+    "open" Open -> Opened, repeatable;
+    "sessions" ListSessions -> SessionList, repeatable;
     "kill" Kill -> Done;
     "park" Park -> Parked;
 }
 
 messages! {
-    /// Starts a session.
+    /// Starts a session. One whose answer is lost ends by itself, as no client comes.
     pub struct Open {
         /// The server's numbers for the session's GPUs. The session numbers them in this order.
         pub gpus: Vec<u32>,
@@ -37,6 +37,9 @@ messages! {
         pub pid_namespace: u64,
         /// The id of the process's job, which is the same for all processes under one `outboard run`.
         pub job: String,
+        /// The ids of the process's parent, that one's parent, and so on. Listings leave them out.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub ancestors: Vec<u32>,
     }
 
     /// The reply to [`Open`].

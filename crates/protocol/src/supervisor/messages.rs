@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::directive::{Directive, Status};
 use super::parking::ParkOutcome;
 use crate::calls::IpcKey;
+use crate::control::moves::{MoveId, NewPlace};
 use crate::control::nvml;
 
 /// What a server tells a worker. No order has an answer.
@@ -34,9 +35,9 @@ pub enum Order {
         /// How long the worker waits for another server, once this one has gone. With `None` the worker ends with its
         /// server, and gets no socket to listen on.
         max_outage: Option<Duration>,
-        /// Whether the session comes from another worker. The socket to that worker then comes first, and takes the
-        /// place of the credentials or of the socket to the client.
-        is_arriving: bool,
+        /// What to tell the client, if the session comes from another worker. The socket to that worker then comes
+        /// first, and takes the place of the credentials or of the socket to the client.
+        new_place: Option<NewPlace>,
     },
     /// Take the TCP connection that comes along for the session's link.
     Connection,
@@ -48,7 +49,32 @@ pub enum Order {
     Park,
     /// Move the session through the socket that comes along, and report [`WorkerMessage::Moved`] or
     /// [`WorkerMessage::Stayed`].
-    Depart,
+    Depart {
+        /// The id of the departure, if other sessions move with this one.
+        group: Option<MoveId>,
+    },
+}
+
+/// How far a session has got with its departure. The sessions of a group wait for each other at each stage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stage {
+    /// The worker has been ordered to depart.
+    #[default]
+    Ordered,
+    /// The target's worker is listening.
+    Greeted,
+    /// The target offers what the session exported when the move began.
+    Exported,
+    /// The session's memory has been copied once.
+    Copied,
+    /// The session has no work, and reads no calls. Only this stage can be left again, until all have reached it.
+    Stopped,
+    /// The target offers what the stopped session exports.
+    ExportedAgain,
+    /// All contents have been sent.
+    Sent,
+    /// The target is ready to take over.
+    Ready,
 }
 
 /// One GPU of a session.
@@ -128,6 +154,9 @@ pub enum WorkerMessage {
     Publish {
         /// What an importer needs to know beside the descriptors. The server does not read it.
         note: Vec<u8>,
+        /// The key that the export had at the source, in a session that is moving here.
+        #[serde(default)]
+        key: Option<IpcKey>,
     },
     /// Takes back one of this session's IPC exports.
     Withdraw {
@@ -157,8 +186,19 @@ pub enum WorkerMessage {
         /// How much is known to be left.
         left_bytes: u64,
     },
-    /// Asks the server to record that the session is the target's now. The answer is a `Result<(), String>`.
-    CommitMove,
+    /// Reports the stage that a session of a group is at. The answer is a `Result<Stage, String>`: the last stage that
+    /// all have been at together, or why the group stays.
+    Reach {
+        /// The stage.
+        stage: Stage,
+        /// As in [`Order::Depart`].
+        group: MoveId,
+    },
+    /// Asks the server to record that the session's group is the target's now. The answer is a `Result<(), String>`.
+    CommitMove {
+        /// As in [`Order::Depart`].
+        group: Option<MoveId>,
+    },
     /// Reports that the session has moved away. The worker exits.
     Moved {
         /// For how long the session's calls were stopped.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outboard_protocol::control::moves::{
-    BeginMove, Begun, DescribeMove, ExpectMove, Expected, MoveState, Traveller, WatchMove,
+    BeginMove, Begun, DescribeMove, ExpectMove, Expected, Group, MoveState, Traveller, WatchMove,
 };
 use outboard_protocol::control::{Answer, Reason, Refusal, SessionInfo};
 
@@ -13,35 +13,40 @@ use crate::ids::SessionKey;
 use crate::moves::has_outcome;
 use crate::presence::Presence;
 use crate::session::{Moving, clip};
+use crate::sessions::{Member, group_of};
 use crate::table::Table;
 
 /// How long [`watch`] waits for an outcome.
 const WATCH_TIME: Duration = Duration::from_millis(500);
 
-fn find_traveller(context: &Context, id: &str) -> Answer<(SessionKey, Traveller)> {
-    let table = context.shared.table.lock();
-    let key = find(context.caller, &table, id)?;
+fn describe_one(context: &Context, table: &Table, key: SessionKey) -> Traveller {
     let session = &table.sessions[&key];
-    let traveller = Traveller {
-        session: SessionInfo { worker_pid: None, ..table.describe(key, session) },
+    Traveller {
+        session: SessionInfo { worker_pid: None, process: session.process.clone(), ..table.describe(key, session) },
         cards: table.ledger.holdings(key).iter().map(|holding| context.shared.cards[holding.gpu.0].clone()).collect(),
         link: session.link.map(|link| link.0),
         arena: session.arena,
         is_own: session.tenant() == context.caller.tenant.name,
         client_knows_server: !matches!(session.presence, Presence::Elsewhere { .. }),
         release: session.release.clone(),
-    };
-    Ok((key, traveller))
+    }
 }
 
-/// Tells what the target of a move has to know of a session.
-pub fn describe(context: &mut Context, DescribeMove { session }: DescribeMove) -> Answer<Traveller> {
-    Ok(find_traveller(context, &session)?.1)
+/// Tells what the target of a move has to know of a session and its group.
+pub fn describe(context: &mut Context, DescribeMove { session }: DescribeMove) -> Answer<Group> {
+    let table = context.shared.table.lock();
+    let group = group_of(&table, find(context.caller, &table, &session)?);
+    if group.iter().any(|key| find(context.caller, &table, &table.sessions[key].id).is_err()) {
+        let message = "it shares memory with a session that this token may not move; give --server your own address";
+        return Err(Refusal::new(Reason::Forbidden, message));
+    }
+    Ok(Group { members: group.into_iter().map(|key| describe_one(context, &table, key)).collect() })
 }
 
 /// Prepares for a session from another server. The caller's own stays the caller's, and any other keeps its tenant.
-pub fn expect(context: &mut Context, ExpectMove { traveller, gpus }: ExpectMove) -> Answer<Expected> {
-    context.require_may_run_on(&gpus)?;
+pub fn expect(context: &mut Context, request: ExpectMove) -> Answer<Expected> {
+    context.require_may_run_on(&request.gpus)?;
+    let traveller = &request.traveller;
     let mut owner = context.caller.clone();
     if !traveller.is_own && traveller.session.tenant != owner.tenant.name {
         context.require_operator()?;
@@ -50,19 +55,27 @@ pub fn expect(context: &mut Context, ExpectMove { traveller, gpus }: ExpectMove)
         owner = context.shared.tokens.current().tenant_named(&name).ok_or(Refusal::new(Reason::Token, unknown))?;
         owner.require_may_run()?;
     }
-    Ok(Expected { ticket: crate::sessions::expect(context.shared, &owner, &traveller, gpus, context.connection.id)? })
+    Ok(Expected { ticket: crate::sessions::expect(context.shared, &owner, request, context.connection.id)? })
 }
 
-/// Starts to move a session.
+/// Starts to move a group.
 pub fn begin(context: &mut Context, request: BeginMove) -> Answer<Begun> {
-    context.require_may_run_on(&request.gpus)?;
-    let (key, traveller) = find_traveller(context, &request.session)?;
-    if request.target.is_none() && traveller.session.gpus.iter().map(|gpu| &gpu.index).eq(&request.gpus) {
+    let table = context.shared.table.lock();
+    let mut members = Vec::new();
+    for itinerary in request.members {
+        context.require_may_run_on(&itinerary.gpus)?;
+        let key = find(context.caller, &table, &itinerary.session)
+            .map_err(|it| Refusal { reason: Reason::Unsettled, ..it })?;
+        members.push(Member { key, traveller: describe_one(context, &table, key), itinerary });
+    }
+    drop(table);
+    let is_there = |Member { traveller, itinerary, .. }: &Member| {
+        itinerary.target.is_none() && traveller.session.gpus.iter().map(|gpu| &gpu.index).eq(&itinerary.gpus)
+    };
+    if members.iter().all(is_there) {
         return Err(Refusal::new(Reason::Malformed, "it is there already; name another GPU or another server"));
     }
-    Ok(Begun {
-        relay_ticket: crate::sessions::depart(context.shared, key, &traveller, request, context.connection.id)?,
-    })
+    Ok(Begun { relay_tickets: crate::sessions::depart(context.shared, &members, context.connection.id)? })
 }
 
 /// Tells how a move is going. A session counts as moved once the source's worker has gone and freed its memory.

@@ -70,12 +70,16 @@ fn require_records(shared: &Shared) -> Result<(), String> {
 
 /// Saves what is not on disk yet, and replaces the process. Returns why that failed.
 fn exec(shared: &Shared, successor: &dyn Successor, options: Option<&[String]>) -> String {
+    let sockets = match shared.sockets.duplicate() {
+        Ok(sockets) => sockets,
+        Err(error) => return format!("cannot pass the server's sockets on: {error}"),
+    };
     shared.state_dir.reserve().lend(|| shared.history.save());
     // The successor would adopt a session that has been ended, unless its worker has been killed by then.
     let table = shared.table.wait_until(ENDING_TIMEOUT, |table| !table.sessions.values().any(Session::is_ending));
     match table.phase {
-        Phase::Serving => successor.exec(options, Origin::Restart),
-        Phase::Draining => successor.exec(options, Origin::RestartWhileDraining),
+        Phase::Serving => successor.exec(options, Origin::Restart, sockets),
+        Phase::Draining => successor.exec(options, Origin::RestartWhileDraining, sockets),
         Phase::Stopping => "the server is stopping".into(),
     }
 }

@@ -1,6 +1,7 @@
 //! Adopting the sessions that an earlier server has left. Who a session belongs to comes from its record. What it holds
 //! comes from its worker, and is checked against the limits.
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -114,6 +115,8 @@ fn register(shared: &Arc<Shared>, Contacted { files, record, worker }: Contacted
             _ => Parking::NotTried,
         },
         moving: restatement.holdings.is_arriving.then_some(Moving::Arriving),
+        arrival: None,
+        imported_from: BTreeSet::new(),
     };
     let key = shared.table.lock().insert(session, &gpus);
     log::info!("session {id} of {tenant} adopted, with worker {}", worker.pid);
@@ -169,10 +172,11 @@ fn restore(table: &mut Table, key: SessionKey, restatement: Restatement) -> bool
     for (ipc_key, note, files) in exports {
         table.ipc_exports.publish(&tenant, ipc_key, IpcExport { owner: key, files, note });
     }
-    for (&other, session) in &table.sessions {
-        if session.tenant() == tenant && holdings.imported_from.contains(&session.id) {
-            table.turns.join(key, other);
-        }
+    let is_owner = |session: &Session| session.tenant() == tenant && holdings.imported_from.contains(&session.id);
+    let owners = BTreeSet::from_iter(table.sessions.iter().filter(|(_, it)| is_owner(it)).map(|(other, _)| *other));
+    for &owner in &owners {
+        table.turns.join(key, owner);
     }
+    table.sessions.entry(key).and_modify(|session| session.imported_from = owners);
     true
 }

@@ -2,6 +2,7 @@
 //! reason, all that the session held is given back.
 
 mod adopt;
+mod group;
 mod memory;
 mod move_outcome;
 mod moving;
@@ -12,7 +13,8 @@ mod review;
 mod thread;
 
 pub use adopt::adopt;
-pub use moving::{depart, expect};
+pub use group::group_of;
+pub use moving::{Member, depart, expect};
 pub use open::{Transport, open};
 pub use parking::{park, park_silent};
 pub use review::{note_closed_control_connection, review_clients, review_tokens};

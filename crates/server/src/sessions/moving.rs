@@ -4,19 +4,23 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use outboard_base::threads::at_once;
 use outboard_base::units::show_bytes;
 use outboard_link::{Address, Redirect, SessionId};
-use outboard_protocol::control::moves::{BeginMove, MoveTarget, Traveller};
+use outboard_program_token::Audience;
+use outboard_protocol::control::moves::{ExpectMove, Itinerary, MoveId, MoveTarget, NewPlace, Traveller};
 use outboard_protocol::control::{Answer, Open, Reason, Refusal, Secret, Version};
 use outboard_protocol::supervisor::Order;
 use outboard_protocol::transfer::{self, TicketConnection};
 
+use super::group::group_of;
 use super::move_outcome::note_stayed;
-use super::open::{ID_BYTES, Transport, open};
+use super::open::{Arrival, ID_BYTES, Transport, open};
 use crate::ids::{ConnectionId, SessionKey};
 use crate::moves::End;
-use crate::session::{Moving, Parking, Session, clip};
+use crate::session::{Departure, Moving, Parking, Session, clip};
 use crate::shared::Shared;
+use crate::table::Table;
 use crate::tokens::Caller;
 use crate::{redirects, threads};
 
@@ -28,8 +32,41 @@ fn local_failure(error: io::Error) -> Refusal {
     refusal(format!("{error}; tell the server's operator"))
 }
 
+/// Works out what the client of a session of `caller` has to know, to reach `gpus` with NVML and with new processes.
+///
+/// `endpoint` is given if the session comes from another server.
+fn new_place(
+    shared: &Shared,
+    caller: &Caller,
+    is_remote: bool,
+    gpus: &[u32],
+    endpoint: Option<String>,
+) -> Answer<NewPlace> {
+    let mut place = NewPlace::default();
+    let mut holder = Some(caller.clone());
+    if let Some(sha256) = caller.stored_hash().filter(|_| is_remote) {
+        let certificate = shared.certificate()?;
+        let audience = Audience::Tls(certificate.fingerprint);
+        let token = certificate.secret.issue(sha256, audience, &gpus.iter().copied().collect());
+        holder = shared.tokens.current().identify_issued(token.reveal(), audience, &certificate.secret);
+        place.token = Secret(token.reveal().into());
+        place.server = endpoint.map(|endpoint| (clip(&endpoint), certificate.fingerprint.to_string()));
+    }
+    if holder.is_some_and(|holder| gpus.iter().all(|gpu| holder.sees_gpu(*gpu))) {
+        place.gpus = gpus.into();
+    }
+    Ok(place)
+}
+
 /// Starts a worker for a session of `caller` that is about to come. Returns the socket on which it is to come.
-fn start_target(shared: &Arc<Shared>, caller: &Caller, traveller: &Traveller, gpus: Vec<u32>) -> Answer<UnixStream> {
+fn start_target(
+    shared: &Arc<Shared>,
+    caller: &Caller,
+    traveller: &Traveller,
+    gpus: Vec<u32>,
+    id: MoveId,
+    endpoint: Option<String>,
+) -> Answer<UnixStream> {
     let own_release = Version::ours().to_string();
     if traveller.release != own_release {
         let theirs = clip(&traveller.release);
@@ -56,19 +93,15 @@ fn start_target(shared: &Arc<Shared>, caller: &Caller, traveller: &Traveller, gp
         }
     }
     let session = &traveller.session;
+    let new_place = new_place(shared, caller, traveller.link.is_some(), &gpus, endpoint)?;
     let request = Open { gpus, process: session.process.clone(), keep_seconds: Some(session.keep_seconds) };
-    let (_, socket) = open(shared, caller, request, Transport::Moved(traveller))?;
+    let (_, socket) = open(shared, caller, request, Transport::Moved(&Arrival { traveller, id, new_place }))?;
     Ok(socket.ok_or_else(|| refusal("the target's worker has no socket"))?.into())
 }
 
 /// Prepares for a session of `caller` that another server is about to send, and returns the ticket for it.
-pub fn expect(
-    shared: &Arc<Shared>,
-    caller: &Caller,
-    traveller: &Traveller,
-    gpus: Vec<u32>,
-    asker: ConnectionId,
-) -> Answer<Secret> {
+pub fn expect(shared: &Arc<Shared>, caller: &Caller, request: ExpectMove, asker: ConnectionId) -> Answer<Secret> {
+    let ExpectMove { traveller, gpus, id: move_id, endpoint } = request;
     let id = &traveller.session.id;
     if id.len() != 2 * ID_BYTES || !id.bytes().all(|digit| digit.is_ascii_hexdigit()) {
         return Err(Refusal::new(Reason::Malformed, "the session's id is not one that a server gives"));
@@ -85,47 +118,84 @@ pub fn expect(
         }
         redirects::remove(&shared.state_dir, link);
     }
-    let socket = start_target(shared, caller, traveller, gpus)?;
+    let socket = start_target(shared, caller, &traveller, gpus, move_id, Some(endpoint))?;
     shared.table.lock().moves.issue_ticket(End::Target, socket, asker).map_err(local_failure)
 }
 
 const ON_SERVERS_HOST: &str = "its program shares memory with its server, so it can move only to that server's GPUs; \
                                run it through the server's outboard:// address to let it move further";
 
-/// Starts to move a session. Returns a ticket if the command has to relay the frames.
-pub fn depart(
-    shared: &Arc<Shared>,
-    key: SessionKey,
-    traveller: &Traveller,
-    request: BeginMove,
-    asker: ConnectionId,
-) -> Answer<Option<Secret>> {
-    let target = request.target.map(parse_target).transpose()?;
-    if target.is_some() && traveller.link.is_none() {
+/// A session that is to move.
+pub struct Member {
+    /// The session's key.
+    pub key: SessionKey,
+    /// The session, as its target has to know it.
+    pub traveller: Traveller,
+    /// Where the session is to go.
+    pub itinerary: Itinerary,
+}
+
+/// Starts to move a group. Returns a ticket for each session whose frames the command has to relay.
+pub fn depart(shared: &Arc<Shared>, members: &[Member], asker: ConnectionId) -> Answer<Vec<Option<Secret>>> {
+    let parse = |member: &Member| member.itinerary.target.clone().map(parse_target).transpose();
+    let targets = members.iter().map(parse).collect::<Answer<Vec<_>>>()?;
+    let redirects = Vec::from_iter(targets.iter().map(|target| target.as_ref().map(|(_, redirect, _)| redirect)));
+    let Some(&redirect) = redirects.first().filter(|first| redirects.iter().all(|other| other == *first)) else {
+        return Err(Refusal::new(Reason::Malformed, "the sessions of a move need one target"));
+    };
+    if redirect.is_some() && members.iter().any(|member| member.traveller.link.is_none()) {
         return Err(refusal(ON_SERVERS_HOST));
     }
-    let mut table = shared.table.lock();
-    let session = table.sessions.get_mut(&key).ok_or_else(|| refusal("it has ended"))?;
-    let worker = session.worker.clone().ok_or_else(|| refusal("it is still starting; try again in a moment"))?;
-    if session.moving.is_some() || session.parking == Parking::Ordered {
-        return Err(refusal("it is being moved or parked already; try again when that has ended"));
-    }
-    session.moving = Some(Moving::Departing(target.as_ref().map(|(_, redirect, _)| redirect.clone())));
-    let caller = session.caller.clone();
-    table.moves.begin(&request.session, &caller.tenant.name);
-    drop(table);
+    let [id, arrival_id] =
+        [outboard_base::random().map_err(local_failure)?, outboard_base::random().map_err(local_failure)?];
+    let departure = Departure { id, redirect: redirect.cloned(), ..Departure::default() };
+    mark_departing(&mut shared.table.lock(), members, &departure)?;
 
-    let joined = match target {
-        None => start_target(shared, &caller, traveller, request.gpus).map(|socket| (socket, None)),
-        Some((address, redirect, ticket)) => {
-            connect(shared, &address, &redirect, &ticket, asker).map_err(local_failure)
-        }
-    };
-    let ordered = joined.and_then(|(socket, relay_ticket)| {
-        worker.order(&Order::Depart, &[socket.into()]).map_err(local_failure)?;
+    let send = |(member, target): &(&Member, &Option<(Address, Redirect, Secret)>)| {
+        let ended = || refusal("it has ended");
+        let found = shared.table.lock().sessions.get(&member.key).map(|it| (it.caller.clone(), it.worker.clone()));
+        let (caller, worker) = found.ok_or_else(ended)?;
+        let (socket, relay_ticket) = match target {
+            None => {
+                let gpus = member.itinerary.gpus.clone();
+                (start_target(shared, &caller, &member.traveller, gpus, arrival_id, None)?, None)
+            }
+            Some((address, redirect, ticket)) => {
+                connect(shared, address, redirect, ticket, asker).map_err(local_failure)?
+            }
+        };
+        let order = Order::Depart { group: (members.len() > 1).then_some(id) };
+        worker.ok_or_else(ended)?.order(&order, &[socket.into()]).map_err(|_| ended())?;
         Ok(relay_ticket)
+    };
+    let outcomes = at_once(&Vec::from_iter(members.iter().zip(&targets)), |pair| {
+        send(pair).inspect_err(|refusal: &Refusal| note_stayed(&shared.table, pair.0.key, &refusal.message))
     });
-    ordered.inspect_err(|refusal| note_stayed(&shared.table, key, &refusal.message))
+    outcomes.into_iter().collect()
+}
+
+/// Enters a departure in the table, if its sessions are a whole group and each can leave now.
+fn mark_departing(table: &mut Table, members: &[Member], departure: &Departure) -> Answer<()> {
+    let unsettled = |message: &str| Refusal::new(Reason::Unsettled, message);
+    for member in members {
+        let session =
+            table.sessions.get(&member.key).filter(|it| !it.is_ending()).ok_or_else(|| unsettled("it has ended"))?;
+        if session.worker.is_none() {
+            return Err(unsettled("it is still starting; try again in a moment"));
+        }
+        if session.moving.is_some() || session.parking == Parking::Ordered {
+            return Err(refusal("it is being moved or parked already; try again when that has ended"));
+        }
+    }
+    let group = group_of(table, members[0].key);
+    if group.len() != members.len() || !group.iter().all(|key| members.iter().any(|member| member.key == *key)) {
+        return Err(unsettled("the sessions that must move with it keep changing; try again"));
+    }
+    for Member { key, traveller, .. } in members {
+        table.sessions.entry(*key).and_modify(|session| session.moving = Some(Moving::Departing(departure.clone())));
+        table.moves.begin(&traveller.session.id, &traveller.session.tenant);
+    }
+    Ok(())
 }
 
 fn parse_target(MoveTarget { address, is_tunnelled }: MoveTarget) -> Answer<(Address, Redirect, Secret)> {

@@ -1,5 +1,6 @@
 //! Opening a session: it is entered in the table, given a worker, and left to a thread of its own.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -8,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use outboard_base::units::{hex, wall_clock};
 use outboard_link::{DEFAULT_GRACE, SessionId, WorkerCredentials};
-use outboard_protocol::control::moves::Traveller;
+use outboard_protocol::control::moves::{MoveId, NewPlace, Traveller};
 use outboard_protocol::control::{Answer, Open, Opened, Process, Reason, Refusal, Secret, Version};
 use outboard_protocol::supervisor::{self, GrantedDevice, Order};
 
+use super::group::require_ancestors_settled;
 use super::registration::RegisteredSession;
 use super::thread::{SessionThread, WorkerProcess};
 use crate::caches::Lease;
@@ -28,6 +30,8 @@ use crate::workers::{ProcessIdentity, Worker, WorkerHandle};
 
 /// A session's id is so many random bytes, in hexadecimal.
 pub(super) const ID_BYTES: usize = 4;
+/// The most ancestors that are kept of a process.
+const MAX_ANCESTORS: usize = 64;
 
 /// How a session's calls will reach its worker.
 #[derive(Clone, Copy)]
@@ -37,7 +41,17 @@ pub enum Transport<'a> {
     /// The client will dial the server's port again. `opener` is its control connection.
     Tls { opener: ConnectionId },
     /// The session comes from another worker, and brings its link along.
-    Moved(&'a Traveller),
+    Moved(&'a Arrival<'a>),
+}
+
+/// A session that is about to come from another worker.
+pub struct Arrival<'a> {
+    /// The session, as its source describes it.
+    pub traveller: &'a Traveller,
+    /// The id that all sessions of its group have.
+    pub id: MoveId,
+    /// What its client is to be told.
+    pub new_place: NewPlace,
 }
 
 /// What a worker is told of its session.
@@ -49,8 +63,8 @@ struct Start<'a> {
     credentials: Option<WorkerCredentials>,
     /// The socket on which the worker listens for the next server, unless the session is to end with this one.
     listener: Option<UnixListener>,
-    /// Whether the session comes from another worker.
-    is_arriving: bool,
+    /// What the client is to be told, if the session comes from another worker.
+    new_place: Option<NewPlace>,
     /// Whether the client is on another host.
     is_remote: bool,
 }
@@ -66,8 +80,9 @@ pub fn open(
     shared.audience.admit(caller)?;
     let gpus = shared.check_gpus(&request.gpus)?;
     let tenant = &caller.tenant;
-    let Process { command, host, job, .. } = &request.process;
-    let process = Process { command: clip(command), host: clip(host), job: clip(job), ..request.process };
+    let Process { command, host, job, ancestors, .. } = &request.process;
+    let ancestors = ancestors.iter().copied().take(MAX_ANCESTORS).collect();
+    let process = Process { command: clip(command), host: clip(host), job: clip(job), ancestors, ..request.process };
     let asked_keep = request.keep_seconds.map_or(DEFAULT_GRACE, |seconds| Duration::from_secs(seconds.max(1)));
     let keep = asked_keep.min(shared.limits.keep);
     let (presence, credentials) = match transport {
@@ -75,11 +90,12 @@ pub fn open(
         Transport::Tls { opener } => {
             (Presence::Awaited { opener }, Some(outboard_link::session_credentials().map_err(fault)?))
         }
-        Transport::Moved(Traveller { link: None, .. }) => (Presence::Local, None),
+        Transport::Moved(Arrival { traveller: Traveller { link: None, .. }, .. }) => (Presence::Local, None),
         Transport::Moved(_) => (Presence::Elsewhere { since: Instant::now() }, None),
     };
     let (client_credentials, worker_credentials) = credentials.unzip();
-    let traveller = if let Transport::Moved(traveller) = transport { Some(traveller) } else { None };
+    let arrival = if let Transport::Moved(arrival) = transport { Some(arrival) } else { None };
+    let traveller = arrival.map(|it| it.traveller);
     let new_id = hex(&outboard_base::random::<ID_BYTES>().map_err(fault)?);
     let id = traveller.map_or(new_id.clone(), |it| it.session.id.clone());
     let age = Duration::from_secs(traveller.map_or(0, |it| it.session.age_seconds));
@@ -103,6 +119,8 @@ pub fn open(
         release: Version::ours().to_string(),
         parking: Parking::NotTried,
         moving: traveller.map(|_| Moving::Arriving),
+        arrival: arrival.map(|it| it.id),
+        imported_from: BTreeSet::new(),
     };
     let is_remote = session.link.is_some();
     // On any failure below, the worker is dropped before this is.
@@ -120,7 +138,7 @@ pub fn open(
         keep,
         credentials: worker_credentials,
         listener,
-        is_arriving: traveller.is_some(),
+        new_place: arrival.map(|it| it.new_place.clone()),
         is_remote,
     };
     let (client_socket, caches) = send_start(shared, &handle, start)?;
@@ -153,6 +171,9 @@ fn register(shared: &Arc<Shared>, session: Session, gpus: &[GpuIndex]) -> Answer
     let mut table = shared.table.lock();
     table.require_serving()?;
     check_limits(&table, &shared.limits, &tenant)?;
+    if session.arrival.is_none() {
+        require_ancestors_settled(&table, &tenant, &session.process, gpus)?;
+    }
     let key = table.insert(session, gpus);
     Ok(RegisteredSession { table: shared.table.clone(), key, id, tenant, files })
 }
@@ -226,7 +247,7 @@ fn take_worker(shared: &Arc<Shared>, key: SessionKey, gpus: &[GpuIndex], arena: 
 
 /// Orders a worker to serve a session. Returns the socket for a client on this host, and the lease on the caches.
 fn send_start(shared: &Arc<Shared>, worker: &WorkerHandle, start: Start) -> Answer<(Option<OwnedFd>, Option<Lease>)> {
-    let Start { tenant, gpus, keep, credentials, listener, is_arriving, is_remote } = start;
+    let Start { tenant, gpus, keep, credentials, listener, new_place, is_remote } = start;
     let table = shared.table.lock();
     let grant = |&gpu: &GpuIndex| GrantedDevice {
         ordinal: gpu.0 as i32,
@@ -258,7 +279,7 @@ fn send_start(shared: &Arc<Shared>, worker: &WorkerHandle, start: Start) -> Answ
         cache_bytes: shared.caches.tenant_bytes(),
         max_handles: shared.limits.handles,
         has_jit_cache: jit_folder.is_some(),
-        is_arriving,
+        new_place,
         max_outage: listener.is_some().then_some(shared.limits.outage),
     };
     files.extend(jit_folder);

@@ -13,12 +13,12 @@ use outboard_protocol::control::ReadError;
 use outboard_protocol::supervisor::{Fetched, WorkerMessage};
 
 use super::registration::RegisteredSession;
-use super::{memory, move_outcome, parking, review};
+use super::{group, memory, move_outcome, parking, review};
 use crate::caches::Lease;
 use crate::ids::DeviceIndex;
 use crate::ipc_exports::IpcExport;
 use crate::ledger::Counted;
-use crate::session::{Session, clip};
+use crate::session::{Moving, Session, clip};
 use crate::shared::Shared;
 use crate::workers::{AdoptedProcess, ChildProcess, WorkerHandle};
 
@@ -141,8 +141,10 @@ impl SessionThread {
                     table.lock().ledger.begin_closing(key);
                 }
                 WorkerMessage::Status(status) => memory::receive_status(table, key, &status),
-                WorkerMessage::Publish { note } => {
-                    let ipc_key = IpcKey(outboard_base::random()?);
+                WorkerMessage::Publish { note, key: old_key } => {
+                    let is_arriving =
+                        table.lock().sessions.get(&key).is_some_and(|it| it.moving == Some(Moving::Arriving));
+                    let ipc_key = old_key.filter(|_| is_arriving).unwrap_or(IpcKey(outboard_base::random()?));
                     let export = IpcExport { owner: key, files, note };
                     let is_published = table.lock().ipc_exports.publish(tenant, ipc_key, export);
                     channel.tell(&is_published.then_some(ipc_key))?;
@@ -167,8 +169,12 @@ impl SessionThread {
                 WorkerMessage::MoveProgress { sent_bytes, left_bytes } => {
                     move_outcome::note_progress(table, id, sent_bytes, left_bytes);
                 }
-                WorkerMessage::CommitMove => {
-                    let committed = move_outcome::commit(&self.shared, key);
+                WorkerMessage::Reach { stage, group } => {
+                    let reached = move_outcome::reach(&self.shared, key, stage, group);
+                    channel.tell(&reached)?;
+                }
+                WorkerMessage::CommitMove { group } => {
+                    let committed = move_outcome::commit(&self.shared, key, group);
                     channel.tell(&committed)?;
                 }
                 WorkerMessage::Moved { pause, sent_bytes } => {
@@ -221,7 +227,12 @@ impl SessionThread {
     fn import(&self, ipc_key: IpcKey) -> Option<(Fetched, Arc<IpcExport>)> {
         let RegisteredSession { table, key, tenant, .. } = &self.session;
         let mut table = table.lock();
-        let export = table.ipc_exports.fetch(tenant, ipc_key)?;
+        let importer = table.sessions.get(key)?;
+        let is_visible = |owner| table.sessions.get(&owner).is_some_and(|owner| group::may_import(importer, owner));
+        let export = table.ipc_exports.fetch(tenant, ipc_key, is_visible)?;
+        let living = importer.imported_from.iter().copied().filter(|owner| table.sessions.contains_key(owner));
+        let owners = living.chain([export.owner]).collect();
+        table.sessions.get_mut(key)?.imported_from = owners;
         table.turns.join(*key, export.owner);
         table.ledger.note_import(*key, export.owner);
         let owner = table.sessions.get(&export.owner)?.id.clone();

@@ -47,6 +47,11 @@ impl Caller {
         Ok(self)
     }
 
+    /// Returns the hash of the stored token on which the caller depends, if there is one.
+    pub fn stored_hash(&self) -> Option<&str> {
+        self.sha256.as_deref()
+    }
+
     /// Returns whether the caller is an operator or an operator's program. Such a program has none of an operator's
     /// rights, but may run on a server that runs only operators' programs.
     pub fn belongs_to_operator(&self) -> bool {

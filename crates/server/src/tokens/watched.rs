@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use outboard_base::stored::StoreError;
-use outboard_program_token::{Audience, ProgramToken};
+use outboard_program_token::{Audience, ProgramToken, ServerSecret};
 use outboard_protocol::control::{Answer, Reason, Refusal};
 use parking_lot::Mutex;
 
@@ -31,6 +31,15 @@ impl Snapshot {
             }
         }
         Err(refusal("is wrong or revoked"))
+    }
+
+    /// Returns the holder of a program token that this server has made for a session that moved.
+    pub fn identify_issued(&self, token: &str, audience: Audience, secret: &ServerSecret) -> Option<Caller> {
+        let token = ProgramToken::parse(token)?;
+        self.entries.iter().find_map(|entry| {
+            let gpus = secret.verify(&token, &entry.sha256, audience)?;
+            Caller::of_entry(self.find_valid(&entry.sha256).ok()?).into_program(gpus).ok()
+        })
     }
 
     /// Returns the holder of the stored token with this name, if that token is good.

@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use outboard_link::ConnectionEvent;
 use outboard_protocol::calls::IpcKey;
+use outboard_protocol::control::moves::MoveId;
 use outboard_protocol::supervisor::{
-    Channel, DeviceHoldings, Directive, Fetched, ParkOutcome, Status, WithDirective, WorkerMessage,
+    Channel, DeviceHoldings, Directive, Fetched, ParkOutcome, Stage, Status, WithDirective, WorkerMessage,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -216,6 +217,11 @@ impl ServerChannel {
         conversation.tell(&WorkerMessage::ReturnMemory { device, bytes });
     }
 
+    /// Returns the key and the note of each export of this session.
+    pub fn exports(&self) -> Vec<(IpcKey, Vec<u8>)> {
+        self.lock().restatement.exports.iter().map(|(key, export)| (*key, export.note.clone())).collect()
+    }
+
     /// Takes back an export of this session.
     pub fn withdraw(&self, key: IpcKey) {
         let mut conversation = self.lock();
@@ -311,14 +317,24 @@ impl ServerChannel {
         self.ask(WorkerMessage::FreeOnCard { device: device as usize }).0
     }
 
+    /// Reports the stage of this session's departure. Returns the last stage that all of its group have been at
+    /// together, or why they stay.
+    pub fn reach(&self, stage: Stage, group: MoveId) -> Result<Stage, String> {
+        self.ask::<Option<Result<Stage, String>>>(WorkerMessage::Reach { stage, group })
+            .0
+            .ok_or("the server has gone")?
+    }
+
     /// Has the server record that the session is with the target of its move. An error says why it is not.
-    pub fn commit_move(&self) -> Result<(), String> {
-        self.ask::<Option<Result<(), String>>>(WorkerMessage::CommitMove).0.ok_or("the server has gone")?
+    pub fn commit_move(&self, group: Option<MoveId>) -> Result<(), String> {
+        self.ask::<Option<Result<(), String>>>(WorkerMessage::CommitMove { group }).0.ok_or("the server has gone")?
     }
 
     /// Has the server keep an export until it is withdrawn or this session ends. Returns `None` at the tenant's limit.
-    pub fn publish(&self, export: IpcExport) -> Option<IpcKey> {
-        let question = WorkerMessage::Publish { note: export.note.clone() };
+    ///
+    /// A session that is moving here names the `key` that the export had before.
+    pub fn publish(&self, export: IpcExport, key: Option<IpcKey>) -> Option<IpcKey> {
+        let question = WorkerMessage::Publish { note: export.note.clone(), key };
         let (key, _, mut conversation) = self.ask_with_files::<Option<IpcKey>>(question, &export.files);
         conversation.restatement.exports.insert(key?, export);
         key

@@ -33,6 +33,7 @@ mod handle;
 mod host_visible;
 mod jit;
 mod launch;
+mod loading;
 mod mapping;
 mod memory;
 mod node;

@@ -4,15 +4,16 @@
 //! executable defines `mmap` itself, which the loader prefers to the C library's. In a worker, that function puts each
 //! such range into an *arena* whose start the server has chosen at random. Every other call goes to the kernel as it is.
 //!
-//! The arena has two halves. Ranges for journalled calls go into the lower one, where a replay can ask for them again.
-//! All other ranges go into the upper one, so that they take no address that a replay will need.
+//! The arena has two halves. Ranges for calls that load code go into the lower one, where a replay can ask for them
+//! again. All other ranges go into the upper one, so that they take no address that a replay will need.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_NONE};
+use serde::{Deserialize, Serialize};
 
 /// Ranges start at multiples of this. The driver aligns most of its own to 32 MiB, within a range of twice that.
 const STEP_BYTES: u64 = 64 << 20;
@@ -22,16 +23,27 @@ const STEPS_PER_HALF: u64 = 4096;
 static ARENA_START: AtomicU64 = AtomicU64::new(0);
 /// Whether the worker is still starting. Every worker makes the same calls then, so their ranges go in the lower half.
 static IS_STARTING: AtomicBool = AtomicBool::new(true);
+/// The step of the last recorded range. The next goes after it, as a replay may free a range later than the source did.
+static LAST_STEP: AtomicU64 = AtomicU64::new(0);
 
-/// The ranges of one journalled call, by their first addresses.
+/// A range of addresses that the driver has reserved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    address: u64,
+    len_bytes: usize,
+}
+
+/// The ranges of one call.
 struct Recording {
-    /// Where the call's ranges were when it was first made, the next one last.
-    wanted: Vec<u64>,
-    placed: Vec<u64>,
+    /// In a replay, the ranges that the call had at the source and has not reserved yet.
+    wanted: Option<Vec<Placement>>,
+    placed: Vec<Placement>,
 }
 
 thread_local! {
     static RECORDING: RefCell<Option<Recording>> = const { RefCell::new(None) };
+    /// How many ranges this thread has reserved, in the arena or not.
+    static RANGE_COUNT: Cell<u64> = const { Cell::new(0) };
 }
 
 /// Puts the driver's ranges into the arena at `start`. This must come before the driver is initialised.
@@ -44,14 +56,16 @@ pub fn finish_starting() {
     IS_STARTING.store(false, Relaxed);
 }
 
-/// Begins a journalled call on this thread. Its ranges go to the addresses in `wanted`, as far as that list goes.
-pub fn begin_recording(wanted: &[u64]) {
-    RECORDING.set(Some(Recording { wanted: wanted.iter().rev().copied().collect(), placed: Vec::new() }));
+/// Makes a call, and returns where its ranges are. In a replay, `wanted` is where they were at the source.
+pub(super) fn record<T>(wanted: Option<&[Placement]>, call: impl FnOnce() -> T) -> (T, Vec<Placement>) {
+    RECORDING.set(Some(Recording { wanted: wanted.map(Vec::from), placed: Vec::new() }));
+    let result = call();
+    (result, RECORDING.take().map(|recording| recording.placed).unwrap_or_default())
 }
 
-/// Ends the journalled call, and returns where its ranges are.
-pub fn end_recording() -> Vec<u64> {
-    RECORDING.take().map(|recording| recording.placed).unwrap_or_default()
+/// Returns how many ranges this thread has reserved.
+pub(super) fn range_count() -> u64 {
+    RANGE_COUNT.get()
 }
 
 /// Reserves a range at the first free one of some addresses.
@@ -73,15 +87,26 @@ fn reserve_at_first_free(addresses: impl Iterator<Item = u64>, len: usize) -> Op
 /// Reserves a range in the arena, if there is an arena and it has room.
 fn reserve_in_arena(len: usize) -> Option<u64> {
     let start = Some(ARENA_START.load(Relaxed)).filter(|start| *start != 0)?;
-    let half = |first_step: u64| (first_step..first_step + STEPS_PER_HALF).map(move |step| start + step * STEP_BYTES);
+    let address_of = move |step| start + step * STEP_BYTES;
+    let lower_half = |first: u64| (first..STEPS_PER_HALF).chain(0..first).map(address_of);
+    let upper_half = || (STEPS_PER_HALF..2 * STEPS_PER_HALF).map(address_of);
     let reserve = |recording: &RefCell<Option<Recording>>| match &mut *recording.borrow_mut() {
-        Some(recording) => {
-            let address = reserve_at_first_free(recording.wanted.pop().into_iter().chain(half(0)), len)?;
-            recording.placed.push(address);
+        Some(Recording { wanted, placed }) => {
+            let address = match wanted {
+                None => reserve_at_first_free(lower_half((LAST_STEP.load(Relaxed) + 1) % STEPS_PER_HALF), len)?,
+                Some(wanted) => {
+                    let alike = wanted.iter().position(|range| range.len_bytes == len).map(|at| wanted.remove(at));
+                    reserve_at_first_free(alike.map(|range| range.address).into_iter().chain(upper_half()), len)?
+                }
+            };
+            if let step @ ..STEPS_PER_HALF = address.wrapping_sub(start) / STEP_BYTES {
+                LAST_STEP.store(step, Relaxed);
+            }
+            placed.push(Placement { address, len_bytes: len });
             Some(address)
         }
-        None if IS_STARTING.load(Relaxed) => reserve_at_first_free(half(0), len),
-        None => reserve_at_first_free(half(STEPS_PER_HALF), len),
+        None if IS_STARTING.load(Relaxed) => reserve_at_first_free(lower_half(0), len),
+        None => reserve_at_first_free(upper_half(), len),
     };
     RECORDING.try_with(reserve).ok()?
 }
@@ -116,6 +141,9 @@ unsafe extern "C" fn mmap(
     fd: c_int,
     offset: i64,
 ) -> *mut c_void {
+    if access == PROT_NONE {
+        RANGE_COUNT.set(RANGE_COUNT.get() + 1);
+    }
     let is_reservation = at.is_null() && access == PROT_NONE && flags == MAP_PRIVATE | MAP_ANONYMOUS;
     if is_reservation && let Some(address) = reserve_in_arena(len) {
         return address as *mut c_void;

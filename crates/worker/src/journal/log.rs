@@ -12,13 +12,23 @@ use outboard_protocol::calls::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::compaction::{Action, Dependencies, Setting, Subject, find_needed};
+use super::compaction::{Action, Dependencies, Load, Setting, Subject, find_needed};
 use super::rules::{Effect, Rule, Target, ValueKey};
 use crate::connection::Call;
+use crate::driver::placement::Placement;
 use crate::objects::Trace;
 
 /// The journal is compacted when it has doubled, and has grown by this much besides.
 const SLACK_BYTES: usize = 1 << 20;
+
+/// One step of a replay.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Step {
+    /// A call of the session.
+    Call(RecordedCall),
+    /// The worker has loaded its own kernels in a context, and the driver has reserved these ranges for them.
+    OwnKernels(ContextId, Vec<Placement>),
+}
 
 /// A call as another worker replays it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,10 +41,8 @@ pub struct RecordedCall {
     pub answer: Option<Vec<u8>>,
     /// How many ids the worker had made up before the call.
     pub made_up_ids: u64,
-    /// The addresses of the ranges that the driver reserved for the call.
-    pub placements: Vec<u64>,
-    /// Whether the worker had loaded its own kernels in the call's context. Their variables take addresses too.
-    pub had_own_kernels: bool,
+    /// The ranges that the driver reserved for the call.
+    pub placements: Vec<Placement>,
 }
 
 /// What the worker has seen of a call that it has made.
@@ -46,20 +54,19 @@ pub struct Made<'a> {
     /// The objects that the call looked up and made.
     pub trace: Trace,
     /// As [`RecordedCall::placements`].
-    pub placements: Vec<u64>,
-    /// As [`RecordedCall::had_own_kernels`].
-    pub had_own_kernels: bool,
+    pub placements: Vec<Placement>,
 }
 
 struct Entry {
-    call: RecordedCall,
+    step: Step,
     payload: Arc<Vec<u8>>,
     dependencies: Dependencies,
 }
 
 impl Entry {
     fn size_bytes(&self) -> usize {
-        size_of::<Entry>() + self.call.message.len() + self.payload.len()
+        let message_bytes = if let Step::Call(call) = &self.step { call.message.len() } else { 0 };
+        size_of::<Entry>() + message_bytes + self.payload.len()
     }
 }
 
@@ -77,6 +84,10 @@ type Variables = Map<CString, Range<u64>>;
 pub struct Journal {
     /// The session's first call, once that has succeeded.
     pub hello: Option<Hello>,
+    /// Whether a replay may load code at other addresses than it has here. Variables are compared, but code cannot be.
+    pub may_shift_code: bool,
+    /// Whether the replay that filled this journal may have loaded code at other addresses than it had at the source.
+    pub has_shifted_code: bool,
     entries: Vec<Entry>,
     /// How many entries have been sent to the target of the move that is under way.
     sent_count: usize,
@@ -97,7 +108,11 @@ impl Journal {
         self.note_captures(call, made.result);
         let has_succeeded = made.result == CUDA_SUCCESS;
         let is_captured = matches!(rule.target, Target::Captures);
-        if !has_succeeded && !is_captured && !made.trace.has_created {
+        // Looking for a name that some code lacks loads that code all the same.
+        let has_loaded = rule.loads.zip(call.route.context).filter(|key| {
+            made.result == CUDA_ERROR_NOT_FOUND && self.images.contains_key(&key.0) && !self.loaded.contains_key(key)
+        });
+        if !has_succeeded && !is_captured && !made.trace.has_created && has_loaded.is_none() {
             return;
         }
         // A call that fails may still have given ids to nodes.
@@ -105,6 +120,10 @@ impl Journal {
         let mut subjects = self.subjects_of(rule.target, call, &made);
         if made.trace.has_created || is_captured {
             subjects.extend(made.trace.named.iter().copied().map(Subject::Object));
+        }
+        if let Some((code, context)) = has_loaded {
+            self.loaded.insert((code, context), Variables::default());
+            subjects.push(Subject::CodeIn(code, Some(context)));
         }
         if subjects.is_empty() {
             return;
@@ -127,22 +146,38 @@ impl Journal {
         let mut message = Vec::new();
         let route = Route { wants_reply: false, ..call.route };
         frame::encode(&OutgoingCall { route, request: &call.request }, &mut message);
+        let is_image = matches!(call.request, Request::LoadCode(_));
+        let load = rule.loads.map(|code| if is_image { Load::Image(code, payload.len()) } else { Load::Part(code) });
         let call = RecordedCall {
             message,
             result: made.result,
-            answer: rule.must_answer_alike.then(|| made.answer.to_vec()),
+            answer: (rule.must_answer_alike && has_succeeded).then(|| made.answer.to_vec()),
             made_up_ids: made.trace.made_up_ids,
             placements: made.placements,
-            had_own_kernels: made.had_own_kernels,
         };
-        let entry = Entry { call, payload, dependencies: Dependencies { action, subjects, uses } };
-        self.size_bytes += entry.size_bytes();
-        self.entries.push(entry);
+        self.push(Entry {
+            step: Step::Call(call),
+            payload,
+            dependencies: Dependencies { action, subjects, uses, load },
+        });
         if matches!(rule.effect, Effect::Destroys)
             && let Target::Value(key) = rule.target
         {
             self.values.remove(&key);
         }
+    }
+
+    /// Adds the loading of the worker's own kernels in a context, which take addresses like any other code.
+    pub fn record_own_kernels(&mut self, context: ContextId, placements: Vec<Placement>) {
+        let subjects = vec![Subject::Object(context.into())];
+        let dependencies =
+            Dependencies { action: Action::Change, subjects, uses: Vec::new(), load: Some(Load::OwnKernels) };
+        self.push(Entry { step: Step::OwnKernels(context, placements), payload: Arc::default(), dependencies });
+    }
+
+    fn push(&mut self, entry: Entry) {
+        self.size_bytes += entry.size_bytes();
+        self.entries.push(entry);
     }
 
     fn note_captures(&mut self, call: &Call, result: CUresult) {
@@ -198,6 +233,7 @@ impl Journal {
             }
             Request::FindFunction(request) => Some(request.code),
             Request::FindGlobal(request) => Some(request.code),
+            Request::FindReference(request) => Some(request.code),
             _ => None,
         };
         let Some(key) = code.zip(call.route.context) else { return };
@@ -234,7 +270,9 @@ impl Journal {
             Subject::Captures(serial) => serial == self.capture_count && !self.capturing.is_empty(),
         };
         let dependencies = Vec::from_iter(self.entries.iter().map(|entry| &entry.dependencies));
-        let mut is_needed = find_needed(&dependencies, self.sent_count, is_alive).into_iter();
+        let needed = find_needed(&dependencies, self.sent_count, is_alive);
+        self.may_shift_code |= needed.lacks_unloaded_code;
+        let mut is_needed = needed.entries.into_iter();
         self.entries.retain(|_| is_needed.next() == Some(true));
         self.size_bytes = self.entries.iter().map(Entry::size_bytes).sum();
         self.compacted_bytes = self.size_bytes;
@@ -246,11 +284,11 @@ impl Journal {
         !self.capturing.is_empty()
     }
 
-    /// Returns the calls that have not been sent, with their payloads, and counts them as sent.
-    pub fn take_unsent(&mut self) -> Vec<(RecordedCall, Arc<Vec<u8>>)> {
+    /// Returns the steps that have not been sent, with their payloads, and counts them as sent.
+    pub fn take_unsent(&mut self) -> Vec<(Step, Arc<Vec<u8>>)> {
         let unsent = &self.entries[self.sent_count..];
         self.sent_count = self.entries.len();
-        unsent.iter().map(|entry| (entry.call.clone(), entry.payload.clone())).collect()
+        unsent.iter().map(|entry| (entry.step.clone(), entry.payload.clone())).collect()
     }
 
     /// Counts no call as sent, after a move that has been given up.

@@ -7,5 +7,5 @@ mod compaction;
 mod log;
 mod rules;
 
-pub use log::{Journal, Made, RecordedCall};
+pub use log::{Journal, Made, RecordedCall, Step};
 pub use rules::{ValueKey, rule_for};

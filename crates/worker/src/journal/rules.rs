@@ -63,11 +63,15 @@ pub struct Rule {
     pub uses: Option<AnyId>,
     /// Whether the answer is a value of the driver's choice, which the program may have stored anywhere.
     pub must_answer_alike: bool,
+    /// Whether the driver may give addresses to something that programs can point to.
+    pub takes_addresses: bool,
+    /// The code of which the call may load a part.
+    pub loads: Option<CodeId>,
 }
 
 impl Rule {
     fn new(effect: Effect, target: Target) -> Rule {
-        Rule { effect, target, uses: None, must_answer_alike: false }
+        Rule { effect, target, uses: None, must_answer_alike: false, takes_addresses: false, loads: None }
     }
 
     fn changes(target: Target) -> Rule {
@@ -80,6 +84,14 @@ impl Rule {
 
     fn using(self, uses: Option<impl Into<AnyId>>) -> Rule {
         Rule { uses: uses.map(Into::into), ..self }
+    }
+
+    fn taking_addresses(self) -> Rule {
+        Rule { takes_addresses: true, ..self }
+    }
+
+    fn loading(self, code: CodeId) -> Rule {
+        Rule { loads: Some(code), ..self.using(Some(code)).taking_addresses() }
     }
 
     fn answering_alike(self) -> Rule {
@@ -108,8 +120,8 @@ fn rule_for_request(call: &Call) -> Option<Rule> {
     Some(match &call.request {
         Forwarded(it) => return rule_for_opcode(call, it.opcode),
 
-        CreateContext(_) | DescribeResources(_) | CreateStream(_) | LoadCode(_) | Instantiate(_) => Rule::changes(New),
-        CreateUserObject(_) => Rule::changes(New),
+        CreateContext(_) => Rule::changes(New).taking_addresses(),
+        DescribeResources(_) | CreateStream(_) | Instantiate(_) | CreateUserObject(_) => Rule::changes(New),
         DestroyContext(_) => Rule::destroys(Object(call.route.context?.into())),
         DestroyStream(_) => Rule::destroys(Object(call.route.stream?.into())),
 
@@ -120,11 +132,12 @@ fn rule_for_request(call: &Call) -> Option<Rule> {
         MirrorMapping(it) => Rule::changes(NewValue(ValueKey::Mirror(it.address))),
         UnmirrorMapping(it) => Rule::destroys(Value(ValueKey::Mirror(it.address))),
 
+        LoadCode(it) => Rule::changes(New).loading(it.id),
         UnloadCode(it) => Rule::destroys(Object(it.id.into())),
-        FindFunction(it) => Rule::changes(New).using(Some(it.code)),
-        FindReference(it) => Rule::changes(New).using(Some(it.code)),
-        LoadKernels(it) => Rule::changes(CodeInContext(it.code)).using(Some(it.code)),
-        FindGlobal(it) => Rule::changes(CodeInContext(it.code)).using(Some(it.code)).answering_alike(),
+        FindFunction(it) => Rule::changes(New).loading(it.code),
+        FindReference(it) => Rule::changes(New).loading(it.code),
+        LoadKernels(it) => Rule::changes(CodeInContext(it.code)).loading(it.code),
+        FindGlobal(it) => Rule::changes(CodeInContext(it.code)).loading(it.code).answering_alike(),
 
         CreateTexture(_) => Rule::changes(AnsweredValue(ValueKey::Texture)).answering_alike(),
         CreateSurface(_) => Rule::changes(AnsweredValue(ValueKey::Surface)).answering_alike(),
@@ -151,10 +164,11 @@ fn rule_for_request(call: &Call) -> Option<Rule> {
         Hello(_) | AskCredit(_) | ReturnCredit(_) | Charge(_) | CreateChunks(_) | ReleaseChunks(_) => return None,
         CreateMemory(_) | ReleaseMemory(_) | MapMemory(_) | UnmapMemory(_) | SetAccess(_) => return None,
         PatchMirror(_) | EndPatchRound(_) | OpenCardMirror(_) | MakeRoom(_) => return None,
+        ExportIpc(_) | WithdrawExport(_) | ImportChunks(_) | ImportMemory(_) | CreateSharedEvent(_) => return None,
+        WaitSharedEvent(_) | DestroySharedEvent(_) => return None,
 
         // A session does not move while it has what these leave.
-        ExportIpc(_) | WithdrawExport(_) | ImportChunks(_) | ImportMemory(_) | CreateSharedEvent(_) => return None,
-        WaitSharedEvent(_) | DestroySharedEvent(_) | MapArrays(_) => return None,
+        MapArrays(_) => return None,
         CreateLinker(_) | AddToLinker(_) | CompleteLinker(_) | DestroyLinker(_) => return None,
     })
 }
@@ -197,7 +211,7 @@ fn rule_for_opcode(call: &Call, opcode: Opcode) -> Option<Rule> {
         cuGraphNodeSetEnabled => sets(ID + ID, FirstUsed),
 
         cuGraphDestroyNode | cuGraphKernelNodeCopyAttributes => Rule::changes(FirstUsed),
-        cuGraphConditionalHandleCreate => Rule::changes(FirstUsed).answering_alike(),
+        cuGraphConditionalHandleCreate => Rule::changes(FirstUsed).taking_addresses().answering_alike(),
         cuUserObjectRetain | cuUserObjectRelease => Rule::changes(FirstUsed),
         cuGraphRetainUserObject | cuGraphReleaseUserObject => Rule::changes(AllUsed),
 

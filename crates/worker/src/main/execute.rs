@@ -10,7 +10,8 @@ use super::worker::Worker;
 use crate::admission::{Admitted, Position};
 use crate::completion::{Load, Pacing};
 use crate::connection::Call;
-use crate::driver::{CudaResult, StreamHandle, is_sticky, placement};
+use crate::driver::placement::Placement;
+use crate::driver::{CudaResult, StreamHandle, is_sticky};
 use crate::journal::{self, Made};
 use crate::objects::Caller;
 use crate::ops::{self, graph};
@@ -31,7 +32,7 @@ impl Worker {
         if let Request::PatchMirror(patch) = &call.request {
             return self.host_memory.mirrors.apply_patch(patch.address, &call.payload);
         }
-        let result = self.make_and_journal(&mut call, position, &[]);
+        let result = self.make_and_journal(&mut call, position, None);
         let code = result.err().unwrap_or(CUDA_SUCCESS);
         log::trace!("{} {} -> {code}", call.ticket, call.request.name());
         if let Err(error) = result {
@@ -45,42 +46,56 @@ impl Worker {
         Ok(())
     }
 
-    /// Makes a call that is not the client's, and only returns its result. `placements` are as in the journal.
-    pub fn make_unasked(&mut self, call: &mut Call, placements: &[u64]) -> CudaResult {
+    /// Makes a call that is not the client's, and only returns its result.
+    ///
+    /// In a replay, `placements` are the ranges that the call had at the source.
+    pub fn make_unasked(&mut self, call: &mut Call, placements: Option<&[Placement]>) -> CudaResult {
         self.make_and_journal(call, Position::InOrder, placements)
     }
 
     /// Makes a call, and adds it to the journal if it leaves something that a replay has to make.
     #[inline]
-    fn make_and_journal(&mut self, call: &mut Call, position: Position, placements: &[u64]) -> CudaResult {
+    fn make_and_journal(&mut self, call: &mut Call, position: Position, wanted: Option<&[Placement]>) -> CudaResult {
         if call.properties.payload == Payload::Code {
             self.client.scan_for_printf(&call.payload);
         }
         self.answer.clear();
         self.objects.handles.set_caller(caller_of(&call.route));
-        let rule = journal::rule_for(call);
-        if rule.is_some() {
-            self.objects.handles.begin_trace();
-            placement::begin_recording(placements);
+        let Some(rule) = journal::rule_for(call) else { return self.prepare_and_make(call, position) };
+
+        for (context, placements) in self.objects.contexts.unjournalled_loads.drain(..) {
+            self.journal.record_own_kernels(context, placements);
         }
-        let result = self.prepare(call).and_then(|stream| match call.route.mode {
-            Mode::Run | Mode::Capture => self.make(call, stream, position),
-            Mode::DryRun => self.dry_run(call),
-        });
-        if let Some(rule) = rule {
-            let made = Made {
-                result: result.err().unwrap_or(CUDA_SUCCESS),
-                answer: self.answer.bytes(),
-                trace: self.objects.handles.end_trace(),
-                placements: placement::end_recording(),
-                had_own_kernels: call.route.context.is_some_and(|it| self.objects.contexts.has_own_kernels(it)),
-            };
-            self.journal.record(rule, call, made);
-            if self.journal.has_doubled() {
-                self.compact_journal();
-            }
+        self.objects.handles.begin_trace();
+        let driver = self.driver;
+        let (result, placements) = match rule.takes_addresses {
+            true => driver.while_loading(wanted, || self.prepare_and_make(call, position)),
+            false => (self.prepare_and_make(call, position), Vec::new()),
+        };
+        if rule.loads.is_some() && wanted.is_some_and(|wanted| wanted != placements) {
+            log::debug!("{:?} reserved {placements:x?}, and at the source {wanted:x?}", call.request);
+            self.journal.has_shifted_code = true;
+        }
+        let made = Made {
+            result: result.err().unwrap_or(CUDA_SUCCESS),
+            answer: self.answer.bytes(),
+            trace: self.objects.handles.end_trace(),
+            placements,
+        };
+        self.journal.record(rule, call, made);
+        if self.journal.has_doubled() {
+            self.compact_journal();
         }
         result
+    }
+
+    #[inline]
+    fn prepare_and_make(&mut self, call: &mut Call, position: Position) -> CudaResult {
+        let stream = self.prepare(call)?;
+        match call.route.mode {
+            Mode::Run | Mode::Capture => self.make(call, stream, position),
+            Mode::DryRun => self.dry_run(call),
+        }
     }
 
     /// Makes a call's context current, and counts the call as work of its stream. Returns that stream's handle.

@@ -11,7 +11,7 @@ use outboard_protocol::supervisor::{Adopt, Channel, Order, ParkOutcome, WorkerMe
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::errands::start_procedure;
-use super::moving::{TlsEnd, depart};
+use super::moving::{Group, TlsEnd, depart};
 use super::parking::park;
 use crate::connection::ServerChannel;
 use crate::driver::exit_at_once;
@@ -69,10 +69,12 @@ fn carry_out(order: Order, files: Vec<OwnedFd>, server: &ServerChannel, tls: Opt
                 server.report_parking(ParkOutcome::NoHostMemory);
             }
         }
-        (Order::Depart, _) => {
+        (Order::Depart { group }, _) => {
             for socket in files {
                 let (for_thread, tls) = (server.clone(), tls.cloned());
-                if let Err(error) = start_procedure("departure", move |it| depart(it, &for_thread, socket, tls)) {
+                if let Err(error) =
+                    start_procedure("departure", move |it| depart(it, &for_thread, socket, tls, Group(group)))
+                {
                     server
                         .tell(&WorkerMessage::Stayed { reason: format!("its worker cannot start a thread: {error}") });
                 }

@@ -26,9 +26,10 @@ pub fn serve(
     server: ServerChannel,
     adoption: Option<Adoption>,
 ) -> Result<()> {
-    let Order::Start { devices, mut credentials, grace, cache_bytes, max_handles, is_arriving, .. } = order else {
+    let Order::Start { devices, mut credentials, grace, cache_bytes, max_handles, new_place, .. } = order else {
         bail!("the first order was not to start")
     };
+    let is_arriving = new_place.is_some();
     server.start_session(devices.len(), is_arriving);
     let mut files = files.into_iter();
     let mut take_socket = || files.next().context("the server sent no socket");
@@ -64,10 +65,10 @@ pub fn serve(
     let worker = Box::leak(Box::new(worker));
     wake_dispatcher_through(worker.link.clone());
     notify_of_callbacks(wake_dispatcher);
-    if let Some(arrival) = arrival {
+    if let Some((arrival, new_place)) = arrival.zip(new_place) {
         worker.reading = Reading::Stopped;
         worker.client.is_muted = true;
-        start_procedure("arrival", move |errands| arrive(errands, &server, arrival))?;
+        start_procedure("arrival", move |errands| arrive(errands, &server, arrival, &new_place))?;
     }
     worker.run().map_err(|error| anyhow!("{error}"))
 }

@@ -5,6 +5,7 @@ use outboard_base::Map;
 use outboard_protocol::calls::{ContextId, ContextKind, Notice, Tag, TypedId};
 
 use crate::connection::ClientLink;
+use crate::driver::placement::Placement;
 use crate::driver::{ContextHandle, CudaResult, Driver, OwnKernels, is_sticky};
 
 /// One context.
@@ -28,12 +29,14 @@ pub struct Contexts {
     driver: &'static Driver,
     contexts: Map<ContextId, Context>,
     current: Option<ContextId>,
+    /// The loads of the worker's own kernels that the journal has not been told of, with the driver's new ranges.
+    pub unjournalled_loads: Vec<(ContextId, Vec<Placement>)>,
 }
 
 impl Contexts {
     /// Makes an empty table.
     pub fn new(driver: &'static Driver) -> Contexts {
-        Contexts { driver, contexts: Map::default(), current: None }
+        Contexts { driver, contexts: Map::default(), current: None, unjournalled_loads: Vec::new() }
     }
 
     /// Records a new context.
@@ -89,17 +92,19 @@ impl Contexts {
     ///
     /// The first call loads them, for which the driver may wait for the GPU. So the session must have no work.
     pub fn own_kernels(&mut self) -> Option<OwnKernels> {
-        let context = self.contexts.get_mut(&self.current?)?;
+        self.load_own_kernels(None)
+    }
+
+    /// As [`Contexts::own_kernels`]. In a replay, `wanted` is where the driver reserved ranges for them at the source.
+    pub fn load_own_kernels(&mut self, wanted: Option<&[Placement]>) -> Option<OwnKernels> {
+        let id = self.current?;
+        let context = self.contexts.get_mut(&id)?;
         let load = || {
-            let loaded = self.driver.load_own_kernels();
+            let (loaded, placements) = self.driver.while_loading(wanted, || self.driver.load_own_kernels());
+            self.unjournalled_loads.push((id, placements));
             loaded.inspect_err(|error| log::warn!("cannot load the kernels that find changed memory: error {error}"))
         };
         context.own_kernels.get_or_insert_with(load).ok()
-    }
-
-    /// Whether the worker has tried to load its own kernels in a context.
-    pub fn has_own_kernels(&self, id: ContextId) -> bool {
-        self.get(id).is_ok_and(|context| context.own_kernels.is_some())
     }
 
     /// Makes a context current that is the worker's own, and not the session's.

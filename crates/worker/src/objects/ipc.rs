@@ -24,12 +24,19 @@ impl IpcExports {
     }
 
     /// Publishes an export, which is withdrawn together with the chain that starts at `next`.
-    pub fn publish(&mut self, export: IpcExport, next: Option<IpcKey>) -> CudaResult<IpcKey> {
-        let key = self.server.publish(export).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+    ///
+    /// A session that is moving here names the `key` that the export had before.
+    pub fn publish(&mut self, export: IpcExport, next: Option<IpcKey>, key: Option<IpcKey>) -> CudaResult<IpcKey> {
+        let key = self.server.publish(export, key).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
         if let Some(next) = next {
             self.next_in_chain.insert(key, next);
         }
         Ok(key)
+    }
+
+    /// Returns the key and the note of each export.
+    pub fn list(&self) -> Vec<(IpcKey, Vec<u8>)> {
+        self.server.exports()
     }
 
     /// Takes back an export, and the rest of its chain.

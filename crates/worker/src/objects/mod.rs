@@ -20,3 +20,4 @@ pub use handles::{Caller, Handles, Owners, Trace};
 pub use host_nodes::{HostNodeOrder, HostNodes};
 pub use ipc::IpcExports;
 pub use registry::Objects;
+pub use shared_events::SharedEventLayout;

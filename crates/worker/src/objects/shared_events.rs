@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use outboard_abi::cuda::*;
 use outboard_base::Map;
 use outboard_protocol::calls::{ContextId, EventId, IpcKey};
+use serde::{Deserialize, Serialize};
 
 use super::contexts::Contexts;
 use super::ipc::IpcExports;
@@ -20,6 +21,17 @@ struct SharedEvent {
     /// The context in which the page was registered.
     context: Option<ContextId>,
     export: Option<IpcKey>,
+    /// The export that the event was opened from.
+    import: Option<IpcKey>,
+}
+
+/// An interprocess event, as another worker can make it again. Its records have all finished, so it has no state.
+#[derive(Serialize, Deserialize)]
+pub struct SharedEventLayout {
+    id: EventId,
+    context: Option<ContextId>,
+    export: Option<IpcKey>,
+    import: Option<IpcKey>,
 }
 
 impl SharedEvent {
@@ -87,7 +99,7 @@ impl SharedEvents {
         };
         let page = SharedPage::map(file)?;
         let registered = page.register(self.driver);
-        self.live.insert(id, SharedEvent { page, context: contexts.current(), export: None });
+        self.live.insert(id, SharedEvent { page, context: contexts.current(), export: None, import: key });
         registered
     }
 
@@ -98,9 +110,27 @@ impl SharedEvents {
             return Ok(key);
         }
         let file = event.page.file().try_clone().map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
-        let key = exports.publish(IpcExport { files: vec![file], note: Vec::new() }, None)?;
+        let key = exports.publish(IpcExport { files: vec![file], note: Vec::new() }, None, None)?;
         event.export = Some(key);
         Ok(key)
+    }
+
+    /// Describes all events.
+    pub fn layout(&self) -> Vec<SharedEventLayout> {
+        let describe =
+            |(&id, &SharedEvent { context, export, import, .. })| SharedEventLayout { id, context, export, import };
+        self.live.iter().map(describe).collect()
+    }
+
+    /// Makes an event of a session that is moving here. The exports of its group must have been published again.
+    pub fn make_as(&mut self, wanted: &SharedEventLayout, contexts: &mut Contexts, exports: &IpcExports) -> CudaResult {
+        let &SharedEventLayout { id, context, export, import } = wanted;
+        contexts.enter(context.ok_or(CUDA_ERROR_INVALID_CONTEXT)?)?;
+        // If the owner has destroyed the event, no other process may use it any more.
+        let key = import.or(export).filter(|key| exports.fetch(*key).is_ok());
+        self.create(id, key, contexts, exports)?;
+        self.live.entry(id).and_modify(|event| (event.export, event.import) = (export, import));
+        Ok(())
     }
 
     /// Records an event after a stream's work so far.

@@ -14,6 +14,7 @@ pub fn map(
     stream: StreamHandle,
     request: &MapArrays,
 ) -> CudaResult {
+    vram.has_mapped_arrays = true;
     let memory_of = |id| vram.fix(AllocationId::Created(id))?.resident_handle();
     driver.map_arrays(stream, &request.list, &objects.handles, memory_of, |device| objects.devices.ordinal(device))
 }

@@ -3,18 +3,21 @@
 use std::collections::VecDeque;
 
 use outboard_abi::cuda::*;
+use outboard_base::Map;
 use outboard_protocol::calls::{self, Exportable, ImportChunks, ImportMemory, IpcKey, frame};
 use serde::{Deserialize, Serialize};
 
 use crate::connection::IpcExport;
-use crate::driver::{CudaResult, Driver};
+use crate::driver::{CudaResult, Driver, SharedPage};
 use crate::hostmem::HostMemory;
 use crate::objects::{IpcExports, Objects};
-use crate::vram::{Allocation, AllocationId, DeviceMemory};
+use crate::vram::{Allocation, AllocationId, DeviceMemory, ImportLayout, Provenance};
 
 /// What travels with the descriptors of some memory.
 #[derive(Serialize, Deserialize)]
 struct Note {
+    /// The allocation behind each descriptor, as its owner names it.
+    allocations: Vec<AllocationId>,
     /// The size of the allocation behind each descriptor.
     lens_bytes: Vec<u64>,
     /// The export with the chunks that follow.
@@ -50,7 +53,7 @@ fn export_chain(
     // The last export is published first, so that each can name the next.
     let mut head = None;
     for allocations in allocations.chunks(IpcExport::MAX_FILES).rev() {
-        let published = pack(driver, vram, allocations, head).and_then(|export| exports.publish(export, head));
+        let published = pack(driver, vram, allocations, head).and_then(|export| exports.publish(export, head, None));
         if published.is_err()
             && let Some(rest) = head
         {
@@ -61,6 +64,29 @@ fn export_chain(
     head.ok_or(CUDA_ERROR_INVALID_VALUE)
 }
 
+/// Makes a moving session's exports those that it has at its source, of which `wanted` has the keys and the notes.
+pub fn export_as(
+    driver: &Driver,
+    exports: &mut IpcExports,
+    vram: &mut DeviceMemory,
+    wanted: Vec<(IpcKey, Vec<u8>)>,
+) -> CudaResult {
+    let mut unwanted = Map::from_iter(exports.list());
+    let missing = Vec::from_iter(wanted.into_iter().filter(|(key, _)| unwanted.remove(key).is_none()));
+    unwanted.into_keys().for_each(|key| exports.withdraw(key));
+    for (key, note) in missing {
+        // The export of an event has no note.
+        if note.is_empty() {
+            let page = SharedPage::new_file().map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+            exports.publish(IpcExport { files: vec![page], note }, None, Some(key))?;
+            continue;
+        }
+        let Note { allocations, next, .. } = frame::decode(&mut &note[..]).map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
+        exports.publish(pack(driver, vram, &allocations, next)?, next, Some(key))?;
+    }
+    Ok(())
+}
+
 /// Makes one export. Its allocations stay on the card from then on, since another process is to map them.
 fn pack(
     driver: &Driver,
@@ -69,7 +95,7 @@ fn pack(
     next: Option<IpcKey>,
 ) -> CudaResult<IpcExport> {
     let mut export = IpcExport { files: Vec::new(), note: Vec::new() };
-    let mut note = Note { lens_bytes: Vec::new(), next };
+    let mut note = Note { allocations: allocations.into(), lens_bytes: Vec::new(), next };
     for id in allocations {
         let allocation = vram.fix(*id)?;
         export.files.push(driver.export_memory(allocation.resident_handle()?)?);
@@ -92,13 +118,16 @@ pub fn import_chunks(
     let mut fetched = VecDeque::new();
     vram.map_chunks(device, request.address, request.len_bytes, host_memory, |_| {
         if fetched.is_empty() {
-            let export = objects.exports.fetch(next_key.ok_or(CUDA_ERROR_INVALID_VALUE)?)?;
+            let key = next_key.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+            let export = objects.exports.fetch(key)?;
             let note: Note = frame::decode(&mut &export.note[..]).map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
-            fetched.extend(export.files.into_iter().zip(note.lens_bytes));
+            fetched.extend(
+                export.files.into_iter().zip(note.lens_bytes).zip((0..).map(|index| Provenance { key, index })),
+            );
             next_key = note.next;
         }
-        let (file, len_bytes) = fetched.pop_front().ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        Ok(Allocation::imported(driver.import_memory(&file)?, len_bytes))
+        let ((file, len_bytes), provenance) = fetched.pop_front().ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        Ok(Allocation::imported(driver.import_memory(&file)?, len_bytes, provenance))
     })
 }
 
@@ -114,8 +143,30 @@ pub fn import_memory(
     let handle = driver.import_memory(export.files.first().ok_or(CUDA_ERROR_INVALID_VALUE)?)?;
     let id = AllocationId::Created(request.id);
     // The other process pays for the memory, so its size does not matter here.
-    match vram.allocations.insert(id, Allocation::imported(handle, 0)) {
+    match vram.allocations.insert(id, Allocation::imported(handle, 0, Provenance { key: request.key, index: 0 })) {
         Some(replaced) => vram.release(id, replaced, host_memory),
         None => Ok(()),
     }
+}
+
+/// Opens and maps the memory of other processes that a moving session has at its source. Returns whether all of it
+/// could be found.
+pub fn import_as(
+    driver: &Driver,
+    exports: &IpcExports,
+    vram: &mut DeviceMemory,
+    wanted: &[ImportLayout],
+) -> CudaResult<bool> {
+    let mut has_all = true;
+    for of_one_export in wanted.chunk_by(|one, other| one.provenance.key == other.provenance.key) {
+        let Ok(export) = exports.fetch(of_one_export[0].provenance.key) else {
+            has_all = false;
+            continue;
+        };
+        for import in of_one_export {
+            let file = export.files.get(import.provenance.index).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+            vram.import_as(import, || driver.import_memory(file))?;
+        }
+    }
+    Ok(has_all)
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use outboard_abi::cuda::*;
 use outboard_abi::flat;
 use outboard_base::Map;
-use outboard_protocol::calls::{MemoryId, MemoryProperties, Raw};
+use outboard_protocol::calls::{IpcKey, MemoryId, MemoryProperties, Raw};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::{CudaResult, Driver, HostVisible, MemoryHandle};
@@ -25,6 +25,15 @@ pub enum AllocationId {
     Created(MemoryId),
 }
 
+/// Where an allocation of another process comes from.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    /// The export.
+    pub key: IpcKey,
+    /// The allocation's position among the export's descriptors.
+    pub index: usize,
+}
+
 /// A physical allocation.
 #[derive(Clone, Copy)]
 pub struct Allocation {
@@ -36,12 +45,14 @@ pub struct Allocation {
     pub properties: Option<MemoryProperties>,
     /// Whether the allocation stays on the card, because another process or a sparse array maps it.
     pub is_fixed: bool,
+    /// Where the allocation comes from, if another process made it.
+    pub provenance: Option<Provenance>,
 }
 
 impl Allocation {
     /// Describes an allocation of another process.
-    pub fn imported(handle: MemoryHandle, len_bytes: u64) -> Allocation {
-        Allocation { handle: Some(handle), len_bytes, properties: None, is_fixed: false }
+    pub fn imported(handle: MemoryHandle, len_bytes: u64, provenance: Provenance) -> Allocation {
+        Allocation { handle: Some(handle), len_bytes, properties: None, is_fixed: false, provenance: Some(provenance) }
     }
 
     /// Returns the device whose credit pays for the allocation, unless it is the host's or another process's.

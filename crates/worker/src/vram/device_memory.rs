@@ -34,6 +34,8 @@ pub struct DeviceMemory {
     pub overhead: Overhead,
     /// What is off the card, or on its way.
     pub swap: Swap,
+    /// Whether memory has ever been mapped into a sparse array.
+    pub has_mapped_arrays: bool,
     /// One entry for each device.
     chunk_settings: Vec<ChunkSettings>,
 }
@@ -47,6 +49,7 @@ impl DeviceMemory {
             allocations: Allocations::new(driver, devices.clone()),
             overhead: Overhead::new(driver, server, devices.clone()),
             swap: Swap::new(driver, devices.clone()),
+            has_mapped_arrays: false,
             chunk_settings: vec![ChunkSettings::default(); devices.all().len()],
         }
     }
@@ -88,7 +91,13 @@ impl DeviceMemory {
         {
             let _ = self.accounts.spend(device, -price);
         }
-        Ok(Allocation { handle: Some(created?), len_bytes, properties: Some(properties), is_fixed: false })
+        Ok(Allocation {
+            handle: Some(created?),
+            len_bytes,
+            properties: Some(properties),
+            is_fixed: false,
+            provenance: None,
+        })
     }
 
     /// Unmaps an allocation, and frees it. No work uses it any more, since unmapping does not wait for work.

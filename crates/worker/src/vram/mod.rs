@@ -12,9 +12,9 @@ mod swap;
 mod swap_store;
 
 pub use accounts::Accounts;
-pub use allocations::{Allocation, AllocationId};
+pub use allocations::{Allocation, AllocationId, Provenance};
 pub use device_memory::DeviceMemory;
-pub use layout::Layout;
+pub use layout::{ImportLayout, Layout};
 pub use mirror_chunks::{ChunkParts, ChunkTable, MirrorChunks, PlannedChunk};
 pub use overhead::Overhead;
 pub use swap::{GpuWork, Swap};

@@ -2,6 +2,8 @@
 //!
 //! That may be another release. So every release must take the hidden flags that are given here.
 
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
@@ -62,13 +64,31 @@ impl Successor for NextServer {
         })
     }
 
-    fn exec(&self, options: Option<&[String]>, origin: Origin) -> String {
+    fn exec(&self, options: Option<&[String]>, origin: Origin, sockets: Vec<OwnedFd>) -> String {
         log::logger().flush();
-        let error = self.command(options, origin).exec();
+        let error = match input_with(&sockets) {
+            Ok(input) => self.command(options, origin).stdin(input).exec(),
+            Err(error) => error,
+        };
         // A failed `exec` leaves SIGPIPE with its default action, which would kill the server.
         crate::sys::process::ignore_broken_pipes();
         self.cannot_run(error)
     }
+}
+
+/// Returns a standard input on which `sockets` are waiting to be received.
+fn input_with(sockets: &[OwnedFd]) -> std::io::Result<OwnedFd> {
+    let (sender, input) = UnixStream::pair()?;
+    outboard_link::send_with_descriptors(sender, &[0], &Vec::from_iter(sockets.iter().map(AsFd::as_fd)))?;
+    Ok(input.into())
+}
+
+/// Receives the sockets that the last server has left on standard input.
+pub fn inherited_sockets() -> Vec<OwnedFd> {
+    let mut sockets = Vec::new();
+    // A server that gets none binds its own.
+    let _ = outboard_link::receive_with_descriptors(std::io::stdin(), &mut [0], &mut sockets);
+    sockets
 }
 
 /// Runs `command`, and kills it if it has not ended after [`CHECK_TIMEOUT`].

@@ -19,9 +19,9 @@ pub const TEXT_BYTES: usize = 256;
 pub const FIELDS: &str = "nvmlDeviceGetFieldValues";
 
 requests! {
-    "nvml-describe" Describe -> Description;
-    "nvml-usage" Usage -> Used;
-    "nvml-read" Read -> Reading;
+    "nvml-describe" Describe -> Description, repeatable;
+    "nvml-usage" Usage -> Used, repeatable;
+    "nvml-read" Read -> Reading, repeatable;
 }
 
 messages! {

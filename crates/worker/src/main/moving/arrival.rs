@@ -6,20 +6,21 @@ use std::os::fd::OwnedFd;
 use outboard_abi::cuda::*;
 use outboard_base::Set;
 use outboard_link::WorkerCredentials;
-use outboard_protocol::calls::{Allocates, ClientMessage, DeviceInfo, DeviceObject, Request, Route, Ticket, frame};
+use outboard_protocol::calls::{DeviceInfo, Notice, Route, Ticket};
+use outboard_protocol::control::moves::NewPlace;
 use outboard_protocol::supervisor::WorkerMessage;
 
 use super::card::{self, failed, on_card};
 use super::messages::{Message, Opening, Place, Remainder, Verdict};
 use super::stream::{MoveStream, Received, broken};
-use super::{contents, events};
+use super::{contents, events, replay};
 use crate::admission::MemoryRequest;
 use crate::connection::{Call, ServerChannel};
 use crate::driver::{ArrayRows, CudaResult, HandleTable, exit_at_once, use_seed};
-use crate::journal::RecordedCall;
 use crate::main::errands::Errands;
 use crate::main::worker::{Reading, Worker};
-use crate::ops::greeting;
+use crate::objects::Objects;
+use crate::ops::{greeting, ipc};
 use crate::vram::Layout;
 
 /// The attributes that tell where a GPU is and how fast it runs. No library chooses its kernels by them.
@@ -38,8 +39,6 @@ const PLACE_ATTRIBUTES: [CUdevice_attribute; 13] = [
     CU_DEVICE_ATTRIBUTE_GPU_PCI_DEVICE_ID,
     CU_DEVICE_ATTRIBUTE_GPU_PCI_SUBSYSTEM_ID,
 ];
-/// The most texture or surface objects that are made only to use up the numbers below a wanted one.
-const MAX_FILLERS: u64 = 1 << 16;
 
 /// A move whose first message has come.
 pub struct Arrival {
@@ -63,7 +62,7 @@ impl Arrival {
 }
 
 /// Receives the session, and lets it go on here. If the session stays with the source, this ends the process.
-pub fn arrive(errands: &Errands, server: &ServerChannel, arrival: Arrival) {
+pub fn arrive(errands: &Errands, server: &ServerChannel, arrival: Arrival, new_place: &NewPlace) {
     let Arrival { mut stream, opening } = arrival;
     let give_up = |reason: String| -> ! {
         server.tell(&WorkerMessage::Leaving { error: Some(format!("it did not move here: {reason}")) });
@@ -77,11 +76,13 @@ pub fn arrive(errands: &Errands, server: &ServerChannel, arrival: Arrival) {
     if let Ok(Message::Abort) = decision {
         give_up("the source has kept it".into());
     }
-    errands.once(|worker| {
+    let new_place = serde_json::to_vec(new_place).unwrap_or_default();
+    errands.once(move |worker| {
         worker.server.report_arrival();
         worker.client.is_muted = false;
         worker.reading = Reading::All;
         worker.link.resume();
+        worker.client.send(&Notice::Moved, &new_place);
     });
     let _ = stream.send(&Verdict::Ok(()), &[]);
 }
@@ -115,7 +116,7 @@ fn greet(worker: &mut Worker, opening: Opening) -> Verdict {
     let own = greeting::describe_all(worker.driver, &worker.objects.devices).map_err(failed("describing the GPUs"))?;
     own.iter().zip(&opening.devices).try_for_each(|(own, theirs)| compare(own, theirs))?;
     let mut hello = Call::without_payload(Ticket(0), Route::default(), opening.hello.into());
-    worker.make_unasked(&mut hello, &[]).map_err(failed("reserving its addresses on the target"))
+    worker.make_unasked(&mut hello, None).map_err(failed("reserving its addresses on the target"))
 }
 
 fn compare(own: &DeviceInfo, theirs: &DeviceInfo) -> Verdict {
@@ -138,7 +139,16 @@ fn apply(errands: &Errands, message: Message, payload: Vec<u8>, spare_buffer: &m
     match message {
         Message::Confirm => Ok(()),
         Message::Layout(layout) => apply_layout(errands, layout),
-        Message::Call(recorded) => replay(errands, recorded, payload),
+        Message::Exports(wanted) => on_card(errands, |Worker { driver, objects, vram, .. }| {
+            ipc::export_as(driver, &mut objects.exports, vram, wanted).map_err(failed("sharing its memory"))
+        }),
+        Message::Imports { imports, is_final } => on_card(errands, move |Worker { driver, objects, vram, .. }| {
+            match ipc::import_as(driver, &objects.exports, vram, &imports).map_err(failed("opening shared memory"))? {
+                false if is_final => Err("the target lacks the memory that it shares; try again".into()),
+                _ => Ok(()),
+            }
+        }),
+        Message::Step(step) => replay::replay(errands, step, payload),
         Message::Bytes { place, offset } => {
             let (stored, buffer) = on_card(errands, move |worker| (store(worker, place, offset, &payload), payload));
             *spare_buffer = buffer;
@@ -197,84 +207,6 @@ fn apply_layout(errands: &Errands, layout: Layout) -> Verdict {
     })
 }
 
-/// Makes one call of the journal, and checks that it has the outcome that it had at the source.
-fn replay(errands: &Errands, recorded: RecordedCall, payload: Vec<u8>) -> Verdict {
-    let Ok(ClientMessage::Call { route, request }) = ClientMessage::decode(&recorded.message) else {
-        return Err("the source sent a call that cannot be decoded".into());
-    };
-    if let Allocates::Context { device } = request.properties().allocates {
-        errands.once(move |worker| worker.vram.accounts.reserve_context(device));
-    }
-    on_card(errands, move |worker| {
-        let mut call = Call::without_payload(Ticket(0), route, request);
-        call.payload = payload;
-        // The journal keeps the payload, which may lie in a much larger buffer.
-        call.payload.shrink_to_fit();
-        make_alike(worker, &mut call, &recorded)
-    })
-}
-
-fn make_alike(worker: &mut Worker, call: &mut Call, recorded: &RecordedCall) -> Verdict {
-    let name = call.request.name();
-    if recorded.had_own_kernels && call.route.context.is_some_and(|it| worker.objects.contexts.enter(it).is_ok()) {
-        worker.objects.contexts.own_kernels();
-    }
-    worker.objects.handles.made_up_ids = recorded.made_up_ids;
-    let fillers = use_up_lower_numbers(worker, call, recorded);
-    let result = worker.make_unasked(call, &recorded.placements).err().unwrap_or(CUDA_SUCCESS);
-    for filler in fillers {
-        let _ = destroy_texture_or_surface(worker, &call.request, filler);
-    }
-    // The layout has ended the mirror of a mapping that is gone.
-    if result != recorded.result && !matches!(call.request, Request::UnmirrorMapping(_)) {
-        return Err(match result {
-            CUDA_ERROR_OUT_OF_MEMORY => format!("the target has no room for its {name}"),
-            CUDA_SUCCESS => format!("{name} had failed at the source, and succeeded at the target"),
-            _ => format!("{} ({name})", failed("making one of its objects again")(result)),
-        });
-    }
-    if recorded.answer.as_ref().is_some_and(|answer| answer != worker.answer.bytes()) {
-        log::debug!(
-            "{:?} answered {:x?}, and at the source {:x?}",
-            call.request,
-            worker.answer.bytes(),
-            recorded.answer
-        );
-        return Err(format!("the target's driver chose another address or handle than the program has ({name})"));
-    }
-    Ok(())
-}
-
-/// Makes texture or surface objects until the next will have the number that `call` got at the source, and returns them.
-///
-/// The driver gives out the lowest free number, and the journal has forgotten the objects that held lower ones.
-fn use_up_lower_numbers(worker: &mut Worker, call: &Call, recorded: &RecordedCall) -> Vec<u64> {
-    let mut fillers = Vec::new();
-    let answer = recorded.answer.as_deref().and_then(|mut answer| frame::decode::<DeviceObject>(&mut answer).ok());
-    let (Some(wanted), Some(context)) = (answer, call.route.context) else { return fillers };
-    while (fillers.len() as u64) < MAX_FILLERS && worker.objects.contexts.enter(context).is_ok() {
-        let made = match &call.request {
-            Request::CreateTexture(request) => worker.driver.create_texture(request, &worker.objects.handles),
-            Request::CreateSurface(request) => worker.driver.create_surface(request, &worker.objects.handles),
-            _ => break,
-        };
-        let Ok(number) = made else { break };
-        if number >= wanted.handle {
-            let _ = destroy_texture_or_surface(worker, &call.request, number);
-            break;
-        }
-        fillers.push(number);
-    }
-    fillers
-}
-
-fn destroy_texture_or_surface(worker: &Worker, made_by: &Request, number: u64) -> CudaResult {
-    match made_by {
-        Request::CreateSurface(_) => worker.driver.destroy_surface(number),
-        _ => worker.driver.destroy_texture(number),
-    }
-}
-
 fn store(worker: &mut Worker, place: Place, offset: u64, bytes: &[u8]) -> CudaResult {
     let write = |worker: &mut Worker, stream, address: u64| worker.driver.write_device(stream, address + offset, bytes);
     match place {
@@ -287,7 +219,15 @@ fn store(worker: &mut Worker, place: Place, offset: u64, bytes: &[u8]) -> CudaRe
 }
 
 fn finish(worker: &mut Worker, remainder: Remainder) -> Verdict {
-    let Remainder { link, call_count, made_up_ids, patch_round, card_mirrors, event_ages, user_objects } = remainder;
+    let Remainder { link, call_count, made_up_ids, patch_round, card_mirrors, event_ages, user_objects, .. } =
+        remainder;
+    if remainder.has_function_addresses && worker.journal.has_shifted_code {
+        return Err("the target's driver may have loaded its relocatable code at other addresses".into());
+    }
+    let Objects { shared_events, contexts, exports, .. } = &mut worker.objects;
+    for event in &remainder.shared_events {
+        shared_events.make_as(event, contexts, exports).map_err(failed("sharing its events"))?;
+    }
     worker.intake.call_count = call_count;
     worker.objects.handles.made_up_ids = made_up_ids;
     worker.host_memory.mirrors.end_round(patch_round);

@@ -10,10 +10,11 @@ use outboard_base::Map;
 use outboard_image::Symbols;
 use outboard_link::{Acceptor, WorkerCredentials};
 use outboard_protocol::calls::{CodeId, ContextId, FindGlobal, Route, Ticket, VariableLookup};
-use outboard_protocol::supervisor::WorkerMessage;
+use outboard_protocol::supervisor::{Stage, WorkerMessage};
 
 use super::card::{failed, on_card};
 use super::contents::{self, Contents, Piece};
+use super::group::Group;
 use super::messages::{Message, Opening, Remainder};
 use super::stream::{MoveStream, broken};
 use super::{events, freeze};
@@ -27,6 +28,8 @@ use crate::ops::greeting;
 const MAX_PASSES: usize = 3;
 /// After a pass over less than this, another would take as long as it saves.
 const SMALL_PASS_BYTES: u64 = 64 << 20;
+/// How long a session that has just opened may take to make its first call.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often the target is asked whether all is well, and the server is told of the progress.
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 
@@ -37,14 +40,17 @@ struct Departure<'a> {
     errands: &'a Errands,
     server: &'a ServerChannel,
     stream: MoveStream,
+    group: Group,
     contents: Contents,
     /// The names of the variables of each piece of code that has been read.
     variables: Map<CodeId, Vec<CString>>,
+    /// Whether any of that code has function pointers that are addresses.
+    has_function_addresses: bool,
     last_report: Instant,
 }
 
 /// Moves the session to the worker behind `socket`, and ends this process. Returns if the session stays.
-pub fn depart(errands: &Errands, server: &ServerChannel, socket: OwnedFd, tls: Option<TlsEnd>) {
+pub fn depart(errands: &Errands, server: &ServerChannel, socket: OwnedFd, tls: Option<TlsEnd>, group: Group) {
     let (credentials, acceptor) = tls.unzip();
     let stay = |reason| {
         errands.once(|worker| {
@@ -59,14 +65,16 @@ pub fn depart(errands: &Errands, server: &ServerChannel, socket: OwnedFd, tls: O
             errands,
             server,
             stream,
+            group,
             contents: Contents::default(),
             variables: Map::default(),
+            has_function_addresses: false,
             last_report: Instant::now(),
         },
         Err(error) => return stay(broken(error)),
     };
     let paused = departure.send_session(credentials).and_then(|stopped_at| {
-        errands.once(|worker| worker.server.commit_move())?;
+        errands.once(move |worker| worker.server.commit_move(group.0))?;
         Ok(stopped_at)
     });
     let stopped_at = match paused {
@@ -95,8 +103,8 @@ fn check_movable(worker: &Worker) -> Result<(), String> {
     if contexts.ids().any(|id| contexts.get(id).is_ok_and(|context| context.failure.is_some())) {
         return Err("its context has failed, so its memory cannot be read".into());
     }
-    if worker.is_sharing() {
-        return Err("it shares GPU memory or events with another process, or has mapped a sparse array".into());
+    if worker.vram.has_mapped_arrays {
+        return Err("it has mapped memory into a sparse array, which cannot be copied".into());
     }
     Ok(())
 }
@@ -119,13 +127,17 @@ impl Departure<'_> {
     /// Sends all of the session, until the target is ready to take over. Returns when the session stopped.
     fn send_session(&mut self, credentials: Option<WorkerCredentials>) -> Result<Instant, String> {
         let errands = self.errands;
+        let start = Instant::now();
+        errands
+            .until(move |worker| (worker.journal.hello.is_some() || start.elapsed() >= GREETING_TIMEOUT).then_some(()));
         let (opening, files) = errands.once(|worker| opening(worker, credentials))?;
         self.stream.ask(&opening, &files)?;
         drop(files);
+        self.meet(Stage::Greeted)?;
 
         for _ in 0..MAX_PASSES {
             self.read_code()?;
-            self.send_objects()?;
+            self.send_objects(Stage::Exported)?;
             let pieces = self.contents.unsent();
             let is_small = contents::bytes_in(&pieces) < SMALL_PASS_BYTES;
             self.send_pieces(pieces)?;
@@ -134,31 +146,60 @@ impl Departure<'_> {
             }
         }
         self.stream.ask(&Message::Confirm, &[])?;
+        self.meet(Stage::Copied)?;
 
-        freeze::freeze(errands)?;
+        freeze::freeze(errands, self.group)?;
         let stopped_at = Instant::now();
         let variables = self.find_variables()?;
-        self.send_objects()?;
+        self.send_objects(Stage::ExportedAgain)?;
         self.send_pieces(self.contents.changed(errands)?)?;
         contents::send_variables(errands, &mut self.stream, variables)?;
         contents::send_arrays(errands, &mut self.stream)?;
         contents::send_mirrors(errands, &mut self.stream)?;
-        let remainder = on_card(errands, remainder)?;
+        self.meet(Stage::Sent)?;
+        let has_function_addresses = self.has_function_addresses;
+        let remainder = on_card(errands, move |worker| remainder(worker, has_function_addresses))?;
         self.stream.ask(&Message::Finish(Box::new(remainder)), &[])?;
+        // The target now takes no more questions.
+        self.group.meet(errands, Stage::Ready, Duration::MAX)?;
         Ok(stopped_at)
     }
 
-    /// Sends the layout of device memory, and the calls that the target has not replayed.
-    fn send_objects(&mut self) -> Result<(), String> {
-        let (layout, calls) = self.errands.once(|worker| {
+    /// Waits until all of the group have reached a stage. The target is kept from taking that for silence.
+    fn meet(&mut self, stage: Stage) -> Result<(), String> {
+        while !self.group.meet(self.errands, stage, REPORT_EVERY)? {
+            self.report(0)?;
+        }
+        Ok(())
+    }
+
+    /// Sends the layout of device memory, what is shared, and the steps that the target has not replayed.
+    ///
+    /// `exported` is the stage at which the group's targets have the exports.
+    fn send_objects(&mut self, exported: Stage) -> Result<(), String> {
+        let is_final = exported == Stage::ExportedAgain;
+        let (layout, exports, steps) = self.errands.once(move |worker| {
             check_movable(worker)?;
             worker.compact_journal();
-            Ok::<_, String>((worker.vram.layout(), worker.journal.take_unsent()))
+            let layout = worker.vram.layout();
+            let mut keys = Vec::from_iter(layout.imports.iter().map(|import| import.provenance.key));
+            keys.dedup();
+            if is_final && keys.into_iter().any(|key| worker.objects.exports.fetch(key).is_err()) {
+                return Err("it still has GPU memory of another process, which has freed it or has ended".to_owned());
+            }
+            Ok((layout, worker.objects.exports.list(), worker.journal.take_unsent()))
         })?;
         self.contents.follow(&layout);
+        let imports = layout.imports.clone();
         self.stream.send(&Message::Layout(layout), &[])?;
-        for (call, payload) in calls {
-            self.stream.send(&Message::Call(call), &payload)?;
+        self.stream.send(&Message::Exports(exports), &[])?;
+        if self.group.0.is_some() {
+            self.stream.ask(&Message::Confirm, &[])?;
+        }
+        self.meet(exported)?;
+        self.stream.send(&Message::Imports { imports, is_final }, &[])?;
+        for (step, payload) in steps {
+            self.stream.send(&Message::Step(step), &payload)?;
             self.report(0)?;
         }
         Ok(())
@@ -199,11 +240,12 @@ impl Departure<'_> {
                 continue;
             }
             let symbols = outboard_image::symbols(&image, architecture);
-            let Symbols { variables, uses_heap } =
+            let Symbols { variables, uses_heap, has_function_addresses } =
                 symbols.map_err(|error| format!("its code is unreadable: {error}"))?;
             if uses_heap {
                 return Err("its kernels can call malloc, and the driver gives no access to that heap".into());
             }
+            self.has_function_addresses |= has_function_addresses;
             self.variables.insert(code, variables.into_iter().filter_map(|name| CString::new(name).ok()).collect());
         }
         Ok(all)
@@ -241,7 +283,7 @@ fn find_variable(
     if worker.journal.variable(code, context, name).is_none() {
         let request = FindGlobal { code, name: name.clone(), lookup: VariableLookup::Any };
         let route = Route { context: Some(context), ..Route::default() };
-        match worker.make_unasked(&mut Call::without_payload(Ticket(0), route, request.into()), &[]) {
+        match worker.make_unasked(&mut Call::without_payload(Ticket(0), route, request.into()), None) {
             Ok(()) => {}
             Err(CUDA_ERROR_NOT_FOUND) => log::debug!("the driver has no variable {name:?}"),
             Err(error) => return Err(failed("looking a variable up")(error)),
@@ -250,7 +292,12 @@ fn find_variable(
     Ok(worker.journal.variable(code, context, name).map(|range| (context, range)))
 }
 
-fn remainder(worker: &mut Worker) -> Result<Remainder, String> {
+fn remainder(worker: &mut Worker, has_function_addresses: bool) -> Result<Remainder, String> {
+    if has_function_addresses && worker.journal.may_shift_code {
+        return Err(
+            "it has relocatable code, and has unloaded too much other code to load that at the same addresses".into()
+        );
+    }
     let contexts = Vec::from_iter(worker.objects.contexts.ids());
     let with_ages = |context| Ok((context, events::ages_in(worker, context)?));
     let event_ages = contexts.into_iter().map(with_ages).collect::<CudaResult<_>>().map_err(failed("timing events"))?;
@@ -264,6 +311,8 @@ fn remainder(worker: &mut Worker) -> Result<Remainder, String> {
         patch_round: worker.host_memory.mirrors.complete_round(),
         card_mirrors: worker.card_mirrors.state(),
         event_ages,
+        shared_events: worker.objects.shared_events.layout(),
+        has_function_addresses,
         user_objects: worker.objects.destructors.keys().copied().collect(),
     })
 }

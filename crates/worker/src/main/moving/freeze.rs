@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use outboard_protocol::supervisor::Stage;
+
 use super::card;
+use super::group::Group;
 use crate::main::errands::Errands;
 use crate::main::worker::{Reading, Worker};
 
@@ -10,6 +13,8 @@ use crate::main::worker::{Reading, Worker};
 const FIRST_PATIENCE: Duration = Duration::from_millis(50);
 /// How long the GPU has to react to further frames, before twice as many are read.
 const REACTION_TIME: Duration = Duration::from_millis(5);
+/// A session that waits for its group rests this many times as long as its last frame took.
+const REST_FACTOR: u32 = 4;
 /// The move is given up if nothing finishes for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The move is given up if the session has not stopped after this long.
@@ -49,10 +54,29 @@ impl Throttle {
     }
 }
 
-/// Stops the session. After an error, the caller must let it read again.
-pub fn freeze(errands: &Errands) -> Result<(), String> {
+/// Stops the session, at a moment when all of its group are stopped. After an error, the caller must let it read again.
+///
+/// Another session's kernel may be waiting for a later call of this one, as in a collective. So while the others have
+/// not stopped, this one goes on by one frame at a time, and is at rest for most of that time.
+pub fn freeze(errands: &Errands, group: Group) -> Result<(), String> {
     let start = Instant::now();
-    let mut throttle = Throttle { patience: FIRST_PATIENCE, last_progress: start, let_in: None };
+    stop(errands, start)?;
+    let mut rest_time = FIRST_PATIENCE;
+    while !group.meet(errands, Stage::Stopped, rest_time)? && group.report(errands, Stage::Copied)? < Stage::Stopped {
+        if start.elapsed() >= TIMEOUT {
+            return Err("the sessions that move with it did not stop in time; try again later".into());
+        }
+        let resumed = Instant::now();
+        errands.once(|worker| worker.reading = Reading::OnlyToFinish(1));
+        stop(errands, start)?;
+        rest_time = resumed.elapsed() * REST_FACTOR;
+    }
+    Ok(())
+}
+
+/// Stops this session alone. `start` is when the first attempt began.
+fn stop(errands: &Errands, start: Instant) -> Result<(), String> {
+    let mut throttle = Throttle { patience: FIRST_PATIENCE, last_progress: Instant::now(), let_in: None };
     errands.until(move |worker| {
         let has_turn = card::claim(worker, None).is_some();
         if has_turn && come_to_rest(worker) {

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use outboard_blocks::Seed;
 use outboard_link::{Handover, WorkerCredentials};
-use outboard_protocol::calls::{ArrayId, ContextId, DeviceInfo, EventId, Hello, PatchRound, UserObjectId};
+use outboard_protocol::calls::{ArrayId, ContextId, DeviceInfo, EventId, Hello, IpcKey, PatchRound, UserObjectId};
 use serde::{Deserialize, Serialize};
 
 use crate::card_mirrors::CardMirrorsState;
-use crate::journal::RecordedCall;
-use crate::vram::{AllocationId, Layout};
+use crate::journal::Step;
+use crate::objects::SharedEventLayout;
+use crate::vram::{AllocationId, ImportLayout, Layout};
 
 /// The first message. For a client on the same host, the descriptors of its link come along.
 #[derive(Serialize, Deserialize)]
@@ -42,8 +43,17 @@ pub enum Place {
 pub enum Message {
     /// The session's credit and physical allocations.
     Layout(Layout),
-    /// One call of the journal. The payload is the call's.
-    Call(RecordedCall),
+    /// The key and the note of each of the session's exports.
+    Exports(Vec<(IpcKey, Vec<u8>)>),
+    /// The allocations of other processes, whose owners have sent their exports.
+    Imports {
+        /// The allocations.
+        imports: Vec<ImportLayout>,
+        /// Whether the group has stopped. Before that, an export may be missing.
+        is_final: bool,
+    },
+    /// One step of the journal. The payload is that of its call.
+    Step(Step),
     /// The payload is contents.
     Bytes {
         /// Where they belong.
@@ -90,6 +100,10 @@ pub struct Remainder {
     pub card_mirrors: CardMirrorsState,
     /// For each context, its recorded events with their ages in milliseconds.
     pub event_ages: Vec<(ContextId, Vec<(EventId, f64)>)>,
+    /// The interprocess events.
+    pub shared_events: Vec<SharedEventLayout>,
+    /// Whether the session's code must be at the same addresses, as the program may have stored pointers to it.
+    pub has_function_addresses: bool,
     /// The user objects whose destructors the client has not been told to run.
     pub user_objects: Vec<UserObjectId>,
 }

@@ -7,6 +7,9 @@
 //! 5. The target says that it is ready, and the source's server records where the session is. That decides the move.
 //!
 //! Until step 5 the source has changed nothing that the program can see, so after any failure it just goes on.
+//!
+//! Sessions that share memory take these steps together, each with a target of its own. The owner of shared memory sends
+//! its contents. Its target exports it under the same key, and the other targets then import it.
 
 mod arrival;
 mod card;
@@ -14,8 +17,11 @@ mod contents;
 mod departure;
 mod events;
 mod freeze;
+mod group;
 mod messages;
+mod replay;
 mod stream;
 
 pub use arrival::{Arrival, arrive};
 pub use departure::{TlsEnd, depart};
+pub use group::Group;
