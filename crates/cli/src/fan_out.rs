@@ -1,5 +1,7 @@
 //! What `each` and `map` share: their common options, and how a job begins and ends.
 
+mod detach;
+
 use std::io::IsTerminal;
 use std::path::Path;
 use std::process::ExitCode;
@@ -7,7 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use outboard_base::units::{parse_duration, show_seconds};
+use outboard_jobs::folder::Claim;
 use outboard_jobs::ids::JobId;
+use outboard_jobs::interrupt::Interruption;
 use outboard_jobs::plan::{Coupling, Plan, Summary};
 use outboard_jobs::records::TaskList;
 use outboard_jobs::show::Show;
@@ -50,6 +54,15 @@ pub struct Options {
     /// Print the results as JSON at the end, and not the tasks' output
     #[arg(long)]
     json: bool,
+    /// Print the results as CSV at the end, and not the tasks' output
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+    /// Print the job's number, and run it in the background; see `outboard jobs`
+    #[arg(long, conflicts_with_all = ["json", "csv"])]
+    detach: bool,
+    /// This is the process that --detach has started.
+    #[arg(long, hide = true)]
+    in_background: bool,
 }
 
 fn parse_limit(text: &str) -> Result<Duration> {
@@ -77,7 +90,22 @@ pub fn check_program(template: &Template) -> Result<()> {
     bail!("cannot find the program {name}; check its name and PATH")
 }
 
+/// Returns the exit status of a job in which so many tasks did not succeed.
+pub fn exit_status(unsuccessful: usize) -> ExitCode {
+    ExitCode::from(unsuccessful.min(MAX_STATUS) as u8)
+}
+
 impl Options {
+    /// Has another process run the job, if `--detach` asks for that. Returns this command's exit status if it did.
+    pub fn hand_over(&self) -> Result<Option<ExitCode>> {
+        if self.detach && !self.in_background { detach::start().map(Some) } else { Ok(None) }
+    }
+
+    /// Leaves the terminal, if this process runs the job for `--detach`. The job's tasks must be recorded.
+    pub fn begin(&self, store: &Store, claim: &Claim) -> Result<()> {
+        if self.in_background { detach::enter_background(store, claim) } else { Ok(()) }
+    }
+
     /// Returns which GPUs the options ask for.
     pub fn wanted(&self) -> Wanted {
         Wanted { count: self.gpus, model: self.model.clone(), memory_bytes: self.min_memory.unwrap_or(0) }
@@ -98,9 +126,9 @@ impl Options {
             timeout: self.timeout,
             lost_after: self.lost_after,
             fail_fast: self.fail_fast,
-            show: if self.json { Show::Nothing } else { show },
+            show: if self.json || self.csv || self.in_background { Show::Nothing } else { show },
             tag_lines: false,
-            show_progress: std::io::stderr().is_terminal(),
+            show_progress: !self.in_background && std::io::stderr().is_terminal(),
             environment: libraries::environment(&libraries::cached()?),
         })
     }
@@ -110,13 +138,18 @@ impl Options {
         if self.json {
             jobs::print_json(store, plan.job)?;
         }
-        output::note(describe_run(plan, summary, time));
-        if let Some(signal) = summary.signal {
+        if self.csv {
+            jobs::print_csv(store, plan.job)?;
+        }
+        // For a job in the background, `jobs wait` sums up.
+        if !self.in_background {
+            output::note(describe_run(plan, summary, time));
+        }
+        if let Some(Interruption::Signal(signal)) = summary.interruption {
             // A shell leaves a loop only if its child has died of the signal.
             signal_hook::low_level::emulate_default_handler(signal)?;
         }
-        let unsuccessful = plan.tasks.len() - summary.succeeded;
-        Ok(ExitCode::from(unsuccessful.min(MAX_STATUS) as u8))
+        Ok(exit_status(plan.tasks.len() - summary.succeeded))
     }
 }
 

@@ -21,8 +21,13 @@ const FIRST_SCHEMA: &str = "
 
 /// The columns that are not in the first schema, each as its table, name and type. Such a column is null in the rows
 /// of a release that did not know it.
-const ADDED_COLUMNS: &[(&str, &str, &str)] =
-    &[("jobs", "options", "BLOB"), ("jobs", "program", "TEXT"), ("tasks", "stamp", "TEXT")];
+const ADDED_COLUMNS: &[(&str, &str, &str)] = &[
+    ("jobs", "options", "BLOB"),
+    ("jobs", "program", "TEXT"),
+    ("tasks", "stamp", "TEXT"),
+    ("jobs", "columns", "TEXT"),
+    ("tasks", "further_gpus", "TEXT"),
+];
 
 /// The `f_type` of file systems that several machines may mount.
 const NETWORK_FILE_SYSTEMS: &[u32] = &[

@@ -61,6 +61,6 @@ pub struct TaskIndex(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotIndex(pub usize);
 
-/// A GPU's position among those of one run, from 0. It is not the GPU's number on its server.
+/// The position of a GPU, or of a group of them, among those of one run, from 0. It is not a number on a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct GpuIndex(pub usize);

@@ -50,13 +50,20 @@ pub fn is_separator(word: &OsString) -> bool {
     matches!(word.as_bytes(), b":::" | b":::+" | b"::::" | b"::::+")
 }
 
+/// Returns the command: those of `words` that come before the first source.
+pub fn command_in(words: &[OsString]) -> Result<&[OsString]> {
+    let command = words.split(is_separator).next().unwrap_or_default();
+    ensure!(!command.is_empty(), "there is no command; write it like `outboard map -- COMMAND {{}} ::: INPUT...`");
+    Ok(command)
+}
+
 /// Splits `words` into the command and its sources, and combines the sources into inputs.
 ///
-/// The sources in `files` come before those in `words`. If there is no source at all, standard input is read.
-pub fn gather(words: &[OsString], files: &[PathBuf], delimiter: Delimiter) -> Result<Sweep> {
-    let mut parts = words.split(is_separator);
-    let command = parts.next().unwrap_or_default().to_vec();
-    ensure!(!command.is_empty(), "there is no command; write it like `outboard map -- COMMAND {{}} ::: INPUT...`");
+/// The sources in `files` come before those in `words`, and the `rows` of a CSV file come last. If there is no source
+/// at all, standard input is read.
+pub fn gather(words: &[OsString], files: &[PathBuf], delimiter: Delimiter, rows: Option<Vec<Input>>) -> Result<Sweep> {
+    let command = command_in(words)?.to_vec();
+    let parts = words.split(is_separator).skip(1);
 
     // The sources of one group are paired, and the groups are multiplied.
     let mut groups: Vec<Vec<Source>> = Vec::new();
@@ -73,13 +80,15 @@ pub fn gather(words: &[OsString], files: &[PathBuf], delimiter: Delimiter) -> Re
             }
         }
     }
-    if groups.is_empty() {
+    if groups.is_empty() && rows.is_none() {
         ensure!(!io::stdin().is_terminal(), "there are no inputs; give them after :::, with -a FILE, or in a pipe");
         groups.push(vec![read_source(Path::new(STANDARD_INPUT), delimiter)?]);
     }
 
-    let axes = groups.iter().map(|group| pair(group)).collect::<Result<Vec<_>>>()?;
-    Ok(Sweep { command, inputs: multiply(&axes)?, source_count: groups.iter().map(Vec::len).sum() })
+    let mut axes = groups.iter().map(|group| pair(group)).collect::<Result<Vec<_>>>()?;
+    axes.extend(rows);
+    let inputs = multiply(&axes)?;
+    Ok(Sweep { command, source_count: inputs.first().map_or(0, Vec::len), inputs })
 }
 
 /// Returns the sources that one separator brings: one for each file after `::::`, or the one list after `:::`.
@@ -182,7 +191,7 @@ mod tests {
 
     fn gathered(line: &str) -> Result<Vec<String>, String> {
         let words: Vec<OsString> = line.split(' ').map(Into::into).collect();
-        let sweep = gather(&words, &[], Delimiter::Newline).map_err(|error| error.to_string())?;
+        let sweep = gather(&words, &[], Delimiter::Newline, None).map_err(|error| error.to_string())?;
         Ok(sweep.inputs.iter().map(|input| input.join(OsStr::new("")).into_string().unwrap()).collect())
     }
 

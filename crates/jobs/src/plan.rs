@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use crate::ids::{JobId, TaskIndex};
+use crate::interrupt::Interruption;
 use crate::records::{EarlierTask, TaskInput};
 use crate::show::Show;
 use crate::template::Template;
@@ -35,7 +36,7 @@ pub struct Plan {
     pub earlier: Vec<EarlierTask>,
     /// How the tasks relate to each other.
     pub coupling: Coupling,
-    /// How many tasks share each GPU.
+    /// How many tasks share each group of GPUs.
     pub slots_per_gpu: usize,
     /// The most tasks at once, if the slots are not the only limit.
     pub max_running: Option<usize>,
@@ -80,6 +81,6 @@ pub struct Summary {
     pub succeeded: usize,
     /// How many tasks failed for good.
     pub failed: usize,
-    /// The signal that ended the run, if one did.
-    pub signal: Option<i32>,
+    /// What ended the run early, if anything did.
+    pub interruption: Option<Interruption>,
 }

@@ -1,6 +1,8 @@
 //! Deciding which task runs next, and where. It does no I/O and reads no clock, and no step's cost grows with the
 //! number of tasks.
 //!
+//! A group of GPUs that tasks get together counts here as one GPU.
+//!
 //! A slot takes a task only when it is free, so faster GPUs take more. A GPU that is full or broken fails its tasks at
 //! once, and would thus take nearly all of them. So a GPU is paused after a few failures in a row.
 

@@ -52,6 +52,8 @@ pub struct Spec {
     pub command: Vec<OsString>,
     /// The replacement string that `-I` gave in place of `{}`.
     pub marker: Option<String>,
+    /// The headings of the last values of each input, which come from a CSV file.
+    pub columns: Vec<String>,
     /// The folder that the tasks run in.
     pub folder: PathBuf,
 }
@@ -74,6 +76,8 @@ pub struct Job {
     pub created: f64,
     /// Whether a command is running the job now.
     pub is_running: bool,
+    /// Whether the job's last run was asked to stop.
+    pub was_cancelled: bool,
     /// How far the job's tasks have got.
     pub counts: Counts,
 }
@@ -135,7 +139,7 @@ impl State {
     }
 }
 
-/// The GPU that an attempt ran on.
+/// A GPU that an attempt ran on.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpu {
@@ -145,6 +149,11 @@ pub struct Gpu {
     pub index: u32,
     /// The GPU's model.
     pub name: String,
+}
+
+/// Returns what messages and listings call `gpus`, such as `gpu1:7462#0 gpu1:7462#1`.
+pub fn name_gpus(gpus: &[Gpu]) -> String {
+    gpus.iter().map(|gpu| format!("{}#{}", gpu.server, gpu.index)).collect::<Vec<_>>().join(" ")
 }
 
 /// How an attempt ended.
@@ -181,8 +190,8 @@ pub struct Task {
     pub state: State,
     /// How many attempts have started, in all runs of the job.
     pub attempts: u32,
-    /// Where the attempt ran.
-    pub gpu: Option<Gpu>,
+    /// The GPUs that the attempt ran on, if they are known.
+    pub gpus: Vec<Gpu>,
     /// When the attempt started, in seconds since 1970.
     pub started: Option<f64>,
     /// How long the attempt ran.

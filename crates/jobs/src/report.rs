@@ -13,6 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use outboard_base::text::{printable, without_tokens};
 
 use crate::ids::TaskIndex;
+use crate::interrupt::Interruption;
 use crate::plan::{Coupling, Plan, Summary};
 use crate::printer::{Message, Printer, TaskOutput};
 use crate::records::TaskInput;
@@ -63,10 +64,10 @@ impl<'a> Reporter<'a> {
         self.send(Message::FailedSoFar(self.summary.failed));
     }
 
-    /// Reports that `signal` ends the run, and prints `note`.
-    pub fn interrupted(&mut self, signal: i32, note: &str) {
-        self.summary.signal = Some(signal);
-        self.note(note);
+    /// Reports that the run ends early, and says what is done about it.
+    pub fn interrupted(&mut self, interruption: Interruption, consequence: &str) {
+        self.summary.interruption = Some(interruption);
+        self.note(format!("{}; {consequence}", interruption.word()));
     }
 
     /// Prints one line to standard error, with any token hidden.

@@ -5,10 +5,11 @@ use std::collections::HashSet;
 use anyhow::{Result, bail};
 
 use crate::fingerprint::Fingerprint;
+use crate::folder::Claim;
 use crate::inputs::Input;
 use crate::records::State;
 use crate::stamp::Stamp;
-use crate::store::{Claim, Store};
+use crate::store::Store;
 
 /// The most changes that an error names.
 const MAX_NAMED_CHANGES: usize = 3;

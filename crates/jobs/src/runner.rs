@@ -1,25 +1,26 @@
-//! Running a job's tasks on this machine, each with one GPU of the pool.
+//! Running a job's tasks on this machine, each with one group of the pool's GPUs.
 //!
-//! One thread decides everything, from the events of the executors, the servers' watchers and signals. An outcome is
-//! recorded before it is shown, and before its slot gets another task.
+//! One thread decides everything, from the events of the executors, the servers' watchers and interruptions. An
+//! outcome is recorded before it is shown, and before its slot gets another task.
 
 use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use outboard_base::units::show_seconds;
-use outboard_link::Address;
 use outboard_pool::job::Job;
 
 use crate::executor::{Attempt, Executor, ExecutorEvent, Order};
 use crate::gpus::ChosenGpu;
+use crate::groups::GpuGroup;
 use crate::ids::{GpuIndex, SlotIndex, TaskIndex};
-use crate::interrupt::on_interrupt;
+use crate::interrupt::{Interruption, on_interrupt};
 use crate::plan::{Coupling, Plan, Summary};
 use crate::queue::{Next, Queue};
-use crate::records::{Outcome, State};
+use crate::records::{Outcome, State, name_gpus};
 use crate::report::Reporter;
+use crate::servers::{Server, health_of, room_of, servers_of};
 use crate::store::Store;
 use crate::watch::{Health, Status, Watcher};
 
@@ -30,14 +31,14 @@ const SHORTEST_KEEP: Duration = Duration::from_secs(60);
 /// brings its servers down.
 const MAX_EXCUSED_FAILURES: u32 = 5;
 
-/// Runs the tasks of `plan` on `gpus`, and returns when none is running and no other can start.
-pub fn run(plan: &Plan, gpus: &[ChosenGpu], store: &Store) -> Result<Summary> {
+/// Runs the tasks of `plan` on `groups`, and returns when none is running and no other can start.
+pub fn run(plan: &Plan, groups: &[GpuGroup], store: &Store) -> Result<Summary> {
     let (events, received) = mpsc::channel();
-    let signals = events.clone();
-    on_interrupt(move |signal| {
-        let _ = signals.send(Event::Signal(signal));
+    let interruptions = events.clone();
+    on_interrupt(store.job_folder(plan.job).cancel_request(), move |interruption| {
+        let _ = interruptions.send(Event::Interrupted(interruption));
     })?;
-    let mut runner = Runner::new(plan, gpus, store, events);
+    let mut runner = Runner::new(plan, groups, store, events);
     let ran = runner.run(&received);
     // Dropping an executor waits until its task has ended, so nothing writes to a log while the rest is printed.
     drop(runner.slots);
@@ -53,16 +54,7 @@ enum Event {
     Executor(SlotIndex, ExecutorEvent),
     /// A server was checked. The slots had asked for this check, to have their failures judged.
     Checked(ServerIndex, Status, Vec<SlotIndex>),
-    Signal(i32),
-}
-
-struct Server {
-    address: Address,
-    watcher: Watcher,
-    health: Health,
-    last_up: Instant,
-    /// When the server was last up or draining.
-    last_answered: Instant,
+    Interrupted(Interruption),
 }
 
 #[derive(Default)]
@@ -70,6 +62,8 @@ struct Slot {
     /// The slot's process, which is started for its first attempt.
     executor: Option<Executor>,
     attempt: Option<SlotAttempt>,
+    /// How many servers have yet to be checked before the attempt's failure is judged.
+    awaited_checks: usize,
 }
 
 /// The attempt that holds a slot.
@@ -101,7 +95,7 @@ struct Failures {
 struct Runner<'a> {
     plan: &'a Plan,
     store: &'a Store,
-    gpus: &'a [ChosenGpu],
+    groups: &'a [GpuGroup],
     servers: Vec<Server>,
     slots: Vec<Slot>,
     queue: Queue,
@@ -112,54 +106,27 @@ struct Runner<'a> {
     is_stopping: bool,
 }
 
-impl Server {
-    fn watch(index: ServerIndex, address: &Address, plan: &Plan, events: Sender<Event>) -> Server {
-        let watcher = Watcher::start(address.clone(), plan.id_on_servers.clone(), move |status, slots| {
-            let _ = events.send(Event::Checked(index, status, slots));
-        });
-        let now = Instant::now();
-        Server { address: address.clone(), watcher, health: Health::Up, last_up: now, last_answered: now }
-    }
-
-    /// Records the result of a check. Returns a note for the user if the server's health has changed.
-    fn set_health(&mut self, health: &Health) -> Option<String> {
-        let address = &self.address;
-        let note = match (&self.health, health) {
-            (Health::Up | Health::Draining, Health::Down(why)) => Some(format!("lost a server: {why}")),
-            (Health::Up | Health::Down(_), Health::Draining) => Some(format!("{address} is draining")),
-            (Health::Draining | Health::Down(_), Health::Up) => Some(format!("{address} is back")),
-            _ => None,
-        };
-        self.health = health.clone();
-        if self.health == Health::Up {
-            self.last_up = Instant::now();
-        }
-        if !self.is_down() {
-            self.last_answered = Instant::now();
-        }
-        note
-    }
-
-    fn is_down(&self) -> bool {
-        matches!(self.health, Health::Down(_))
-    }
-}
-
 impl<'a> Runner<'a> {
-    fn new(plan: &'a Plan, gpus: &'a [ChosenGpu], store: &'a Store, events: Sender<Event>) -> Runner<'a> {
+    fn new(plan: &'a Plan, groups: &'a [GpuGroup], store: &'a Store, events: Sender<Event>) -> Runner<'a> {
         let mut servers: Vec<Server> = Vec::new();
-        for gpu in gpus {
-            if servers.iter().all(|server| server.address != gpu.address) {
-                servers.push(Server::watch(ServerIndex(servers.len()), &gpu.address, plan, events.clone()));
+        for address in groups.iter().flat_map(GpuGroup::servers) {
+            if servers.iter().any(|server| server.address == address) {
+                continue;
             }
+            let index = ServerIndex(servers.len());
+            let events = events.clone();
+            let watcher = Watcher::start(address.clone(), plan.id_on_servers.clone(), move |status, slots| {
+                let _ = events.send(Event::Checked(index, status, slots));
+            });
+            servers.push(Server::new(address, watcher));
         }
         Runner {
             plan,
             store,
-            gpus,
+            groups,
             servers,
-            slots: std::iter::repeat_with(Slot::default).take(gpus.len() * plan.slots_per_gpu).collect(),
-            queue: Queue::new(plan.tasks.len(), gpus.len(), plan.slots_per_gpu, plan.max_running, plan.coupling),
+            slots: std::iter::repeat_with(Slot::default).take(groups.len() * plan.slots_per_gpu).collect(),
+            queue: Queue::new(plan.tasks.len(), groups.len(), plan.slots_per_gpu, plan.max_running, plan.coupling),
             failures: HashMap::new(),
             events,
             reporter: Reporter::start(plan, store),
@@ -174,7 +141,7 @@ impl<'a> Runner<'a> {
                 if self.is_stopping || self.queue.waiting() == 0 {
                     return Ok(());
                 }
-                if self.servers.iter().all(|server| server.last_up.elapsed() >= self.plan.lost_after) {
+                if self.has_lost_every_group() {
                     let time = show_seconds(self.plan.lost_after.as_secs());
                     self.reporter.note(format!("no server has taken tasks for {time}"));
                     return Ok(());
@@ -192,26 +159,30 @@ impl<'a> Runner<'a> {
                 self.attempt_ended(slot, Outcome::failure("the process that ran it was killed"))?;
             }
             Event::Checked(server, status, slots) => {
-                self.server_checked(server, &status);
+                self.server_checked(server, status);
                 for slot in slots {
-                    self.judge_failure(slot)?;
+                    self.slots[slot.0].awaited_checks -= 1;
+                    if self.slots[slot.0].awaited_checks == 0 {
+                        self.judge_failure(slot)?;
+                    }
                 }
             }
-            Event::Signal(signal) => {
-                self.reporter.interrupted(signal, "interrupted; ending the tasks that are running");
-                self.stop_all("interrupted");
+            Event::Interrupted(interruption) => {
+                self.reporter.interrupted(interruption, "ending the tasks that are running");
+                self.stop_all(interruption.word());
             }
         }
         Ok(())
     }
 
-    fn gpu_of(&self, slot: SlotIndex) -> &'a ChosenGpu {
-        &self.gpus[self.queue.gpu_of(slot).0]
+    fn group_of(&self, slot: SlotIndex) -> &'a GpuGroup {
+        &self.groups[self.queue.gpu_of(slot).0]
     }
 
-    fn server_of(&self, slot: SlotIndex) -> &Server {
-        let address = &self.gpu_of(slot).address;
-        self.servers.iter().find(|server| server.address == *address).expect("every GPU's server is watched")
+    /// Whether every group has a server that has taken no tasks for too long.
+    fn has_lost_every_group(&self) -> bool {
+        let is_lost = |server: &Server| server.last_up.elapsed() >= self.plan.lost_after;
+        self.groups.iter().all(|group| servers_of(group, &self.servers).any(is_lost))
     }
 
     fn fill_slots(&mut self) -> Result<()> {
@@ -226,22 +197,22 @@ impl<'a> Runner<'a> {
 
     fn start_attempt(&mut self, slot: SlotIndex, index: TaskIndex) -> Result<()> {
         let task = self.plan.task(index);
-        let gpu = self.gpu_of(slot);
+        let group = self.group_of(slot);
         let attempt = Attempt {
             task: task.number,
             command: self.plan.template.expand(&task.input, task.number, slot),
-            environment: task_environment(self.plan, index, gpu),
+            environment: task_environment(self.plan, index, group),
             timeout: self.plan.timeout,
         };
         let mut executor = match self.slots[slot.0].executor.take() {
             Some(executor) => executor,
             None => self.start_executor(slot)?,
         };
-        self.store.start_attempt(self.plan.job, task.number, Some(&gpu.gpu))?;
+        self.store.start_attempt(self.plan.job, task.number, &group.records())?;
         executor.send(&Order::Run(attempt));
         self.reporter.attempt_started(index);
         let attempt = SlotAttempt { task: index, unjudged_failure: None, stopped_for_lost_server: false };
-        self.slots[slot.0] = Slot { executor: Some(executor), attempt: Some(attempt) };
+        self.slots[slot.0] = Slot { executor: Some(executor), attempt: Some(attempt), awaited_checks: 0 };
         Ok(())
     }
 
@@ -277,16 +248,22 @@ impl<'a> Runner<'a> {
 
         attempt.unjudged_failure = Some(outcome);
         let was_given_up = attempt.stopped_for_lost_server;
-        let server = self.server_of(slot);
-        if was_given_up || server.is_down() {
+        let group = self.group_of(slot);
+        if was_given_up || servers_of(group, &self.servers).any(Server::is_down) {
             return self.judge_failure(slot);
         }
-        // The server may have gone since its last check, so the judgement waits for a new one.
-        let check_will_come = server.watcher.request_check(slot);
-        if check_will_come { Ok(()) } else { self.judge_failure(slot) }
+        // A server may have gone since its last check, so the judgement waits for a new one of each.
+        let mut awaited_checks = 0;
+        for server in servers_of(group, &self.servers) {
+            if server.watcher.request_check(slot) {
+                awaited_checks += 1;
+            }
+        }
+        self.slots[slot.0].awaited_checks = awaited_checks;
+        if awaited_checks > 0 { Ok(()) } else { self.judge_failure(slot) }
     }
 
-    /// Decides what becomes of the failed attempt in `slot`, by the last check of its server.
+    /// Decides what becomes of the failed attempt in `slot`, by the last checks of its servers.
     fn judge_failure(&mut self, slot: SlotIndex) -> Result<()> {
         let Some(attempt) = &mut self.slots[slot.0].attempt else { return Ok(()) };
         let Some(mut outcome) = attempt.unjudged_failure.take() else { return Ok(()) };
@@ -305,9 +282,9 @@ impl<'a> Runner<'a> {
         self.finish_attempt(slot, task, next, &outcome)?;
 
         let name = self.plan.task_name(task);
-        let gpu = &self.gpu_of(slot).gpu;
+        let gpus = name_gpus(&self.group_of(slot).records());
         let outlook = if next != Next::Done && !self.is_stopping { "; it will run again" } else { "" };
-        self.reporter.note(format!("{name} failed on {}#{}: {error}{outlook}", gpu.server, gpu.index));
+        self.reporter.note(format!("{name} failed on {gpus}: {error}{outlook}"));
         if next == Next::Done && self.plan.fail_fast && !self.is_stopping {
             self.stop_all(&format!("stopped because {name} failed"));
         }
@@ -318,7 +295,7 @@ impl<'a> Runner<'a> {
     fn find_cause(&self, slot: SlotIndex, outcome: &Outcome) -> (Cause, &'static str) {
         let has_timed_out = self.plan.timeout.is_some_and(|limit| outcome.seconds >= limit.as_secs_f64());
         let is_crowded = self.queue.is_crowded(self.queue.gpu_of(slot));
-        match self.server_of(slot).health {
+        match health_of(self.group_of(slot), &self.servers) {
             Health::Draining => (Cause::Server, ", and its server is draining"),
             Health::Down(_) => (Cause::Server, ", and its server was lost"),
             Health::Up if is_crowded && !has_timed_out => {
@@ -358,16 +335,15 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    fn server_checked(&mut self, index: ServerIndex, status: &Status) {
-        let server = &mut self.servers[index.0];
-        if let Some(note) = server.set_health(&status.health) {
+    fn server_checked(&mut self, index: ServerIndex, status: Status) {
+        if let Some(note) = self.servers[index.0].set_status(status) {
             self.reporter.note(note);
         }
-        for (position, chosen) in self.gpus.iter().enumerate().filter(|(_, gpu)| gpu.address == server.address) {
-            let gpu = GpuIndex(position);
-            self.queue.set_usable(gpu, status.health == Health::Up);
-            if let Some((_, room)) = status.rooms.iter().find(|(number, _)| *number == chosen.gpu.index) {
-                self.queue.set_room(gpu, *room);
+        let server = &self.servers[index.0];
+        for (position, group) in self.groups.iter().enumerate().filter(|(_, group)| group.uses(&server.address)) {
+            self.queue.set_usable(GpuIndex(position), health_of(group, &self.servers) == Health::Up);
+            if let Some(room) = room_of(group, &self.servers) {
+                self.queue.set_room(GpuIndex(position), room);
             }
         }
         // Until this limit, the server's tasks may still get their connections back, and hours of work with them.
@@ -378,8 +354,8 @@ impl<'a> Runner<'a> {
 
     fn stop_attempts_on(&mut self, lost_server: ServerIndex) {
         for slot in (0..self.slots.len()).map(SlotIndex) {
-            if self.gpu_of(slot).address == self.servers[lost_server.0].address
-                && let Slot { executor: Some(executor), attempt: Some(attempt) } = &mut self.slots[slot.0]
+            if self.group_of(slot).uses(&self.servers[lost_server.0].address)
+                && let Slot { executor: Some(executor), attempt: Some(attempt), .. } = &mut self.slots[slot.0]
                 && !attempt.stopped_for_lost_server
             {
                 executor.send(&Order::Stop("its server was lost".into()));
@@ -389,8 +365,8 @@ impl<'a> Runner<'a> {
     }
 }
 
-/// Returns the variables that give one task its GPU, and tell it which task it is.
-fn task_environment(plan: &Plan, index: TaskIndex, gpu: &ChosenGpu) -> Vec<(String, String)> {
+/// Returns the variables that give one task its GPUs, and tell it which task it is.
+fn task_environment(plan: &Plan, index: TaskIndex, group: &GpuGroup) -> Vec<(String, String)> {
     // Servers schedule the processes of one id together, so independent tasks need different ids.
     let mut id = plan.id_on_servers.clone();
     if plan.coupling == Coupling::Independent && plan.tasks.len() > 1 {
@@ -398,7 +374,8 @@ fn task_environment(plan: &Plan, index: TaskIndex, gpu: &ChosenGpu) -> Vec<(Stri
     }
     // A task whose server is lost is run again elsewhere, so it does not wait as long as a program does.
     let keep = std::env::var_os(outboard_pool::KEEP_VARIABLE).is_none().then_some(plan.lost_after.max(SHORTEST_KEEP));
-    let mut variables = Job { id, servers: vec![gpu.address.clone()], choices: vec![gpu.choice()], keep }.environment();
+    let choices = group.gpus().iter().map(ChosenGpu::choice).collect();
+    let mut variables = Job { id, servers: group.servers(), choices, keep }.environment();
     variables.push(("OUTBOARD_TASK", plan.task(index).number.to_string()));
     if plan.coupling == Coupling::Ranks {
         variables.extend(["OUTBOARD_RANK", "RANK", "GROUP_RANK"].map(|name| (name, index.0.to_string())));

@@ -1,21 +1,20 @@
 //! Reading and writing the records of jobs: one SQLite file, and a folder of logs for each job.
 //!
-//! Each change is committed as it happens, so it outlives a killed process. Whether a job is running is not stored.
-//! The command that runs it holds a lock, which the kernel releases however that command ends.
+//! Each change is committed as it happens, so it outlives a killed process.
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use outboard_base::{files, folders};
 use rusqlite::{Connection, OptionalExtension, Row, Transaction, TransactionBehavior, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::database;
+use crate::folder::{Claim, JobFolder};
 use crate::ids::{JobId, TaskNumber};
 use crate::inputs::Input;
 use crate::logs::TaskLogs;
@@ -25,33 +24,10 @@ use crate::records::{
 use crate::stamp::Stamp;
 use crate::words::{pack, unpack};
 
-/// The file in a job's folder that its command locks.
-const COMMAND_LOCK: &str = "command.lock";
-/// The file in a job's folder on which the processes that clean up after its command share a lock.
-const CLEANUP_LOCK: &str = "keepers.lock";
-/// How often a claim tries the command's lock. The pauses between the tries add up to about a second.
-const CLAIM_TRIES: u64 = 50;
-
 /// One user's records.
 pub struct Store {
     folder: PathBuf,
     database: Connection,
-}
-
-/// The sole right to run a job, for as long as this value is held.
-pub struct Claim {
-    /// The job that is claimed.
-    pub job: JobId,
-    _lock: File,
-}
-
-/// Marks this process as one that cleans up after a job's command, until the returned file is closed.
-///
-/// The next [`Store::claim`] of the job waits for that, so it never finds a task of the last run still alive.
-pub fn hold_cleanup_lock(records: &Path, job: JobId) -> io::Result<File> {
-    let file = files::open_lock(&job_folder(records, job).join(CLEANUP_LOCK))?;
-    file.lock_shared()?;
-    Ok(file)
 }
 
 impl Store {
@@ -83,6 +59,11 @@ impl Store {
         &self.folder
     }
 
+    /// Names the folder of a job.
+    pub fn job_folder(&self, job: JobId) -> JobFolder {
+        JobFolder::new(&self.folder, job)
+    }
+
     /// Names the logs of a task.
     pub fn logs(&self, job: JobId, task: TaskNumber) -> TaskLogs {
         TaskLogs::new(&self.folder, job, task)
@@ -90,23 +71,20 @@ impl Store {
 
     /// Makes a job with no tasks, and claims it.
     pub fn create(&self, spec: &Spec) -> Result<Claim> {
-        let sql = "INSERT INTO jobs (kind, command, marker, folder, inputs_hash, created) VALUES (?, ?, ?, ?, '', ?)";
+        let sql = "INSERT INTO jobs (kind, command, marker, columns, folder, inputs_hash, created)
+                   VALUES (?, ?, ?, ?, ?, '', ?)";
+        let columns = json_unless_empty(&spec.columns)?;
         let folder = spec.folder.as_os_str().as_bytes();
-        self.database.execute(sql, params![spec.kind.name(), pack(&spec.command), spec.marker, folder, now()])?;
+        self.database
+            .execute(sql, params![spec.kind.name(), pack(&spec.command), spec.marker, columns, folder, now()])?;
         self.claim(JobId(self.database.last_insert_rowid().try_into()?))
     }
 
     /// Takes the right to run a job. Tasks that its last command left as running become pending.
     pub fn claim(&self, job: JobId) -> Result<Claim> {
-        let folder = job_folder(&self.folder, job);
-        let cannot_lock = || format!("cannot lock {}", folder.display());
-        files::create_private_dir(&folder).with_context(cannot_lock)?;
-        let lock = files::open_lock(&folder.join(COMMAND_LOCK)).with_context(cannot_lock)?;
-        ensure!(try_lock_repeatedly(&lock), "job {job} is still running; wait for it, or end its command first");
-        // Taking this lock waits for the processes that clean up after the last command.
-        drop(files::lock(&folder.join(CLEANUP_LOCK)).with_context(cannot_lock)?);
+        let claim = self.job_folder(job).claim()?;
         self.database.execute("UPDATE tasks SET state = 'pending' WHERE job = ? AND state = 'running'", [job])?;
-        Ok(Claim { job, _lock: lock })
+        Ok(claim)
     }
 
     /// Finds the last job with this command and these inputs, or else the last with this command.
@@ -199,13 +177,15 @@ impl Store {
     }
 
     /// Records the start of an attempt, and removes the logs of the attempt before.
-    pub fn start_attempt(&self, job: JobId, task: TaskNumber, gpu: Option<&Gpu>) -> Result<()> {
+    pub fn start_attempt(&self, job: JobId, task: TaskNumber, gpus: &[Gpu]) -> Result<()> {
         self.logs(job, task).remove();
-        let (server, index, name) = gpu_columns(gpu);
+        let (server, index, name) = gpu_columns(gpus.first());
+        let further_gpus = json_unless_empty(gpus.get(1..).unwrap_or_default())?;
         self.write(
             "UPDATE tasks SET state = 'running', attempts = attempts + 1, server = ?, gpu = ?, gpu_name = ?,
-             started = ?, seconds = NULL, exit_status = NULL, error = NULL WHERE job = ? AND number = ?",
-            params![server, index, name, now(), job, task],
+             further_gpus = ?, started = ?, seconds = NULL, exit_status = NULL, error = NULL
+             WHERE job = ? AND number = ?",
+            params![server, index, name, further_gpus, now(), job, task],
         )
     }
 
@@ -243,9 +223,17 @@ impl Store {
 
     /// Returns one job.
     pub fn job(&self, id: JobId) -> Result<Job> {
-        let is_running = self.is_running(id);
+        let is_running = self.job_folder(id).is_running();
+        let was_cancelled = self.job_folder(id).cancel_request().exists();
         let read = |row: &Row| {
-            Ok(Job { id, spec: read_spec(row)?, created: row.get("created")?, is_running, counts: Counts::default() })
+            Ok(Job {
+                id,
+                spec: read_spec(row)?,
+                created: row.get("created")?,
+                is_running,
+                was_cancelled,
+                counts: Counts::default(),
+            })
         };
         let Some(mut job) = self.database.query_row("SELECT * FROM jobs WHERE id = ?", [id], read).optional()? else {
             bail!("there is no job {id}; `outboard jobs` lists them");
@@ -260,7 +248,7 @@ impl Store {
 
     /// Returns a job's tasks, in the order of their numbers.
     pub fn tasks(&self, job: JobId) -> Result<Vec<Task>> {
-        let is_running = self.is_running(job);
+        let is_running = self.job_folder(job).is_running();
         let mut select = self.database.prepare("SELECT * FROM tasks WHERE job = ? ORDER BY number")?;
         Ok(select.query_map([job], |row| read_task(row, is_running))?.collect::<Result<_, _>>()?)
     }
@@ -272,13 +260,7 @@ impl Store {
         transaction.execute("DELETE FROM tasks WHERE job = ?", [job])?;
         transaction.execute("DELETE FROM jobs WHERE id = ?", [job])?;
         transaction.commit()?;
-        let folder = job_folder(&self.folder, job);
-        fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {}", folder.display()))
-    }
-
-    fn is_running(&self, job: JobId) -> bool {
-        let Ok(lock) = File::open(job_folder(&self.folder, job).join(COMMAND_LOCK)) else { return false };
-        lock.try_lock_shared().is_err()
+        self.job_folder(job).remove()
     }
 
     /// Returns the stamp to store for a task that gets `state` now. Only a success has one.
@@ -303,22 +285,6 @@ impl Store {
     }
 }
 
-fn job_folder(records: &Path, job: JobId) -> PathBuf {
-    records.join(job.to_string())
-}
-
-/// Takes a command's lock, and returns whether it could. One try is not enough, since `is_running` holds the lock too,
-/// for an instant.
-fn try_lock_repeatedly(lock: &File) -> bool {
-    for pause_ms in 0..CLAIM_TRIES {
-        std::thread::sleep(Duration::from_millis(pause_ms));
-        if lock.try_lock().is_ok() {
-            return true;
-        }
-    }
-    false
-}
-
 fn hash_inputs(inputs: &[Input]) -> String {
     let mut hasher = blake3::Hasher::new();
     for input in inputs {
@@ -336,6 +302,17 @@ fn gpu_columns(gpu: Option<&Gpu>) -> (Option<&str>, Option<u32>, Option<&str>) {
     }
 }
 
+/// Returns the value of a column that holds a list in JSON, and is null for an empty one.
+fn json_unless_empty(list: &[impl Serialize]) -> Result<Option<String>> {
+    Ok(if list.is_empty() { None } else { Some(serde_json::to_string(list)?) })
+}
+
+/// Reads a column that [`json_unless_empty`] has filled.
+fn read_list<T: DeserializeOwned>(row: &Row, column: &str) -> rusqlite::Result<Vec<T>> {
+    let json: Option<String> = row.get(column)?;
+    Ok(json.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default())
+}
+
 fn read_words(row: &Row, column: &str) -> rusqlite::Result<Vec<OsString>> {
     let bytes: Vec<u8> = row.get(column)?;
     Ok(unpack(&bytes))
@@ -350,6 +327,7 @@ fn read_spec(row: &Row) -> rusqlite::Result<Spec> {
         kind: JobKind::from_name(row.get("kind")?),
         command: read_words(row, "command")?,
         marker: row.get("marker")?,
+        columns: read_list(row, "columns")?,
         folder: read_folder(row)?,
     })
 }
@@ -364,17 +342,18 @@ fn read_state(row: &Row, job_is_running: bool) -> rusqlite::Result<State> {
 }
 
 fn read_task(row: &Row, job_is_running: bool) -> rusqlite::Result<Task> {
-    let gpu = match row.get("server")? {
-        Some(server) => Some(Gpu { server, index: row.get("gpu")?, name: row.get("gpu_name")? }),
-        None => None,
-    };
+    let mut gpus = Vec::new();
+    if let Some(server) = row.get("server")? {
+        gpus.push(Gpu { server, index: row.get("gpu")?, name: row.get("gpu_name")? });
+        gpus.extend(read_list(row, "further_gpus")?);
+    }
     let stamp_json: Option<String> = row.get("stamp")?;
     Ok(Task {
         number: row.get("number")?,
         input: read_words(row, "input")?,
         state: read_state(row, job_is_running)?,
         attempts: row.get("attempts")?,
-        gpu,
+        gpus,
         started: row.get("started")?,
         seconds: row.get("seconds")?,
         exit_status: row.get("exit_status")?,

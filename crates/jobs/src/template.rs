@@ -1,4 +1,4 @@
-//! A command with GNU parallel's replacement strings.
+//! A command with GNU parallel's replacement strings, and with the names of a CSV file's columns in braces.
 //!
 //! A value is put in once and never scanned again for replacement strings, and no shell runs.
 
@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use anyhow::{Result, ensure};
+use outboard_spreadsheet::heading_key;
 
 use crate::ids::{SlotIndex, TaskNumber};
 use crate::inputs::Input;
@@ -17,6 +18,9 @@ use crate::words::quoted;
 pub struct Template {
     words: Vec<Vec<Piece>>,
 }
+
+/// Returns the source that a column's name stands for, counted from 0.
+type SourceNamed<'a> = dyn FnMut(&str) -> Option<usize> + 'a;
 
 /// A piece of one word of the command.
 #[derive(Clone, Debug)]
@@ -52,6 +56,10 @@ enum PathPart {
     Stem,
 }
 
+/// The endings of a replacement string that take a part of a path. An ending comes before those that it ends with.
+const PATH_PARTS: [(&str, PathPart); 4] =
+    [("/.", PathPart::Stem), ("//", PathPart::Folder), ("/", PathPart::Name), (".", PathPart::NoExtension)];
+
 /// What `{}` stands for.
 const WHOLE_INPUT: Piece = Piece::Input(Selection { source: None, part: PathPart::Whole });
 
@@ -61,13 +69,23 @@ impl Template {
         Template { words: command.iter().map(|word| vec![Piece::Text(word.as_bytes().into())]).collect() }
     }
 
-    /// Reads a command for inputs that have `source_count` values each.
+    /// Reads a command for inputs that have `source_count` values each. The last of those have the headings `columns`.
     ///
     /// With a `marker`, only that text is replaced. If the command has nothing to replace, the input becomes its last
     /// arguments.
-    pub fn parse(command: &[OsString], source_count: usize, marker: Option<&str>) -> Result<Template> {
+    pub fn parse(
+        command: &[OsString],
+        source_count: usize,
+        marker: Option<&str>,
+        columns: &[String],
+    ) -> Result<Template> {
         ensure!(marker != Some(""), "-I is empty; give the text that stands for the input");
-        let mut words: Vec<_> = command.iter().map(|word| parse_word(word.as_bytes(), marker)).collect();
+        let mut source_named = |name: &str| {
+            let column = columns.iter().position(|heading| heading_key(heading) == heading_key(name))?;
+            Some(source_count.checked_sub(columns.len())? + column)
+        };
+        let mut words: Vec<_> =
+            command.iter().map(|word| parse_word(word.as_bytes(), marker, &mut source_named)).collect();
         for piece in words.iter().flatten() {
             if let Piece::Input(Selection { source: Some(source), .. }) = piece {
                 ensure!(
@@ -175,12 +193,24 @@ impl PathPart {
     }
 }
 
+/// Returns what stands in braces in `command` and could be the name of a column.
+pub fn names_in_braces(command: &[OsString]) -> Vec<String> {
+    let mut names = Vec::new();
+    for word in command {
+        parse_word(word.as_bytes(), None, &mut |name| {
+            names.push(name.to_owned());
+            None
+        });
+    }
+    names
+}
+
 /// Returns a word with `{}` in place of each replacement string.
 fn spell_with_braces(word: &[Piece]) -> String {
     word.iter().map(|piece| String::from_utf8_lossy(piece.text().unwrap_or(b"{}"))).collect()
 }
 
-fn parse_word(word: &[u8], marker: Option<&str>) -> Vec<Piece> {
+fn parse_word(word: &[u8], marker: Option<&str>, source_named: &mut SourceNamed) -> Vec<Piece> {
     let mut pieces = Vec::new();
     let mut rest = word;
     while let Some((&byte, after_byte)) = rest.split_first() {
@@ -189,7 +219,7 @@ fn parse_word(word: &[u8], marker: Option<&str>) -> Vec<Piece> {
             Some(marker) => rest.strip_prefix(marker.as_bytes()).map(|after| (WHOLE_INPUT, after)),
             // `${1}` belongs to the script in `sh -c`, and replacing it would have the shell read the input as code.
             None if follows_dollar => None,
-            None => parse_braces(rest),
+            None => parse_braces(rest, source_named),
         };
         if let Some((piece, after)) = replacement {
             pieces.push(piece);
@@ -206,34 +236,30 @@ fn parse_word(word: &[u8], marker: Option<&str>) -> Vec<Piece> {
 }
 
 /// Reads the replacement string at the start of `text`, and returns it with the text after it.
-fn parse_braces(text: &[u8]) -> Option<(Piece, &[u8])> {
+fn parse_braces<'a>(text: &'a [u8], source_named: &mut SourceNamed) -> Option<(Piece, &'a [u8])> {
     let text = text.strip_prefix(b"{")?;
     let closing = text.iter().position(|byte| *byte == b'}')?;
     let piece = match &text[..closing] {
         b"#" => Piece::TaskNumber,
         b"%" => Piece::SlotNumber,
-        inside => Piece::Input(parse_selection(inside)?),
+        inside => Piece::Input(parse_selection(str::from_utf8(inside).ok()?, source_named)?),
     };
     Some((piece, &text[closing + 1..]))
 }
 
-/// Reads what stands between the braces of `{2/.}` and its like.
-fn parse_selection(inside: &[u8]) -> Option<Selection> {
-    let digit_count = inside.iter().take_while(|byte| byte.is_ascii_digit()).count();
-    let (digits, part) = inside.split_at(digit_count);
-    let source = if digits.is_empty() {
+/// Reads what stands between the braces of `{2/.}`, `{file/}` and their like.
+fn parse_selection(inside: &str, source_named: &mut SourceNamed) -> Option<Selection> {
+    let with_ending = PATH_PARTS.iter().find_map(|(ending, part)| Some((inside.strip_suffix(ending)?, *part)));
+    let (name, part) = with_ending.unwrap_or((inside, PathPart::Whole));
+    let source = if name.is_empty() {
         None
-    } else {
-        let number: usize = str::from_utf8(digits).ok()?.parse().ok()?;
+    } else if name.bytes().all(|byte| byte.is_ascii_digit()) {
+        let number: usize = name.parse().ok()?;
         Some(number.checked_sub(1)?)
-    };
-    let part = match part {
-        b"" => PathPart::Whole,
-        b"." => PathPart::NoExtension,
-        b"/" => PathPart::Name,
-        b"//" => PathPart::Folder,
-        b"/." => PathPart::Stem,
-        _ => return None,
+    } else if name.contains('{') || heading_key(name).is_empty() {
+        return None;
+    } else {
+        Some(source_named(name)?)
     };
     Some(Selection { source, part })
 }
@@ -245,7 +271,7 @@ mod tests {
     fn expanded(command: &str, input: &[&str]) -> Vec<OsString> {
         let command: Vec<OsString> = command.split(' ').map(Into::into).collect();
         let input: Vec<OsString> = input.iter().map(Into::into).collect();
-        Template::parse(&command, input.len(), None).unwrap().expand(&input, TaskNumber(7), SlotIndex(1))
+        Template::parse(&command, input.len(), None, &[]).unwrap().expand(&input, TaskNumber(7), SlotIndex(1))
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use outboard_jobs::groups::GpuGroup;
 use outboard_jobs::plan::{Coupling, Environment, Plan};
 use outboard_jobs::records::{JobKind, Spec};
 use outboard_jobs::show::Show;
@@ -32,6 +33,9 @@ pub struct Args {
 
 /// Runs the command once on each GPU.
 pub fn run(args: Args) -> Result<ExitCode> {
+    if let Some(status) = args.options.hand_over()? {
+        return Ok(status);
+    }
     let start = Instant::now();
     let template = Template::literal(&args.command);
     check_program(&template)?;
@@ -41,7 +45,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let store = Store::open_default()?;
     let folder = std::env::current_dir().context("cannot find the current folder")?;
-    let claim = store.create(&Spec { kind: JobKind::Each, command: args.command, marker: None, folder })?;
+    let claim = store.create(&Spec {
+        kind: JobKind::Each,
+        command: args.command,
+        marker: None,
+        columns: Vec::new(),
+        folder,
+    })?;
     let ranks = (0..gpus.len()).map(|rank| vec![rank.to_string().into()]);
     let tasks = store.assign_tasks(&claim, ranks.collect())?;
 
@@ -49,7 +59,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let plan = args.options.plan(claim.job, template, tasks, show)?;
     let mut plan = Plan { coupling: Coupling::Ranks, tag_lines: !args.no_tag, show_progress: false, ..plan };
     plan.environment.extend(shared_variables(gpus.len())?);
-    let summary = runner::run(&plan, &gpus, &store)?;
+    args.options.begin(&store, &claim)?;
+    let summary = runner::run(&plan, &GpuGroup::singles(&gpus), &store)?;
     drop(claim);
     args.options.conclude(&store, &plan, &summary, start.elapsed())
 }

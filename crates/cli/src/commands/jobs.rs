@@ -1,8 +1,12 @@
-//! `outboard jobs`: showing and deleting the records of jobs. It needs no server.
+//! `outboard jobs`: showing, awaiting, cancelling and deleting jobs. It needs no server.
 
-use std::ffi::OsString;
+mod control;
+mod csv;
+mod json;
+mod log_tail;
+
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -11,15 +15,15 @@ use outboard_base::text::without_tokens;
 use outboard_base::units::show_seconds;
 use outboard_jobs::ids::{JobId, TaskNumber};
 use outboard_jobs::logs::Stream;
-use outboard_jobs::records::{self, Counts, Job, JobKind, State, Task};
+use outboard_jobs::records::{self, Counts, Job, JobKind, State, Task, name_gpus};
 use outboard_jobs::store::Store;
 use outboard_jobs::words::quoted;
 use serde_json::{Value, json};
 
+pub use self::csv::print_csv;
+use self::json::job_json;
+pub use self::json::print_json;
 use crate::output;
-
-/// The most of a log that JSON holds. Of a longer log it has the end, and the path of the whole.
-const MAX_JSON_LOG_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -41,6 +45,21 @@ enum Action {
         /// Print JSON, with each task's output
         #[arg(long)]
         json: bool,
+        /// Print CSV, with each task's inputs and output
+        #[arg(long, conflicts_with = "json")]
+        csv: bool,
+    },
+    /// Wait until a job has ended, and exit as its own command would
+    Wait {
+        /// The job's number, or "last"
+        #[arg(default_value = "last")]
+        job: JobName,
+    },
+    /// Stop a running job, and keep the results that it has
+    Cancel {
+        /// The job's number, or "last"
+        #[arg(default_value = "last")]
+        job: JobName,
     },
     /// Print what a task wrote, or all of a job's tasks in order
     Log {
@@ -88,6 +107,13 @@ impl JobName {
     }
 }
 
+impl Args {
+    /// Returns whether the command's exit status counts a job's tasks.
+    pub fn reports_on_tasks(&self) -> bool {
+        matches!(self.action, Some(Action::Wait { .. }))
+    }
+}
+
 /// Lists the jobs, or does what the subcommand says.
 pub fn run(args: Args) -> Result<ExitCode> {
     let store = Store::open_default()?;
@@ -97,8 +123,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             output::json(&json!({ "jobs": jobs }))?;
         }
         None => print_jobs(&store)?,
-        Some(Action::Show { job, json: true }) => print_json(&store, job.find(&store)?.id)?,
-        Some(Action::Show { job, json: false }) => print_tasks(&store, &job.find(&store)?)?,
+        Some(Action::Show { job, json: true, .. }) => print_json(&store, job.find(&store)?.id)?,
+        Some(Action::Show { job, csv: true, .. }) => print_csv(&store, job.find(&store)?.id)?,
+        Some(Action::Show { job, .. }) => print_tasks(&store, &job.find(&store)?)?,
+        Some(Action::Wait { job }) => return control::wait(&store, job.find(&store)?.id),
+        Some(Action::Cancel { job }) => control::cancel(&store, &job.find(&store)?)?,
         Some(Action::Log { job, task }) => print_logs(&store, job.find(&store)?.id, task)?,
         Some(Action::Remove { jobs }) => {
             // Nothing is removed unless every name is known, and "last" keeps its meaning meanwhile.
@@ -111,88 +140,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints a job as JSON, with its tasks and their output.
-pub fn print_json(store: &Store, id: JobId) -> Result<()> {
-    let mut job = job_json(&store.job(id)?);
-    job["tasks"] = store.tasks(id)?.iter().map(|task| task_json(store, id, task)).collect::<Result<_>>()?;
-    output::json(&job)
-}
-
-fn job_json(job: &Job) -> Value {
-    json!({
-        "id": job.id,
-        "kind": job.spec.kind.name(),
-        "state": state_name(job),
-        "command": texts_without_tokens(&job.spec.command),
-        "folder": job.spec.folder.to_string_lossy(),
-        "created": job.created,
-        "counts": job.counts,
-    })
-}
-
-fn task_json(store: &Store, job: JobId, task: &Task) -> Result<Value> {
-    let logs = store.logs(job, task.number);
-    let out = LogTail::read(logs.path(Stream::Out))?;
-    let err = LogTail::read(logs.path(Stream::Err))?;
-    Ok(json!({
-        "number": task.number,
-        "input": texts_without_tokens(&task.input),
-        "state": task.state,
-        "attempts": task.attempts,
-        "gpu": task.gpu,
-        "started": task.started,
-        "seconds": task.seconds,
-        "exit_status": task.exit_status,
-        "error": task.error,
-        "stdout": out.text,
-        "stderr": err.text,
-        "truncated": out.is_truncated || err.is_truncated,
-        "stdout_file": out.path,
-        "stderr_file": err.path,
-    }))
-}
-
 fn state_name(job: &Job) -> &'static str {
     match job.counts {
         _ if job.is_running => "running",
+        Counts { pending: 1.., .. } if job.was_cancelled => "cancelled",
         Counts { pending: 1.., .. } => "unfinished",
         Counts { failed: 1.., .. } => "failed",
         _ => "succeeded",
-    }
-}
-
-fn texts_without_tokens(words: &[OsString]) -> Vec<String> {
-    words.iter().map(|word| without_tokens(&word.to_string_lossy())).collect()
-}
-
-/// As much of a log as JSON holds.
-#[derive(Default)]
-struct LogTail {
-    text: String,
-    is_truncated: bool,
-    /// The log's path, or `None` if the task wrote nothing.
-    path: Option<String>,
-}
-
-impl LogTail {
-    fn read(path: &Path) -> Result<LogTail> {
-        match LogTail::read_existing(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(LogTail::default()),
-            tail => tail.with_context(|| format!("cannot read {}", path.display())),
-        }
-    }
-
-    fn read_existing(path: &Path) -> io::Result<LogTail> {
-        let mut log = File::open(path)?;
-        let skipped_bytes = log.metadata()?.len().saturating_sub(MAX_JSON_LOG_BYTES);
-        log.seek(SeekFrom::Start(skipped_bytes))?;
-        let mut bytes = Vec::new();
-        log.take(MAX_JSON_LOG_BYTES).read_to_end(&mut bytes)?;
-        Ok(LogTail {
-            text: String::from_utf8_lossy(&bytes).into(),
-            is_truncated: skipped_bytes > 0,
-            path: Some(path.to_string_lossy().into()),
-        })
     }
 }
 
@@ -221,7 +175,7 @@ fn print_tasks(store: &Store, job: &Job) -> Result<()> {
             task.number.to_string(),
             quoted(&task.input),
             task.state.name().into(),
-            task.gpu.map_or("-".into(), |gpu| format!("{}#{} ({})", gpu.server, gpu.index, gpu.name)),
+            task.gpus.first().map_or("-".into(), |first| format!("{} ({})", name_gpus(&task.gpus), first.name)),
             time,
             task.attempts.to_string(),
             task.exit_status.map_or("-".into(), |status| status.to_string()),

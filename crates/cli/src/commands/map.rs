@@ -10,6 +10,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use outboard_jobs::fingerprint::Fingerprint;
 use outboard_jobs::gpus::{self, ChosenGpu};
+use outboard_jobs::groups::GpuGroup;
 use outboard_jobs::ids::{JobId, SlotIndex, TaskNumber};
 use outboard_jobs::inputs::{self, Input};
 use outboard_jobs::plan::Plan;
@@ -18,9 +19,10 @@ use outboard_jobs::report::Reporter;
 use outboard_jobs::store::Store;
 use outboard_jobs::template::Template;
 use outboard_jobs::words::quoted;
-use outboard_jobs::{resume, runner};
+use outboard_jobs::{columns, resume, runner};
 use outboard_kube::sweep;
 use outboard_programs::find_program;
+use outboard_spreadsheet::heading_key;
 
 pub use self::args::Args;
 use self::options::CommandLine;
@@ -37,12 +39,15 @@ struct Work {
 
 /// Runs the command once for each input that has no result yet.
 pub fn run(args: Args) -> Result<ExitCode> {
+    if let Some(status) = args.options.hand_over()? {
+        return Ok(status);
+    }
     let Work { spec, inputs, source_count } = match args.resume {
         Some(Some(job)) => recorded_work(&args, job)?,
         _ => typed_work(&args)?,
     };
     let start = Instant::now();
-    let template = Template::parse(&spec.command, source_count, spec.marker.as_deref())?;
+    let template = Template::parse(&spec.command, source_count, spec.marker.as_deref(), &spec.columns)?;
     template.refuse_inputs_as_code(&inputs)?;
     if args.dry_run {
         print_commands(&template, &inputs)?;
@@ -62,6 +67,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let gpus = choose_gpus(&args)?;
     let cluster = args.cluster.cluster()?;
+    let groups = if cluster.is_some() { Vec::new() } else { group_gpus(&gpus, args.gpus_per_task.into())? };
     let program = match &cluster {
         Some(cluster) => {
             sweep::check_reachable(&gpus)?;
@@ -93,13 +99,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ..plan
     };
 
+    args.options.begin(&store, &claim)?;
     let summary = if plan.tasks.is_empty() {
         // All that is left to do is to print the earlier tasks' output.
         Reporter::start(&plan, &store).finish()?
     } else if let Some(cluster) = &cluster {
         sweep::run(&plan, &spec, &gpus, cluster, &store)?
     } else {
-        runner::run(&plan, &gpus, &store)?
+        runner::run(&plan, &groups, &store)?
     };
     drop(claim);
     args.options.conclude(&store, &plan, &summary, start.elapsed())
@@ -107,14 +114,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn typed_work(args: &Args) -> Result<Work> {
     options::refuse_among_inputs(&args.command)?;
-    let sweep = inputs::gather(&args.command, &args.arg_file, args.delimiter())?;
+    let command = inputs::command_in(&args.command)?;
+    let program = command[0].to_string_lossy();
+    ensure!(
+        !(args.options.csv && program.to_lowercase().ends_with(".csv")),
+        "--csv prints the results, and takes no file; to read inputs, write --from-csv {program}"
+    );
+    let table = args.from_csv.as_ref().map(|path| columns::read(path, command, args.commas())).transpose()?;
+    let (headings, rows) = table.map(|table| (table.headings, table.rows)).unzip();
+    let sweep = inputs::gather(&args.command, &args.arg_file, args.delimiter(), rows)?;
     let folder = std::env::current_dir().context("cannot find the current folder")?;
-    let spec = Spec { kind: JobKind::Map, command: sweep.command, marker: args.replace.clone(), folder };
+    let spec = Spec {
+        kind: JobKind::Map,
+        command: sweep.command,
+        marker: args.replace.clone(),
+        columns: headings.unwrap_or_default(),
+        folder,
+    };
     Ok(Work { spec, inputs: sweep.inputs, source_count: sweep.source_count })
 }
 
 fn recorded_work(args: &Args, job: JobId) -> Result<Work> {
-    let has_typed_work = !args.command.is_empty() || !args.arg_file.is_empty() || args.replace.is_some();
+    let has_typed_work =
+        !args.command.is_empty() || !args.arg_file.is_empty() || args.from_csv.is_some() || args.replace.is_some();
     ensure!(!has_typed_work, "--resume={job} takes the command and inputs from that job; leave them out");
     let store = Store::open_default()?;
     let spec = store.job(job)?.spec;
@@ -141,11 +163,33 @@ fn job_to_resume(args: &Args, store: &Store, spec: &Spec, inputs: &[Input]) -> R
     if named.is_some() {
         return Ok(named);
     }
-    let found = store.find(spec, inputs)?;
-    if found.is_none() {
+    let Some(job) = store.find(spec, inputs)? else {
         log::warn!("no earlier job has this command and folder, so every input will run");
+        return Ok(None);
+    };
+    // Inputs are recognised by their values in order, so with other columns a result could go to the wrong row.
+    let recorded = store.job(job)?.spec.columns;
+    let keys = |headings: &[String]| headings.iter().map(|heading| heading_key(heading)).collect::<Vec<_>>();
+    ensure!(
+        keys(&recorded) == keys(&spec.columns),
+        "job {job} had the columns [{}], and now they are [{}]; restore them, or leave out --resume to run every row",
+        recorded.join(", "),
+        spec.columns.join(", ")
+    );
+    Ok(Some(job))
+}
+
+/// Cuts `gpus` into the groups that tasks get, and warns of those that are left over.
+fn group_gpus(gpus: &[ChosenGpu], per_task: usize) -> Result<Vec<GpuGroup>> {
+    let groups = GpuGroup::cut(gpus, per_task)?;
+    let used = groups.len() * per_task;
+    if used < gpus.len() {
+        log::warn!(
+            "the job uses {used} of its {} GPUs, as the rest make no group of {per_task} on one server",
+            gpus.len()
+        );
     }
-    Ok(found)
+    Ok(groups)
 }
 
 /// Returns the GPUs for the tasks, or none if their pods get them from the device plugin.

@@ -87,7 +87,7 @@ commands! {
     Each = each;
     /// Run a program once for each input, on all GPUs
     Map = map;
-    /// List the jobs of `each` and `map`, and show their tasks and logs
+    /// List the jobs of `each` and `map`, show their tasks and logs, and wait for or cancel them
     Jobs = jobs;
     /// Compile CUDA sources for the pool's GPUs
     Build = build;
@@ -180,6 +180,10 @@ impl Command {
     /// Returns the exit status for a failure of Outboard itself. Commands that run programs leave the low statuses to
     /// those programs, as `env` and `timeout` do.
     pub fn failure_status(&self) -> u8 {
-        if matches!(self, Command::Run(_) | Command::Each(_) | Command::Map(_)) { 125 } else { 1 }
+        match self {
+            Command::Run(_) | Command::Each(_) | Command::Map(_) => 125,
+            Command::Jobs(args) if args.reports_on_tasks() => 125,
+            _ => 1,
+        }
     }
 }

@@ -7,6 +7,7 @@ use outboard_base::text::printable;
 use outboard_base::units::show_bytes;
 use outboard_pool::{Connection, ControlError};
 use outboard_protocol::control::history::{GetUsage, GetUsagePage, PageStart, UsageReport, UsageRow};
+use outboard_spreadsheet::csv_line;
 use serde::Serialize;
 
 use crate::output;
@@ -40,13 +41,6 @@ struct Row<'a> {
     server: String,
     #[serde(flatten)]
     usage: &'a UsageRow,
-}
-
-/// Writes a text so that it stays one field, and a spreadsheet does not take it for a formula.
-fn csv_text(text: &str) -> String {
-    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    let text = format!("{guard}{}", printable(text));
-    if text.contains([',', ';', '"']) { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
 }
 
 /// Writes a time as hours, minutes and seconds.
@@ -89,7 +83,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     } else if args.csv {
         output::line(CSV_HEAD)?;
         for Row { server, usage: UsageRow { day, tenant, amounts } } in &rows {
-            let names = [day, tenant, server].map(|text| csv_text(text)).join(",");
+            let names = csv_line([day, tenant, server].map(|text| printable(text)));
             let figures =
                 [amounts.gpu_seconds, amounts.held_seconds, amounts.waiting_seconds, amounts.memory_gib_seconds];
             let figures = figures.map(|figure| format!("{figure:.3}")).join(",");

@@ -38,7 +38,7 @@ pub(super) fn statuses(path: &str) -> &'static [Status] {
             ("0", "success"),
             ("1", "failure; a line on standard error gives the cause"),
             ("2", "bad arguments"),
-            ("others", "run, each and map report on their programs; see their help"),
+            ("others", "run, each, map and jobs wait report on their programs; see their help"),
         ],
         "outboard run" => &[
             ("any", "the program's own status or signal"),
@@ -52,6 +52,12 @@ pub(super) fn statuses(path: &str) -> &'static [Status] {
             ("1 to 101", "this many tasks did not succeed; 101 also stands for more"),
             ("2", "also bad arguments"),
             ("125", "the job could not run"),
+        ],
+        "outboard jobs wait" => &[
+            ("0", "every task succeeded"),
+            ("1 to 101", "this many tasks did not succeed; 101 also stands for more"),
+            ("2", "also bad arguments"),
+            ("125", "there is no such job, or its records cannot be read"),
         ],
         _ => &[],
     }

@@ -1,9 +1,12 @@
 //! `build`, `arch`, `each`, `map` and `jobs`, end to end, over real servers with simulated GPUs.
 
 mod building;
+mod csv;
+mod detach;
 mod each;
 mod examples;
 mod faults;
+mod groups;
 mod inputs;
 mod map;
 mod ranks;

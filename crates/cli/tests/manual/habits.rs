@@ -34,6 +34,8 @@ const USES: &[(&str, i32, Option<&str>)] = &[
     ("jobs", 0, Some("jobs")),
     ("jobs show", 0, Some("tasks")),
     ("jobs log", 0, None),
+    ("jobs wait", 0, None),
+    ("jobs cancel", 0, None),
     ("jobs remove last", 0, None),
     ("build missing.cu", 1, None),
     ("demo --simulate", 0, None),
@@ -175,6 +177,8 @@ fn exit_statuses_are_those_that_the_help_gives() {
         (format!("run {pool} -- ./none"), 127, "127 "),
         (format!("each {pool} -- false"), 1, "1 to 101 "),
         (format!("map {pool} -- false ::: a b c"), 3, "1 to 101 "),
+        ("jobs wait".into(), 3, "1 to 101 "),
+        ("jobs wait 99".into(), 125, "125 "),
         ("map -- true ::: a".into(), 125, "125 "),
     ] {
         assert_eq!(status(&arguments), expected, "{arguments}");

@@ -42,7 +42,7 @@ impl Executor {
         let mut command = this_program();
         command.arg(EXECUTOR_COMMAND).arg(records).arg(job.to_string());
         command.envs(environment.iter().cloned());
-        // A task's one GPU is its device 0, which a mask meant for this machine's cards would hide.
+        // A task numbers its GPUs from 0, so a mask meant for this machine's cards would hide them.
         command.env_remove("CUDA_VISIBLE_DEVICES");
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = command.spawn().context("cannot start a process; run fewer tasks at once with --jobs")?;

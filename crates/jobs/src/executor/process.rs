@@ -9,15 +9,16 @@ use outboard_programs::children;
 
 use super::attempt::{self, Event};
 use super::orders::{Order, read_messages, write_message};
+use crate::folder::JobFolder;
 use crate::ids::JobId;
 use crate::logs::TaskLogs;
 use crate::records::State;
-use crate::store::{self, Store};
+use crate::store::Store;
 
 /// Runs this process as an executor for a job of the records in the folder `records`, until its input closes.
 pub fn serve(records: &Path, job: JobId) -> Result<()> {
     children::adopt_orphans()?;
-    let _lock = store::hold_cleanup_lock(records, job)?;
+    let _lock = JobFolder::new(records, job).hold_cleanup_lock()?;
     let (sender, events) = mpsc::channel();
     let orders = sender.clone();
     thread::spawn(move || forward_orders(&orders));

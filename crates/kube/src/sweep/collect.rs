@@ -182,7 +182,7 @@ impl<'a> Collector<'a> {
         self.last_pod_seen_running = Instant::now();
         if !self.is_recorded_as_running(task, pod) {
             self.running.insert(task, pod.into());
-            self.store.start_attempt(self.job.job, self.job.tasks[task.0], None)?;
+            self.store.start_attempt(self.job.job, self.job.tasks[task.0], &[])?;
         }
         Ok(())
     }
@@ -267,7 +267,13 @@ mod tests {
         ];
         let records = tempfile::tempdir().unwrap();
         let store = Store::open(records.path()).unwrap();
-        let spec = Spec { kind: JobKind::Map, command: vec!["task".into()], marker: None, folder: ".".into() };
+        let spec = Spec {
+            kind: JobKind::Map,
+            command: vec!["task".into()],
+            marker: None,
+            columns: Vec::new(),
+            folder: ".".into(),
+        };
         let claim = store.create(&spec).unwrap();
         let tasks = store.assign_tasks(&claim, vec![Vec::new(); cases.len()]).unwrap().pending;
         let job = ClusterJob {

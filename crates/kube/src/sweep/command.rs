@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use outboard_jobs::gpus::ChosenGpu;
-use outboard_jobs::interrupt::on_interrupt;
+use outboard_jobs::interrupt::{Interruption, on_interrupt};
 use outboard_jobs::plan::{Plan, Summary};
 use outboard_jobs::records::Spec;
 use outboard_jobs::report::Reporter;
@@ -31,9 +31,9 @@ pub fn run(plan: &Plan, spec: &Spec, gpus: &[ChosenGpu], cluster: &Cluster, stor
         job: plan.job,
         tasks: plan.tasks.iter().map(|task| task.number).collect(),
     };
-    let (signal_sender, signals) = mpsc::channel();
-    on_interrupt(move |signal| {
-        let _ = signal_sender.send(signal);
+    let (sender, interruptions) = mpsc::channel();
+    on_interrupt(store.job_folder(plan.job).cancel_request(), move |interruption| {
+        let _ = sender.send(interruption);
     })?;
 
     let guard = Guard::start(&job)?;
@@ -42,7 +42,7 @@ pub fn run(plan: &Plan, spec: &Spec, gpus: &[ChosenGpu], cluster: &Cluster, stor
         job: &job,
         collector: Collector::new(&job, store),
         reporter: Reporter::start(plan, store),
-        signals,
+        interruptions,
     };
     let ran = sweep.run(spec, gpus, cluster);
     guard.dismiss();
@@ -55,7 +55,7 @@ struct RunningSweep<'a> {
     job: &'a ClusterJob,
     collector: Collector<'a>,
     reporter: Reporter<'a>,
-    signals: Receiver<i32>,
+    interruptions: Receiver<Interruption>,
 }
 
 impl RunningSweep<'_> {
@@ -84,8 +84,8 @@ impl RunningSweep<'_> {
                 }
                 Err(error) => self.reporter.note(format!("{error:#}; trying again")),
             }
-            if let Ok(signal) = self.signals.recv_timeout(POLL_INTERVAL) {
-                self.reporter.interrupted(signal, "interrupted; deleting the Job");
+            if let Ok(interruption) = self.interruptions.recv_timeout(POLL_INTERVAL) {
+                self.reporter.interrupted(interruption, "deleting the Job");
                 return Ok(());
             }
         }

@@ -23,7 +23,9 @@ pub const INSTALLED_PROGRAM: &str = "/.outboard/work/outboard";
 /// The exit status of a pod that was told to end, and whose task should run again.
 pub const INTERRUPTED_STATUS: u8 = 143;
 /// The newest version of [`SweepFile`] that this release reads.
-pub const SWEEP_FORMAT: u32 = 1;
+pub const SWEEP_FORMAT: u32 = 2;
+/// The version of a [`SweepFile`] that has no columns, which the pods of every release can run.
+const FORMAT_WITHOUT_COLUMNS: u32 = 1;
 
 /// What is the same for all pods of a sweep. It holds tokens, so it is not `Debug`.
 #[derive(Default, Serialize, Deserialize)]
@@ -39,6 +41,8 @@ pub struct SweepFile {
     pub command: Vec<OsString>,
     /// The replacement string that `-I` gave.
     pub marker: Option<String>,
+    /// The headings of the last values of each input.
+    pub columns: Vec<String>,
     /// How many values each input has.
     pub sources: usize,
     /// How many more attempts a task gets after it has failed.
@@ -60,11 +64,12 @@ impl SweepFile {
         };
         let servers: BTreeSet<String> = job.addresses().iter().map(|server| server.with_token()).collect();
         SweepFile {
-            format: SWEEP_FORMAT,
+            format: if spec.columns.is_empty() { FORMAT_WITHOUT_COLUMNS } else { SWEEP_FORMAT },
             servers: servers.into_iter().collect(),
             gpus: gpus.iter().map(|chosen| chosen.gpu.clone()).collect(),
             command: spec.command.clone(),
             marker: spec.marker.clone(),
+            columns: spec.columns.clone(),
             sources: plan.tasks.first().map_or(0, |task| task.input.len()),
             retries: plan.retries,
             timeout_seconds: plan.timeout.map(|timeout| timeout.as_secs()),

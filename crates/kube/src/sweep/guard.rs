@@ -8,7 +8,8 @@ use std::io::{self, Write};
 use std::process::{Child, ChildStdin, Stdio};
 
 use anyhow::{Context, Result};
-use outboard_jobs::store::{self, Store};
+use outboard_jobs::folder::JobFolder;
+use outboard_jobs::store::Store;
 use outboard_programs::this_program;
 
 use super::cluster::ClusterJob;
@@ -46,7 +47,7 @@ pub fn serve() -> Result<()> {
     let mut lines = io::stdin().lines();
     let description = lines.next().context("the command has gone")??;
     let job: ClusterJob = serde_json::from_str(&description)?;
-    let _lock = store::hold_cleanup_lock(&job.records, job.job)?;
+    let _lock = JobFolder::new(&job.records, job.job).hold_cleanup_lock()?;
     rustix::stdio::dup2_stdout(File::create("/dev/null")?)?;
     let was_dismissed = lines.next().is_some();
     if was_dismissed {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use outboard_base::folders;
 use outboard_base::text::without_tokens;
 use outboard_jobs::gpus::{self, ChosenGpu};
+use outboard_jobs::groups::GpuGroup;
 use outboard_jobs::ids::TaskIndex;
 use outboard_jobs::plan::{Coupling, Environment, Plan};
 use outboard_jobs::records::{JobKind, Outcome, Spec, State, TaskInput};
@@ -69,8 +70,14 @@ fn run_attempts(environment: Environment) -> Result<Option<PodReport>> {
     announce(&gpus[0], &id_on_servers);
 
     let store = Store::open(&Path::new(WORK_FOLDER).join("records"))?;
-    let template = Template::parse(&sweep.command, sweep.sources, sweep.marker.as_deref())?;
-    let spec = Spec { kind: JobKind::Map, command: sweep.command, marker: sweep.marker, folder: ".".into() };
+    let template = Template::parse(&sweep.command, sweep.sources, sweep.marker.as_deref(), &sweep.columns)?;
+    let spec = Spec {
+        kind: JobKind::Map,
+        command: sweep.command,
+        marker: sweep.marker,
+        columns: sweep.columns,
+        folder: ".".into(),
+    };
     let claim = store.create(&spec)?;
     store.add_task(&claim, &task)?;
     let plan = Plan {
@@ -91,18 +98,18 @@ fn run_attempts(environment: Environment) -> Result<Option<PodReport>> {
         show_progress: false,
         environment,
     };
-    let summary = runner::run(&plan, &gpus, &store)?;
+    let summary = runner::run(&plan, &GpuGroup::singles(&gpus), &store)?;
 
     let task = store.tasks(claim.job)?.pop().context("the task has no record")?;
     if task.state == State::Pending {
-        ensure!(summary.signal.is_some(), "a pod has lost every server; add --resume to go on later");
+        ensure!(summary.interruption.is_some(), "a pod has lost every server; add --resume to go on later");
         return Ok(None);
     }
     let seconds = task.seconds.unwrap_or_default();
     Ok(Some(PodReport {
         outcome: Some(Outcome { exit_status: task.exit_status, seconds, error: task.error }),
         fault: None,
-        gpu: task.gpu,
+        gpu: task.gpus.into_iter().next(),
         attempts: task.attempts,
         log_bytes: store.logs(claim.job, task.number).len_bytes(),
     }))

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::value_parser;
+use outboard_jobs::columns::Commas;
 use outboard_jobs::ids::JobId;
 use outboard_jobs::inputs::Delimiter;
 use outboard_jobs::resume::IfChanged;
@@ -16,19 +17,30 @@ use crate::fan_out::Options;
 #[derive(clap::Args)]
 #[command(after_help = "\
 In COMMAND, {} is the input, {.} the input without its extension, {/} its file name, {//} its folder, {/.} its bare \
-name, {2} the value of the second source, {#} the task's number and {%} its slot. No shell is run.")]
+name, {2} the value of the second source, {NAME} that of a column of --from-csv, {#} the task's number and {%} its \
+slot. No shell is run.")]
 pub struct Args {
     #[command(flatten)]
     pub options: Options,
     /// Read inputs from this file, one to a line; - is standard input
     #[arg(short, long, value_name = "FILE")]
     pub arg_file: Vec<PathBuf>,
+    /// Run a task for each row of this CSV file, whose columns the command names as {NAME}; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "replace")]
+    pub from_csv: Option<PathBuf>,
+    /// With --from-csv, whether a value such as 0,5 has a decimal comma or is kept as it is [default: stop]
+    #[arg(long, value_name = "MEANING", requires = "from_csv")]
+    pub commas: Option<CommaMeaning>,
     /// Inputs in files and on standard input end with NUL, as from find -print0
     #[arg(short = '0', long)]
     pub null: bool,
     /// Replace this text with the input, and leave all braces alone
     #[arg(short = 'I', long, value_name = "TEXT")]
     pub replace: Option<String>,
+    /// How many GPUs each task gets, from one server if any has that many
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    #[arg(conflicts_with = "kubernetes")]
+    pub gpus_per_task: u16,
     /// How many tasks share each GPU
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
     pub per_gpu: u16,
@@ -60,7 +72,7 @@ pub struct Args {
     #[arg(long)]
     pub no_progress: bool,
     /// Print the commands, and run nothing
-    #[arg(long, conflicts_with_all = ["resume", "json"])]
+    #[arg(long, conflicts_with_all = ["resume", "json", "csv", "detach"])]
     pub dry_run: bool,
     /// The program and its arguments, then any of ::: INPUT... and :::: FILE...
     #[arg(required_unless_present = "resume", trailing_var_arg = true)]
@@ -73,6 +85,12 @@ pub struct Args {
 pub enum Action {
     Keep,
     Rerun,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum CommaMeaning {
+    Decimal,
+    Keep,
 }
 
 #[derive(clap::Args)]
@@ -104,6 +122,15 @@ impl Args {
     /// Returns what ends each input in a file.
     pub fn delimiter(&self) -> Delimiter {
         if self.null { Delimiter::Nul } else { Delimiter::Newline }
+    }
+
+    /// Returns what becomes of a CSV file's numbers that have a comma.
+    pub fn commas(&self) -> Commas {
+        match self.commas {
+            None => Commas::Refuse,
+            Some(CommaMeaning::Decimal) => Commas::Decimal,
+            Some(CommaMeaning::Keep) => Commas::Keep,
+        }
     }
 
     /// Returns what becomes of results that are out of date.

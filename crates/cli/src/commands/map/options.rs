@@ -14,8 +14,22 @@ use outboard_pool::servers;
 use super::args::Args;
 
 /// The options that a job does not keep. They are about the inputs or about one call, and not about how tasks run.
-const NOT_KEPT: &[&str] =
-    &["arg-file", "null", "replace", "resume", "if-changed", "new-options", "dry-run", "json", "no-progress"];
+const NOT_KEPT: &[&str] = &[
+    "arg-file",
+    "from-csv",
+    "commas",
+    "null",
+    "replace",
+    "resume",
+    "if-changed",
+    "new-options",
+    "dry-run",
+    "json",
+    "csv",
+    "detach",
+    "in-background",
+    "no-progress",
+];
 
 /// A parsed command line of `map`.
 pub struct CommandLine(ArgMatches);

@@ -1,0 +1,10 @@
+//! Reading the tables that spreadsheets save as CSV, and writing tables that they can open safely.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod read;
+mod write;
+
+pub use read::{Row, Table, TableError, heading_key};
+pub use write::csv_line;
