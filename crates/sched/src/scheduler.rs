@@ -70,6 +70,13 @@ impl Scheduler {
         self.machine.sessions.insert(id, session);
     }
 
+    /// Changes the weight that a session was opened with. The caller does so for all the sessions of a tenant.
+    pub fn set_weight(&mut self, id: SessionId, weight: u32) {
+        if let Some(session) = self.machine.sessions.get_mut(&id) {
+            session.weight = weight.max(1).into();
+        }
+    }
+
     /// Makes one gang of the gangs of two sessions, which must belong to one tenant.
     pub fn join(&mut self, one: SessionId, other: SessionId) {
         let sessions = &mut self.machine.sessions;

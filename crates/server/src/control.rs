@@ -116,9 +116,10 @@ pub fn serve(shared: &Arc<Shared>, mut connection: Registration, socket: Socket)
     loop {
         stream.socket.set_deadline_in(IDLE_TIMEOUT);
         let Some(request) = stream.receive::<Envelope>(control::MAX_REQUEST_BYTES)? else { return Ok(()) };
-        if let Err(refusal) = shared.tokens.current().confirm(&caller) {
-            return stream.refuse(refusal);
-        }
+        let caller = match shared.tokens.current().with_present_limits(&caller) {
+            Ok(caller) => caller,
+            Err(refusal) => return stream.refuse(refusal),
+        };
         log::trace!("{} asks: {}", tenant.name, request.ask);
         let mut context = Context::new(shared, &connection, &caller, &hello.version);
         let answer = requests::answer(&mut context, request);

@@ -1,10 +1,11 @@
 //! Who has been promised how much of each GPU's memory. The ledger does no I/O and reads no clock.
 //!
 //! What is granted can always be used: each session fits on the card beside what the others cannot take off it, and
-//! swap has room for what they do take off. A tenant's grants on one GPU never pass its limit. What does not fit is
-//! refused, and nothing is taken back from a live session.
+//! swap has room for what they do take off. No grant takes a tenant past its limit on a GPU. What does not fit is
+//! refused, and nothing is taken back from a live session, even if its limit is lowered.
 
 mod holding;
+mod limits;
 mod parking;
 
 use std::collections::BTreeMap;
@@ -58,6 +59,8 @@ struct Account {
     tenant: String,
     /// The tenant's limit on each GPU.
     limit: Option<Size>,
+    /// A limit that is as high as any that the session has had, and so covers all that it may hold.
+    highest_limit: Option<Size>,
     status: Status,
     /// The holdings, by [`DeviceIndex`].
     holdings: Vec<Holding>,
@@ -105,7 +108,10 @@ impl Ledger {
     /// Opens an empty account on `gpus`.
     pub fn open(&mut self, session: SessionKey, tenant: &str, limit: Option<Size>, gpus: &[GpuIndex]) {
         let holdings = gpus.iter().map(|&gpu| Holding { gpu, ..Holding::default() }).collect();
-        self.accounts.insert(session, Account { tenant: tenant.into(), limit, status: Status::Staying, holdings });
+        self.accounts.insert(
+            session,
+            Account { tenant: tenant.into(), limit, highest_limit: limit, status: Status::Staying, holdings },
+        );
     }
 
     /// Notes that a session's worker is about to exit.
@@ -414,7 +420,7 @@ impl Ledger {
     /// owner's fixed memory.
     pub fn note_import(&mut self, session: SessionKey, owner: SessionKey) {
         let shared_bytes: u64 = self.holdings(owner).iter().map(|holding| holding.fixed_bytes).sum();
-        let limit = self.accounts.get(&session).and_then(|account| account.limit);
+        let limit = self.highest_limit(session);
         for device in 0..self.holdings(session).len() {
             let most_bytes = self.visible_bytes(self.holdings(session)[device].gpu, limit);
             if let Some(holding) = self.holding_mut(session, DeviceIndex(device)) {

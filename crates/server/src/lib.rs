@@ -2,7 +2,7 @@
 //!
 //! The server never loads CUDA and never sees a call. Each connection and each session has a blocking thread. All
 //! threads decide under one lock, that of the session table, and none waits on a socket while it holds the lock. Only
-//! reading the file of tokens and allocating spill files touch a disk under the lock.
+//! reading the file of tokens, recording a changed limit and allocating spill files touch a disk under the lock.
 //!
 //! A module imports only modules in its own row or a later one:
 //!
@@ -14,7 +14,7 @@
 //! | `requests` | the answer to each request, and who may make it |
 //! | `sessions` | opening or adopting a session, answering its worker, and parking, moving or ending it |
 //! | `shared` | the parts that all those threads share |
-//! | `audit`, `history`, `scheduling` | background threads that watch the table |
+//! | `audit`, `history`, `scheduling`, `tenant_limits` | background threads that watch the table |
 //! | `table` | the state under the one lock |
 //! | `turns`, `swap`, `spill`, `host_budget`, `ledger` | the table's parts that share out time and memory |
 //! | `session`, `presence`, `placement`, `agreements`, `ipc_exports`, `moves` | the table's other parts |
@@ -62,6 +62,7 @@ mod startup;
 pub mod state_dir;
 mod swap;
 mod table;
+mod tenant_limits;
 mod threads;
 pub mod tokens;
 mod turns;

@@ -14,8 +14,9 @@ use crate::start_error::StartError;
 use crate::startup;
 use crate::state_dir::Record;
 use crate::table::Phase;
+use crate::tenant_limits;
 
-/// How soon a session ends once its token or its client is known to be gone.
+/// How soon a session ends once its token or its client is known to be gone, or follows a change of its limits.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a stopping server waits for its workers to go.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,12 +68,15 @@ impl Server {
     /// Serves until told to stop, and then ends every session and worker.
     pub fn run(&self) {
         let shared = &self.shared;
+        // Adopted sessions have the limits of their records, which may be out of date.
+        tenant_limits::review(&shared.table, &shared.tokens, &shared.state_dir);
         loop {
             let phase = shared.table.wait_until(REVIEW_INTERVAL, |table| table.phase == Phase::Stopping).phase;
             if phase == Phase::Stopping {
                 break;
             }
             sessions::review_tokens(&shared.table, &shared.tokens);
+            tenant_limits::review(&shared.table, &shared.tokens, &shared.state_dir);
             sessions::review_clients(&shared.table);
             sessions::park_silent(&shared.table, shared.limits.park_silent_after);
             shared.table.lock().moves.forget_old();

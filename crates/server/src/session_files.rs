@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use outboard_base::files;
 use outboard_base::stored::{self, StoreError, Stored};
+use outboard_base::units::Size;
 use outboard_link::SessionId;
 use outboard_protocol::control::Process;
 use serde::{Deserialize, Serialize};
@@ -23,7 +24,7 @@ const FOLDER: &str = "live";
 /// How long an orphan may take to go once it is killed.
 const END_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What does not change in a session's life.
+/// What the next server must know of a session, and cannot take its worker's word for.
 #[derive(Serialize, Deserialize)]
 pub struct SessionRecord {
     /// What users call the session.
@@ -36,7 +37,7 @@ pub struct SessionRecord {
     pub worker_version: u32,
     /// The worker's process.
     pub worker: ProcessIdentity,
-    /// Who opened the session.
+    /// Who opened the session, with the highest memory limit that the session has had.
     pub caller: Caller,
     /// What the client said about itself.
     pub process: Process,
@@ -83,6 +84,16 @@ impl SessionFiles {
         // The record comes first and goes last, as only records are looked for.
         stored::save_unsynced(&self.record, &RecordFile { session: Some(record) }).map_err(io::Error::other)?;
         UnixListener::bind(&self.socket).inspect_err(|_| self.remove())
+    }
+
+    /// Changes the memory limit in the session's record, if it has a record.
+    pub fn record_memory_limit(&self, limit: Option<Size>) -> Result<(), StoreError> {
+        let mut file: RecordFile = stored::load(&self.record)?;
+        match &mut file.session {
+            Some(record) if record.caller.tenant.memory != limit => record.caller.tenant.memory = limit,
+            _ => return Ok(()),
+        }
+        stored::save_unsynced(&self.record, &file)
     }
 
     /// Returns whether the session has a record.

@@ -58,6 +58,11 @@ impl Turns {
         self.jobs.insert(key, job);
     }
 
+    /// Changes the weight of a session's tenant.
+    pub fn set_weight(&mut self, key: SessionKey, weight: u32) {
+        self.scheduler.set_weight(id(key), weight);
+    }
+
     /// Puts two sessions into one gang.
     pub fn join(&mut self, one: SessionKey, other: SessionKey) {
         self.scheduler.join(id(one), id(other));

@@ -3,8 +3,10 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod dates;
 mod read;
 mod write;
 
+pub use dates::{DateError, end_of_day};
 pub use read::{Row, Table, TableError, heading_key};
 pub use write::csv_line;

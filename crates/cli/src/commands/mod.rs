@@ -135,7 +135,7 @@ commands! {
     Hostfile = hostfile;
     /// Offer this machine's GPUs
     Serve = serve;
-    /// Make, list and revoke a server's tokens
+    /// Make, list, change and revoke a server's tokens
     Token = token;
     /// Let a server's programs finish, and take no new ones
     Drain = drain;

@@ -10,6 +10,7 @@ mod memory;
 mod moving;
 mod network;
 mod parking;
+mod people;
 mod pool;
 mod program_tokens;
 mod restart;

@@ -14,6 +14,7 @@ const USES: &[(&str, i32, Option<&str>)] = &[
     ("serve --simulate 1 --gpu-memory 32M --listen 127.0.0.1:0 --detach", 0, None),
     ("token create ben", 0, None),
     ("token list", 0, Some("tokens")),
+    ("token update ben --weight 2", 0, None),
     ("token revoke ben", 0, None),
     ("join ADDRESS", 0, None),
     ("servers", 0, Some("servers")),

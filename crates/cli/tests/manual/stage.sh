@@ -12,6 +12,7 @@ real_python=$(command -v python3)
 PATH=$PWD/bin:$(dirname "$OUTBOARD"):$PATH
 printf 'a\nb\n' >inputs.txt
 printf 'rate,seed,data\n0.1,1,a.txt\n0.01,2,b.txt\n' >runs.csv
+printf 'name,memory\ndora,1G\nemil,\n' >people.csv
 printf '__global__ void idle() {}\nint main() { idle<<<1, 1>>>(); }\n' | tee solver.cu >train.cu
 
 # Servers get simulated GPUs and go to the background. The reader's pool follows the newest.
@@ -31,7 +32,7 @@ outboard() {
   case "$*" in
     serve | serve\ *) shift; serve "$@"; return ;;
     token\ create*) command outboard "$@" >address.txt; return ;;
-    token\ revoke*) command outboard token create "$3" --replace ;;
+    token\ update* | token\ revoke*) command outboard token create "$3" --replace ;;
     jobs\ wait* | jobs\ cancel*) [ -n "$(first_row jobs)" ] || command outboard map --detach -- ./solver ::: a b ;;
     jobs*) command outboard map -- ./solver ::: a b ;;
     *--python\ .venv*) [ -d .venv ] || "$real_python" -m venv --without-pip .venv ;;

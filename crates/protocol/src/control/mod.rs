@@ -22,6 +22,7 @@ pub mod pods;
 mod request;
 mod server;
 mod sessions;
+pub mod tokens;
 
 pub use encoding::*;
 pub use gpus::*;

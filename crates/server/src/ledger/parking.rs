@@ -1,5 +1,7 @@
 //! What the ledger sets aside for sessions that are parked, and for their return.
 
+use outboard_base::units::Size;
+
 use super::{Counted, Holding, Ledger, Residence};
 use crate::ids::SessionKey;
 
@@ -37,7 +39,10 @@ impl Ledger {
         let Some(account) = self.accounts.get(&session) else { return Ok(()) };
         for parked in &account.holdings {
             let active = Holding { residence: Residence::Active, ..*parked };
-            let left_bytes = self.left_of_limit_bytes(parked.gpu, &account.tenant, account.limit, counted);
+            // A session that is larger than its lowered limit could otherwise never return.
+            let limit_bytes = self.visible_bytes(parked.gpu, account.limit).max(active.limited_bytes());
+            let limit = account.limit.and(Some(Size::Bytes(limit_bytes)));
+            let left_bytes = self.left_of_limit_bytes(parked.gpu, &account.tenant, limit, counted);
             if active.limited_bytes() - parked.limited_bytes() > left_bytes {
                 return Err(Obstacle::Limit);
             }

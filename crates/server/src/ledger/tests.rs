@@ -40,6 +40,22 @@ fn a_limit_covers_all_of_a_tenants_sessions() {
 }
 
 #[test]
+fn a_changed_limit_holds_for_new_grants_and_the_highest_is_remembered() {
+    let mut ledger = ledger();
+    ledger.open(A, "a", Some(Size::Percent(30.0)), &[GPU_0]);
+    ledger.set_limit(A, Some(Size::Percent(50.0)));
+    assert_eq!(ledger.request(A, DEVICE_0, 400 * MIB, 0), 400 * MIB);
+    ledger.set_limit(A, Some(Size::Bytes(100 * MIB)));
+    assert_eq!((ledger.granted_on(A, GPU_0), ledger.available_bytes(A, DEVICE_0)), (400 * MIB, 0));
+    assert_eq!(ledger.highest_limit(A), Some(Size::Bytes(500 * MIB)));
+    ledger.give_back(A, DEVICE_0, 350 * MIB);
+    assert_eq!(ledger.available_bytes(A, DEVICE_0), 50 * MIB);
+    ledger.set_limit(A, None);
+    ledger.set_limit(A, Some(Size::Percent(10.0)));
+    assert_eq!(ledger.highest_limit(A), None);
+}
+
+#[test]
 fn with_swap_each_gets_the_card_less_what_the_others_cannot_take_off_it() {
     let mut ledger = Ledger { swap_bytes: 2000 * MIB, ..ledger() };
     for session in [A, B, C] {

@@ -5,6 +5,7 @@ use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsage};
 use outboard_protocol::control::moves::{BeginMove, DescribeMove, ExpectMove, WatchMove};
 use outboard_protocol::control::nvml::{Describe, Read, Usage};
 use outboard_protocol::control::pods::SetPodTokens;
+use outboard_protocol::control::tokens::{CreateTokens, ListTokens, RevokeToken, UpdateToken};
 use outboard_protocol::control::{
     Answer, Done, Drain, Envelope, Kill, ListGpus, ListSessions, Open, Park, Ping, PlaceJob, Reason, Refusal, Request,
     Restart, Stop, Version,
@@ -12,7 +13,7 @@ use outboard_protocol::control::{
 use serde_json::Value;
 
 use super::context::Context;
-use super::{gpus, history, moves, nvml, operator, pods, restart, sessions};
+use super::{gpus, history, moves, nvml, operator, pods, restart, sessions, tokens};
 use crate::session::clip;
 
 /// Answers one request. A request that this release does not know is refused by name.
@@ -33,6 +34,10 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Drain::NAME => call(context, with, operator::drain),
         Restart::NAME => call(context, with, restart::restart),
         Stop::NAME => call(context, with, operator::stop),
+        ListTokens::NAME => call(context, with, tokens::list),
+        CreateTokens::NAME => call(context, with, tokens::create),
+        UpdateToken::NAME => call(context, with, tokens::update),
+        RevokeToken::NAME => call(context, with, tokens::revoke),
         SetPodTokens::NAME => call(context, with, pods::set_tokens),
         Describe::NAME => call(context, with, nvml::describe),
         Usage::NAME => call(context, with, nvml::usage),

@@ -10,6 +10,7 @@ mod operator;
 mod pods;
 mod restart;
 mod sessions;
+mod tokens;
 
 pub use context::Context;
 pub use dispatch::answer;

@@ -20,7 +20,7 @@ pub struct Tenant {
     pub memory: Option<Size>,
     /// The tenant's share of a contended GPU's time.
     pub weight: u32,
-    /// Whether the tenant may see and end every session, and drain and stop the server.
+    /// Whether the tenant may see and end every session, manage tokens, and drain and stop the server.
     #[serde(default)]
     pub operator: bool,
     /// When the token expires, in seconds since 1970.

@@ -25,6 +25,24 @@ impl Stored for TokenFile {
     const FORMAT: u32 = 1;
 }
 
+impl TokenFile {
+    /// Adds `new`, in place of its tenant's old token.
+    fn put(&mut self, mut new: Entry) -> Result<(), TokenError> {
+        let old = self.tokens.extract_if(.., |entry| entry.tenant.name == new.tenant.name).last();
+        if let Some(other) = self.tokens.iter().find(|entry| entry.sha256 == new.sha256) {
+            return Err(TokenError::Taken(other.tenant.name.clone()));
+        }
+        if let Some(old) = old {
+            // Caches are named by the token's name and time, and the new token must not get the old one's.
+            new.created = new.created.max(old.created.saturating_add(1));
+            // The fields of a newer release may be limits too.
+            new.unknown = old.unknown;
+        }
+        self.tokens.push(new);
+        Ok(())
+    }
+}
+
 /// Why the file of tokens was not changed.
 #[derive(Debug, thiserror::Error)]
 pub enum TokenError {
@@ -49,12 +67,21 @@ pub enum TokenError {
     /// The token is a program token.
     #[error("that is a program token, which cannot be stored; make a token with `openssl rand -hex 24`")]
     Derived,
-    /// The token to be replaced has expired, and the new one was given no expiry.
+    /// The token to be replaced or changed has expired, and no new expiry was given.
     #[error("the token of {0} has expired; give --expires TIME, or --expires never")]
     Expired(String),
     /// The tenant of this name has the same token.
     #[error("that token is already {0}'s; give each tenant its own")]
     Taken(String),
+    /// The token is a pod's, whose limits its device plugin sets.
+    #[error("a pod's token gets its limits from the device plugin; change them in the pod's specification")]
+    Issued,
+    /// A limit on programs was given for the token of this name, which is an issuer's or an observer's.
+    #[error("the token of {0} runs no programs, so it has no memory limit or weight; leave those out")]
+    RunsNoPrograms(String),
+    /// A request has a value of this kind that the commands would not send.
+    #[error("the request has a bad {0}")]
+    Malformed(&'static str),
     /// The system gave no random bytes.
     #[error("cannot make a token: {0}")]
     Random(#[from] std::io::Error),
@@ -69,22 +96,15 @@ pub fn generate() -> std::io::Result<Token> {
 /// that is an error unless `replace` is set.
 pub fn create(path: &Path, tenant: Tenant, replace: bool) -> Result<Token, TokenError> {
     let token = generate()?;
-    let name = tenant.name.clone();
-    store_with(path, &name, &token, |old| match old {
-        Some(_) if !replace => Err(TokenError::Exists(tenant.name)),
-        _ => Ok((tenant, Scope::default())),
+    store_all(path, &[(&tenant.name, token.clone())], |_, old| match old {
+        Some(_) if !replace => Err(TokenError::Exists(tenant.name.clone())),
+        _ => Ok(Some((tenant.clone(), Scope::default()))),
     })?;
     Ok(token)
 }
 
-/// Stores `token` for the tenant `name`, in place of its old token. Under the file's lock, `decide` is shown the old
-/// token's entry, and gives the limits and the scope of the new one.
-pub fn store_with(
-    path: &Path,
-    name: &str,
-    token: &Token,
-    decide: impl FnOnce(Option<&Entry>) -> Result<(Tenant, Scope), TokenError>,
-) -> Result<(), TokenError> {
+/// Refuses a name that no tenant may have.
+pub fn check_name(name: &str) -> Result<(), TokenError> {
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-._@/".contains(c));
     if !is_plain || !name.starts_with(char::is_alphanumeric) || name.len() > MAX_NAME_BYTES {
         return Err(TokenError::BadName);
@@ -92,28 +112,51 @@ pub fn store_with(
     if name == LOCAL_TENANT {
         return Err(TokenError::Reserved);
     }
+    Ok(())
+}
+
+fn check_token(token: &Token) -> Result<(), TokenError> {
     if token.reveal().len() < MIN_TOKEN_BYTES {
         return Err(TokenError::Short);
     }
     if ProgramToken::parse(token.reveal()).is_some() {
         return Err(TokenError::Derived);
     }
-    let sha256 = hash(token.reveal());
+    Ok(())
+}
+
+/// Stores each of `tokens` for the tenant of its name, in place of the old token. If one fails, none is stored.
+///
+/// Under the file's lock, `decide` is shown each token's position and the old token's entry. It gives the limits and
+/// the scope of the new token, or `None` to keep the old one.
+pub(super) fn store_all(
+    path: &Path,
+    tokens: &[(&str, Token)],
+    mut decide: impl FnMut(usize, Option<&Entry>) -> Result<Option<(Tenant, Scope)>, TokenError>,
+) -> Result<(), TokenError> {
+    for (name, token) in tokens {
+        check_name(name)?;
+        check_token(token)?;
+    }
     stored::update(path, |file: &mut TokenFile| {
-        let old = file.tokens.extract_if(.., |entry| entry.tenant.name == name).last();
-        let (tenant, scope) = decide(old.as_ref())?;
-        if let Some(other) = file.tokens.iter().find(|entry| entry.sha256 == sha256) {
-            return Err(TokenError::Taken(other.tenant.name.clone()));
+        for (position, (name, token)) in tokens.iter().enumerate() {
+            let old = file.tokens.iter().rfind(|entry| entry.tenant.name == *name);
+            if let Some((tenant, scope)) = decide(position, old)? {
+                file.put(Entry::new(tenant, scope, hash(token.reveal())))?;
+            }
         }
-        let mut new = Entry::new(tenant, scope, sha256);
-        if let Some(old) = old {
-            // Caches are named by the token's name and time, and the new token must not get the old one's.
-            new.created = new.created.max(old.created.saturating_add(1));
-            // The fields of a newer release may be limits too.
-            new.unknown = old.unknown;
-        }
-        file.tokens.push(new);
         Ok(())
+    })
+}
+
+/// Lets `change` edit the entry of the token of this name, under the file's lock. If it fails, nothing is stored.
+pub(super) fn change_entry<T>(
+    path: &Path,
+    name: &str,
+    change: impl FnOnce(&mut Entry) -> Result<T, TokenError>,
+) -> Result<T, TokenError> {
+    stored::update(path, |file: &mut TokenFile| {
+        change(file.tokens.iter_mut().find(|entry| entry.tenant.name == name).ok_or(TokenError::Unknown)?)
     })
 }
 

@@ -3,6 +3,7 @@
 //! Only the tokens' hashes are stored, in one file. Commands change that file whether or not a server runs, and a
 //! running server follows it.
 
+pub mod admin;
 mod caller;
 mod entry;
 mod file;
@@ -11,5 +12,5 @@ mod watched;
 pub(crate) use caller::Caller;
 pub use entry::{Entry, LOCAL_TENANT, MAX_WEIGHT, Scope, Tenant, now_seconds};
 pub(crate) use file::replace_issued;
-pub use file::{TokenError, create, generate, list, revoke, store_with};
+pub use file::{TokenError, check_name, create, generate, list, revoke};
 pub(crate) use watched::WatchedTokens;

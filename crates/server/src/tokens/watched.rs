@@ -65,6 +65,17 @@ impl Snapshot {
         Ok(())
     }
 
+    /// Returns `caller` with the limits that its token has now. Refuses a caller whose token no longer holds.
+    pub fn with_present_limits(&self, caller: &Caller) -> Answer<Caller> {
+        let mut caller = caller.clone();
+        if let Some(sha256) = &caller.sha256 {
+            let stored = &self.find_valid(sha256)?.tenant;
+            caller.tenant.memory = stored.memory;
+            caller.tenant.weight = stored.weight;
+        }
+        Ok(caller)
+    }
+
     /// Returns the entry with this hash, unless the token or its issuer has expired. The comparison need not take
     /// constant time: its time can only tell about hashes, which do not help to find a token.
     fn find_valid(&self, sha256: &str) -> Answer<&Entry> {

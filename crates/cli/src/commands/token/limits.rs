@@ -1,0 +1,64 @@
+//! A token's limits, as users write them in options and in lists of people.
+
+use anyhow::{Context, Result, bail, ensure};
+use outboard_base::units::{Size, UnitError, parse_duration};
+use outboard_protocol::control::tokens::{ALL_MEMORY, Expiry, Limits};
+use outboard_server::tokens::{MAX_WEIGHT, now_seconds};
+use outboard_spreadsheet::{DateError, end_of_day};
+
+/// The options that set a token's limits.
+#[derive(clap::Args)]
+pub struct LimitOptions {
+    /// The most that all its programs together may hold of each GPU, such as 8G or 50%
+    #[arg(long, value_name = "SIZE|all", value_parser = parse_memory)]
+    memory: Option<String>,
+    /// Its share of a contended GPU's time
+    #[arg(long, value_name = "N", value_parser = parse_weight)]
+    weight: Option<u32>,
+    /// How long it lasts from now, such as 12h, 30d or 3months, or its last day as YYYY-MM-DD
+    #[arg(long, value_name = "TIME|DATE|never", value_parser = parse_expiry)]
+    expires: Option<Expiry>,
+}
+
+impl From<LimitOptions> for Limits {
+    fn from(LimitOptions { memory, weight, expires }: LimitOptions) -> Limits {
+        Limits { memory, weight, expires }
+    }
+}
+
+/// Reads a size or `all`, and returns it as [`Limits::memory`] holds it.
+pub fn parse_memory(text: &str) -> Result<String> {
+    if text.trim().eq_ignore_ascii_case(ALL_MEMORY) {
+        return Ok(ALL_MEMORY.into());
+    }
+    let size: Size = text.parse()?;
+    Ok(size.exact())
+}
+
+/// Reads a weight. A spreadsheet may write 2 as `2.0` or `2.00`, but `2.000` may be two thousand.
+pub fn parse_weight(text: &str) -> Result<u32> {
+    let text = text.trim();
+    let digits = text.strip_suffix(".0").or(text.strip_suffix(".00")).unwrap_or(text);
+    let weight = digits.parse().ok().filter(|weight| (1..=MAX_WEIGHT).contains(weight));
+    weight.with_context(|| format!("a weight is a whole number from 1 to {MAX_WEIGHT}, in plain digits"))
+}
+
+/// Reads a length of time, a date or `never`.
+pub fn parse_expiry(text: &str) -> Result<Expiry> {
+    if text.trim().eq_ignore_ascii_case("never") {
+        return Ok(Expiry::Never);
+    }
+    match end_of_day(text) {
+        Ok(end) if end <= now_seconds() as i64 => bail!("that day is over; give a later one"),
+        Ok(end) => return Ok(Expiry::At(end as u64)),
+        Err(error @ DateError::Ambiguous(..)) => bail!(error),
+        Err(DateError::Unknown) => {}
+    }
+    const REMEDY: &str = "write it like 12h or 30d, or as YYYY-MM-DD, or write never";
+    // Elsewhere a bare number is seconds, but here people mean days by it.
+    ensure!(text.trim().parse::<f64>().is_err(), "the time has no unit; {REMEDY}");
+    match parse_duration(text) {
+        Err(UnitError::Duration) => bail!("not a length of time or a date; {REMEDY}"),
+        time => Ok(Expiry::After(time?.as_secs())),
+    }
+}

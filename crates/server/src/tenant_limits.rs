@@ -1,0 +1,49 @@
+//! Brings running sessions under their tokens' present limits. No session loses what it has been granted.
+
+use crate::ids::SessionKey;
+use crate::scheduling::reschedule;
+use crate::session_files::SessionFiles;
+use crate::state_dir::StateDir;
+use crate::table::{SharedTable, Table};
+use crate::tokens::{Caller, WatchedTokens};
+
+/// Gives each session the memory limit and the weight that its token has now.
+pub fn review(table: &SharedTable, tokens: &WatchedTokens, state_dir: &StateDir) {
+    let mut table = table.lock();
+    if table.sessions.is_empty() {
+        return;
+    }
+    // The tokens are read under the lock, or a session could have newer limits than the snapshot.
+    let tokens = tokens.current();
+    let mut changed = Vec::new();
+    // A session that has no worker may still be writing its record, and is left for the next review.
+    for (key, session) in table.live_sessions().filter(|(_, session)| session.worker.is_some()) {
+        if let Ok(caller) = tokens.with_present_limits(&session.caller)
+            && caller.tenant != session.caller.tenant
+        {
+            changed.push((key, caller));
+        }
+    }
+    if changed.is_empty() {
+        return;
+    }
+    for (key, caller) in changed {
+        apply(&mut table, state_dir, key, caller);
+    }
+    reschedule(table);
+}
+
+fn apply(table: &mut Table, state_dir: &StateDir, key: SessionKey, caller: Caller) {
+    let Some(session) = table.sessions.get_mut(&key) else { return };
+    let tenant = &caller.tenant;
+    table.turns.set_weight(key, tenant.weight);
+    table.ledger.set_limit(key, tenant.memory);
+    // The next server ends a session that holds more than its record allows, so the record has the highest limit.
+    let files = SessionFiles::new(state_dir, &session.files_name);
+    if let Err(error) = files.record_memory_limit(table.ledger.highest_limit(key)) {
+        log::warn!("session {} may not outlive this server: {error}", session.id);
+    }
+    let memory = tenant.memory.map_or("all".into(), |size| size.to_string());
+    log::info!("session {} of {} now has memory {memory} and weight {}", session.id, tenant.name, tenant.weight);
+    session.caller = caller;
+}
