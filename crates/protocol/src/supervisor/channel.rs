@@ -107,7 +107,8 @@ mod tests {
             file
         };
         near.tell(&1).unwrap();
-        near.send(&WorkerMessage::Publish { note: vec![] }, &(0..200).map(file).collect::<Vec<_>>()).unwrap();
+        near.send(&WorkerMessage::Publish { note: vec![], key: None }, &(0..200).map(file).collect::<Vec<_>>())
+            .unwrap();
         near.send(&3, &[file(7)]).unwrap();
         let far = Channel::from(far);
         let contents = || {

@@ -113,8 +113,8 @@ fn the_command_relays_a_session_if_the_source_cannot_reach_the_target() {
     let relay = Relay::new(&servers[1]);
     let ada = servers[0].token("ada");
     let mut client = start(&world, &ada, EVERYTHING);
-    // The command's own connection comes first, and then the source's.
-    relay.connections_left.store(1, SeqCst);
+    // The command's own two connections come first, and then the source's.
+    relay.connections_left.store(2, SeqCst);
     let to = relay.in_front_of(&servers[1], &servers[1].token("ada"));
     let moved = move_session(&world, &id_of(&servers[0], &client), &[&ada], &format!("--to {to}"));
     assert_moved(&moved);

@@ -2,6 +2,12 @@
 
 use super::*;
 
+const FOUR_CARDS: &str = "--simulate 4 --gpu-memory 64M --max-turn 1s";
+
+fn gpus_of(server: &Server) -> Vec<u64> {
+    server.sessions().iter().map(|it| it["gpus"][0]["index"].as_u64().unwrap()).collect()
+}
+
 /// Has two programs count in their shared memory, each waiting for the other, and checks the sum.
 fn meet(ranks: &mut [Running; 2], rounds: usize, met: &mut usize, meanwhile: impl FnOnce()) {
     ranks.iter_mut().for_each(|rank| rank.say(&format!("meet={rounds}")));
@@ -37,15 +43,19 @@ fn sessions_that_share_memory_and_wait_for_each_other_move_together() {
 #[test]
 fn a_group_moves_between_the_gpus_of_its_server_on_both_links() {
     let world = World::new();
-    let server = world.serve("s", TWO_CARDS);
+    let server = world.serve("s", FOUR_CARDS);
     for address in [server.unix.clone(), server.token("ada")] {
-        let mut ranks = ["offer", "accept"].map(|orders| start(&world, &format!("{address} --gpu 0"), orders));
+        let mut ranks = ["offer", "accept"].map(|orders| start(&world, &address, orders));
         let id = id_of(&server, &ranks[1]);
         let mut met = 0;
-        for gpu in [1, 0, 1] {
+        for _ in 0..3 {
+            let before = gpus_of(&server);
             meet(&mut ranks, 300, &mut met, || assert_moved(&move_session(&world, &id, &[&address], "")));
-            assert!(ranks.iter().all(|rank| session(&server, rank)["gpus"][0]["index"] == gpu));
+            let after = gpus_of(&server);
+            assert!(after.len() == 2 && after.iter().all(|gpu| !before.contains(gpu)), "{before:?} {after:?}");
         }
+        drop(ranks);
+        eventually("the sessions have ended", || server.sessions().is_empty());
     }
 }
 
@@ -71,8 +81,8 @@ fn no_session_of_a_group_moves_if_one_cannot() {
 #[test]
 fn a_group_is_never_split_by_a_killed_server() {
     let world = World::new();
-    let mut server = world.serve("s", TWO_CARDS);
-    let mut ranks = ["offer", "accept"].map(|orders| start(&world, &format!("{} --gpu 0", server.unix), orders));
+    let mut server = world.serve("s", FOUR_CARDS);
+    let mut ranks = ["offer", "accept"].map(|orders| start(&world, &server.unix, orders));
     let id = id_of(&server, &ranks[0]);
     let mut met = 0;
     for round in 0..12 {
@@ -96,7 +106,7 @@ fn nvml_and_child_processes_follow_to_a_server_for_which_the_program_has_no_toke
     let world = World::new();
     let [here, there] = ["a", "b"].map(|name| world.serve(name, TWO_CARDS));
     let [ada, lovelace] = [here.token("ada"), there.token("lovelace")];
-    let mut client = start(&world, &format!("{ada} --gpu 0"), "plain=2 offer");
+    let mut client = start(&world, &ada, "plain=2 offer");
     let id = id_of(&here, &client);
     assert_eq!(client.ask("nvml"), "1 ok");
     assert_moved(&move_session(&world, &id, &[&ada], &format!("--to {lovelace} --gpu 1")));
@@ -106,10 +116,9 @@ fn nvml_and_child_processes_follow_to_a_server_for_which_the_program_has_no_toke
     there.outboard("restart").ok();
     obey(&mut client, "child accept");
     assert_eq!(client.ask("nvml"), "2 ok");
-    let gpus = || Vec::from_iter(there.sessions().iter().map(|it| it["gpus"][0]["index"].clone()));
-    assert_eq!(gpus(), [1, 1]);
+    assert_eq!(gpus_of(&there), [1, 1]);
     assert_moved(&move_session(&world, &id, &[&lovelace], ""));
-    assert_eq!(gpus(), [0, 0]);
+    assert_eq!(gpus_of(&there), [0, 0]);
     assert_eq!(client.ask("counter"), "0 ok");
     obey(&mut client, "exit verify");
     eventually("NVML has followed again", || client.ask("nvml") == "1 ok");
