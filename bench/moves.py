@@ -6,7 +6,6 @@ Run it as root on a machine with one NVIDIA GPU of 48 GB or more, PyTorch and nv
 
 import argparse
 import functools
-import itertools
 import json
 import re
 import shlex
@@ -14,10 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,9 @@ from speed import HERE, STEP_SECONDS, free_port, output, running
 APPS = HERE.parent / "tests/apps"
 # How long programs run between two disturbances.
 RUN_SECONDS = 0.3
+RESTART_SECONDS = 20
+# Most programs would end before their first move has.
+REPEAT = ["env", "APPS_REPEAT_SECONDS=12"]
 
 
 class Pool:
@@ -113,43 +115,78 @@ def park(pool: Pool, _: float) -> bool:
         return judge("seconds until a parked session of 8 GiB answers", longest_pause_s(job), 2.5) and is_off
 
 
-def disturb(pool: Pool, action: str, session: dict[str, Any]) -> str:
-    """Moves or parks a session, and gives the outcome."""
-    ended = pool.attempt(action, session["id"])
-    if ended.returncode == 0:
-        return action
-    cause = ended.stderr.strip().rpartition(session["id"])[2]
-    if session["id"] not in [it["id"] for it in pool.sessions()] or "has ended" in cause:
-        return "had ended"
-    return f"{action} refused for {session['process']['command'][-60:]}{cause}"
+def ancestors(pid: int) -> Iterator[int]:
+    with suppress(OSError):
+        while pid := int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]):
+            yield pid
+
+
+class Disturber:
+    """Moves and parks each session in turn, and restarts both servers now and then."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.refusals: list[str] = []
+
+    def first_of_each_group(self) -> dict[str, str]:
+        """The program's name by the session's id. A child process moves with its parent."""
+        sessions = {session["process"]["pid"]: session for session in self.pool.sessions()}
+        return {
+            session["id"]: re.sub(r".*--case | --timeout.*", "", session["process"]["command"])[-40:]
+            for pid, session in sessions.items()
+            if session["gpus"][0]["used_bytes"] and sessions.keys().isdisjoint(ancestors(pid))
+        }
+
+    def disturb(self, session: str, name: str) -> None:
+        action = "park" if self.outcomes[name].total() % 3 == 1 else "move"
+        ended = self.pool.attempt(action, session)
+        time.sleep(RUN_SECONDS)
+        if ended.returncode == 0:
+            self.outcomes[name][action] += 1
+        elif "has ended" not in ended.stderr and session in self.first_of_each_group():
+            self.refusals.append(f"{name}: {ended.stderr.strip().splitlines()[-1]}")
+
+    def run(self, process: "subprocess.Popen[str]", threads: ThreadPoolExecutor) -> None:
+        under_way: dict[str, Future[None]] = {}
+        next_restart = time.monotonic() + RESTART_SECONDS
+        while process.poll() is None:
+            time.sleep(0.1)
+            under_way = {session: future for session, future in under_way.items() if not future.done()}
+            sessions = self.first_of_each_group()
+            if time.monotonic() < next_restart:
+                for session in sessions.keys() - under_way.keys():
+                    under_way[session] = threads.submit(self.disturb, session, sessions[session])
+            elif not under_way:
+                # A restart gives up the moves that are under way, so it waits for them.
+                restart = functools.partial(output, self.pool.outboard, "restart", "--server")
+                list(threads.map(restart, self.pool.addresses))
+                for session in sessions.keys() & self.first_of_each_group().keys():
+                    self.outcomes[sessions[session]]["restart"] += 1
+                next_restart = time.monotonic() + RESTART_SECONDS
 
 
 def run_disturbed(pool: Pool, *command: object) -> bool:
-    """Runs programs that check their own results, while all sessions are moved, parked and restarted in turn."""
-    outcomes: Counter[str] = Counter()
-    actions = itertools.cycle(["move", "park", "move", "restart"])
-    with running(*command) as process, ThreadPoolExecutor(32) as threads:
+    """Runs programs that check their own results, and prints what each has met meanwhile."""
+    disturber = Disturber(pool)
+    with running(*command) as process, ThreadPoolExecutor(64) as threads:
         assert process.stdout
         printed = threads.submit(process.stdout.read)
-        while process.poll() is None:
-            time.sleep(RUN_SECONDS)
-            if sessions := [session for session in pool.sessions() if session["gpus"][0]["used_bytes"]]:
-                if (action := next(actions)) == "restart":
-                    pool.do(action)
-                    outcomes[action] += len(sessions)
-                else:
-                    outcomes.update(threads.map(functools.partial(disturb, pool, action), sessions))
-        print(printed.result(), *(f"{count:5} {what}" for what, count in sorted(outcomes.items())), sep="\n")
-        refusals = sum(count for what, count in outcomes.items() if "refused" in what)
-        return judge("refusals", refusals, 0) and process.returncode == 0
+        disturber.run(process, threads)
+    print(printed.result(), *disturber.refusals, sep="\n")
+    for name, counts in sorted(disturber.outcomes.items()):
+        print(f"{name:40} {counts['move']:3} moves {counts['park']:3} parks {counts['restart']:3} restarts")
+    return judge("refusals", len(disturber.refusals), 0) and process.returncode == 0
 
 
 def apps(pool: Pool, _: float) -> bool:
-    return run_disturbed(pool, *pool.run, sys.executable, APPS / "apps.py")
+    return run_disturbed(pool, *pool.run, *REPEAT, sys.executable, APPS / "apps.py")
 
 
 def uses(pool: Pool, _: float) -> bool:
-    return run_disturbed(pool, sys.executable, APPS / "uses.py", "--through", shlex.join(map(str, pool.run)))
+    return run_disturbed(
+        pool, sys.executable, APPS / "uses.py", "--through", shlex.join(map(str, [*pool.run, *REPEAT]))
+    )
 
 
 def main() -> int:

@@ -11,6 +11,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from registry import run_case
+
 CASES = {}
 
 
@@ -236,7 +238,7 @@ def passes(name):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--case"]:
-        CASES[sys.argv[2]]()
+        run_case(CASES[sys.argv[2]])
     else:
         with ThreadPoolExecutor(8) as pool:
             results = list(pool.map(passes, sys.argv[1:] or CASES))

@@ -2,17 +2,27 @@
 
 import json
 import os
+import time
 from collections.abc import Callable
 
 MARK = "@numbers "
 # `cpu` lets the author of a PyTorch or JAX use try it on a machine with no GPU.
 DEVICE = os.environ.get("USES_DEVICE", "cuda")
 USES: dict[str, Callable[[], None]] = {}
+REPORTED: dict[str, list[float]] = {}
 
 
 def use(function):
     USES[function.__name__.replace("_", "-")] = function
     return function
+
+
+def run_case(function):
+    """Runs a use once, and then again and again for as long as APPS_REPEAT_SECONDS says."""
+    function()
+    end = time.monotonic() + float(os.environ.get("APPS_REPEAT_SECONDS", "0"))
+    while time.monotonic() < end:
+        function()
 
 
 def report(label, values):
@@ -24,4 +34,5 @@ def report(label, values):
     if flat.size > 32:
         weighted = flat * numpy.random.default_rng(0).uniform(1, 2, flat.size)
         flat = numpy.array([part.sum() for part in numpy.array_split(weighted, 32)])
+    assert REPORTED.setdefault(label, flat.tolist()) == flat.tolist(), f"{label} has changed since the first time"
     print(MARK + json.dumps([label, flat.tolist()]), flush=True)

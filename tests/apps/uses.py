@@ -25,7 +25,7 @@ from pathlib import Path
 import uses_jax  # noqa: F401 (importing a module registers its uses)
 import uses_kernels  # noqa: F401
 import uses_torch  # noqa: F401
-from registry import MARK, USES
+from registry import MARK, USES, run_case
 
 SETTINGS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -128,7 +128,7 @@ def main():
 
         faulthandler.enable()
         faulthandler.dump_traceback_later(options.timeout)
-        USES[options.case]()
+        run_case(USES[options.case])
         return 0
 
     passed, names = 0, options.names or list(USES)

@@ -71,7 +71,7 @@ pub enum Stage {
     Stopped,
     /// The target offers what the stopped session exports.
     ExportedAgain,
-    /// All contents have been sent.
+    /// The target has all but the link.
     Sent,
     /// The target is ready to take over.
     Ready,

@@ -18,11 +18,13 @@ use super::move_outcome::note_stayed;
 use super::open::{Arrival, ID_BYTES, Transport, open};
 use crate::ids::{ConnectionId, SessionKey};
 use crate::moves::End;
-use crate::session::{Departure, Moving, Parking, Session, clip};
+use crate::session::{Departure, Moving, Parking, Session, SessionState, clip};
 use crate::shared::Shared;
 use crate::table::Table;
 use crate::tokens::Caller;
 use crate::{redirects, threads};
+
+const STILL_STARTING: &str = "it is still starting; try again in a moment";
 
 fn refusal(message: impl Into<String>) -> Refusal {
     Refusal::new(Reason::Other, message)
@@ -67,6 +69,10 @@ fn start_target(
     id: MoveId,
     endpoint: Option<String>,
 ) -> Answer<UnixStream> {
+    // The arena of a session is known only once it has a worker.
+    if traveller.session.state == SessionState::Starting.name() {
+        return Err(Refusal::new(Reason::Unsettled, STILL_STARTING));
+    }
     let own_release = Version::ours().to_string();
     if traveller.release != own_release {
         let theirs = clip(&traveller.release);
@@ -181,7 +187,7 @@ fn mark_departing(table: &mut Table, members: &[Member], departure: &Departure) 
         let session =
             table.sessions.get(&member.key).filter(|it| !it.is_ending()).ok_or_else(|| unsettled("it has ended"))?;
         if session.worker.is_none() {
-            return Err(unsettled("it is still starting; try again in a moment"));
+            return Err(unsettled(STILL_STARTING));
         }
         if session.moving.is_some() || session.parking == Parking::Ordered {
             return Err(refusal("it is being moved or parked already; try again when that has ended"));

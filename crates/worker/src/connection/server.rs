@@ -108,6 +108,11 @@ impl ServerChannel {
         self.lock().client_left
     }
 
+    /// Returns whether the client's own machine has closed its connection, and the client has not dialled again.
+    pub fn has_client_hung_up(&self) -> bool {
+        self.lock().connection_event == Some(ConnectionEvent::HungUp { tunnelled: false })
+    }
+
     fn lock(&self) -> MutexGuard<'_, Conversation> {
         self.conversation.lock().unwrap_or_else(PoisonError::into_inner)
     }

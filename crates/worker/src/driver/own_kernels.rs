@@ -53,6 +53,7 @@ pub struct OwnKernels {
     digest: Handle<CUfunc_st>,
     scatter: Handle<CUfunc_st>,
     copy: Handle<CUfunc_st>,
+    key_address: u64,
 }
 
 /// Pinned memory for the addresses that the GPU is to digest, and for its results.
@@ -88,6 +89,8 @@ impl DigestBuffer {
 
 impl Driver {
     /// Loads the kernels into the current context. The driver may wait for that context's work.
+    ///
+    /// They can be used after [`Driver::store_digest_key`].
     pub(crate) fn load_own_kernels(&self) -> CudaResult<OwnKernels> {
         let digests = self.load_own_module(concat!(include_str!("digest.ptx"), "\0"))?;
         let stores = self.load_own_module(concat!(include_str!("scatter.ptx"), "\0"))?;
@@ -95,18 +98,20 @@ impl Driver {
         // SAFETY: the module is the driver's own, the name is a string, and the size is not asked for.
         let key_address =
             output(|out| unsafe { (self.cuModuleGetGlobal_v2)(out, null_mut(), digests.0, c"key".as_ptr()) })?;
-        let key = SESSION_KEY.key.as_bytes();
-        // The legacy stream would spoil a capture of the program's.
-        let stream = self.create_private_stream()?;
-        // SAFETY: the key lives for ever, and the driver checks the device address itself.
-        let copied = unsafe { (self.cuMemcpyHtoDAsync_v2)(key_address, key.as_ptr().cast(), key.len(), stream.0) };
-        let finished = status(copied).and_then(|()| self.synchronize_stream(stream));
-        self.destroy_stream(stream).and(finished)?;
         Ok(OwnKernels {
             digest: self.own_function(digests, c"digest")?,
             scatter: self.own_function(stores, c"scatter")?,
             copy: self.own_function(copies, c"copy")?,
+            key_address,
         })
+    }
+
+    /// Gives the kernels of the current context the session's key.
+    pub(crate) fn store_digest_key(&self, kernels: OwnKernels) -> CudaResult {
+        // The legacy stream would spoil a capture of the program's.
+        let stream = self.create_private_stream()?;
+        let stored = self.write_device(stream, kernels.key_address, SESSION_KEY.key.as_bytes());
+        self.destroy_stream(stream).and(stored)
     }
 
     fn load_own_module(&self, ptx: &'static str) -> CudaResult<Handle<CUmod_st>> {

@@ -102,6 +102,8 @@ impl Contexts {
         let load = || {
             let (loaded, placements) = self.driver.while_loading(wanted, || self.driver.load_own_kernels());
             self.unjournalled_loads.push((id, placements));
+            // A replay has made other streams by now, so the stream for this must take no range of the load.
+            let loaded = loaded.and_then(|kernels| self.driver.store_digest_key(kernels).map(|()| kernels));
             loaded.inspect_err(|error| log::warn!("cannot load the kernels that find changed memory: error {error}"))
         };
         context.own_kernels.get_or_insert_with(load).ok()

@@ -94,8 +94,8 @@ fn receive_session(errands: &Errands, stream: &mut MoveStream, opening: Opening)
     verdict.clone()?;
     loop {
         let Received { message, payload, .. } = stream.receive::<Message>().map_err(broken)?;
-        let is_last = matches!(message, Message::Finish(_));
-        let is_question = is_last || matches!(message, Message::Confirm);
+        let is_last = matches!(message, Message::Link(_));
+        let is_question = is_last || matches!(message, Message::Confirm | Message::Finish(_));
         verdict = verdict.and_then(|()| apply(errands, message, payload, &mut stream.spare_buffer));
         if is_question {
             stream.send(&verdict, &[])?;
@@ -168,6 +168,10 @@ fn apply(errands: &Errands, message: Message, payload: Vec<u8>, spare_buffer: &m
         })
         .map_err(failed("storing an array")),
         Message::Finish(remainder) => on_card(errands, |worker| finish(worker, *remainder)),
+        Message::Link(link) => errands.once(move |worker| {
+            let taken_over = worker.link.take_over(&link, &mut worker.reader, worker.client.writer());
+            taken_over.map_err(|error| format!("cannot take its link over: {error}"))
+        }),
         Message::Commit | Message::Abort => Err("the source has kept it".into()),
     }
 }
@@ -219,8 +223,7 @@ fn store(worker: &mut Worker, place: Place, offset: u64, bytes: &[u8]) -> CudaRe
 }
 
 fn finish(worker: &mut Worker, remainder: Remainder) -> Verdict {
-    let Remainder { link, call_count, made_up_ids, patch_round, card_mirrors, event_ages, user_objects, .. } =
-        remainder;
+    let Remainder { call_count, made_up_ids, patch_round, card_mirrors, event_ages, user_objects, .. } = remainder;
     if remainder.has_function_addresses && worker.journal.has_shifted_code {
         return Err("the target's driver may have loaded its relocatable code at other addresses".into());
     }
@@ -237,6 +240,5 @@ fn finish(worker: &mut Worker, remainder: Remainder) -> Verdict {
     }
     let user_objects = Set::from_iter(user_objects);
     worker.objects.destructors.retain(|id, _| user_objects.contains(id));
-    let taken_over = worker.link.take_over(&link, &mut worker.reader, worker.client.writer());
-    taken_over.map_err(|error| format!("cannot take its link over: {error}"))
+    Ok(())
 }

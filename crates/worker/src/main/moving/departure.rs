@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use outboard_abi::cuda::*;
 use outboard_base::Map;
 use outboard_image::Symbols;
-use outboard_link::{Acceptor, WorkerCredentials};
+use outboard_link::{Acceptor, Handover, WorkerCredentials};
 use outboard_protocol::calls::{CodeId, ContextId, FindGlobal, Route, Ticket, VariableLookup};
 use outboard_protocol::supervisor::{Stage, WorkerMessage};
 
@@ -156,10 +156,11 @@ impl Departure<'_> {
         contents::send_variables(errands, &mut self.stream, variables)?;
         contents::send_arrays(errands, &mut self.stream)?;
         contents::send_mirrors(errands, &mut self.stream)?;
-        self.meet(Stage::Sent)?;
         let has_function_addresses = self.has_function_addresses;
         let remainder = on_card(errands, move |worker| remainder(worker, has_function_addresses))?;
         self.stream.ask(&Message::Finish(Box::new(remainder)), &[])?;
+        self.meet(Stage::Sent)?;
+        self.stream.ask(&Message::Link(errands.once(suspend_link)?), &[])?;
         // The target now takes no more questions.
         self.group.meet(errands, Stage::Ready, Duration::MAX)?;
         Ok(stopped_at)
@@ -301,11 +302,7 @@ fn remainder(worker: &mut Worker, has_function_addresses: bool) -> Result<Remain
     let contexts = Vec::from_iter(worker.objects.contexts.ids());
     let with_ages = |context| Ok((context, events::ages_in(worker, context)?));
     let event_ages = contexts.into_iter().map(with_ages).collect::<CudaResult<_>>().map_err(failed("timing events"))?;
-    if !worker.client.is_at_rest() {
-        return Err("it had more to tell its program; try again".into());
-    }
     Ok(Remainder {
-        link: worker.link.suspend(),
         call_count: worker.intake.call_count,
         made_up_ids: worker.objects.handles.made_up_ids,
         patch_round: worker.host_memory.mirrors.complete_round(),
@@ -315,4 +312,15 @@ fn remainder(worker: &mut Worker, has_function_addresses: bool) -> Result<Remain
         has_function_addresses,
         user_objects: worker.objects.destructors.keys().copied().collect(),
     })
+}
+
+/// Stops the link, and returns where it stands. This comes last, as nobody can see the client end from now on.
+fn suspend_link(worker: &mut Worker) -> Result<Handover, String> {
+    if worker.link.has_ended() || worker.server.has_client_hung_up() {
+        return Err("it has ended, or its program has just hung up".into());
+    }
+    if !worker.client.is_at_rest() {
+        return Err("it had more to tell its program; try again".into());
+    }
+    Ok(worker.link.suspend())
 }

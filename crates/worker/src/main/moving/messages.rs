@@ -74,8 +74,10 @@ pub enum Message {
     },
     /// Asks whether all has gone well so far. The answer is a [`Verdict`].
     Confirm,
-    /// The rest of the session. The answer is a [`Verdict`], with which the target says that it is ready.
+    /// The rest of the session. The answer is a [`Verdict`].
     Finish(Box<Remainder>),
+    /// Where the link stands. The answer is a [`Verdict`], with which the target says that it is ready.
+    Link(Handover),
     /// The session is the target's now. The answer is a [`Verdict`].
     Commit,
     /// The session stays with the source.
@@ -88,8 +90,6 @@ pub type Verdict = Result<(), String>;
 /// All of a session that is neither an object nor the contents of memory.
 #[derive(Serialize, Deserialize)]
 pub struct Remainder {
-    /// Where the link stands.
-    pub link: Handover,
     /// How many calls the client has sent, of those that have been read.
     pub call_count: u64,
     /// How many ids the worker has made up.
