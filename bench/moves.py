@@ -16,7 +16,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ APPS = HERE.parent / "tests/apps"
 RUN_SECONDS = 0.3
 RESTART_SECONDS = 20
 # Most programs would end before their first move has.
-REPEAT = ["env", "APPS_REPEAT_SECONDS=12"]
+REPEAT = ["env", "APPS_REPEAT_SECONDS=20"]
 
 
 class Pool:
@@ -80,28 +80,37 @@ def used_mib() -> int:
     return int(output("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"))
 
 
-def move(pool: Pool, kind: str, size_gib: float) -> tuple[float, float, float]:
-    """Moves a running job. Gives the longest step that the job saw, the GiB sent, and the whole move's seconds."""
+def parse_gib(text: str) -> float:
+    number, unit = text.split()
+    return float(number) / 1024 ** ["GiB", "MiB", "KiB", "B"].index(unit)
+
+
+def move(pool: Pool, kind: str, size_gib: float) -> tuple[float, float]:
+    """Moves a running job. Gives the longest step that the job saw, and the link's seconds for what had changed.
+
+    The link's rate is that at which it has carried the job's memory before the pause.
+    """
     with pool.job(kind, size_gib) as job:
         longest_pause_s(job)
         start = time.perf_counter()
         print(report := pool.do("move", pool.sessions()[-1]["id"]))
         seconds = time.perf_counter() - start
-        sent = re.search(r"sent ([\d.]+) GiB", report)
-        return longest_pause_s(job), float(sent[1]) if sent else 0, seconds
+        figures = re.search(r"paused for (\S+) s, sent (.+) \((.+) in the pause\)", report)
+        assert figures
+        changed_gib = parse_gib(figures[3])
+        gib_per_second = (parse_gib(figures[2]) - changed_gib) / (seconds - float(figures[1]))
+        print(f"the move took {seconds:.1f} s, and sent {gib_per_second:.2f} GiB/s before the pause")
+        return longest_pause_s(job), changed_gib / gib_per_second
 
 
 def generate(pool: Pool, size_gib: float) -> bool:
-    pause_s, _, seconds = move(pool, "generate", size_gib)
-    print(f"the move took {seconds:.1f} s")
+    pause_s, _ = move(pool, "generate", size_gib)
     return judge("seconds that a generating model pauses", pause_s, 1)
 
 
 def train(pool: Pool, size_gib: float) -> bool:
-    pause_s, sent_gib, seconds = move(pool, "train", size_gib)
-    changed_gib = max(sent_gib - size_gib, 0)
-    print(f"the move took {seconds:.1f} s, and {changed_gib:.1f} GiB had changed")
-    return judge("seconds that training pauses", pause_s, 1 + changed_gib * seconds / sent_gib)
+    pause_s, link_s = move(pool, "train", size_gib)
+    return judge("seconds that training pauses", pause_s, 1 + link_s)
 
 
 def park(pool: Pool, _: float) -> bool:
@@ -115,10 +124,18 @@ def park(pool: Pool, _: float) -> bool:
         return judge("seconds until a parked session of 8 GiB answers", longest_pause_s(job), 2.5) and is_off
 
 
+def status_of(pid: int) -> tuple[str, int]:
+    """A process's state and parent. One that is gone counts as a zombie."""
+    try:
+        state, parent, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (OSError, ValueError):
+        return "Z", 0
+    return state, int(parent)
+
+
 def ancestors(pid: int) -> Iterator[int]:
-    with suppress(OSError):
-        while pid := int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]):
-            yield pid
+    while pid := status_of(pid)[1]:
+        yield pid
 
 
 class Disturber:
@@ -135,7 +152,9 @@ class Disturber:
         return {
             session["id"]: re.sub(r".*--case | --timeout.*", "", session["process"]["command"])[-40:]
             for pid, session in sessions.items()
-            if session["gpus"][0]["used_bytes"] and sessions.keys().isdisjoint(ancestors(pid))
+            if session["gpus"][0]["used_bytes"]
+            and status_of(pid)[0] != "Z"
+            and sessions.keys().isdisjoint(ancestors(pid))
         }
 
     def disturb(self, session: str, name: str) -> None:
@@ -144,7 +163,7 @@ class Disturber:
         time.sleep(RUN_SECONDS)
         if ended.returncode == 0:
             self.outcomes[name][action] += 1
-        elif "has ended" not in ended.stderr and session in self.first_of_each_group():
+        elif "it has ended" not in ended.stderr and session in self.first_of_each_group():
             self.refusals.append(f"{name}: {ended.stderr.strip().splitlines()[-1]}")
 
     def run(self, process: "subprocess.Popen[str]", threads: ThreadPoolExecutor) -> None:

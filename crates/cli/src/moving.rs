@@ -103,8 +103,11 @@ pub fn move_group(source: &mut Connection, mut group: Group, wish: &Wish) -> Res
     let mut attempts = 1;
     let (states, mut to) = loop {
         let moved = choose(source, &group, wish).and_then(|to| Ok((carry(source, &group, &to)?, to)));
-        let reason = moved.as_ref().err().and_then(|error| error.downcast_ref::<ControlError>()?.reason());
-        if reason != Some(Reason::Unsettled) || attempts == MAX_ATTEMPTS {
+        let is_unsettled = match &moved {
+            Ok((states, _)) => states.iter().all(|state| state.refusal.is_some()) && has_changed(source, &group),
+            Err(error) => error.downcast_ref().and_then(ControlError::reason) == Some(Reason::Unsettled),
+        };
+        if !is_unsettled || attempts == MAX_ATTEMPTS {
             break moved.with_context(cannot_move)?;
         }
         attempts += 1;
@@ -120,8 +123,10 @@ pub fn move_group(source: &mut Connection, mut group: Group, wish: &Wish) -> Res
         let id = &traveller.session.id;
         let gpus = Vec::from_iter(to.gpus_for(&group, traveller).iter().map(u32::to_string)).join(",");
         let pause = state.pause_seconds.unwrap_or_default();
-        let (server, sent) = (to.server.address(), show_bytes(state.sent_bytes));
-        output::line(format!("Moved session {id} to GPU {gpus} of {server}: paused for {pause:.3} s, sent {sent}"))?;
+        let server = to.server.address();
+        let [sent, in_pause] = [state.sent_bytes, state.pause_bytes].map(show_bytes);
+        let cost = format!("paused for {pause:.3} s, sent {sent} ({in_pause} in the pause)");
+        output::line(format!("Moved session {id} to GPU {gpus} of {server}: {cost}"))?;
     }
     if !source.is_to_same_server(&to.server)
         && !moved.iter().all(|(traveller, _)| has_followed(&mut to.server, traveller))
@@ -132,6 +137,15 @@ pub fn move_group(source: &mut Connection, mut group: Group, wish: &Wish) -> Res
         ));
     }
     Ok(())
+}
+
+/// Whether another session has joined or left the group of its first, or has lost its program, since it was described.
+fn has_changed(source: &mut Connection, group: &Group) -> bool {
+    let others = |group: &Group| {
+        BTreeMap::from_iter(group.members.iter().skip(1).map(|it| (it.session.id.clone(), it.session.connected)))
+    };
+    let session = group.members[0].session.id.clone();
+    source.ask(&DescribeMove { session }).is_ok_and(|now| others(&now) != others(group))
 }
 
 /// Returns the source's numbers for the GPUs of a group's sessions, each once.

@@ -1,12 +1,12 @@
 //! Stream sockets with deadlines. They never raise SIGPIPE, and work whether or not the descriptor is non-blocking.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, Shutdown};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 
 use crate::fork::TrackedFd;
 
@@ -68,6 +68,18 @@ pub(crate) struct BlockingSocket<'a> {
     deadline: Option<Instant>,
 }
 
+impl BlockingSocket<'_> {
+    /// Repeats a system call that sends, until the socket has room for it.
+    fn send(&self, send: impl Fn(BorrowedFd<'_>, SendFlags) -> Result<usize, Errno>) -> io::Result<usize> {
+        loop {
+            match send(self.socket.fd()?, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+                Err(Errno::AGAIN | Errno::INTR) => self.socket.wait(PollFlags::OUT, self.deadline)?,
+                other => return Ok(other?),
+            }
+        }
+    }
+}
+
 impl Read for BlockingSocket<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.socket.receive(bytes, RecvFlags::empty(), self.deadline)
@@ -76,12 +88,11 @@ impl Read for BlockingSocket<'_> {
 
 impl Write for BlockingSocket<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        loop {
-            match rustix::net::send(self.socket.fd()?, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
-                Err(Errno::AGAIN | Errno::INTR) => self.socket.wait(PollFlags::OUT, self.deadline)?,
-                other => return Ok(other?),
-            }
-        }
+        self.send(|socket, flags| rustix::net::send(socket, bytes, flags))
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.send(|socket, flags| rustix::net::sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), flags))
     }
 
     fn flush(&mut self) -> io::Result<()> {

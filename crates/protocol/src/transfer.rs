@@ -17,7 +17,9 @@ use crate::calls::frame::MAX_PAYLOAD_BYTES;
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// Less than a socket's buffer, so that the processes on either side of a relay work while the relay does.
-const RELAY_BUFFER_BYTES: usize = 64 << 10;
+const RELAY_BUFFER_BYTES: usize = 256 << 10;
+/// The send buffer that a move's Unix sockets ask for. The kernel may grant less.
+pub const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
 /// The start of a frame.
 #[derive(Clone, Copy)]

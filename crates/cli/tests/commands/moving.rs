@@ -139,6 +139,29 @@ fn a_kernel_that_never_ends_prevents_a_move_and_one_that_waits_for_another_does_
 }
 
 #[test]
+fn a_graph_that_has_outlived_its_memory_moves_and_can_be_updated() {
+    let world = World::new();
+    let server = world.serve("s", TWO_CARDS);
+    for address in [server.unix.clone(), server.token("ada")] {
+        let mut client = start(&world, &address, "plain=2 outlive");
+        for _ in 0..3 {
+            assert_moved(&move_session(&world, &id_of(&server, &client), &[&address], ""));
+            obey(&mut client, "outlive mapped=4 verify");
+        }
+    }
+}
+
+#[test]
+fn only_what_has_changed_is_sent_in_the_pause() {
+    let world = World::new();
+    let server = world.serve("s", TWO_CARDS);
+    let client = start(&world, &server.unix, "plain=32");
+    let moved = move_session(&world, &id_of(&server, &client), &[&server.unix], "");
+    assert_moved(&moved);
+    assert_has(&moved.out, &["sent 32", " B in the pause)"]);
+}
+
+#[test]
 fn draining_moves_each_session_to_its_own_tenant_and_parks_the_rest_at_the_deadline() {
     let world = World::new();
     let [here, there] = ["a", "b"].map(|name| world.serve(name, CARD));
@@ -173,7 +196,8 @@ fn the_journal_does_not_grow_with_the_time_that_a_program_has_run() {
         let moved = move_session(&world, &id, &[&server.unix], "");
         assert_moved(&moved);
         obey(&mut client, "verify");
-        moved.out.rsplit("sent").next().unwrap().to_owned()
+        let (_, sizes) = moved.out.split_once("sent").unwrap();
+        sizes.split('(').next().unwrap().to_owned()
     };
     assert_eq!(sent_after(1), sent_after(3000));
 }

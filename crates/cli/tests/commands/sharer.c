@@ -9,6 +9,7 @@
 //   work=N                       adds 1 to a word of every allocation N times, with graphs if one has been made
 //   busy                         does that until the next line comes, and answers how often
 //   begin, end                   captures such a step into a graph
+//   outlive                      runs a graph that fills and copies new memory, frees that memory, and keeps the graph
 //   download                     queues a copy of the first allocation to the host, and stops this process
 //   endless                      starts a kernel that never ends
 //   handshake=N                  N times: a kernel that spins until a later one in another stream has run
@@ -165,6 +166,32 @@ static int end_capture(void) {
   return 0;
 }
 
+// From the second time on, the instance that has outlived its memory is updated.
+static int outlive(void) {
+  static void *instance;
+  static unsigned round;
+  const size_t bytes = 4 << 20;
+  unsigned *host = aligned_alloc(1 << 20, bytes);
+  Address address;
+  Word outcome[3];
+  void *captured;
+  int result = map(&address, bytes);
+  if (result) return result;
+  CALL(cuMemHostRegister_v2, P(host), bytes, 0);
+  CALL(cuStreamBeginCapture_v2, P(stream), 0);
+  CALL(cuMemsetD32Async, address, ++round, bytes / 4, P(stream));
+  CALL(cuMemcpyDtoHAsync_v2, P(host), address, bytes, P(stream));
+  CALL(cuStreamEndCapture, P(stream), P(&captured));
+  if (instance) CALL(cuGraphExecUpdate_v2, P(instance), P(captured), P(outcome));
+  if (!instance) CALL(cuGraphInstantiateWithFlags, P(&instance), P(captured), 0);
+  CALL(cuGraphDestroy, P(captured));
+  CALL(cuGraphLaunch, P(instance), P(stream));
+  CALL(cuStreamSynchronize, P(stream));
+  CALL(cuMemHostUnregister, P(host));
+  CALL(cuMemUnmap, address, bytes);
+  return host[0] == round && !memcmp(host, host + 1, bytes - 4) ? 0 : -1;
+}
+
 // Registered memory is a mirror on every link, so the bytes have to come through the link while nobody reads it.
 static int download(void) {
   unsigned *host = aligned_alloc(1 << 20, held[0].bytes);
@@ -252,6 +279,7 @@ static int perform(char *order) {
   if (!strcmp(order, "busy")) return busy();
   if (!strcmp(order, "begin")) return begin_capture();
   if (!strcmp(order, "end")) return end_capture();
+  if (!strcmp(order, "outlive")) return outlive();
   if (!strcmp(order, "download")) return download();
   if (!strcmp(order, "handshake")) return handshake(number);
   if (!strcmp(order, "offer") || !strcmp(order, "accept")) return share(*order == 'o');

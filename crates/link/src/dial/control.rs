@@ -17,6 +17,9 @@ use crate::identity::{Pin, any_server_name};
 use crate::preamble::{Preamble, REFUSAL_BYTES, Refusal};
 use crate::socket::Socket;
 
+/// The most that is encrypted for one system call. A session that moves sends all its memory this way.
+const SEND_BUFFER_BYTES: usize = 512 << 10;
+
 /// A control connection to a server. Reads and writes block, and fail with `TimedOut` at the deadline.
 pub struct ControlConnection {
     socket: Socket,
@@ -57,6 +60,7 @@ impl ControlConnection {
         let socket = connect_tcp(&resolve(endpoint, deadline)?, deadline)?.socket;
         let config = Pin::Certificate(fingerprint).client_config().map_err(DialFailure::Handshake)?;
         let mut tls = Box::new(ClientConnection::new(config, any_server_name()).map_err(DialFailure::Handshake)?);
+        tls.set_buffer_limit(Some(SEND_BUFFER_BYTES));
 
         let mut opening = Preamble::Control.to_bytes().to_vec();
         tls.write_tls(&mut opening).map_err(DialFailure::Local)?;

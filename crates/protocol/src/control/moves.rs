@@ -121,6 +121,8 @@ messages! {
         pub left_bytes: u64,
         /// Once the session has moved: for how long its calls were stopped.
         pub pause_seconds: Option<f64>,
+        /// Once the session has moved: how much was sent while its calls were stopped.
+        pub pause_bytes: u64,
         /// Once the move has been given up: why.
         pub refusal: Option<String>,
     }

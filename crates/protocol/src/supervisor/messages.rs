@@ -205,6 +205,8 @@ pub enum WorkerMessage {
         pause: Duration,
         /// How much has been sent.
         sent_bytes: u64,
+        /// How much of that was sent while the session's calls were stopped.
+        pause_bytes: u64,
     },
     /// Reports that a move has been given up.
     Stayed {

@@ -123,11 +123,18 @@ pub fn note_progress(table: &SharedTable, id: &str, sent_bytes: u64, left_bytes:
     table.lock().moves.update(id, |state| (state.sent_bytes, state.left_bytes) = (sent_bytes, left_bytes));
 }
 
-/// Notes that a session has moved away.
-pub fn note_moved(shared_table: &SharedTable, key: SessionKey, id: &str, pause: Duration, sent_bytes: u64) {
+/// Notes that a session has moved away, with how much it has sent in all and in its pause.
+pub fn note_moved(
+    shared_table: &SharedTable,
+    key: SessionKey,
+    id: &str,
+    pause: Duration,
+    [sent_bytes, pause_bytes]: [u64; 2],
+) {
     let mut table = shared_table.lock();
     table.moves.update(id, |state| {
         state.sent_bytes = sent_bytes;
+        state.pause_bytes = pause_bytes;
         state.pause_seconds = Some(pause.as_secs_f64());
     });
     table.mark_ending(key, "it has moved to another GPU");

@@ -12,6 +12,7 @@ use outboard_protocol::control::moves::{ExpectMove, Itinerary, MoveId, MoveTarge
 use outboard_protocol::control::{Answer, Open, Reason, Refusal, Secret, Version};
 use outboard_protocol::supervisor::Order;
 use outboard_protocol::transfer::{self, TicketConnection};
+use rustix::net::sockopt::set_socket_send_buffer_size;
 
 use super::group::group_of;
 use super::move_outcome::note_stayed;
@@ -102,7 +103,9 @@ fn start_target(
     let new_place = new_place(shared, caller, traveller.link.is_some(), &gpus, endpoint)?;
     let request = Open { gpus, process: session.process.clone(), keep_seconds: Some(session.keep_seconds) };
     let (_, socket) = open(shared, caller, request, Transport::Moved(&Arrival { traveller, id, new_place }))?;
-    Ok(socket.ok_or_else(|| refusal("the target's worker has no socket"))?.into())
+    let socket = socket.ok_or_else(|| refusal("the target's worker has no socket"))?;
+    set_socket_send_buffer_size(&socket, transfer::SOCKET_BUFFER_BYTES).map_err(|error| local_failure(error.into()))?;
+    Ok(socket.into())
 }
 
 /// Prepares for a session of `caller` that another server is about to send, and returns the ticket for it.

@@ -177,8 +177,8 @@ impl SessionThread {
                     let committed = move_outcome::commit(&self.shared, key, group);
                     channel.tell(&committed)?;
                 }
-                WorkerMessage::Moved { pause, sent_bytes } => {
-                    move_outcome::note_moved(table, key, id, pause, sent_bytes)
+                WorkerMessage::Moved { pause, sent_bytes, pause_bytes } => {
+                    move_outcome::note_moved(table, key, id, pause, [sent_bytes, pause_bytes])
                 }
                 WorkerMessage::Stayed { reason } => move_outcome::note_stayed(table, key, &reason),
                 WorkerMessage::Arrived => move_outcome::note_arrived(table, key),

@@ -93,6 +93,12 @@ impl AddressSpace {
         self.check_side(Side::linear(MemoryRef::Host(address)), [1, 1, 1]).is_ok()
     }
 
+    /// Returns the first address of the pinned range that holds an address.
+    pub fn start_of_pinned(&self, address: u64) -> Option<u64> {
+        let (start, len_bytes) = self.pinned.range(..=address).next_back()?;
+        (address < start + len_bytes).then_some(*start)
+    }
+
     /// Returns the length of the pinned range that starts at `address`.
     pub fn pinned_bytes_at(&self, address: u64) -> Option<u64> {
         self.pinned.get(&address).copied()

@@ -53,6 +53,8 @@ pub struct Made<'a> {
     pub answer: &'a [u8],
     /// The objects that the call looked up and made.
     pub trace: Trace,
+    /// The first address of each pinned range that the call has named.
+    pub pinned: Vec<u64>,
     /// As [`RecordedCall::placements`].
     pub placements: Vec<Placement>,
 }
@@ -132,6 +134,8 @@ impl Journal {
         let on_route = [call.route.context.map(AnyId::from), call.route.stream.map(AnyId::from), rule.uses];
         let used = made.trace.used.iter().copied().chain(on_route.into_iter().flatten()).map(Subject::Object);
         let mut uses = Vec::from_iter(used.filter(|used| !subjects.contains(used)));
+        let pins = made.pinned.iter().filter_map(|address| self.values.get(&ValueKey::Pinned(*address)));
+        uses.extend(pins.map(|pin| Subject::Value(pin.serial)));
         uses.dedup();
         let action = match rule.effect {
             Effect::Changes => Action::Change,
@@ -285,9 +289,14 @@ impl Journal {
     }
 
     /// Returns the steps that have not been sent, with their payloads, and counts them as sent.
+    ///
+    /// The steps stop before a capture that is open. Its graph may be gone by the time that the session stops.
     pub fn take_unsent(&mut self) -> Vec<(Step, Arc<Vec<u8>>)> {
+        let open_capture = self.is_capturing().then_some(Subject::Captures(self.capture_count));
+        let is_in_it = |entry: &Entry| open_capture.is_some_and(|it| entry.dependencies.subjects.contains(&it));
         let unsent = &self.entries[self.sent_count..];
-        self.sent_count = self.entries.len();
+        let unsent = &unsent[..unsent.iter().position(is_in_it).unwrap_or(unsent.len())];
+        self.sent_count += unsent.len();
         unsent.iter().map(|entry| (entry.step.clone(), entry.payload.clone())).collect()
     }
 

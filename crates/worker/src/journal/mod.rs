@@ -5,7 +5,9 @@
 
 mod compaction;
 mod log;
+mod named_memory;
 mod rules;
 
 pub use log::{Journal, Made, RecordedCall, Step};
+pub use named_memory::memory_named_by;
 pub use rules::{ValueKey, rule_for};

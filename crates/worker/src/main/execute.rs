@@ -3,6 +3,8 @@
 //! A call's result is never lost: the client gets a reply, or else a failure poisons the call's context or spoils its
 //! capture.
 
+use std::ops::Range;
+
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::{Allocates, Malformed, Mode, Notice, Payload, QueryResult, Request, Route, Work};
 
@@ -76,7 +78,9 @@ impl Worker {
             log::debug!("{:?} reserved {placements:x?}, and at the source {wanted:x?}", call.request);
             self.journal.has_shifted_code = true;
         }
+        let pinned_start = |range: Range<u64>| self.host_memory.space.start_of_pinned(range.start);
         let made = Made {
+            pinned: journal::memory_named_by(call).into_iter().filter_map(pinned_start).collect(),
             result: result.err().unwrap_or(CUDA_SUCCESS),
             answer: self.answer.bytes(),
             trace: self.objects.handles.end_trace(),

@@ -16,6 +16,9 @@ use crate::driver::{CudaResult, Driver, HostVisible, MemoryHandle};
 use crate::hostmem::Mirrors;
 use crate::objects::Devices;
 
+/// The page of NVIDIA's GPUs.
+pub const GRANULE_BYTES: u64 = 2 << 20;
+
 /// The name of a physical allocation.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum AllocationId {
@@ -251,6 +254,11 @@ impl Allocations {
     /// Whether a mapping starts at an address.
     pub fn is_mapped(&self, address: u64) -> bool {
         self.mappings.contains_key(&address)
+    }
+
+    /// Whether a mapping holds an address.
+    pub fn is_in_mapping(&self, address: u64) -> bool {
+        self.mappings.range(..=address).next_back().is_some_and(|(start, mapping)| address < start + mapping.len_bytes)
     }
 
     fn mappings_of(&self, id: AllocationId) -> impl Iterator<Item = (u64, &Mapping)> {

@@ -8,6 +8,7 @@ use outboard_protocol::supervisor::Directive;
 use super::accounts::Accounts;
 use super::allocations::{Allocation, AllocationId, Allocations};
 use super::overhead::Overhead;
+use super::placeholders::Placeholders;
 use super::swap::{GpuWork, Swap};
 use crate::connection::{ClientLink, ServerChannel};
 use crate::driver::{CudaResult, Driver};
@@ -34,6 +35,8 @@ pub struct DeviceMemory {
     pub overhead: Overhead,
     /// What is off the card, or on its way.
     pub swap: Swap,
+    /// What stands in for freed memory while the session is arriving.
+    pub placeholders: Placeholders,
     /// Whether memory has ever been mapped into a sparse array.
     pub has_mapped_arrays: bool,
     /// One entry for each device.
@@ -49,6 +52,7 @@ impl DeviceMemory {
             allocations: Allocations::new(driver, devices.clone()),
             overhead: Overhead::new(driver, server, devices.clone()),
             swap: Swap::new(driver, devices.clone()),
+            placeholders: Placeholders::default(),
             has_mapped_arrays: false,
             chunk_settings: vec![ChunkSettings::default(); devices.all().len()],
         }

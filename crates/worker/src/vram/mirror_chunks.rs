@@ -9,15 +9,13 @@ use outboard_abi::cuda::*;
 use outboard_protocol::calls::MemoryProperties;
 use serde::{Deserialize, Serialize};
 
-use super::allocations::{Allocation, AllocationId};
+use super::allocations::{Allocation, AllocationId, GRANULE_BYTES};
 use super::device_memory::DeviceMemory;
 use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver};
 use crate::hostmem::{GpuActivity, HostMemory};
 use crate::objects::{Contexts, Devices};
 
-/// The page of NVIDIA's GPUs.
-const GRANULE_BYTES: u64 = 2 << 20;
 /// Mirrors leave this part of a card free, for the memory that the driver takes without asking.
 const HEADROOM_DIVISOR: u64 = 16;
 

@@ -8,6 +8,7 @@ mod kept_copies;
 mod layout;
 mod mirror_chunks;
 mod overhead;
+mod placeholders;
 mod swap;
 mod swap_store;
 

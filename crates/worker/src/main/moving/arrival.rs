@@ -183,6 +183,7 @@ fn apply_layout(errands: &Errands, layout: Layout) -> Verdict {
     };
     let wanted = layout.clone();
     on_card(errands, move |worker| {
+        worker.vram.placeholders.remove(worker.driver)?;
         worker.vram.shrink_to(&wanted, &mut worker.host_memory, &mut worker.objects.contexts)
     })
     .map_err(no_room)?;
@@ -227,6 +228,7 @@ fn finish(worker: &mut Worker, remainder: Remainder) -> Verdict {
     if remainder.has_function_addresses && worker.journal.has_shifted_code {
         return Err("the target's driver may have loaded its relocatable code at other addresses".into());
     }
+    worker.vram.placeholders.remove(worker.driver).map_err(failed("freeing scratch memory"))?;
     let Objects { shared_events, contexts, exports, .. } = &mut worker.objects;
     for event in &remainder.shared_events {
         shared_events.make_as(event, contexts, exports).map_err(failed("sharing its events"))?;

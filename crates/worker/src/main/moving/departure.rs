@@ -30,6 +30,8 @@ const MAX_PASSES: usize = 3;
 const SMALL_PASS_BYTES: u64 = 64 << 20;
 /// How long a session that has just opened may take to make its first call.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a session whose program has hung up waits to end, or to be dialled again.
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often the target is asked whether all is well, and the server is told of the progress.
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 
@@ -47,6 +49,13 @@ struct Departure<'a> {
     /// Whether any of that code has function pointers that are addresses.
     has_function_addresses: bool,
     last_report: Instant,
+}
+
+/// The moment at which a session stopped.
+struct Stop {
+    time: Instant,
+    /// How much had been sent by then.
+    sent_bytes: u64,
 }
 
 /// Moves the session to the worker behind `socket`, and ends this process. Returns if the session stays.
@@ -73,12 +82,12 @@ pub fn depart(errands: &Errands, server: &ServerChannel, socket: OwnedFd, tls: O
         },
         Err(error) => return stay(broken(error)),
     };
-    let paused = departure.send_session(credentials).and_then(|stopped_at| {
+    let paused = departure.send_session(credentials).and_then(|stop| {
         errands.once(move |worker| worker.server.commit_move(group.0))?;
-        Ok(stopped_at)
+        Ok(stop)
     });
-    let stopped_at = match paused {
-        Ok(stopped_at) => stopped_at,
+    let stop = match paused {
+        Ok(stop) => stop,
         Err(reason) => {
             stay(reason);
             // If this fails, the target gives up by itself, or keeps a copy that no client will ever reach.
@@ -93,7 +102,12 @@ pub fn depart(errands: &Errands, server: &ServerChannel, socket: OwnedFd, tls: O
         acceptor.hang_up();
     }
     let _ = departure.stream.ask(&Message::Commit, &[]);
-    server.tell(&WorkerMessage::Moved { pause: stopped_at.elapsed(), sent_bytes: departure.stream.sent_bytes });
+    let sent_bytes = departure.stream.sent_bytes;
+    server.tell(&WorkerMessage::Moved {
+        pause: stop.time.elapsed(),
+        sent_bytes,
+        pause_bytes: sent_bytes - stop.sent_bytes,
+    });
     exit_at_once(0)
 }
 
@@ -125,7 +139,7 @@ fn opening(worker: &mut Worker, credentials: Option<WorkerCredentials>) -> Resul
 
 impl Departure<'_> {
     /// Sends all of the session, until the target is ready to take over. Returns when the session stopped.
-    fn send_session(&mut self, credentials: Option<WorkerCredentials>) -> Result<Instant, String> {
+    fn send_session(&mut self, credentials: Option<WorkerCredentials>) -> Result<Stop, String> {
         let errands = self.errands;
         let start = Instant::now();
         errands
@@ -146,10 +160,15 @@ impl Departure<'_> {
             }
         }
         self.stream.ask(&Message::Confirm, &[])?;
+        // Until the group has stopped, a session can end without keeping the others from moving.
+        let copied = Instant::now();
+        errands.until(move |worker| {
+            (!worker.server.has_client_hung_up() || copied.elapsed() >= HANG_UP_TIMEOUT).then_some(())
+        });
         self.meet(Stage::Copied)?;
 
         freeze::freeze(errands, self.group)?;
-        let stopped_at = Instant::now();
+        let stop = Stop { time: Instant::now(), sent_bytes: self.stream.sent_bytes };
         let variables = self.find_variables()?;
         self.send_objects(Stage::ExportedAgain)?;
         self.send_pieces(self.contents.changed(errands)?)?;
@@ -163,7 +182,7 @@ impl Departure<'_> {
         self.stream.ask(&Message::Link(errands.once(suspend_link)?), &[])?;
         // The target now takes no more questions.
         self.group.meet(errands, Stage::Ready, Duration::MAX)?;
-        Ok(stopped_at)
+        Ok(stop)
     }
 
     /// Waits until all of the group have reached a stage. The target is kept from taking that for silence.

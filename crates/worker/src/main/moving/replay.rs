@@ -7,7 +7,7 @@ use super::card::{failed, on_card};
 use super::messages::Verdict;
 use crate::connection::Call;
 use crate::driver::CudaResult;
-use crate::journal::{RecordedCall, Step};
+use crate::journal::{RecordedCall, Step, memory_named_by};
 use crate::main::errands::Errands;
 use crate::main::worker::Worker;
 
@@ -48,6 +48,9 @@ fn replay_call(errands: &Errands, recorded: RecordedCall, payload: Vec<u8>) -> V
 fn make_alike(worker: &mut Worker, call: &mut Call, recorded: &RecordedCall) -> Verdict {
     let name = call.request.name();
     worker.objects.handles.made_up_ids = recorded.made_up_ids;
+    if recorded.result == CUDA_SUCCESS {
+        cover_freed_memory(worker, call).map_err(failed("standing in for memory that a graph has outlived"))?;
+    }
     let fillers = use_up_lower_numbers(worker, call, recorded);
     let result = worker.make_unasked(call, Some(&recorded.placements)).err().unwrap_or(CUDA_SUCCESS);
     for filler in fillers {
@@ -69,6 +72,17 @@ fn make_alike(worker: &mut Worker, call: &mut Call, recorded: &RecordedCall) -> 
             recorded.answer
         );
         return Err(format!("the target's driver chose another address or handle than the program has ({name})"));
+    }
+    Ok(())
+}
+
+/// Maps scratch memory wherever a call names device memory that the program has freed since.
+fn cover_freed_memory(worker: &mut Worker, call: &Call) -> CudaResult {
+    let Worker { driver, objects, vram, .. } = worker;
+    for range in memory_named_by(call) {
+        let context = call.route.context.and_then(|context| objects.contexts.get(context).ok());
+        let device = context.map_or(0, |context| context.device);
+        vram.placeholders.cover(driver, &vram.allocations, (device, objects.devices.ordinal(device)?), range)?;
     }
     Ok(())
 }

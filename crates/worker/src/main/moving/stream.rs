@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use outboard_link::{receive_with_descriptors, send_with_descriptors};
 use outboard_protocol::calls::frame;
-use outboard_protocol::transfer::{Header, SILENCE_TIMEOUT};
+use outboard_protocol::transfer::{Header, SILENCE_TIMEOUT, SOCKET_BUFFER_BYTES};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -43,6 +43,7 @@ impl MoveStream {
     /// Takes over a socket.
     pub fn new(socket: OwnedFd) -> io::Result<MoveStream> {
         let socket = UnixStream::from(socket);
+        rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
         socket.set_read_timeout(Some(SILENCE_TIMEOUT))?;
         socket.set_write_timeout(Some(SILENCE_TIMEOUT))?;
         Ok(MoveStream { socket, sent_bytes: 0, spare_buffer: Vec::new() })
