@@ -5,12 +5,12 @@ use std::process::ExitCode;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use outboard_base::folders;
 use outboard_base::threads::at_once;
 use outboard_link::Address;
-use outboard_pool::{Connection, ControlError, servers};
-use outboard_protocol::control::Ping;
+use outboard_pool::{Connection, ControlError, members, servers};
+use outboard_protocol::control::{Ping, Reason, Request};
 use outboard_server::state_dir::StateDir;
 
 /// The options that say which servers a command talks to.
@@ -78,8 +78,21 @@ impl<T> Answers<T> {
 }
 
 impl Target {
+    /// Returns whether the options stand for all servers of a pool, as a whole address does. A state folder, a socket
+    /// and a `HOST:PORT` stand for one server.
+    pub fn means_whole_pool(&self) -> bool {
+        let mut items = self.server.iter().flat_map(|list| servers::split_list(list));
+        self.state_dir.is_none() && items.all(|item| matches!(servers::parse(item), Ok(Address::Tls { .. })))
+    }
+
     /// Returns the pool, which may be empty, and opens the tunnels that lead to its servers.
     pub fn pool(&self) -> Result<Vec<Address>> {
+        let named = self.named()?;
+        Ok(if self.means_whole_pool() { members::with_members(named) } else { named })
+    }
+
+    /// Returns the servers that the user has named or saved, and opens the tunnels that lead to them.
+    fn named(&self) -> Result<Vec<Address>> {
         let pool = match &self.state_dir {
             Some(folder) => vec![servers::in_state_dir(folder)],
             None if self.server.is_empty() => servers::find()?,
@@ -107,7 +120,7 @@ impl Target {
         if self.server.is_empty() && self.state_dir.is_none() {
             return Ok(vec![servers::in_state_dir(&folders::state()?)]);
         }
-        self.servers()
+        self.named()
     }
 }
 
@@ -140,6 +153,44 @@ pub fn ask_all<T: Send>(
         }
     }
     answers
+}
+
+/// Asks the heads among `servers` what only a head knows. It is an error if none answers.
+pub fn ask_heads<R: Request<Reply: Send> + Sync>(servers: Vec<Address>, request: &R) -> Result<Answers<R::Reply>> {
+    let ask = |server: &Address| {
+        let mut connection = Connection::open(server)?;
+        let reply = connection.ask(request)?;
+        Ok::<_, ControlError>((connection, reply))
+    };
+    let mut answers = Answers { answered: Vec::new(), unreachable: Vec::new() };
+    let mut heads: Vec<Connection> = Vec::new();
+    let mut failures = Vec::new();
+    for (server, result) in servers.iter().zip(at_once(&servers, ask)) {
+        match result {
+            Ok((connection, _)) if heads.iter().any(|known| known.is_to_same_server(&connection)) => {}
+            Ok((connection, reply)) => {
+                heads.push(connection);
+                answers.answered.push((server.clone(), reply));
+            }
+            Err(error) => {
+                if error.reason() != Some(Reason::NotHead) {
+                    answers.unreachable.push(Unreachable::new(server, &error));
+                }
+                failures.push(error);
+            }
+        }
+    }
+    if heads.is_empty() { Err(no_head(failures)) } else { Ok(answers) }
+}
+
+/// Returns the error for a question that no head has answered. `failures` has one for each server.
+pub fn no_head(failures: Vec<ControlError>) -> anyhow::Error {
+    let (mut redirects, others): (Vec<_>, Vec<_>) =
+        failures.into_iter().partition(|failure| failure.reason() == Some(Reason::NotHead));
+    // Members only matter if no head has spoken for itself.
+    redirects.truncate(usize::from(others.iter().all(|failure| failure.reason().is_none())));
+    let causes: Vec<String> = redirects.iter().chain(&others).map(ToString::to_string).collect();
+    anyhow!(causes.join("; and "))
 }
 
 /// Returns a connection whose server has taken the token, and has said who it is.

@@ -18,6 +18,8 @@ pub struct ChosenGpu {
     pub gpu: Gpu,
     /// How busy the GPU was when it was chosen.
     pub load: Load,
+    /// Whether a task would have had to wait for the GPU when it was chosen.
+    pub is_occupied: bool,
 }
 
 /// How good a GPU is for a task. Lower is better, and a real GPU comes before any simulated one.
@@ -83,6 +85,7 @@ fn describe(choice: Choice, offers: &[Offer]) -> Option<ChosenGpu> {
     Some(ChosenGpu {
         gpu: Gpu { server: choice.server.to_string(), index: choice.gpu, name: offered.card.name.clone() },
         load: Load { is_simulated: offered.card.simulated, programs: offered.sessions + offered.expected },
+        is_occupied: offered.occupied,
         address: choice.server,
     })
 }

@@ -20,7 +20,7 @@ use crate::plan::{Coupling, Plan, Summary};
 use crate::queue::{Next, Queue};
 use crate::records::{Outcome, State, name_gpus};
 use crate::report::Reporter;
-use crate::servers::{Server, health_of, room_of, servers_of};
+use crate::servers::{Server, health_of, is_taken, room_of, servers_of};
 use crate::store::Store;
 use crate::watch::{Health, Status, Watcher};
 
@@ -120,13 +120,17 @@ impl<'a> Runner<'a> {
             });
             servers.push(Server::new(address, watcher));
         }
+        let mut queue = Queue::new(plan.tasks.len(), groups.len(), plan.slots_per_gpu, plan.max_running, plan.coupling);
+        for (position, group) in groups.iter().enumerate() {
+            queue.set_usable(GpuIndex(position), !group.gpus().iter().any(|gpu| gpu.is_occupied));
+        }
         Runner {
             plan,
             store,
             groups,
             servers,
             slots: std::iter::repeat_with(Slot::default).take(groups.len() * plan.slots_per_gpu).collect(),
-            queue: Queue::new(plan.tasks.len(), groups.len(), plan.slots_per_gpu, plan.max_running, plan.coupling),
+            queue,
             failures: HashMap::new(),
             events,
             reporter: Reporter::start(plan, store),
@@ -341,7 +345,8 @@ impl<'a> Runner<'a> {
         }
         let server = &self.servers[index.0];
         for (position, group) in self.groups.iter().enumerate().filter(|(_, group)| group.uses(&server.address)) {
-            self.queue.set_usable(GpuIndex(position), health_of(group, &self.servers) == Health::Up);
+            let is_usable = health_of(group, &self.servers) == Health::Up && !is_taken(group, &self.servers);
+            self.queue.set_usable(GpuIndex(position), is_usable);
             if let Some(room) = room_of(group, &self.servers) {
                 self.queue.set_room(GpuIndex(position), room);
             }

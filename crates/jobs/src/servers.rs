@@ -26,7 +26,7 @@ impl Server {
     /// Returns a server that counts as up until its first check.
     pub fn new(address: Address, watcher: Watcher) -> Server {
         let now = Instant::now();
-        let status = Status { health: Health::Up, rooms: Vec::new() };
+        let status = Status::of_health(Health::Up);
         Server { address, watcher, last_up: now, last_answered: now, status }
     }
 
@@ -37,6 +37,10 @@ impl Server {
             (Health::Up | Health::Draining, Health::Down(why)) => Some(format!("lost a server: {why}")),
             (Health::Up | Health::Down(_), Health::Draining) => Some(format!("{address} is draining")),
             (Health::Draining | Health::Down(_), Health::Up) => Some(format!("{address} is back")),
+            _ if status.taken.iter().any(|gpu| !self.status.taken.contains(gpu)) => Some(format!(
+                "starting no tasks on GPUs {:?} of {address} for now, for the queue or for your limit on GPUs",
+                status.taken
+            )),
             _ => None,
         };
         self.status = status;
@@ -64,6 +68,13 @@ pub fn servers_of<'a>(group: &'a GpuGroup, servers: &'a [Server]) -> impl Iterat
 pub fn health_of(group: &GpuGroup, servers: &[Server]) -> Health {
     let mut healths = servers_of(group, servers).map(|server| &server.status.health);
     healths.find(|health| **health != Health::Up).cloned().unwrap_or(Health::Up)
+}
+
+/// Returns whether a task on `group` would wait for its GPUs, or keep a job in the queue waiting.
+pub fn is_taken(group: &GpuGroup, servers: &[Server]) -> bool {
+    group.gpus().iter().any(|chosen| {
+        servers.iter().any(|server| server.address == chosen.address && server.status.taken.contains(&chosen.gpu.index))
+    })
 }
 
 /// Returns the room on the fullest GPU of a group, of those whose room is known.

@@ -29,6 +29,16 @@ pub struct Status {
     pub health: Health,
     /// The room on each GPU, by the GPU's number on the server. It is empty if the server is down.
     pub rooms: Vec<(u32, Room)>,
+    /// The GPUs on which no task should start: a job in the queue has them or waits for them, or they are past the
+    /// tenant's limit.
+    pub taken: Vec<u32>,
+}
+
+impl Status {
+    /// Returns a status that says nothing of the server's GPUs.
+    pub fn of_health(health: Health) -> Status {
+        Status { health, rooms: Vec::new(), taken: Vec::new() }
+    }
 }
 
 /// The handle of the thread that watches a server. The thread ends when this is dropped.
@@ -82,7 +92,7 @@ struct Checker {
 impl Checker {
     /// A broken connection counts as down even if a new one would work, since the server may have been restarted.
     fn check(&mut self) -> Status {
-        self.ask().unwrap_or_else(|error| Status { health: Health::Down(error.to_string()), rooms: Vec::new() })
+        self.ask().unwrap_or_else(|error| Status::of_health(Health::Down(error.to_string())))
     }
 
     fn ask(&mut self) -> Result<Status, ControlError> {
@@ -99,7 +109,8 @@ impl Checker {
 
         let health = if list.draining { Health::Draining } else { Health::Up };
         let rooms = list.gpus.iter().map(|gpu| (gpu.index, room_on(gpu, &own_sessions))).collect();
-        Ok(Status { health, rooms })
+        let taken = list.gpus.iter().filter(|gpu| gpu.occupied || gpu.awaited).map(|gpu| gpu.index).collect();
+        Ok(Status { health, rooms, taken })
     }
 }
 

@@ -20,13 +20,15 @@ use crate::environment::{
 };
 use crate::retry::{retry_across_restart, retry_if_rank};
 use crate::saved::Tunnel;
-use crate::{following, job, process_notes, remembered_choice, servers};
+use crate::{following, job, members, process_notes, remembered_choice, servers};
 
 /// How long a session may take to open. A driver can take long to start on a large or busy machine.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a process waits for an ancestor that is moving, and how often it looks. Then it stays behind.
 const ANCESTOR_TIMEOUT: Duration = Duration::from_secs(60);
 const ANCESTOR_PAUSE: Duration = Duration::from_millis(50);
+/// How often a process asks again for GPUs that other programs have for now.
+const OCCUPIED_PAUSE: Duration = Duration::from_secs(1);
 /// How long closing a session may take, when another session of the process has failed to open.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -112,18 +114,22 @@ fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> 
     if servers.is_empty() {
         return Err(AttachError::NoPool);
     }
+    // Finding a pool's other servers takes a request, so it is left out where the named ones will do.
+    let parse = |text: &str| {
+        parse_choices(text, &servers).or_else(|| parse_choices(text, &members::with_members(servers.clone())))
+    };
     if let Some(text) = variable(DEVICES_VARIABLE).or_else(container_devices) {
-        let Some(choices) = parse_choices(&text, &servers) else {
+        let Some(choices) = parse(&text) else {
             let cause = "it names a GPU that is not in OUTBOARD_SERVER; unset it to choose again".into();
             return Err(AttachError::Variable { name: DEVICES_VARIABLE, cause });
         };
         return Ok((choices, Vec::new()));
     }
-    if let Some(choices) = remembered_choice::load().and_then(|text| parse_choices(&text, &servers)) {
+    if let Some(choices) = remembered_choice::load().and_then(|text| parse(&text)) {
         return Ok((choices, Vec::new()));
     }
     let asked = parse_variable(COUNT_VARIABLE, str::parse)?;
-    let mut offers = choose::survey(&servers)?;
+    let mut offers = choose::survey(&members::with_members(servers))?;
     let offered = offers.iter().map(|offer| offer.gpus.len()).sum();
     let implied = Visible::of_this_process().map(|visible| visible.count_to_pick_among(offered));
     let count = asked.or(implied).unwrap_or_default();
@@ -157,6 +163,7 @@ pub fn attach() -> Result<Attached, AttachError> {
     let keep = parse_variable(KEEP_VARIABLE, units::parse_duration)?;
     let (choices, mut connections) = choose_for(&process.job)?;
     let start = Instant::now();
+    let mut has_waited = false;
     let (by_server, positions, (sessions, cards)) = loop {
         let (by_server, positions) = group_by_server(following::present_places(&choices));
         match open_all(&by_server, std::mem::take(&mut connections), &process, keep) {
@@ -167,6 +174,14 @@ pub fn attach() -> Result<Attached, AttachError> {
                 if start.elapsed() >= ANCESTOR_TIMEOUT {
                     process.ancestors.clear();
                 }
+            }
+            Err(AttachError::Control(ControlError::Refused { server, refusal }))
+                if refusal.reason == Reason::Occupied =>
+            {
+                if !std::mem::replace(&mut has_waited, true) {
+                    log::warn!("waiting for {server}: {refusal}");
+                }
+                std::thread::sleep(OCCUPIED_PAUSE);
             }
             opened => break (by_server, positions, opened?),
         }

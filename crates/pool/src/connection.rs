@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use outboard_base::folders::token_beside;
@@ -21,6 +22,12 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// A connection that has rested this long is not used again, since servers and relays drop quiet connections.
 const LONGEST_REST: Duration = Duration::from_secs(60);
 
+/// How long a failure stands in for the next attempt to reach its server.
+const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
+
+/// The failures of [`Connection::fail_next_open`], each with its server and its time.
+static RECENT_FAILURES: Mutex<Vec<(Address, Instant, ControlError)>> = Mutex::new(Vec::new());
+
 /// A control connection to one server. It dials again by itself when it has to.
 pub struct Connection {
     address: Address,
@@ -36,6 +43,9 @@ impl Connection {
     /// Dials a server. The hello leaves with the first request, which saves a round trip. A rank of an MPI job does
     /// spend that round trip, so that it can try again until it has been welcomed.
     pub fn open(address: &Address) -> Result<Connection, ControlError> {
+        if let Some(error) = take_recent_failure(address) {
+            return Err(error);
+        }
         if Rank::of_this_process().is_none() {
             return Connection::dial(address);
         }
@@ -44,6 +54,12 @@ impl Connection {
             connection.ask(&Ping {})?;
             Ok(connection)
         })
+    }
+
+    /// Has the next [`Connection::open`] of `address` fail with `error`, if it comes within a moment. A command that has
+    /// just waited in vain for a server thus does not wait a second time.
+    pub(crate) fn fail_next_open(address: &Address, error: ControlError) {
+        RECENT_FAILURES.lock().unwrap_or_else(PoisonError::into_inner).push((address.clone(), Instant::now(), error));
     }
 
     fn dial(address: &Address) -> Result<Connection, ControlError> {
@@ -164,6 +180,13 @@ impl Connection {
         };
         ControlError::Broken { server, cause }
     }
+}
+
+fn take_recent_failure(address: &Address) -> Option<ControlError> {
+    let mut failures = RECENT_FAILURES.lock().unwrap_or_else(PoisonError::into_inner);
+    failures.retain(|(_, when, _)| when.elapsed() < FAILURE_LIFETIME);
+    let position = failures.iter().position(|(server, ..)| server == address)?;
+    Some(failures.swap_remove(position).2)
 }
 
 /// A reader of a connection that keeps the descriptors which arrive with the bytes.

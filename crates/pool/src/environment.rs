@@ -11,6 +11,8 @@ pub const DEVICE_VARIABLE_PREFIX: &str = "OUTBOARD_DEVICE_";
 pub const COUNT_VARIABLE: &str = "OUTBOARD_GPUS";
 /// The variable with the id of the job that a process belongs to.
 pub const ID_VARIABLE: &str = "OUTBOARD_JOB";
+/// The variable with the `HOST:PORT` of the servers that answered when the GPUs were chosen, separated by commas.
+pub const REACHES_VARIABLE: &str = "OUTBOARD_REACHES";
 /// The variable that says how long sessions should outlive a broken connection.
 pub const KEEP_VARIABLE: &str = "OUTBOARD_KEEP";
 

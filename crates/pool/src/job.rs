@@ -10,8 +10,8 @@ use outboard_program_token::{GpuSet, narrow_address};
 use outboard_protocol::control::Process;
 
 use crate::choose::{Choice, spell_choices};
-use crate::environment::SERVER_VARIABLE;
-pub use crate::environment::{COUNT_VARIABLE, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE};
+pub use crate::environment::{COUNT_VARIABLE, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, REACHES_VARIABLE};
+use crate::environment::{SERVER_VARIABLE, variable};
 pub use crate::rank::Rank;
 
 const MAX_COMMAND_CHARS: usize = 512;
@@ -69,6 +69,7 @@ pub fn this_process(job: String) -> Process {
         pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino()),
         job,
         ancestors: Vec::new(),
+        reaches: variable(REACHES_VARIABLE).iter().flat_map(|list| list.split(',')).map(String::from).collect(),
     }
 }
 

@@ -10,8 +10,9 @@
 //! | `attach`, `remembered_choice` | opening the sessions of one client process |
 //! | [`job`], [`stats`] | what `run` and its programs hand to each other |
 //! | [`choose`], `card_ids` | choosing GPUs |
+//! | [`servers`], [`members`] | finding the pool's servers |
 //! | `connection`, `retry`, `control_error` | talking to one server |
-//! | [`servers`], `saved`, [`container`], `addresses` | finding the pool's servers |
+//! | `saved`, [`container`], `addresses` | where addresses are kept, and how they are written |
 //! | `rank`, `environment` | what this process is told by its environment |
 
 #![forbid(unsafe_code)]
@@ -27,6 +28,7 @@ mod control_error;
 mod environment;
 pub mod following;
 pub mod job;
+pub mod members;
 mod process_notes;
 mod rank;
 mod remembered_choice;

@@ -9,6 +9,7 @@ use outboard_link::{Address, AddressError};
 pub use crate::addresses::{PoolError, in_state_dir, is_only_local, parse, split_list};
 use crate::container::{self, MOUNTED_GPUS};
 pub use crate::environment::{DEVICE_VARIABLE_PREFIX, SERVER_VARIABLE as VARIABLE};
+use crate::members;
 pub use crate::saved::{Entry, Login, Saved, SshToken, Tunnel};
 
 /// Returns the pool of this process, which may be empty.
@@ -55,6 +56,13 @@ pub fn parse_list(text: &str, list_name: &str) -> Result<Vec<Address>, PoolError
 }
 
 fn saved_addresses_called(name: &str) -> Result<Vec<Address>, PoolError> {
-    let called = Saved::load()?.servers.into_iter().filter(|entry| entry.is_called(name));
-    Ok(called.filter_map(|entry| parse(&entry.address).ok()).collect())
+    let saved = Saved::load()?.servers;
+    let called = saved.iter().filter(|entry| entry.is_called(name));
+    let mut addresses: Vec<Address> = called.filter_map(|entry| parse(&entry.address).ok()).collect();
+    if addresses.is_empty() {
+        let joined = saved.iter().filter_map(|entry| parse(&entry.address).ok());
+        let is_called = |member: &Address| Entry { address: member.with_token(), ..Entry::default() }.is_called(name);
+        addresses.extend(joined.flat_map(|server| members::remembered(&server)).filter(is_called));
+    }
+    Ok(addresses)
 }

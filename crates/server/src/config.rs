@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_base::units::Size;
-use outboard_link::Endpoint;
+use outboard_link::{Address, Endpoint};
 use outboard_protocol::supervisor::Setup;
 
 use crate::state_dir::StateDir;
@@ -44,6 +44,10 @@ pub struct Config {
     pub launcher: Launcher,
     /// The maker of the NVML helper's command.
     pub nvml_helper: Launcher,
+    /// The maker of the command `outboard move`, with which a head rebalances. With none, it does not.
+    pub mover: Option<Launcher>,
+    /// The invitation with which the server is to join a pool.
+    pub invitation: Option<Address>,
     /// What the audit asks in place of NVML, if the GPUs are simulated.
     pub simulated_holders: SimulatedHolders,
     /// The limits on what tenants may take.
@@ -101,6 +105,8 @@ pub struct Limits {
     pub park_idle_after: Duration,
     /// How long a session outlives its server.
     pub outage: Duration,
+    /// How long a member that cannot reach its head opens sessions for the pool's tokens.
+    pub isolation: Duration,
     /// The most that is kept on disk of each tenant's uploads and code.
     pub cache_bytes: u64,
     /// The most for all tenants' caches together. They never take more than half of their disk's room either.

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::connections::{MAX_CONNECTIONS_PER_TENANT, Registration, Socket, TenantAtLimit};
 use crate::moves::{End, Ticket};
-use crate::requests::{self, Context};
+use crate::requests::{self, Context, Credential};
 use crate::shared::Shared;
 use crate::tokens::Caller;
 
@@ -95,6 +95,9 @@ pub fn serve(shared: &Arc<Shared>, mut connection: Registration, socket: Socket)
     if let Some(ticket) = hello.token.as_deref().filter(|token| token.starts_with(TICKET_PREFIX)) {
         return relay_move(shared, connection, stream, ticket);
     }
+    if let Some(credential) = hello.token.as_deref().and_then(Credential::in_token) {
+        return serve_other_server(shared, connection, stream, &hello, &credential);
+    }
     let caller = match admit(shared, &mut connection, &hello) {
         Ok(caller) => caller,
         Err(refusal) => {
@@ -128,6 +131,34 @@ pub fn serve(shared: &Arc<Shared>, mut connection: Registration, socket: Socket)
             shared.table.begin_stopping();
         }
         sent?;
+    }
+}
+
+/// Serves a server that is joining this one's pool, or is a member of it.
+fn serve_other_server(
+    shared: &Shared,
+    mut connection: Registration,
+    mut stream: Stream,
+    hello: &Hello,
+    credential: &Credential,
+) -> io::Result<()> {
+    let checked =
+        Version::check_same_protocol(&hello.version, &Version::ours()).and_then(|()| credential.check(shared));
+    let tenant = match checked {
+        Ok(name) => name,
+        Err(refusal) => {
+            log::debug!("refused {}: {refusal}", connection.peer);
+            return stream.refuse(refusal);
+        }
+    };
+    if let Err(TenantAtLimit) = connection.admit(&tenant) {
+        return stream.refuse(Refusal::new(Reason::Limit, "this server has too many connections; try again later"));
+    }
+    stream.send(&Ok(Welcome { version: Version::ours(), tenant, instance: *INSTANCE, ..Welcome::default() }), None)?;
+    loop {
+        stream.socket.set_deadline_in(IDLE_TIMEOUT);
+        let Some(request) = stream.receive::<Envelope>(control::MAX_REQUEST_BYTES)? else { return Ok(()) };
+        stream.send(&credential.answer(shared, request), None)?;
     }
 }
 

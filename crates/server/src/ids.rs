@@ -15,7 +15,7 @@ pub struct GpuIndex(pub usize);
 pub struct DeviceIndex(pub usize);
 
 /// An accepted connection. Ids count up, so they order connections by age.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub u64);
 
 impl GpuIndex {

@@ -2,7 +2,7 @@
 //!
 //! The server never loads CUDA and never sees a call. Each connection and each session has a blocking thread. All
 //! threads decide under one lock, that of the session table, and none waits on a socket while it holds the lock. Only
-//! reading the file of tokens, recording a changed limit and allocating spill files touch a disk under the lock.
+//! reading the file of tokens, recording a limit or a reservation and allocating spill files touch a disk under the lock.
 //!
 //! A module imports only modules in its own row or a later one:
 //!
@@ -12,15 +12,17 @@
 //! | `listener` | accepting connections, and telling their kinds apart |
 //! | `control`, `web` | the control protocol, and HTTP |
 //! | `requests` | the answer to each request, and who may make it |
+//! | `pooling` | what the servers of a pool do with each other |
 //! | `sessions` | opening or adopting a session, answering its worker, and parking, moving or ending it |
 //! | `shared` | the parts that all those threads share |
+//! | `head`, `occupancy` | the pool's members and queue, and which jobs have each GPU |
 //! | `audit`, `history`, `scheduling`, `tenant_limits` | background threads that watch the table |
 //! | `table` | the state under the one lock |
 //! | `turns`, `swap`, `spill`, `host_budget`, `ledger` | the table's parts that share out time and memory |
 //! | `session`, `presence`, `placement`, `agreements`, `ipc_exports`, `moves` | the table's other parts |
-//! | `session_files`, `capacity`, `redirects` | what a server leaves in the state folder for the next one |
+//! | `session_files`, `capacity`, `redirects`, `reservations` | what a server leaves in the state folder for the next one |
 //! | `confinement`, `workers`, `nvml_helper` | child processes |
-//! | [`caches`], [`tokens`] | tenants' files in the state folder |
+//! | [`caches`], [`membership`], [`tokens`] | tenants' and the pool's files in the state folder |
 //! | `connections`, `listening_sockets` | peers, sockets, and the limits on connections |
 //! | `config`, `start_error`, [`state_dir`], `machine`, `ids`, `threads` | what every part may use |
 
@@ -36,6 +38,7 @@ mod confinement;
 mod connections;
 mod control;
 mod equipment;
+mod head;
 mod history;
 mod host_budget;
 mod ids;
@@ -44,12 +47,16 @@ mod ledger;
 mod listener;
 mod listening_sockets;
 mod machine;
+pub mod membership;
 mod moves;
 mod nvml_helper;
+mod occupancy;
 mod placement;
+mod pooling;
 mod presence;
 mod redirects;
 mod requests;
+mod reservations;
 mod scheduling;
 mod server;
 mod session;

@@ -97,6 +97,7 @@ fn route(shared: &OnceLock<Arc<Shared>>, connection: Registration, mut socket: S
             let id = connection.id;
             let outcome = control::serve(shared, connection, socket);
             sessions::note_closed_control_connection(&shared.table, id);
+            shared.head.lock().dispatcher.withdraw(id);
             outcome
         }
         Ok(Preamble::Calls(link)) => pass_to_worker(shared, connection, socket, link),

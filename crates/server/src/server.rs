@@ -8,13 +8,13 @@ use outboard_protocol::control::Card;
 use crate::config::Config;
 use crate::confinement::Audience;
 use crate::ids::GpuIndex;
-use crate::sessions;
 use crate::shared::Shared;
 use crate::start_error::StartError;
 use crate::startup;
 use crate::state_dir::Record;
 use crate::table::Phase;
 use crate::tenant_limits;
+use crate::{pooling, sessions};
 
 /// How soon a session ends once its token or its client is known to be gone, or follows a change of its limits.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -86,5 +86,8 @@ impl Server {
         shared.spawner.close();
         drop(shared.table.wait_until(STOP_TIMEOUT, |table| table.sessions.is_empty()));
         shared.state_dir.reserve().lend(|| shared.history.save());
+        if !shared.is_private() {
+            pooling::save_shares(&mut shared.head.lock());
+        }
     }
 }

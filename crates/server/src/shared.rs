@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use outboard_link::Fingerprint;
 use outboard_program_token::{Audience as TokenAudience, ServerSecret};
+use outboard_protocol::control::pool;
 use outboard_protocol::control::{Answer, Card, Reason, Refusal};
 use parking_lot::{Mutex, RwLock};
 
@@ -12,13 +13,15 @@ use crate::caches::Caches;
 use crate::config::{Limits, Successor};
 use crate::confinement::Audience;
 use crate::connections::Peer;
+use crate::head::Head;
 use crate::history::History;
 use crate::ids::GpuIndex;
 use crate::listening_sockets::ListeningSockets;
+use crate::membership::{Membership, PoolKey};
 use crate::nvml_helper::NvmlHelper;
 use crate::state_dir::{Record, StateDir};
 use crate::table::SharedTable;
-use crate::tokens::{Caller, WatchedTokens};
+use crate::tokens::{self, Caller, Entry, WatchedTokens};
 use crate::workers::Spawner;
 
 /// The parts of a running server.
@@ -55,6 +58,10 @@ pub struct Shared {
     pub nvml_helper: Arc<NvmlHelper>,
     /// The sessions, and all that has been promised to them.
     pub table: Arc<SharedTable>,
+    /// The pool's members and its queue. They stay empty while this server is a member of another's pool.
+    pub head: Mutex<Head>,
+    /// The server's membership of another's pool. No other lock is taken while this one is held.
+    pub membership: Mutex<Option<Membership>>,
     /// The server's certificate, once a request has needed it.
     pub certificate: OnceLock<Certificate>,
     /// The program that replaces the server. A restart holds this lock from its beginning.
@@ -71,6 +78,8 @@ pub struct Certificate {
     pub fingerprint: Fingerprint,
     /// The secret with which the server makes program tokens.
     pub secret: ServerSecret,
+    /// The secrets that the server has as a head.
+    pub pool_key: PoolKey,
 }
 
 impl Shared {
@@ -104,7 +113,25 @@ impl Shared {
         let identity = self.state_dir.identity().map_err(|cause| unreadable(&cause))?;
         let fingerprint = identity.fingerprint().map_err(|cause| unreadable(&cause))?;
         let secret = ServerSecret::from_key(&identity.key_pem);
-        Ok(self.certificate.get_or_init(|| Certificate { pem: identity.certificate_pem, fingerprint, secret }))
+        let pool_key = PoolKey::from_server_key(&identity.key_pem);
+        Ok(self.certificate.get_or_init(|| Certificate {
+            pem: identity.certificate_pem,
+            fingerprint,
+            secret,
+            pool_key,
+        }))
+    }
+
+    /// Returns the way by which others reach this server.
+    pub fn own_peer(&self) -> Answer<pool::Peer> {
+        let no_port = || Refusal::new(Reason::NotFound, "this server has no TCP port, and so cannot have members");
+        let endpoint = self.record.advertise.clone().ok_or_else(no_port)?;
+        Ok(pool::Peer { endpoint, fingerprint: self.certificate()?.fingerprint.to_string(), token: None })
+    }
+
+    /// Returns the entry of the token that a head shows to itself, when it moves a session to its own port.
+    pub fn head_entry(&self) -> Option<Entry> {
+        Some(Entry::of_head(tokens::hash(self.certificate().ok()?.pool_key.token_for("").reveal())))
     }
 
     /// Checks that the numbers in a request are distinct GPUs of this server, and returns them as indices.

@@ -78,6 +78,12 @@ pub enum StartError {
          or end them first with `outboard stop`"
     )]
     Adoption(String),
+    /// The pool's records cannot be used.
+    #[error("{0}")]
+    Records(String),
+    /// The server cannot join the pool that it was invited to.
+    #[error("cannot join the pool: {0}")]
+    Join(String),
     /// The system refused something else, such as a thread.
     #[error("cannot start the server: {0}")]
     Local(#[from] io::Error),

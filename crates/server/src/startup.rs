@@ -2,22 +2,29 @@
 
 use std::io;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
+use outboard_link::Address;
+use outboard_protocol::control::pool::Peer;
 use outboard_protocol::supervisor::Setup;
 use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, Rlimit};
 
 use crate::caches::{Caches, Sweeper};
 use crate::config::{Config, Origin};
+use crate::head::Head;
 use crate::history::History;
 use crate::listener::Listener;
 use crate::listening_sockets::ListeningSockets;
+use crate::membership::Membership;
+use crate::pooling::JoinError;
+use crate::reservations::Reservations;
 use crate::shared::Shared;
 use crate::start_error::StartError;
 use crate::state_dir::{Record, StateDir};
 use crate::table::{Phase, SharedTable};
 use crate::tokens::WatchedTokens;
-use crate::{audit, equipment, scheduling, session_files, sessions};
+use crate::{audit, equipment, pooling, scheduling, session_files, sessions};
 
 /// Takes the state folder, finds the GPUs, adopts the sessions of the last server, and starts the server's threads.
 pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
@@ -39,6 +46,8 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
     }
 
     let tokens = WatchedTokens::open(state_dir.tokens())?;
+    let (head, mut membership) = load_pool(&state_dir)?;
+    let reservations = Reservations::load(&state_dir, Instant::now())?;
     let caches = Arc::new(Caches::new(state_dir.clone(), config.limits.cache_bytes, config.limits.total_cache_bytes));
     // The first sweep comes before anything is written, since it makes room on a full disk.
     let mut sweeper = Sweeper::new(caches.clone());
@@ -57,6 +66,11 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
     let mut equipment = equipment::examine(&config, caches.clone(), &orphans)?;
     if config.origin == Origin::RestartWhileDraining {
         equipment.table.phase = Phase::Draining;
+    }
+    equipment.table.reservations = reservations;
+    // An invitation works once, so it is used only when all else has gone well.
+    if let Some(invitation) = &config.invitation {
+        membership = Some(join_pool(&state_dir, &record, invitation, &head, membership)?);
     }
     state_dir.save_record(&record)?;
     if !is_private {
@@ -80,10 +94,18 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         spawner: equipment.spawner,
         nvml_helper: equipment.nvml_helper,
         table: Arc::new(SharedTable::new(equipment.table)),
+        head: Mutex::new(head),
+        membership: Mutex::new(membership.clone()),
         certificate: OnceLock::new(),
         successor: Mutex::new(config.successor),
         opening: RwLock::new(()),
     });
+
+    match membership {
+        Some(membership) => shared.tokens.set_pooled(membership.tokens()),
+        None if is_private => {}
+        None => shared.tokens.set_pooled(shared.head_entry().into_iter().collect()),
+    }
 
     // Nothing may be promised or decided before the table has all that the adopted sessions hold.
     let orphans_simulated_memory = sessions::adopt(&shared, orphans);
@@ -97,6 +119,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         shared.history.start_recording(shared.table.clone())?;
         shared.state_dir.reserve().fill();
         sweeper.start()?;
+        pooling::start(&shared, config.mover)?;
     }
     listener.begin_serving(shared.clone());
     if !is_restart {
@@ -117,11 +140,38 @@ pub fn check(mut config: Config) -> Result<(), StartError> {
     }
     ListeningSockets::default().bind_tcp(&config.listen)?;
     WatchedTokens::open(state_dir.tokens())?;
+    load_pool(&state_dir)?;
+    Reservations::load(&state_dir, Instant::now())?;
     load_identity(&state_dir, &mut config.worker)?;
     // The running server would delete the caches of workers that it does not know.
     let no_caches = Arc::new(Caches::new(state_dir.clone(), 0, None));
     equipment::examine(&config, no_caches, &session_files::find_orphans(&state_dir)?)?;
     Ok(())
+}
+
+/// Reads what the server has stored as a head, and as a member of another's pool.
+fn load_pool(state_dir: &StateDir) -> Result<(Head, Option<Membership>), StartError> {
+    let loaded = Head::load(state_dir).and_then(|head| Ok((head, Membership::load(state_dir)?)));
+    loaded.map_err(|error| StartError::Records(error.to_string()))
+}
+
+/// Joins the pool of `invitation`, and stores the membership.
+fn join_pool(
+    state_dir: &StateDir,
+    record: &Record,
+    invitation: &Address,
+    head: &Head,
+    present: Option<Membership>,
+) -> Result<Membership, StartError> {
+    let failed = |error: JoinError| StartError::Join(error.to_string());
+    if head.members.iter().next().is_some() {
+        return Err(failed(JoinError::IsHead));
+    }
+    let fingerprint = state_dir.identity()?.fingerprint().map_err(io::Error::other)?.to_string();
+    let own = Peer { endpoint: record.advertise.clone().unwrap_or_default(), fingerprint, token: None };
+    let membership = pooling::join(invitation, own, present).map_err(failed)?;
+    membership.save(state_dir)?;
+    Ok(membership)
 }
 
 /// Takes all descriptors that the system allows. Each session needs a few, and memory shared between processes many.

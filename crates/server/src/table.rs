@@ -17,6 +17,7 @@ use crate::ipc_exports::IpcExports;
 use crate::ledger::{Counted, Ledger};
 use crate::moves::Moves;
 use crate::placement::Placement;
+use crate::reservations::Reservations;
 use crate::session::{Moving, Parking, Session, SessionState};
 use crate::swap::Swap;
 use crate::turns::Turns;
@@ -49,6 +50,8 @@ pub struct Table {
     pub swap: Swap,
     /// The jobs that were given GPUs, and have no session yet.
     pub placement: Placement,
+    /// The GPUs that are set aside for jobs from the queue.
+    pub reservations: Reservations,
     /// The plans that the ranks of jobs have agreed on.
     pub agreements: Agreements,
     /// What sessions share with the other sessions of their tenant.
@@ -70,6 +73,7 @@ impl Table {
             turns,
             swap,
             placement: Placement::default(),
+            reservations: Reservations::default(),
             agreements: Agreements::default(),
             ipc_exports: IpcExports::default(),
             moves: Moves::default(),
@@ -184,7 +188,7 @@ impl Table {
         SessionInfo {
             id: session.id.clone(),
             tenant: session.tenant().into(),
-            process: Process { ancestors: Vec::new(), ..session.process.clone() },
+            process: Process { ancestors: Vec::new(), reaches: Vec::new(), ..session.process.clone() },
             state: state.name().into(),
             connected: session.presence.is_connected(),
             link: if session.link.is_some() { "tls" } else { "shared-memory" }.into(),

@@ -171,7 +171,7 @@ fn guest_token(state_dir: &StateDir, pool: &Path) -> Result<Token> {
     if let Some(token) = mounted::read_guest_token(pool).filter(|token| known.iter().any(|entry| entry.admits(token))) {
         return Ok(token);
     }
-    let tenant = Tenant { name: TENANT.into(), memory: None, weight: 1, operator: false, expires: None };
+    let tenant = Tenant::named(TENANT);
     tokens::create(&state_dir.tokens(), tenant, false).map_err(|error| match error {
         tokens::TokenError::Exists(_) => anyhow::anyhow!(
             "the server has a token named {TENANT} that is not in this --dir; revoke it, or give the --dir of last time"

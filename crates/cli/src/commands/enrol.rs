@@ -45,7 +45,7 @@ pub fn run(Args { name, saved, serve: mut arguments }: Args) -> Result<ExitCode>
         Some(found) => found,
         None => {
             // Whoever can log in as the server's user is its operator already.
-            let tenant = Tenant { name: name.clone(), memory: None, weight: 1, operator: true, expires: None };
+            let tenant = Tenant { operator: true, ..Tenant::named(&name) };
             let made = token::change(&state_dir, |path| tokens::create(path, tenant, true))?;
             (name, EnrolledToken::New(made.reveal().into()))
         }

@@ -5,7 +5,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use outboard_base::text::shell_quoted;
 use outboard_pool::choose::visible::Numbers;
-use outboard_pool::servers;
+use outboard_pool::{members, servers};
 
 use crate::launch::GpuOptions;
 use crate::output;
@@ -28,7 +28,8 @@ pub fn run(Args { target, wanted }: Args) -> Result<ExitCode> {
     wanted.prepare(&mut shell, &pool, Numbers::Positions, None)?;
     // A shell that finds the pool in files needs no token in its environment, and its commands keep the whole pool.
     let is_in_environment = std::env::var_os(servers::VARIABLE).is_some_and(|value| !value.is_empty());
-    let is_in_files = !is_in_environment && servers::find().is_ok_and(|found| found == pool);
+    let is_in_files =
+        !is_in_environment && servers::find().is_ok_and(|found| found == pool || members::with_members(found) == pool);
     let mut lines = Vec::new();
     for (name, value) in shell.get_envs() {
         if is_in_files && name == servers::VARIABLE {

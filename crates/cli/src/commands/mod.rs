@@ -29,7 +29,9 @@ pub mod map;
 pub mod move_session;
 pub mod nvml_helper;
 pub mod park;
+pub mod pool;
 pub mod ps;
+pub mod queue;
 pub mod restart;
 pub mod run;
 pub mod serve;
@@ -107,6 +109,8 @@ commands! {
     Gpus = gpus;
     /// List the programs that use the pool
     Ps = ps;
+    /// List the jobs that wait for GPUs, and why each waits
+    Queue = queue;
     /// Watch the pool's GPUs, programs and turns
     Top = top;
     /// Show GPU time and memory by tenant and day
@@ -137,6 +141,8 @@ commands! {
     Serve = serve;
     /// Make, list, change and revoke a server's tokens
     Token = token;
+    /// Make several servers one pool, and back its head up
+    Pool = pool;
     /// Let a server's programs finish, and take no new ones
     Drain = drain;
     /// Replace a server with the installed release, while its programs go on

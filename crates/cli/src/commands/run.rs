@@ -14,8 +14,8 @@ use outboard_pool::stats::FOLDER_VARIABLE;
 
 use super::serve::OfferedGpus;
 use crate::background::{PrivateServer, temporary_folder};
-use crate::launch::GpuOptions;
 pub use crate::launch::parse_bytes;
+use crate::launch::{GpuOptions, QueueOptions};
 use crate::sys::supervise;
 use crate::target::Target;
 use crate::{output, stats};
@@ -33,6 +33,8 @@ pub struct Args {
     target: Target,
     #[command(flatten)]
     wanted: GpuOptions,
+    #[command(flatten)]
+    queue: QueueOptions,
     /// How long the server should wait if the connection breaks, such as 10m [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     keep: Option<Duration>,
@@ -61,15 +63,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     let numbers = if private_server.is_some() { Numbers::Cards } else { Numbers::Positions };
-    args.wanted.prepare(&mut command, &servers, numbers, args.keep)?;
+    let mut reservation = None;
+    if args.queue.is_queued() {
+        let head_only = !args.target.means_whole_pool();
+        reservation = Some(args.wanted.prepare_queued(&mut command, &servers, head_only, &args.queue, args.keep)?);
+    } else {
+        args.wanted.prepare(&mut command, &servers, numbers, args.keep)?;
+    }
     let tallies = if args.stats { Some(temporary_folder()?) } else { None };
     if let Some(folder) = &tallies {
         command.env(FOLDER_VARIABLE, folder.path());
     }
 
     // With nothing to do afterwards, the program replaces this process. `exec` returns only if it fails.
-    let has_work_afterwards = private_server.is_some() || tallies.is_some();
+    let has_work_afterwards = private_server.is_some() || tallies.is_some() || reservation.is_some();
     let ended = if has_work_afterwards { supervise::run(&mut command) } else { Err(command.exec()) };
+    drop(reservation);
     drop(private_server);
     match ended {
         Ok(status) => {

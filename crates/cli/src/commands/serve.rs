@@ -13,13 +13,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, Parser};
 use log::LevelFilter;
 use outboard_base::units::{Size, parse_duration, show_bytes};
+use outboard_link::Address;
+use outboard_pool::servers::is_only_local;
+use outboard_protocol::control::pool::INVITATION_PREFIX;
 use outboard_protocol::supervisor::{Layers, Sandbox, Setup};
 use outboard_server::state_dir::StateDir;
-use outboard_server::{Audience, Config, DEFAULT_PORT, Limits, Origin, Server};
+use outboard_server::{Audience, Config, DEFAULT_PORT, Launcher, Limits, Origin, Server, membership};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -40,6 +43,15 @@ pub struct Args {
     /// What clients should dial, if that differs, as behind a forwarded port
     #[arg(long, value_name = "HOST[:PORT]", value_parser = parse_advertise)]
     pub advertise: Option<Advertised>,
+    /// Join the pool that `outboard pool invite` printed this for
+    #[arg(long, value_name = "INVITATION", conflicts_with = "restarted")]
+    pub join: Option<String>,
+    /// How long a member that cannot reach its head goes on taking the pool's programs
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_isolation)]
+    max_isolation: Duration,
+    /// Leave programs that take turns where they are, even if another GPU of the pool is idle
+    #[arg(long)]
+    no_rebalance: bool,
     /// Go to the background once clients can connect
     #[arg(long)]
     detach: bool,
@@ -136,6 +148,21 @@ fn parse_listen(text: &str) -> Result<SocketAddr, String> {
     let text = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
     let found = text.to_socket_addrs().map_err(|error| format!("{error}; write it like 0.0.0.0:{DEFAULT_PORT}"))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address".into())
+}
+
+fn parse_isolation(text: &str) -> Result<Duration> {
+    let time = parse_duration(text)?;
+    ensure!(time.as_secs() >= 2, "a member hears from its head once a second; give at least 2s");
+    Ok(time)
+}
+
+/// Reads `--join`. This is not left to the parser of options, whose errors would show the secret.
+fn invitation(args: &Args) -> Result<Option<Address>> {
+    let Some(text) = &args.join else { return Ok(None) };
+    let is_invitation =
+        |address: &Address| address.token().is_some_and(|it| it.reveal().starts_with(INVITATION_PREFIX));
+    let address = text.parse().ok().filter(is_invitation);
+    address.context("--join needs an invitation; give it all that `outboard pool invite` printed").map(Some)
 }
 
 /// Returns the options that a server would remember among these `arguments` of `serve`.
@@ -295,6 +322,8 @@ fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config
         worker,
         launcher: Arc::new(move || super::worker::command(&setup)),
         nvml_helper: Arc::new(super::nvml_helper::command),
+        mover: (!args.no_rebalance).then(|| Arc::new(|| background::beside_the_driver("move")) as Launcher),
+        invitation: invitation(args)?,
         simulated_holders: outboard_sim::holders,
         sharing: args.sharing.clone().into(),
         origin: match args.restarted {
@@ -316,6 +345,7 @@ fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config
             park_silent_after: args.park_silent,
             park_idle_after: args.park_idle,
             outage: args.max_outage,
+            isolation: args.max_isolation,
             cache_bytes: args.cache,
             total_cache_bytes: args.total_cache,
             host_memory: args.max_host_memory,
@@ -356,7 +386,11 @@ fn listen_addresses(args: &Args, state_dir: &StateDir) -> Result<Vec<SocketAddr>
     // The port of last time comes first, so that the addresses that were handed out still work.
     let last_port = state_dir.record()?.listen.map(|address| address.port());
     let default_port = args.listen.is_none().then_some(DEFAULT_PORT);
-    let host = args.listen.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip());
+    // A member of a pool on other machines is of no use on loopback.
+    let head = invitation(args)?.or_else(|| membership::head_of(state_dir));
+    let default_host =
+        if head.is_some_and(|head| !is_only_local(&head)) { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
+    let host = args.listen.map_or(default_host.into(), |address| address.ip());
     let ports = [last_port, default_port, Some(0)].into_iter().flatten();
     Ok(ports.map(|port| (host, port).into()).collect())
 }
@@ -381,9 +415,12 @@ fn banner(server: &Server, Settings { state_dir, options, is_remembered, .. }: &
         } else if listen.ip().is_loopback() {
             lines.push(format!("Only this machine can connect; for others, give --listen 0.0.0.0:{DEFAULT_PORT}"));
         }
-        lines.push(match server.audience() {
-            Audience::Everyone => "Make an address for each user with `outboard token create NAME`".into(),
-            Audience::Operators => "Only operators may run programs, as the sandbox falls short; see the log".into(),
+        lines.push(match (server.audience(), membership::head_of(state_dir)) {
+            (Audience::Everyone, Some(head)) => format!("A member of the pool whose head is {head}"),
+            (Audience::Everyone, None) => "Make an address for each user with `outboard token create NAME`".into(),
+            (Audience::Operators, _) => {
+                "Only operators may run programs, as the sandbox falls short; see the log".into()
+            }
         });
     }
     lines.join("\n")

@@ -82,9 +82,10 @@ fn memory_of(token: &TokenInfo) -> Option<Size> {
 
 fn print_json(tokens: &[TokenInfo]) -> Result<()> {
     let tokens = tokens.iter().map(|token| {
-        let TokenInfo { name, role, weight, created, expires, gpus, node, .. } = token;
+        let TokenInfo { name, role, weight, max_gpus, created, expires, gpus, node, .. } = token;
         json!({ "name": name, "memory": memory_of(token), "weight": weight, "operator": role == "operator",
-                "created": created, "expires": expires, "role": role, "gpus": gpus, "node": node })
+                "created": created, "expires": expires, "role": role, "gpus": gpus, "max_gpus": max_gpus,
+                "node": node })
     });
     output::json(&json!({ "tokens": tokens.collect::<Vec<_>>() }))
 }
@@ -99,7 +100,8 @@ fn print_table(tokens: &[TokenInfo]) -> Result<()> {
             Some(expiry) if expiry <= now => "expired".into(),
             Some(expiry) => format!("in {}", show_seconds(expiry - now)),
         };
-        [token.name.clone(), token.role.clone(), memory, token.weight.to_string(), age, expires]
+        let gpus = token.max_gpus.map_or("all".into(), |count| count.to_string());
+        [token.name.clone(), token.role.clone(), memory, token.weight.to_string(), age, expires, gpus]
     });
-    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES"], rows)
+    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES", "GPUS"], rows)
 }

@@ -14,6 +14,7 @@ const STAND_INS: &[(&str, &str)] = &[
     ("outboard://TOKEN@HOST:PORT/FINGERPRINT", "ADDRESS"),
     ("ADDRESS", "\"$(cat address.txt)\""),
     ("leave HOST:PORT", "leave \"$(first_row servers)\""),
+    ("remove HOST:PORT", "remove \"$(a_member)\""),
     ("SESSION", "\"$(a_session)\""),
 ];
 
@@ -39,8 +40,8 @@ const OUT_OF_REACH: &[&str] = &[
     "./program",
 ];
 
-/// The commands of these pages need containers or packages, and are run by the tests of those.
-const OTHER_PAGES: &[&str] = &["kubernetes", "containers", "swarm-and-mpi", "install", "deploy/"];
+/// The commands of these pages need containers or packages or several servers, and are run by the tests of those.
+const OTHER_PAGES: &[&str] = &["kubernetes", "containers", "swarm-and-mpi", "install", "deploy/", "team-server"];
 
 /// The line as it is run, if it can be.
 fn runnable(line: &str) -> Option<String> {

@@ -6,6 +6,7 @@ mod habits;
 mod help;
 mod links;
 mod pages;
+mod team;
 #[allow(dead_code)]
 #[path = "../commands/world.rs"]
 mod world;

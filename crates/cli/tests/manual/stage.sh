@@ -33,6 +33,7 @@ outboard() {
     serve | serve\ *) shift; serve "$@"; return ;;
     token\ create*) command outboard "$@" >address.txt; return ;;
     token\ update* | token\ revoke*) command outboard token create "$3" --replace ;;
+    pool\ restore*) command outboard pool backup "$3" ;;
     jobs\ wait* | jobs\ cancel*) [ -n "$(first_row jobs)" ] || command outboard map --detach -- ./solver ::: a b ;;
     jobs*) command outboard map -- ./solver ::: a b ;;
     *--python\ .venv*) [ -d .venv ] || "$real_python" -m venv --without-pip .venv ;;
@@ -41,6 +42,14 @@ outboard() {
 }
 
 first_row() { command outboard "$1" | awk 'NR == 2 { print $1 }'; }
+
+# Prints the HOST:PORT of a member that has joined the pool, and has stopped.
+a_member() {
+  command outboard serve --state-dir member --join "$(command outboard pool invite)" --simulate 1 \
+    --listen 127.0.0.1:0 --detach >/dev/null
+  command outboard stop --state-dir member >/dev/null
+  command outboard pool members | awk 'NR == 3 { print $1 }'
+}
 
 a_session() {
   command outboard run -- "$PUPPET" < <(exec sleep 20) >/dev/null 2>&1 &

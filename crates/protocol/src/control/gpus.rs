@@ -47,6 +47,11 @@ messages! {
         pub resting: u32,
         /// How many programs were placed on the GPU and have not yet opened a session.
         pub expected: u32,
+        /// Whether a new job of this tenant would have to wait: another job has the GPU exclusively, or the tenant is at
+        /// its limit on GPUs.
+        pub occupied: bool,
+        /// Whether a job in the queue waits for the GPU.
+        pub awaited: bool,
     }
 
     /// What never changes about a GPU.
@@ -93,10 +98,15 @@ impl Gpu {
     /// Returns how short of memory a new program would be, for ranking GPUs.
     ///
     /// The result is 0 if the program could have three quarters of the size that it sees, and 1 more for each halving.
-    /// The steps are coarse so that load decides among GPUs with similar room.
+    /// The steps are coarse so that load decides among GPUs with similar room. A GPU that the queue waits for counts as
+    /// one step worse, and an occupied one as worse than any other.
     pub fn shortage(&self) -> u32 {
+        if self.occupied {
+            return 2 * u64::BITS;
+        }
         let ample_bytes = self.memory_bytes / 4 * 3;
-        if self.room_bytes >= ample_bytes { 0 } else { 1 + (ample_bytes / self.room_bytes.max(1)).ilog2() }
+        let steps = if self.room_bytes >= ample_bytes { 0 } else { 1 + (ample_bytes / self.room_bytes.max(1)).ilog2() };
+        steps + u32::from(self.awaited)
     }
 }
 

@@ -19,6 +19,8 @@ pub mod history;
 pub mod moves;
 pub mod nvml;
 pub mod pods;
+pub mod pool;
+pub mod queue;
 mod request;
 mod server;
 mod sessions;

@@ -69,6 +69,12 @@ pub enum Reason {
     Limit,
     /// A session that the request concerns is starting or moving, so the request may succeed in a moment.
     Unsettled,
+    /// Other programs have the GPUs for now, so the request may succeed when they have ended.
+    Occupied,
+    /// The server is a member of a pool, and only the pool's head answers this request.
+    NotHead,
+    /// The calling server has been removed from the pool.
+    Removed,
     /// A fault on the server, or a reason that this release does not know.
     #[serde(other)]
     Other,

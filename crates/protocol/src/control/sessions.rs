@@ -40,6 +40,10 @@ messages! {
         /// The ids of the process's parent, that one's parent, and so on. Listings leave them out.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub ancestors: Vec<u32>,
+        /// The `HOST:PORT` of the servers that took the user's token when the job started. Rebalancing moves the session
+        /// to no other server. Listings leave them out.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub reaches: Vec<String>,
     }
 
     /// The reply to [`Open`].

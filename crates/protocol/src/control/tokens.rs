@@ -7,6 +7,8 @@ use super::sessions::Secret;
 
 /// The value of [`Limits::memory`] that stands for no limit.
 pub const ALL_MEMORY: &str = "all";
+/// The value of [`Limits::max_gpus`] that stands for no limit.
+pub const ALL_GPUS: u32 = u32::MAX;
 
 requests! {
     "list_tokens" ListTokens -> TokenList;
@@ -35,6 +37,8 @@ messages! {
         pub memory: Option<String>,
         /// The tenant's share of a GPU's time, relative to other tenants.
         pub weight: u32,
+        /// The most GPUs that the tenant may use at once.
+        pub max_gpus: Option<u32>,
         /// When the token was made, in seconds since 1970.
         pub created: u64,
         /// When the token expires, in seconds since 1970.
@@ -71,6 +75,8 @@ messages! {
         pub memory: Option<String>,
         /// The tenant's share of a GPU's time, relative to other tenants.
         pub weight: Option<u32>,
+        /// The most GPUs that the tenant may use at once, or [`ALL_GPUS`].
+        pub max_gpus: Option<u32>,
         /// When the token expires.
         pub expires: Option<Expiry>,
     }

@@ -58,7 +58,7 @@ mod tests {
     fn a_token_that_is_replaced_within_a_second_does_not_pass_its_caches_on() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("tokens.json");
-        let tenant = Tenant { name: "ada".into(), memory: None, weight: 1, operator: false, expires: None };
+        let tenant = Tenant::named("ada");
         let mut owners = Vec::new();
         for _ in 0..3 {
             tokens::create(&path, tenant.clone(), true).unwrap();

@@ -14,8 +14,9 @@ use outboard_base::units::hex;
 use parking_lot::Mutex;
 
 use super::owner::Owner;
+use crate::membership::all_tokens;
 use crate::state_dir::StateDir;
-use crate::tokens::{self, LOCAL_TENANT};
+use crate::tokens::LOCAL_TENANT;
 
 /// The folder, below the state folder, of the files of uploads and code.
 pub(super) const PIECES_FOLDER: &str = "caches";
@@ -76,7 +77,7 @@ impl Caches {
         let owner = if tenant == LOCAL_TENANT {
             Owner::local()
         } else {
-            let entries = tokens::list(&self.state_dir.tokens()).ok()?;
+            let entries = all_tokens(&self.state_dir).ok()?;
             Owner::of_token(entries.iter().find(|entry| entry.tenant.name == tenant)?)
         };
         Some(TenantCaches { caches: self, lease: self.lease(&owner), owner })

@@ -15,6 +15,7 @@ use outboard_base::units::show_bytes;
 use super::folders;
 use super::owner::Owner;
 use super::store::{Caches, JIT_FOLDER, Leaseholders, PIECES_FOLDER};
+use crate::membership::all_tokens;
 use crate::state_dir::StateDir;
 use crate::tokens::{self, Entry};
 use crate::{machine, threads};
@@ -73,7 +74,7 @@ fn list(state_dir: &StateDir) -> Vec<Cache> {
 ///
 /// The caller must list the caches first, or a new token's cache could pass for one that has no token.
 fn valid_owners(state_dir: &StateDir) -> Option<BTreeSet<Owner>> {
-    let entries = tokens::list(&state_dir.tokens()).ok()?;
+    let entries = all_tokens(state_dir).ok()?;
     let now = tokens::now_seconds();
     let has_expired = |entry: &&Entry| entry.tenant.expires.is_some_and(|expiry| expiry <= now);
     let expired = BTreeSet::from_iter(entries.iter().filter(has_expired).map(|entry| &entry.tenant.name));

@@ -5,6 +5,8 @@ use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsage};
 use outboard_protocol::control::moves::{BeginMove, DescribeMove, ExpectMove, WatchMove};
 use outboard_protocol::control::nvml::{Describe, Read, Usage};
 use outboard_protocol::control::pods::SetPodTokens;
+use outboard_protocol::control::pool::{Discover, Invite, ListMembers, RemoveMember};
+use outboard_protocol::control::queue::{Enqueue, ListQueue, Release, Renew, Reserve};
 use outboard_protocol::control::tokens::{CreateTokens, ListTokens, RevokeToken, UpdateToken};
 use outboard_protocol::control::{
     Answer, Done, Drain, Envelope, Kill, ListGpus, ListSessions, Open, Park, Ping, PlaceJob, Reason, Refusal, Request,
@@ -13,7 +15,7 @@ use outboard_protocol::control::{
 use serde_json::Value;
 
 use super::context::Context;
-use super::{gpus, history, moves, nvml, operator, pods, restart, sessions, tokens};
+use super::{gpus, history, moves, nvml, operator, pods, pool, queue, restart, sessions, tokens};
 use crate::session::clip;
 
 /// Answers one request. A request that this release does not know is refused by name.
@@ -34,6 +36,15 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Drain::NAME => call(context, with, operator::drain),
         Restart::NAME => call(context, with, restart::restart),
         Stop::NAME => call(context, with, operator::stop),
+        Invite::NAME => call(context, with, pool::invite),
+        RemoveMember::NAME => call(context, with, pool::remove),
+        ListMembers::NAME => call(context, with, pool::members),
+        Discover::NAME => call(context, with, pool::discover),
+        Enqueue::NAME => call(context, with, queue::enqueue),
+        ListQueue::NAME => call(context, with, queue::list),
+        Reserve::NAME => call(context, with, queue::reserve),
+        Renew::NAME => call(context, with, queue::renew),
+        Release::NAME => call(context, with, queue::release),
         ListTokens::NAME => call(context, with, tokens::list),
         CreateTokens::NAME => call(context, with, tokens::create),
         UpdateToken::NAME => call(context, with, tokens::update),

@@ -9,14 +9,21 @@ use super::context::Context;
 use crate::ids::GpuIndex;
 use crate::session::clip;
 use crate::table::{Phase, Table};
+use crate::{occupancy, pooling};
 
 /// Lists the GPUs that the caller sees.
 pub fn list(context: &mut Context, _: ListGpus) -> Answer<GpuList> {
+    // Clients pass a draining server by, as they should one that would refuse their sessions for being cut off.
+    let is_cut_off = pooling::require_recent_roster(context.shared, context.caller).is_err();
     let table = context.shared.table.lock();
     let now = Instant::now();
     let seen = GpuIndex::all(context.shared.cards.len()).filter(|gpu| context.caller.sees_gpu(gpu.number()));
     let gpus = seen.map(|gpu| describe(context, &table, gpu, now)).collect();
-    Ok(GpuList { cuda_version: context.shared.cuda_version, draining: table.phase != Phase::Serving, gpus })
+    Ok(GpuList {
+        cuda_version: context.shared.cuda_version,
+        draining: table.phase != Phase::Serving || is_cut_off,
+        gpus,
+    })
 }
 
 /// Picks the best of some GPUs for a job, and counts the job as their load until it opens a session.
@@ -44,16 +51,19 @@ pub fn agree(context: &mut Context, Agree { topic, proposal }: Agree) -> Answer<
 fn describe(context: &Context, table: &Table, gpu: GpuIndex, now: Instant) -> Gpu {
     let tenant = &context.caller.tenant;
     let load = table.ledger.load(gpu);
+    let reserved_bytes = occupancy::unused_reserved_bytes(table, gpu);
     Gpu {
         index: gpu.number(),
         card: context.shared.cards[gpu.0].clone(),
         memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory),
-        free_bytes: table.ledger.free_bytes(gpu, &tenant.name, tenant.memory),
+        free_bytes: table.ledger.free_bytes(gpu, &tenant.name, tenant.memory).saturating_sub(reserved_bytes),
         room_bytes: table.ledger.room_for_new_session_bytes(gpu, &tenant.name, tenant.memory),
         used_bytes: load.used_bytes,
         pool_bytes: table.ledger.visible_bytes(gpu, None),
         sessions: load.sessions,
         resting: table.turns.resting_on(gpu),
         expected: table.placement.expected_on(gpu.number(), now),
+        occupied: occupancy::admit(table, tenant, None, &[gpu], 0).is_err(),
+        awaited: occupancy::is_awaited(table, gpu),
     }
 }

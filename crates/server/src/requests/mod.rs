@@ -4,13 +4,17 @@ mod context;
 mod dispatch;
 mod gpus;
 mod history;
+mod members;
 mod moves;
 mod nvml;
 mod operator;
 mod pods;
+mod pool;
+mod queue;
 mod restart;
 mod sessions;
 mod tokens;
 
 pub use context::Context;
 pub use dispatch::answer;
+pub use members::Credential;

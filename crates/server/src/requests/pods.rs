@@ -50,6 +50,7 @@ fn entry(PodToken { namespace, name, sha256, gpus, memory, weight }: PodToken, s
         name: tenant_of_pod(&namespace, &name),
         memory: memory.map(|size| size.parse()).transpose().map_err(|_| malformed("memory limit"))?,
         weight: Some(weight).filter(|weight| (1..=MAX_WEIGHT).contains(weight)).ok_or_else(|| malformed("weight"))?,
+        max_gpus: None,
         operator: false,
         expires: Some(now_seconds() + LEASE_SECONDS),
     };

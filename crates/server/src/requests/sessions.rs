@@ -19,6 +19,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Opens a session for the caller.
 pub fn open(context: &mut Context, request: Open) -> Answer<Opened> {
     context.require_may_run_on(&request.gpus)?;
+    crate::pooling::require_recent_roster(context.shared, context.caller)?;
     let transport = if context.connection.peer.is_on_unix_socket() {
         Transport::SharedMemory
     } else {

@@ -19,6 +19,7 @@ use super::thread::{SessionThread, WorkerProcess};
 use crate::caches::Lease;
 use crate::config::Limits;
 use crate::ids::{ConnectionId, GpuIndex, SessionKey};
+use crate::occupancy;
 use crate::presence::Presence;
 use crate::session::{Moving, Parking, Session, clip};
 use crate::session_files::{SessionFiles, SessionRecord};
@@ -32,6 +33,9 @@ use crate::workers::{ProcessIdentity, Worker, WorkerHandle};
 pub(super) const ID_BYTES: usize = 4;
 /// The most ancestors that are kept of a process.
 const MAX_ANCESTORS: usize = 64;
+/// The most servers that are kept of those that a process reaches, and the longest name of one.
+const MAX_REACHED: usize = 32;
+const MAX_REACHED_BYTES: usize = 80;
 
 /// How a session's calls will reach its worker.
 #[derive(Clone, Copy)]
@@ -80,9 +84,11 @@ pub fn open(
     shared.audience.admit(caller)?;
     let gpus = shared.check_gpus(&request.gpus)?;
     let tenant = &caller.tenant;
-    let Process { command, host, job, ancestors, .. } = &request.process;
+    let Process { command, host, job, ancestors, reaches, .. } = &request.process;
     let ancestors = ancestors.iter().copied().take(MAX_ANCESTORS).collect();
-    let process = Process { command: clip(command), host: clip(host), job: clip(job), ancestors, ..request.process };
+    let reaches = reaches.iter().filter(|name| name.len() <= MAX_REACHED_BYTES).take(MAX_REACHED).cloned().collect();
+    let process =
+        Process { command: clip(command), host: clip(host), job: clip(job), ancestors, reaches, ..request.process };
     let asked_keep = request.keep_seconds.map_or(DEFAULT_GRACE, |seconds| Duration::from_secs(seconds.max(1)));
     let keep = asked_keep.min(shared.limits.keep);
     let (presence, credentials) = match transport {
@@ -171,6 +177,10 @@ fn register(shared: &Arc<Shared>, session: Session, gpus: &[GpuIndex]) -> Answer
     let mut table = shared.table.lock();
     table.require_serving()?;
     check_limits(&table, &shared.limits, &tenant)?;
+    // A session that is moving here still has its old GPUs.
+    let excess_gpus = if session.arrival.is_some() { gpus.len() } else { 0 };
+    occupancy::expire_reservations(&mut table);
+    occupancy::admit(&table, &session.caller.tenant, Some(&session.process.job), gpus, excess_gpus)?;
     if session.arrival.is_none() {
         require_ancestors_settled(&table, &tenant, &session.process, gpus)?;
     }

@@ -7,8 +7,8 @@ use outboard_base::units::{Size, show_seconds};
 use outboard_link::Token;
 use outboard_protocol::control::Done;
 use outboard_protocol::control::tokens::{
-    ALL_MEMORY, CreateTokens, Expiry, IfExists, Limits, ListTokens, NewToken, RevokeToken, Role, TokenInfo, TokenList,
-    TokensCreated, UpdateToken,
+    ALL_GPUS, ALL_MEMORY, CreateTokens, Expiry, IfExists, Limits, ListTokens, NewToken, RevokeToken, Role, TokenInfo,
+    TokenList, TokensCreated, UpdateToken,
 };
 
 use super::entry::{Entry, MAX_WEIGHT, Scope, Tenant, now_seconds};
@@ -70,7 +70,7 @@ pub fn revoke(path: &Path, RevokeToken { name }: RevokeToken) -> Result<Done, To
 /// is an operator's only if that is asked for, so that replacing a token never hands that right on unnoticed.
 fn terms_of_new(new: &NewToken, role: Option<Role>, old: Option<&Entry>) -> Result<(Tenant, Scope), TokenError> {
     let operator = role == Some(Role::Operator);
-    let mut tenant = Tenant { name: new.name.clone(), memory: None, weight: 1, operator, expires: None };
+    let mut tenant = Tenant { operator, ..Tenant::named(&new.name) };
     let mut scope =
         Scope { issuer: role == Some(Role::Issuer), observer: role == Some(Role::Observer), ..Scope::default() };
     if let Some(old) = old {
@@ -81,6 +81,7 @@ fn terms_of_new(new: &NewToken, role: Option<Role>, old: Option<&Entry>) -> Resu
         if runs_programs(&scope) {
             tenant.memory = old.tenant.memory;
             tenant.weight = old.tenant.weight;
+            tenant.max_gpus = old.tenant.max_gpus;
         }
         scope.gpus = old.scope.gpus.clone();
         // Limits on programs imply a token that runs programs.
@@ -108,6 +109,12 @@ fn set_limits(tenant: &mut Tenant, scope: &Scope, limits: &Limits) -> Result<(),
         Some(weight @ 1..=MAX_WEIGHT) => tenant.weight = weight,
         Some(_) => return Err(TokenError::Malformed("weight")),
     }
+    match limits.max_gpus {
+        None => {}
+        Some(0) => return Err(TokenError::Malformed("number of GPUs")),
+        Some(ALL_GPUS) => tenant.max_gpus = None,
+        Some(count) => tenant.max_gpus = Some(count),
+    }
     match limits.expires {
         None => {}
         Some(Expiry::Never) => tenant.expires = None,
@@ -118,7 +125,7 @@ fn set_limits(tenant: &mut Tenant, scope: &Scope, limits: &Limits) -> Result<(),
 }
 
 fn are_on_programs(limits: &Limits) -> bool {
-    limits.memory.is_some() || limits.weight.is_some()
+    limits.memory.is_some() || limits.weight.is_some() || limits.max_gpus.is_some()
 }
 
 fn runs_programs(scope: &Scope) -> bool {
@@ -139,6 +146,9 @@ fn describe_replacing(
     }
     if given.weight.is_none() && tenant.weight != 1 {
         kept.push(format!("its weight of {}", tenant.weight));
+    }
+    if let (None, Some(count)) = (given.max_gpus, tenant.max_gpus) {
+        kept.push(format!("its limit of {count} on GPUs"));
     }
     if let (None, Some(expiry)) = (given.expires, tenant.expires) {
         kept.push(format!("its expiry in {}", show_seconds(expiry.saturating_sub(now_seconds()))));
@@ -162,6 +172,7 @@ fn describe(Entry { tenant, scope, created, .. }: &Entry) -> TokenInfo {
         role: role_name(tenant, scope).into(),
         memory: tenant.memory.map(Size::exact),
         weight: tenant.weight,
+        max_gpus: tenant.max_gpus,
         created: *created,
         expires: tenant.expires,
         gpus: scope.gpus.clone(),

@@ -27,7 +27,7 @@ struct Program {
 impl Caller {
     /// Returns the server's own user.
     pub fn local() -> Caller {
-        let tenant = Tenant { name: LOCAL_TENANT.into(), memory: None, weight: 1, operator: true, expires: None };
+        let tenant = Tenant { operator: true, ..Tenant::named(LOCAL_TENANT) };
         Caller { tenant, scope: Scope::default(), sha256: None, program: None }
     }
 
@@ -50,6 +50,11 @@ impl Caller {
     /// Returns the hash of the stored token on which the caller depends, if there is one.
     pub fn stored_hash(&self) -> Option<&str> {
         self.sha256.as_deref()
+    }
+
+    /// Returns whether the caller has shown the kind of token that a head shares with its members.
+    pub fn is_for_whole_pool(&self) -> bool {
+        self.tenant.name != LOCAL_TENANT && !self.scope.is_for_one_server()
     }
 
     /// Returns whether the caller is an operator or an operator's program. Such a program has none of an operator's

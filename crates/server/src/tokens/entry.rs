@@ -20,12 +20,22 @@ pub struct Tenant {
     pub memory: Option<Size>,
     /// The tenant's share of a contended GPU's time.
     pub weight: u32,
+    /// The most GPUs of the pool that the tenant may use at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_gpus: Option<u32>,
     /// Whether the tenant may see and end every session, manage tokens, and drain and stop the server.
     #[serde(default)]
     pub operator: bool,
     /// When the token expires, in seconds since 1970.
     #[serde(default)]
     pub expires: Option<u64>,
+}
+
+impl Tenant {
+    /// Returns an ordinary tenant with no limits.
+    pub fn named(name: &str) -> Tenant {
+        Tenant { name: name.into(), memory: None, weight: 1, max_gpus: None, operator: false, expires: None }
+    }
 }
 
 /// How a token differs from an ordinary tenant's. Only what is set is stored.
@@ -47,6 +57,13 @@ pub struct Scope {
     /// The node of the pod that has the token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+}
+
+impl Scope {
+    /// Returns whether a token with this scope means nothing on another server, as those for Kubernetes do.
+    pub(super) fn is_for_one_server(&self) -> bool {
+        self.issuer || self.gpus.is_some() || self.issued_by.is_some()
+    }
 }
 
 /// One token in the file of tokens.
@@ -72,6 +89,16 @@ impl Entry {
         Entry { tenant, scope, created: now_seconds(), sha256, unknown: Unknown::new() }
     }
 
+    /// Returns the entry of the token with which a pool's head, and its own user, are operators of a server.
+    pub(crate) fn of_head(sha256: String) -> Entry {
+        Entry::new(Tenant { operator: true, ..Tenant::named(LOCAL_TENANT) }, Scope::default(), sha256)
+    }
+
+    /// Returns the token's hash.
+    pub(crate) fn hash(&self) -> &str {
+        &self.sha256
+    }
+
     /// Returns whether this is the entry of `token`, and has not expired.
     pub fn admits(&self, token: &Token) -> bool {
         self.sha256 == hash(token.reveal()) && !self.has_expired()
@@ -94,6 +121,6 @@ pub fn now_seconds() -> u64 {
 }
 
 /// Returns a token's hash as it is stored. Tokens are 192 random bits, so a fast hash with no salt is enough.
-pub(super) fn hash(token: &str) -> String {
+pub(crate) fn hash(token: &str) -> String {
     Fingerprint::of(token.as_bytes()).to_string()
 }

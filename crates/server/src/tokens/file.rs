@@ -6,6 +6,7 @@ use outboard_base::stored::{self, StoreError, Stored, Unknown};
 use outboard_base::units::hex;
 use outboard_link::Token;
 use outboard_program_token::ProgramToken;
+use outboard_protocol::control::pool::{INVITATION_PREFIX, MEMBER_PREFIX};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, LOCAL_TENANT, Scope, Tenant, hash};
@@ -118,6 +119,9 @@ pub fn check_name(name: &str) -> Result<(), TokenError> {
 fn check_token(token: &Token) -> Result<(), TokenError> {
     if token.reveal().len() < MIN_TOKEN_BYTES {
         return Err(TokenError::Short);
+    }
+    if [INVITATION_PREFIX, MEMBER_PREFIX].iter().any(|prefix| token.reveal().starts_with(prefix)) {
+        return Err(TokenError::Malformed("token"));
     }
     if ProgramToken::parse(token.reveal()).is_some() {
         return Err(TokenError::Derived);

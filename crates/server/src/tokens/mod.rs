@@ -10,7 +10,8 @@ mod file;
 mod watched;
 
 pub(crate) use caller::Caller;
+pub(crate) use entry::hash;
 pub use entry::{Entry, LOCAL_TENANT, MAX_WEIGHT, Scope, Tenant, now_seconds};
 pub(crate) use file::replace_issued;
 pub use file::{TokenError, check_name, create, generate, list, revoke};
-pub(crate) use watched::WatchedTokens;
+pub(crate) use watched::{Snapshot, WatchedTokens};

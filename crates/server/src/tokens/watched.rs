@@ -10,7 +10,7 @@ use outboard_protocol::control::{Answer, Reason, Refusal};
 use parking_lot::Mutex;
 
 use super::caller::Caller;
-use super::entry::{Entry, hash};
+use super::entry::{Entry, LOCAL_TENANT, hash};
 use super::file::list;
 
 /// The tokens at one moment.
@@ -57,6 +57,17 @@ impl Snapshot {
         self.entries.iter().any(|entry| entry.tenant.name == name)
     }
 
+    /// Returns the tokens that a head shares with its members.
+    pub fn for_whole_pool(&self) -> Vec<Entry> {
+        let is_shared = |entry: &&Entry| entry.tenant.name != LOCAL_TENANT && !entry.scope.is_for_one_server();
+        self.entries.iter().filter(is_shared).cloned().collect()
+    }
+
+    /// Returns the names of the tenants that have a limit on their GPUs.
+    pub fn tenants_with_gpu_limits(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().filter(|entry| entry.tenant.max_gpus.is_some()).map(|entry| entry.tenant.name.as_str())
+    }
+
     /// Refuses a caller whose token no longer holds.
     pub fn confirm(&self, caller: &Caller) -> Answer<()> {
         if let Some(sha256) = &caller.sha256 {
@@ -72,6 +83,7 @@ impl Snapshot {
             let stored = &self.find_valid(sha256)?.tenant;
             caller.tenant.memory = stored.memory;
             caller.tenant.weight = stored.weight;
+            caller.tenant.max_gpus = stored.max_gpus;
         }
         Ok(caller)
     }
@@ -116,7 +128,7 @@ impl FileVersion {
     }
 }
 
-/// The file of tokens, which is read again whenever it has changed.
+/// The file of tokens, which is read again whenever it has changed, and the tokens that come from the pool.
 pub(crate) struct WatchedTokens {
     path: PathBuf,
     latest: Mutex<Latest>,
@@ -125,15 +137,33 @@ pub(crate) struct WatchedTokens {
 struct Latest {
     /// The version that was read last, or `None` if there was no file.
     version: Option<FileVersion>,
+    /// The tokens in that version.
+    own: Vec<Entry>,
+    /// The tokens that come from the pool.
+    pooled: Vec<Entry>,
     snapshot: Arc<Snapshot>,
+}
+
+impl Latest {
+    fn renew_snapshot(&mut self) {
+        self.snapshot = Arc::new(Snapshot { entries: [&self.pooled[..], &self.own].concat() });
+    }
 }
 
 impl WatchedTokens {
     /// Reads the file for the first time.
     pub fn open(path: PathBuf) -> Result<WatchedTokens, StoreError> {
         let version = FileVersion::of(&path);
-        let snapshot = Arc::new(Snapshot { entries: list(&path)? });
-        Ok(WatchedTokens { path, latest: Mutex::new(Latest { version, snapshot }) })
+        let own = list(&path)?;
+        let snapshot = Arc::new(Snapshot { entries: own.clone() });
+        Ok(WatchedTokens { path, latest: Mutex::new(Latest { version, own, pooled: Vec::new(), snapshot }) })
+    }
+
+    /// Replaces the tokens that come from the pool.
+    pub fn set_pooled(&self, entries: Vec<Entry>) {
+        let mut latest = self.latest.lock();
+        latest.pooled = entries;
+        latest.renew_snapshot();
     }
 
     /// Returns the tokens as they are now. While the file is damaged, its last good content holds, since a slip in an
@@ -143,7 +173,11 @@ impl WatchedTokens {
         let version = FileVersion::of(&self.path);
         if version != latest.version {
             match list(&self.path) {
-                Ok(entries) => *latest = Latest { version, snapshot: Arc::new(Snapshot { entries }) },
+                Ok(entries) => {
+                    latest.version = version;
+                    latest.own = entries;
+                    latest.renew_snapshot();
+                }
                 // This may pass, as when descriptors have run out, so the file is tried again.
                 Err(error @ StoreError::Read { .. }) => log::error!("{error}"),
                 Err(error) => {

@@ -155,6 +155,7 @@ impl From<Refusal> for Response {
             Reason::Malformed => 400,
             Reason::Forbidden => 403,
             Reason::NotFound => 404,
+            Reason::NotHead => 421,
             Reason::Limit => 429,
             _ => 500,
         };

@@ -10,7 +10,7 @@ use outboard_server::state_dir::StateDir;
 use serde::{Deserialize, Serialize};
 
 /// The ids of the arguments that are not remembered.
-const FORGOTTEN: &[&str] = &["detach", "state_dir", "new_options", "role", "restarted", "check"];
+const FORGOTTEN: &[&str] = &["detach", "state_dir", "new_options", "join", "role", "restarted", "check"];
 /// The ids of the arguments that are paths. The next server may be started in another folder.
 const PATHS: &[&str] = &["spill", "jit_cache"];
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use outboard_base::units::{Size, UnitError, parse_duration};
-use outboard_protocol::control::tokens::{ALL_MEMORY, Expiry, Limits};
+use outboard_protocol::control::tokens::{ALL_GPUS, ALL_MEMORY, Expiry, Limits};
 use outboard_server::tokens::{MAX_WEIGHT, now_seconds};
 use outboard_spreadsheet::{DateError, end_of_day};
 
@@ -15,14 +15,17 @@ pub struct LimitOptions {
     /// Its share of a contended GPU's time
     #[arg(long, value_name = "N", value_parser = parse_weight)]
     weight: Option<u32>,
+    /// The most GPUs of the pool that it may use at once
+    #[arg(long, value_name = "N|all", value_parser = parse_gpus)]
+    gpus: Option<u32>,
     /// How long it lasts from now, such as 12h, 30d or 3months, or its last day as YYYY-MM-DD
     #[arg(long, value_name = "TIME|DATE|never", value_parser = parse_expiry)]
     expires: Option<Expiry>,
 }
 
 impl From<LimitOptions> for Limits {
-    fn from(LimitOptions { memory, weight, expires }: LimitOptions) -> Limits {
-        Limits { memory, weight, expires }
+    fn from(LimitOptions { memory, weight, gpus, expires }: LimitOptions) -> Limits {
+        Limits { memory, weight, max_gpus: gpus, expires }
     }
 }
 
@@ -41,6 +44,14 @@ pub fn parse_weight(text: &str) -> Result<u32> {
     let digits = text.strip_suffix(".0").or(text.strip_suffix(".00")).unwrap_or(text);
     let weight = digits.parse().ok().filter(|weight| (1..=MAX_WEIGHT).contains(weight));
     weight.with_context(|| format!("a weight is a whole number from 1 to {MAX_WEIGHT}, in plain digits"))
+}
+
+/// Reads a number of GPUs or `all`, and returns it as [`Limits::max_gpus`] holds it.
+pub fn parse_gpus(text: &str) -> Result<u32> {
+    if text.trim().eq_ignore_ascii_case("all") {
+        return Ok(ALL_GPUS);
+    }
+    parse_weight(text).ok().with_context(|| format!("give a number of GPUs from 1 to {MAX_WEIGHT}, or all"))
 }
 
 /// Reads a length of time, a date or `never`.

@@ -11,7 +11,7 @@ use outboard_protocol::control::history::GetSite;
 use outboard_protocol::control::tokens::{ListTokens, TokenInfo};
 use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::{TokenError, admin};
-use outboard_server::{DEFAULT_PORT, caches};
+use outboard_server::{DEFAULT_PORT, caches, membership};
 
 use crate::commands::serve::Advertised;
 use crate::target::Local;
@@ -47,7 +47,15 @@ pub struct Location {
 impl PlaceOptions {
     /// Returns the server that was named, or else the state folder. The saved pool is never changed by default.
     pub fn open(&self) -> Result<Place> {
-        let Some(server) = &self.server else { return Ok(Place::Folder(self.local.state_dir()?)) };
+        let Some(server) = &self.server else {
+            let state_dir = self.local.state_dir()?;
+            if let Some(head) = membership::head_of(&state_dir) {
+                crate::output::note(format!(
+                    "these tokens are this server's alone; the pool's are on its head, {head}"
+                ));
+            }
+            return Ok(Place::Folder(state_dir));
+        };
         let named = servers::parse_list(server, "--server")?;
         let [address] = &named[..] else { bail!("each server has its own tokens; give --server one address") };
         crate::ssh::open_tunnels(&named);
