@@ -22,6 +22,7 @@ use outboard_pool::choose::{Count, Wanted};
 use outboard_pool::job::Job;
 use outboard_programs::find_program;
 
+use crate::class::ClassOption;
 use crate::commands::{jobs, run};
 use crate::target::Target;
 use crate::{libraries, output};
@@ -42,6 +43,8 @@ pub struct Options {
     /// Take only GPUs of which you may use this much, such as 40G
     #[arg(long, value_name = "SIZE", value_parser = run::parse_bytes)]
     min_memory: Option<u64>,
+    #[command(flatten)]
+    pub class: ClassOption,
     /// End a task that runs longer than this, such as 90s or 2h
     #[arg(long, value_name = "TIME", value_parser = parse_limit)]
     timeout: Option<Duration>,
@@ -113,6 +116,8 @@ impl Options {
 
     /// Returns a plan for independent tasks, with one at a time on each GPU and no retries.
     pub fn plan(&self, job: JobId, template: Template, tasks: TaskList, show: Show) -> Result<Plan> {
+        let mut environment = libraries::environment(&libraries::cached()?);
+        environment.extend(self.class.variable().map(|(name, value)| (name, value.into())));
         Ok(Plan {
             job,
             id_on_servers: Job::new_id(),
@@ -129,7 +134,7 @@ impl Options {
             show: if self.json || self.csv || self.in_background { Show::Nothing } else { show },
             tag_lines: false,
             show_progress: !self.in_background && std::io::stderr().is_terminal(),
-            environment: libraries::environment(&libraries::cached()?),
+            environment,
         })
     }
 

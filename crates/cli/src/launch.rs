@@ -11,13 +11,14 @@ use outboard_pool::choose::{self, Count, Wanted, spread};
 use outboard_pool::job::{self, Job, REACHES_VARIABLE, Rank};
 use outboard_protocol::control::queue::{Demand, Enqueue};
 
+use crate::class::ClassOption;
 use crate::libraries;
 use crate::queueing::{self, Patience, Reservation};
 
 /// The most servers that a program is said to reach, which is as many as a server keeps.
 const MAX_REACHED: usize = 32;
 
-/// The options of `run` and `env` that say which GPUs to choose.
+/// The options of `run` and `env` that say which GPUs to choose, and how to share them.
 #[derive(clap::Args)]
 pub struct GpuOptions {
     /// How many GPUs to take; under mpirun, for each rank [default: 1, or as many as CUDA_VISIBLE_DEVICES lists]
@@ -29,6 +30,8 @@ pub struct GpuOptions {
     /// Take only GPUs of which you may use this much, such as 40G
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     min_memory: Option<u64>,
+    #[command(flatten)]
+    class: ClassOption,
 }
 
 /// The options of `run` with which a job waits in the queue.
@@ -84,6 +87,8 @@ impl GpuOptions {
             model: self.model,
             least_card_bytes: self.min_memory.unwrap_or(0),
         };
+        self.class.require_allowed(servers)?;
+        command.envs(self.class.variable());
         let id = Job::new_id();
         let own_command = job::this_process(id.clone()).command;
         let request = Enqueue { job: id.clone(), demand, head_only, command: own_command, waited_ms: 0 };
@@ -103,7 +108,7 @@ impl GpuOptions {
         numbers: Numbers,
         keep: Option<Duration>,
     ) -> Result<()> {
-        let GpuOptions { gpus, model, min_memory } = self;
+        let GpuOptions { gpus, model, min_memory, class } = self;
         let wanted = Wanted { count: gpus.unwrap_or_default(), model, memory_bytes: min_memory.unwrap_or(0) };
         let id = spread::job_id();
         let mut offers = choose::survey(servers)?;
@@ -117,6 +122,8 @@ impl GpuOptions {
                 chosen.choices
             }
         };
+        class.require_allowed(choices.iter().map(|choice| &choice.server))?;
+        command.envs(class.variable());
         let reached: Vec<String> = offers.iter().map(|offer| offer.connection.address().to_string()).collect();
         if reached.len() > 1 {
             command.env(REACHES_VARIABLE, reached[..reached.len().min(MAX_REACHED)].join(","));

@@ -20,6 +20,7 @@
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
 
 mod background;
+mod class;
 mod commands;
 mod fan_out;
 mod help;

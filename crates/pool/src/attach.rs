@@ -16,7 +16,7 @@ use crate::choose::{self, Choice, ChooseError, Wanted, parse_choices, spell_choi
 use crate::connection::Connection;
 use crate::control_error::ControlError;
 use crate::environment::{
-    COUNT_VARIABLE, DEVICE_VARIABLE_PREFIX, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, variable,
+    CLASS_VARIABLE, COUNT_VARIABLE, DEVICE_VARIABLE_PREFIX, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, variable,
 };
 use crate::retry::{retry_across_restart, retry_if_rank};
 use crate::saved::Tunnel;
@@ -160,6 +160,7 @@ fn parse_variable<T, E: ToString>(
 pub fn attach() -> Result<Attached, AttachError> {
     let mut process = job::this_process(variable(ID_VARIABLE).unwrap_or_else(spread::job_id));
     process.ancestors = process_notes::ancestors().collect();
+    process.class = parse_variable(CLASS_VARIABLE, str::parse)?;
     let keep = parse_variable(KEEP_VARIABLE, units::parse_duration)?;
     let (choices, mut connections) = choose_for(&process.job)?;
     let start = Instant::now();

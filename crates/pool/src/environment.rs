@@ -15,6 +15,8 @@ pub const ID_VARIABLE: &str = "OUTBOARD_JOB";
 pub const REACHES_VARIABLE: &str = "OUTBOARD_REACHES";
 /// The variable that says how long sessions should outlive a broken connection.
 pub const KEEP_VARIABLE: &str = "OUTBOARD_KEEP";
+/// The variable with the class that a program asks for.
+pub const CLASS_VARIABLE: &str = "OUTBOARD_CLASS";
 
 /// Returns a variable's value, unless it is unset or blank.
 pub(crate) fn variable(name: &str) -> Option<String> {

@@ -10,7 +10,9 @@ use outboard_program_token::{GpuSet, narrow_address};
 use outboard_protocol::control::Process;
 
 use crate::choose::{Choice, spell_choices};
-pub use crate::environment::{COUNT_VARIABLE, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, REACHES_VARIABLE};
+pub use crate::environment::{
+    CLASS_VARIABLE, COUNT_VARIABLE, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, REACHES_VARIABLE,
+};
 use crate::environment::{SERVER_VARIABLE, variable};
 pub use crate::rank::Rank;
 
@@ -70,6 +72,7 @@ pub fn this_process(job: String) -> Process {
         job,
         ancestors: Vec::new(),
         reaches: variable(REACHES_VARIABLE).iter().flat_map(|list| list.split(',')).map(String::from).collect(),
+        class: None,
     }
 }
 

@@ -88,6 +88,8 @@ fn directive_for(id: SessionId, session: &Session, drains: &Drains, crowding: &[
         allowed_bytes: session.holdings.iter().map(|holding| holding.allowed_bytes).collect(),
         ready_bytes: session.holdings.iter().map(evictable_bytes).sum(),
         host_bytes: session.host_bytes,
+        own_word: session.own_word,
+        gives_way_to: session.gives_way_to.clone(),
     }
 }
 

@@ -5,12 +5,13 @@
 //! workers' allowances never pass a GPU's pool, and that every session with work gets to run. For that, its caller must
 //! promise a session no more than fits beside what the others have fixed on the card.
 //!
-//! A decision has four steps, each in a module:
+//! A decision has five steps, each in a module:
 //!
 //! | Module | Decides |
 //! |---|---|
 //! | `turns` | which sessions get to be wholly on the card |
 //! | `memory` | each session's allowance, and which sessions are evicted to make room |
+//! | `classes` | which of the sessions on a card give way to which |
 //! | `time_shares` | which of the sessions on a card are paused, for being ahead of their tenant's share |
 //! | `directives` | what each worker must be told |
 //!
@@ -19,6 +20,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod classes;
 mod directives;
 mod drain;
 mod leads;

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outboard_protocol::control::Class;
+
 use crate::leads::Leads;
 use crate::session::{Holding, Session, SessionId};
 
@@ -24,16 +26,26 @@ pub struct Gpu {
     pub missing_bytes: u64,
     /// Since when a worker has been reporting a shortage that evicting more could cure.
     pub short_since: Duration,
-    /// The tenants' leads in keeping others off the card.
-    pub turn_leads: Leads,
-    /// The tenants' leads in running beside others.
-    pub time_leads: Leads,
+    /// The tenants' leads in keeping others off the card, by [`Session::turn_class`].
+    pub turn_leads: BTreeMap<Class, Leads>,
+    /// The tenants' leads in running beside others, by [`Session::rank`].
+    pub time_leads: BTreeMap<Class, Leads>,
 }
 
 impl Gpu {
     /// Returns how much of the pool is really there.
     pub fn capacity_bytes(&self) -> u64 {
         self.pool_bytes - self.missing_bytes
+    }
+
+    /// Returns the lead of a session's tenant in turns, among the sessions that it competes with.
+    pub fn turn_lead(&self, session: &Session) -> f64 {
+        self.turn_leads.get(&session.turn_class()).map_or(0.0, |leads| leads.of(&session.tenant))
+    }
+
+    /// As [`Gpu::turn_lead`], for the time beside others.
+    pub fn time_lead(&self, session: &Session) -> f64 {
+        self.time_leads.get(&session.rank()).map_or(0.0, |leads| leads.of(&session.tenant))
     }
 }
 

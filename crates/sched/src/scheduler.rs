@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outboard_protocol::control::Class;
 use outboard_protocol::supervisor::{Directive, Holdings, Status};
 
 use crate::directives::{self, Action};
@@ -10,7 +11,7 @@ use crate::machine::{Gpu, Machine, Settings};
 use crate::memory::{self, Drains};
 use crate::session::{GangId, Holding, Session, SessionId, SwapIn};
 use crate::time_shares::{self, Rivalry};
-use crate::turns;
+use crate::{classes, turns};
 
 /// How often decisions are taken while sessions compete.
 const TICK: Duration = Duration::from_millis(10);
@@ -62,6 +63,7 @@ impl Scheduler {
         let session = Session {
             tenant: tenant.into(),
             weight: weight.max(1).into(),
+            saved_seconds: classes::MAX_SAVED_SECONDS,
             gang: GangId(id.0),
             holdings: gpus.iter().map(|&gpu| Holding { gpu, ..Holding::default() }).collect(),
             directive: Directive { allowed_bytes: vec![0; gpus.len()], ..Directive::default() },
@@ -74,6 +76,14 @@ impl Scheduler {
     pub fn set_weight(&mut self, id: SessionId, weight: u32) {
         if let Some(session) = self.machine.sessions.get_mut(&id) {
             session.weight = weight.max(1).into();
+        }
+    }
+
+    /// Changes a session's class, which is at first the normal one.
+    pub fn set_class(&mut self, id: SessionId, class: Class) {
+        if let Some(session) = self.machine.sessions.get_mut(&id) {
+            session.class = class;
+            session.is_over_share &= class == Class::Interactive;
         }
     }
 
@@ -180,9 +190,10 @@ impl Scheduler {
         self.charge(now);
         let chosen = turns::choose(&mut self.machine, now);
         memory::make_room(&mut self.machine, &mut self.drains, &chosen, now);
+        let is_any_giving_way = classes::arrange(&mut self.machine, now);
         let rivalry = time_shares::pause_those_ahead(&mut self.machine, now);
         let actions = directives::announce(&mut self.machine, &self.drains, now);
-        self.next_decision = if rivalry == Rivalry::Present || self.is_memory_contested() {
+        self.next_decision = if rivalry == Rivalry::Present || is_any_giving_way || self.is_memory_contested() {
             Some(now + TICK)
         } else {
             self.machine.staying().filter_map(|(_, session)| directives::resend_time(session)).min()
@@ -203,6 +214,7 @@ impl Scheduler {
             self.charged_until = now;
             turns::charge(&mut self.machine, elapsed);
             time_shares::charge(&mut self.machine, elapsed, now);
+            classes::charge(&mut self.machine, elapsed);
         }
     }
 }

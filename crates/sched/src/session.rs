@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use outboard_protocol::supervisor::{Directive, Holdings, RunState, Status, Usage};
+use outboard_protocol::control::Class;
+use outboard_protocol::supervisor::{BusyWord, Directive, Holdings, RunState, Status, Usage};
 
 /// A session that gets work after having none for this long is taken for an interactive one.
 const LONG_IDLE: Duration = Duration::from_millis(500);
@@ -58,6 +59,8 @@ pub struct Turn {
     pub used: Duration,
     /// Whether the turn has had its time. From then on it lasts only until somebody has a better claim.
     pub is_over: bool,
+    /// Whether the session got the turn for having waited too long.
+    pub was_overdue: bool,
 }
 
 /// The last time that a session's memory was brought back to the card.
@@ -86,6 +89,7 @@ pub struct Session {
     pub tenant: String,
     /// The tenant's weight.
     pub weight: f64,
+    pub class: Class,
     pub gang: GangId,
     /// One holding for each GPU, in the session's order of devices.
     pub holdings: Vec<Holding>,
@@ -100,7 +104,7 @@ pub struct Session {
     pub has_work_in_driver: bool,
     /// When the session last ran out of work, unless it has work now.
     pub idle_since: Option<Duration>,
-    /// Whether the session has got work after a long rest, and has had no turn since.
+    /// Whether the session has got work after a rest, and has had no turn since. How long a rest depends on its class.
     pub is_interactive: bool,
     /// When the session began to wait for its next turn.
     pub waiting_since: Duration,
@@ -115,6 +119,17 @@ pub struct Session {
     pub was_paused: bool,
     /// The end of a break in a long pause.
     pub unpausable_until: Duration,
+
+    /// The last [`Status::busy_percent`].
+    pub busy_percent: u8,
+    /// For an interactive session: by how much it has used less than its share of the time.
+    pub saved_seconds: f64,
+    /// Whether the session is interactive, and counts as normal until it has saved up some time.
+    pub is_over_share: bool,
+    /// The value for [`Directive::own_word`].
+    pub own_word: Option<BusyWord>,
+    /// The value for [`Directive::gives_way_to`].
+    pub gives_way_to: Vec<BusyWord>,
 
     /// The newest directive, and when it was last sent.
     pub directive: Directive,
@@ -131,13 +146,18 @@ impl Session {
         self.confirmed_serial = status.serial.min(self.directive.serial);
         if status.has_work && !self.has_work {
             let idle_since = self.idle_since.take();
-            self.is_interactive = idle_since.is_none_or(|since| now.saturating_sub(since) >= LONG_IDLE);
+            self.is_interactive = match self.class {
+                Class::Interactive => true,
+                Class::Normal => idle_since.is_none_or(|since| now.saturating_sub(since) >= LONG_IDLE),
+                Class::Batch => false,
+            };
             self.waiting_since = now;
         } else if self.has_work && !status.has_work {
             self.idle_since = Some(now);
         }
         self.has_work = status.has_work;
         self.has_work_in_driver = status.has_work_in_driver;
+        self.busy_percent = status.busy_percent.min(100);
         for (holding, reported) in self.holdings.iter_mut().zip(&status.devices) {
             // A tenant may have taken over its worker, so no figure may get a session more than it was given.
             let usage = Usage {
@@ -181,6 +201,22 @@ impl Session {
     pub fn begin_leaving(&mut self) {
         self.is_leaving = true;
         self.has_work = false;
+    }
+
+    /// Returns the class that the session counts as now.
+    pub fn rank(&self) -> Class {
+        if self.is_over_share { self.class.min(Class::Normal) } else { self.class }
+    }
+
+    /// Returns the class within which the session takes turns by weight. A turn is too long for any to go first.
+    pub fn turn_class(&self) -> Class {
+        self.class.min(Class::Normal)
+    }
+
+    /// Returns for which part of the time the session is busy while it has work. Only an interactive one is measured.
+    pub fn busy_fraction(&self) -> f64 {
+        let is_measured = self.class == Class::Interactive && self.own_word.is_some();
+        if is_measured { f64::from(self.busy_percent) / 100.0 } else { 1.0 }
     }
 
     /// Returns the session's holding on a GPU of the server, if the GPU is one of its devices.

@@ -2,9 +2,13 @@
 //!
 //! Their sessions run side by side, and the driver gives each busy process an equal part. A tenant that gets ahead of
 //! its weight in this way is paused until the others have caught up. Tenants with equal shares are never paused.
+//!
+//! Weights apply among normal sessions, and among batch sessions. The module `classes` limits interactive ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
+
+use outboard_protocol::control::Class;
 
 use crate::machine::Machine;
 use crate::session::{GangId, Session};
@@ -24,13 +28,17 @@ const BREAK_IN_PAUSE: Duration = Duration::from_millis(50);
 /// leads.
 pub fn charge(machine: &mut Machine, elapsed: Duration, now: Duration) {
     for (index, gpu) in machine.gpus.iter_mut().enumerate() {
-        let runnable = || machine.sessions.values().filter(|session| session.is_runnable() && session.uses(index));
-        let running = || runnable().filter(|session| counts_as_running(session, now));
-        let seconds_each = elapsed.as_secs_f64() / running().count().max(1) as f64;
-        for session in running() {
-            gpu.time_leads.add(&session.tenant, seconds_each / session.weight);
+        for rank in [Class::Batch, Class::Normal] {
+            let is_here = |session: &&Session| session.is_runnable() && session.uses(index) && session.rank() == rank;
+            let runnable = || machine.sessions.values().filter(is_here);
+            let running = || runnable().filter(|session| counts_as_running(session, now));
+            let seconds_each = elapsed.as_secs_f64() / running().count().max(1) as f64;
+            let leads = gpu.time_leads.entry(rank).or_default();
+            for session in running() {
+                leads.add(&session.tenant, seconds_each / session.weight);
+            }
+            leads.rebase(runnable().map(|session| &*session.tenant), LONGEST_LEAD_SECONDS);
         }
-        gpu.time_leads.rebase(runnable().map(|session| &*session.tenant), LONGEST_LEAD_SECONDS);
     }
 }
 
@@ -74,15 +82,15 @@ fn runnable(machine: &Machine) -> impl Iterator<Item = &Session> {
     machine.sessions.values().filter(|session| session.is_runnable())
 }
 
-/// Returns each gang that runs beside another tenant, with whether the gang is ahead on every GPU where it does.
+/// Returns each gang that runs beside another tenant of its rank, with whether the gang is ahead on every GPU where it does.
 ///
 /// Only such a gang is paused, so the least served tenant of each GPU always runs.
 fn gangs_with_rivals(machine: &Machine) -> BTreeMap<GangId, bool> {
-    let mut tenants = vec![BTreeSet::new(); machine.gpus.len()];
+    let mut tenants = BTreeMap::<(usize, Class), BTreeSet<&String>>::new();
     let mut paused_gangs = BTreeSet::new();
     for session in runnable(machine) {
         for gpu in session.gpus() {
-            tenants[gpu].insert(&session.tenant);
+            tenants.entry((gpu, session.rank())).or_default().insert(&session.tenant);
         }
         if session.paused_since.is_some() {
             paused_gangs.insert(session.gang);
@@ -92,8 +100,8 @@ fn gangs_with_rivals(machine: &Machine) -> BTreeMap<GangId, bool> {
     for session in runnable(machine) {
         // A paused gang stays paused until the others have caught up entirely.
         let allowed_seconds = if paused_gangs.contains(&session.gang) { 0.0 } else { ALLOWED_LEAD_SECONDS };
-        for gpu in session.gpus().filter(|gpu| tenants[*gpu].len() > 1) {
-            let lead_seconds = machine.gpus[gpu].time_leads.of(&session.tenant) * session.weight;
+        for gpu in session.gpus().filter(|gpu| tenants[&(*gpu, session.rank())].len() > 1) {
+            let lead_seconds = machine.gpus[gpu].time_lead(session) * session.weight;
             *is_ahead.entry(session.gang).or_insert(true) &= lead_seconds > allowed_seconds;
         }
     }

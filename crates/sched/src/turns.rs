@@ -1,8 +1,10 @@
 //! Decides which sessions get to be wholly on the card. All that fit are. When not all fit, they take turns by their
-//! tenants' weights.
+//! tenants' weights. A batch session gets a turn only when no other wants it, or when it has waited for too long.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
+
+use outboard_protocol::control::Class;
 
 use crate::machine::{Machine, Settings};
 use crate::session::{GangId, Session, SessionId, Turn};
@@ -27,6 +29,7 @@ struct Group {
     turn: Option<Turn>,
     /// The longest lead of the group's tenant on any of the group's GPUs.
     lead: f64,
+    is_batch: bool,
     is_interactive: bool,
     waiting_since: Duration,
 }
@@ -39,7 +42,7 @@ enum Claim {
     /// The group has waited for too long.
     Overdue { waiting_since: Duration },
     /// The group's claim depends on how much its tenant has had.
-    Ordinary { lead_micros: u64, is_not_interactive: bool, waiting_since: Duration, lacks_turn: bool },
+    Ordinary { is_batch: bool, lead_micros: u64, is_not_interactive: bool, waiting_since: Duration, lacks_turn: bool },
 }
 
 fn overdue_after(settings: Settings) -> Duration {
@@ -61,17 +64,20 @@ pub fn charge(machine: &mut Machine, elapsed: Duration) {
     }
     let longest_lead = overdue_after(machine.settings).as_secs_f64();
     for (index, gpu) in machine.gpus.iter_mut().enumerate() {
-        let users = || machine.sessions.values().filter(|session| session.uses(index));
-        if users().any(Session::is_waiting) {
-            // A tenant is charged once, however many of its sessions are on the card.
-            let on_card = users().filter(|session| session.turn.is_some() && session.is_loaded());
-            let weights = BTreeMap::from_iter(on_card.map(|session| (&session.tenant, session.weight)));
-            for (tenant, weight) in weights {
-                gpu.turn_leads.add(tenant, elapsed.as_secs_f64() / weight);
+        for class in [Class::Batch, Class::Normal] {
+            let users = || machine.sessions.values().filter(|it| it.uses(index) && it.turn_class() == class);
+            let leads = gpu.turn_leads.entry(class).or_default();
+            if users().any(Session::is_waiting) {
+                // A tenant is charged once, however many of its sessions are on the card.
+                let on_card = users().filter(|session| session.turn.is_some() && session.is_loaded());
+                let weights = BTreeMap::from_iter(on_card.map(|session| (&session.tenant, session.weight)));
+                for (tenant, weight) in weights {
+                    leads.add(tenant, elapsed.as_secs_f64() / weight);
+                }
             }
+            let present = users().filter(|session| session.has_work || session.turn.is_some());
+            leads.rebase(present.map(|session| &*session.tenant), longest_lead);
         }
-        let present = users().filter(|session| session.has_work || session.turn.is_some());
-        gpu.turn_leads.rebase(present.map(|session| &*session.tenant), longest_lead);
     }
 }
 
@@ -118,7 +124,8 @@ fn give_turns(machine: &Machine, now: Duration) -> Vec<(SessionId, Turn)> {
         if !is_loaded {
             loading_gpus.extend(group.gpus.iter().copied());
         }
-        let new_turn = Turn { began: now, cost: Duration::ZERO, used: Duration::ZERO, is_over: false };
+        let was_overdue = now.saturating_sub(group.waiting_since) >= overdue_after(machine.settings);
+        let new_turn = Turn { began: now, cost: Duration::ZERO, used: Duration::ZERO, is_over: false, was_overdue };
         let mut turn = group.turn.unwrap_or(new_turn);
         turn.is_over |= fills_gap;
         taken_bytes = taken_with_group;
@@ -158,12 +165,14 @@ fn ranked_groups(machine: &Machine, now: Duration) -> Vec<Group> {
 
 fn claim_of(group: &Group, interactive: &[&Group], settings: Settings, now: Duration) -> Claim {
     let Group { waiting_since, .. } = *group;
-    let is_rival = |other: &&Group| other.lead <= group.lead && !other.gpus.is_disjoint(&group.gpus);
+    let is_rival =
+        |other: &&Group| (group.is_batch || other.lead <= group.lead) && !other.gpus.is_disjoint(&group.gpus);
     let must_give_way = |turn: Turn| turn.used >= TURN_BEFORE_INTERACTIVE && interactive.iter().any(is_rival);
     match group.turn {
         Some(turn) if !turn.is_over && !must_give_way(turn) => Claim::Holding { began: turn.began },
         None if now.saturating_sub(waiting_since) >= overdue_after(settings) => Claim::Overdue { waiting_since },
         _ => Claim::Ordinary {
+            is_batch: group.is_batch,
             lead_micros: (group.lead * 1e6) as u64,
             is_not_interactive: !group.is_interactive,
             waiting_since,
@@ -214,11 +223,12 @@ fn group_of(machine: &Machine, members: Vec<SessionId>, now: Duration) -> Group 
     let mut lead = 0.0f64;
     for session in sessions() {
         for gpu in session.gpus() {
-            lead = lead.max(machine.gpus[gpu].turn_leads.of(&session.tenant));
+            lead = lead.max(machine.gpus[gpu].turn_lead(session));
         }
     }
     if is_interactive {
         lead = (lead - INTERACTIVE_LEAD).max(0.0);
     }
-    Group { members, gpus, turn, lead, is_interactive, waiting_since }
+    let is_batch = sessions().all(|session| session.class == Class::Batch);
+    Group { members, gpus, turn, lead, is_batch, is_interactive, waiting_since }
 }

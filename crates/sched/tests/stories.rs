@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outboard_protocol::control::Class;
 use outboard_protocol::supervisor::{Directive, RunState, Status, Usage};
 use outboard_sched::*;
 
@@ -29,6 +30,14 @@ struct Worker {
     peer: Option<u64>,
     served_ms: f64,
     evicted: u64,
+    /// It gets one more kernel this often, if that is not 0.
+    request_every_ms: u64,
+    /// How long it has given way for, and how long it has had work in the driver in this tenth of a second.
+    held_ms: u64,
+    busy_ms: u8,
+    busy_percent: u8,
+    /// Until when it counts as having work.
+    work_until_ms: u64,
 }
 
 const SPEED: u64 = 20;
@@ -70,6 +79,12 @@ impl World {
         self.workers.entry(id).or_insert(worker)
     }
 
+    fn add_of_class(&mut self, id: u64, tenant: &str, weight: u32, class: Class, size: u64) -> &mut Worker {
+        self.add(id, tenant, weight, &[0], size);
+        self.scheduler.set_class(SessionId(id), class);
+        self.worker(id)
+    }
+
     fn remove(&mut self, id: u64) {
         self.workers.remove(&id);
         self.scheduler.close(SessionId(id));
@@ -98,9 +113,14 @@ impl World {
             .flat_map(|it| &it.gpus)
             .for_each(|gpu| busy[*gpu] += 1.0);
         let started = BTreeMap::from_iter(self.workers.iter().map(|(id, worker)| (*id, worker.started)));
+        let running = self.workers.values().filter(|worker| worker.running_ms > 0.0);
+        let set_words = Vec::from_iter(running.filter_map(|worker| worker.directive.own_word));
         for (id, worker) in &mut self.workers {
+            let gives_way = worker.directive.gives_way_to.iter().any(|word| set_words.contains(word));
+            worker.held_ms = if gives_way { worker.held_ms + 1 } else { 0 };
             let blocked = worker.peer.is_some_and(|peer| started[&peer] < worker.started);
-            let status = worker.step(worker.gpus.iter().map(|gpu| busy[*gpu]).fold(1.0, f64::max), blocked);
+            let sharers = worker.gpus.iter().map(|gpu| busy[*gpu]).fold(1.0, f64::max);
+            let status = worker.step(self.now_ms, sharers, blocked);
             worker.gpus.iter().zip(&worker.resident).for_each(|(gpu, size)| taken[*gpu] += size);
             if worker.told.replace(status.clone()).is_none_or(|told| told != status) {
                 self.scheduler.receive_status(SessionId(*id), &status, now);
@@ -146,7 +166,15 @@ impl Worker {
         self.kernels > 0 || self.running_ms > 0.0
     }
 
-    fn step(&mut self, sharers: f64, blocked: bool) -> Status {
+    fn step(&mut self, now_ms: u64, sharers: f64, blocked: bool) -> Status {
+        if self.request_every_ms > 0 {
+            self.kernels += u64::from(now_ms.is_multiple_of(self.request_every_ms));
+            self.work_until_ms = now_ms + 25;
+        }
+        self.busy_ms += u8::from(self.running_ms > 0.0 && self.directive.own_word.is_some());
+        if now_ms.is_multiple_of(100) {
+            self.busy_percent = std::mem::take(&mut self.busy_ms);
+        }
         if self.running_ms > 0.0 && !blocked {
             self.running_ms -= 1.0 / sharers;
             self.served_ms += 1.0 / sharers;
@@ -164,7 +192,8 @@ impl Worker {
         }
         let open =
             matches!(self.directive.run_state, RunState::Running | RunState::Stepping(_)) && self.resident == self.need;
-        if open && self.running_ms <= 0.0 && self.kernels > 0 {
+        let is_held = self.held_ms > 0 && self.held_ms % 1000 < 950;
+        if open && !is_held && self.running_ms <= 0.0 && self.kernels > 0 {
             (self.kernels, self.started, self.running_ms) = (self.kernels - 1, self.started + 1, self.kernel_ms);
         }
         let usage = |device: usize| Usage {
@@ -177,7 +206,8 @@ impl Worker {
             (self.running_ms > 0.0 && self.directive.run_state != RunState::Running, (0..self.gpus.len()).map(usage));
         Status {
             serial: self.directive.serial,
-            has_work: self.wants(),
+            has_work: self.wants() || now_ms < self.work_until_ms,
+            busy_percent: self.busy_percent,
             has_work_in_driver: working,
             devices: devices.collect(),
         }
@@ -310,8 +340,74 @@ fn a_card_that_turns_out_short_has_more_evicted() {
 }
 
 #[test]
+fn a_lone_session_of_any_class_is_left_in_peace() {
+    for class in [Class::Batch, Class::Normal, Class::Interactive] {
+        let mut world = World::new(1);
+        world.add_of_class(1, "a", 1, class, 400);
+        assert_eq!(world.shares([1], 5000), [100]);
+        assert_eq!((world.worker(1).directive.serial, world.scheduler.next_decision()), (1, None));
+    }
+}
+
+#[test]
+fn a_light_interactive_session_always_goes_first_and_is_never_paused() {
+    let mut world = World::new(1);
+    let server = world.add_of_class(1, "a", 1, Class::Interactive, 100);
+    (server.kernels, server.kernel_ms, server.request_every_ms) = (1, 2.0, 20);
+    world.add(2, "b", 3, &[0], 100).kernel_ms = 1.0;
+    world.run(1000);
+    let serials = [1, 2].map(|id| world.worker(id).directive.serial);
+    // The model takes a millisecond to notice that a request has ended.
+    assert_near(world.shares([1, 2], 60_000), [10, 85]);
+    assert_eq!([1, 2].map(|id| world.worker(id).directive.serial), serials);
+    let word = world.worker(1).directive.own_word.unwrap();
+    assert_eq!(world.worker(2).directive.gives_way_to, [word]);
+
+    world.worker(1).request_every_ms = 0;
+    world.run(11_000);
+    assert_eq!(world.worker(2).directive.gives_way_to, []);
+}
+
+#[test]
+fn an_interactive_session_that_never_pauses_gets_its_share_and_no_more() {
+    for (size, weight, expected) in [(100, 1, [33, 67]), (100, 2, [50, 50]), (100, 6, [75, 25]), (700, 2, [49, 49])] {
+        let mut world = World::new(1);
+        world.add_of_class(1, "a", weight, Class::Interactive, size);
+        world.add(2, "b", 2, &[0], size);
+        assert_near(world.shares([1, 2], 100_000), expected);
+    }
+}
+
+#[test]
+fn batch_sessions_get_little_beside_others_and_share_the_rest_by_weight() {
+    for size in [100, 700] {
+        let mut world = World::new(1);
+        world.add_of_class(1, "a", 100, Class::Batch, size);
+        world.add_of_class(2, "b", 300, Class::Batch, size);
+        world.add(3, "c", 1, &[0], size);
+        world.add(4, "d", 3, &[0], size);
+        let [a, b, c, d] = world.shares([1, 2, 3, 4], 200_000);
+        assert!(a > 0 && b > 0 && a + b <= 20 && (2 * c..=4 * c).contains(&d), "{:?}", [a, b, c, d]);
+
+        let mut world = World::new(1);
+        world.add_of_class(1, "a", 1, Class::Batch, size);
+        world.add_of_class(2, "b", 3, Class::Batch, size);
+        assert_near(world.shares([1, 2], 120_000), [25, 74]);
+    }
+}
+
+#[test]
+fn sessions_of_one_gang_never_give_way_to_each_other() {
+    let mut world = World::new(1);
+    world.add_of_class(1, "a", 1, Class::Batch, 100);
+    world.add_of_class(2, "a", 1, Class::Interactive, 100);
+    world.scheduler.join(SessionId(1), SessionId(2));
+    assert_near(world.shares([1, 2], 10_000), [50, 50]);
+}
+
+#[test]
 fn random_crowds_never_overcommit_starve_or_deadlock() {
-    for seed in 0..100 {
+    for seed in 0..150 {
         let gpus = 1 + seed as usize % 3;
         let mut world = World { seed, rough: true, ..World::new(gpus) };
         for id in 0..8 {
@@ -321,6 +417,8 @@ fn random_crowds_never_overcommit_starve_or_deadlock() {
                 (1 + world.random(POOL - 9 * CONTEXT), world.random(100), 1 + world.random(30));
             let worker = world.add(id, &tenant.to_string(), 1 + tenant as u32, &used, size);
             (worker.kernels, worker.kernel_ms) = (if id % 2 == 0 { u64::MAX } else { kernels }, kernel_ms as f64);
+            let class = [Class::Batch, Class::Normal, Class::Interactive][world.random(3) as usize];
+            world.scheduler.set_class(SessionId(id), if seed < 100 { Class::Normal } else { class });
             let other = world.random(8);
             match world.random(4) {
                 0 => world.remove(other.min(id)),

@@ -12,7 +12,7 @@ use outboard_protocol::supervisor::{Directive, Order};
 use outboard_sched::Action;
 
 use crate::ids::SessionKey;
-use crate::table::{SharedTable, TableGuard};
+use crate::table::{SharedTable, Table, TableGuard};
 use crate::threads;
 
 /// Has the scheduler decide, releases the lock, and sends the orders to the workers.
@@ -36,6 +36,10 @@ fn decide_and_send(mut table: TableGuard, asking: Option<SessionKey>) -> Option<
         match action {
             Action::Send(session, directive) => {
                 let key = SessionKey(session.0);
+                if directive.own_word.is_some() || !directive.gives_way_to.is_empty() {
+                    let file = unsent_busy_words(&mut table, key);
+                    orders.extend(file.map(|file| (table.worker(key), Order::BusyWords, Some(file))));
+                }
                 if asking != Some(key) {
                     orders.push((table.worker(key), Order::Directive(directive), None));
                 }
@@ -55,6 +59,14 @@ fn decide_and_send(mut table: TableGuard, asking: Option<SessionKey>) -> Option<
         }
     }
     returned
+}
+
+/// Returns the page of busy words for a session's worker, unless that has it already.
+fn unsent_busy_words(table: &mut Table, key: SessionKey) -> Option<OwnedFd> {
+    let session = table.sessions.get_mut(&key).filter(|session| !session.has_busy_words)?;
+    let file = table.turns.busy_words().inspect_err(|error| log::warn!("classes have no effect: {error}")).ok()?;
+    session.has_busy_words = session.worker.is_some();
+    Some(file)
 }
 
 /// Starts the thread that has the scheduler decide whenever a decision is due.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_link::{Redirect, SessionId};
-use outboard_protocol::control::Process;
 use outboard_protocol::control::moves::MoveId;
+use outboard_protocol::control::{Class, Process};
 use outboard_protocol::supervisor::{ContextsStay, ParkOutcome, Stage};
 
 use crate::ids::SessionKey;
@@ -53,6 +53,8 @@ pub(crate) struct Session {
     pub arrival: Option<MoveId>,
     /// The sessions whose memory or events this one has opened.
     pub imported_from: BTreeSet<SessionKey>,
+    /// Whether the worker has been sent this server's page of busy words.
+    pub has_busy_words: bool,
 }
 
 /// How far the parking of a session has got.
@@ -95,6 +97,11 @@ pub struct Departure {
 }
 
 impl Session {
+    /// Returns the class that the session has under its token's present limits.
+    pub fn class(&self) -> Class {
+        self.caller.class_for(self.process.class)
+    }
+
     /// Returns the session's departure, if one is under way and not decided.
     pub fn departure(&self) -> Option<&Departure> {
         if let Some(Moving::Departing(departure)) = &self.moving { Some(departure) } else { None }

@@ -101,6 +101,7 @@ impl Table {
         self.placement.arrived(&session.process.job);
         self.ledger.open(key, &tenant.name, tenant.memory, gpus);
         self.turns.open(key, tenant, &session.process.job, gpus);
+        self.turns.set_class(key, session.class());
         self.sessions.insert(key, session);
         key
     }
@@ -188,7 +189,12 @@ impl Table {
         SessionInfo {
             id: session.id.clone(),
             tenant: session.tenant().into(),
-            process: Process { ancestors: Vec::new(), reaches: Vec::new(), ..session.process.clone() },
+            process: Process {
+                ancestors: Vec::new(),
+                reaches: Vec::new(),
+                class: Some(session.class()),
+                ..session.process.clone()
+            },
             state: state.name().into(),
             connected: session.presence.is_connected(),
             link: if session.link.is_some() { "tls" } else { "shared-memory" }.into(),

@@ -7,7 +7,7 @@ use crate::state_dir::StateDir;
 use crate::table::{SharedTable, Table};
 use crate::tokens::{Caller, WatchedTokens};
 
-/// Gives each session the memory limit and the weight that its token has now.
+/// Gives each session the memory limit, the weight and the class that its token has now.
 pub fn review(table: &SharedTable, tokens: &WatchedTokens, state_dir: &StateDir) {
     let mut table = table.lock();
     if table.sessions.is_empty() {
@@ -46,4 +46,5 @@ fn apply(table: &mut Table, state_dir: &StateDir, key: SessionKey, caller: Calle
     let memory = tenant.memory.map_or("all".into(), |size| size.to_string());
     log::info!("session {} of {} now has memory {memory} and weight {}", session.id, tenant.name, tenant.weight);
     session.caller = caller;
+    table.turns.set_class(key, session.class());
 }

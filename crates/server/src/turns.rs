@@ -2,12 +2,15 @@
 //! of one job into one gang. The module `scheduling` sends the scheduler's decisions to the workers.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use outboard_protocol::control::SwapIns;
-use outboard_protocol::supervisor::{Directive, Holdings, Status};
+use outboard_protocol::control::{Class, SwapIns};
+use outboard_protocol::supervisor::{BusyWord, Directive, Holdings, Status};
 use outboard_sched::{Action, Scheduler, SessionId, State};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 use crate::ids::{DeviceIndex, GpuIndex, SessionKey};
 use crate::ledger::Holding;
@@ -32,6 +35,15 @@ pub struct Turns {
     timer: Option<Thread>,
     /// When the timer thread will next wake by itself, on the scheduler's clock.
     alarm: Option<Duration>,
+    busy_words: Option<OwnedFd>,
+}
+
+fn new_page_of_words() -> io::Result<OwnedFd> {
+    let file = memfd_create("outboard-busy-words", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    ftruncate(&file, u64::from(BusyWord::COUNT) * size_of::<u32>() as u64)?;
+    // A worker that changed the size would make the others crash, or refuse the page.
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
 }
 
 fn id(key: SessionKey) -> SessionId {
@@ -41,7 +53,7 @@ fn id(key: SessionKey) -> SessionId {
 impl Turns {
     /// Starts the clock of `scheduler`.
     pub fn new(scheduler: Scheduler) -> Turns {
-        Turns { scheduler, jobs: BTreeMap::new(), started: Instant::now(), timer: None, alarm: None }
+        Turns { scheduler, jobs: BTreeMap::new(), started: Instant::now(), timer: None, alarm: None, busy_words: None }
     }
 
     /// Adds a session. The processes of one job may be ranks that wait for each other, so they form a gang.
@@ -61,6 +73,19 @@ impl Turns {
     /// Changes the weight of a session's tenant.
     pub fn set_weight(&mut self, key: SessionKey, weight: u32) {
         self.scheduler.set_weight(id(key), weight);
+    }
+
+    /// Changes a session's class.
+    pub fn set_class(&mut self, key: SessionKey, class: Class) {
+        self.scheduler.set_class(id(key), class);
+    }
+
+    /// Returns the file of the page in which workers show whether they are busy. It is made when it is first needed.
+    pub fn busy_words(&mut self) -> io::Result<OwnedFd> {
+        match &self.busy_words {
+            Some(file) => file.try_clone(),
+            None => self.busy_words.insert(new_page_of_words()?).try_clone(),
+        }
     }
 
     /// Puts two sessions into one gang.

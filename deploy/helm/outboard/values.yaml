@@ -53,6 +53,8 @@ plugin:
   # The memory limit of a pod with no annotation for it, such as 8G or 25%.
   defaultMemory: ""
   maxWeight: 100
+  # The highest class that a pod's annotation outboard.dev/class may ask for: interactive, normal or batch.
+  maxClass: normal
   # Servers outside the cluster: a Secret whose key `addresses` has their issuers' addresses, one to a line.
   externalServersSecret: ""
   # On the node. It holds the libraries and each pod's token.

@@ -10,6 +10,7 @@ use outboard_base::units::Size;
 use outboard_kube::plugin::{self, Discovery, Policy, Settings};
 use outboard_link::{Address, Fingerprint};
 use outboard_pool::servers;
+use outboard_protocol::control::Class;
 use outboard_server::DEFAULT_PORT;
 use outboard_server::state_dir::StateDir;
 use outboard_server::tokens::MAX_WEIGHT;
@@ -35,6 +36,9 @@ pub struct Args {
     /// The highest weight that a pod may ask for
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
     max_weight: u32,
+    /// The highest class that a pod may ask for
+    #[arg(long, value_name = "interactive|normal|batch", default_value_t = Class::Normal)]
+    max_class: Class,
     /// Servers outside the cluster, by comma-separated addresses with an issuer's tokens
     #[arg(long, value_name = "ADDRESS", env = servers::VARIABLE, hide_env_values = true)]
     server: Vec<String>,
@@ -113,7 +117,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             Offer::Local => plugin::Offer::Local,
             Offer::All => plugin::Offer::All,
         },
-        policy: Policy { default_memory: args.default_memory, max_weight: args.max_weight },
+        policy: Policy { default_memory: args.default_memory, max_weight: args.max_weight, max_class: args.max_class },
         servers,
         discovery,
         folder: std::path::absolute(args.dir)?,

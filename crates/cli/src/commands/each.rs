@@ -40,6 +40,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let template = Template::literal(&args.command);
     check_program(&template)?;
     let mut gpus = gpus::choose_for_ranks(&args.options.target.servers()?, &args.options.wanted())?;
+    args.options.class.require_allowed(gpus.iter().map(|gpu| &gpu.address))?;
     // The same pool gives the same ranks, whatever its load.
     gpus.sort_by_key(|chosen| (chosen.gpu.server.clone(), chosen.gpu.index));
 

@@ -66,7 +66,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let options = command_line.options_to_keep()?;
 
     let gpus = choose_gpus(&args)?;
-    let cluster = args.cluster.cluster()?;
+    args.options.class.require_allowed(gpus.iter().map(|gpu| &gpu.address))?;
+    let cluster = args.cluster.cluster(args.options.class.class)?;
     let groups = if cluster.is_some() { Vec::new() } else { group_gpus(&gpus, args.gpus_per_task.into())? };
     let program = match &cluster {
         Some(cluster) => {

@@ -35,7 +35,7 @@ pub struct Args {
     wanted: GpuOptions,
     #[command(flatten)]
     queue: QueueOptions,
-    /// How long the server should wait if the connection breaks, such as 10m [default: 60s]
+    /// How long the server should wait if the connection breaks, such as 10m [default: 24h]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     keep: Option<Duration>,
     /// End with calls, round trips, bytes, and the calls that waited longest, on standard error

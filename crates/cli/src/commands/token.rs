@@ -82,10 +82,10 @@ fn memory_of(token: &TokenInfo) -> Option<Size> {
 
 fn print_json(tokens: &[TokenInfo]) -> Result<()> {
     let tokens = tokens.iter().map(|token| {
-        let TokenInfo { name, role, weight, max_gpus, created, expires, gpus, node, .. } = token;
+        let TokenInfo { name, role, weight, class, max_gpus, created, expires, gpus, node, .. } = token;
         json!({ "name": name, "memory": memory_of(token), "weight": weight, "operator": role == "operator",
                 "created": created, "expires": expires, "role": role, "gpus": gpus, "max_gpus": max_gpus,
-                "node": node })
+                "node": node, "class": class })
     });
     output::json(&json!({ "tokens": tokens.collect::<Vec<_>>() }))
 }
@@ -101,7 +101,16 @@ fn print_table(tokens: &[TokenInfo]) -> Result<()> {
             Some(expiry) => format!("in {}", show_seconds(expiry - now)),
         };
         let gpus = token.max_gpus.map_or("all".into(), |count| count.to_string());
-        [token.name.clone(), token.role.clone(), memory, token.weight.to_string(), age, expires, gpus]
+        [
+            token.name.clone(),
+            token.role.clone(),
+            memory,
+            token.weight.to_string(),
+            age,
+            expires,
+            gpus,
+            token.class.to_string(),
+        ]
     });
-    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES", "GPUS"], rows)
+    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES", "GPUS", "CLASS"], rows)
 }

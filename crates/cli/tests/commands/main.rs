@@ -4,6 +4,7 @@ mod bad_input;
 mod bench;
 mod browser;
 mod choosing;
+mod classes;
 mod crowds;
 mod limits;
 mod membership;

@@ -20,6 +20,7 @@ fn pod(name: &str) -> PodToken {
         gpus: vec![1],
         memory: Some("64M".into()),
         weight: 2,
+        class: Default::default(),
     }
 }
 

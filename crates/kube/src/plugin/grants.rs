@@ -81,6 +81,7 @@ impl Holder {
             gpus: self.gpus.iter().filter(|gpu| gpu.server == *server).map(|gpu| gpu.index).collect(),
             memory: self.limits.memory.map(Size::exact),
             weight: self.limits.weight,
+            class: self.limits.class,
         })
     }
 }

@@ -1,9 +1,10 @@
-//! A pod's memory limit and weight, from its annotations.
+//! A pod's memory limit, weight and class, from its annotations.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use outboard_base::units::Size;
+use outboard_protocol::control::Class;
 use serde::{Deserialize, Serialize};
 
 const PREFIX: &str = "outboard.dev/";
@@ -15,6 +16,9 @@ pub struct Limits {
     pub memory: Option<Size>,
     /// The pod's share of a GPU's time, relative to other tenants' weights.
     pub weight: u32,
+    /// The class of the pod's programs.
+    #[serde(default)]
+    pub class: Class,
 }
 
 /// What the node's operator allows.
@@ -23,6 +27,8 @@ pub struct Policy {
     pub default_memory: Option<Size>,
     /// The highest weight that a pod may ask for.
     pub max_weight: u32,
+    /// The highest class that a pod may ask for.
+    pub max_class: Class,
 }
 
 impl Policy {
@@ -30,17 +36,26 @@ impl Policy {
     ///
     /// A misspelt annotation is refused, or its pod would run with no limit and nobody would know.
     pub(super) fn limits(&self, annotations: &BTreeMap<String, String>) -> Result<Limits> {
-        let mut limits = Limits { memory: self.default_memory, weight: 1 };
+        let mut limits = Limits { memory: self.default_memory, weight: 1, class: self.max_class.min(Class::Normal) };
         for (name, value) in annotations {
             let invalid = |cause: anyhow::Error| anyhow!("the annotation {name} is {value:?}: {cause}");
             match name.strip_prefix(PREFIX) {
                 Some("memory") => limits.memory = Some(value.parse::<Size>().map_err(|error| invalid(error.into()))?),
                 Some("weight") => limits.weight = self.parse_weight(value).map_err(invalid)?,
-                Some(_) => bail!("the annotation {name} is not known; write {PREFIX}memory or {PREFIX}weight"),
+                Some("class") => limits.class = self.parse_class(value).map_err(invalid)?,
+                Some(_) => {
+                    bail!("the annotation {name} is not known; write {PREFIX}memory, {PREFIX}weight or {PREFIX}class")
+                }
                 None => {}
             }
         }
         Ok(limits)
+    }
+
+    fn parse_class(&self, text: &str) -> Result<Class> {
+        let class = text.parse()?;
+        ensure!(class <= self.max_class, "this cluster allows no class above {}", self.max_class);
+        Ok(class)
     }
 
     fn parse_weight(&self, text: &str) -> Result<u32> {
@@ -56,7 +71,7 @@ mod tests {
     use super::*;
 
     fn limits(name: &str, value: &str) -> Result<(Option<Size>, u32), String> {
-        let policy = Policy { default_memory: Some(Size::Percent(25.0)), max_weight: 10 };
+        let policy = Policy { default_memory: Some(Size::Percent(25.0)), max_weight: 10, max_class: Class::Normal };
         let limits = policy.limits(&[(name.into(), value.into())].into());
         limits.map(|limits| (limits.memory, limits.weight)).map_err(|error| error.to_string())
     }
@@ -70,8 +85,16 @@ mod tests {
 
     #[test]
     fn a_bad_annotation_is_named() {
-        let bad =
-            [("memory", "8"), ("memory", ""), ("weight", "0"), ("weight", "11"), ("weight", "1.5"), ("Memory", "8G")];
+        let bad = [
+            ("memory", "8"),
+            ("memory", ""),
+            ("weight", "0"),
+            ("weight", "11"),
+            ("weight", "1.5"),
+            ("Memory", "8G"),
+            ("class", "interactive"),
+            ("class", "urgent"),
+        ];
         for (name, value) in bad {
             let error = limits(&format!("{PREFIX}{name}"), value).unwrap_err();
             assert!(error.starts_with(&format!("the annotation {PREFIX}{name} is ")), "{error}");

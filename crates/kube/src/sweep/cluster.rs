@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use outboard_jobs::gpus::ChosenGpu;
 use outboard_jobs::ids::{JobId, TaskNumber};
 use outboard_pool::servers;
+use outboard_protocol::control::Class;
 use serde::{Deserialize, Serialize};
 
 use crate::kubectl::Kubectl;
@@ -27,6 +28,8 @@ pub struct Cluster {
     pub namespace: Option<String>,
     /// A file with a strategic merge patch for the Job.
     pub patch: Option<PathBuf>,
+    /// The class that the tasks ask for.
+    pub class: Option<Class>,
 }
 
 /// A Job on a cluster, and the records that it belongs to.

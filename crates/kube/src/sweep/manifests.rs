@@ -9,6 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use outboard_jobs::gpus::ChosenGpu;
 use outboard_jobs::plan::Plan;
 use outboard_jobs::records::Spec;
+use outboard_pool::job::CLASS_VARIABLE;
 use serde_json::{Value, json};
 
 use super::cluster::{Cluster, ClusterJob, JOB_LABEL, TASK_CONTAINER};
@@ -100,11 +101,16 @@ fn job_manifest(name: &str, plan: &Plan, gpus: &[ChosenGpu], cluster: &Cluster) 
             // The cluster removes the Job after a week, in case this machine dies, and the guard with it.
             "ttlSecondsAfterFinished": 7 * 86_400,
             "template": {
-                "metadata": { "labels": { JOB_LABEL: name } },
+                "metadata": { "labels": { JOB_LABEL: name }, "annotations": pod_annotations(cluster) },
                 "spec": pod_spec(name, plan, gpus, cluster),
             },
         },
     })
+}
+
+/// The device plugin makes a pod's token, and takes its class from these.
+fn pod_annotations(cluster: &Cluster) -> Value {
+    cluster.class.map_or(json!({}), |class| json!({ "outboard.dev/class": class }))
 }
 
 fn pod_spec(job_name: &str, plan: &Plan, gpus: &[ChosenGpu], cluster: &Cluster) -> Value {
@@ -129,6 +135,8 @@ fn pod_spec(job_name: &str, plan: &Plan, gpus: &[ChosenGpu], cluster: &Cluster) 
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }));
     }
+    let mut variables = vec![json!({ "name": "OUTBOARD_CACHE_DIR", "value": format!("{WORK_FOLDER}/cache") })];
+    variables.extend(cluster.class.map(|class| json!({ "name": CLASS_VARIABLE, "value": class })));
     json!({
         "restartPolicy": "Never",
         "automountServiceAccountToken": false,
@@ -137,7 +145,7 @@ fn pod_spec(job_name: &str, plan: &Plan, gpus: &[ChosenGpu], cluster: &Cluster) 
             "name": TASK_CONTAINER,
             "image": cluster.image,
             "command": [program, "kubernetes", "task"],
-            "env": [{ "name": "OUTBOARD_CACHE_DIR", "value": format!("{WORK_FOLDER}/cache") }],
+            "env": variables,
             "resources": resources,
             "volumeMounts": [work_mount, sweep_mount],
             "terminationMessagePolicy": "FallbackToLogsOnError",

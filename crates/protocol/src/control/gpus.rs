@@ -4,6 +4,7 @@ use outboard_abi::cuda::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, CUdevice_attribute,
 };
 
+use super::class::Class;
 use super::request::Request;
 
 requests! {
@@ -21,6 +22,8 @@ messages! {
         pub cuda_version: i32,
         /// Whether the server refuses new sessions.
         pub draining: bool,
+        /// The highest class that the caller's programs may ask for.
+        pub highest_class: Class,
         /// The GPUs, in the server's order.
         pub gpus: Vec<Gpu>,
     }

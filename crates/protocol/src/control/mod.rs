@@ -11,6 +11,7 @@
 #[macro_use]
 mod macros;
 
+mod class;
 mod encoding;
 pub mod gang;
 mod gpus;
@@ -26,6 +27,7 @@ mod server;
 mod sessions;
 pub mod tokens;
 
+pub use class::*;
 pub use encoding::*;
 pub use gpus::*;
 pub use hello::*;

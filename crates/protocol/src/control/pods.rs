@@ -1,5 +1,6 @@
 //! The tokens of Kubernetes pods. A node's device plugin makes them, and tells each server their hashes and limits.
 
+use super::class::Class;
 use super::request::{Done, Request};
 
 /// The start of the tenant's name for every pod. No other tenant's name has a colon.
@@ -34,6 +35,8 @@ messages! {
         pub memory: Option<String>,
         /// The pod's share of a GPU's time, relative to other tenants.
         pub weight: u32,
+        /// The class of the pod's programs.
+        pub class: Class,
     }
 }
 

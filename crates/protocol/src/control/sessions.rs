@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::class::Class;
 use super::gpus::Card;
 use super::request::{Done, Request};
 
@@ -44,6 +45,8 @@ messages! {
         /// to no other server. Listings leave them out.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub reaches: Vec<String>,
+        /// The class that the process asks for. Listings have the class that it has got.
+        pub class: Option<Class>,
     }
 
     /// The reply to [`Open`].

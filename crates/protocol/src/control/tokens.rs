@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::class::Class;
 use super::request::{Done, Request};
 use super::sessions::Secret;
 
@@ -37,6 +38,8 @@ messages! {
         pub memory: Option<String>,
         /// The tenant's share of a GPU's time, relative to other tenants.
         pub weight: u32,
+        /// The highest class that the tenant's programs may ask for.
+        pub class: Class,
         /// The most GPUs that the tenant may use at once.
         pub max_gpus: Option<u32>,
         /// When the token was made, in seconds since 1970.
@@ -75,6 +78,8 @@ messages! {
         pub memory: Option<String>,
         /// The tenant's share of a GPU's time, relative to other tenants.
         pub weight: Option<u32>,
+        /// The highest class that the tenant's programs may ask for.
+        pub class: Option<Class>,
         /// The most GPUs that the tenant may use at once, or [`ALL_GPUS`].
         pub max_gpus: Option<u32>,
         /// When the token expires.

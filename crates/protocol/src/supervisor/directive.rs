@@ -38,6 +38,24 @@ pub struct Directive {
     pub ready_bytes: u64,
     /// How much of the evicted memory may stay in host memory, if the rest has a place on disk.
     pub host_bytes: Option<u64>,
+    /// The busy word in which the worker is to show whether it has work.
+    #[serde(default)]
+    pub own_word: Option<BusyWord>,
+    /// The busy words of the sessions that go first. While there are any, very little work should be in the driver.
+    /// While one of them is set, no work should go there.
+    #[serde(default)]
+    pub gives_way_to: Vec<BusyWord>,
+}
+
+/// The number of a word in a page that a server's workers share. The word is 1 while its session has work, and else 0.
+///
+/// A worker that gives way reads these words itself, since a message through the server would take too long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BusyWord(pub u16);
+
+impl BusyWord {
+    /// How many words the page has.
+    pub const COUNT: u16 = 1024;
 }
 
 /// What a worker is doing.
@@ -51,6 +69,9 @@ pub struct Status {
     pub has_work_in_driver: bool,
     /// The session's memory on each device.
     pub devices: Vec<Usage>,
+    /// For how much of the last moments the session's busy word was set, in percent.
+    #[serde(default)]
+    pub busy_percent: u8,
 }
 
 /// A session's memory on one device.

@@ -45,6 +45,8 @@ pub enum Order {
     Directive(Directive),
     /// Take the file that comes along for the evicted memory that may not stay in host memory.
     Spill,
+    /// Map the file that comes along, which holds the words that directives name.
+    BusyWords,
     /// Park the session, and report [`WorkerMessage::Parked`].
     Park,
     /// Move the session through the socket that comes along, and report [`WorkerMessage::Moved`] or

@@ -31,4 +31,4 @@ pub use setup::*;
 /// The version of the conversation with a worker that has a session. A server adopts only workers of its own version.
 ///
 /// A new field with a default needs no new version. Nor does a new message that only newer workers send or are sent.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;

@@ -22,6 +22,7 @@ pub fn list(context: &mut Context, _: ListGpus) -> Answer<GpuList> {
     Ok(GpuList {
         cuda_version: context.shared.cuda_version,
         draining: table.phase != Phase::Serving || is_cut_off,
+        highest_class: context.caller.highest_class(),
         gpus,
     })
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use outboard_protocol::control::moves::{
     BeginMove, Begun, DescribeMove, ExpectMove, Expected, Group, MoveState, Traveller, WatchMove,
 };
-use outboard_protocol::control::{Answer, Reason, Refusal, SessionInfo};
+use outboard_protocol::control::{Answer, Process, Reason, Refusal, SessionInfo};
 
 use super::context::Context;
 use super::sessions::find;
@@ -21,8 +21,10 @@ const WATCH_TIME: Duration = Duration::from_millis(500);
 
 fn describe_one(context: &Context, table: &Table, key: SessionKey) -> Traveller {
     let session = &table.sessions[&key];
+    // A session that asked for no class has the default of its token on the target.
+    let process = Process { class: session.process.class.map(|_| session.class()), ..session.process.clone() };
     Traveller {
-        session: SessionInfo { worker_pid: None, process: session.process.clone(), ..table.describe(key, session) },
+        session: SessionInfo { worker_pid: None, process, ..table.describe(key, session) },
         cards: table.ledger.holdings(key).iter().map(|holding| context.shared.cards[holding.gpu.0].clone()).collect(),
         link: session.link.map(|link| link.0),
         arena: session.arena,

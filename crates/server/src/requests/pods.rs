@@ -43,13 +43,14 @@ fn check_name(name: &str) -> Answer<()> {
 }
 
 /// Checks a pod's token, and returns it as it is stored.
-fn entry(PodToken { namespace, name, sha256, gpus, memory, weight }: PodToken, scope: &Scope) -> Answer<Entry> {
+fn entry(PodToken { namespace, name, sha256, gpus, memory, weight, class }: PodToken, scope: &Scope) -> Answer<Entry> {
     check_name(&namespace)?;
     check_name(&name)?;
     let tenant = Tenant {
         name: tenant_of_pod(&namespace, &name),
         memory: memory.map(|size| size.parse()).transpose().map_err(|_| malformed("memory limit"))?,
         weight: Some(weight).filter(|weight| (1..=MAX_WEIGHT).contains(weight)).ok_or_else(|| malformed("weight"))?,
+        class: Some(class),
         max_gpus: None,
         operator: false,
         expires: Some(now_seconds() + LEASE_SECONDS),

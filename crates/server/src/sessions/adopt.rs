@@ -117,6 +117,7 @@ fn register(shared: &Arc<Shared>, Contacted { files, record, worker }: Contacted
         moving: restatement.holdings.is_arriving.then_some(Moving::Arriving),
         arrival: None,
         imported_from: BTreeSet::new(),
+        has_busy_words: false,
     };
     let key = shared.table.lock().insert(session, &gpus);
     log::info!("session {id} of {tenant} adopted, with worker {}", worker.pid);

@@ -84,6 +84,9 @@ pub fn open(
     shared.audience.admit(caller)?;
     let gpus = shared.check_gpus(&request.gpus)?;
     let tenant = &caller.tenant;
+    if let Some(Err(too_high)) = request.process.class.map(|class| class.require_at_most(caller.highest_class())) {
+        return Err(Refusal::new(Reason::Forbidden, too_high.to_string()));
+    }
     let Process { command, host, job, ancestors, reaches, .. } = &request.process;
     let ancestors = ancestors.iter().copied().take(MAX_ANCESTORS).collect();
     let reaches = reaches.iter().filter(|name| name.len() <= MAX_REACHED_BYTES).take(MAX_REACHED).cloned().collect();
@@ -127,6 +130,7 @@ pub fn open(
         moving: traveller.map(|_| Moving::Arriving),
         arrival: arrival.map(|it| it.id),
         imported_from: BTreeSet::new(),
+        has_busy_words: false,
     };
     let is_remote = session.link.is_some();
     // On any failure below, the worker is dropped before this is.

@@ -11,6 +11,7 @@ use outboard_protocol::control::tokens::{
     TokenList, TokensCreated, UpdateToken,
 };
 
+use super::caller::Caller;
 use super::entry::{Entry, MAX_WEIGHT, Scope, Tenant, now_seconds};
 use super::file::{self, TokenError};
 
@@ -81,6 +82,7 @@ fn terms_of_new(new: &NewToken, role: Option<Role>, old: Option<&Entry>) -> Resu
         if runs_programs(&scope) {
             tenant.memory = old.tenant.memory;
             tenant.weight = old.tenant.weight;
+            tenant.class = old.tenant.class;
             tenant.max_gpus = old.tenant.max_gpus;
         }
         scope.gpus = old.scope.gpus.clone();
@@ -109,6 +111,7 @@ fn set_limits(tenant: &mut Tenant, scope: &Scope, limits: &Limits) -> Result<(),
         Some(weight @ 1..=MAX_WEIGHT) => tenant.weight = weight,
         Some(_) => return Err(TokenError::Malformed("weight")),
     }
+    tenant.class = limits.class.or(tenant.class);
     match limits.max_gpus {
         None => {}
         Some(0) => return Err(TokenError::Malformed("number of GPUs")),
@@ -125,7 +128,7 @@ fn set_limits(tenant: &mut Tenant, scope: &Scope, limits: &Limits) -> Result<(),
 }
 
 fn are_on_programs(limits: &Limits) -> bool {
-    limits.memory.is_some() || limits.weight.is_some() || limits.max_gpus.is_some()
+    limits.memory.is_some() || limits.weight.is_some() || limits.class.is_some() || limits.max_gpus.is_some()
 }
 
 fn runs_programs(scope: &Scope) -> bool {
@@ -147,6 +150,9 @@ fn describe_replacing(
     if given.weight.is_none() && tenant.weight != 1 {
         kept.push(format!("its weight of {}", tenant.weight));
     }
+    if let (None, Some(class)) = (given.class, tenant.class) {
+        kept.push(format!("its class of {class}"));
+    }
     if let (None, Some(count)) = (given.max_gpus, tenant.max_gpus) {
         kept.push(format!("its limit of {count} on GPUs"));
     }
@@ -166,12 +172,14 @@ fn describe_replacing(
     if facts.is_empty() { None } else { Some(format!("{} {}", tenant.name, facts.join("; and "))) }
 }
 
-fn describe(Entry { tenant, scope, created, .. }: &Entry) -> TokenInfo {
+fn describe(entry: &Entry) -> TokenInfo {
+    let Entry { tenant, scope, created, .. } = entry;
     TokenInfo {
         name: tenant.name.clone(),
         role: role_name(tenant, scope).into(),
         memory: tenant.memory.map(Size::exact),
         weight: tenant.weight,
+        class: Caller::of_entry(entry).highest_class(),
         max_gpus: tenant.max_gpus,
         created: *created,
         expires: tenant.expires,

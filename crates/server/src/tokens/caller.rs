@@ -1,7 +1,7 @@
 //! Who is at the other end of a connection, by the token that it shows, and what it may see.
 
 use outboard_program_token::GpuSet;
-use outboard_protocol::control::{Answer, Reason, Refusal};
+use outboard_protocol::control::{Answer, Class, Reason, Refusal};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, LOCAL_TENANT, Scope, Tenant};
@@ -70,6 +70,17 @@ impl Caller {
             return Err(Refusal::new(Reason::Forbidden, message));
         }
         Ok(())
+    }
+
+    /// Returns the highest class that the caller's programs may ask for.
+    pub fn highest_class(&self) -> Class {
+        self.tenant.class.unwrap_or(if self.belongs_to_operator() { Class::Interactive } else { Class::Normal })
+    }
+
+    /// Returns the class of a program that has asked for `asked`. A pod's programs have the pod's class unless they ask.
+    pub fn class_for(&self, asked: Option<Class>) -> Class {
+        let pods_class = self.tenant.class.filter(|_| self.scope.node.is_some());
+        asked.or(pods_class).unwrap_or_default().min(self.highest_class())
     }
 
     /// Returns whether the caller may see the sessions and the usage of the tenant `name`.

@@ -3,6 +3,7 @@
 use outboard_base::stored::Unknown;
 use outboard_base::units::{Size, wall_clock};
 use outboard_link::{Fingerprint, Token};
+use outboard_protocol::control::Class;
 use serde::{Deserialize, Serialize};
 
 /// The tenant of the server's own user, who needs no token on the Unix socket.
@@ -20,6 +21,9 @@ pub struct Tenant {
     pub memory: Option<Size>,
     /// The tenant's share of a contended GPU's time.
     pub weight: u32,
+    /// The highest class that the tenant's programs may ask for, if it has been set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class: Option<Class>,
     /// The most GPUs of the pool that the tenant may use at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_gpus: Option<u32>,
@@ -34,7 +38,15 @@ pub struct Tenant {
 impl Tenant {
     /// Returns an ordinary tenant with no limits.
     pub fn named(name: &str) -> Tenant {
-        Tenant { name: name.into(), memory: None, weight: 1, max_gpus: None, operator: false, expires: None }
+        Tenant {
+            name: name.into(),
+            memory: None,
+            weight: 1,
+            class: None,
+            max_gpus: None,
+            operator: false,
+            expires: None,
+        }
     }
 }
 

@@ -83,6 +83,7 @@ impl Snapshot {
             let stored = &self.find_valid(sha256)?.tenant;
             caller.tenant.memory = stored.memory;
             caller.tenant.weight = stored.weight;
+            caller.tenant.class = stored.class;
             caller.tenant.max_gpus = stored.max_gpus;
         }
         Ok(caller)

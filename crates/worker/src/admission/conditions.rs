@@ -54,6 +54,9 @@ pub trait Conditions {
     /// Returns what the scheduler allows.
     fn directive(&self) -> &Directive;
 
+    /// Whether a session of a higher class has work, for which this one holds its own back.
+    fn is_giving_way(&self) -> bool;
+
     /// Returns the state of a stream, or `None` if there is no such stream.
     fn stream(&self, id: StreamId) -> Option<StreamState>;
 

@@ -9,12 +9,14 @@
 //! - no call overtakes one that CUDA orders before it;
 //! - a stream never has so much work in the driver that the driver would block the dispatcher;
 //! - the GPU gets only the work that the scheduler's directive allows;
+//! - the GPU gets no work while the session gives way to another;
 //! - nothing that can touch device memory runs while any of that memory is off the card;
 //! - the session never grows beyond its allowance;
 //! - a parked call comes out once nothing holds it back.
 
 mod activity;
 mod conditions;
+mod giving_way;
 mod machine;
 #[cfg(test)]
 mod model;
@@ -23,5 +25,6 @@ mod wait_queues;
 
 pub use activity::{GpuState, WaitReason};
 pub use conditions::{Conditions, MemoryRequest, StreamState};
+pub use giving_way::{BusyMeter, GivingWay};
 pub use machine::{Admission, Admitted, Position, Step};
 pub use readiness::Readiness;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use outboard_abi::table::Opcode;
 use outboard_protocol::calls::*;
-use outboard_protocol::supervisor::{Directive, RunState};
+use outboard_protocol::supervisor::{BusyWord, Directive, RunState};
 
 use super::activity::GpuState;
 use super::conditions::{Conditions, MemoryRequest, StreamState};
@@ -146,6 +146,8 @@ struct World {
     overtaking_count: u64,
     /// Whether a paused session may go on, because one of its streams is stuck.
     is_stuck: bool,
+    /// Whether a session that goes first has work.
+    is_other_busy: bool,
 }
 
 impl Conditions for World {
@@ -155,6 +157,10 @@ impl Conditions for World {
 
     fn directive(&self) -> &Directive {
         &self.directive
+    }
+
+    fn is_giving_way(&self) -> bool {
+        self.is_other_busy
     }
 
     fn stream(&self, id: StreamId) -> Option<StreamState> {
@@ -278,7 +284,8 @@ impl World {
         assert!(self.is_all_resident, "work runs while memory is off the card");
         let stream = &mut self.streams[stream];
         let max_calls = match self.directive.run_state {
-            RunState::Running if self.directive.is_paced => WINDOW_CALLS,
+            RunState::Running if !self.directive.gives_way_to.is_empty() && self.is_other_busy => 0,
+            RunState::Running if !self.directive.gives_way_to.is_empty() || self.directive.is_paced => WINDOW_CALLS,
             RunState::Running => MAX_CALLS_IN_DRIVER,
             RunState::Stepping(pause) => u32::from(self.now - stream.last_progress >= pause),
             RunState::Paused | RunState::Evicting => u32::from(self.is_stuck),
@@ -310,6 +317,7 @@ impl Model {
             call_count: 0,
             overtaking_count: 0,
             is_stuck: false,
+            is_other_busy: false,
         };
         Model { admission: Admission::new(now), world }
     }
@@ -416,6 +424,8 @@ impl Random {
             _ => RunState::Running,
         };
         world.directive.is_paced = self.below(2) == 0;
+        world.directive.gives_way_to = if self.below(4) == 0 { vec![BusyWord(0)] } else { Vec::new() };
+        world.is_other_busy = self.below(2) == 0;
         world.directive.allowed_bytes[0] = world.allocated_bytes + self.below(4) as u64 * CHUNK_BYTES;
         world.is_all_resident = self.below(8) != 0;
     }

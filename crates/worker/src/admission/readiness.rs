@@ -8,6 +8,7 @@ use outboard_protocol::supervisor::RunState;
 use outboard_sched::Drain;
 
 use super::conditions::{Conditions, MemoryRequest, StreamState};
+use crate::completion::Pacing;
 use crate::connection::Call;
 
 /// The most calls of one stream in the driver. NVIDIA's driver blocks its caller at about 1,000 launches.
@@ -114,8 +115,12 @@ fn has_turn(id: StreamId, stream: &StreamState, drain: Option<&Drain<StreamId>>,
         stream.calls_in_driver == 0 && conditions.now().saturating_duration_since(stream.last_progress) >= pause
     };
     match directive.run_state {
-        RunState::Running if !directive.is_paced => true,
-        RunState::Running => !stream.has_markers || stream.calls_in_driver < stream.window_calls,
+        RunState::Running => match Pacing::of(directive) {
+            Pacing::Unpaced => true,
+            Pacing::Paced => !stream.has_markers || stream.calls_in_driver < stream.window_calls,
+            // The dispatcher marks all streams as soon as a call is parked.
+            Pacing::Tight => stream.calls_in_driver < stream.window_calls && !conditions.is_giving_way(),
+        },
         RunState::Stepping(pause) => has_rested_for(pause),
         // A kernel that keeps another stream from finishing may be waiting for this stream's work.
         RunState::Paused | RunState::Evicting => {

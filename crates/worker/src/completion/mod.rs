@@ -10,4 +10,5 @@ mod tracker;
 mod window;
 
 pub use stream::{Load, StreamClass};
-pub use tracker::{Pacing, Tracker};
+pub use tracker::Tracker;
+pub use window::Pacing;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use outboard_protocol::calls::{ContextId, Ticket};
 
-use super::window::Window;
+use super::window::Windows;
 use crate::driver::{EventHandle, StagingSlot, StreamHandle};
 
 /// A stream's part in the implicit order of its context.
@@ -106,7 +106,7 @@ pub struct Stream {
     /// All work that has not been seen to finish.
     pub in_driver: Load,
     /// How many calls make a short time's work.
-    pub window: Window,
+    pub windows: Windows,
     /// When the GPU was last seen to pass a marker.
     pub last_progress: Instant,
     /// How many releases have arrived that no hold has used yet.
@@ -123,7 +123,7 @@ impl Stream {
             markers: VecDeque::new(),
             unmarked: Batch::default(),
             in_driver: Load::default(),
-            window: Window::default(),
+            windows: Windows::default(),
             last_progress: Instant::now(),
             releases: 0,
         }

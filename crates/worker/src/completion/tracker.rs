@@ -9,6 +9,7 @@ use outboard_protocol::calls::{ContextId, Notice, StreamId, Ticket};
 
 use super::flag::Flag;
 use super::stream::{Load, Marker, Stream, StreamClass, UsedSlot};
+use super::window::Pacing;
 use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver, EventHandle, StreamHandle};
 use crate::hostmem::{GpuActivity, HostMemory};
@@ -22,15 +23,6 @@ const MARK_AFTER_STAGED_BYTES: usize = 1 << 20;
 const MAX_FLAGGED_CALLS: u32 = 8;
 /// Keeps a list of tickets well inside a frame.
 const TICKETS_PER_NOTICE: usize = 64 << 10;
-
-/// Whether the scheduler limits each stream to its window.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pacing {
-    /// Only the driver's own limit applies.
-    Unpaced,
-    /// Streams need markers sooner than usual, so that room in their windows is noticed.
-    Paced,
-}
 
 /// What the tracker keeps for each context.
 struct ContextState {
@@ -481,7 +473,7 @@ impl Tracker {
         let marker = stream.markers.pop_front()?;
         stream.in_driver -= marker.batch.load;
         stream.last_progress = Instant::now();
-        stream.window.observe(marker.calls_ahead, stream.last_progress - marker.recorded_at);
+        stream.windows.observe(marker.calls_ahead, stream.last_progress - marker.recorded_at);
         Some(marker)
     }
 
@@ -539,6 +531,6 @@ impl Tracker {
 /// Whether a stream has so much work after its last marker that it needs another.
 fn is_marker_due(stream: &Stream, pacing: Pacing) -> bool {
     let load = &stream.unmarked.load;
-    let fills_quarter_window = pacing == Pacing::Paced && load.calls >= (stream.window.calls() / 4).max(1);
+    let fills_quarter_window = pacing != Pacing::Unpaced && load.calls >= (stream.windows.calls(pacing) / 4).max(1);
     load.calls >= MARK_AFTER_CALLS || load.staged_bytes >= MARK_AFTER_STAGED_BYTES || fills_quarter_window
 }

@@ -1,5 +1,6 @@
 //! The worker's two conversations: with its client, and with its server.
 
+mod busy_words;
 mod call;
 mod client;
 mod directives;
@@ -10,6 +11,7 @@ mod scheduler;
 mod server;
 mod wake;
 
+pub use busy_words::{BusyWords, post_busy_words};
 pub use call::Call;
 pub use client::ClientLink;
 pub use outbox::ClientLocation;

@@ -39,7 +39,7 @@ impl SchedulerLink {
     pub fn evict_all(&mut self, used_bytes: u64) {
         let allowed_bytes = vec![0; self.directive.allowed_bytes.len()];
         let run_state = RunState::Evicting;
-        self.eviction = Some(Directive { run_state, allowed_bytes, ready_bytes: used_bytes, ..self.directive });
+        self.eviction = Some(Directive { run_state, allowed_bytes, ready_bytes: used_bytes, ..self.directive.clone() });
     }
 
     /// Undoes [`SchedulerLink::evict_all`].
@@ -62,7 +62,9 @@ impl SchedulerLink {
         let status = &mut self.last_status;
         let mut has_changed = status.serial != self.directive.serial
             || status.has_work != work.has_work
-            || status.has_work_in_driver != has_work_in_driver;
+            || status.has_work_in_driver != has_work_in_driver
+            || status.busy_percent != work.busy_percent;
+        status.busy_percent = work.busy_percent;
         status.serial = self.directive.serial;
         status.has_work = work.has_work;
         status.has_work_in_driver = has_work_in_driver;
@@ -92,10 +94,12 @@ impl SchedulerLink {
 }
 
 /// Whether a session has work.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct WorkStatus {
     /// Whether the session has work, or had some a moment ago.
     pub has_work: bool,
     /// Whether work in the driver may be touching device memory.
     pub is_using_gpu: bool,
+    /// As [`Status::busy_percent`].
+    pub busy_percent: u8,
 }

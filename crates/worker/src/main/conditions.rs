@@ -6,9 +6,10 @@ use outboard_protocol::calls::{ContextId, PatchRound, StreamId, Ticket};
 use outboard_protocol::supervisor::Directive;
 
 use super::intake::Intake;
+use super::precedence::Precedence;
 use crate::admission::{Conditions, MemoryRequest, StreamState};
 use crate::card_mirrors::CardMirrors;
-use crate::completion::Tracker;
+use crate::completion::{Pacing, Tracker};
 use crate::connection::{ClientLink, SchedulerLink};
 use crate::hostmem::HostMemory;
 use crate::objects::{Contexts, HostNodes};
@@ -25,6 +26,7 @@ pub(super) struct LiveConditions<'a> {
     pub contexts: &'a mut Contexts,
     pub host_nodes: &'a HostNodes,
     pub client: &'a ClientLink,
+    pub precedence: &'a Precedence,
     pub scheduler: &'a mut SchedulerLink,
 }
 
@@ -37,6 +39,10 @@ impl Conditions for LiveConditions<'_> {
         self.scheduler.directive()
     }
 
+    fn is_giving_way(&self) -> bool {
+        self.precedence.is_held(self.directive())
+    }
+
     #[inline]
     fn stream(&self, id: StreamId) -> Option<StreamState> {
         let stream = self.tracker.stream(id).ok()?;
@@ -45,7 +51,7 @@ impl Conditions for LiveConditions<'_> {
             calls_in_driver: stream.in_driver.calls,
             staged_bytes: stream.in_driver.staged_bytes,
             has_markers: !stream.markers.is_empty(),
-            window_calls: stream.window.calls(),
+            window_calls: stream.windows.calls(Pacing::of(self.directive())),
             last_progress: stream.last_progress,
             releases: stream.releases,
         })

@@ -16,6 +16,7 @@ use super::errands;
 use super::worker::{Reading, Worker};
 use crate::admission::{GpuState, MemoryRequest, Readiness, Step, WaitReason};
 use crate::card_mirrors::{Demand, Situation};
+use crate::completion::Pacing;
 use crate::connection::{Call, WorkStatus};
 use crate::ops::graph::callbacks;
 use crate::vram::{ChunkParts, GpuWork};
@@ -31,6 +32,7 @@ const TIMER_SLACK_NANOSECONDS: Option<NonZeroU64> = NonZeroU64::new(1000);
 const MIN_SLEEP_WHILE_BUSY: Duration = Duration::from_micros(20);
 const MAX_SLEEP_WHILE_BUSY: Duration = Duration::from_micros(500);
 const SLEEP_WHILE_COPYING: Duration = Duration::from_micros(50);
+const SLEEP_WHILE_GIVING_WAY: Duration = Duration::from_micros(100);
 const SLEEP_WHILE_STEPPING: Duration = Duration::from_millis(1);
 /// How often the dispatcher retries what nobody will wake it for.
 const RETRY_EVERY: Duration = Duration::from_millis(20);
@@ -208,10 +210,12 @@ impl Worker {
         let mut is_active = self.scheduler.refresh_directive();
         let now = Instant::now();
         let run_state = self.scheduler.directive().run_state;
-        if run_state != RunState::Running {
-            // The scheduler waits to hear that the work has ended, which only a marker can show.
+        let is_tight = Pacing::of(self.scheduler.directive()) == Pacing::Tight;
+        if run_state != RunState::Running || (is_tight && !self.admission.is_empty()) {
+            // The scheduler or a parked call waits for the work to end, which only a marker can show.
             self.tracker.mark_all(&mut self.objects.contexts, &mut self.client);
         }
+        self.precedence.update(now, self.scheduler.directive(), self.tracker.is_using_gpu(&self.objects.host_nodes));
         self.admission.observe_streams(now, run_state, self.tracker.busy_streams().map(|(id, _)| id));
         is_active |= self.advance_swap();
         is_active |= self.client.flush();
@@ -255,7 +259,8 @@ impl Worker {
             };
             self.client.print_line(&format!("waiting for a turn on the GPU, as {why}; see `outboard ps`"));
         }
-        self.scheduler.report(WorkStatus { has_work: summary.has_work, is_using_gpu }, |device| {
+        let busy_percent = self.precedence.busy_percent();
+        self.scheduler.report(WorkStatus { has_work: summary.has_work, is_using_gpu, busy_percent }, |device| {
             let mut usage = self.vram.accounts.usage(device).unwrap_or_default();
             if let Some(wanted) = summary.wanted_memory.filter(|wanted| wanted.device == device) {
                 usage.need_bytes += wanted.bytes;
@@ -314,6 +319,9 @@ impl Worker {
         let is_mirroring = matches!(self.card_mirrors.demand(), Demand::Working) && !self.client.has_link_backlog();
         if self.vram.swap.is_moving() || is_mirroring {
             return Some(SLEEP_WHILE_COPYING);
+        }
+        if self.admission.is_waiting_for_scheduler() && !self.scheduler.directive().gives_way_to.is_empty() {
+            return Some(SLEEP_WHILE_GIVING_WAY);
         }
         if errands::is_pending() || matches!(self.scheduler.directive().run_state, RunState::Stepping(_)) {
             return Some(SLEEP_WHILE_STEPPING);

@@ -141,7 +141,8 @@ impl Worker {
         if route.mode != Mode::Capture {
             self.client.gate.count_work();
             let load = Load { calls: 1, calls_with_effects, staged_bytes: 0 };
-            let pacing = if self.scheduler.directive().is_paced { Pacing::Paced } else { Pacing::Unpaced };
+            self.precedence.note_work(self.scheduler.directive());
+            let pacing = Pacing::of(self.scheduler.directive());
             self.tracker.begin_work(id, load, pacing, &mut self.objects.contexts, &mut self.client)?;
         }
         Ok(handle)

@@ -10,6 +10,7 @@ mod moving;
 mod orders;
 mod parking;
 mod piece_cache;
+mod precedence;
 mod process;
 mod session;
 mod worker;

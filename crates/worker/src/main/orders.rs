@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::errands::start_procedure;
 use super::moving::{Group, TlsEnd, depart};
 use super::parking::park;
-use crate::connection::ServerChannel;
+use crate::connection::{ServerChannel, post_busy_words};
 use crate::driver::exit_at_once;
 use crate::vram::post_spill_file;
 
@@ -87,6 +87,7 @@ fn carry_out(order: Order, files: Vec<OwnedFd>, server: &ServerChannel, tls: Opt
             }
         }
         (Order::Directive(directive), _) => server.follow(directive),
+        (Order::BusyWords, _) => files.into_iter().for_each(post_busy_words),
         (Order::Spill, _) => {
             for file in files {
                 if let Ok(copy) = file.try_clone() {

@@ -174,7 +174,7 @@ fn resident_host_bytes() -> u64 {
 fn report(worker: &mut Worker, has_checkpoint: bool, wants_to_return: bool) {
     worker.scheduler.refresh_directive();
     let accounts = &worker.vram.accounts;
-    worker.scheduler.report(WorkStatus { has_work: wants_to_return, is_using_gpu: false }, |device| {
+    worker.scheduler.report(WorkStatus { has_work: wants_to_return, ..WorkStatus::default() }, |device| {
         let mut usage = accounts.usage(device).unwrap_or_default();
         if has_checkpoint {
             usage = Usage { swapped_bytes: usage.used_bytes, resident_bytes: 0, ..usage };

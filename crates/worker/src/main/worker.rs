@@ -10,6 +10,7 @@ use outboard_protocol::supervisor::GrantedDevice;
 use super::conditions::LiveConditions;
 use super::intake::Intake;
 use super::piece_cache::TenantCache;
+use super::precedence::Precedence;
 use crate::admission::Admission;
 use crate::card_mirrors::CardMirrors;
 use crate::completion::Tracker;
@@ -76,6 +77,8 @@ pub struct Worker {
     pub client: ClientLink,
     /// The scheduler's directive, and the reports to the scheduler.
     pub scheduler: SchedulerLink,
+    /// Which neighbours the session gives way to, and which give way to it.
+    pub precedence: Precedence,
     /// The server.
     pub server: ServerChannel,
 }
@@ -104,6 +107,7 @@ impl Worker {
             scheduler: SchedulerLink::new(server.clone(), devices.all().len()),
             objects: Objects::new(driver, server.clone(), devices, grant.max_handles),
             journal: Journal::default(),
+            precedence: Precedence::default(),
             server,
         })
     }
@@ -146,6 +150,7 @@ impl Worker {
             contexts: &mut self.objects.contexts,
             host_nodes: &self.objects.host_nodes,
             client: &self.client,
+            precedence: &self.precedence,
             scheduler: &mut self.scheduler,
         };
         (&mut self.admission, conditions)

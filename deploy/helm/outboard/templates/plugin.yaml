@@ -26,6 +26,7 @@ spec:
             - --shares={{ $plugin.shares }}
             - --offer={{ $plugin.offer }}
             - --max-weight={{ $plugin.maxWeight }}
+            - --max-class={{ $plugin.maxClass }}
             - --dir={{ $plugin.dir }}
             {{- with $plugin.defaultMemory }}
             - --default-memory={{ . }}

@@ -11,6 +11,7 @@ use outboard_jobs::inputs::Delimiter;
 use outboard_jobs::resume::IfChanged;
 use outboard_jobs::show::Show;
 use outboard_kube::sweep::Cluster;
+use outboard_protocol::control::Class;
 
 use crate::fan_out::Options;
 
@@ -156,7 +157,7 @@ impl Args {
 
 impl ClusterArgs {
     /// Returns the cluster that the tasks run on, or `None` if they run on this machine.
-    pub fn cluster(&self) -> Result<Option<Cluster>> {
+    pub fn cluster(&self, class: Option<Class>) -> Result<Option<Cluster>> {
         let Some(image) = &self.image else { return Ok(None) };
         Ok(Some(Cluster {
             image: image.clone(),
@@ -164,6 +165,7 @@ impl ClusterArgs {
             context: self.context.clone(),
             namespace: self.namespace.clone(),
             patch: self.patch.as_ref().map(std::path::absolute).transpose()?,
+            class,
         }))
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use outboard_base::units::{Size, UnitError, parse_duration};
+use outboard_protocol::control::Class;
 use outboard_protocol::control::tokens::{ALL_GPUS, ALL_MEMORY, Expiry, Limits};
 use outboard_server::tokens::{MAX_WEIGHT, now_seconds};
 use outboard_spreadsheet::{DateError, end_of_day};
@@ -15,6 +16,9 @@ pub struct LimitOptions {
     /// Its share of a contended GPU's time
     #[arg(long, value_name = "N", value_parser = parse_weight)]
     weight: Option<u32>,
+    /// The highest class that its programs may ask for
+    #[arg(long, value_name = "interactive|normal|batch")]
+    class: Option<Class>,
     /// The most GPUs of the pool that it may use at once
     #[arg(long, value_name = "N|all", value_parser = parse_gpus)]
     gpus: Option<u32>,
@@ -24,8 +28,8 @@ pub struct LimitOptions {
 }
 
 impl From<LimitOptions> for Limits {
-    fn from(LimitOptions { memory, weight, gpus, expires }: LimitOptions) -> Limits {
-        Limits { memory, weight, max_gpus: gpus, expires }
+    fn from(LimitOptions { memory, weight, class, gpus, expires }: LimitOptions) -> Limits {
+        Limits { memory, weight, class, max_gpus: gpus, expires }
     }
 }
 

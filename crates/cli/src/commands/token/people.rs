@@ -120,6 +120,8 @@ impl Columns {
             limits: Limits {
                 memory: parse_cell(row, self.memory, parse_memory)?.or(defaults.memory.clone()),
                 weight: parse_cell(row, self.weight, parse_weight)?.or(defaults.weight),
+                // In a list of students, a column with this name means something else.
+                class: defaults.class,
                 max_gpus: parse_cell(row, self.gpus, parse_gpus)?.or(defaults.max_gpus),
                 expires: parse_cell(row, self.expires, parse_expiry)?.or(defaults.expires),
             },
