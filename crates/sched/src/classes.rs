@@ -12,6 +12,7 @@ use outboard_protocol::supervisor::BusyWord;
 
 use crate::machine::Machine;
 use crate::session::Session;
+use crate::turns::SHORTEST_TURN;
 
 /// The most that an interactive session can save up, and the most that it can owe.
 pub const MAX_SAVED_SECONDS: f64 = 1.0;
@@ -58,7 +59,7 @@ fn saving_rate(machine: &Machine, session: &Session, gpu: usize) -> f64 {
 
 /// Gives a busy word to each session that needs one, and notes whose words each session has to watch.
 ///
-/// Returns whether any session watches another, which the mere passing of time may end.
+/// Returns whether any session has a busy word and is active, as the mere passing of time may then change the outcome.
 pub fn arrange(machine: &mut Machine, now: Duration) -> bool {
     if machine.staying().all(|(_, session)| session.class == Class::Normal) {
         machine.sessions.values_mut().for_each(|session| (session.own_word, session.gives_way_to) = (None, Vec::new()));
@@ -68,16 +69,18 @@ pub fn arrange(machine: &mut Machine, now: Duration) -> bool {
     let is_active = |session: &Session| session.has_work || session.idle_since.is_some_and(|it| now < it + LATELY);
     let active = Vec::from_iter(machine.staying().map(|(_, session)| session).filter(|session| is_active(session)));
     let lists = Vec::from_iter(machine.sessions.values().map(|session| {
-        // A batch session that has waited so long for its turn is to get something out of it.
-        let is_owed_work = session.turn.is_some_and(|turn| turn.was_overdue && !turn.is_over);
-        let rank = if is_owed_work { session.rank().max(Class::Normal) } else { session.rank() };
+        // A session that has waited so long for its turn is to get something out of it.
+        let rank = match session.turn.filter(|turn| turn.was_overdue && !turn.is_over) {
+            Some(turn) if turn.used < SHORTEST_TURN => Class::Interactive,
+            Some(_) => session.rank().max(Class::Normal),
+            None => session.rank(),
+        };
         let ahead = active.iter().filter(|other| other.rank() > rank && are_neighbours(session, other));
         Vec::from_iter(ahead.filter_map(|other| other.own_word))
     }));
-    let is_watched = lists.iter().any(|list| !list.is_empty());
-    let is_over_share = active.iter().any(|session| session.is_over_share);
+    let is_any_watched = active.iter().any(|session| session.own_word.is_some());
     machine.sessions.values_mut().zip(lists).for_each(|(session, list)| session.gives_way_to = list);
-    is_watched || is_over_share
+    is_any_watched
 }
 
 /// Whether two sessions use one GPU, and do not wait for each other.

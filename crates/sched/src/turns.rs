@@ -11,7 +11,8 @@ use crate::session::{GangId, Session, SessionId, Turn};
 
 /// A turn lasts this many times as long as its switch took, which then costs 2.5%.
 const TURN_PER_COST: u32 = 40;
-const SHORTEST_TURN: Duration = Duration::from_millis(250);
+/// No turn that has been waited for is shorter.
+pub const SHORTEST_TURN: Duration = Duration::from_millis(250);
 /// How much of another's turn an interactive session has to wait out.
 const TURN_BEFORE_INTERACTIVE: Duration = Duration::from_secs(1);
 /// The lead that is overlooked in an interactive session, whose last short request has given its tenant some.

@@ -407,7 +407,7 @@ fn sessions_of_one_gang_never_give_way_to_each_other() {
 
 #[test]
 fn random_crowds_never_overcommit_starve_or_deadlock() {
-    for seed in 0..150 {
+    for seed in 0..300 {
         let gpus = 1 + seed as usize % 3;
         let mut world = World { seed, rough: true, ..World::new(gpus) };
         for id in 0..8 {
