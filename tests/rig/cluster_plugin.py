@@ -69,7 +69,8 @@ def pods_that_exceed_a_gpu_together_all_finish_right(site: Site) -> None:
 
 
 def annotations_set_a_limit_and_a_weight_that_the_pod_cannot_change(site: Site) -> None:
-    pod = site.start("limited", "puppet", terms={"memory": "64Mi", "weight": "3"}, restartPolicy="Always")
+    annotations = {"memory": "64Mi", "weight": "3", "class": "batch"}
+    pod = site.start("limited", "puppet", terms=annotations, restartPolicy="Always")
     site.start("other", "puppet").ready()
     assert pod.ready().ask("memory hold=48 hold=48") == ["64 64 ok", "ok", "error 2"]
     # The limit is of all its processes together.
@@ -77,10 +78,12 @@ def annotations_set_a_limit_and_a_weight_that_the_pod_cannot_change(site: Site) 
     terms = {name: (token["memory"], token["weight"]) for name, token in site.pod_tokens().items()}
     assert terms == {"pod:team/limited": ({"bytes": 64 << 20}, 3), "pod:team/other": (None, 1)}, terms
 
+    assert site.sessions()["pod:team/limited"]["process"]["class"] == "batch"
     assert pod.shell("OUTBOARD_GPUS=all puppet ids").count("/") == 1
     others_gpu = 1 - site.sessions()["pod:team/limited"]["gpus"][0]["index"]
     for script, refusal in [
         (f"OUTBOARD_DEVICES=unix:/.outboard/pool/server.sock#{others_gpu} puppet check", "is not for GPU"),
+        ("OUTBOARD_CLASS=normal puppet check", "no class above batch"),
         ("OUTBOARD_SERVER=unix:/.outboard/guests/outboard.sock puppet check", "without a token"),
         ("outboard drain --server unix:/.outboard/pool/server.sock", "only an operator"),
         (f"outboard kill {site.sessions()['pod:team/other']['id']}", "session"),

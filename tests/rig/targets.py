@@ -27,7 +27,9 @@ def has_gpu() -> bool:
 def clean_environment() -> dict[str, str]:
     """This process's environment, less the settings that would aim a test at the developer's own pool."""
     return {
-        name: value for name, value in os.environ.items() if name == "OUTBOARD_LOG" or not name.startswith("OUTBOARD_")
+        name: value
+        for name, value in os.environ.items()
+        if name in ("OUTBOARD_BATCHING", "OUTBOARD_LOG") or not name.startswith("OUTBOARD_")
     }
 
 

@@ -57,15 +57,23 @@ fn main() -> ExitCode {
     }
 }
 
-/// The subjects that run again while their sessions are moved and parked. The others assert times, counts of messages
-/// or free memory, or stop and trace their own processes.
-const DISTURBED: &str = "--disturb move,park --programs 20 arrays. capture. generated. graphs. kernels. managed_variables. \
-                         modules. pools. references. symbols. virtual_memory.";
+/// The subjects that run again while their sessions are moved and parked, and their servers restarted. The others
+/// assert times or free memory, have contexts that have failed, or stop and trace their own processes.
+const DISTURBED: &str = "--disturb move,park,restart --programs 20 arrays. capture. generated. graphs. kernels. \
+                         managed_variables. modules. pools. references. symbols. virtual_memory.";
+/// The subjects that run again with every run of launches made into a graph.
+const BATCHED: &str = "--link unix --programs 20 blocking. errors. generated. kernels. modules. references. streams.";
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(String::from).collect()
+}
 
 fn test_all(arguments: &[String]) -> Result<()> {
     test_crates()?;
     run_programs("behaviour", arguments)?;
-    run_programs("behaviour", &Vec::from_iter(DISTURBED.split_whitespace().map(String::from)))
+    run_programs("behaviour", &words("--disturb move"))?;
+    run_programs("behaviour", &words(DISTURBED))?;
+    run_with_outboard(runner("behaviour").env("OUTBOARD_BATCHING", "always"), &words(BATCHED))
 }
 
 fn test_crates() -> Result<()> {

@@ -1,6 +1,7 @@
 //! The commands, end to end: the real program, real servers on loopback, and a CUDA program in C on the simulator.
 
 mod bad_input;
+mod batching;
 mod bench;
 mod browser;
 mod choosing;

@@ -7,6 +7,7 @@
 //   verify                       reads everything back
 //   free                         frees the plain allocations
 //   work=N                       adds 1 to a word of every allocation N times, with graphs if one has been made
+//   burst=N                      as work=N, but with no graph and with one wait at the end
 //   busy                         does that until the next line comes, and answers how often
 //   begin, end                   captures such a step into a graph
 //   outlive                      runs a graph that fills and copies new memory, frees that memory, and keeps the graph
@@ -145,6 +146,16 @@ static int work(size_t steps) {
   return 0;
 }
 
+static int burst(size_t steps) {
+  for (size_t step = 0; step < steps; step++) {
+    int result = launch_step();
+    if (result) return result;
+    for (int index = 0; index < count; index++) held[index].added++;
+  }
+  CALL(cuStreamSynchronize, P(stream));
+  return 0;
+}
+
 static int busy(void) {
   int steps = 0, result = 0;
   for (struct pollfd input = {0, POLLIN, 0}; !result && !poll(&input, 1, 1); steps++) result = work(1);
@@ -276,6 +287,7 @@ static int perform(char *order) {
   if (!strcmp(order, "array")) return array(number);
   if (!strcmp(order, "verify")) return verify();
   if (!strcmp(order, "work")) return work(number);
+  if (!strcmp(order, "burst")) return burst(number);
   if (!strcmp(order, "busy")) return busy();
   if (!strcmp(order, "begin")) return begin_capture();
   if (!strcmp(order, "end")) return end_capture();

@@ -33,6 +33,7 @@ const KEPT_VARIABLES: &[&str] = &[
     "MALLOC_MMAP_THRESHOLD_",
     "MALLOC_TRIM_THRESHOLD_",
     // The worker's own.
+    "OUTBOARD_BATCHING",
     "OUTBOARD_LOG",
     "OUTBOARD_SIM_DRIVER_VERSION",
     "RUST_BACKTRACE",

@@ -14,6 +14,9 @@ use super::table::Driver;
 
 const RELAXED: CUstreamCaptureMode = CU_STREAM_CAPTURE_MODE_RELAXED;
 
+/// An executable graph that the worker has made for itself, and that no program knows of.
+pub struct OwnGraph(Handle<CUgraphExec_st>);
+
 impl Driver {
     /// Lets this thread make any call while a capture is under way.
     pub(crate) fn relax_capture_rules(&self) -> CudaResult {
@@ -92,14 +95,42 @@ impl Driver {
     ///
     /// `call` gets a new stream of the current context, which is being captured into a graph that is then thrown away.
     pub(crate) fn dry_run(&self, call: impl FnOnce(StreamHandle) -> CudaResult) -> CudaResult {
+        self.capture_privately(call, |_| Ok(()))
+    }
+
+    /// Makes a graph of what `calls` put into a new stream of the current context.
+    pub(crate) fn capture_own_graph(&self, calls: impl FnOnce(StreamHandle) -> CudaResult) -> CudaResult<OwnGraph> {
+        self.capture_privately(calls, |graph| self.instantiate(graph?, 0).exec.map(OwnGraph))
+    }
+
+    /// Captures `calls` in a new stream. If they succeed, `use_graph` gets the graph, which is then destroyed.
+    fn capture_privately<T>(
+        &self,
+        calls: impl FnOnce(StreamHandle) -> CudaResult,
+        use_graph: impl FnOnce(CudaResult<GraphHandle>) -> CudaResult<T>,
+    ) -> CudaResult<T> {
         let stream = self.create_private_stream()?;
-        let verdict = self.begin_capture(stream).and_then(|()| call(stream));
+        let verdict = self.begin_capture(stream).and_then(|()| calls(stream));
         // A refused launch invalidates the capture, which then gives no graph.
-        if let Ok(graph) = self.end_capture(stream) {
+        let graph = self.end_capture(stream);
+        let outcome = verdict.and_then(|()| use_graph(graph));
+        if let Ok(graph) = graph {
             // SAFETY: the driver has just given out the handle, and nothing else knows it.
             status(unsafe { (self.cuGraphDestroy)(graph.0) })?;
         }
         self.destroy_stream(stream)?;
-        verdict
+        outcome
+    }
+
+    /// Puts one of the worker's own graphs into a stream.
+    pub(crate) fn launch_own_graph(&self, graph: &OwnGraph, stream: StreamHandle) -> CudaResult {
+        // SAFETY: the handles are the driver's own.
+        status(unsafe { (self.cuGraphLaunch)(graph.0.0, stream.0) })
+    }
+
+    /// Destroys one of the worker's own graphs. Its launches still run to their end.
+    pub(crate) fn destroy_own_graph(&self, graph: OwnGraph) {
+        // SAFETY: the handle is the driver's own, and this was its only copy.
+        let _ = unsafe { (self.cuGraphExecDestroy)(graph.0.0) };
     }
 }

@@ -50,6 +50,7 @@ mod texture;
 
 pub use address_space::AddressSpace;
 pub use callbacks::{DueCallback, PausedHostNode, has_due_callbacks, notify_of_callbacks, take_due_callbacks};
+pub use capture::OwnGraph;
 pub use code::{Code, Function, LoadedCode};
 pub use contents::ArrayRows;
 pub use context::CardMemory;

@@ -94,6 +94,15 @@ impl Rule {
         Rule { loads: Some(code), ..self.using(Some(code)).taking_addresses() }
     }
 
+    /// Whether a launch may do something else after the call, or may no longer be possible.
+    pub fn may_change_launches(&self, call: &Call) -> bool {
+        match call.request {
+            Request::UnloadCode(_) | Request::DestroyContext(_) => true,
+            Request::Forwarded(_) => matches!(self.effect, Effect::Sets(_)),
+            _ => false,
+        }
+    }
+
     fn answering_alike(self) -> Rule {
         Rule { must_answer_alike: true, ..self }
     }

@@ -44,6 +44,8 @@ const KEEP_STAGING_FOR: Duration = Duration::from_secs(1);
 enum Received {
     Nothing,
     Frames,
+    /// As many frames as one round reads, so there may be more.
+    FullBatch,
     EndOfSession,
 }
 
@@ -56,16 +58,20 @@ impl Worker {
         let mut last_active = Instant::now();
         loop {
             let received = self.receive_calls()?;
+            self.launch_run();
             if received == Received::EndOfSession {
                 self.intake.flush_cache();
                 return Ok(());
             }
-            let mut is_active = received == Received::Frames;
+            let mut is_active = received != Received::Nothing;
             is_active |=
                 self.tracker.report_progress(&mut self.objects.contexts, &mut self.host_memory, &mut self.client);
             is_active |=
                 callbacks::relay(&mut self.objects, &mut self.host_memory, &mut self.tracker, &mut self.client);
-            is_active |= self.make_parked_calls()?;
+            let parked_steps = self.make_parked_calls()?;
+            self.launch_run();
+            is_active |= parked_steps > 0;
+            self.batcher.note_backlog(received == Received::FullBatch || parked_steps == BATCH_CALLS);
             let has_card_mirrors = !self.card_mirrors.is_empty();
             self.host_memory.mirrors.poll(self.tracker.gpu_activity(), has_card_mirrors, &mut self.client);
             is_active |= self.advance_card_mirrors();
@@ -101,7 +107,7 @@ impl Worker {
                 self.admit(call)?;
             }
             if !self.can_read_frames() {
-                break;
+                return Ok(received);
             }
             let call = match self.reader.try_next() {
                 Ok(Some(frame)) => self.intake.take(
@@ -112,7 +118,7 @@ impl Worker {
                     &mut self.objects.contexts,
                     &mut self.client,
                 )?,
-                Ok(None) => break,
+                Ok(None) => return Ok(received),
                 Err(closed) => {
                     log::debug!("the session has ended: {closed}");
                     return Ok(Received::EndOfSession);
@@ -125,7 +131,7 @@ impl Worker {
             let Some(call) = call else {
                 // A write should be on its way to the card while the next one is read.
                 if self.card_mirrors.holds_calls_back() {
-                    break;
+                    return Ok(received);
                 }
                 continue;
             };
@@ -135,7 +141,7 @@ impl Worker {
                 self.admit(call)?;
             }
         }
-        Ok(received)
+        Ok(Received::FullBatch)
     }
 
     /// Whether the next frame could be taken. If not, a move or the jobs on card mirrors have to get further first.
@@ -192,17 +198,17 @@ impl Worker {
         has_advanced
     }
 
-    /// Makes a batch of the parked calls that have become free. Returns whether any got further.
-    fn make_parked_calls(&mut self) -> Result<bool, Malformed> {
+    /// Makes a batch of the parked calls that have become free. Returns how many got further.
+    fn make_parked_calls(&mut self) -> Result<usize, Malformed> {
         for steps in 0..BATCH_CALLS {
             let (admission, mut conditions) = self.admission_and_conditions();
             match admission.unpark(&mut conditions)? {
                 Step::Make(admitted) => self.execute(admitted)?,
                 Step::Advanced => {}
-                Step::Blocked => return Ok(steps > 0),
+                Step::Blocked => return Ok(steps),
             }
         }
-        Ok(true)
+        Ok(BATCH_CALLS)
     }
 
     /// Follows the newest directive, and tells the scheduler what has changed. Returns whether anything happened.

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::{Allocates, Malformed, Mode, Notice, Payload, QueryResult, Request, Route, Work};
+use outboard_protocol::supervisor::RunState;
 
 use super::worker::Worker;
 use crate::admission::{Admitted, Position};
@@ -30,6 +31,10 @@ impl Worker {
     /// Makes a call, and deals with its result.
     pub fn execute(&mut self, admitted: Admitted) -> Result<(), Malformed> {
         let Admitted { mut call, position } = admitted;
+        if self.batcher.is_wanted() && self.make_place_in_run(&call) {
+            self.batcher.push(call);
+            return Ok(());
+        }
         self.tracker.replace_flag(&mut self.objects.contexts, &mut self.client);
         if let Request::PatchMirror(patch) = &call.request {
             return self.host_memory.mirrors.apply_patch(patch.address, &call.payload);
@@ -46,6 +51,42 @@ impl Worker {
         // If the call has asked the server for memory, the next call needs the allowance that came with the answer.
         self.scheduler.refresh_directive();
         Ok(())
+    }
+
+    /// Counts a launch as work of its stream, and returns whether it can join a run. A run that it cannot join goes first.
+    fn make_place_in_run(&mut self, call: &Call) -> bool {
+        let directive = self.scheduler.directive();
+        let is_plain = matches!(&call.request, Request::Launch(launch) if launch.config.attributes.is_empty())
+            && call.route.stream.is_some()
+            && (call.route.mode, call.route.wants_reply) == (Mode::Run, false)
+            && (directive.run_state, Pacing::of(directive)) == (RunState::Running, Pacing::Unpaced);
+        let is_next = is_plain && self.batcher.first_of_run().is_some_and(|first| first.route == call.route);
+        if let Some(stream) = call.route.stream.filter(|_| is_next) {
+            // No marker may go in here, as it would come before the launches that it marks.
+            self.client.gate.count_work();
+            let load = Load { calls: 1, calls_with_effects: 1, staged_bytes: 0 };
+            return self.tracker.stream_mut(stream).map(|stream| stream.add_load(load)).is_ok();
+        }
+        self.launch_run();
+        self.tracker.replace_flag(&mut self.objects.contexts, &mut self.client);
+        is_plain && self.prepare(call).is_ok()
+    }
+
+    /// Gives the driver the run of launches that is waiting, if one is.
+    #[inline]
+    pub fn launch_run(&mut self) {
+        let Some(first) = self.batcher.first_of_run() else { return };
+        let (Route { context: Some(context), stream: Some(stream), .. }, tag) = (first.route, first.request.tag())
+        else {
+            return;
+        };
+        let Worker { driver, objects, vram, tracker, batcher, client, .. } = self;
+        let stream = objects.contexts.enter(context).and_then(|()| Ok(tracker.stream(stream)?.handle));
+        let result = stream.and_then(|stream| batcher.launch_run(driver, objects, &mut vram.overhead, stream));
+        if let Err(error) = result {
+            batcher.drop_run();
+            objects.contexts.poison(context, error, (!is_sticky(error)).then_some(tag), client);
+        }
     }
 
     /// Makes a call that is not the client's, and only returns its result.
@@ -65,6 +106,9 @@ impl Worker {
         self.objects.handles.set_caller(caller_of(&call.route));
         let Some(rule) = journal::rule_for(call) else { return self.prepare_and_make(call, position) };
 
+        if rule.may_change_launches(call) {
+            self.batcher.forget_graphs(self.driver);
+        }
         for (context, placements) in self.objects.contexts.unjournalled_loads.drain(..) {
             self.journal.record_own_kernels(context, placements);
         }

@@ -20,6 +20,7 @@ use crate::hostmem::HostMemory;
 use crate::journal::{Journal, ValueKey};
 use crate::objects::{Devices, Objects};
 use crate::ops::Answer;
+use crate::ops::batching::Batcher;
 use crate::vram::DeviceMemory;
 
 /// What the server has granted to a session.
@@ -57,6 +58,8 @@ pub struct Worker {
     pub intake: Intake,
     /// Decides when each call is made.
     pub admission: Admission,
+    /// Launches runs of kernels that repeat as graphs.
+    pub batcher: Batcher,
     /// The answer of the call that is being made.
     pub answer: Answer,
     /// Device memory.
@@ -97,6 +100,7 @@ impl Worker {
             reading: Reading::All,
             intake: Intake::new(grant.cache),
             admission: Admission::new(Instant::now()),
+            batcher: Batcher::new(),
             answer: Answer::default(),
             vram: DeviceMemory::new(driver, server.clone(), &devices),
             tracker: Tracker::new(driver),

@@ -9,6 +9,7 @@
 
 mod answer;
 pub mod array;
+pub mod batching;
 pub mod code;
 pub mod context;
 pub mod copy;
