@@ -1,5 +1,5 @@
 // What managed and pinned memory cost. It takes a size in MiB and a number of sweeps, prints "name value unit", and
-// exits 1 on a wrong value.
+// exits 1 on a wrong value. With no sweeps it measures only pinned memory.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -94,8 +94,10 @@ int main(int argc, char **argv) {
   int *small;
   OK(cudaMalloc(&small, 4));
   launch_and_wait(small, 1);
-  upload(count);
-  show("wait-alone", mean_milliseconds(200, [&] { launch_and_wait(small, 1); }));
-  managed_memory(count, atoi(argv[2]), small);
+  if (int sweeps = atoi(argv[2])) {
+    upload(count);
+    show("wait-alone", mean_milliseconds(200, [&] { launch_and_wait(small, 1); }));
+    managed_memory(count, sweeps, small);
+  }
   pinned_memory(count);
 }

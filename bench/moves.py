@@ -25,7 +25,9 @@ from speed import HERE, STEP_SECONDS, free_port, output, running
 APPS = HERE.parent / "tests/apps"
 # How long programs run between two disturbances.
 RUN_SECONDS = 0.3
-RESTART_SECONDS = 20
+RESTART_SECONDS = 10
+# A restart is put off while a move has been under way for this long, so that the other programs are not left in peace.
+LONG_MOVE_SECONDS = 6
 # Most programs would end before their first move has.
 REPEAT = ["env", "APPS_REPEAT_SECONDS=20"]
 
@@ -124,6 +126,20 @@ def park(pool: Pool, _: float) -> bool:
         return judge("seconds until a parked session of 8 GiB answers", longest_pause_s(job), 2.5) and is_off
 
 
+def journal(pool: Pool, _: float) -> bool:
+    """A move sends the journal, so its bytes show whether that has grown."""
+    sent_mib = []
+    with pool.job("churn", 0) as job:
+        assert job.stdout
+        for steps, total in (1000, 1000), (1_000_000, 1_001_000):
+            print(steps, file=job.stdin, flush=True)
+            if int(job.stdout.readline()) != total:
+                sys.exit("the job has lost count")
+            print(report := pool.do("move", pool.sessions()[-1]["id"]))
+            sent_mib.append(1024 * parse_gib(re.findall(r"sent (.+) \(", report)[0]))
+    return judge("MiB by which a million steps make a move larger", sent_mib[1] - sent_mib[0], 0.1)
+
+
 def status_of(pid: int) -> tuple[str, int]:
     """A process's state and parent. One that is gone counts as a zombie."""
     try:
@@ -152,13 +168,11 @@ class Disturber:
         return {
             session["id"]: re.sub(r".*--case | --timeout.*", "", session["process"]["command"])[-40:]
             for pid, session in sessions.items()
-            if session["gpus"][0]["used_bytes"]
-            and status_of(pid)[0] != "Z"
-            and sessions.keys().isdisjoint(ancestors(pid))
+            if session["age_seconds"] and status_of(pid)[0] != "Z" and sessions.keys().isdisjoint(ancestors(pid))
         }
 
     def disturb(self, session: str, name: str) -> None:
-        action = "park" if self.outcomes[name].total() % 3 == 1 else "move"
+        action = "park" if self.outcomes[name]["move"] > 2 * self.outcomes[name]["park"] else "move"
         ended = self.pool.attempt(action, session)
         time.sleep(RUN_SECONDS)
         if ended.returncode == 0:
@@ -167,15 +181,16 @@ class Disturber:
             self.refusals.append(f"{name}: {ended.stderr.strip().splitlines()[-1]}")
 
     def run(self, process: "subprocess.Popen[str]", threads: ThreadPoolExecutor) -> None:
-        under_way: dict[str, Future[None]] = {}
+        under_way: dict[str, tuple[Future[None], float]] = {}
         next_restart = time.monotonic() + RESTART_SECONDS
         while process.poll() is None:
             time.sleep(0.1)
-            under_way = {session: future for session, future in under_way.items() if not future.done()}
+            under_way = {session: entry for session, entry in under_way.items() if not entry[0].done()}
             sessions = self.first_of_each_group()
-            if time.monotonic() < next_restart:
+            now = time.monotonic()
+            if now < next_restart or any(now - began > LONG_MOVE_SECONDS for _, began in under_way.values()):
                 for session in sessions.keys() - under_way.keys():
-                    under_way[session] = threads.submit(self.disturb, session, sessions[session])
+                    under_way[session] = threads.submit(self.disturb, session, sessions[session]), now
             elif not under_way:
                 # A restart gives up the moves that are under way, so it waits for them.
                 restart = functools.partial(output, self.pool.outboard, "restart", "--server")
@@ -209,7 +224,7 @@ def uses(pool: Pool, _: float) -> bool:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (park, generate, train, apps, uses)}
+    parts = {part.__name__: part for part in (park, generate, train, journal, apps, uses)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("outboard", type=lambda path: Path(path).resolve(), help="the program to measure")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

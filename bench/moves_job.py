@@ -36,8 +36,22 @@ def make_step(kind: str, size_gib: float) -> Callable[[], float]:
     return train if kind == "train" else generate
 
 
+def churn() -> None:
+    """Takes as many steps as each line says, and prints the count of all. Each step makes and destroys an event."""
+    count = torch.zeros((), dtype=torch.int64, device="cuda")
+    print("ready", flush=True)
+    for line in sys.stdin:
+        for _ in range(int(line)):
+            count.add_(1)
+            torch.cuda.Event().record()
+        print(count.item(), flush=True)
+
+
 def main() -> None:
     kind, size_gib = sys.argv[1], float(sys.argv[2])
+    if kind == "churn":
+        churn()
+        return
     step = make_step(kind, size_gib)
     first = step()
     print("ready", flush=True)
