@@ -25,7 +25,7 @@ from . import RigError
 from .toolkits import cached, conda_forge, private_apt, run_tool
 
 KUBERNETES = "1.34.3"
-DEBIAN_PACKAGES = ["etcd-server", "containerd", "runc", "containernetworking-plugins", "busybox-static"]
+DEBIAN_PACKAGES = ["etcd-server", "runc", "containernetworking-plugins", "busybox-static"]
 # Where pods reach what listens on the node.
 NODE_ADDRESS = "192.0.2.1"
 # The address of the `kubernetes` Service, at which the API server itself listens, as no proxy runs.
@@ -34,6 +34,7 @@ BASE_IMAGE = "localhost/busybox:test"
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 # Private to the cluster, and gone with it.
 SCRATCH = Path("/var/lib/cluster")
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -46,17 +47,19 @@ def obstacle() -> str | None:
     return None if (CGROUPS / "memory").is_dir() else "it needs cgroup v1"
 
 
-def fetch() -> tuple[Path, Path]:
-    """The folders of Kubernetes and of the unpacked Debian packages. No service is installed."""
+def fetch() -> tuple[Path, Path, Path]:
+    """The folders of Kubernetes, of containerd and of the other unpacked Debian packages. No service is installed."""
     packages = [f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")]
-    return conda_forge(f"kubernetes-{KUBERNETES}", packages), unpacked("kubernetes-node", DEBIAN_PACKAGES)
+    # Debian 12's containerd ignores CDI devices, which claims need. Debian 13's runs on Debian 12.
+    containerd = unpacked("containerd-1.7", ["containerd"], URIs="http://deb.debian.org/debian", Suites="trixie")
+    return conda_forge(f"kubernetes-{KUBERNETES}", packages), containerd, unpacked("kubernetes-node", DEBIAN_PACKAGES)
 
 
-def unpacked(name: str, packages: list[str]) -> Path:
+def unpacked(name: str, packages: list[str], **sources: str) -> Path:
     """The folder `name` of the cache, with the files of Debian's `packages`, and not those that they depend on."""
 
     def install(folder: Path) -> None:
-        with private_apt(folder) as apt_get:
+        with private_apt(folder, **sources) as apt_get:
             for package in apt_get("download", *packages).glob("*.deb"):
                 run_tool(["dpkg-deb", "--extract", package, folder])
 
@@ -100,12 +103,12 @@ def mount(*arguments: str | Path) -> None:
 class Cluster:
     """Make one only in a program that `run_in_namespaces` started. Its `env` leads kubectl here and nowhere else."""
 
-    def __init__(self, kubernetes: Path, debian: Path) -> None:
+    def __init__(self, kubernetes: Path, containerd: Path, debian: Path) -> None:
         if os.getpid() != 1:
             raise RigError("the cluster must be started by the first process of its own namespaces")
         self.debian, self.busybox = debian, debian / "bin/busybox"
         self.daemons: dict[str, subprocess.Popen[bytes]] = {}
-        folders = [kubernetes / "bin", debian / "usr/bin", debian / "usr/sbin", "/usr/sbin:/usr/bin:/sbin:/bin"]
+        folders = [kubernetes / "bin", containerd / "usr/bin", debian / "usr/bin", debian / "usr/sbin", SYSTEM_PATH]
         self.kubeconfig = SCRATCH / "kubeconfig"
         self.env = {"PATH": ":".join(map(str, folders)), "HOME": str(SCRATCH), "KUBECONFIG": str(self.kubeconfig)}
 
@@ -213,6 +216,7 @@ class Cluster:
             sandbox_image = "{BASE_IMAGE}"
             restrict_oom_score_adj = true
             disable_apparmor = true
+            enable_cdi = true
             [plugins."io.containerd.grpc.v1.cri".cni]
             bin_dir = "{self.debian}/usr/lib/cni"
             conf_dir = "{SCRATCH}/cni"

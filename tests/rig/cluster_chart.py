@@ -41,6 +41,14 @@ def container(name: str, script: str, gpus: int = 1, image: str = images.BASE, *
     }
 
 
+def taking_orders(name: str, program: str) -> str:
+    """Makes the files through which the pod `name` takes orders and answers, and gives the script of its program."""
+    (FOLDER / f"{name}.in").unlink(missing_ok=True)
+    os.mkfifo(FOLDER / f"{name}.in")
+    (FOLDER / f"{name}.out").write_text("")
+    return f"{program} 0<>/shared/{name}.in >>/shared/{name}.out 2>>/shared/{name}.err"
+
+
 @dataclass(frozen=True)
 class Pod:
     site: "Site"
@@ -149,18 +157,17 @@ class Site:
             "metadata": metadata,
             "spec": {**usual, **spec, "containers": containers},
         }
-        command = ["kubectl", "create", f"--namespace={TEAM}", "--filename=-"]
-        done = subprocess.run(command, input=json.dumps(pod), env=self.cluster.env, text=True, capture_output=True)
-        assert done.returncode == 0, done.stderr
+        self.create_object(pod)
         return Pod(self, name)
+
+    def create_object(self, manifest: object) -> None:
+        command = ["kubectl", "create", f"--namespace={TEAM}", "--filename=-"]
+        done = subprocess.run(command, input=json.dumps(manifest), env=self.cluster.env, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
 
     def start(self, name: str, program: str, gpus: int = 1, terms: dict[str, str] | None = None, **spec: object) -> Pod:
         """A pod whose program takes orders through files, which no restart of the kubelet closes."""
-        (FOLDER / f"{name}.in").unlink(missing_ok=True)
-        os.mkfifo(FOLDER / f"{name}.in")
-        (FOLDER / f"{name}.out").write_text("")
-        script = f"{program} 0<>/shared/{name}.in >>/shared/{name}.out 2>>/shared/{name}.err"
-        return self.create(name, container("main", script, gpus), terms=terms, **spec)
+        return self.create(name, container("main", taking_orders(name, program), gpus), terms=terms, **spec)
 
     def clear(self) -> None:
-        self.cluster.kubectl("delete", "pods", "--all", f"--namespace={TEAM}")
+        self.cluster.kubectl("delete", "pods,resourceclaims", "--all", f"--namespace={TEAM}")

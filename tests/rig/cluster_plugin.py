@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from . import RigError
+from . import RigError, cluster_claims
 from . import cluster_images as images
 from .cluster import NODE_ADDRESS, Cluster, wait_for
 from .cluster_chart import CHART, FOLDER, GPU_MIB, GPUS, SHARES, SYSTEM, TEAM, Pod, Site, container, fetch_helm
@@ -337,6 +337,7 @@ CASES = [
     an_image_that_cannot_load_the_client_says_so,
     a_sweep_needs_no_pool_and_keeps_to_its_annotations,
     a_node_without_gpus_reaches_servers_in_and_outside_the_cluster,
+    *cluster_claims.CASES,
     the_chart_has_few_privileges_and_refuses_bad_values,
     # Last, as it leaves other keys behind.
     a_secret_of_ones_own_replaces_the_keys_also_with_the_hosts_process_ids,

@@ -45,6 +45,11 @@ pub fn file(common: &Edits, pool: &Path, gpus: &[NumberedGpu]) -> Value {
     json!({ "cdiVersion": VERSION, "kind": KIND, "devices": devices, "containerEdits": container_edits(common) })
 }
 
+/// Returns the content of a file that has only the device `KIND=NAME`.
+pub(crate) fn file_of_one_device(kind: &str, name: &str, edits: &Edits) -> Value {
+    json!({ "cdiVersion": VERSION, "kind": kind, "devices": [{ "name": name, "containerEdits": container_edits(edits) }] })
+}
+
 fn container_edits(edits: &Edits) -> Value {
     let variables: Vec<_> = edits.variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
     let mounts = edits.mounts.iter().map(|mount| {

@@ -2,7 +2,7 @@
 //!
 //! | Module | Owns |
 //! |---|---|
-//! | [`plugin`] | the Kubernetes device plugin, which gives pods GPUs |
+//! | [`plugin`] | the Kubernetes device plugin and DRA driver, which give pods GPUs |
 //! | [`sweep`] | running the tasks of `outboard map` as the pods of a Job |
 //! | [`hostfile`] | finding the containers that an MPI job can run in |
 //! | [`cdi`] | the CDI file, by which Docker and Podman give containers GPUs |

@@ -67,6 +67,9 @@ pub enum AttachError {
     /// The pool is empty.
     #[error("no server is known; run `outboard join ADDRESS`, or set OUTBOARD_SERVER")]
     NoPool,
+    /// The container has more than one claim for Outboard's GPUs.
+    #[error("this container has the claims {0}, and can use only one; write one claim with a count")]
+    SeveralClaims(String),
     /// The list of servers cannot be read.
     #[error(transparent)]
     Pool(#[from] PoolError),
@@ -110,6 +113,11 @@ pub fn chosen() -> Result<Vec<Choice>, AttachError> {
 
 /// As [`chosen`], and also returns the connections that choosing took, which are worth using again.
 fn choose_for(job: &str) -> Result<(Vec<Choice>, Vec<Connection>), AttachError> {
+    // Each claim mounts its pool in the same place, so the program would get the GPUs of only one.
+    let claims = crate::container::claims();
+    if claims.len() > 1 {
+        return Err(AttachError::SeveralClaims(claims.join(" and ")));
+    }
     let servers = servers::find()?;
     if servers.is_empty() {
         return Err(AttachError::NoPool);

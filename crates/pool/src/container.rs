@@ -16,6 +16,14 @@ use crate::addresses::{self, PoolError};
 pub const MOUNTED_GPUS: &str = "/.outboard/gpus";
 /// The name of the [`GpuFile`] in a device's folder.
 pub const GPU_FILE: &str = "gpu.json";
+/// The start of the name of a variable that each Kubernetes claim sets in its containers. Its value is the claim's name.
+pub const CLAIM_VARIABLE_PREFIX: &str = "OUTBOARD_CLAIM_";
+
+/// Returns the names of the claims that this container has.
+pub(crate) fn claims() -> Vec<String> {
+    let claims = std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with(CLAIM_VARIABLE_PREFIX));
+    claims.map(|(_, value)| value.to_string_lossy().into_owned()).collect()
+}
 
 /// How a container reaches one GPU. It holds a token, so it is not `Debug`.
 #[derive(Default, Serialize, Deserialize)]

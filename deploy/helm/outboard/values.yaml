@@ -50,6 +50,9 @@ plugin:
   shares: 8
   # nearest: the GPUs of the node's own server if it has one, and else those of every server. Or local, or all.
   offer: nearest
+  # Offers the GPUs to ResourceClaims too, by the DeviceClass gpu.outboard.dev. That needs Kubernetes 1.34, and a
+  # container runtime with CDI: containerd 2, containerd 1.7 with enable_cdi, or CRI-O.
+  claims: false
   # The memory limit of a pod with no annotation for it, such as 8G or 25%.
   defaultMemory: ""
   maxWeight: 100

@@ -30,6 +30,9 @@ pub struct Args {
     /// Whose GPUs to offer
     #[arg(long, value_name = "WHOSE", default_value = "nearest")]
     offer: Offer,
+    /// Offer the GPUs to ResourceClaims too, which needs Kubernetes 1.34 and a runtime with CDI
+    #[arg(long)]
+    claims: bool,
     /// The memory limit of a pod with no annotation for it, such as 8G or 25% [default: none]
     #[arg(long, value_name = "SIZE")]
     default_memory: Option<Size>,
@@ -45,7 +48,7 @@ pub struct Args {
     /// The plugin's folder, which must have the same path on the node
     #[arg(long, value_name = "DIR", default_value = "/var/lib/outboard-plugin")]
     dir: PathBuf,
-    /// Holds the kubelet's device-plugins and pod-resources
+    /// Holds the kubelet's device-plugins, pod-resources and plugins_registry
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
     #[command(flatten, next_help_heading = "Servers that are pods")]
@@ -117,6 +120,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             Offer::Local => plugin::Offer::Local,
             Offer::All => plugin::Offer::All,
         },
+        takes_claims: args.claims,
         policy: Policy { default_memory: args.default_memory, max_weight: args.max_weight, max_class: args.max_class },
         servers,
         discovery,

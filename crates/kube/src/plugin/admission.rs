@@ -8,13 +8,15 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use outboard_base::units::hex;
+use outboard_pool::container::CLAIM_VARIABLE_PREFIX;
 use outboard_pool::job;
 
 use super::api::{Metadata, Pod};
-use super::grants::{Grant, GrantId, Grants, Holder};
+use super::grants::{Grant, GrantId, Grants, Holder, HolderKind};
 use super::messages::{Allocation, Choice, Ids, Mount};
 use super::node::Node;
 use super::shares::{self, GpuId, ServerKey, ShareId};
+use crate::cdi::KIND;
 use crate::edits::Edits;
 
 /// Says which shares a container should get.
@@ -33,12 +35,11 @@ pub fn allocate(node: &Node, shares: Ids) -> Result<Allocation> {
     let mut grants = node.grants.lock();
     let grant = grants.prepare(shares)?;
 
-    let guests = if node.has_local_server() { node.settings.guests.as_deref() } else { None };
-    let mut edits = Edits::new(&node.settings.client_folder(), guests);
-    edits.mount_pool(&grants.pool_folder(&grant));
-    edits.set(job::COUNT_VARIABLE, gpu_count);
-    // With one job id, the container's processes get their turns together.
-    edits.set(job::ID_VARIABLE, grant);
+    let mut edits = edits_for(node, &grants, &grant, gpu_count);
+    if node.settings.takes_claims {
+        // The client refuses a container that has a claim besides.
+        edits.set(&format!("{CLAIM_VARIABLE_PREFIX}{grant}"), KIND);
+    }
     let mounts = edits.mounts.into_iter().map(|mount| Mount {
         container_path: mount.container_path,
         host_path: mount.host_path.to_string_lossy().into(),
@@ -47,17 +48,33 @@ pub fn allocate(node: &Node, shares: Ids) -> Result<Allocation> {
     Ok(Allocation { variables: edits.variables.into_iter().collect(), mounts: mounts.collect() })
 }
 
+/// Returns what a container needs to use a grant of so many GPUs.
+pub fn edits_for(node: &Node, grants: &Grants, grant: &GrantId, gpu_count: usize) -> Edits {
+    let guests = if node.has_local_server() { node.settings.guests.as_deref() } else { None };
+    let mut edits = Edits::new(&node.settings.client_folder(), guests);
+    edits.mount_pool(&grants.pool_folder(grant));
+    edits.set(job::COUNT_VARIABLE, gpu_count);
+    // With one job id, the container's processes get their turns together.
+    edits.set(job::ID_VARIABLE, grant);
+    edits
+}
+
 /// Gives the container that has these shares new tokens, and returns once the servers know them. The kubelet calls
 /// this before every start of the container.
 pub fn prepare_start(node: &Node, shares: Ids) -> Result<()> {
     let shares = sorted(shares);
     let pod = node.runtime.block_on(find_pod(node, &shares))?.metadata;
     let servers = issue_tokens(node, &shares, &pod).with_context(|| format!("pod {}/{}", pod.namespace, pod.name))?;
+    send_tokens(node, servers)
+}
+
+/// Sends some servers the tokens of this node's pods.
+pub fn send_tokens(node: &Node, servers: impl IntoIterator<Item = ServerKey>) -> Result<()> {
     for key in servers {
         let server = node.server(&key).context("the server has gone")?;
-        let send_tokens = || server.synchronise(&node.settings.node, || node.tokens_for(&server));
+        let send = || server.synchronise(&node.settings.node, || node.tokens_for(&server));
         // The connection that was kept may be to a server that has since restarted, so a failure is tried again.
-        let sent = send_tokens().or_else(|_| send_tokens());
+        let sent = send().or_else(|_| send());
         sent.with_context(|| format!("cannot give the pod a token for the server {key}"))?;
     }
     Ok(())
@@ -137,9 +154,9 @@ fn new_holder(node: &Node, grants: &Grants, shares: &[ShareId], pod: &Metadata) 
         None => node.settings.policy.limits(&pod.annotations)?,
     };
     let gpus = shares::distinct_gpus(shares, &node.loads())?;
-    let names: Vec<String> = gpus.iter().map(|gpu| format!("GPU {} of {}", gpu.index, gpu.server)).collect();
-    log::info!("pod {}/{} gets {}", pod.namespace, pod.name, names.join(", "));
+    log::info!("pod {}/{} gets {}", pod.namespace, pod.name, shares::describe(&gpus));
     Ok(Holder {
+        kind: HolderKind::Pod,
         namespace: pod.namespace.clone(),
         name: pod.name.clone(),
         uid: pod.uid.clone(),
@@ -150,7 +167,7 @@ fn new_holder(node: &Node, grants: &Grants, shares: &[ShareId], pod: &Metadata) 
 }
 
 /// Makes a token for each server of `gpus`.
-fn new_tokens(gpus: &[GpuId]) -> Result<BTreeMap<ServerKey, String>> {
+pub fn new_tokens(gpus: &[GpuId]) -> Result<BTreeMap<ServerKey, String>> {
     let mut tokens = BTreeMap::new();
     for gpu in gpus {
         tokens.insert(gpu.server.clone(), hex(&outboard_base::random::<24>()?));

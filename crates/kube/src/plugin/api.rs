@@ -1,4 +1,4 @@
-//! Reading pods from the cluster's API server, with the service account of the plugin's own pod.
+//! Requests to the cluster's API server, with the service account of the plugin's own pod.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use http_body_util::{BodyExt, Empty};
-use hyper::StatusCode;
+use http_body_util::BodyExt;
 use hyper::body::Bytes;
+use hyper::{Method, StatusCode};
 use hyper_util::rt::TokioIo;
 use outboard_link::Endpoint;
 use rustls::pki_types::pem::PemObject;
@@ -21,10 +21,10 @@ use tokio_rustls::TlsConnector;
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The id of a pod. Unlike its name, it is never used again.
+/// The id of a pod or a claim. Unlike its name, it is never used again.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct PodUid(pub String);
+pub struct Uid(pub String);
 
 /// A pod, with only the fields that the plugin uses.
 #[derive(Default, Deserialize)]
@@ -47,7 +47,7 @@ pub struct Metadata {
     /// The pod's name.
     pub name: String,
     /// The pod's id.
-    pub uid: PodUid,
+    pub uid: Uid,
     /// The pod's annotations, which its owner writes.
     pub annotations: BTreeMap<String, String>,
 }
@@ -127,15 +127,24 @@ impl Api {
     }
 
     /// Returns the object at `path`, or `None` if there is none.
-    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
-        let answer = match tokio::time::timeout(TIMEOUT, self.exchange(path)).await {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let body = self.ask(Method::GET, path, String::new()).await?;
+        body.map(|body| serde_json::from_slice(&body)).transpose().context("the API server's answer is malformed")
+    }
+
+    /// Makes or deletes an object. One that is gone already counts as deleted.
+    pub async fn change(&self, method: Method, path: &str, object: Option<&serde_json::Value>) -> Result<()> {
+        self.ask(method, path, object.map(ToString::to_string).unwrap_or_default()).await.map(drop)
+    }
+
+    /// Returns the body of the answer, or `None` if there is nothing at `path`.
+    async fn ask(&self, method: Method, path: &str, body: String) -> Result<Option<Bytes>> {
+        let answer = match tokio::time::timeout(TIMEOUT, self.exchange(method, path, body)).await {
             Ok(answer) => answer,
             Err(elapsed) => Err(elapsed.into()),
         };
         match answer.with_context(|| format!("cannot reach the API server at {}", self.endpoint))? {
-            (StatusCode::OK, body) => {
-                Ok(Some(serde_json::from_slice(&body).context("the API server's answer is malformed")?))
-            }
+            (status, body) if status.is_success() => Ok(Some(body)),
             (StatusCode::NOT_FOUND, _) => Ok(None),
             (status, body) => {
                 let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
@@ -144,7 +153,7 @@ impl Api {
         }
     }
 
-    async fn exchange(&self, path: &str) -> Result<(StatusCode, Bytes)> {
+    async fn exchange(&self, method: Method, path: &str, body: String) -> Result<(StatusCode, Bytes)> {
         let Endpoint { host, port } = &self.endpoint;
         let socket = tokio::net::TcpStream::connect((host.as_str(), *port)).await?;
         let stream = self.tls.connect(ServerName::try_from(host.clone())?, socket).await?;
@@ -152,8 +161,13 @@ impl Api {
         tokio::spawn(connection);
         // The token is read each time, as the kubelet replaces it before it expires.
         let token = std::fs::read_to_string(format!("{ACCOUNT}/token"))?;
-        let request = hyper::Request::get(path).header("Host", self.endpoint.to_string());
-        let request = request.header("Authorization", format!("Bearer {}", token.trim())).body(Empty::<Bytes>::new())?;
+        let request = hyper::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("Host", self.endpoint.to_string())
+            .header("Authorization", format!("Bearer {}", token.trim()))
+            .header("Content-Type", "application/json")
+            .body(body)?;
         let response = sender.send_request(request).await?;
         Ok((response.status(), response.collect().await?.to_bytes()))
     }

@@ -16,8 +16,8 @@ use outboard_link::Fingerprint;
 use outboard_protocol::control::pods::PodToken;
 use serde::{Deserialize, Serialize};
 
-use super::api::PodUid;
-use super::limits::Limits;
+use super::api::Uid;
+use super::limits::{Limits, is_default};
 use super::shares::{GpuId, ServerKey, ShareId};
 
 const RECORD_FILE: &str = "grant.json";
@@ -25,6 +25,12 @@ const RECORD_FILE: &str = "grant.json";
 /// A grant's id, which is also the name of its folder.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GrantId(String);
+
+impl GrantId {
+    fn new() -> Result<GrantId> {
+        Ok(GrantId(hex(&outboard_base::random::<8>()?)))
+    }
+}
 
 impl fmt::Display for GrantId {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -47,16 +53,30 @@ impl Stored for Grant {
     const FORMAT: u32 = 1;
 }
 
-/// The pod that holds a grant, and what it may use. This has tokens, so it is not `Debug`.
+/// What holds a grant.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HolderKind {
+    /// A pod, for one of its containers.
+    #[default]
+    Pod,
+    /// A ResourceClaim, for all the containers that name it.
+    Claim,
+}
+
+/// The pod or the claim that holds a grant, and what it may use. This has tokens, so it is not `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Holder {
-    /// The pod's namespace.
+    /// Whether the holder is a pod or a claim.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kind: HolderKind,
+    /// The holder's namespace.
     pub namespace: String,
-    /// The pod's name.
+    /// The holder's name.
     pub name: String,
-    /// The pod's id.
-    pub uid: PodUid,
-    /// The pod's memory limit and weight.
+    /// The holder's id.
+    pub uid: Uid,
+    /// The holder's memory limit, weight and class.
     #[serde(rename = "terms")]
     pub limits: Limits,
     /// The container's GPUs.
@@ -66,9 +86,9 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// Whether the pod has this name in this namespace. A later pod may have the same.
+    /// Whether the holder is a pod with this name in this namespace. A later pod may have the same.
     pub fn is_named(&self, namespace: &str, name: &str) -> bool {
-        self.namespace == namespace && self.name == name
+        self.kind == HolderKind::Pod && self.namespace == namespace && self.name == name
     }
 
     /// Returns what `server` must know of this holder, or `None` if the holder has no GPU there.
@@ -77,7 +97,10 @@ impl Holder {
         Some(PodToken {
             sha256: Fingerprint::of(token.as_bytes()).to_string(),
             namespace: self.namespace.clone(),
-            name: self.name.clone(),
+            name: match self.kind {
+                HolderKind::Pod => self.name.clone(),
+                HolderKind::Claim => format!("claim.{}", self.name),
+            },
             gpus: self.gpus.iter().filter(|gpu| gpu.server == *server).map(|gpu| gpu.index).collect(),
             memory: self.limits.memory.map(Size::exact),
             weight: self.limits.weight,
@@ -128,11 +151,20 @@ impl Grants {
     pub fn prepare(&mut self, shares: Vec<ShareId>) -> Result<GrantId> {
         let id = match self.all.iter().find(|(_, grant)| grant.shares == shares && grant.holder.is_none()) {
             Some((id, _)) => id.clone(),
-            None => GrantId(hex(&outboard_base::random::<8>()?)),
+            None => GrantId::new()?,
         };
+        self.create(id, shares, None)
+    }
+
+    /// Makes a grant that has a holder from the start.
+    pub fn add(&mut self, shares: Vec<ShareId>, holder: Holder) -> Result<GrantId> {
+        self.create(GrantId::new()?, shares, Some(holder))
+    }
+
+    fn create(&mut self, id: GrantId, shares: Vec<ShareId>, holder: Option<Holder>) -> Result<GrantId> {
         let cannot_write = || format!("cannot write in {}", self.folder.display());
         fs::create_dir_all(self.pool_folder(&id)).with_context(cannot_write)?;
-        self.save(&id, Grant { shares, created: wall_clock().as_secs(), holder: None })?;
+        self.save(&id, Grant { shares, created: wall_clock().as_secs(), holder })?;
         Ok(id)
     }
 

@@ -14,7 +14,7 @@ use tonic::transport::Endpoint;
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 
-use super::api::PodUid;
+use super::api::Uid;
 use super::messages::{Options, PodResources, Pods, Registration};
 use super::shares::ShareId;
 use crate::cdi::KIND;
@@ -89,7 +89,7 @@ impl Kubelet {
 
     /// Returns the pod that holds `share`, from the kubelet's checkpoint file. No interface of the kubelet tells that
     /// for an init container's share.
-    pub fn holder_in_checkpoint(&self, share: &ShareId) -> Option<PodUid> {
+    pub fn holder_in_checkpoint(&self, share: &ShareId) -> Option<Uid> {
         let checkpoint = std::fs::read(self.folder.join("device-plugins/kubelet_internal_checkpoint")).ok()?;
         let checkpoint: Value = serde_json::from_slice(&checkpoint).ok()?;
         let has_share = |entry: &Value| {
@@ -98,7 +98,7 @@ impl Kubelet {
         };
         let mut entries = items(&checkpoint["Data"]["PodDeviceEntries"]);
         let entry = entries.find(|entry| entry["ResourceName"] == KIND && has_share(entry))?;
-        Some(PodUid(entry["PodUID"].as_str()?.into()))
+        Some(Uid(entry["PodUID"].as_str()?.into()))
     }
 }
 

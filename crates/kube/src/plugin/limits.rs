@@ -1,4 +1,4 @@
-//! A pod's memory limit, weight and class, from its annotations.
+//! A pod's memory limit, weight and class, from its annotations or from the parameters of its claim.
 
 use std::collections::BTreeMap;
 
@@ -17,8 +17,13 @@ pub struct Limits {
     /// The pod's share of a GPU's time, relative to other tenants' weights.
     pub weight: u32,
     /// The class of the pod's programs.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub class: Class,
+}
+
+/// Whether a field of a record need not be stored.
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// What the node's operator allows.
@@ -36,15 +41,25 @@ impl Policy {
     ///
     /// A misspelt annotation is refused, or its pod would run with no limit and nobody would know.
     pub(super) fn limits(&self, annotations: &BTreeMap<String, String>) -> Result<Limits> {
+        self.read(annotations, "annotation", PREFIX)
+    }
+
+    /// As [`Policy::limits`], for the parameters of a claim.
+    pub(super) fn limits_of_claim(&self, parameters: &BTreeMap<String, String>) -> Result<Limits> {
+        self.read(parameters, "parameter", "")
+    }
+
+    /// Reads the settings whose names begin with `prefix`. Errors call each a `noun`.
+    fn read(&self, settings: &BTreeMap<String, String>, noun: &str, prefix: &str) -> Result<Limits> {
         let mut limits = Limits { memory: self.default_memory, weight: 1, class: self.max_class.min(Class::Normal) };
-        for (name, value) in annotations {
-            let invalid = |cause: anyhow::Error| anyhow!("the annotation {name} is {value:?}: {cause}");
-            match name.strip_prefix(PREFIX) {
+        for (name, value) in settings {
+            let invalid = |cause: anyhow::Error| anyhow!("the {noun} {name} is {value:?}: {cause}");
+            match name.strip_prefix(prefix) {
                 Some("memory") => limits.memory = Some(value.parse::<Size>().map_err(|error| invalid(error.into()))?),
                 Some("weight") => limits.weight = self.parse_weight(value).map_err(invalid)?,
                 Some("class") => limits.class = self.parse_class(value).map_err(invalid)?,
                 Some(_) => {
-                    bail!("the annotation {name} is not known; write {PREFIX}memory, {PREFIX}weight or {PREFIX}class")
+                    bail!("the {noun} {name} is not known; write {prefix}memory, {prefix}weight or {prefix}class")
                 }
                 None => {}
             }

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 macro_rules! messages {
     ($($item:item)*) => {$(#[derive(Clone, PartialEq, prost::Message)] $item)*};
 }
+pub(super) use messages;
 
 messages! {
     /// `RegisterRequest`: a plugin's announcement to the kubelet.

@@ -7,7 +7,8 @@
 //! | Module | Owns |
 //! |---|---|
 //! | `start` | the start of the process |
-//! | `service`, `admission` | the kubelet's calls, and what is done for each |
+//! | `claims` | the driver for Dynamic Resource Allocation, which gives the same shares to claims |
+//! | `service`, `calls`, `admission` | the kubelet's calls, and what is done for each |
 //! | `upkeep` | what is done unasked: finding servers, checking them, and revoking tokens |
 //! | `node` | the state that those two share |
 //! | `grants`, `servers` | what each container was given, and the connection to each server |
@@ -16,6 +17,8 @@
 
 mod admission;
 mod api;
+mod calls;
+mod claims;
 mod failure_log;
 mod grants;
 mod kubelet;

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
+use outboard_protocol::control::Gpu;
 use outboard_protocol::control::pods::PodToken;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -33,6 +35,8 @@ pub struct Node {
     pub servers: Mutex<BTreeMap<ServerKey, Arc<Server>>>,
     /// The shares that are offered to the kubelet.
     pub devices: watch::Sender<Devices>,
+    /// Whether a kubelet has found the driver for claims since the node's ResourceSlices were last looked at.
+    pub may_lack_slices: AtomicBool,
 }
 
 impl Node {
@@ -50,6 +54,7 @@ impl Node {
             grants: Mutex::new(grants),
             servers: Mutex::new(servers),
             devices: watch::Sender::default(),
+            may_lack_slices: AtomicBool::new(false),
             settings,
         }
     }
@@ -57,6 +62,11 @@ impl Node {
     /// Returns the server that has this key.
     pub fn server(&self, key: &ServerKey) -> Option<Arc<Server>> {
         self.servers.lock().get(key).cloned()
+    }
+
+    /// Returns a GPU as its server last listed it.
+    pub fn gpu(&self, id: &GpuId) -> Option<Gpu> {
+        self.server(&id.server)?.state.lock().gpus.iter().find(|gpu| gpu.index == id.index).cloned()
     }
 
     /// Whether a server runs on this node.

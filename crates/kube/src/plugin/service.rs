@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use prost::Message;
 use tokio::net::UnixListener;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
@@ -19,6 +18,7 @@ use tonic_prost::ProstCodec;
 use tower::service_fn;
 
 use super::admission;
+use super::calls::unary;
 use super::failure_log::FailureLog;
 use super::kubelet::OPTIONS;
 use super::messages::{Allocations, Choices, IdsOfContainers};
@@ -96,28 +96,4 @@ async fn list_and_watch(node: Arc<Node>, request: hyper::Request<Body>) -> hyper
         async move { Ok(Response::new(lists)) }
     });
     Grpc::new(ProstCodec::default()).server_streaming(service, request).await
-}
-
-/// Answers a call with `handler`, on a thread that may block. The kubelet shows an error's text in the pod's status
-/// and events.
-async fn unary<Arguments: Message + Default + 'static, Reply: Message + 'static>(
-    node: Arc<Node>,
-    request: hyper::Request<Body>,
-    handler: fn(&Node, Arguments) -> Result<Reply>,
-) -> hyper::Response<Body> {
-    let service = service_fn(move |request: Request<Arguments>| {
-        let node = node.clone();
-        async move {
-            let joined = tokio::task::spawn_blocking(move || handler(&node, request.into_inner())).await;
-            // A handler that panics fails only its own call.
-            match joined.unwrap_or_else(|panic| Err(panic.into())) {
-                Ok(reply) => Ok(Response::new(reply)),
-                Err(error) => {
-                    log::warn!("{error:#}");
-                    Err(Status::failed_precondition(format!("outboard: {error:#}")))
-                }
-            }
-        }
-    });
-    Grpc::new(ProstCodec::default()).unary(service, request).await
 }

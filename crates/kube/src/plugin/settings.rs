@@ -14,6 +14,8 @@ pub struct Settings {
     pub shares_per_gpu: u32,
     /// Whose GPUs the node offers.
     pub offer: Offer,
+    /// Whether the node offers its shares to claims too.
+    pub takes_claims: bool,
     /// What pods may ask for.
     pub policy: Policy,
     /// The servers outside the cluster, each with an issuer's token.

@@ -56,11 +56,16 @@ pub struct ShareId(pub String);
 
 impl ShareId {
     /// Returns the GPU that this is a share of, or `None` if the id is not one of ours.
-    fn gpu(&self) -> Option<GpuId> {
+    pub fn gpu(&self) -> Option<GpuId> {
         let (gpu, _number) = self.0.rsplit_once('_')?;
         let (server, index) = gpu.rsplit_once('_')?;
         Some(GpuId { server: ServerKey(server.into()), index: index.parse().ok()? })
     }
+}
+
+/// Names some GPUs, for the log.
+pub fn describe(gpus: &[GpuId]) -> String {
+    Vec::from_iter(gpus.iter().map(|gpu| format!("GPU {} of {}", gpu.index, gpu.server))).join(", ")
 }
 
 /// The load of each healthy GPU.

@@ -9,7 +9,7 @@ use super::api::Api;
 use super::grants::Grants;
 use super::node::Node;
 use super::settings::Settings;
-use super::{service, upkeep};
+use super::{claims, service, upkeep};
 use crate::mounted::{self, WriteLibraries};
 
 /// Runs the plugin. It returns only if it cannot start, or cannot make its socket.
@@ -20,5 +20,8 @@ pub fn run(settings: Settings, write_libraries: WriteLibraries) -> Result<Infall
     mounted::write_client(&settings.client_folder(), write_libraries)?;
     let node = Arc::new(Node::new(settings, runtime.handle().clone(), api, grants));
     upkeep::start(node.clone()).context("cannot start a thread")?;
+    if node.settings.takes_claims {
+        claims::start(node.clone())?;
+    }
     runtime.block_on(service::serve(node))
 }

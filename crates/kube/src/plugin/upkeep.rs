@@ -11,8 +11,9 @@ use outboard_base::units::wall_clock;
 use outboard_link::Address;
 
 use super::api::Pod;
+use super::claims::{self, Publisher};
 use super::failure_log::FailureLog;
-use super::grants::{Grant, GrantId, Holder};
+use super::grants::{Grant, GrantId, Holder, HolderKind};
 use super::kubelet::ListedPod;
 use super::messages::{Device, Devices};
 use super::node::Node;
@@ -39,7 +40,9 @@ enum Round {
 
 /// Does one round, so that the kubelet's first list is right, and goes on in a thread.
 pub fn start(node: Arc<Node>) -> std::io::Result<()> {
-    let upkeep = Upkeep { node, discovery_failures: FailureLog::default(), revocation_failures: FailureLog::default() };
+    let [discovery_failures, revocation_failures, publishing_failures] = Default::default();
+    let upkeep =
+        Upkeep { node, slices: Publisher::default(), discovery_failures, revocation_failures, publishing_failures };
     upkeep.run_round(Round::Full);
     std::thread::Builder::new().name("upkeep".into()).spawn(move || {
         for number in 1.. {
@@ -52,8 +55,10 @@ pub fn start(node: Arc<Node>) -> std::io::Result<()> {
 
 struct Upkeep {
     node: Arc<Node>,
+    slices: Publisher,
     discovery_failures: FailureLog,
     revocation_failures: FailureLog,
+    publishing_failures: FailureLog,
 }
 
 impl Upkeep {
@@ -71,6 +76,9 @@ impl Upkeep {
         let offered = node.offered_servers();
         check_servers(node, &offered);
         publish_shares(node, &offered);
+        if node.settings.takes_claims {
+            self.publishing_failures.record(&self.slices.publish(node, &offered, round == Round::Full));
+        }
     }
 }
 
@@ -139,7 +147,11 @@ fn remove_ended_grants(node: &Node, round: Round) -> Result<()> {
             remove_if_abandoned(node, id, grant, &listed);
             continue;
         };
-        if has_ended(node, holder, &listed, round)? {
+        if holder.kind == HolderKind::Claim {
+            if round == Round::Full && node.settings.takes_claims {
+                claims::release_if_gone(node, holder)?;
+            }
+        } else if has_ended(node, holder, &listed, round)? {
             log::info!("pod {}/{} has ended, and loses its token", holder.namespace, holder.name);
             node.grants.lock().remove(id);
         }

@@ -28,6 +28,9 @@ spec:
             - --max-weight={{ $plugin.maxWeight }}
             - --max-class={{ $plugin.maxClass }}
             - --dir={{ $plugin.dir }}
+            {{- if $plugin.claims }}
+            - --claims
+            {{- end }}
             {{- with $plugin.defaultMemory }}
             - --default-memory={{ . }}
             {{- end }}
@@ -54,6 +57,10 @@ spec:
             - {name: own, mountPath: {{ quote $plugin.dir }}}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- if $plugin.claims }}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: cdi, mountPath: /var/run/cdi}
+            {{- end }}
             {{- if .Values.server.enabled }}
             - {name: tokens, mountPath: /tokens, readOnly: true}
             {{- end }}
@@ -61,6 +68,10 @@ spec:
         - {name: own, hostPath: {path: {{ quote $plugin.dir }}, type: DirectoryOrCreate}}
         - {name: device-plugins, hostPath: {path: "{{ $plugin.kubeletDir }}/device-plugins", type: Directory}}
         - {name: pod-resources, hostPath: {path: "{{ $plugin.kubeletDir }}/pod-resources", type: Directory}}
+        {{- if $plugin.claims }}
+        - {name: plugins-registry, hostPath: {path: "{{ $plugin.kubeletDir }}/plugins_registry", type: Directory}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        {{- end }}
         {{- if .Values.server.enabled }}
         - name: tokens
           secret:

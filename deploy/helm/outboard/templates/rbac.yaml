@@ -10,6 +10,11 @@ metadata:
   name: {{ .Release.Namespace }}-{{ .Release.Name }}-plugin
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
+  {{- if .Values.plugin.claims }}
+  # To read what the scheduler has given a claim, and to publish the node's GPUs.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, create, delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
