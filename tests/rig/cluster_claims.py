@@ -31,7 +31,9 @@ def taking_claims(site: Site) -> Iterator[None]:
         site.install()
 
 
-def claim(site: Site, name: str, selector: str = "true", count: int = 1, **parameters: object) -> None:
+def claim(
+    site: Site, name: str, selector: str = "true", count: int = 1, parameters: dict[str, object] | None = None
+) -> None:
     wanted = {"deviceClassName": "gpu.outboard.dev", "count": count, "selectors": [{"cel": {"expression": selector}}]}
     devices: dict[str, Any] = {"requests": [{"name": "gpu", "exactly": wanted}]}
     if parameters:
@@ -60,7 +62,8 @@ def await_event(pod: Pod, cause: str) -> None:
 def claims_get_gpus_within_their_limits_and_survive_restarts(site: Site) -> None:
     with taking_claims(site):
         fitting = f'{DEVICE}.model.contains("Simulated") && {MEMORY}.compareTo(quantity("128Mi")) >= 0'
-        claim(site, "limited", f"{fitting} && {DEVICE}.index == 1", memory="96Mi", weight=3, **{"class": "batch"})
+        limits = {"memory": "96Mi", "weight": 3, "class": "batch"}
+        claim(site, "limited", f"{fitting} && {DEVICE}.index == 1", parameters=limits)
         pod = pod_with(site, "steady", taking_orders("steady", "sharer"), "limited")
         assert pod.ready().ask("plain=64 work=3 verify plain=64") == ["ok", "ok", "ok", "error 2"]
         tenant = "pod:team/claim.limited"
@@ -87,14 +90,14 @@ def claims_get_gpus_within_their_limits_and_survive_restarts(site: Site) -> None
 
 def a_claim_that_cannot_be_met_stays_pending_with_an_event_that_says_why(site: Site) -> None:
     with taking_claims(site):
-        bad: dict[str, tuple[dict[str, Any], str]] = {
-            "model": ({"selector": f'{DEVICE}.model.contains("H100")'}, "cannot allocate all claims"),
+        bad: dict[str, tuple[dict[str, object], str]] = {
+            "model": ({}, "cannot allocate all claims"),
             "large": ({"memory": f"{2 * GPU_MIB}Mi"}, f"its GPU has {GPU_MIB} MiB"),
             "urgent": ({"class": "interactive"}, "no class above normal"),
             "typo": ({"memroy": "1G"}, "the parameter memroy is not known"),
         }
-        for name, (arguments, _) in bad.items():
-            claim(site, name, **arguments)
+        for name, (parameters, _) in bad.items():
+            claim(site, name, "true" if parameters else f'{DEVICE}.model.contains("H100")', parameters=parameters)
         pods = {name: pod_with(site, f"bad-{name}", "probe 2", name) for name in bad}
         for name in "one", "other":
             claim(site, name)
