@@ -39,7 +39,8 @@ fn time_passes() {
     let mut pool = Pool::new(&[8; 1000]);
     let new_job = |random: &mut Random| {
         let tenant = random.below(200);
-        let terms = Terms { weight: 1 + tenant as u32 % 3, max_gpus: (tenant % 4 == 0).then_some(32), memory: None };
+        let terms =
+            Terms { weight: 1 + tenant as u32 % 3, max_gpus: tenant.is_multiple_of(4).then_some(32), memory: None };
         let gpus = [1, 1, 1, 2, 4, 8][random.below(6) as usize];
         Submission { terms, ..job(&format!("person{tenant}"), gpus, random.below(2) * (1 + random.below(80))) }
     };

@@ -84,7 +84,11 @@ fn an_invitation_works_once_expires_and_is_no_token() {
     let world = World::new();
     let head = world.serve("head", ONE_CARD);
     let serve = |name: &str, invitation: &str| {
-        world.outboard(&format!("serve {ONE_CARD} --listen 127.0.0.1:0 --state-dir {name} --join {invitation}")).error()
+        failure(
+            world
+                .outboard(&format!("serve {ONE_CARD} --listen 127.0.0.1:0 --state-dir {name} --join {invitation}"))
+                .end(),
+        )
     };
     let [invitation, brief] = ["", "--expires 1s"].map(|it| head.outboard(&format!("pool invite {it}")).ok());
     assert_has(&world.outboard(&format!("join {invitation}")).error(), &["serve --join"]);

@@ -105,7 +105,7 @@ fn several_gpus_come_at_once_from_the_member_that_has_them() {
     join_as(&world, &head, "ada", 3);
     let holder = world.client(&format!("--server {}", large.endpoint));
     let mut pair = queued(&world, &head, "--exclusive --gpus 2");
-    assert_has(&head.outboard("run --exclusive --gpus 2 -- true").error(), &["could never start"]);
+    assert_has(&world.run(&format!("--exclusive --gpus 2 --server {}", head.unix), "").error(), &["could never start"]);
     holder.finish();
     assert_eq!(pair.line(), "ok");
     assert_eq!(uuids_seen(&pair.ask("ids")), uuids_listed(&large.gpus()));
@@ -151,7 +151,7 @@ fn a_sweep_keeps_off_a_held_gpu_and_gives_way_to_the_queue() {
     let ended = sweep.finish();
     assert!(ended.status.success(), "{}", ended.err);
     let shown = world.outboard("jobs show --json").json();
-    let gpus = Vec::from_iter(shown["tasks"].as_array().unwrap().iter().map(|task| task["gpu"].clone()));
+    let gpus = Vec::from_iter(shown["tasks"].as_array().unwrap().iter().map(|task| task["gpu"]["index"].clone()));
     assert_eq!(gpus, [free_gpu; 2], "{shown}");
     drop(holder);
 }

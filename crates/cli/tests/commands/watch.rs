@@ -144,11 +144,11 @@ fn the_timeline_shows_tenants_taking_turns_and_only_work_counts_as_gpu_time() {
     let world = World::new();
     let server = world.serve("s", "--simulate 1 --gpu-memory 256M");
     let mut clients = ["ada", "ben"].map(|tenant| holder(&world, &server, tenant, 160, "train").0);
-    let mut operator = outboard_pool::Connection::open(&server.unix.parse().unwrap()).unwrap();
     eventually("each has run, and has made way for the other", || {
         for client in &mut clients {
             (0..20).for_each(|_| assert_eq!(client.ask("check"), "ok"));
         }
+        let mut operator = outboard_pool::Connection::open(&server.unix.parse().unwrap()).unwrap();
         let spans = operator.ask(&outboard_protocol::control::history::GetTimeline { seconds: 900 }).unwrap().spans;
         let was = |tenant, state| spans.iter().any(|span| span.tenant == tenant && span.state == state);
         ["ada", "ben"].iter().all(|&tenant| was(tenant, "running") && was(tenant, "swapped"))

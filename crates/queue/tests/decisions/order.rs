@@ -65,7 +65,9 @@ fn small_jobs_overtake_a_large_one_only_so_often() {
 fn a_large_job_of_a_light_tenant_starts_though_heavier_tenants_never_pause() {
     let mut pool = Pool::new(&[4]);
     let heavy = Submission { terms: Terms { weight: 10_000, ..Terms::default() }, ..job("ada", 1, 50) };
-    (0..100).for_each(|_| drop(pool.submit(heavy.clone())));
+    for _ in 0..100 {
+        pool.submit(heavy.clone());
+    }
     let large = pool.submit(job("ben", 4, 0));
     while !pool.step().contains(&large) {
         assert!(pool.now <= OVERDUE_AFTER + 4 * HOUR, "it starves");
@@ -124,8 +126,8 @@ fn whatever_happens_limits_hold_and_every_possible_job_starts_once() {
             for tenant in 0..3 {
                 assert!(Some(pool.fleet.gpus_of(&tenant.to_string())) <= terms_of(tenant).max_gpus, "seed {seed}");
             }
-            let mut cards = pool.fleet.servers().flat_map(|(_, status)| &status.cards);
-            assert!(cards.all(|card| card.tenants.get("1") <= Some(&(40 * GIB))), "seed {seed}");
+            let cards = Vec::from_iter(pool.fleet.servers().flat_map(|(_, status)| &status.cards));
+            assert!(cards.iter().all(|card| card.tenants.get("1") <= Some(&(40 * GIB))), "seed {seed}");
             if let Some(&ticket) = pool.running.keys().nth(random.below(3) as usize) {
                 pool.finish(ticket);
             }
