@@ -7,13 +7,13 @@
 //!
 //! | Modules | Subject |
 //! |---|---|
-//! | `attach`, `remembered_choice` | opening the sessions of one client process |
+//! | `attach`, `remembered_choice`, [`following`] | opening the sessions of one client process |
 //! | [`job`], [`stats`] | what `run` and its programs hand to each other |
 //! | [`choose`], `card_ids` | choosing GPUs |
 //! | [`servers`], [`members`] | finding the pool's servers |
 //! | `connection`, `retry`, `control_error` | talking to one server |
 //! | `saved`, [`container`], `addresses` | where addresses are kept, and how they are written |
-//! | `rank`, `environment` | what this process is told by its environment |
+//! | `rank`, `environment`, `process_notes` | what this process is told by its environment |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]

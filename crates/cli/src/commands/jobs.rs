@@ -4,10 +4,9 @@ mod control;
 mod csv;
 mod json;
 mod log_tail;
+mod print_log;
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Write};
-use std::path::Path;
+use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -15,14 +14,15 @@ use outboard_base::text::without_tokens;
 use outboard_base::units::show_seconds;
 use outboard_jobs::ids::{JobId, TaskNumber};
 use outboard_jobs::logs::Stream;
-use outboard_jobs::records::{self, Counts, Job, JobKind, State, Task, name_gpus};
+use outboard_jobs::records::{self, Job, JobKind, State, Task, name_gpus};
 use outboard_jobs::store::Store;
 use outboard_jobs::words::quoted;
 use serde_json::{Value, json};
 
 pub use self::csv::print_csv;
-use self::json::job_json;
 pub use self::json::print_json;
+use self::json::{job_json, state_name};
+use self::print_log::print_log;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -140,16 +140,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn state_name(job: &Job) -> &'static str {
-    match job.counts {
-        _ if job.is_running => "running",
-        Counts { pending: 1.., .. } if job.was_cancelled => "cancelled",
-        Counts { pending: 1.., .. } => "unfinished",
-        Counts { failed: 1.., .. } => "failed",
-        _ => "succeeded",
-    }
-}
-
 fn print_jobs(store: &Store) -> Result<()> {
     let row = |job: &Job| {
         [
@@ -210,16 +200,4 @@ fn print_logs(store: &Store, job: JobId, only: Option<TaskNumber>) -> Result<()>
         print_log(logs.path(Stream::Err), io::stderr())?;
     }
     Ok(())
-}
-
-fn print_log(path: &Path, mut sink: impl Write) -> Result<()> {
-    let mut copy = || {
-        io::copy(&mut File::open(path)?, &mut sink)?;
-        sink.flush()
-    };
-    match copy() {
-        // A task that wrote nothing has no log, and a reader such as `head` may leave early.
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::BrokenPipe) => Ok(()),
-        copied => copied.with_context(|| format!("cannot print {}", path.display())),
-    }
 }

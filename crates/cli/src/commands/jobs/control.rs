@@ -7,13 +7,14 @@ use outboard_jobs::ids::JobId;
 use outboard_jobs::records::{Counts, Job, JobKind};
 use outboard_jobs::store::Store;
 
+use super::print_log::print_log;
 use crate::{fan_out, output};
 
 /// Waits until a job has ended, and returns the exit status that counts its tasks that have not succeeded.
 pub fn wait(store: &Store, id: JobId) -> Result<ExitCode> {
     let folder = store.job_folder(id);
     folder.wait()?;
-    super::print_log(&folder.messages(), std::io::stderr())?;
+    print_log(&folder.messages(), std::io::stderr())?;
     let job = store.job(id)?;
     output::note(describe(&job));
     let Counts { pending, running, failed, .. } = job.counts;

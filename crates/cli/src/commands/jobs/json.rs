@@ -6,12 +6,11 @@ use anyhow::Result;
 use outboard_base::text::without_tokens;
 use outboard_jobs::ids::JobId;
 use outboard_jobs::logs::Stream;
-use outboard_jobs::records::{Job, Task};
+use outboard_jobs::records::{Counts, Job, Task};
 use outboard_jobs::store::Store;
 use serde_json::{Value, json};
 
 use super::log_tail::LogTail;
-use super::state_name;
 use crate::output;
 
 /// The most of a log that JSON holds. Of a longer log it has the end, and the path of the whole.
@@ -63,4 +62,15 @@ fn task_json(store: &Store, job: JobId, task: &Task) -> Result<Value> {
 
 fn texts_without_tokens(words: &[OsString]) -> Vec<String> {
     words.iter().map(|word| without_tokens(&word.to_string_lossy())).collect()
+}
+
+/// Returns the word for a job's state, in JSON and in tables.
+pub fn state_name(job: &Job) -> &'static str {
+    match job.counts {
+        _ if job.is_running => "running",
+        Counts { pending: 1.., .. } if job.was_cancelled => "cancelled",
+        Counts { pending: 1.., .. } => "unfinished",
+        Counts { failed: 1.., .. } => "failed",
+        _ => "succeeded",
+    }
 }
