@@ -18,6 +18,7 @@ mod pool;
 mod program_tokens;
 mod queue;
 mod rebalancing;
+mod released_format;
 mod restart;
 mod run;
 mod sandbox;
