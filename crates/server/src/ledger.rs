@@ -7,6 +7,7 @@
 mod holding;
 mod limits;
 mod parking;
+mod reserves;
 
 use std::collections::BTreeMap;
 
@@ -17,6 +18,7 @@ pub use self::holding::{Holding, Residence};
 use self::holding::{Occupancy, swap_needs};
 pub use self::parking::Obstacle;
 use crate::ids::{DeviceIndex, GpuIndex, SessionKey};
+use crate::tokens::Tenant;
 
 /// Credit beyond the need is granted in multiples of the driver's page size.
 const GRANULE_BYTES: u64 = 2 << 20;
@@ -61,6 +63,8 @@ struct Account {
     limit: Option<Size>,
     /// A limit that is as high as any that the session has had, and so covers all that it may hold.
     highest_limit: Option<Size>,
+    /// How much of each GPU the tenant's sessions together keep from being swapped out.
+    reserve: Option<Size>,
     status: Status,
     /// The holdings, by [`DeviceIndex`].
     holdings: Vec<Holding>,
@@ -110,7 +114,14 @@ impl Ledger {
         let holdings = gpus.iter().map(|&gpu| Holding { gpu, ..Holding::default() }).collect();
         self.accounts.insert(
             session,
-            Account { tenant: tenant.into(), limit, highest_limit: limit, status: Status::Staying, holdings },
+            Account {
+                tenant: tenant.into(),
+                limit,
+                highest_limit: limit,
+                reserve: None,
+                status: Status::Staying,
+                holdings,
+            },
         );
     }
 
@@ -199,9 +210,11 @@ impl Ledger {
     }
 
     /// Returns what a tenant's new session could be granted, with other sessions swapped out for it.
-    pub fn room_for_new_session_bytes(&self, gpu: GpuIndex, tenant: &str, limit: Option<Size>) -> u64 {
-        let holding = Holding { gpu, context_bytes: self.budget(gpu).context_bytes, ..Holding::default() };
-        let most_bytes = self.left_of_limit_bytes(gpu, tenant, limit, Counted::Staying);
+    pub fn room_for_new_session_bytes(&self, gpu: GpuIndex, tenant: &Tenant) -> u64 {
+        let context_bytes = self.budget(gpu).context_bytes;
+        let reserve_bytes = self.left_of_reserve_bytes(gpu, &tenant.name, tenant.reserve, None);
+        let holding = Holding { gpu, context_bytes, reserve_bytes, ..Holding::default() };
+        let most_bytes = self.left_of_limit_bytes(gpu, &tenant.name, tenant.memory, Counted::Staying);
         self.occupancy(None, gpu, Counted::Staying).room_bytes(&holding, most_bytes)
     }
 
@@ -269,7 +282,7 @@ impl Ledger {
     /// Credit beyond the need never takes more than half of what is left. Where much credit lies unspent, it takes no
     /// more than half of what the session uses.
     pub fn request(&mut self, session: SessionKey, device: DeviceIndex, need_bytes: u64, want_bytes: u64) -> u64 {
-        let Some(mut holding) = self.with_context(session, device) else { return 0 };
+        let Some(mut holding) = self.for_growth(session, device) else { return 0 };
         let room_bytes = self.room_bytes(session, device, Counted::All);
         if need_bytes > room_bytes {
             return 0;
@@ -331,7 +344,9 @@ impl Ledger {
         };
         let occupancy = Occupancy { swap_bytes: u64::MAX, ..self.occupancy(Some(session), gpu, Counted::All) };
         let fits = holding.limited_bytes() <= left_bytes && occupancy.allows(&holding);
-        self.store(session, device, fits.then_some(holding))
+        let is_restored = self.store(session, device, fits.then_some(holding));
+        self.fit_to_reserve(session, device);
+        is_restored
     }
 
     /// Takes back credit that a worker returns.
@@ -537,7 +552,7 @@ impl Ledger {
     /// Returns the most that could be added to a session's grant, if only the `counted` sessions were there.
     fn room_bytes(&self, session: SessionKey, device: DeviceIndex, counted: Counted) -> u64 {
         let Some(account) = self.accounts.get(&session) else { return 0 };
-        let Some(holding) = self.with_context(session, device) else { return 0 };
+        let Some(holding) = self.for_growth(session, device) else { return 0 };
         let most_bytes = self.left_of_limit_bytes(holding.gpu, &account.tenant, account.limit, counted);
         self.occupancy(Some(session), holding.gpu, counted).room_bytes(&holding, most_bytes)
     }

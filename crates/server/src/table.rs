@@ -100,6 +100,7 @@ impl Table {
         let tenant = &session.caller.tenant;
         self.placement.arrived(&session.process.job);
         self.ledger.open(key, &tenant.name, tenant.memory, gpus);
+        self.ledger.set_reserve(key, tenant.reserve);
         self.turns.open(key, tenant, &session.process.job, gpus);
         self.turns.set_class(key, session.class());
         self.sessions.insert(key, session);

@@ -7,7 +7,7 @@ use crate::state_dir::StateDir;
 use crate::table::{SharedTable, Table};
 use crate::tokens::{Caller, WatchedTokens};
 
-/// Gives each session the memory limit, the weight and the class that its token has now.
+/// Gives each session the memory limit, the reserve, the weight and the class that its token has now.
 pub fn review(table: &SharedTable, tokens: &WatchedTokens, state_dir: &StateDir) {
     let mut table = table.lock();
     if table.sessions.is_empty() {
@@ -24,13 +24,18 @@ pub fn review(table: &SharedTable, tokens: &WatchedTokens, state_dir: &StateDir)
             changed.push((key, caller));
         }
     }
-    if changed.is_empty() {
-        return;
-    }
+    let has_new_limits = !changed.is_empty();
     for (key, caller) in changed {
         apply(&mut table, state_dir, key, caller);
     }
-    reschedule(table);
+    let settled = table.ledger.settle_reserves();
+    for &key in &settled {
+        table.pass_on_promises(key);
+    }
+    if has_new_limits || !settled.is_empty() {
+        table.provide_swap();
+        reschedule(table);
+    }
 }
 
 fn apply(table: &mut Table, state_dir: &StateDir, key: SessionKey, caller: Caller) {
@@ -38,6 +43,7 @@ fn apply(table: &mut Table, state_dir: &StateDir, key: SessionKey, caller: Calle
     let tenant = &caller.tenant;
     table.turns.set_weight(key, tenant.weight);
     table.ledger.set_limit(key, tenant.memory);
+    table.ledger.set_reserve(key, tenant.reserve);
     // The next server ends a session that holds more than its record allows, so the record has the highest limit.
     let files = SessionFiles::new(state_dir, &session.files_name);
     if let Err(error) = files.record_memory_limit(table.ledger.highest_limit(key)) {

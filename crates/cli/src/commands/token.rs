@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use outboard_base::units::{Size, show_seconds};
-use outboard_protocol::control::tokens::{ALL_MEMORY, RevokeToken, TokenInfo, UpdateToken};
+use outboard_protocol::control::tokens::{ALL_MEMORY, NO_RESERVE, RevokeToken, TokenInfo, UpdateToken};
 use outboard_server::tokens::{admin, now_seconds};
 use serde_json::json;
 
@@ -80,12 +80,16 @@ fn memory_of(token: &TokenInfo) -> Option<Size> {
     token.memory.as_ref()?.parse().ok()
 }
 
+fn reserve_of(token: &TokenInfo) -> Option<Size> {
+    token.reserve.as_ref()?.parse().ok()
+}
+
 fn print_json(tokens: &[TokenInfo]) -> Result<()> {
     let tokens = tokens.iter().map(|token| {
         let TokenInfo { name, role, weight, class, max_gpus, created, expires, gpus, node, .. } = token;
         json!({ "name": name, "memory": memory_of(token), "weight": weight, "operator": role == "operator",
                 "created": created, "expires": expires, "role": role, "gpus": gpus, "max_gpus": max_gpus,
-                "node": node, "class": class })
+                "reserve": reserve_of(token), "node": node, "class": class })
     });
     output::json(&json!({ "tokens": tokens.collect::<Vec<_>>() }))
 }
@@ -101,6 +105,7 @@ fn print_table(tokens: &[TokenInfo]) -> Result<()> {
             Some(expiry) => format!("in {}", show_seconds(expiry - now)),
         };
         let gpus = token.max_gpus.map_or("all".into(), |count| count.to_string());
+        let reserve = reserve_of(token).map_or(NO_RESERVE.into(), |size| size.to_string());
         [
             token.name.clone(),
             token.role.clone(),
@@ -110,7 +115,8 @@ fn print_table(tokens: &[TokenInfo]) -> Result<()> {
             expires,
             gpus,
             token.class.to_string(),
+            reserve,
         ]
     });
-    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES", "GPUS", "CLASS"], rows)
+    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES", "GPUS", "CLASS", "RESERVE"], rows)
 }

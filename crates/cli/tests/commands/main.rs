@@ -19,6 +19,7 @@ mod program_tokens;
 mod queue;
 mod rebalancing;
 mod released_format;
+mod reserves;
 mod restart;
 mod run;
 mod sandbox;

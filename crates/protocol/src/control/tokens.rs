@@ -10,6 +10,8 @@ use super::sessions::Secret;
 pub const ALL_MEMORY: &str = "all";
 /// The value of [`Limits::max_gpus`] that stands for no limit.
 pub const ALL_GPUS: u32 = u32::MAX;
+/// The value of [`Limits::reserve`] that stands for no reserve.
+pub const NO_RESERVE: &str = "none";
 
 requests! {
     "list_tokens" ListTokens -> TokenList;
@@ -42,6 +44,8 @@ messages! {
         pub class: Class,
         /// The most GPUs that the tenant may use at once.
         pub max_gpus: Option<u32>,
+        /// The memory that is never swapped out, as `token create --reserve` takes it.
+        pub reserve: Option<String>,
         /// When the token was made, in seconds since 1970.
         pub created: u64,
         /// When the token expires, in seconds since 1970.
@@ -82,6 +86,8 @@ messages! {
         pub class: Option<Class>,
         /// The most GPUs that the tenant may use at once, or [`ALL_GPUS`].
         pub max_gpus: Option<u32>,
+        /// The memory that is never swapped out, as a size or [`NO_RESERVE`].
+        pub reserve: Option<String>,
         /// When the token expires.
         pub expires: Option<Expiry>,
     }

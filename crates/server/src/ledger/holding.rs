@@ -33,6 +33,8 @@ pub struct Holding {
     pub swapped_bytes: u64,
     /// The part of the grant that can never leave the card.
     pub fixed_bytes: u64,
+    /// How much of the grant its tenant's reserve may cover. That part is not swapped out, unless the session is parked.
+    pub(super) reserve_bytes: u64,
     /// The size of the driver's context. It counts only from the first use, since a process that is given eight GPUs
     /// often touches only one.
     pub(super) context_bytes: u64,
@@ -53,6 +55,16 @@ impl Holding {
     /// the tenant's limit, and never leaves the card.
     pub(super) fn overhead_bytes(&self) -> u64 {
         self.declared_bytes.max(self.measured_bytes)
+    }
+
+    /// Returns the part of the grant that is kept on the card for its tenant's reserve.
+    pub fn reserved_bytes(&self) -> u64 {
+        if self.is_parked() { 0 } else { self.granted_bytes.min(self.reserve_bytes) }
+    }
+
+    /// Returns the part of the grant that no other session can have swapped out.
+    fn unswappable_bytes(&self) -> u64 {
+        self.fixed_bytes.max(self.reserved_bytes())
     }
 
     /// Returns the most that the session can have on the card.
@@ -87,13 +99,13 @@ impl Holding {
     pub fn floor_bytes(&self) -> u64 {
         match self.residence {
             Residence::Off | Residence::SupposedlyOff => 0,
-            _ => self.fixed_bytes + self.context_bytes + self.overhead_bytes(),
+            _ => self.unswappable_bytes() + self.context_bytes + self.overhead_bytes(),
         }
     }
 
     /// Returns the part of the grant that can be swapped out.
     pub(super) fn movable_bytes(&self) -> u64 {
-        if self.is_parked() { 0 } else { self.granted_bytes.saturating_sub(self.fixed_bytes) }
+        if self.is_parked() { 0 } else { self.granted_bytes.saturating_sub(self.unswappable_bytes()) }
     }
 
     /// Returns the holding as it would be if the audit found `held_bytes` beside the context.

@@ -58,7 +58,7 @@ fn describe(context: &Context, table: &Table, gpu: GpuIndex, now: Instant) -> Gp
         card: context.shared.cards[gpu.0].clone(),
         memory_bytes: table.ledger.visible_bytes(gpu, tenant.memory),
         free_bytes: table.ledger.free_bytes(gpu, &tenant.name, tenant.memory).saturating_sub(reserved_bytes),
-        room_bytes: table.ledger.room_for_new_session_bytes(gpu, &tenant.name, tenant.memory),
+        room_bytes: table.ledger.room_for_new_session_bytes(gpu, tenant),
         used_bytes: load.used_bytes,
         pool_bytes: table.ledger.visible_bytes(gpu, None),
         sessions: load.sessions,

@@ -50,7 +50,7 @@ pub fn usage(context: &mut Context, Usage { gpu, caller: asking }: Usage) -> Ans
         }
     }
     // This is the last resort. With swap a new session always has the whole card, which would hide what programs hold.
-    let new_sessions_bytes = table.ledger.room_for_new_session_bytes(gpu, &tenant.name, tenant.memory);
+    let new_sessions_bytes = table.ledger.room_for_new_session_bytes(gpu, tenant);
     let total_bytes = table.ledger.visible_bytes(gpu, tenant.memory);
     let free_bytes = own_room_bytes.or(most_room_bytes).unwrap_or(new_sessions_bytes).min(total_bytes);
     Ok(Used { total_bytes, free_bytes, programs })

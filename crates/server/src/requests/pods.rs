@@ -52,6 +52,7 @@ fn entry(PodToken { namespace, name, sha256, gpus, memory, weight, class }: PodT
         weight: Some(weight).filter(|weight| (1..=MAX_WEIGHT).contains(weight)).ok_or_else(|| malformed("weight"))?,
         class: Some(class),
         max_gpus: None,
+        reserve: None,
         operator: false,
         expires: Some(now_seconds() + LEASE_SECONDS),
     };

@@ -91,7 +91,7 @@ fn start_target(
             return Err(refusal("a simulated GPU and a real one cannot take each other's place"));
         }
         let tenant = &caller.tenant;
-        let room_bytes = shared.table.lock().ledger.room_for_new_session_bytes(*gpu, &tenant.name, tenant.memory);
+        let room_bytes = shared.table.lock().ledger.room_for_new_session_bytes(*gpu, tenant);
         if room_bytes < held.granted_bytes {
             let [need, room] = [held.granted_bytes, room_bytes].map(show_bytes);
             let message =

@@ -115,7 +115,8 @@ fn may_be_parked(session: &Session) -> bool {
         Parking::Over(_, since) => since.elapsed() >= RETRY_AFTER,
         Parking::Ordered | Parking::Parked(_) => false,
     };
-    is_due && session.moving.is_none() && !session.is_ending()
+    // Parking would swap a reserve out.
+    is_due && session.moving.is_none() && !session.is_ending() && session.caller.tenant.reserve.is_none()
 }
 
 /// Parks the sessions that have no work, and whose clients have been silent for `silent_after`.

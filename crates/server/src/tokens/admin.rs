@@ -7,8 +7,8 @@ use outboard_base::units::{Size, show_seconds};
 use outboard_link::Token;
 use outboard_protocol::control::Done;
 use outboard_protocol::control::tokens::{
-    ALL_GPUS, ALL_MEMORY, CreateTokens, Expiry, IfExists, Limits, ListTokens, NewToken, RevokeToken, Role, TokenInfo,
-    TokenList, TokensCreated, UpdateToken,
+    ALL_GPUS, ALL_MEMORY, CreateTokens, Expiry, IfExists, Limits, ListTokens, NO_RESERVE, NewToken, RevokeToken, Role,
+    TokenInfo, TokenList, TokensCreated, UpdateToken,
 };
 
 use super::caller::Caller;
@@ -84,6 +84,7 @@ fn terms_of_new(new: &NewToken, role: Option<Role>, old: Option<&Entry>) -> Resu
             tenant.weight = old.tenant.weight;
             tenant.class = old.tenant.class;
             tenant.max_gpus = old.tenant.max_gpus;
+            tenant.reserve = old.tenant.reserve;
         }
         scope.gpus = old.scope.gpus.clone();
         // Limits on programs imply a token that runs programs.
@@ -118,6 +119,11 @@ fn set_limits(tenant: &mut Tenant, scope: &Scope, limits: &Limits) -> Result<(),
         Some(ALL_GPUS) => tenant.max_gpus = None,
         Some(count) => tenant.max_gpus = Some(count),
     }
+    match limits.reserve.as_deref() {
+        None => {}
+        Some(NO_RESERVE) => tenant.reserve = None,
+        Some(size) => tenant.reserve = Some(size.parse().map_err(|_| TokenError::Malformed("reserve"))?),
+    }
     match limits.expires {
         None => {}
         Some(Expiry::Never) => tenant.expires = None,
@@ -128,7 +134,11 @@ fn set_limits(tenant: &mut Tenant, scope: &Scope, limits: &Limits) -> Result<(),
 }
 
 fn are_on_programs(limits: &Limits) -> bool {
-    limits.memory.is_some() || limits.weight.is_some() || limits.class.is_some() || limits.max_gpus.is_some()
+    limits.memory.is_some()
+        || limits.weight.is_some()
+        || limits.class.is_some()
+        || limits.max_gpus.is_some()
+        || limits.reserve.is_some()
 }
 
 fn runs_programs(scope: &Scope) -> bool {
@@ -156,6 +166,9 @@ fn describe_replacing(
     if let (None, Some(count)) = (given.max_gpus, tenant.max_gpus) {
         kept.push(format!("its limit of {count} on GPUs"));
     }
+    if let (None, Some(reserve)) = (&given.reserve, tenant.reserve) {
+        kept.push(format!("its reserve of {reserve}"));
+    }
     if let (None, Some(expiry)) = (given.expires, tenant.expires) {
         kept.push(format!("its expiry in {}", show_seconds(expiry.saturating_sub(now_seconds()))));
     }
@@ -181,6 +194,7 @@ fn describe(entry: &Entry) -> TokenInfo {
         weight: tenant.weight,
         class: Caller::of_entry(entry).highest_class(),
         max_gpus: tenant.max_gpus,
+        reserve: tenant.reserve.map(Size::exact),
         created: *created,
         expires: tenant.expires,
         gpus: scope.gpus.clone(),

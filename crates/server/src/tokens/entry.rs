@@ -27,6 +27,9 @@ pub struct Tenant {
     /// The most GPUs of the pool that the tenant may use at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_gpus: Option<u32>,
+    /// How much of the tenant's memory on each GPU is never swapped out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserve: Option<Size>,
     /// Whether the tenant may see and end every session, manage tokens, and drain and stop the server.
     #[serde(default)]
     pub operator: bool,
@@ -44,6 +47,7 @@ impl Tenant {
             weight: 1,
             class: None,
             max_gpus: None,
+            reserve: None,
             operator: false,
             expires: None,
         }

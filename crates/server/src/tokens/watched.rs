@@ -85,6 +85,7 @@ impl Snapshot {
             caller.tenant.weight = stored.weight;
             caller.tenant.class = stored.class;
             caller.tenant.max_gpus = stored.max_gpus;
+            caller.tenant.reserve = stored.reserve;
         }
         Ok(caller)
     }

@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(required_unless_present = "from_csv")]
     name: Option<String>,
     /// Make a token for each person in this CSV file, and print their addresses as CSV. Its columns are name, and any
-    /// of email, memory, weight, gpus and expires; - is standard input
+    /// of email, memory, weight, gpus, reserve and expires; - is standard input
     #[arg(long, value_name = "FILE", conflicts_with_all = ["name", "from", "operator", "issuer", "observer"])]
     from_csv: Option<PathBuf>,
     #[command(flatten)]
@@ -33,10 +33,10 @@ pub struct Args {
     #[arg(long)]
     operator: bool,
     /// Let it make the tokens of Kubernetes pods and run no programs, for `device-plugin`
-    #[arg(long, conflicts_with_all = ["operator", "observer", "memory", "weight", "class", "gpus"])]
+    #[arg(long, conflicts_with_all = ["operator", "observer", "memory", "weight", "class", "gpus", "reserve"])]
     issuer: bool,
     /// Let it see everyone's sessions and metrics, change nothing and run no programs
-    #[arg(long, conflicts_with_all = ["operator", "memory", "weight", "class", "gpus"])]
+    #[arg(long, conflicts_with_all = ["operator", "memory", "weight", "class", "gpus", "reserve"])]
     observer: bool,
     /// Take the token from this file, such as a mounted secret, and print no address
     #[arg(long, value_name = "FILE", conflicts_with = "advertise")]

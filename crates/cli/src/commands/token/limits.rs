@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use outboard_base::units::{Size, UnitError, parse_duration};
 use outboard_protocol::control::Class;
-use outboard_protocol::control::tokens::{ALL_GPUS, ALL_MEMORY, Expiry, Limits};
+use outboard_protocol::control::tokens::{ALL_GPUS, ALL_MEMORY, Expiry, Limits, NO_RESERVE};
 use outboard_server::tokens::{MAX_WEIGHT, now_seconds};
 use outboard_spreadsheet::{DateError, end_of_day};
 
@@ -22,14 +22,17 @@ pub struct LimitOptions {
     /// The most GPUs of the pool that it may use at once
     #[arg(long, value_name = "N|all", value_parser = parse_gpus)]
     gpus: Option<u32>,
+    /// How much of its memory on each GPU is never swapped out, such as 8G or 25%
+    #[arg(long, value_name = "SIZE|none", value_parser = parse_reserve)]
+    reserve: Option<String>,
     /// How long it lasts from now, such as 12h, 30d or 3months, or its last day as YYYY-MM-DD
     #[arg(long, value_name = "TIME|DATE|never", value_parser = parse_expiry)]
     expires: Option<Expiry>,
 }
 
 impl From<LimitOptions> for Limits {
-    fn from(LimitOptions { memory, weight, class, gpus, expires }: LimitOptions) -> Limits {
-        Limits { memory, weight, class, max_gpus: gpus, expires }
+    fn from(LimitOptions { memory, weight, class, gpus, reserve, expires }: LimitOptions) -> Limits {
+        Limits { memory, weight, class, max_gpus: gpus, reserve, expires }
     }
 }
 
@@ -37,6 +40,15 @@ impl From<LimitOptions> for Limits {
 pub fn parse_memory(text: &str) -> Result<String> {
     if text.trim().eq_ignore_ascii_case(ALL_MEMORY) {
         return Ok(ALL_MEMORY.into());
+    }
+    let size: Size = text.parse()?;
+    Ok(size.exact())
+}
+
+/// Reads a size, `0` or `none`, and returns it as [`Limits::reserve`] holds it.
+pub fn parse_reserve(text: &str) -> Result<String> {
+    if text.trim().eq_ignore_ascii_case(NO_RESERVE) || text.trim() == "0" {
+        return Ok(NO_RESERVE.into());
     }
     let size: Size = text.parse()?;
     Ok(size.exact())

@@ -9,7 +9,7 @@ use outboard_server::tokens::check_name;
 use outboard_spreadsheet::{Row, Table, TableError, heading_key};
 use unicode_normalization::UnicodeNormalization;
 
-use super::limits::{parse_expiry, parse_gpus, parse_memory, parse_weight};
+use super::limits::{parse_expiry, parse_gpus, parse_memory, parse_reserve, parse_weight};
 
 /// The most people in one list. Their tokens are stored by one request, whose size is limited.
 const MAX_PEOPLE: usize = 1000;
@@ -17,9 +17,10 @@ const MAX_PEOPLE: usize = 1000;
 const NAME_HEADINGS: [&str; 7] = ["username", "user name", "login", "user", "tenant", "name", "full name"];
 /// The headings of a column of email addresses, which are the names if no other column is.
 const EMAIL_HEADINGS: [&str; 4] = ["email", "e mail", "email address", "e mail address"];
+const GPU_HEADINGS: [&str; 1] = ["gpus"];
+const RESERVE_HEADINGS: [&str; 1] = ["reserve"];
 /// The words by which a heading names each limit. Any heading with such a word counts, as a limit that went unnoticed
 /// would give people more than was meant.
-const GPU_HEADINGS: [&str; 1] = ["gpus"];
 const MEMORY_WORDS: [&str; 3] = ["memory", "mem", "vram"];
 const WEIGHT_WORDS: [&str; 1] = ["weight"];
 const EXPIRY_WORDS: [&str; 5] = ["expires", "expire", "expiry", "expiration", "until"];
@@ -44,6 +45,7 @@ struct Columns {
     memory: Option<usize>,
     weight: Option<usize>,
     gpus: Option<usize>,
+    reserve: Option<usize>,
     expires: Option<usize>,
 }
 
@@ -102,12 +104,13 @@ impl Columns {
             memory: with_word(&MEMORY_WORDS)?,
             weight: with_word(&WEIGHT_WORDS)?,
             gpus: headed(&GPU_HEADINGS),
+            reserve: headed(&RESERVE_HEADINGS),
             expires: with_word(&EXPIRY_WORDS)?,
         })
     }
 
     fn unused<'a>(&self, headings: &'a [String]) -> Vec<&'a str> {
-        let used = [Some(self.name), self.email, self.memory, self.weight, self.gpus, self.expires];
+        let used = [Some(self.name), self.email, self.memory, self.weight, self.gpus, self.reserve, self.expires];
         let unused = (0..headings.len()).filter(|column| !used.contains(&Some(*column)));
         unused.map(|column| headings[column].as_str()).collect()
     }
@@ -123,6 +126,7 @@ impl Columns {
                 // In a list of students, a column with this name means something else.
                 class: defaults.class,
                 max_gpus: parse_cell(row, self.gpus, parse_gpus)?.or(defaults.max_gpus),
+                reserve: parse_cell(row, self.reserve, parse_reserve)?.or(defaults.reserve.clone()),
                 expires: parse_cell(row, self.expires, parse_expiry)?.or(defaults.expires),
             },
         })
