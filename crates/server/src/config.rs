@@ -44,8 +44,10 @@ pub struct Config {
     pub launcher: Launcher,
     /// The maker of the NVML helper's command.
     pub nvml_helper: Launcher,
-    /// The maker of the command `outboard move`, with which a head rebalances. With none, it does not.
-    pub mover: Option<Launcher>,
+    /// The maker of the command `outboard move`, with which the server rebalances, and moves for the dashboard.
+    pub mover: Launcher,
+    /// Whether the server rebalances while it is a head.
+    pub rebalances: bool,
     /// The invitation with which the server is to join a pool.
     pub invitation: Option<Address>,
     /// What the audit asks in place of NVML, if the GPUs are simulated.

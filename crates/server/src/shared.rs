@@ -10,7 +10,7 @@ use outboard_protocol::control::{Answer, Card, Reason, Refusal};
 use parking_lot::{Mutex, RwLock};
 
 use crate::caches::Caches;
-use crate::config::{Limits, Successor};
+use crate::config::{Launcher, Limits, Successor};
 use crate::confinement::Audience;
 use crate::connections::Peer;
 use crate::head::Head;
@@ -54,6 +54,8 @@ pub struct Shared {
     pub history: Arc<History>,
     /// The source of workers.
     pub spawner: Spawner,
+    /// The maker of the command `outboard move`.
+    pub mover: Launcher,
     /// The process that calls NVML.
     pub nvml_helper: Arc<NvmlHelper>,
     /// The sessions, and all that has been promised to them.

@@ -92,6 +92,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         has_jit_caches: equipment.has_jit_caches,
         tokens,
         spawner: equipment.spawner,
+        mover: config.mover,
         nvml_helper: equipment.nvml_helper,
         table: Arc::new(SharedTable::new(equipment.table)),
         head: Mutex::new(head),
@@ -119,7 +120,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         shared.history.start_recording(shared.table.clone())?;
         shared.state_dir.reserve().fill();
         sweeper.start()?;
-        pooling::start(&shared, config.mover)?;
+        pooling::start(&shared, config.rebalances)?;
     }
     listener.begin_serving(shared.clone());
     if !is_restart {

@@ -22,7 +22,7 @@ use outboard_pool::servers::is_only_local;
 use outboard_protocol::control::pool::INVITATION_PREFIX;
 use outboard_protocol::supervisor::{Layers, Sandbox, Setup};
 use outboard_server::state_dir::StateDir;
-use outboard_server::{Audience, Config, DEFAULT_PORT, Launcher, Limits, Origin, Server, membership};
+use outboard_server::{Audience, Config, DEFAULT_PORT, Limits, Origin, Server, membership};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -322,7 +322,8 @@ fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config
         worker,
         launcher: Arc::new(move || super::worker::command(&setup)),
         nvml_helper: Arc::new(super::nvml_helper::command),
-        mover: (!args.no_rebalance).then(|| Arc::new(|| background::beside_the_driver("move")) as Launcher),
+        mover: Arc::new(|| background::beside_the_driver("move")),
+        rebalances: !args.no_rebalance,
         invitation: invitation(args)?,
         simulated_holders: outboard_sim::holders,
         sharing: args.sharing.clone().into(),

@@ -94,9 +94,25 @@ fn turns(timeline: &Timeline, session: &str) -> String {
     marks
 }
 
+/// Returns the line that adds several servers up.
+fn summary(answered: &[(Address, Snapshot)]) -> String {
+    let gpus = Vec::from_iter(answered.iter().flat_map(|(_, snapshot)| &snapshot.gpus.gpus));
+    let bytes = |of: fn(&Gpu) -> u64| gpus.iter().map(|gpu| of(gpu)).fold(0, u64::saturating_add);
+    format!(
+        "All {} servers: {}, {} idle, {} in use",
+        answered.len(),
+        output::count(gpus.len(), "GPU"),
+        gpus.iter().filter(|gpu| gpu.sessions == 0).count(),
+        part(bytes(|gpu| gpu.used_bytes), bytes(|gpu| gpu.pool_bytes))
+    )
+}
+
 /// Returns the lines that show all servers.
 fn view(answered: &[(Address, Snapshot)]) -> Vec<String> {
     let mut lines = Vec::new();
+    if answered.len() > 1 {
+        lines.extend([summary(answered), String::new()]);
+    }
     for (server, Snapshot { gpus, sessions, timeline }) in answered {
         let counts = [output::count(gpus.gpus.len(), "GPU"), output::count(sessions.len(), "session")].join(", ");
         lines.push(printable(&format!("{server}: {counts}{}", if gpus.draining { ", draining" } else { "" })));

@@ -1,4 +1,7 @@
-//! `outboard usage`. It prints each tenant's GPU time and memory by day, as a table, as CSV or as JSON.
+//! `outboard usage`. It prints each tenant's GPU time and memory by day, or their totals, as a table, as CSV or as
+//! JSON.
+
+mod totals;
 
 use std::process::ExitCode;
 
@@ -10,6 +13,7 @@ use outboard_protocol::control::history::{GetUsage, GetUsagePage, PageStart, Usa
 use outboard_spreadsheet::csv_line;
 use serde::Serialize;
 
+use self::totals::{Grouping, clock};
 use crate::output;
 use crate::target::{Target, ask_all};
 
@@ -25,6 +29,9 @@ pub struct Args {
     /// The last day [default: today]
     #[arg(long, value_name = "YYYY-MM-DD")]
     to: Option<String>,
+    /// Print totals for the whole period
+    #[arg(long, value_name = "WHAT")]
+    by: Option<Grouping>,
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
@@ -43,18 +50,12 @@ struct Row<'a> {
     usage: &'a UsageRow,
 }
 
-/// Writes a time as hours, minutes and seconds.
-fn clock(seconds: f64) -> String {
-    let seconds = seconds.round() as u64;
-    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
-}
-
 /// Asks for one page after another, and joins them.
-fn whole_report(server: &mut Connection, days: &GetUsage) -> Result<UsageReport, ControlError> {
+fn whole_report(server: &mut Connection, days: &GetUsage, by_gpu: bool) -> Result<UsageReport, ControlError> {
     let mut whole = UsageReport::default();
     let mut start = Some(PageStart::default());
     while start.is_some() {
-        let page = server.ask(&GetUsagePage { days: days.clone(), start })?;
+        let page = server.ask(&GetUsagePage { days: days.clone(), start, by_gpu })?;
         whole.usage.extend(page.usage);
         for problem in page.problems {
             if !whole.problems.contains(&problem) {
@@ -69,7 +70,7 @@ fn whole_report(server: &mut Connection, days: &GetUsage) -> Result<UsageReport,
 /// Prints the usage of every server. The command fails if any figures are missing.
 pub fn run(args: Args) -> Result<ExitCode> {
     let days = GetUsage { from: args.from, to: args.to };
-    let answers = ask_all(args.target.servers()?, |server| whole_report(server, &days));
+    let answers = ask_all(args.target.servers()?, |server| whole_report(server, &days, args.by == Some(Grouping::Gpu)));
     let mut rows = Vec::new();
     let mut problems = Vec::new();
     for (server, report) in &answers.answered {
@@ -78,11 +79,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     rows.sort_by_key(|row| (&row.usage.day, &row.usage.tenant));
 
-    if args.json {
+    if let Some(grouping) = args.by {
+        let totals = totals::add_up(grouping, rows.iter().map(|row| (row.server.as_str(), row.usage)));
+        if args.json {
+            output::json(
+                &serde_json::json!({ "totals": totals, "problems": problems, "unreachable": answers.unreachable }),
+            )?;
+        } else if args.csv {
+            totals::print_csv(grouping, &totals)?;
+        } else if !answers.answered.is_empty() {
+            totals::print_table(grouping, &totals)?;
+        }
+    } else if args.json {
         output::json(&serde_json::json!({ "usage": rows, "problems": problems, "unreachable": answers.unreachable }))?;
     } else if args.csv {
         output::line(CSV_HEAD)?;
-        for Row { server, usage: UsageRow { day, tenant, amounts } } in &rows {
+        for Row { server, usage: UsageRow { day, tenant, amounts, .. } } in &rows {
             let names = csv_line([day, tenant, server].map(|text| printable(text)));
             let figures =
                 [amounts.gpu_seconds, amounts.held_seconds, amounts.waiting_seconds, amounts.memory_gib_seconds];
@@ -90,7 +102,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             output::line(format!("{names},{figures},{}", amounts.peak_memory_bytes))?;
         }
     } else if !answers.answered.is_empty() {
-        let cells = rows.into_iter().map(|Row { server, usage: UsageRow { day, tenant, amounts } }| {
+        let cells = rows.into_iter().map(|Row { server, usage: UsageRow { day, tenant, amounts, .. } }| {
             let [ran, held, waited] = [amounts.gpu_seconds, amounts.held_seconds, amounts.waiting_seconds].map(clock);
             let memory = format!("{:.2}", amounts.memory_gib_seconds / 3600.0);
             let peak = show_bytes(amounts.peak_memory_bytes);

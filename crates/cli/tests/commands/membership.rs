@@ -239,3 +239,43 @@ fn a_backup_of_a_running_head_restores_its_pool_and_replaces_nothing() {
     await_state(&head, &joined, "up");
     assert_eq!(world.run("--gpus 2", "use=1 check").ok(), "ok\nok\nok\n");
 }
+
+#[test]
+fn usage_is_added_up_over_the_pool_by_tenant_by_server_and_by_gpu() {
+    let world = World::new();
+    let head = world.serve("head", ONE_CARD);
+    let other = member(&world, &head, "member", "--simulate 2");
+    join_as(&world, &head, "root --operator", 3);
+    let days = [
+        ("head", r#""ada":{"gpu_seconds":60,"held_seconds":100}"#),
+        (
+            "member",
+            r#""ada":{"gpu_seconds":30,"held_seconds":50,"gpus":{"1":{"gpu_seconds":30,"held_seconds":50}}},
+               "=ben":{"gpu_seconds":7,"held_seconds":9,"gpus":{"1":{"gpu_seconds":5,"held_seconds":6}}}"#,
+        ),
+    ];
+    for (folder, tenants) in days {
+        std::fs::create_dir_all(world.path(&format!("{folder}/usage"))).unwrap();
+        let day = format!(r#"{{"format":1,"tenants":{{{tenants}}}}}"#);
+        std::fs::write(world.path(&format!("{folder}/usage/2020-02-03.json")), day).unwrap();
+    }
+    let usage = |options: &str| world.outboard(&format!("usage --from 2020-02-03 --to 2020-02-03 {options}")).ok();
+    assert_has(&usage("--by tenant --csv"), &["tenant,gpu_seconds,", "\n'=ben,7.000,9.000,", "\nada,90.000,150.000,"]);
+    assert_has(usage("--by tenant").lines().last().unwrap(), &["(total)", "0:01:37", "0:02:39"]);
+    assert_has(&usage("--by server --csv"), &[&format!("{},37.000,59.000,", other.endpoint)]);
+    let by_gpu = usage("--by gpu --csv");
+    let expected = [(&head, ",60.000,100.000"), (&other, ",2.000,3.000"), (&other, "1,35.000,56.000")];
+    for (server, figures) in expected {
+        assert_has(&by_gpu, &[&format!("{},{figures},", server.endpoint)]);
+    }
+    assert_eq!(by_gpu.lines().count(), 1 + expected.len());
+
+    let _clients = [(); 3].map(|()| world.client(""));
+    eventually("each GPU has recorded its own", || {
+        let report = world.outboard("usage --by gpu --json").json();
+        let mut gpus =
+            Vec::from_iter(report["totals"].as_array().unwrap().iter().map(|it| it["gpu"].as_u64().unwrap()));
+        gpus.sort();
+        gpus == [0, 0, 1]
+    });
+}

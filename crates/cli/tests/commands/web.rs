@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use crate::membership::{ONE_CARD, join_as, kill, member};
 use crate::watch::holder;
 use crate::world::*;
 
@@ -66,23 +67,85 @@ fn assert_fits(value: &Value, schema: &Value, document: &Value) {
 fn every_route_answers_as_the_openapi_document_says_and_needs_the_token_it_says() {
     let Some(world) = world_with_curl() else { return };
     let server = world.serve("s", "--simulate 2");
-    let (_ada, address) = holder(&world, &server, "ada", 64, "train");
+    let (_ada, _) = holder(&world, &server, "ada", 64, "train");
+    let operator = server.token("root --operator");
     let document: Value = serde_json::from_str(&call(&world, &server, "", "GET", "/openapi.json").1).unwrap();
     let id = server.sessions()[0]["id"].as_str().unwrap().to_owned();
-    let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 8);
-    for (path, methods) in paths {
-        let (method, operation) = methods.as_object().unwrap().iter().next().unwrap();
-        let ask = |address| call(&world, &server, address, &method.to_uppercase(), &path.replace("{id}", &id));
+    let mut operations = Vec::new();
+    for (path, methods) in document["paths"].as_object().unwrap() {
+        operations.extend(methods.as_object().unwrap().iter().map(|(method, operation)| (path, method, operation)));
+    }
+    assert_eq!(operations.len(), 20);
+    // What is made is then changed and deleted. The session moves before the server drains.
+    let stage = |method: &str| ["get", "post", "patch", "delete"].iter().position(|it| *it == method);
+    operations.sort_by_key(|(path, method, _)| (stage(method), path.ends_with("drain")));
+    for (path, method, operation) in operations {
+        let query = if path.ends_with("tokens") { "?name=lab%2Fcleo" } else { "" };
+        let target = path.replace("{id}", &id) + query;
+        let ask = |address| call(&world, &server, address, &method.to_uppercase(), &target);
         let refused = if operation["security"] == json!([]) { 200 } else { 401 };
         assert_eq!([ask("").0, ask("outboard://wrong@").0], [refused; 2], "{path}");
-        let (status, body) = ask(&address);
+        let (status, body) = ask(&operator);
         assert_eq!(status, 200, "{path}: {body}");
         if let Some(content) = operation["responses"]["200"]["content"].get("application/json") {
             assert_fits(&serde_json::from_str(&body).unwrap(), &content["schema"], &document);
         }
     }
     assert_eq!(server.sessions().len(), 0);
+}
+
+#[test]
+fn each_server_shows_the_whole_pool_with_only_the_callers_rights() {
+    let Some(world) = world_with_curl() else { return };
+    let head = world.serve("head", ONE_CARD);
+    let [root, ben] = ["root --operator", "ben"].map(|it| head.token(it));
+    let other = member(&world, &head, "member", ONE_CARD);
+    let ada = join_as(&world, &head, "ada", 2);
+    let mut clients = [world.client(""), world.client("")];
+    let _waiting = world.run("--exclusive", "").start();
+    let id = other.sessions()[0]["id"].as_str().unwrap().to_owned();
+    let get = |address: &str, path: &str| call(&world, &other, address, "GET", path).1;
+    eventually("the job waits", || get(&root, "/api/v1/queue").contains("\"ada\""));
+    eventually("both have usage", || get(&root, "/api/v1/pool/usage").matches("\"ada\"").count() >= 2);
+    for path in ["/api/v1/pool", "/api/v1/pool/usage", "/metrics/pool"] {
+        assert_has(&get(&ada, path), &["\"ada\"", &head.endpoint, &other.endpoint]);
+        assert!(!get(&ben, path).contains("\"ada\""), "{path}");
+    }
+    assert_eq!(get(&ben, "/api/v1/queue"), "{\"jobs\":[],\"waiting\":1}\n");
+    let metrics = get(&root, "/metrics/pool");
+    for server in [&head, &other] {
+        assert_has(&metrics, &[&format!("outboard_gpu_sessions{{server=\"{}\",gpu=\"0\"}} 1\n", server.endpoint)]);
+    }
+    assert_has(&metrics, &["outboard_head_up 1\n", "outboard_tenant_queue_jobs{tenant=\"ada\"} 1\n"]);
+    assert_eq!(metrics.matches("# TYPE outboard_gpu_sessions ").count(), 1);
+    assert_has(&world.outboard("top").ok(), &["All 2 servers: 2 GPUs, 0 idle"]);
+
+    let there = format!("server={}", other.endpoint);
+    let (unused_port, _held) = dead_port();
+    for (address, method, path, status, said) in [
+        (&ben, "DELETE", format!("/api/v1/sessions/{id}?{there}"), 404, "no such session"),
+        (&ben, "POST", format!("/api/v1/sessions/{id}/park?{there}"), 404, "no such session"),
+        (&ben, "POST", format!("/api/v1/sessions/{id}/move?{there}"), 404, "no such session"),
+        (&ben, "POST", format!("/api/v1/drain?{there}"), 403, "only an operator"),
+        (&ben, "GET", "/api/v1/tokens".into(), 403, "only an operator"),
+        (&ben, "PATCH", "/api/v1/tokens?name=ben&weight=9".into(), 403, "only an operator"),
+        (&root, "POST", format!("/api/v1/drain?server=127.0.0.1:{unused_port}"), 404, "no such server"),
+        (&root, "POST", format!("/api/v1/sessions/{id}/move?{there}&gpu=--help"), 400, "numbers of GPUs"),
+        (&root, "POST", format!("/api/v1/sessions/{id}/move?{there}&gpu=0"), 409, "there already"),
+        (&root, "POST", "/api/v1/tokens?name=cleo&memroy=1G".into(), 400, "only name, memory"),
+        (&root, "POST", "/api/v1/tokens?name=%3Cb%3E".into(), 400, "a name is"),
+        (&root, "GET", "/api/v1/pool/usage?to=2023-02-29".into(), 400, "not a day"),
+    ] {
+        let answer = call(&world, &head, address, method, &path);
+        assert!(answer.0 == status && answer.1.contains(said), "{path}: {answer:?}");
+    }
+    assert!(clients.iter_mut().all(|client| client.ask("check") == "ok"));
+    let on_member = format!("outboard://{}@{}", token_of(&root), other.token("own").split_once('@').unwrap().1);
+    assert_has(&world.outboard(&format!("token create cleo --server {on_member}")).error(), &["needs the pool's head"]);
+
+    let endpoint = kill(head);
+    assert_has(&get(&root, "/metrics/pool"), &["outboard_head_up 0\n", &format!("up{{server=\"{endpoint}\"}} 0\n")]);
+    assert_has(&get(&root, "/api/v1/pool/usage"), &[&format!("the usage of {endpoint} is missing")]);
 }
 
 #[test]

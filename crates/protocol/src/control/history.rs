@@ -1,5 +1,7 @@
 //! Control requests about the past: whose turn it was, and who used how much. The dashboard shows the same.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::request::Request;
@@ -8,6 +10,7 @@ requests! {
     "timeline" GetTimeline -> Timeline, repeatable;
     "tenant-usage" GetUsage -> UsageReport, repeatable;
     "tenant-usage" GetUsagePage -> UsageReport, repeatable;
+    "counters" GetCounters -> Counters, repeatable;
     "site" GetSite -> Site, repeatable;
 }
 
@@ -60,6 +63,8 @@ messages! {
         /// Where the page starts: the default for the first page, and then [`UsageReport::next`]. With `None`, the
         /// reply is the whole report.
         pub start: Option<PageStart>,
+        /// Whether the rows should have [`UsageRow::gpus`].
+        pub by_gpu: bool,
     }
 
     /// The first row of a page.
@@ -90,6 +95,20 @@ messages! {
         /// What the tenant used.
         #[serde(flatten)]
         pub amounts: Amounts,
+        /// The parts of that on each GPU, by its number. Records of earlier releases do not name the GPU.
+        #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+        pub gpus: BTreeMap<String, Amounts>,
+    }
+
+    /// Asks what tenants have used since the server started. An operator gets all tenants, and a tenant itself.
+    pub struct GetCounters {}
+
+    /// The reply to [`GetCounters`].
+    pub struct Counters {
+        /// The server's release.
+        pub release: String,
+        /// The usage of each tenant.
+        pub tenants: BTreeMap<String, Amounts>,
     }
 
     /// Asks where the dashboard is, and which certificate to trust there.

@@ -95,14 +95,14 @@ impl History {
 
     /// Returns usage by day, for the tenants that `caller` sees. The usage is saved first, so that no crash takes back
     /// a figure that somebody has seen.
-    pub fn usage(&self, GetUsagePage { days, start }: GetUsagePage, caller: &Caller) -> Answer<UsageReport> {
+    pub fn usage(&self, GetUsagePage { days, start, by_gpu }: GetUsagePage, caller: &Caller) -> Answer<UsageReport> {
         let days = records::days(days.from.as_deref(), days.to.as_deref(), records::day_of(wall_clock()))?;
         self.save();
-        Ok(self.records.lock().report(days, start.as_ref(), |tenant| caller.sees_tenant(tenant)))
+        Ok(self.records.lock().report(days, start.as_ref(), by_gpu, |tenant| caller.sees_tenant(tenant)))
     }
 
     /// Returns the usage since the server started, for the tenants that `caller` sees.
-    pub fn since_start(&self, caller: &Caller) -> Vec<(String, Amounts)> {
+    pub fn since_start(&self, caller: &Caller) -> BTreeMap<String, Amounts> {
         let sampled = self.sampled.lock();
         let seen = sampled.since_start.iter().filter(|(tenant, _)| caller.sees_tenant(tenant));
         seen.map(|(tenant, amounts)| (tenant.clone(), *amounts)).collect()
@@ -117,9 +117,9 @@ impl History {
         let day = records::day_of(wall_clock());
         let mut sampled = self.sampled.lock();
         sampled.spans.extend(sessions, from_ms, to_ms);
-        for (tenant, amounts) in tally::amounts(sessions, (to_ms - from_ms) as f64 / 1e3) {
-            *sampled.unsaved.entry(day).or_default().entry(tenant.into()).or_default() += amounts;
-            *sampled.since_start.entry(tenant.into()).or_default() += amounts;
+        for (tenant, used) in tally::amounts(sessions, (to_ms - from_ms) as f64 / 1e3) {
+            *sampled.unsaved.entry(day).or_default().entry(tenant.into()).or_default() += &used;
+            *sampled.since_start.entry(tenant.into()).or_default() += used.total;
         }
     }
 }

@@ -14,6 +14,8 @@ use outboard_protocol::control::{Answer, Reason, Refusal};
 use serde::{Deserialize, Serialize};
 use time::{Date, OffsetDateTime};
 
+use super::tally::Used;
+
 /// How many days a report covers unless it is told.
 const DEFAULT_DAYS: i64 = 30;
 /// The most rows in one page. With the longest names a row has under 800 bytes, so a page is half of what a control
@@ -21,7 +23,7 @@ const DEFAULT_DAYS: i64 = 30;
 const PAGE_ROWS: usize = 10_000;
 
 /// Usage by day, and then by the tenant's name.
-pub type UsageByDay = BTreeMap<Date, BTreeMap<String, Amounts>>;
+pub type UsageByDay = BTreeMap<Date, BTreeMap<String, Used>>;
 
 #[derive(Default, Serialize, Deserialize)]
 struct DayFile {
@@ -34,6 +36,8 @@ struct DayFile {
 struct Entry {
     #[serde(flatten)]
     amounts: Amounts,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    gpus: BTreeMap<String, Amounts>,
     #[serde(flatten)]
     unknown: Unknown,
 }
@@ -92,8 +96,8 @@ impl Records {
     pub fn add(&mut self, more: UsageByDay) {
         for (day, tenants) in more {
             let waiting = self.waiting.entry(day).or_default();
-            for (tenant, amounts) in tenants {
-                *waiting.entry(tenant).or_default() += amounts;
+            for (tenant, used) in tenants {
+                *waiting.entry(tenant).or_default() += &used;
             }
         }
         for (day, tenants) in std::mem::take(&mut self.waiting) {
@@ -108,12 +112,16 @@ impl Records {
         }
     }
 
-    fn save(&self, day: Date, tenants: &BTreeMap<String, Amounts>) -> Result<(), StoreError> {
+    fn save(&self, day: Date, tenants: &BTreeMap<String, Used>) -> Result<(), StoreError> {
         let path = self.path(day);
         files::create_private_dir(&self.folder).map_err(|cause| StoreError::Write { path: path.clone(), cause })?;
         let mut file: DayFile = stored::load(&path)?;
         for (tenant, more) in tenants {
-            file.tenants.entry(tenant.clone()).or_default().amounts += *more;
+            let entry = file.tenants.entry(tenant.clone()).or_default();
+            let mut used = Used { total: entry.amounts, gpus: std::mem::take(&mut entry.gpus) };
+            used += more;
+            entry.amounts = used.total;
+            entry.gpus = used.gpus;
         }
         stored::save(&path, &file)
     }
@@ -131,11 +139,12 @@ impl Records {
     }
 
     /// Returns the rows of the tenants for which `is_shown` holds: one page from `start`, or all rows if there is no
-    /// `start`.
+    /// `start`. With `by_gpu` the rows have their parts, each of which fills a page as a row does.
     pub fn report(
         &self,
         days: RangeInclusive<Date>,
         start: Option<&PageStart>,
+        by_gpu: bool,
         is_shown: impl Fn(&str) -> bool,
     ) -> UsageReport {
         let mut report = UsageReport::default();
@@ -150,6 +159,7 @@ impl Records {
         let most_rows = if start.is_some() { PAGE_ROWS } else { usize::MAX };
         let start = start.cloned().unwrap_or_default();
         let mut rows_read = 0;
+        let mut rows_given = 0;
         for date in stored_days.into_iter().filter(|date| days.contains(date)) {
             let day = date.to_string();
             if day < start.day {
@@ -169,15 +179,17 @@ impl Records {
                 }
             };
             rows_read += tenants.len();
-            for (tenant, Entry { amounts, .. }) in tenants {
+            for (tenant, Entry { amounts, gpus, .. }) in tenants {
                 if !is_shown(&tenant) || (day == start.day && tenant < start.tenant) {
                     continue;
                 }
-                if report.usage.len() == most_rows {
+                if rows_given >= most_rows {
                     report.next = Some(PageStart { day, tenant });
                     return report;
                 }
-                report.usage.push(UsageRow { day: day.clone(), tenant, amounts });
+                let gpus = if by_gpu { gpus } else { BTreeMap::new() };
+                rows_given += 1 + gpus.len();
+                report.usage.push(UsageRow { day: day.clone(), tenant, amounts, gpus });
             }
         }
         report
@@ -202,15 +214,16 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut records = Records::new(folder.path().into());
         let day = parse_day("2024-03-01").unwrap();
-        let more = || [(day, [("a".into(), Amounts { gpu_seconds: 2.0, ..Amounts::default() })].into())].into();
+        let used = Used { total: Amounts { gpu_seconds: 2.0, ..Amounts::default() }, ..Used::default() };
+        let more = || [(day, [("a".into(), used.clone())].into())].into();
         std::fs::write(records.path(day), "{").unwrap();
         records.add(more());
         assert_eq!(std::fs::read(records.path(day)).unwrap(), b"{");
-        assert_eq!(records.report(day..=day, None, |_| true).problems.len(), 1);
+        assert_eq!(records.report(day..=day, None, false, |_| true).problems.len(), 1);
 
         std::fs::write(records.path(day), r#"{"format":1,"tenants":{"a":{"gpu_seconds":1,"joules":7}}}"#).unwrap();
         records.add(more());
-        let report = records.report(day..=day, None, |_| true);
+        let report = records.report(day..=day, None, false, |_| true);
         assert_eq!((report.usage[0].amounts.gpu_seconds, report.problems.len()), (5.0, 0));
         assert!(std::fs::read_to_string(records.path(day)).unwrap().contains("\"joules\": 7"));
     }

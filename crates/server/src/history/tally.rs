@@ -22,8 +22,26 @@ pub fn gpus_in_use(session: &SessionInfo) -> impl Iterator<Item = &SessionGpu> {
     session.gpus.iter().filter(move |gpu| is_live && (session.gpus.len() == 1 || gpu.granted_bytes > 0))
 }
 
+/// What one tenant has used of a server.
+#[derive(Clone, Default)]
+pub struct Used {
+    /// The usage of all GPUs together.
+    pub total: Amounts,
+    /// The usage of each GPU, by its number.
+    pub gpus: BTreeMap<String, Amounts>,
+}
+
+impl std::ops::AddAssign<&Used> for Used {
+    fn add_assign(&mut self, more: &Used) {
+        self.total += more.total;
+        for (gpu, amounts) in &more.gpus {
+            *self.gpus.entry(gpu.clone()).or_default() += *amounts;
+        }
+    }
+}
+
 /// Returns each tenant's usage, if `sessions` stay as they are for `seconds`.
-pub fn amounts(sessions: &[SessionInfo], seconds: f64) -> BTreeMap<&str, Amounts> {
+pub fn amounts(sessions: &[SessionInfo], seconds: f64) -> BTreeMap<&str, Used> {
     let mut by_gpu = BTreeMap::<u32, BTreeMap<&str, Activity>>::new();
     for session in sessions {
         let state = SessionState::from_name(&session.state);
@@ -34,11 +52,11 @@ pub fn amounts(sessions: &[SessionInfo], seconds: f64) -> BTreeMap<&str, Amounts
             activity.used_bytes += gpu.used_bytes;
         }
     }
-    let mut by_tenant = BTreeMap::<&str, Amounts>::new();
-    for activities in by_gpu.values() {
+    let mut by_tenant = BTreeMap::<&str, Used>::new();
+    for (gpu, activities) in &by_gpu {
         let running_tenants = activities.values().filter(|activity| activity.is_running).count();
         for (tenant, activity) in activities {
-            let amounts = by_tenant.entry(tenant).or_default();
+            let mut amounts = Amounts::default();
             if activity.is_running {
                 amounts.gpu_seconds += seconds / running_tenants as f64;
             } else if activity.is_waiting {
@@ -46,7 +64,11 @@ pub fn amounts(sessions: &[SessionInfo], seconds: f64) -> BTreeMap<&str, Amounts
             }
             amounts.held_seconds += seconds;
             amounts.memory_gib_seconds += activity.used_bytes as f64 / f64::from(1 << 30) * seconds;
-            amounts.peak_memory_bytes += activity.used_bytes;
+            amounts.peak_memory_bytes = activity.used_bytes;
+            let used = by_tenant.entry(tenant).or_default();
+            used.gpus.insert(gpu.to_string(), amounts);
+            // The memory of all GPUs is held at the same moment.
+            used.total += Amounts { peak_memory_bytes: used.total.peak_memory_bytes + activity.used_bytes, ..amounts };
         }
     }
     by_tenant
@@ -79,7 +101,7 @@ pub mod tests {
             session("d", "idle", &[1]),
             session("e", "ending", &[1]),
         ];
-        let row = |(tenant, it): (_, Amounts)| {
+        let row = |(tenant, Used { total: it, .. })| {
             (tenant, [it.gpu_seconds, it.held_seconds, it.waiting_seconds, it.memory_gib_seconds], it.peak_memory_bytes)
         };
         let expected = [

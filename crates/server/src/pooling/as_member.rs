@@ -73,6 +73,11 @@ pub fn is_pool_token(roster: &Roster, caller: &Caller) -> bool {
     roster.tokens.iter().any(|entry| Some(entry.hash()) == caller.stored_hash())
 }
 
+/// Returns whether this server is a member of a pool, and `caller` depends on one of that pool's tokens.
+pub fn has_pool_token_as_member(shared: &Shared, caller: &Caller) -> bool {
+    shared.membership.lock().as_ref().is_some_and(|membership| is_pool_token(&membership.roster, caller))
+}
+
 /// Refuses a token of the pool if this member has been cut off for so long that the token may well be revoked.
 pub fn require_recent_roster(shared: &Shared, caller: &Caller) -> Answer<()> {
     let Some(membership) = &*shared.membership.lock() else { return Ok(()) };

@@ -1,21 +1,19 @@
-//! Carries out the moves that rebalancing asks for, one at a time. Each is an `outboard move` of the head's own.
+//! Carries out the moves that rebalancing asks for, one at a time.
 
 use std::collections::BTreeMap;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use outboard_base::text::printable;
 use outboard_link::Address;
 use outboard_pool::servers;
 use outboard_queue::{Move, ServerId};
 
 use super::as_head::address_of_member;
-use crate::config::Launcher;
+use super::moves::move_session;
 use crate::head::{Head, OWN_ID};
 use crate::shared::Shared;
 
 /// Looks for a move at each `interval`, for as long as the process runs.
-pub(super) fn run(shared: &Shared, mover: &Launcher, interval: Duration) {
+pub(super) fn run(shared: &Shared, interval: Duration) {
     loop {
         std::thread::sleep(interval);
         let Some((planned, source, target)) = next_move(shared) else { continue };
@@ -25,10 +23,9 @@ pub(super) fn run(shared: &Shared, mover: &Launcher, interval: Duration) {
              has taken turns with another program for {} s",
             contended.as_secs()
         );
-        match command(shared, mover, &planned, &source, &target).output() {
-            Ok(output) if output.status.success() => log::info!("{}", last_line(&output.stdout)),
-            Ok(output) => log::info!("session {session} stays: {}", last_line(&output.stderr)),
-            Err(error) => log::warn!("session {session} stays: cannot run `outboard move`: {error}"),
+        match carry_out(shared, &planned, source, target) {
+            Ok(outcome) => log::info!("{outcome}"),
+            Err(cause) => log::info!("session {session} stays: {cause}"),
         }
     }
 }
@@ -51,22 +48,11 @@ fn next_move(shared: &Shared) -> Option<(Move, Address, Address)> {
     Some((planned, source, target))
 }
 
-fn command(shared: &Shared, mover: &Launcher, planned: &Move, source: &Address, target: &Address) -> Command {
-    let mut command = mover();
-    command.stdin(Stdio::null()).arg(format!("--gpu={}", planned.to.1));
+fn carry_out(shared: &Shared, planned: &Move, source: Address, target: Address) -> Result<String, String> {
     // What a server advertises need not lead to it from its own machine.
-    let source = if planned.from.0 == OWN_ID { servers::in_state_dir(shared.state_dir.path()) } else { source.clone() };
-    let mut addresses = vec![source.with_token()];
-    if planned.from.0 != planned.to.0 {
-        addresses.push(target.with_token());
-        command.arg(format!("--to={target}"));
+    let source = if planned.from.0 == OWN_ID { servers::in_state_dir(shared.state_dir.path()) } else { source };
+    if planned.from.0 == planned.to.0 {
+        return move_session(shared, &[source], &planned.session, None, &[planned.to.1]);
     }
-    // Other users of this machine can read a command line, and cannot read the environment.
-    command.env(servers::VARIABLE, addresses.join(",")).args(["--", &planned.session]);
-    command
-}
-
-fn last_line(output: &[u8]) -> String {
-    let text = String::from_utf8_lossy(output);
-    printable(text.lines().last().unwrap_or_default().trim_start_matches("outboard: "))
+    move_session(shared, &[source, target.clone()], &planned.session, Some(&target), &[planned.to.1])
 }

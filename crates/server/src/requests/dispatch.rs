@@ -1,7 +1,7 @@
 //! The table that leads from a request's name to its handler.
 
 use outboard_protocol::control::gang::Agree;
-use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsage};
+use outboard_protocol::control::history::{GetCounters, GetSite, GetTimeline, GetUsage};
 use outboard_protocol::control::moves::{BeginMove, DescribeMove, ExpectMove, WatchMove};
 use outboard_protocol::control::nvml::{Describe, Read, Usage};
 use outboard_protocol::control::pods::SetPodTokens;
@@ -36,6 +36,7 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         Drain::NAME => call(context, with, operator::drain),
         Restart::NAME => call(context, with, restart::restart),
         Stop::NAME => call(context, with, operator::stop),
+        GetCounters::NAME => call(context, with, history::counters),
         Invite::NAME => call(context, with, pool::invite),
         RemoveMember::NAME => call(context, with, pool::remove),
         ListMembers::NAME => call(context, with, pool::members),

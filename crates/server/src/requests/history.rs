@@ -1,7 +1,10 @@
 //! The requests for the timeline, the usage records, and the dashboard that shows them.
 
-use outboard_protocol::control::history::{GetSite, GetTimeline, GetUsagePage, Site, Timeline, UsageReport};
-use outboard_protocol::control::{Answer, Reason, Refusal};
+use outboard_protocol::control::history::{
+    Counters, GetCounters, GetSite, GetTimeline, GetUsagePage, Site, Timeline, UsageReport,
+};
+use outboard_protocol::control::pods::pod_of_tenant;
+use outboard_protocol::control::{Answer, RELEASE, Reason, Refusal};
 
 use super::context::Context;
 
@@ -18,6 +21,15 @@ pub fn usage(context: &mut Context, request: GetUsagePage) -> Answer<UsageReport
         report.problems = vec!["some usage records cannot be read or written; tell the server's operator".into()];
     }
     Ok(report)
+}
+
+/// Returns what the tenants that the caller sees have used since the server started.
+pub fn counters(context: &mut Context, _: GetCounters) -> Answer<Counters> {
+    let mut tenants = context.shared.history.since_start(context.caller);
+    let tokens = context.shared.tokens.current();
+    // Every pod that has ever run would otherwise keep its series of metrics.
+    tenants.retain(|tenant, _| pod_of_tenant(tenant).is_none() || tokens.has_tenant(tenant));
+    Ok(Counters { release: RELEASE.into(), tenants })
 }
 
 /// Tells where the dashboard is, and which certificate it has.

@@ -8,11 +8,12 @@ use outboard_protocol::control::tokens::{
 use outboard_protocol::control::{Answer, Done, Reason, Refusal};
 
 use super::context::Context;
+use crate::pooling::{has_pool_token_as_member, require_head};
 use crate::tokens::{TokenError, admin};
 
 /// Lists the stored tokens.
 pub fn list(context: &mut Context, request: ListTokens) -> Answer<TokenList> {
-    context.require_operator()?;
+    require_manager(context)?;
     admin::list(&context.shared.state_dir.tokens(), request).map_err(refusal)
 }
 
@@ -44,9 +45,15 @@ pub fn revoke(context: &mut Context, request: RevokeToken) -> Answer<Done> {
 
 /// Lets `write` change the file of tokens, also on a full disk, if the caller is an operator.
 fn change<T>(context: &Context, write: impl FnOnce(&Path) -> Result<T, TokenError>) -> Answer<T> {
-    context.require_operator()?;
+    require_manager(context)?;
     let state_dir = &context.shared.state_dir;
     state_dir.reserve().lend(|| write(&state_dir.tokens())).map_err(refusal)
+}
+
+/// Refuses all but operators. An operator of the pool means the pool's tokens, which a member does not have to change.
+fn require_manager(context: &Context) -> Answer<()> {
+    context.require_operator()?;
+    if has_pool_token_as_member(context.shared, context.caller) { require_head(context.shared) } else { Ok(()) }
 }
 
 fn refusal(error: TokenError) -> Refusal {

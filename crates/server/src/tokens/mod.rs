@@ -7,6 +7,7 @@ pub mod admin;
 mod caller;
 mod entry;
 mod file;
+pub mod limits;
 mod watched;
 
 pub(crate) use caller::Caller;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::io::{self, ErrorKind, Read, Write};
 
-use outboard_protocol::control::{Reason, Refusal};
+use outboard_protocol::control::{Answer, Reason, Refusal};
 
 /// The limit on a request's head. It is large, as browsers send every cookie of the host, whichever port set it.
 const MAX_HEAD_BYTES: usize = 32 << 10;
@@ -23,6 +23,7 @@ pub struct Request {
     /// The target without its query.
     pub path: String,
     query: String,
+    has_body: bool,
     /// The `Host` header, which is empty if there was none.
     pub host: String,
     /// The bearer token.
@@ -32,9 +33,20 @@ pub struct Request {
 }
 
 impl Request {
-    /// Returns a parameter of the query. No route takes a value that needs escaping, so none is undone.
-    pub fn parameter(&self, name: &str) -> Option<&str> {
-        self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    /// Returns a parameter of the query.
+    pub fn parameter(&self, name: &str) -> Option<String> {
+        form_urlencoded::parse(self.query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value.into())
+    }
+
+    /// Refuses a query with a parameter that is not among `names`. A change must not silently do less than was meant.
+    pub fn require_only(&self, names: &[&str]) -> Answer<()> {
+        if form_urlencoded::parse(self.query.as_bytes()).all(|(key, _)| names.contains(&&*key)) && !self.has_body {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            Reason::Malformed,
+            format!("this route takes no body, and in its query only {}", names.join(", ")),
+        ))
     }
 
     fn new(head: &httparse::Request) -> Request {
@@ -55,6 +67,7 @@ impl Request {
             method: head.method.unwrap_or_default().into(),
             path: path.into(),
             query: query.into(),
+            has_body,
             host: header("host").unwrap_or_default(),
             token: header("authorization").and_then(bearer),
             keep_alive: head.version == Some(1) && !has_body && !closing,

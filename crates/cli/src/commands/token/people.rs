@@ -6,10 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use outboard_protocol::control::tokens::Limits;
 use outboard_server::tokens::check_name;
+use outboard_server::tokens::limits::{parse_expiry, parse_gpus, parse_memory, parse_reserve, parse_weight};
 use outboard_spreadsheet::{Row, Table, TableError, heading_key};
 use unicode_normalization::UnicodeNormalization;
-
-use super::limits::{parse_expiry, parse_gpus, parse_memory, parse_reserve, parse_weight};
 
 /// The most people in one list. Their tokens are stored by one request, whose size is limited.
 const MAX_PEOPLE: usize = 1000;
