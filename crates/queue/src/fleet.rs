@@ -12,8 +12,8 @@ pub struct ServerId(pub u64);
 #[derive(Default)]
 pub struct Fleet {
     servers: BTreeMap<ServerId, ServerStatus>,
-    /// How many GPUs each tenant has a session or a reservation on.
-    gpus_by_tenant: HashMap<String, u32>,
+    /// How many GPUs of each server each tenant has a session or a reservation on.
+    gpus_by_tenant: HashMap<String, BTreeMap<ServerId, u32>>,
 }
 
 impl Fleet {
@@ -25,7 +25,7 @@ impl Fleet {
         }
         self.remove(server);
         for tenant in status.cards.iter().flat_map(|card| card.tenants.keys()) {
-            *self.gpus_by_tenant.entry(tenant.clone()).or_default() += 1;
+            *self.gpus_by_tenant.entry(tenant.clone()).or_default().entry(server).or_default() += 1;
         }
         self.servers.insert(server, status);
     }
@@ -45,9 +45,10 @@ impl Fleet {
     pub fn remove(&mut self, server: ServerId) -> Option<ServerStatus> {
         let status = self.servers.remove(&server)?;
         for tenant in status.cards.iter().flat_map(|card| card.tenants.keys()) {
-            match self.gpus_by_tenant.get_mut(tenant) {
-                Some(count @ 2..) => *count -= 1,
-                _ => drop(self.gpus_by_tenant.remove(tenant)),
+            let Some(counts) = self.gpus_by_tenant.get_mut(tenant) else { continue };
+            counts.remove(&server);
+            if counts.is_empty() {
+                self.gpus_by_tenant.remove(tenant);
             }
         }
         Some(status)
@@ -65,11 +66,16 @@ impl Fleet {
 
     /// Returns how many GPUs of the pool a tenant uses.
     pub fn gpus_of(&self, tenant: &str) -> u32 {
-        self.gpus_by_tenant.get(tenant).copied().unwrap_or(0)
+        self.gpus_by_tenant.get(tenant).map_or(0, |counts| counts.values().sum())
+    }
+
+    /// Returns the servers on which a tenant uses GPUs.
+    pub(crate) fn servers_of(&self, tenant: &str) -> impl Iterator<Item = ServerId> {
+        self.gpus_by_tenant.get(tenant).into_iter().flat_map(|counts| counts.keys().copied())
     }
 
     /// Returns each tenant that uses GPUs, with their number.
     pub(crate) fn tenants(&self) -> impl Iterator<Item = (&str, u32)> {
-        self.gpus_by_tenant.iter().map(|(tenant, count)| (tenant.as_str(), *count))
+        self.gpus_by_tenant.iter().map(|(tenant, counts)| (tenant.as_str(), counts.values().sum()))
     }
 }

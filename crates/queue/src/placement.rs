@@ -1,7 +1,7 @@
 //! Which GPUs a job gets. One pass over the queue works on a copy of the GPUs' free room, which only shrinks.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::ops::Range;
 
@@ -145,7 +145,8 @@ impl<'a> Room<'a> {
             _ if needed <= ceiling.with_earmarked_bytes => Some(Obstacle::Earmarked),
             _ => Some(Obstacle::Busy),
         };
-        if let Some(obstacle) = self.ceilings.get(&shape()).copied().and_then(obstacle_under) {
+        let known_ceiling = self.ceilings.get(&shape()).copied();
+        if let Some(obstacle) = known_ceiling.and_then(obstacle_under) {
             return Err(obstacle);
         }
         let limit_key = (request.tenant.to_owned(), shape());
@@ -155,10 +156,13 @@ impl<'a> Room<'a> {
         if let Some(assignment) = self.search(request) {
             return Ok(assignment);
         }
-        let ceiling = self.ceiling(request);
-        self.ceilings.insert(shape(), ceiling);
-        if let Some(obstacle) = obstacle_under(ceiling) {
-            return Err(obstacle);
+        // A tenant's limit on GPUs explains the failure, so that is no sign that a known ceiling has come down.
+        if known_ceiling.is_none() || self.spare_gpus(request) >= gpus as usize {
+            let ceiling = self.ceiling(request);
+            self.ceilings.insert(shape(), ceiling);
+            if let Some(obstacle) = obstacle_under(ceiling) {
+                return Err(obstacle);
+            }
         }
         self.limited.insert(limit_key, memory_bytes);
         Err(Obstacle::Limit)
@@ -169,14 +173,15 @@ impl<'a> Room<'a> {
         let spare_gpus = self.spare_gpus(request);
         let mut best = None;
         let mut fitting = Vec::new();
-        for (server, range) in self.servers_for(request) {
+        let must_reuse = spare_gpus < count;
+        let servers = if must_reuse { self.servers_in_use(request) } else { self.servers_for(request).collect() };
+        for (server, range) in servers {
             fitting.clear();
             fitting.extend(range.clone().filter(|&slot| self.fits(request, slot)));
             if fitting.len() < count {
                 continue;
             }
             let is_new = |slot: usize| self.held_bytes(request.tenant, slot).is_none();
-            let must_reuse = spare_gpus < count;
             fitting
                 .sort_by_key(|&slot| (must_reuse && is_new(slot), self.slots[slot].jobs, self.slots[slot].free_bytes));
             let chosen = &fitting[..count];
@@ -283,6 +288,17 @@ impl<'a> Room<'a> {
     fn servers_for(&self, request: Request) -> impl Iterator<Item = &(ServerId, Range<usize>)> {
         let only = request.server;
         self.servers.iter().filter(move |(server, _)| only.is_none_or(|only| only == *server))
+    }
+
+    /// Returns those of [`Room::servers_for`] on which the job's tenant has a GPU already.
+    fn servers_in_use(&self, request: Request) -> Vec<&(ServerId, Range<usize>)> {
+        let position_of = |server: ServerId| self.servers.binary_search_by_key(&server, |known| known.0).ok();
+        let mut positions = BTreeSet::from_iter(self.fleet.servers_of(request.tenant).filter_map(position_of));
+        for slot in self.given.get(request.tenant).into_iter().flat_map(HashMap::keys) {
+            positions.insert(self.servers.partition_point(|(_, range)| range.end <= *slot));
+        }
+        let servers = positions.into_iter().map(|position| &self.servers[position]);
+        servers.filter(|(server, _)| request.server.is_none_or(|only| only == *server)).collect()
     }
 
     /// Returns what a tenant holds of a GPU, if it uses that GPU.
