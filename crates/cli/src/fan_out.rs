@@ -127,6 +127,7 @@ impl Options {
             coupling: Coupling::Independent,
             slots_per_gpu: 1,
             max_running: None,
+            reserving: None,
             retries: 0,
             timeout: self.timeout,
             lost_after: self.lost_after,

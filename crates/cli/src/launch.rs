@@ -9,11 +9,12 @@ use outboard_link::Address;
 use outboard_pool::choose::visible::{self, Numbers, Visible};
 use outboard_pool::choose::{self, Count, Wanted, spread};
 use outboard_pool::job::{self, Job, REACHES_VARIABLE, Rank};
+use outboard_pool::queueing::Reservation;
 use outboard_protocol::control::queue::{Demand, Enqueue};
 
 use crate::class::ClassOption;
 use crate::libraries;
-use crate::queueing::{self, Patience, Reservation};
+use crate::queueing::{self, Patience};
 
 /// The most servers that a program is said to reach, which is as many as a server keeps.
 const MAX_REACHED: usize = 32;
@@ -86,12 +87,13 @@ impl GpuOptions {
             exclusive: queue.exclusive,
             model: self.model,
             least_card_bytes: self.min_memory.unwrap_or(0),
+            on_gpus: Vec::new(),
         };
         self.class.require_allowed(servers)?;
         command.envs(self.class.variable());
         let id = Job::new_id();
         let own_command = job::this_process(id.clone()).command;
-        let request = Enqueue { job: id.clone(), demand, head_only, command: own_command, waited_ms: 0 };
+        let request = Enqueue { job: id.clone(), demand, head_only, command: own_command, ..Enqueue::default() };
         let patience = if queue.no_wait { Patience::NoWait } else { Patience::Wait };
         let reservation = queueing::wait(servers, request, patience)?;
         let job = Job { id, servers: vec![reservation.server.clone()], choices: reservation.choices(), keep };

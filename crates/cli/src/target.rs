@@ -5,10 +5,11 @@ use std::process::ExitCode;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use outboard_base::folders;
 use outboard_base::threads::at_once;
 use outboard_link::Address;
+use outboard_pool::queueing::QueueError;
 use outboard_pool::{Connection, ControlError, members, servers};
 use outboard_protocol::control::{Ping, Reason, Request};
 use outboard_server::state_dir::StateDir;
@@ -180,17 +181,7 @@ pub fn ask_heads<R: Request<Reply: Send> + Sync>(servers: Vec<Address>, request:
             }
         }
     }
-    if heads.is_empty() { Err(no_head(failures)) } else { Ok(answers) }
-}
-
-/// Returns the error for a question that no head has answered. `failures` has one for each server.
-pub fn no_head(failures: Vec<ControlError>) -> anyhow::Error {
-    let (mut redirects, others): (Vec<_>, Vec<_>) =
-        failures.into_iter().partition(|failure| failure.reason() == Some(Reason::NotHead));
-    // Members only matter if no head has spoken for itself.
-    redirects.truncate(usize::from(others.iter().all(|failure| failure.reason().is_none())));
-    let causes: Vec<String> = redirects.iter().chain(&others).map(ToString::to_string).collect();
-    anyhow!(causes.join("; and "))
+    if heads.is_empty() { Err(QueueError::no_head(failures).into()) } else { Ok(answers) }
 }
 
 /// Returns a connection whose server has taken the token, and has said who it is.

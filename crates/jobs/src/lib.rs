@@ -7,7 +7,7 @@
 //! | Step | Modules |
 //! |---|---|
 //! | describe the job | [`inputs`], [`columns`], [`template`], [`gpus`], [`groups`], [`plan`] |
-//! | decide which task runs where | [`runner`], with `queue` for the decisions and `watch` and `servers` for health |
+//! | decide which task runs where | [`runner`], with `queue` for the decisions and `watch`, `admission` and `servers` for health |
 //! | run an attempt | [`executor`], a process for each slot |
 //! | keep the results | [`store`], [`records`], [`logs`] |
 //! | claim, cancel or wait for a job | [`folder`], [`interrupt`] |
@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod admission;
 pub mod columns;
 mod database;
 pub mod executor;

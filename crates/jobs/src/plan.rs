@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use outboard_link::Address;
+
 use crate::ids::{JobId, TaskIndex};
 use crate::interrupt::Interruption;
 use crate::records::{EarlierTask, TaskInput};
@@ -20,6 +22,18 @@ pub enum Coupling {
     Independent,
     /// The tasks are the ranks of one program. Task `n` runs once, on GPU `n`.
     Ranks,
+}
+
+/// What each task waits for in the pool's queue.
+pub struct Reserving {
+    /// How much of each of its GPUs must be free.
+    pub memory_bytes: u64,
+    /// Whether the task needs its GPUs to itself.
+    pub exclusive: bool,
+    /// The servers among which the heads are.
+    pub servers: Vec<Address>,
+    /// What the queue shows as the task's command.
+    pub command: String,
 }
 
 /// One run of a job.
@@ -40,6 +54,8 @@ pub struct Plan {
     pub slots_per_gpu: usize,
     /// The most tasks at once, if the slots are not the only limit.
     pub max_running: Option<usize>,
+    /// What each task waits for, if the tasks go through the pool's queue.
+    pub reserving: Option<Reserving>,
     /// How many more attempts a task gets after it has failed.
     pub retries: u32,
     /// How long an attempt may run.

@@ -57,6 +57,8 @@ pub struct Queue {
     gpus: Vec<Gpu>,
     /// Whether each slot has a task.
     is_busy: Vec<bool>,
+    /// Whether each slot may take a task. One that waits in the pool's queue may not.
+    is_admitted: Vec<bool>,
     coupling: Coupling,
     max_running: Option<usize>,
 }
@@ -75,6 +77,7 @@ impl Queue {
             short_of_memory: VecDeque::new(),
             gpus: vec![Gpu { is_usable: true, ..Gpu::default() }; gpu_count],
             is_busy: vec![false; gpu_count * slots_per_gpu],
+            is_admitted: vec![true; gpu_count * slots_per_gpu],
             coupling,
             max_running,
         }
@@ -99,6 +102,21 @@ impl Queue {
     /// Records whether a GPU's server takes programs.
     pub fn set_usable(&mut self, gpu: GpuIndex, is_usable: bool) {
         self.gpus[gpu.0].is_usable = is_usable;
+    }
+
+    /// Records whether a slot may take a task.
+    pub fn set_admitted(&mut self, slot: SlotIndex, is_admitted: bool) {
+        self.is_admitted[slot.0] = is_admitted;
+    }
+
+    /// Returns the slots that have no task, and might be given one if they were admitted.
+    pub fn slots_in_demand(&self) -> Vec<SlotIndex> {
+        if self.waiting() == 0 || self.max_running.is_some_and(|limit| self.running() >= limit) {
+            return Vec::new();
+        }
+        let mut slots = self.free_slots();
+        self.leave_out_paused(&mut slots);
+        slots
     }
 
     /// Records how much memory a task could have on a GPU.
@@ -159,18 +177,14 @@ impl Queue {
             return None;
         }
         let mut free_slots = self.free_slots();
+        free_slots.retain(|slot| self.is_admitted[slot.0]);
         if !self.short_of_memory.is_empty()
             && let Some(&slot) = free_slots.iter().find(|slot| self.has_most_room(self.gpu_of(**slot)))
         {
             return Some((slot, self.short_of_memory.pop_front()?));
         }
 
-        // If every GPU is suspect, the tasks are at fault, and no GPU is paused.
-        let has_trusted_gpu =
-            self.gpus.iter().any(|gpu| gpu.is_usable && gpu.failures_in_a_row < SUSPECT_AFTER_FAILURES);
-        if has_trusted_gpu {
-            free_slots.retain(|slot| self.gpus[self.gpu_of(*slot).0].pause_attempts == 0);
-        }
+        self.leave_out_paused(&mut free_slots);
         if let Some(assignment) = self.take_retry_for_another_gpu(&free_slots) {
             return Some(assignment);
         }
@@ -183,6 +197,13 @@ impl Queue {
             None => self.gpus[gpu.0].retries.pop_front()?,
         };
         Some((slot, task))
+    }
+
+    fn leave_out_paused(&self, slots: &mut Vec<SlotIndex>) {
+        // If every GPU is suspect, the tasks are at fault, and no GPU is paused.
+        if self.gpus.iter().any(|gpu| gpu.is_usable && gpu.failures_in_a_row < SUSPECT_AFTER_FAILURES) {
+            slots.retain(|slot| self.gpus[self.gpu_of(*slot).0].pause_attempts == 0);
+        }
     }
 
     fn take_retry_for_another_gpu(&mut self, free_slots: &[SlotIndex]) -> Option<(SlotIndex, TaskIndex)> {

@@ -7,10 +7,12 @@ use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use outboard_base::units::show_seconds;
+use outboard_link::Address;
 use outboard_pool::job::Job;
 
+use crate::admission::{Admission, Grant, Waiter};
 use crate::executor::{Attempt, Executor, ExecutorEvent, Order};
 use crate::gpus::ChosenGpu;
 use crate::groups::GpuGroup;
@@ -54,6 +56,7 @@ enum Event {
     Executor(SlotIndex, ExecutorEvent),
     /// A server was checked. The slots had asked for this check, to have their failures judged.
     Checked(ServerIndex, Status, Vec<SlotIndex>),
+    Admission(SlotIndex, Admission),
     Interrupted(Interruption),
 }
 
@@ -64,6 +67,12 @@ struct Slot {
     attempt: Option<SlotAttempt>,
     /// How many servers have yet to be checked before the attempt's failure is judged.
     awaited_checks: usize,
+    /// The slot's place in the pool's queue, while it waits there.
+    waiter: Option<Waiter>,
+    /// What the pool's queue has granted, until the attempt on it has ended.
+    grant: Option<Grant>,
+    /// Why the pool's queue has last refused the slot.
+    refusal: Option<String>,
 }
 
 /// The attempt that holds a slot.
@@ -104,6 +113,10 @@ struct Runner<'a> {
     reporter: Reporter<'a>,
     /// Whether the running tasks have been told to stop, and no other may start.
     is_stopping: bool,
+    /// The head that has last granted GPUs.
+    last_head: Option<Address>,
+    /// Whether the user has been told that the job waits in the pool's queue, since a task last started.
+    has_told_of_waiting: bool,
 }
 
 impl<'a> Runner<'a> {
@@ -122,7 +135,11 @@ impl<'a> Runner<'a> {
         }
         let mut queue = Queue::new(plan.tasks.len(), groups.len(), plan.slots_per_gpu, plan.max_running, plan.coupling);
         for (position, group) in groups.iter().enumerate() {
-            queue.set_usable(GpuIndex(position), !group.gpus().iter().any(|gpu| gpu.is_occupied));
+            let is_occupied = group.gpus().iter().any(|gpu| gpu.is_occupied);
+            queue.set_usable(GpuIndex(position), plan.reserving.is_some() || !is_occupied);
+        }
+        for slot in (0..groups.len() * plan.slots_per_gpu).map(SlotIndex) {
+            queue.set_admitted(slot, plan.reserving.is_none());
         }
         Runner {
             plan,
@@ -135,15 +152,21 @@ impl<'a> Runner<'a> {
             events,
             reporter: Reporter::start(plan, store),
             is_stopping: false,
+            last_head: None,
+            has_told_of_waiting: false,
         }
     }
 
     fn run(&mut self, events: &Receiver<Event>) -> Result<()> {
         loop {
             self.fill_slots()?;
+            self.queue_for_slots();
             if self.queue.running() == 0 {
                 if self.is_stopping || self.queue.waiting() == 0 {
                     return Ok(());
+                }
+                if self.slots.iter().all(|slot| slot.refusal.is_some()) {
+                    bail!("{}", self.slots[0].refusal.take().unwrap_or_default());
                 }
                 if self.has_lost_every_group() {
                     let time = show_seconds(self.plan.lost_after.as_secs());
@@ -171,6 +194,7 @@ impl<'a> Runner<'a> {
                     }
                 }
             }
+            Event::Admission(slot, admission) => self.admission_changed(slot, admission)?,
             Event::Interrupted(interruption) => {
                 self.reporter.interrupted(interruption, "ending the tasks that are running");
                 self.stop_all(interruption.word());
@@ -199,13 +223,60 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
+    /// Has each slot wait in the pool's queue that could take a task, and no other.
+    fn queue_for_slots(&mut self) {
+        let Some(reserving) = &self.plan.reserving else { return };
+        let in_demand = if self.is_stopping { Vec::new() } else { self.queue.slots_in_demand() };
+        for index in (0..self.slots.len()).map(SlotIndex) {
+            let group = self.group_of(index);
+            let slot = &mut self.slots[index.0];
+            if !in_demand.contains(&index) {
+                slot.waiter = None;
+            } else if slot.waiter.is_none() && slot.refusal.is_none() && slot.grant.is_none() {
+                let events = self.events.clone();
+                let report = move |admission| drop(events.send(Event::Admission(index, admission)));
+                let id = self.plan.id_on_servers.clone() + &Job::new_id();
+                slot.waiter = Some(Waiter::start(reserving, group, id, self.last_head.clone(), report));
+            }
+        }
+    }
+
+    fn admission_changed(&mut self, slot: SlotIndex, admission: Admission) -> Result<()> {
+        match admission {
+            // A slot that has just left the queue may still hear from it.
+            _ if self.slots[slot.0].waiter.is_none() => {}
+            Admission::Granted(grant) => {
+                self.last_head = Some(grant.reservation.head.clone());
+                self.slots[slot.0].waiter = None;
+                self.slots[slot.0].grant = Some(grant);
+                self.queue.set_admitted(slot, true);
+                self.fill_slots()?;
+                self.queue.set_admitted(slot, false);
+            }
+            Admission::Waiting(news) => {
+                if self.queue.running() == 0 && !std::mem::replace(&mut self.has_told_of_waiting, true) {
+                    self.reporter.note(format!("waiting; {news}"));
+                }
+            }
+            Admission::Refused(why) => {
+                self.slots[slot.0].waiter = None;
+                if self.last_head.is_some() {
+                    let gpus = name_gpus(&self.group_of(slot).records());
+                    self.reporter.note(format!("starting no tasks on {gpus}: {why}"));
+                }
+                self.slots[slot.0].refusal = Some(why);
+            }
+        }
+        Ok(())
+    }
+
     fn start_attempt(&mut self, slot: SlotIndex, index: TaskIndex) -> Result<()> {
         let task = self.plan.task(index);
         let group = self.group_of(slot);
         let attempt = Attempt {
             task: task.number,
             command: self.plan.template.expand(&task.input, task.number, slot),
-            environment: task_environment(self.plan, index, group),
+            environment: task_environment(self.plan, index, group, self.slots[slot.0].grant.as_ref()),
             timeout: self.plan.timeout,
         };
         let mut executor = match self.slots[slot.0].executor.take() {
@@ -216,7 +287,9 @@ impl<'a> Runner<'a> {
         executor.send(&Order::Run(attempt));
         self.reporter.attempt_started(index);
         let attempt = SlotAttempt { task: index, unjudged_failure: None, stopped_for_lost_server: false };
-        self.slots[slot.0] = Slot { executor: Some(executor), attempt: Some(attempt), awaited_checks: 0 };
+        let grant = self.slots[slot.0].grant.take();
+        self.slots[slot.0] = Slot { executor: Some(executor), attempt: Some(attempt), grant, ..Slot::default() };
+        self.has_told_of_waiting = false;
         Ok(())
     }
 
@@ -330,6 +403,7 @@ impl<'a> Runner<'a> {
         let state = if next == Next::Done { outcome.state() } else { State::Pending };
         self.store.finish_attempt(self.plan.job, self.plan.task(task).number, state, outcome)?;
         self.slots[slot.0].attempt = None;
+        self.slots[slot.0].grant = None;
         self.queue.release(slot, task, next);
         match state {
             State::Succeeded => self.reporter.task_succeeded(task),
@@ -339,7 +413,15 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    fn server_checked(&mut self, index: ServerIndex, status: Status) {
+    fn server_checked(&mut self, index: ServerIndex, mut status: Status) {
+        if self.plan.reserving.is_some() {
+            // The pool's queue decides when a GPU is free.
+            status.taken.clear();
+        }
+        // A grant that no task has taken is given back only now, or its slot would ask again without a pause.
+        for slot in self.slots.iter_mut().filter(|slot| slot.attempt.is_none()) {
+            slot.grant = None;
+        }
         if let Some(note) = self.servers[index.0].set_status(status) {
             self.reporter.note(note);
         }
@@ -371,10 +453,12 @@ impl<'a> Runner<'a> {
 }
 
 /// Returns the variables that give one task its GPUs, and tell it which task it is.
-fn task_environment(plan: &Plan, index: TaskIndex, group: &GpuGroup) -> Vec<(String, String)> {
+fn task_environment(plan: &Plan, index: TaskIndex, group: &GpuGroup, grant: Option<&Grant>) -> Vec<(String, String)> {
     // Servers schedule the processes of one id together, so independent tasks need different ids.
     let mut id = plan.id_on_servers.clone();
-    if plan.coupling == Coupling::Independent && plan.tasks.len() > 1 {
+    if let Some(grant) = grant {
+        id.clone_from(&grant.job_id);
+    } else if plan.coupling == Coupling::Independent && plan.tasks.len() > 1 {
         id += &Job::new_id();
     }
     // A task whose server is lost is run again elsewhere, so it does not wait as long as a program does.

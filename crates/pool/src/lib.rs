@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `attach`, `remembered_choice`, [`following`] | opening the sessions of one client process |
 //! | [`job`], [`stats`] | what `run` and its programs hand to each other |
+//! | [`queueing`], `reservation` | waiting in a pool's queue, and keeping what it grants |
 //! | [`choose`], `card_ids` | choosing GPUs |
 //! | [`servers`], [`members`] | finding the pool's servers |
 //! | `connection`, `retry`, `control_error` | talking to one server |
@@ -30,8 +31,10 @@ pub mod following;
 pub mod job;
 pub mod members;
 mod process_notes;
+pub mod queueing;
 mod rank;
 mod remembered_choice;
+mod reservation;
 mod retry;
 mod saved;
 pub mod servers;

@@ -53,11 +53,12 @@ pub(crate) struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// Returns whether the job could use `card` if that were idle.
-    pub fn suits(&self, card: &CardStatus) -> bool {
+    /// Returns whether the job could use `card`, which is GPU `gpu` of its server, if that were idle.
+    pub fn suits(&self, gpu: u32, card: &CardStatus) -> bool {
         let is_model = |model: &String| contains_ignoring_case(&card.name, model);
         self.visible_bytes(card) >= self.demand.memory_bytes.max(self.demand.least_card_bytes)
             && self.demand.model.as_ref().is_none_or(is_model)
+            && (self.demand.on_gpus.is_empty() || self.demand.on_gpus.contains(&gpu))
     }
 
     fn visible_bytes(&self, card: &CardStatus) -> u64 {
@@ -71,6 +72,8 @@ fn contains_ignoring_case(text: &str, part: &str) -> bool {
 
 /// One GPU during a pass.
 struct Slot<'a> {
+    /// The server's number for the GPU.
+    gpu: u32,
     card: &'a CardStatus,
     free_bytes: u64,
     jobs: u32,
@@ -93,6 +96,7 @@ struct Shape {
     exclusive: bool,
     model: Option<String>,
     least_card_bytes: u64,
+    on_gpus: Vec<u32>,
     server: Option<ServerId>,
 }
 
@@ -123,7 +127,8 @@ impl<'a> Room<'a> {
         let mut servers = Vec::new();
         for (server, status) in fleet.servers().filter(|(_, status)| status.is_open) {
             servers.push((server, slots.len()..slots.len() + status.cards.len()));
-            slots.extend(status.cards.iter().map(|card| Slot {
+            slots.extend((0..).zip(&status.cards).map(|(gpu, card)| Slot {
+                gpu,
                 card,
                 free_bytes: card.free_bytes,
                 jobs: card.jobs,
@@ -137,8 +142,15 @@ impl<'a> Room<'a> {
     /// Returns the best GPUs on which a job could start now: real before simulated, then the least shared, then those
     /// of the fullest server, which leaves whole servers for large jobs.
     pub fn find(&mut self, request: Request) -> Result<Assignment, Obstacle> {
-        let Demand { gpus, memory_bytes, exclusive, ref model, least_card_bytes } = *request.demand;
-        let shape = || Shape { gpus, exclusive, model: model.clone(), least_card_bytes, server: request.server };
+        let Demand { gpus, memory_bytes, exclusive, ref model, least_card_bytes, ref on_gpus } = *request.demand;
+        let shape = || Shape {
+            gpus,
+            exclusive,
+            model: model.clone(),
+            least_card_bytes,
+            on_gpus: on_gpus.clone(),
+            server: request.server,
+        };
         let needed = Some(memory_bytes);
         let obstacle_under = |ceiling: Ceiling| match ceiling {
             _ if needed <= ceiling.unmarked_bytes => None,
@@ -208,7 +220,7 @@ impl<'a> Room<'a> {
         };
         !slot.is_earmarked
             && slot.room_bytes(request.demand) >= Some(memory_bytes)
-            && request.suits(slot.card)
+            && request.suits(slot.gpu, slot.card)
             && is_within_limit()
     }
 
@@ -220,7 +232,7 @@ impl<'a> Room<'a> {
         let mut rooms = Vec::new();
         for (_, range) in self.servers_for(request) {
             rooms.clear();
-            for slot in self.slots[range.clone()].iter().filter(|slot| any_tenant.suits(slot.card)) {
+            for slot in self.slots[range.clone()].iter().filter(|slot| any_tenant.suits(slot.gpu, slot.card)) {
                 rooms.extend(slot.room_bytes(&any_size).map(|bytes| (bytes, slot.is_earmarked)));
             }
             rooms.sort_unstable_by_key(|&(bytes, _)| Reverse(bytes));
@@ -246,7 +258,7 @@ impl<'a> Room<'a> {
         let mut suitable = Vec::new();
         for (server, range) in self.servers_for(request) {
             suitable.clear();
-            let is_suitable = |slot: &Slot| !slot.is_earmarked && request.suits(slot.card);
+            let is_suitable = |slot: &Slot| !slot.is_earmarked && request.suits(slot.gpu, slot.card);
             suitable.extend(range.clone().filter(|&slot| is_suitable(&self.slots[slot])));
             suitable.sort_by_key(|&slot| distance(slot));
             let Some(chosen) = suitable.get(..count) else { continue };

@@ -52,8 +52,9 @@ impl Submission {
         let gpus = self.demand.gpus;
         let mut servers = fleet.servers().filter(|(server, _)| self.server.is_none_or(|only| only == *server));
         self.terms.max_gpus.is_none_or(|limit| gpus <= limit)
-            && servers
-                .any(|(_, status)| status.cards.iter().filter(|card| request.suits(card)).count() >= gpus as usize)
+            && servers.any(|(_, status)| {
+                (0..).zip(&status.cards).filter(|(gpu, card)| request.suits(*gpu, card)).count() >= gpus as usize
+            })
     }
 }
 

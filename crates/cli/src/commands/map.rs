@@ -8,12 +8,13 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use outboard_base::text::without_tokens;
 use outboard_jobs::fingerprint::Fingerprint;
 use outboard_jobs::gpus::{self, ChosenGpu};
 use outboard_jobs::groups::GpuGroup;
 use outboard_jobs::ids::{JobId, SlotIndex, TaskNumber};
 use outboard_jobs::inputs::{self, Input};
-use outboard_jobs::plan::Plan;
+use outboard_jobs::plan::{Plan, Reserving};
 use outboard_jobs::records::{JobKind, Setup, Spec};
 use outboard_jobs::report::Reporter;
 use outboard_jobs::store::Store;
@@ -21,6 +22,7 @@ use outboard_jobs::template::Template;
 use outboard_jobs::words::quoted;
 use outboard_jobs::{columns, resume, runner};
 use outboard_kube::sweep;
+use outboard_link::Address;
 use outboard_programs::find_program;
 use outboard_spreadsheet::heading_key;
 
@@ -65,10 +67,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let args = command_line.args()?;
     let options = command_line.options_to_keep()?;
 
-    let gpus = choose_gpus(&args)?;
+    let servers = if args.cluster.device_plugin { Vec::new() } else { args.options.target.servers()? };
+    let gpus = choose_gpus(&args, &servers)?;
     args.options.class.require_allowed(gpus.iter().map(|gpu| &gpu.address))?;
     let cluster = args.cluster.cluster(args.options.class.class)?;
     let groups = if cluster.is_some() { Vec::new() } else { group_gpus(&gpus, args.gpus_per_task.into())? };
+    let reserving = reserving(&args, servers, &groups, &spec)?;
     let program = match &cluster {
         Some(cluster) => {
             sweep::check_reachable(&gpus)?;
@@ -94,6 +98,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let plan = Plan {
         slots_per_gpu: args.per_gpu.into(),
         max_running: args.jobs.map(|jobs| jobs as usize),
+        reserving,
         retries: args.retries,
         tag_lines: args.tag,
         show_progress: plan.show_progress && !args.no_progress,
@@ -194,11 +199,27 @@ fn group_gpus(gpus: &[ChosenGpu], per_task: usize) -> Result<Vec<GpuGroup>> {
 }
 
 /// Returns the GPUs for the tasks, or none if their pods get them from the device plugin.
-fn choose_gpus(args: &Args) -> Result<Vec<ChosenGpu>> {
+fn choose_gpus(args: &Args, servers: &[Address]) -> Result<Vec<ChosenGpu>> {
     if args.cluster.device_plugin {
         return Ok(Vec::new());
     }
-    gpus::choose(&args.options.target.servers()?, &args.options.wanted())
+    let mut wanted = args.options.wanted();
+    wanted.memory_bytes = wanted.memory_bytes.max(args.memory.unwrap_or(0));
+    gpus::choose(servers, &wanted)
+}
+
+/// Returns what each task waits for in the queue, if the options ask for that.
+fn reserving(args: &Args, servers: Vec<Address>, groups: &[GpuGroup], spec: &Spec) -> Result<Option<Reserving>> {
+    if args.memory.is_none() && !args.exclusive {
+        return Ok(None);
+    }
+    ensure!(
+        groups.iter().all(|group| group.gpus().iter().all(|gpu| gpu.address == group.gpus()[0].address)),
+        "the queue grants the GPUs of one server, and none has {}; lower --gpus-per-task",
+        args.gpus_per_task
+    );
+    let command = without_tokens(&format!("map {}", quoted(&spec.command)));
+    Ok(Some(Reserving { memory_bytes: args.memory.unwrap_or(0), exclusive: args.exclusive, servers, command }))
 }
 
 /// Refuses a whole command in one word. GNU parallel's users often write that, for its shell to split.

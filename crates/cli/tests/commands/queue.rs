@@ -156,6 +156,69 @@ fn a_sweep_keeps_off_a_held_gpu_and_gives_way_to_the_queue() {
     drop(holder);
 }
 
+/// A task that notes its start in the file `log`, uses its GPU, and ends once the file `gate-INPUT` is there.
+fn gated_sweep(world: &World, options: &str, inputs: &str) -> Running {
+    let task = format!("echo $1 >>log; (echo check; until [ -e gate-$1 ]; do sleep 0.1; done) | {}", puppet());
+    let mut sweep = world.outboard(&format!("map {options} -- sh -c"));
+    sweep.args([&task, "sh", ":::"]).args(inputs.split(' ')).start()
+}
+
+fn started_tasks(world: &World) -> Vec<String> {
+    std::fs::read_to_string(world.path("log")).unwrap_or_default().lines().map(String::from).collect()
+}
+
+fn open_gates(world: &World, inputs: &str) {
+    inputs.split(' ').for_each(|input| std::fs::write(world.path(&format!("gate-{input}")), "").unwrap());
+}
+
+#[test]
+fn the_tasks_of_a_sweep_wait_in_the_queue_and_let_another_tenant_go_between_them() {
+    let world = World::new();
+    let head = world.serve("head", ONE_CARD);
+    let ben = head.token("ben --weight 10");
+    let other = member(&world, &head, "member", ONE_CARD);
+    join_as(&world, &head, "ada", 2);
+    let holders = [world.client(""), world.client("")];
+    let sweep = gated_sweep(&world, "--exclusive", "a b c d");
+    eventually("it says that it waits", || sweep.errors().contains("in the queue"));
+    eventually("it waits for each GPU", || waiting(&head).len() == 2);
+    assert_has(waiting(&head)[0]["command"].as_str().unwrap(), &["map sh"]);
+    assert_eq!(started_tasks(&world).len(), 0);
+    holders.into_iter().for_each(|holder| drop(holder.finish()));
+    eventually("two tasks run", || {
+        started_tasks(&world).len() == 2 && head.sessions().len() + other.sessions().len() == 2
+    });
+
+    let mut between = queued(&world, &head, &format!("--server {ben} --exclusive"));
+    open_gates(&world, "a");
+    assert_eq!((between.line(), started_tasks(&world).len()), ("ok".into(), 2));
+    between.finish();
+    open_gates(&world, "b c d");
+    let ended = sweep.finish();
+    assert_eq!((ended.status.code(), ended.out), (Some(0), "ok\nok\n".repeat(4)), "{}", ended.err);
+    assert_eq!(started_tasks(&world).len(), 4);
+    eventually("it has left the queue", || waiting(&head).is_empty());
+}
+
+#[test]
+fn a_sweep_runs_as_many_tasks_as_their_memory_lets_fit_and_says_what_the_queue_refuses() {
+    let world = World::new();
+    let head = world.serve("head", ONE_CARD);
+    let sweep = gated_sweep(&world, &format!("--state-dir {} --memory 24M --per-gpu 4", head.state), "a b c");
+    eventually("two run and the other slots wait", || head.sessions().len() == 2 && waiting(&head).len() == 2);
+    assert_eq!(started_tasks(&world).len(), 2);
+    open_gates(&world, "a b c");
+    assert_eq!(sweep.finish().out, "ok\nok\n".repeat(3));
+
+    let other = member(&world, &head, "member", ONE_CARD);
+    join_as(&world, &head, "ada", 2);
+    let refusal = |options: &str| world.outboard(&format!("map {options} -- true ::: a")).error();
+    assert_has(&refusal("--memory 1G"), &["1 GiB"]);
+    assert_has(&refusal("--exclusive --gpus-per-task 2"), &["GPUs of one server"]);
+    assert_has(&refusal(&format!("--exclusive --server {}", other.endpoint)), &["needs the pool's head"]);
+    assert_eq!(world.outboard("map --exclusive --per-gpu 2 -- true ::: a").end().status.code(), Some(2));
+}
+
 #[test]
 fn a_head_that_is_killed_under_load_loses_no_job_and_gives_no_gpu_twice() {
     const JOBS: usize = 10;

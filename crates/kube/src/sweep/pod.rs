@@ -89,6 +89,7 @@ fn run_attempts(environment: Environment) -> Result<Option<PodReport>> {
         coupling: Coupling::Independent,
         slots_per_gpu: 1,
         max_running: Some(1),
+        reserving: None,
         retries: sweep.retries,
         timeout: sweep.timeout_seconds.map(Duration::from_secs),
         lost_after: Duration::from_secs(sweep.lost_after_seconds),

@@ -30,6 +30,9 @@ messages! {
         pub model: Option<String>,
         /// The least size that the job should see as each card's.
         pub least_card_bytes: u64,
+        /// The numbers of the only GPUs that will do, unless this is empty. It is for a job that names its server.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub on_gpus: Vec<u32>,
     }
 
     /// Puts a job in the queue, unless this connection has done so, and asks how it stands.
@@ -40,6 +43,8 @@ messages! {
         pub demand: Demand,
         /// Whether only the head's own GPUs will do.
         pub head_only: bool,
+        /// The fingerprint of the only server whose GPUs will do.
+        pub server: Option<String>,
         /// The job's command line, without any tokens.
         pub command: String,
         /// How long the job has waited already, which keeps its place across a restart of the head.

@@ -9,7 +9,7 @@ use outboard_protocol::control::queue::{
     Demand, Enqueue, Grant, ListQueue, QueueList, Release, Renew, Reserve, Reserved, Standing,
 };
 use outboard_protocol::control::{Answer, Done, Reason, Refusal};
-use outboard_queue::{Assignment, Obstacle, Submission, Terms};
+use outboard_queue::{Assignment, Obstacle, ServerId, Submission, Terms};
 
 use super::context::Context;
 use super::pool::peer_for;
@@ -37,7 +37,7 @@ pub fn enqueue(context: &mut Context, request: Enqueue) -> Answer<Standing> {
     if head.dispatcher.is_pass_due() {
         report_own_status(shared, &mut head);
     }
-    if let Err(refusal) = require_possible(&head, &submission) {
+    if let Err(refusal) = require_possible(&head, &submission, waiter.waited) {
         head.dispatcher.withdraw(connection);
         return Err(refusal);
     }
@@ -90,19 +90,37 @@ fn submission(context: &Context, request: &Enqueue) -> Answer<Submission> {
     if request.demand.gpus == 0 {
         return Err(Refusal::new(Reason::Malformed, "ask for at least one GPU"));
     }
+    if ![0, request.demand.gpus as usize].contains(&request.demand.on_gpus.len()) {
+        return Err(Refusal::new(Reason::Malformed, "name as many GPUs as the job needs, or none"));
+    }
     let tenant = &caller.tenant;
     Ok(Submission {
         tenant: tenant.name.clone(),
         terms: Terms { weight: tenant.weight, memory: tenant.memory, max_gpus: tenant.max_gpus },
-        demand: Demand { model: request.demand.model.as_deref().map(clip), ..request.demand },
-        server: request.head_only.then_some(OWN_ID),
+        demand: Demand { model: request.demand.model.as_deref().map(clip), ..request.demand.clone() },
+        server: only_server(context.shared, request)?,
     })
 }
 
+/// Returns the only server that will do for a job, if there is one.
+fn only_server(shared: &Shared, request: &Enqueue) -> Answer<Option<ServerId>> {
+    let Some(fingerprint) = &request.server else { return Ok(request.head_only.then_some(OWN_ID)) };
+    if *fingerprint == shared.certificate()?.fingerprint.to_string() {
+        return Ok(Some(OWN_ID));
+    }
+    let head = shared.head.lock();
+    let member = head.members.iter().find(|member| member.record.peer.fingerprint == *fingerprint);
+    let unknown = || Refusal::new(Reason::NotFound, "the job's server is not in this pool");
+    Ok(Some(member.ok_or_else(unknown)?.record.id))
+}
+
 /// Refuses a job that would wait for ever.
-fn require_possible(Head { members, dispatcher }: &Head, submission: &Submission) -> Answer<()> {
-    let silent = members.iter().filter(|member| member.heard.is_none() && submission.server.is_none()).count();
-    if submission.is_possible(&dispatcher.fleet) || (silent > 0 && dispatcher.uptime() < REPORTS_TIMEOUT) {
+fn require_possible(Head { members, dispatcher }: &Head, submission: &Submission, waited: Duration) -> Answer<()> {
+    let would_do = |server: ServerId| submission.server.is_none_or(|only| only == server);
+    let silent = members.iter().filter(|member| member.heard.is_none() && would_do(member.record.id)).count();
+    // A job that an earlier head has taken may be waiting for a server that this head has not heard yet.
+    let may_yet_fit = silent > 0 && dispatcher.uptime() < REPORTS_TIMEOUT.max(waited);
+    if submission.is_possible(&dispatcher.fleet) || may_yet_fit {
         return Ok(());
     }
     let Submission { tenant, terms, demand, server } = submission;

@@ -14,6 +14,7 @@ use outboard_kube::sweep::Cluster;
 use outboard_protocol::control::Class;
 
 use crate::fan_out::Options;
+use crate::launch::parse_bytes;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -45,6 +46,12 @@ pub struct Args {
     /// How many tasks share each GPU
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
     pub per_gpu: u16,
+    /// Have each task wait in the queue until this much of its GPUs is free, such as 20G, and reserve it
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes, conflicts_with = "kubernetes")]
+    pub memory: Option<u64>,
+    /// Have each task wait in the queue until its GPUs are idle, and keep all other programs off them
+    #[arg(long, conflicts_with_all = ["kubernetes", "per_gpu"])]
+    pub exclusive: bool,
     /// The most tasks at once [default: as many as the GPUs take]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub jobs: Option<u32>,
