@@ -48,6 +48,8 @@ impl Waiter {
             Enqueue { job: job_id.clone(), demand, command: reserving.command.clone(), ..Enqueue::default() };
         let (servers, last_head) = match &group.gpus()[0].address {
             Address::Tls { fingerprint, .. } => {
+                // With no other server to turn to, there is no point in waiting for a member to name its head.
+                request.head_only = reserving.servers.len() == 1;
                 request.server = Some(fingerprint.to_string());
                 (reserving.servers.clone(), last_head)
             }

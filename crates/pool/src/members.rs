@@ -1,7 +1,7 @@
 //! Finding the other servers of a pool from the address of one.
 //!
 //! Each server is asked every time, so a new member is seen at once. The answers are kept beside the saved pool,
-//! for the times when that server is down.
+//! for the times when that server is down or has left its pool.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -57,10 +57,11 @@ pub fn with_members(mut servers: Vec<Address>) -> Vec<Address> {
                 remember(server, &discovered.others);
                 discovered.others.iter().filter_map(|peer| address_of(peer, server)).collect()
             }
-            Err(ControlError::Refused { .. }) => Vec::new(),
+            Err(ControlError::Refused { .. }) => ask_remembered(server).unwrap_or_default(),
             Err(error) => {
+                let others = ask_remembered(server).unwrap_or_else(|| remembered(server));
                 Connection::fail_next_open(server, error);
-                remembered(server)
+                others
             }
         };
         for other in others {
@@ -70,6 +71,21 @@ pub fn with_members(mut servers: Vec<Address>) -> Vec<Address> {
         }
     }
     servers
+}
+
+/// Asks the servers that `server` has last named for the rest of its pool, since it is down or has left that pool.
+fn ask_remembered(server: &Address) -> Option<Vec<Address>> {
+    let Address::Tls { endpoint: own_endpoint, .. } = server else { return None };
+    for other in remembered(server) {
+        let Address::Tls { endpoint, fingerprint, .. } = &other else { continue };
+        let Ok(discovered) = Connection::open(&other).and_then(|mut it| it.ask(&Discover {})) else { continue };
+        let mut peers =
+            vec![Peer { endpoint: endpoint.to_string(), fingerprint: fingerprint.to_string(), token: None }];
+        peers.extend(discovered.others.into_iter().filter(|peer| peer.endpoint != own_endpoint.to_string()));
+        remember(server, &peers);
+        return Some(peers.iter().filter_map(|peer| address_of(peer, server)).collect());
+    }
+    None
 }
 
 fn load() -> KnownMembers {

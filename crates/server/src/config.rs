@@ -13,6 +13,7 @@ use outboard_base::units::Size;
 use outboard_link::{Address, Endpoint};
 use outboard_protocol::supervisor::Setup;
 
+use crate::etcd::EtcdNodes;
 use crate::state_dir::StateDir;
 
 /// The port that a server takes if it is given none.
@@ -50,6 +51,8 @@ pub struct Config {
     pub rebalances: bool,
     /// The invitation with which the server is to join a pool.
     pub invitation: Option<Address>,
+    /// The etcd in which the pool's records are. With it, the server can become the pool's head.
+    pub store: Option<EtcdNodes>,
     /// What the audit asks in place of NVML, if the GPUs are simulated.
     pub simulated_holders: SimulatedHolders,
     /// The limits on what tenants may take.

@@ -24,7 +24,7 @@
 //! | `confinement`, `workers`, `nvml_helper` | child processes |
 //! | [`caches`], [`membership`], [`tokens`] | tenants' and the pool's files in the state folder |
 //! | `connections`, `listening_sockets` | peers, sockets, and the limits on connections |
-//! | `config`, `start_error`, [`state_dir`], `machine`, `ids`, `threads` | what every part may use |
+//! | `config`, `start_error`, [`state_dir`], `etcd`, `machine`, `ids`, `threads` | what every part may use |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
@@ -38,6 +38,7 @@ mod confinement;
 mod connections;
 mod control;
 mod equipment;
+mod etcd;
 mod head;
 mod history;
 mod host_budget;
@@ -78,6 +79,7 @@ mod workers;
 
 pub use config::{Config, DEFAULT_PORT, Launcher, Limits, Origin, Sharing, SimulatedHolders, Successor, WORKER_USER};
 pub use confinement::Audience;
+pub use etcd::{EtcdError, EtcdNodes};
 pub use server::Server;
 pub use session::SessionState;
 pub use session_files::end_orphans;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use outboard_link::Fingerprint;
 use outboard_program_token::{Audience as TokenAudience, ServerSecret};
@@ -64,6 +65,8 @@ pub struct Shared {
     pub head: Mutex<Head>,
     /// The server's membership of another's pool. No other lock is taken while this one is held.
     pub membership: Mutex<Option<Membership>>,
+    /// Until when this member is its pool's head, by a lease in etcd. No other lock is taken while this one is held.
+    pub head_until: Mutex<Option<Instant>>,
     /// The server's certificate, once a request has needed it.
     pub certificate: OnceLock<Certificate>,
     /// The program that replaces the server. A restart holds this lock from its beginning.

@@ -12,6 +12,7 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::caches::{Caches, Sweeper};
 use crate::config::{Config, Origin};
+use crate::etcd::{Etcd, EtcdNodes};
 use crate::head::Head;
 use crate::history::History;
 use crate::listener::Listener;
@@ -46,7 +47,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
     }
 
     let tokens = WatchedTokens::open(state_dir.tokens())?;
-    let (head, mut membership) = load_pool(&state_dir)?;
+    let (mut head, mut membership) = load_pool(&state_dir)?;
     let reservations = Reservations::load(&state_dir, Instant::now())?;
     let caches = Arc::new(Caches::new(state_dir.clone(), config.limits.cache_bytes, config.limits.total_cache_bytes));
     // The first sweep comes before anything is written, since it makes room on a full disk.
@@ -71,6 +72,11 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
     // An invitation works once, so it is used only when all else has gone well.
     if let Some(invitation) = &config.invitation {
         membership = Some(join_pool(&state_dir, &record, invitation, &head, membership)?);
+    }
+    let is_founding = membership.is_none() && config.store.is_some();
+    membership = with_store(&state_dir, &record, config.store.as_ref(), &head, membership)?;
+    if membership.is_some() {
+        head = Head::none(&state_dir);
     }
     state_dir.save_record(&record)?;
     if !is_private {
@@ -97,6 +103,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         table: Arc::new(SharedTable::new(equipment.table)),
         head: Mutex::new(head),
         membership: Mutex::new(membership.clone()),
+        head_until: Mutex::new(None),
         certificate: OnceLock::new(),
         successor: Mutex::new(config.successor),
         opening: RwLock::new(()),
@@ -120,7 +127,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         shared.history.start_recording(shared.table.clone())?;
         shared.state_dir.reserve().fill();
         sweeper.start()?;
-        pooling::start(&shared, config.rebalances)?;
+        pooling::start(&shared, config.rebalances, is_founding)?;
     }
     listener.begin_serving(shared.clone());
     if !is_restart {
@@ -141,7 +148,10 @@ pub fn check(mut config: Config) -> Result<(), StartError> {
     }
     ListeningSockets::default().bind_tcp(&config.listen)?;
     WatchedTokens::open(state_dir.tokens())?;
-    load_pool(&state_dir)?;
+    if let ((_, None), Some(nodes)) = (load_pool(&state_dir)?, &config.store) {
+        // The new server would have to put the records there.
+        Etcd::new(nodes.clone()).get("/outboard").map_err(|error| StartError::Records(error.to_string()))?;
+    }
     Reservations::load(&state_dir, Instant::now())?;
     load_identity(&state_dir, &mut config.worker)?;
     // The running server would delete the caches of workers that it does not know.
@@ -168,11 +178,41 @@ fn join_pool(
     if head.members.iter().next().is_some() {
         return Err(failed(JoinError::IsHead));
     }
-    let fingerprint = state_dir.identity()?.fingerprint().map_err(io::Error::other)?.to_string();
-    let own = Peer { endpoint: record.advertise.clone().unwrap_or_default(), fingerprint, token: None };
-    let membership = pooling::join(invitation, own, present).map_err(failed)?;
+    let membership = pooling::join(invitation, own_peer(state_dir, record)?, present).map_err(failed)?;
     membership.save(state_dir)?;
     Ok(membership)
+}
+
+/// Returns the server's membership with `store` in it. A head that is given a store puts its records there.
+fn with_store(
+    state_dir: &StateDir,
+    record: &Record,
+    store: Option<&EtcdNodes>,
+    head: &Head,
+    membership: Option<Membership>,
+) -> Result<Option<Membership>, StartError> {
+    let Some(mut membership) = membership else {
+        let Some(nodes) = store else { return Ok(None) };
+        let founded = pooling::found(state_dir, nodes, own_peer(state_dir, record)?, head);
+        return founded.map(Some).map_err(|error| StartError::Records(format!("{error:#}")));
+    };
+    match (store, &membership.roster.store_key) {
+        (Some(_), None) => log::warn!("--store has no effect until the pool's head, {}, has it too", membership.head),
+        (None, Some(_)) => {
+            log::warn!("the pool's records are in etcd; without --store, this server cannot be its head")
+        }
+        _ => {}
+    }
+    if membership.store.as_ref() != store {
+        membership.store = store.cloned();
+        membership.save(state_dir)?;
+    }
+    Ok(Some(membership))
+}
+
+fn own_peer(state_dir: &StateDir, record: &Record) -> Result<Peer, StartError> {
+    let fingerprint = state_dir.identity()?.fingerprint().map_err(io::Error::other)?.to_string();
+    Ok(Peer { endpoint: record.advertise.clone().unwrap_or_default(), fingerprint, token: None })
 }
 
 /// Takes all descriptors that the system allows. Each session needs a few, and memory shared between processes many.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use outboard_base::units::{parse_duration, show_bytes, show_seconds};
 use outboard_link::{Address, Endpoint};
-use outboard_pool::{Connection, servers};
+use outboard_pool::{Connection, members, servers};
 use outboard_protocol::control::pool::{Invite, ListMembers, MemberInfo, RemoveMember};
 use outboard_server::membership::{self, Contents};
 
@@ -87,8 +87,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn open_head(target: &Target) -> Result<Connection> {
-    let [head] = &target.named_or_local()?[..] else { bail!("give --server one address, that of the pool's head") };
-    Ok(Connection::open(head)?)
+    let named = target.named_or_local()?;
+    let [server] = &named[..] else { bail!("give --server one address, an operator's of the pool") };
+    if !matches!(server, Address::Tls { .. }) {
+        return Ok(Connection::open(server)?);
+    }
+    // The server that an address names need not be the head now.
+    let heads = ask_heads(members::with_members(named), &ListMembers {})?.answered;
+    Ok(Connection::open(&heads.first().context("no head has answered")?.0)?)
 }
 
 fn invite(expires: Duration, target: &Target) -> Result<()> {

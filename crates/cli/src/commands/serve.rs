@@ -22,7 +22,7 @@ use outboard_pool::servers::is_only_local;
 use outboard_protocol::control::pool::INVITATION_PREFIX;
 use outboard_protocol::supervisor::{Layers, Sandbox, Setup};
 use outboard_server::state_dir::StateDir;
-use outboard_server::{Audience, Config, DEFAULT_PORT, Limits, Origin, Server, membership};
+use outboard_server::{Audience, Config, DEFAULT_PORT, EtcdNodes, Limits, Origin, Server, membership};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -46,6 +46,9 @@ pub struct Args {
     /// Join the pool that `outboard pool invite` printed this for
     #[arg(long, value_name = "INVITATION", conflicts_with = "restarted")]
     pub join: Option<String>,
+    /// Keep the pool's records in this etcd, and take over as the head if that is lost
+    #[arg(long, value_name = "etcd://HOST:PORT,...")]
+    store: Option<EtcdNodes>,
     /// How long a member that cannot reach its head goes on taking the pool's programs
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_isolation)]
     max_isolation: Duration,
@@ -324,6 +327,7 @@ fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config
         nvml_helper: Arc::new(super::nvml_helper::command),
         mover: Arc::new(|| background::beside_the_driver("move")),
         rebalances: !args.no_rebalance,
+        store: args.store.clone(),
         invitation: invitation(args)?,
         simulated_holders: outboard_sim::holders,
         sharing: args.sharing.clone().into(),
@@ -416,7 +420,8 @@ fn banner(server: &Server, Settings { state_dir, options, is_remembered, .. }: &
         } else if listen.ip().is_loopback() {
             lines.push(format!("Only this machine can connect; for others, give --listen 0.0.0.0:{DEFAULT_PORT}"));
         }
-        lines.push(match (server.audience(), membership::head_of(state_dir)) {
+        let is_own = |head: &Address| server.record().advertise == Some(head.to_string());
+        lines.push(match (server.audience(), membership::head_of(state_dir).filter(|head| !is_own(head))) {
             (Audience::Everyone, Some(head)) => format!("A member of the pool whose head is {head}"),
             (Audience::Everyone, None) => "Make an address for each user with `outboard token create NAME`".into(),
             (Audience::Operators, _) => {

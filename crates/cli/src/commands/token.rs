@@ -11,7 +11,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use outboard_base::units::{Size, show_seconds};
 use outboard_protocol::control::tokens::{ALL_MEMORY, NO_RESERVE, RevokeToken, TokenInfo, UpdateToken};
-use outboard_server::tokens::{admin, now_seconds};
+use outboard_server::membership::TokenPlace;
+use outboard_server::tokens::now_seconds;
 use serde_json::json;
 
 pub use self::create::read;
@@ -65,11 +66,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::List { json: true, place } => print_json(&place.open()?.list()?)?,
         Action::List { json: false, place } => print_table(&place.open()?.list()?)?,
         Action::Update { name, limits, place } => {
-            let updated = place.open()?.change(UpdateToken { name, limits: limits.into() }, admin::update)?;
+            let updated = place.open()?.change(UpdateToken { name, limits: limits.into() }, TokenPlace::update)?;
             print_table(&[updated])?;
         }
         Action::Revoke { name, place } => {
-            place.open()?.change(RevokeToken { name: name.clone() }, admin::revoke)?;
+            place.open()?.change(RevokeToken { name: name.clone() }, TokenPlace::revoke)?;
             output::line(format!("Revoked the token of {name}"))?;
         }
     }

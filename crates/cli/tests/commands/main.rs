@@ -26,6 +26,7 @@ mod sandbox;
 mod serve;
 mod sharing;
 mod ssh;
+mod takeover;
 mod trust;
 mod watch;
 mod web;

@@ -10,22 +10,27 @@ use std::time::Duration;
 use crate::world::*;
 
 /// A network namespace, which lasts as long as the process that made it.
-struct Machine<'a>(&'a World, Running);
+pub struct Machine<'a>(&'a World, Running);
 
 impl Machine<'_> {
-    fn new(world: &World) -> Machine<'_> {
+    pub fn new(world: &World) -> Machine<'_> {
         let mut holder = world.command("unshare").args(["--net", "sh", "-c", "echo ready; exec cat"]).start();
         assert_eq!(holder.line(), "ready");
         Machine(world, holder)
     }
 
-    fn command(&self, program: &str, arguments: &str) -> Command {
+    pub fn command(&self, program: &str, arguments: &str) -> Command {
         let mut command = self.0.command("nsenter");
         command.args(["--net", "--target", &self.1.pid().to_string(), program]).args(arguments.split_whitespace());
         command
     }
 
-    fn ip(&self, arguments: &str) {
+    /// Joins this machine to another with a cable, which each knows by the name given for it.
+    pub fn connect(&self, name: &str, other: &Machine, others_name: &str) {
+        self.ip(&format!("link add {name} type veth peer name {others_name} netns {}", other.1.pid()));
+    }
+
+    pub fn ip(&self, arguments: &str) {
         self.command("ip", arguments).ok();
     }
 
@@ -36,15 +41,22 @@ impl Machine<'_> {
     }
 }
 
+pub fn has_namespaces(world: &World) -> bool {
+    let mut trial = world.command("unshare");
+    let works = trial.args("--net ip link add name one type veth peer name two".split(' ')).end().status.success();
+    if !works {
+        eprintln!("skipped: network namespaces need root and iproute2");
+    }
+    works
+}
+
 /// A server at 192.0.2.1, its machine, and a client's machine at 192.0.2.2, with one cable between them.
 fn two_machines(world: &World) -> Option<(Server<'_>, Machine<'_>, Machine<'_>)> {
-    let mut trial = world.command("unshare");
-    if !trial.args("--net ip link add a type veth peer name b".split(' ')).end().status.success() {
-        eprintln!("skipped: network namespaces need root and iproute2");
+    if !has_namespaces(world) {
         return None;
     }
     let (far, near) = (Machine::new(world), Machine::new(world));
-    far.ip(&format!("link add cable type veth peer name cable netns {}", near.1.pid()));
+    far.connect("cable", &near, "cable");
     for (machine, host) in [(&far, 1), (&near, 2)] {
         machine.ip(&format!("address add 192.0.2.{host}/24 dev cable"));
         machine.ip("link set cable up");

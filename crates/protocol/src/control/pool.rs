@@ -140,6 +140,10 @@ messages! {
     pub struct HeartbeatReply {
         /// The roster, if the member has another.
         pub roster: Option<SignedRoster>,
+        /// The head's key for rosters, for a member that has had another head.
+        pub public_key: Vec<u8>,
+        /// The hash of the token that the head shows to this member.
+        pub head_token_sha256: String,
         /// What the member should know of the rest of the pool.
         pub advice: Advice,
     }

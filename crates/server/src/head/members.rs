@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use outboard_protocol::control::pool::{Peer, SignedRoster};
 use outboard_queue::{ServerId, Shares};
 
-use crate::membership::{MemberRecord, PoolKey, Records, RecordsError, Roster};
+use crate::etcd::Revision;
+use crate::membership::{MemberRecord, PoolKey, Records, RecordsError, Roster, Store};
 use crate::state_dir::StateDir;
-use crate::tokens::Snapshot;
+use crate::tokens::{Entry, Snapshot};
 
 /// How long a member may be silent before it counts as unreachable.
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
@@ -29,20 +30,55 @@ impl Member {
     }
 }
 
-/// The members, and the file that stores them.
+/// What a head has read of a pool whose records are in etcd.
+pub struct FromStore {
+    /// The pool's keys in etcd.
+    pub store: Store,
+    /// The hash of the head's own secret. The records list the head among the members.
+    pub own_secret_sha256: String,
+    /// The revision of the records.
+    pub records_revision: Revision,
+    /// The pool's tokens, with their revision.
+    pub tokens: (Vec<Entry>, Revision),
+}
+
+/// The members, and the records that store them.
 pub struct Members {
     state_dir: StateDir,
     /// The records. A server gets them with its first invitation or its first job in the queue.
     records: Option<Records>,
+    from_store: Option<FromStore>,
     by_id: BTreeMap<ServerId, Member>,
     /// The latest roster, with the tokens that it was made from.
     roster: Option<(Arc<Snapshot>, Arc<SignedRoster>)>,
 }
 
 impl Members {
+    /// Returns no members, as a server has while another is the head.
+    pub(super) fn none(state_dir: &StateDir) -> Members {
+        Members { state_dir: state_dir.clone(), records: None, from_store: None, by_id: BTreeMap::new(), roster: None }
+    }
+
+    /// Takes in what has been read from etcd, unless a later change has overtaken it.
+    pub fn follow_store(&mut self, records: Records, mut read: FromStore) -> Result<(), RecordsError> {
+        if let Some(known) = &self.from_store
+            && known.records_revision >= read.records_revision
+        {
+            if known.tokens.1 != read.tokens.1 {
+                read.records_revision = known.records_revision;
+                self.from_store = Some(read);
+                self.roster = None;
+            }
+            return Ok(());
+        }
+        self.from_store = Some(read);
+        self.records = Some(records);
+        self.read_members()
+    }
+
     /// Reads the records in `state_dir`, if it has any.
     pub(super) fn load(state_dir: &StateDir) -> Result<Members, RecordsError> {
-        let mut members = Members { state_dir: state_dir.clone(), records: None, by_id: BTreeMap::new(), roster: None };
+        let mut members = Members::none(state_dir);
         if Records::path(state_dir).exists() {
             members.change(|_| Ok(()))?;
         }
@@ -51,6 +87,11 @@ impl Members {
 
     pub(super) fn stored_shares(&self) -> Result<Shares, RecordsError> {
         self.records.as_ref().map_or(Ok(Shares::default()), Records::shares)
+    }
+
+    /// Returns whether the members and the tokens have been read from etcd.
+    pub fn is_from_store(&self) -> bool {
+        self.from_store.is_some()
     }
 
     /// Returns the records, if the server has any.
@@ -64,12 +105,28 @@ impl Members {
             Some(records) => records,
             none => none.insert(Records::open(&Records::path(&self.state_dir))?),
         };
-        self.state_dir.reserve().lend(|| write(records))?;
+        match &mut self.from_store {
+            Some(from_store) => {
+                let draft = Records::in_memory(&records.rows()?)?;
+                write(&draft)?;
+                from_store.records_revision = from_store.store.put_records(&draft, from_store.records_revision)?;
+                *records = draft;
+            }
+            None => self.state_dir.reserve().lend(|| write(records))?,
+        }
+        self.read_members()
+    }
+
+    fn read_members(&mut self) -> Result<(), RecordsError> {
+        let mut stored = self.records.as_ref().map_or(Ok(Vec::new()), Records::members)?;
+        if let Some(from_store) = &self.from_store {
+            stored.retain(|record| record.secret_sha256 != from_store.own_secret_sha256);
+        }
         let member = |record: MemberRecord| {
             let heard = self.by_id.get(&record.id).and_then(|member| member.heard);
             (record.id, Member { record, heard })
         };
-        self.by_id = records.members()?.into_iter().map(member).collect();
+        self.by_id = stored.into_iter().map(member).collect();
         self.roster = None;
         Ok(())
     }
@@ -99,7 +156,11 @@ impl Members {
             return signed.clone();
         }
         let servers = [own].into_iter().chain(self.iter().map(|member| member.record.peer.clone())).collect();
-        let signed = Arc::new(key.sign(&Roster { servers, tokens: tokens.for_whole_pool() }));
+        let roster = match &self.from_store {
+            Some(read) => Roster { servers, tokens: read.tokens.0.clone(), store_key: Some(read.store.secret.clone()) },
+            None => Roster { servers, tokens: tokens.for_whole_pool(), store_key: None },
+        };
+        let signed = Arc::new(key.sign(&roster));
         self.roster = Some((tokens, signed.clone()));
         signed
     }

@@ -1,5 +1,6 @@
 //! Backing a head up, and restoring it. A backup is a copy of `pool.sqlite` with one more table, which holds the head's
-//! key, tokens, port, options and usage records.
+//! key, tokens, port, options and usage records. The backup of a server with `--store` is that of a head with the pool's
+//! records and tokens from etcd.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -12,12 +13,14 @@ use tempfile::NamedTempFile;
 
 use super::member_file::Membership;
 use super::records::{Records, RecordsError};
+use super::store::Store;
 use crate::state_dir::StateDir;
 use crate::tokens;
 
 const KEY_FILE: &str = "key.json";
+const TOKENS_FILE: &str = "tokens.json";
 /// The files of a state folder that a backup holds, beside those in [`USAGE_FOLDER`].
-const FILES: [&str; 4] = [KEY_FILE, "tokens.json", "server.json", "options.json"];
+const FILES: [&str; 4] = [KEY_FILE, TOKENS_FILE, "server.json", "options.json"];
 const USAGE_FOLDER: &str = "usage";
 
 /// What a backup holds.
@@ -31,19 +34,38 @@ pub struct Contents {
 
 /// Writes a backup of the head in `state_dir`, which may be running, to the new file `output`.
 pub fn back_up(state_dir: &StateDir, output: &Path) -> Result<Contents, RecordsError> {
-    if !state_dir.path().join(KEY_FILE).exists() || Membership::path(state_dir).exists() {
+    let membership = Membership::load(state_dir)?;
+    let store = membership.as_ref().and_then(Store::of);
+    if !state_dir.path().join(KEY_FILE).exists() || (membership.is_some() && store.is_none()) {
         return Err(RecordsError::NoHead(state_dir.path().into()));
     }
-    let tokens = tokens::list(&state_dir.tokens())?.len();
+    let scratch = tempfile::tempdir_in(state_dir.path()).map_err(cannot_write(state_dir.path()))?;
+    let mut tokens_path = state_dir.tokens();
+    let records = match store.zip(membership) {
+        Some((store, membership)) => {
+            let own_tokens = tokens::list(&tokens_path)?;
+            // The server's own tokens for people must not come back as the pool's.
+            let kept = own_tokens.into_iter().filter(|entry| !entry.is_for_whole_pool());
+            let entries = store.tokens()?.0.into_iter().chain(kept);
+            tokens_path = scratch.path().join(TOKENS_FILE);
+            tokens::edit(&tokens_path, |stored| stored.extend(entries))?;
+            let (records, _) = store.records()?;
+            let own_row = "DELETE FROM members WHERE secret_sha256 = ?";
+            records.with(|database| database.execute(own_row, [membership.secret_sha256()]))?;
+            records
+        }
+        None => Records::open(&Records::path(state_dir))?,
+    };
+    let tokens = tokens::list(&tokens_path)?.len();
     let draft = draft_of(output)?;
-    let copy = |database: &Connection| database.execute("VACUUM INTO ?", [draft.path().to_string_lossy()]);
-    Records::open(&Records::path(state_dir))?.with(copy)?;
+    records.with(|database| database.execute("VACUUM INTO ?", [draft.path().to_string_lossy()]))?;
 
     let backup = Records::open(draft.path())?;
     backup
         .with(|database| database.execute_batch("BEGIN; CREATE TABLE files (name TEXT PRIMARY KEY, content BLOB)"))?;
     for name in names_of_files(state_dir)? {
-        let Some(content) = read_if_present(&state_dir.path().join(&name))? else { continue };
+        let path = if name == TOKENS_FILE { tokens_path.clone() } else { state_dir.path().join(&name) };
+        let Some(content) = read_if_present(&path)? else { continue };
         backup.with(|database| database.execute("INSERT INTO files VALUES (?, ?)", params![name, content]))?;
     }
     backup.with(|database| database.execute_batch("COMMIT"))?;

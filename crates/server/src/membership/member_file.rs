@@ -1,14 +1,17 @@
-//! The file `membership.json`, which makes a server a member of another's pool.
+//! The file `membership.json`, which makes a server a member of another's pool. In a pool whose records are in
+//! etcd, the head has one too.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use outboard_base::stored::{self, StoreError, Stored, Unknown};
 use outboard_link::Address;
-use outboard_protocol::control::pool::SignedRoster;
+use outboard_protocol::control::pool::{Peer, SignedRoster};
 use serde::{Deserialize, Serialize};
 
 use super::records::RecordsError;
 use super::roster::Roster;
+use crate::etcd::EtcdNodes;
 use crate::state_dir::StateDir;
 use crate::tokens::{self, Entry};
 
@@ -22,6 +25,8 @@ struct MemberFile {
     head_token_sha256: String,
     roster: SignedRoster,
     heard: u64,
+    store: Option<String>,
+    former_heads: BTreeMap<String, String>,
     #[serde(flatten)]
     unknown: Unknown,
 }
@@ -47,6 +52,10 @@ pub(crate) struct Membership {
     pub roster: Roster,
     /// When the head last confirmed the roster, in seconds since 1970.
     pub heard: u64,
+    /// The etcd that the server was started with.
+    pub store: Option<EtcdNodes>,
+    /// The hash of the token of each earlier head, by its fingerprint. Its own user may still run programs here.
+    pub former_heads: BTreeMap<String, String>,
     /// The fields that a newer release has written.
     pub unknown: Unknown,
 }
@@ -64,21 +73,62 @@ impl Membership {
         if file.head.is_empty() {
             return Ok(None);
         }
-        let MemberFile { head, invitation_sha256, public_key, head_token_sha256, roster: signed, heard, unknown } =
-            file;
+        let MemberFile {
+            head,
+            invitation_sha256,
+            public_key,
+            head_token_sha256,
+            roster: signed,
+            heard,
+            store,
+            former_heads,
+            unknown,
+        } = file;
         let (Ok(head), Some(roster)) = (head.parse(), Roster::verify(&signed, &public_key)) else {
             return Err(RecordsError::Altered(path));
         };
-        Ok(Some(Membership { head, invitation_sha256, public_key, head_token_sha256, signed, roster, heard, unknown }))
+        let store = store.and_then(|nodes| nodes.parse().ok());
+        Ok(Some(Membership {
+            head,
+            invitation_sha256,
+            public_key,
+            head_token_sha256,
+            signed,
+            roster,
+            heard,
+            store,
+            former_heads,
+            unknown,
+        }))
     }
 
     /// Replaces the file.
     pub fn save(&self, state_dir: &StateDir) -> Result<(), StoreError> {
-        let Membership { head, invitation_sha256, public_key, head_token_sha256, signed, heard, unknown, .. } =
-            self.clone();
+        let Membership {
+            head,
+            invitation_sha256,
+            public_key,
+            head_token_sha256,
+            signed,
+            heard,
+            store,
+            former_heads,
+            unknown,
+            ..
+        } = self.clone();
         let head = head.with_token();
-        let file =
-            MemberFile { head, invitation_sha256, public_key, head_token_sha256, roster: signed, heard, unknown };
+        let store = store.map(|nodes| nodes.to_string());
+        let file = MemberFile {
+            head,
+            invitation_sha256,
+            public_key,
+            head_token_sha256,
+            roster: signed,
+            heard,
+            store,
+            former_heads,
+            unknown,
+        };
         state_dir.reserve().lend(|| stored::save(&Membership::path(state_dir), &file))
     }
 
@@ -86,7 +136,20 @@ impl Membership {
     pub fn tokens(&self) -> Vec<Entry> {
         let mut entries = self.roster.tokens.clone();
         entries.push(Entry::of_head(self.head_token_sha256.clone()));
+        let former = self.roster.servers.iter().filter_map(|server| self.former_heads.get(&server.fingerprint));
+        entries.extend(former.cloned().map(Entry::of_head));
         entries
+    }
+
+    /// Returns the hash of the member's secret, by which the pool's records know it.
+    pub fn secret_sha256(&self) -> String {
+        self.head.token().map(|secret| tokens::hash(secret.reveal())).unwrap_or_default()
+    }
+
+    /// Returns the address of another server of the pool, with the member's secret for a token.
+    pub fn address_of(&self, peer: &Peer) -> Option<Address> {
+        let token = self.head.token()?.clone();
+        Some(Address::Tls { token, endpoint: peer.endpoint.parse().ok()?, fingerprint: peer.fingerprint.parse().ok()? })
     }
 }
 

@@ -8,7 +8,9 @@ use outboard_base::stored::StoreError;
 use outboard_protocol::control::pool::Peer;
 use outboard_queue::{ServerId, Shares};
 use rusqlite::{Connection, OptionalExtension, params};
+use serde::{Deserialize, Serialize};
 
+use crate::etcd::EtcdError;
 use crate::state_dir::{StateDir, StateError};
 
 /// The version of the file's format, kept as SQLite's `user_version`.
@@ -43,6 +45,20 @@ pub enum RecordsError {
     /// The state folder cannot be used.
     #[error(transparent)]
     State(#[from] StateError),
+    /// etcd does not answer.
+    #[error(transparent)]
+    Etcd(#[from] EtcdError),
+    /// A value in etcd is unusable.
+    #[error("the pool's key {key} in etcd {what}; check --store, or restore the pool from a backup")]
+    Value {
+        /// The key.
+        key: String,
+        /// What is wrong with its value.
+        what: &'static str,
+    },
+    /// Another server has written to etcd since this one read.
+    #[error("another server has changed the pool's records meanwhile; try again")]
+    Overtaken,
     /// A member's copy of the roster does not have the head's signature.
     #[error("{} has been altered; delete it, and join the pool again with a new invitation", .0.display())]
     Altered(PathBuf),
@@ -68,7 +84,15 @@ pub(crate) struct MemberRecord {
     pub peer: Peer,
 }
 
-/// The open file of records.
+/// All rows of the records, with the columns of [`SCHEMA`].
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Rows {
+    invitations: Vec<(String, i64)>,
+    members: Vec<(i64, String, String, String, bool)>,
+    recent_use: Vec<(String, f64, i64)>,
+}
+
+/// The open file of records, or a copy in memory of those in etcd.
 pub(crate) struct Records {
     path: PathBuf,
     database: Connection,
@@ -98,6 +122,42 @@ impl Records {
             _ => return Err(StoreError::Newer { path: path.into(), found, known: FORMAT }.into()),
         }
         Ok(records)
+    }
+
+    /// Returns records that hold `rows`, and have no file.
+    pub fn in_memory(rows: &Rows) -> Result<Records, RecordsError> {
+        let path = PathBuf::from("the pool's records");
+        let database =
+            Connection::open_in_memory().map_err(|cause| RecordsError::Database { path: path.clone(), cause })?;
+        let records = Records { path, database };
+        records.with(|database| {
+            database.execute_batch(SCHEMA)?;
+            for row in &rows.invitations {
+                database.execute("INSERT INTO invitations VALUES (?, ?)", row.clone())?;
+            }
+            for row in &rows.members {
+                database.execute("INSERT INTO members VALUES (?, ?, ?, ?, ?)", row.clone())?;
+            }
+            for row in &rows.recent_use {
+                database.execute("INSERT INTO recent_use VALUES (?, ?, ?)", row.clone())?;
+            }
+            Ok(())
+        })?;
+        Ok(records)
+    }
+
+    /// Returns all rows.
+    pub fn rows(&self) -> Result<Rows, RecordsError> {
+        fn all<T>(database: &Connection, table: &str) -> rusqlite::Result<Vec<T>>
+        where
+            T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+        {
+            database.prepare(&format!("SELECT * FROM {table}"))?.query_map([], |row| row.try_into())?.collect()
+        }
+        self.with(|database| {
+            let invitations = all(database, "invitations")?;
+            Ok(Rows { invitations, members: all(database, "members")?, recent_use: all(database, "recent_use")? })
+        })
     }
 
     /// Runs `statements`, and names the file in their error.

@@ -17,6 +17,9 @@ pub(crate) struct Roster {
     pub servers: Vec<Peer>,
     /// The tokens that are good on every server.
     pub tokens: Vec<Entry>,
+    /// The store key, if the pool's records are in etcd. Another server may then become the head.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub store_key: Option<String>,
 }
 
 impl Roster {

@@ -6,7 +6,9 @@ use outboard_link::Address;
 use outboard_protocol::control::pool::Peer;
 use outboard_protocol::control::{Answer, Reason, Refusal};
 
+use super::election::is_elected;
 use crate::head::{Head, OWN_ID};
+use crate::membership::Membership;
 use crate::occupancy;
 use crate::shared::Shared;
 
@@ -15,10 +17,17 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Refuses unless this server is the head of its pool.
 pub fn require_head(shared: &Shared) -> Answer<()> {
-    let Some(head) = shared.membership.lock().as_ref().map(|membership| membership.head.to_string()) else {
+    if is_elected(shared) {
         return Ok(());
+    }
+    let message = match &*shared.membership.lock() {
+        None => return Ok(()),
+        Some(Membership { head, roster, .. }) if roster.store_key.is_some() => {
+            format!("this needs the pool's head, which was last {head}")
+        }
+        Some(Membership { head, .. }) => format!("this needs the pool's head, {head}"),
     };
-    Err(Refusal::new(Reason::NotHead, format!("this needs the pool's head, {head}")))
+    Err(Refusal::new(Reason::NotHead, message))
 }
 
 /// Returns the address of a server of the pool, with the head's token for it. That depends on the hash of the
@@ -47,22 +56,18 @@ pub fn save_shares(head: &mut Head) {
     }
 }
 
-/// Keeps the queue's knowledge of the servers up to date, for as long as the process runs.
-pub(super) fn keep_watch(shared: &Shared, interval: Duration) {
-    let mut last_saved = Instant::now();
-    loop {
-        std::thread::sleep(interval);
-        let head = &mut *shared.head.lock();
-        for member in head.members.iter().filter(|member| !member.is_reachable()) {
-            head.dispatcher.fleet.mark_unreachable(member.record.id);
-        }
-        report_own_status(shared, head);
-        head.dispatcher.pass();
-        let advice = head.dispatcher.advice_for(OWN_ID, &shared.tokens.current());
-        shared.table.lock().reservations.advice = advice;
-        if last_saved.elapsed() >= SAVE_INTERVAL {
-            save_shares(head);
-            last_saved = Instant::now();
-        }
+/// Brings the queue's knowledge of the servers up to date. `shares_saved` is when the recent use was last stored.
+pub(super) fn look_at_servers(shared: &Shared, shares_saved: &mut Instant) {
+    let head = &mut *shared.head.lock();
+    for member in head.members.iter().filter(|member| !member.is_reachable()) {
+        head.dispatcher.fleet.mark_unreachable(member.record.id);
+    }
+    report_own_status(shared, head);
+    head.dispatcher.pass();
+    let advice = head.dispatcher.advice_for(OWN_ID, &shared.tokens.current());
+    shared.table.lock().reservations.advice = advice;
+    if shares_saved.elapsed() >= SAVE_INTERVAL {
+        save_shares(head);
+        *shares_saved = Instant::now();
     }
 }

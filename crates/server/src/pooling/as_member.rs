@@ -1,8 +1,10 @@
 //! A member's side of a pool: joining it, reporting to its head, and following its roster.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use outboard_base::stored::Unknown;
+use outboard_base::threads::at_once;
 use outboard_base::units::show_seconds;
 use outboard_link::Address;
 use outboard_pool::servers::is_only_local;
@@ -17,6 +19,8 @@ use crate::tokens::{self, Caller, Entry, TokenError, now_seconds};
 
 /// How often a member stores that the head has confirmed its roster.
 const SAVE_INTERVAL_SECONDS: u64 = 60;
+/// How long the head may take to answer a report, before the member looks for it afresh.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a server did not join a pool.
 #[derive(Debug, thiserror::Error)]
@@ -64,6 +68,8 @@ pub fn join(invitation: &Address, own: Peer, present: Option<Membership>) -> Res
         head_token_sha256: joined.head_token_sha256,
         signed: joined.roster,
         heard: now_seconds(),
+        store: None,
+        former_heads: BTreeMap::new(),
         unknown: Unknown::new(),
     })
 }
@@ -73,9 +79,11 @@ pub fn is_pool_token(roster: &Roster, caller: &Caller) -> bool {
     roster.tokens.iter().any(|entry| Some(entry.hash()) == caller.stored_hash())
 }
 
-/// Returns whether this server is a member of a pool, and `caller` depends on one of that pool's tokens.
-pub fn has_pool_token_as_member(shared: &Shared, caller: &Caller) -> bool {
-    shared.membership.lock().as_ref().is_some_and(|membership| is_pool_token(&membership.roster, caller))
+/// Returns whether `caller` has a say in this server's pool. A token that a member has of its own gives none, even
+/// while that member is the head.
+pub fn is_of_pool(shared: &Shared, caller: &Caller) -> bool {
+    let membership = shared.membership.lock();
+    caller.stored_hash().is_none() || membership.as_ref().is_none_or(|it| is_pool_token(&it.roster, caller))
 }
 
 /// Refuses a token of the pool if this member has been cut off for so long that the token may well be revoked.
@@ -93,64 +101,118 @@ pub fn require_recent_roster(shared: &Shared, caller: &Caller) -> Answer<()> {
     Err(Refusal::new(Reason::Draining, message))
 }
 
-/// Reports to the head at each `interval`. Returns once this server is no member.
-pub(super) fn report_until_removed(shared: &Shared, interval: Duration) {
-    let Some(head) = shared.membership.lock().as_ref().map(|membership| membership.head.clone()) else { return };
-    let mut connection = None;
-    let mut is_cut_off = false;
-    let mut last_saved = 0;
-    loop {
-        match report(shared, &head, &mut connection) {
-            Ok(reply) => {
-                if std::mem::take(&mut is_cut_off) {
-                    log::info!("reached the pool's head again");
+/// What a member remembers between its reports.
+#[derive(Default)]
+pub(super) struct Reporter {
+    /// The connection to the head, for as long as that works.
+    connection: Option<Connection>,
+    is_cut_off: bool,
+    /// When the membership was last stored, in seconds since 1970.
+    last_saved: u64,
+}
+
+impl Reporter {
+    /// Reports to the head, and acts on its reply.
+    pub fn report(&mut self, shared: &Shared) {
+        let Some(membership) = shared.membership.lock().clone() else { return };
+        let Ok(peer) = shared.own_peer() else { return };
+        let status = occupancy::status(&mut shared.table.lock(), &shared.cards);
+        let heartbeat = Heartbeat { peer, roster_signature: membership.signed.signature.clone(), status };
+        match self.send(&membership, &heartbeat) {
+            Ok((connection, mut reply)) => {
+                let head = connection.address().clone();
+                if std::mem::take(&mut self.is_cut_off) || head != membership.head {
+                    log::info!("reached the pool's head, {head}");
                 }
-                follow(shared, reply, &mut last_saved);
+                self.connection = Some(connection);
+                shared.table.lock().reservations.advice = std::mem::take(&mut reply.advice);
+                self.follow(shared, membership, head, reply);
             }
-            Err(error) if error.reason() == Some(Reason::Removed) => return leave(shared),
+            Err(error) if error.reason() == Some(Reason::Removed) => leave(shared),
             Err(error) => {
-                if !std::mem::replace(&mut is_cut_off, true) {
+                if !std::mem::replace(&mut self.is_cut_off, true) {
                     log::warn!("lost the pool's head, and goes on with the tokens that it has: {error}");
                 }
                 shared.table.lock().reservations.advice = Advice::default();
             }
         }
-        std::thread::sleep(interval);
     }
-}
 
-/// Sends one heartbeat. `kept` holds the connection for as long as that works.
-fn report(shared: &Shared, head: &Address, kept: &mut Option<Connection>) -> Result<HeartbeatReply, ControlError> {
-    let mut connection = kept.take().map_or_else(|| Connection::open(head), Ok)?;
-    let peer = shared.own_peer().map_err(|refusal| ControlError::Refused { server: head.to_string(), refusal })?;
-    let roster_signature = shared.membership.lock().as_ref().map(|it| it.signed.signature.clone()).unwrap_or_default();
-    let status = occupancy::status(&mut shared.table.lock(), &shared.cards);
-    let reply = connection.ask(&Heartbeat { peer, roster_signature, status })?;
-    *kept = Some(connection);
-    Ok(reply)
-}
+    /// Sends a heartbeat to the head. If that has failed in a pool whose head can change, it tries all other servers.
+    fn send(
+        &mut self,
+        membership: &Membership,
+        heartbeat: &Heartbeat,
+    ) -> Result<(Connection, HeartbeatReply), ControlError> {
+        let ask = |mut connection: Connection| {
+            let reply = connection.ask_within(heartbeat, REPORT_TIMEOUT, &mut Vec::new())?;
+            Ok((connection, reply))
+        };
+        if let Some(connection) = self.connection.take() {
+            return ask(connection);
+        }
+        let mut candidates = vec![membership.head.clone()];
+        if membership.roster.store_key.is_some() {
+            let others = membership.roster.servers.iter().filter(|peer| peer.fingerprint != heartbeat.peer.fingerprint);
+            candidates
+                .extend(others.filter_map(|peer| membership.address_of(peer)).filter(|it| *it != membership.head));
+        }
+        let replies: Vec<Result<_, ControlError>> = at_once(&candidates, |server| ask(Connection::open(server)?));
+        let rank =
+            |reply: &Result<_, ControlError>| reply.as_ref().err().map(|it| it.reason() != Some(Reason::Removed));
+        replies.into_iter().min_by_key(rank).expect("the head is always asked")
+    }
 
-/// Acts on the head's reply. `last_saved` is when the membership was last stored.
-fn follow(shared: &Shared, HeartbeatReply { roster, advice }: HeartbeatReply, last_saved: &mut u64) {
-    shared.table.lock().reservations.advice = advice;
-    let Some(mut membership) = shared.membership.lock().clone() else { return };
-    if let Some(signed) = roster {
-        if !take_roster(shared, &mut membership, signed) {
+    /// Has a member that is the head itself take the roster that it gives to the others.
+    pub fn follow_own_roster(&mut self, shared: &Shared) {
+        self.connection = None;
+        let Some(membership) = shared.membership.lock().clone() else { return };
+        let (Ok(own), Ok(certificate)) = (shared.own_peer(), shared.certificate()) else { return };
+        let Some(address) = membership.address_of(&own) else { return };
+        let key = &certificate.pool_key;
+        let mut head = shared.head.lock();
+        // The lease may have been lost this moment, and with it all that the roster is made from.
+        if !head.members.is_from_store() {
             return;
         }
-        *last_saved = 0;
+        let signed = head.members.roster(key, own, shared.tokens.current());
+        drop(head);
+        let reply = HeartbeatReply {
+            roster: (*signed != membership.signed).then(|| SignedRoster::clone(&signed)),
+            public_key: key.public_key(),
+            head_token_sha256: tokens::hash(key.token_for("").reveal()),
+            advice: Advice::default(),
+        };
+        self.follow(shared, membership, address, reply);
     }
-    membership.heard = now_seconds();
-    if membership.heard.abs_diff(*last_saved) >= SAVE_INTERVAL_SECONDS {
-        *last_saved = membership.heard;
-        if let Err(error) = membership.save(&shared.state_dir) {
-            log::warn!("the pool's tokens are not stored: {error}");
+
+    /// Takes in the reply of `head`, and stores what is new.
+    fn follow(&mut self, shared: &Shared, mut membership: Membership, head: Address, reply: HeartbeatReply) {
+        let is_new = reply.roster.is_some();
+        if let Some(signed) = reply.roster {
+            if head != membership.head {
+                // The new head has proved to be a server of the last roster, so its own key counts from now on.
+                let Address::Tls { fingerprint, .. } = std::mem::replace(&mut membership.head, head) else { return };
+                let former = std::mem::replace(&mut membership.head_token_sha256, reply.head_token_sha256);
+                membership.former_heads.insert(fingerprint.to_string(), former);
+                membership.public_key = reply.public_key;
+            }
+            if !take_roster(shared, &mut membership, signed) {
+                return;
+            }
         }
-    }
-    let tokens = membership.tokens();
-    let is_new = shared.membership.lock().replace(membership.clone()).is_none_or(|old| old.signed != membership.signed);
-    if is_new {
-        shared.tokens.set_pooled(tokens);
+        membership.heard = now_seconds();
+        if is_new || membership.heard.abs_diff(self.last_saved) >= SAVE_INTERVAL_SECONDS {
+            self.last_saved = membership.heard;
+            if let Err(error) = membership.save(&shared.state_dir) {
+                log::warn!("the pool's tokens are not stored: {error}");
+            }
+        }
+        let tokens = membership.tokens();
+        *shared.membership.lock() = Some(membership);
+        if is_new {
+            shared.tokens.set_pooled(tokens);
+        }
     }
 }
 

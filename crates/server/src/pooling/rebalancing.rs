@@ -1,37 +1,34 @@
 //! Carries out the moves that rebalancing asks for, one at a time.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use outboard_link::Address;
 use outboard_pool::servers;
 use outboard_queue::{Move, ServerId};
 
-use super::as_head::address_of_member;
+use super::as_head::{address_of_member, require_head};
 use super::moves::move_session;
 use crate::head::{Head, OWN_ID};
 use crate::shared::Shared;
 
-/// Looks for a move at each `interval`, for as long as the process runs.
-pub(super) fn run(shared: &Shared, interval: Duration) {
-    loop {
-        std::thread::sleep(interval);
-        let Some((planned, source, target)) = next_move(shared) else { continue };
-        let Move { session, from: (_, from_gpu), to: (_, to_gpu), contended } = &planned;
-        log::info!(
-            "moving session {session} from GPU {from_gpu} of {source} to GPU {to_gpu} of {target}, which is idle, as it \
-             has taken turns with another program for {} s",
-            contended.as_secs()
-        );
-        match carry_out(shared, &planned, source, target) {
-            Ok(outcome) => log::info!("{outcome}"),
-            Err(cause) => log::info!("session {session} stays: {cause}"),
-        }
+/// Makes the next move, if this server is a head and a move is due.
+pub(super) fn step(shared: &Shared) {
+    let Some((planned, source, target)) = next_move(shared) else { return };
+    let Move { session, from: (_, from_gpu), to: (_, to_gpu), contended } = &planned;
+    log::info!(
+        "moving session {session} from GPU {from_gpu} of {source} to GPU {to_gpu} of {target}, which is idle, as it \
+         has taken turns with another program for {} s",
+        contended.as_secs()
+    );
+    match carry_out(shared, &planned, source, target) {
+        Ok(outcome) => log::info!("{outcome}"),
+        Err(cause) => log::info!("session {session} stays: {cause}"),
     }
 }
 
 /// Returns the next move, with the addresses of its source and its target.
 fn next_move(shared: &Shared) -> Option<(Move, Address, Address)> {
+    require_head(shared).ok()?;
     let own = shared.own_peer().ok()?;
     let Head { members, dispatcher } = &mut *shared.head.lock();
     let mut endpoints = BTreeMap::from([(OWN_ID, own.endpoint.as_str())]);

@@ -43,6 +43,8 @@ impl Credential {
 
     /// Answers one request.
     pub fn answer(&self, shared: &Shared, Envelope { ask, with }: Envelope) -> Answer<Value> {
+        // The lease may have passed to another server since this connection was let in.
+        require_head(shared)?;
         let malformed = |_| Refusal::new(Reason::Malformed, "the request is malformed");
         match (self, ask.as_str()) {
             (Credential::Invitation(sha256), Join::NAME) => {
@@ -151,7 +153,10 @@ fn heartbeat(shared: &Shared, secret_sha256: &str, request: Heartbeat) -> Answer
     head.members.note_heard(id);
     head.dispatcher.fleet.report(id, request.status);
     let signed = roster(shared, &mut head.members)?;
+    let key = &shared.certificate()?.pool_key;
     Ok(HeartbeatReply {
+        public_key: key.public_key(),
+        head_token_sha256: tokens::hash(key.token_for(secret_sha256).reveal()),
         roster: (signed.signature != request.roster_signature).then(|| SignedRoster::clone(&signed)),
         advice: head.dispatcher.advice_for(id, &shared.tokens.current()),
     })

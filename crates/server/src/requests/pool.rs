@@ -10,14 +10,23 @@ use outboard_protocol::control::{Answer, Done, Reason, Refusal, Secret};
 use super::context::Context;
 use super::members::{new_secret, storing_failed};
 use crate::head::OWN_ID;
-use crate::pooling::{is_pool_token, report_own_status, require_head};
+use crate::pooling::{is_of_pool, is_pool_token, report_own_status, require_head};
 use crate::tokens::{self, now_seconds};
+
+/// Refuses unless this server is the head, and the caller is an operator of its whole pool.
+fn require_pool_operator(context: &Context) -> Answer<()> {
+    context.require_operator()?;
+    require_head(context.shared)?;
+    if is_of_pool(context.shared, context.caller) {
+        return Ok(());
+    }
+    Err(Refusal::new(Reason::Forbidden, "this token is this server's own; use an operator's token of the pool"))
+}
 
 /// Makes an invitation.
 pub fn invite(context: &mut Context, Invite { seconds }: Invite) -> Answer<Invitation> {
-    context.require_operator()?;
+    require_pool_operator(context)?;
     let shared = context.shared;
-    require_head(shared)?;
     let own = shared.own_peer()?;
     let endpoint = own.endpoint.parse().map_err(|_| Refusal::new(Reason::Other, "its own endpoint is malformed"))?;
     let token = new_secret(INVITATION_PREFIX)?;
@@ -32,8 +41,7 @@ pub fn invite(context: &mut Context, Invite { seconds }: Invite) -> Answer<Invit
 
 /// Takes a member out of the pool.
 pub fn remove(context: &mut Context, RemoveMember { endpoint }: RemoveMember) -> Answer<Done> {
-    context.require_operator()?;
-    require_head(context.shared)?;
+    require_pool_operator(context)?;
     if context.shared.record.advertise.as_ref() == Some(&endpoint) {
         return Err(Refusal::new(Reason::Malformed, "that is the head, which cannot leave its pool; name a member"));
     }
@@ -98,7 +106,8 @@ pub fn discover(context: &mut Context, _: Discover) -> Answer<Discovered> {
     let (shared, caller) = (context.shared, context.caller);
     let is_own_user = caller.stored_hash().is_none();
     let has_portable_token = caller.is_for_whole_pool() && !context.connection.peer.is_on_unix_socket();
-    if let Some(membership) = &*shared.membership.lock() {
+    let is_heads_own_user = is_own_user && require_head(shared).is_ok();
+    if let Some(membership) = shared.membership.lock().as_ref().filter(|_| !is_heads_own_user) {
         if !has_portable_token || !is_pool_token(&membership.roster, caller) {
             return Ok(Discovered::default());
         }

@@ -16,7 +16,7 @@ use super::pool::peer_for;
 use crate::head::{Head, OWN_ID, Progress, Waiter};
 use crate::membership::MemberRecord;
 use crate::occupancy;
-use crate::pooling::{address_of_member, report_own_status, require_head};
+use crate::pooling::{address_of_member, is_of_pool, report_own_status, require_head};
 use crate::session::clip;
 use crate::shared::Shared;
 
@@ -80,8 +80,14 @@ pub fn enqueue(context: &mut Context, request: Enqueue) -> Answer<Standing> {
 /// Checks that the caller may put a job in this server's queue, and returns the job.
 fn submission(context: &Context, request: &Enqueue) -> Answer<Submission> {
     let caller = context.caller;
-    require_head(context.shared)?;
     caller.require_may_run()?;
+    let is_of_pool = is_of_pool(context.shared, caller);
+    if let Err(refusal) = require_head(context.shared) {
+        // Where another server takes over, a user of the whole pool can wait for that.
+        let has_store = context.shared.membership.lock().as_ref().is_some_and(|it| it.roster.store_key.is_some());
+        let is_passing = has_store && is_of_pool && caller.stored_hash().is_some() && !request.head_only;
+        return Err(if is_passing { Refusal { reason: Reason::Unsettled, ..refusal } } else { refusal });
+    }
     if caller.scope.gpus.is_some() {
         let message =
             "this token is for some GPUs only, as under `run` or in a container; give --server your own address";
@@ -98,7 +104,7 @@ fn submission(context: &Context, request: &Enqueue) -> Answer<Submission> {
         tenant: tenant.name.clone(),
         terms: Terms { weight: tenant.weight, memory: tenant.memory, max_gpus: tenant.max_gpus },
         demand: Demand { model: request.demand.model.as_deref().map(clip), ..request.demand.clone() },
-        server: only_server(context.shared, request)?,
+        server: if is_of_pool { only_server(context.shared, request)? } else { Some(OWN_ID) },
     })
 }
 

@@ -7,17 +7,17 @@ use outboard_base::units::{Size, show_seconds};
 use outboard_link::Token;
 use outboard_protocol::control::Done;
 use outboard_protocol::control::tokens::{
-    ALL_GPUS, ALL_MEMORY, CreateTokens, Expiry, IfExists, Limits, ListTokens, NO_RESERVE, NewToken, RevokeToken, Role,
-    TokenInfo, TokenList, TokensCreated, UpdateToken,
+    ALL_GPUS, ALL_MEMORY, CreateTokens, Expiry, IfExists, Limits, NO_RESERVE, NewToken, RevokeToken, Role, TokenInfo,
+    TokenList, TokensCreated, UpdateToken,
 };
 
 use super::caller::Caller;
 use super::entry::{Entry, MAX_WEIGHT, Scope, Tenant, now_seconds};
 use super::file::{self, TokenError};
 
-/// Describes all stored tokens.
-pub fn list(path: &Path, _: ListTokens) -> Result<TokenList, TokenError> {
-    Ok(TokenList { tokens: file::list(path)?.iter().map(describe).collect() })
+/// Describes stored tokens.
+pub fn list(entries: &[Entry]) -> TokenList {
+    TokenList { tokens: entries.iter().map(describe).collect() }
 }
 
 /// Stores the new tokens: all of them, or none if one is refused.

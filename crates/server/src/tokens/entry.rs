@@ -110,6 +110,11 @@ impl Entry {
         Entry::new(Tenant { operator: true, ..Tenant::named(LOCAL_TENANT) }, Scope::default(), sha256)
     }
 
+    /// Returns whether this is the kind of token that a head shares with its members.
+    pub(crate) fn is_for_whole_pool(&self) -> bool {
+        self.tenant.name != LOCAL_TENANT && !self.scope.is_for_one_server()
+    }
+
     /// Returns the token's hash.
     pub(crate) fn hash(&self) -> &str {
         &self.sha256

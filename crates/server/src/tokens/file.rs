@@ -83,6 +83,9 @@ pub enum TokenError {
     /// A request has a value of this kind that the commands would not send.
     #[error("the request has a bad {0}")]
     Malformed(&'static str),
+    /// The tokens of the server's pool cannot be read or written.
+    #[error("{0}")]
+    Pool(String),
     /// The system gave no random bytes.
     #[error("cannot make a token: {0}")]
     Random(#[from] std::io::Error),
@@ -102,6 +105,14 @@ pub fn create(path: &Path, tenant: Tenant, replace: bool) -> Result<Token, Token
         _ => Ok(Some((tenant.clone(), Scope::default()))),
     })?;
     Ok(token)
+}
+
+/// Lets `change` add and remove entries as it likes.
+pub(crate) fn edit(path: &Path, change: impl FnOnce(&mut Vec<Entry>)) -> Result<(), StoreError> {
+    stored::update(path, |file: &mut TokenFile| {
+        change(&mut file.tokens);
+        Ok(())
+    })
 }
 
 /// Refuses a name that no tenant may have.

@@ -10,7 +10,7 @@ use outboard_protocol::control::{Answer, Reason, Refusal};
 use parking_lot::Mutex;
 
 use super::caller::Caller;
-use super::entry::{Entry, LOCAL_TENANT, hash};
+use super::entry::{Entry, hash};
 use super::file::list;
 
 /// The tokens at one moment.
@@ -59,8 +59,7 @@ impl Snapshot {
 
     /// Returns the tokens that a head shares with its members.
     pub fn for_whole_pool(&self) -> Vec<Entry> {
-        let is_shared = |entry: &&Entry| entry.tenant.name != LOCAL_TENANT && !entry.scope.is_for_one_server();
-        self.entries.iter().filter(is_shared).cloned().collect()
+        self.entries.iter().filter(|entry| entry.is_for_whole_pool()).cloned().collect()
     }
 
     /// Returns the names of the tenants that have a limit on their GPUs.

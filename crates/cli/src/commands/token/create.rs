@@ -7,7 +7,8 @@ use outboard_base::text;
 use outboard_link::{Address, Token};
 use outboard_protocol::control::Secret;
 use outboard_protocol::control::tokens::{CreateTokens, IfExists, Limits, NewToken, Role};
-use outboard_server::tokens::{self, admin};
+use outboard_server::membership::TokenPlace;
+use outboard_server::tokens;
 use outboard_spreadsheet::csv_line;
 
 use super::limits::LimitOptions;
@@ -103,7 +104,7 @@ fn create_for_people(place: &mut Place, location: &Location, people: Vec<Person>
 
 /// Stores tokens, and returns the names of the tenants that keep their old ones.
 fn store(place: &mut Place, request: CreateTokens) -> Result<Vec<String>> {
-    let created = place.change(request, admin::create)?;
+    let created = place.change(request, TokenPlace::create)?;
     for note in created.notes {
         output::note(note);
     }

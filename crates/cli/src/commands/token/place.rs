@@ -9,8 +9,9 @@ use outboard_pool::{Connection, servers};
 use outboard_protocol::control::Request;
 use outboard_protocol::control::history::GetSite;
 use outboard_protocol::control::tokens::{ListTokens, TokenInfo};
+use outboard_server::membership::TokenPlace;
 use outboard_server::state_dir::StateDir;
-use outboard_server::tokens::{TokenError, admin};
+use outboard_server::tokens::TokenError;
 use outboard_server::{DEFAULT_PORT, caches, membership};
 
 use crate::commands::serve::Advertised;
@@ -49,7 +50,9 @@ impl PlaceOptions {
     pub fn open(&self) -> Result<Place> {
         let Some(server) = &self.server else {
             let state_dir = self.local.state_dir()?;
-            if let Some(head) = membership::head_of(&state_dir) {
+            if let Some(head) = membership::head_of(&state_dir)
+                && !TokenPlace::of(&state_dir)?.is_in_etcd()
+            {
                 crate::output::note(format!(
                     "these tokens are this server's alone; the pool's are on its head, {head}"
                 ));
@@ -67,20 +70,25 @@ impl Place {
     /// Returns the stored tokens.
     pub fn list(&mut self) -> Result<Vec<TokenInfo>> {
         let list = match self {
-            Place::Folder(state_dir) => admin::list(&state_dir.tokens(), ListTokens {})?,
+            Place::Folder(state_dir) => TokenPlace::of(state_dir)?.list(ListTokens {})?,
             Place::Server(connection) => connection.ask(&ListTokens {})?,
         };
         Ok(list.tokens)
     }
 
-    /// Carries out a request that changes tokens. `on_file` is the function with which a server answers it.
+    /// Carries out a request that changes tokens. `in_place` is the function with which a server answers it.
     pub fn change<R: Request>(
         &mut self,
         request: R,
-        on_file: fn(&Path, R) -> Result<R::Reply, TokenError>,
+        in_place: fn(&TokenPlace, R) -> Result<R::Reply, TokenError>,
     ) -> Result<R::Reply> {
         match self {
-            Place::Folder(state_dir) => Ok(change(state_dir, |path| on_file(path, request))?),
+            Place::Folder(state_dir) => {
+                let reply = in_place(&TokenPlace::of(state_dir)?, request)?;
+                // A running server would delete them too, but none may be running.
+                caches::delete_orphans(state_dir);
+                Ok(reply)
+            }
             Place::Server(connection) => Ok(connection.ask(&request)?),
         }
     }
