@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::net::TcpListener;
 
 use crate::habits::Detached;
 use crate::pages;
-use crate::world::{OUTBOARD, Run, World, eventually, puppet};
+use crate::world::{OUTBOARD, Run, Running, World, eventually, puppet};
 
 const USER: &str = "a user's machine";
 
@@ -13,12 +14,27 @@ const USER: &str = "a user's machine";
 const STAGE: &str = r#"
 set -euo pipefail
 outboard() {
-  if [ "$1" = serve ] && [ "$*" != "serve --detach" ]; then set -- "${@/0.0.0.0:7462/127.0.0.1:0}" --simulate 2; fi
+  if [[ $* == serve* && $* != "serve --detach" || $* == "restart -- "* ]]; then
+    set -- "${@/0.0.0.0:7462/127.0.0.1:0}" --simulate 2
+  fi
   if [ "$1" = serve ] && [[ $* == *--join* ]]; then set -- "$@" --listen 127.0.0.1:0; fi
   if [ "$1" = run ]; then set -- "${@:1:$#-2}" "$PUPPET" check; fi
   "$OUTBOARD" "$@"
 }
 "#;
+
+/// Starts an etcd of one node on loopback, if etcd is installed. Returns it with its address.
+fn start_etcd(world: &World) -> Option<(Running, String)> {
+    world.command("sh").args(["-c", "command -v etcd"]).end().status.success().then_some(())?;
+    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [clients, peers] = listeners.map(|listener| listener.local_addr().unwrap());
+    let options = format!(
+        "--listen-client-urls http://{clients} --advertise-client-urls http://{clients} --listen-peer-urls http://{peers}"
+    );
+    let etcd = world.command("etcd").args(options.split(' ')).env("ETCD_UNSUPPORTED_ARCH", "arm64").start();
+    eventually("etcd is ready", || etcd.errors().contains("ready to serve client"));
+    Some((etcd, clients.to_string()))
+}
 
 #[test]
 fn the_guide_for_a_team_makes_a_pool_of_three_servers_for_twelve_people() {
@@ -28,6 +44,8 @@ fn the_guide_for_a_team_makes_a_pool_of_three_servers_for_twelve_people() {
     let people: String = (1..=12).map(|number| format!("person{number}\n")).collect();
     fs::write(head.path("people.csv"), format!("name\n{people}")).unwrap();
     let gpu_count = || user.outboard("gpus --json").json()["gpus"].as_array().unwrap().len();
+
+    let etcd = start_etcd(user);
 
     let mut commands_before_use = 0;
     let mut has_user_joined = false;
@@ -48,7 +66,13 @@ fn the_guide_for_a_team_makes_a_pool_of_three_servers_for_twelve_people() {
         if !has_user_joined {
             commands_before_use += script.lines().filter(|line| line.starts_with("outboard ")).count();
         }
-        let mut script = script.replace(" && ", "; ");
+        let mut script =
+            script.replace(" && ", "; ").replace("python3 train.py ::: 0.1 0.01", "$PUPPET ::: check check");
+        match &etcd {
+            Some((_, address)) => script = script.replace("etcd1:2379,etcd2:2379,etcd3:2379", address),
+            None if script.contains("etcd://") => continue,
+            None => {}
+        }
         let mut running = None;
         if script.contains("SESSION") {
             running = Some(user.client(""));
@@ -61,8 +85,14 @@ fn the_guide_for_a_team_makes_a_pool_of_three_servers_for_twelve_people() {
         bash.args(["-c", &format!("{STAGE}{script}")]).envs([("OUTBOARD", OUTBOARD), ("PUPPET", puppet())]);
         let ended = bash.end();
         assert!(ended.status.success(), "{script}{}{}", ended.out, ended.err);
-        assert_eq!(ended.out.matches("ok\nok\n").count(), script.matches("outboard run").count(), "{}", ended.out);
+        let program_count = script.matches("outboard run").count() + script.matches(" check").count();
+        assert_eq!(ended.out.matches("ok\nok\n").count(), program_count, "{}", ended.out);
         drop(running);
     }
     assert_eq!((commands_before_use, gpu_count()), (6, 6));
+    if etcd.is_some() {
+        head.outboard("stop").ok();
+        let queued = user.outboard("run --exclusive --").args([puppet(), "check"]).end();
+        assert_eq!(queued.out, "ok\nok\n", "{}", queued.err);
+    }
 }
