@@ -14,9 +14,9 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,10 @@ from speed import HERE, STEP_SECONDS, free_port, output, running
 APPS = HERE.parent / "tests/apps"
 # How long programs run between two disturbances.
 RUN_SECONDS = 0.3
-RESTART_SECONDS = 10
-# A restart is put off while a move has been under way for this long, so that the other programs are not left in peace.
-LONG_MOVE_SECONDS = 6
-# Most programs would end before their first move has.
-REPEAT = ["env", "APPS_REPEAT_SECONDS=20"]
+ACTIONS = ("move", "park", "restart")
+# A program repeats itself until it has met each action this often, or else for this long.
+TIMES = 2
+REPEAT_SECONDS = 60
 
 
 class Pool:
@@ -140,86 +139,76 @@ def journal(pool: Pool, _: float) -> bool:
     return judge("MiB by which a million steps make a move larger", sent_mib[1] - sent_mib[0], 0.1)
 
 
-def status_of(pid: int) -> tuple[str, int]:
-    """A process's state and parent. One that is gone counts as a zombie."""
-    try:
-        state, parent, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except (OSError, ValueError):
-        return "Z", 0
-    return state, int(parent)
-
-
-def ancestors(pid: int) -> Iterator[int]:
-    while pid := status_of(pid)[1]:
-        yield pid
+def command_lines_up_from(pid: int) -> Iterator[str]:
+    """The command lines of a process and its ancestors. A process that is ending has none."""
+    with suppress(OSError, ValueError):
+        while command := Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " "):
+            yield command
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 class Disturber:
-    """Moves and parks each session in turn, and restarts both servers now and then."""
+    """Works in rounds. Each moves all sessions, parks them all, and restarts both servers."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, released: Path) -> None:
         self.pool = pool
+        self.released = released
         self.outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.refusals: list[str] = []
 
-    def first_of_each_group(self) -> dict[str, str]:
-        """The program's name by the session's id. A child process moves with its parent."""
-        sessions = {session["process"]["pid"]: session for session in self.pool.sessions()}
-        return {
-            session["id"]: re.sub(r".*--case | --timeout.*", "", session["process"]["command"])[-40:]
-            for pid, session in sessions.items()
-            if session["age_seconds"] and status_of(pid)[0] != "Z" and sessions.keys().isdisjoint(ancestors(pid))
-        }
+    def programs(self) -> dict[str, str]:
+        """One session's id for each program that has any, by the program's name. Its other sessions move with that."""
+        found: dict[str, str] = {}
+        for session in self.pool.sessions():
+            for command in command_lines_up_from(session["process"]["pid"]):
+                if name := re.search(r"--case (\S+)", command):
+                    found.setdefault(name[1], session["id"])
+        return found
 
-    def disturb(self, session: str, name: str) -> None:
-        action = "park" if self.outcomes[name]["move"] > 2 * self.outcomes[name]["park"] else "move"
+    def disturb(self, action: str, name: str, session: str) -> None:
         ended = self.pool.attempt(action, session)
-        time.sleep(RUN_SECONDS)
         if ended.returncode == 0:
             self.outcomes[name][action] += 1
-        elif "it has ended" not in ended.stderr and session in self.first_of_each_group():
+        elif "it has ended" not in ended.stderr and self.programs().get(name) == session:
             self.refusals.append(f"{name}: {ended.stderr.strip().splitlines()[-1]}")
 
-    def run(self, process: "subprocess.Popen[str]", threads: ThreadPoolExecutor) -> None:
-        under_way: dict[str, tuple[Future[None], float]] = {}
-        next_restart = time.monotonic() + RESTART_SECONDS
-        while process.poll() is None:
-            time.sleep(0.1)
-            under_way = {session: entry for session, entry in under_way.items() if not entry[0].done()}
-            sessions = self.first_of_each_group()
-            now = time.monotonic()
-            if now < next_restart or any(now - began > LONG_MOVE_SECONDS for _, began in under_way.values()):
-                for session in sessions.keys() - under_way.keys():
-                    under_way[session] = threads.submit(self.disturb, session, sessions[session]), now
-            elif not under_way:
-                # A restart gives up the moves that are under way, so it waits for them.
-                restart = functools.partial(output, self.pool.outboard, "restart", "--server")
-                list(threads.map(restart, self.pool.addresses))
-                for session in sessions.keys() & self.first_of_each_group().keys():
-                    self.outcomes[sessions[session]]["restart"] += 1
-                next_restart = time.monotonic() + RESTART_SECONDS
+    def run_round(self, threads: ThreadPoolExecutor) -> None:
+        for action in "move", "park":
+            programs = self.programs()
+            list(threads.map(functools.partial(self.disturb, action), programs, programs.values()))
+            time.sleep(RUN_SECONDS)
+        before = self.programs()
+        list(threads.map(functools.partial(output, self.pool.outboard, "restart", "--server"), self.pool.addresses))
+        for name, _ in before.items() & self.programs().items():
+            self.outcomes[name]["restart"] += 1
+        for name, counts in self.outcomes.items():
+            if min(counts[action] for action in ACTIONS) >= TIMES:
+                (self.released / name).touch()
 
 
-def run_disturbed(pool: Pool, *command: object) -> bool:
-    """Runs programs that check their own results, and prints what each has met meanwhile."""
-    disturber = Disturber(pool)
-    with running(*command) as process, ThreadPoolExecutor(64) as threads:
-        assert process.stdout
-        printed = threads.submit(process.stdout.read)
-        disturber.run(process, threads)
+def run_disturbed(pool: Pool, command_for: Callable[[list[object]], list[object]]) -> bool:
+    """Runs programs that check their own results. `command_for` makes their command from the prefix for Outboard."""
+    with tempfile.TemporaryDirectory() as released:
+        disturber = Disturber(pool, Path(released))
+        prefix = [*pool.run, "env", f"APPS_REPEAT_SECONDS={REPEAT_SECONDS}", f"APPS_RELEASED={released}"]
+        with running(*command_for(prefix)) as process, ThreadPoolExecutor(64) as threads:
+            assert process.stdout
+            printed = threads.submit(process.stdout.read)
+            while process.poll() is None:
+                disturber.run_round(threads)
     print(printed.result(), *disturber.refusals, sep="\n")
     for name, counts in sorted(disturber.outcomes.items()):
-        print(f"{name:40} {counts['move']:3} moves {counts['park']:3} parks {counts['restart']:3} restarts")
+        print(f"{name:40}", *(f"{counts[action]:3} {action}s" for action in ACTIONS))
     return judge("refusals", len(disturber.refusals), 0) and process.returncode == 0
 
 
 def apps(pool: Pool, _: float) -> bool:
-    return run_disturbed(pool, *pool.run, *REPEAT, sys.executable, APPS / "apps.py")
+    return run_disturbed(pool, lambda prefix: [*prefix, sys.executable, APPS / "apps.py"])
 
 
 def uses(pool: Pool, _: float) -> bool:
     return run_disturbed(
-        pool, sys.executable, APPS / "uses.py", "--through", shlex.join(map(str, [*pool.run, *REPEAT]))
+        pool, lambda prefix: [sys.executable, APPS / "uses.py", "--through", shlex.join(map(str, prefix))]
     )
 
 

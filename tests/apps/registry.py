@@ -18,10 +18,14 @@ def use(function):
 
 
 def run_case(function):
-    """Runs a use once, and then again and again for as long as APPS_REPEAT_SECONDS says."""
+    """Runs a use once, and then again for as long as APPS_REPEAT_SECONDS says.
+
+    A file with the use's name in the folder APPS_RELEASED ends that sooner.
+    """
     function()
     end = time.monotonic() + float(os.environ.get("APPS_REPEAT_SECONDS", "0"))
-    while time.monotonic() < end:
+    release = f"{os.environ.get('APPS_RELEASED', os.devnull)}/{function.__name__.replace('_', '-')}"
+    while time.monotonic() < end and not os.path.exists(release):
         function()
 
 
