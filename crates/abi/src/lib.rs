@@ -44,6 +44,10 @@ pub use format::element_bytes;
 pub const CUDA_EXPORTS: &str = include_str!("../exports/libcuda.txt");
 /// The names that NVIDIA's `libnvidia-ml.so.1` exports, one on each line.
 pub const NVML_EXPORTS: &str = include_str!("../exports/libnvidia-ml.txt");
+/// The names that NVIDIA's `libcupti.so.12` or `libcupti.so.13` exports, one on each line.
+pub const CUPTI_EXPORTS: &str = include_str!("../exports/libcupti.txt");
+/// The number by which CUPTI knows each function of the driver. A line has the number, a space and the name.
+pub const CUPTI_CALLBACK_IDS: &str = include_str!("../exports/cupti-callbacks.txt");
 
 /// One signature that a driver function has had, as `cuGetProcAddress` finds it.
 #[derive(Clone, Copy, Debug)]

@@ -35,6 +35,7 @@ mod stats;
 #[allow(unsafe_code)]
 mod sys;
 mod target;
+mod trace;
 
 use std::process::ExitCode;
 

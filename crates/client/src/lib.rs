@@ -9,6 +9,7 @@
 //! | Layer | Owns |
 //! |---|---|
 //! | `ffi` | the exports, and turning the program's raw arguments into values |
+//! | `profiler` | the stand-in for CUPTI: activity records and callbacks |
 //! | `api` | the handlers of the calls, by CUDA subject |
 //! | `client` | the root, which holds the parts below under one lock, and starting up |
 //! | `objects` | contexts, streams, captures, events, code, arrays and graphs |
@@ -19,6 +20,7 @@
 //! | `ordering` | what work is unfinished, and which waits can be skipped. It does no I/O |
 //! | `transport` | the connection to each worker |
 //! | `nccl`, `ranges`, `stats`, `threads` | small tools |
+//! | `trace` | records of calls and of the GPU's work, for `run --trace` and for profilers |
 //! | `sys` | the operating system and the program's own memory, behind safe types |
 //! | `errors`, `status` | error codes, and the flags that every call checks |
 //!
@@ -47,6 +49,7 @@ mod nccl;
 mod objects;
 mod ordering;
 mod process;
+mod profiler;
 mod queue;
 mod ranges;
 mod stats;
@@ -54,4 +57,5 @@ mod status;
 #[allow(unsafe_code)]
 mod sys;
 mod threads;
+mod trace;
 mod transport;

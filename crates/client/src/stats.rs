@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::status::Condition;
 use crate::sys::os;
+use crate::trace::calls;
 
 /// The totals, and then a record for every call that can wait.
 const WORDS: usize = TALLY_TOTALS + 512 * TALLY_RECORD_WORDS;
@@ -80,6 +81,9 @@ pub fn count_sent(len_bytes: usize) {
 
 /// Adds a wait to the record of the calling thread's current call.
 pub fn count_wait(time: Duration, cost: WaitCost) {
+    if Condition::Traced.holds() {
+        calls::note_wait(time, cost == WaitCost::RoundTrip);
+    }
     if !Condition::Observed.holds() {
         return;
     }

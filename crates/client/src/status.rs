@@ -14,12 +14,14 @@ use crate::errors::{Outcome, warn_once};
 pub enum Condition {
     /// `cuInit` has not succeeded in this process.
     Uninitialised = 1,
-    /// Calls are counted or traced.
+    /// Calls are counted or logged.
     Observed = 2,
     /// The process has run its exit handlers.
     Exited = 4,
     /// The client has panicked. Half a change may have been made, so no later answer can be trusted.
     Broken = 8,
+    /// `run --trace` or a profiler wants records.
+    Traced = 16,
 }
 
 /// One bit for each [`Condition`] that holds.

@@ -8,7 +8,7 @@
 //! | Modules | Subject |
 //! |---|---|
 //! | `attach`, `remembered_choice`, [`following`] | opening the sessions of one client process |
-//! | [`job`], [`stats`] | what `run` and its programs hand to each other |
+//! | [`job`], [`stats`], [`trace`] | what `run` and its programs hand to each other |
 //! | [`queueing`], `reservation` | waiting in a pool's queue, and keeping what it grants |
 //! | [`choose`], `card_ids` | choosing GPUs |
 //! | [`servers`], [`members`] | finding the pool's servers |
@@ -39,6 +39,7 @@ mod retry;
 mod saved;
 pub mod servers;
 pub mod stats;
+pub mod trace;
 
 pub use attach::{AttachError, Attached, Device, Session, attach, chosen};
 pub use card_ids::distinct_ids;

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use outboard_base::units::parse_duration;
 use outboard_pool::choose::visible::Numbers;
 use outboard_pool::job::Rank;
 use outboard_pool::stats::FOLDER_VARIABLE;
+use outboard_pool::trace;
 
 use super::serve::OfferedGpus;
 use crate::background::{PrivateServer, temporary_folder};
@@ -18,6 +20,7 @@ pub use crate::launch::parse_bytes;
 use crate::launch::{GpuOptions, QueueOptions};
 use crate::sys::supervise;
 use crate::target::Target;
+use crate::trace::Recording;
 use crate::{output, stats};
 
 /// The exit status for a program that cannot be executed, as shells have it.
@@ -41,6 +44,9 @@ pub struct Args {
     /// End with calls, round trips, bytes, and the calls that waited longest, on standard error
     #[arg(long)]
     stats: bool,
+    /// Write a timeline of kernels, copies, round trips, turns and moves to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -50,6 +56,7 @@ pub struct Args {
 
 /// Runs the program on the pool, or on a private server if there is no pool, and ends as the program ends.
 pub fn run(args: Args) -> Result<ExitCode> {
+    let recording = args.trace.map(Recording::start).transpose()?;
     let mut servers = if args.private.simulate.is_some() { Vec::new() } else { args.target.pool()? };
     let mut private_server = None;
     if servers.is_empty() {
@@ -74,9 +81,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(folder) = &tallies {
         command.env(FOLDER_VARIABLE, folder.path());
     }
+    if let Some(recording) = &recording {
+        command.env(trace::FOLDER_VARIABLE, recording.folder.path());
+    }
 
     // With nothing to do afterwards, the program replaces this process. `exec` returns only if it fails.
-    let has_work_afterwards = private_server.is_some() || tallies.is_some() || reservation.is_some();
+    let has_work_afterwards =
+        private_server.is_some() || tallies.is_some() || recording.is_some() || reservation.is_some();
     let ended = if has_work_afterwards { supervise::run(&mut command) } else { Err(command.exec()) };
     drop(reservation);
     drop(private_server);
@@ -84,6 +95,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(status) => {
             if let Some(folder) = tallies {
                 output::aside(stats::Total::of_folder(folder.path()).to_string().trim_end());
+            }
+            match recording.map(Recording::finish) {
+                Some(Ok(line)) => output::note(line),
+                Some(Err(error)) if status.success() => return Err(error),
+                // The program's own failure says more.
+                Some(Err(error)) => output::note(format!("{error:#}")),
+                None => {}
             }
             Ok(supervise::end_like(status))
         }

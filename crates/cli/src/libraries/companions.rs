@@ -5,7 +5,10 @@ use std::{fs, io};
 
 use outboard_base::files::{self, Durability};
 
-/// The folder, below that of the libraries, which is put on Python's search path. It holds only the plugin for JAX.
+use super::alias;
+
+/// The folder, below that of the libraries, which is put on Python's search path. It holds the plugin for JAX,
+/// and the module that loads the stand-in for CUPTI.
 pub const PYTHON_FOLDER: &str = "python";
 /// The folder, below that of the libraries, of the stand-in for nvidia-smi.
 pub const PROGRAMS_FOLDER: &str = "bin";
@@ -18,10 +21,18 @@ pub const JAX_PLUGIN: &str = include_str!("jax_plugin.py");
 /// The source of the module that loads the libraries when Python starts, in an environment that `install` has set up.
 pub const PYTHON_STARTUP: &str = include_str!("startup.py");
 
+/// The names under which JAX opens CUPTI. They are in a folder of their own, where the loader does not look.
+const CUPTI_NAMES: [&str; 2] = ["libcupti.so.12", "libcupti.so.13"];
+
 /// Writes the files that go with the libraries in `folder`.
 pub fn write(folder: &Path) -> io::Result<()> {
     let smi = format!("#!/bin/sh\nexec \"${{{PROGRAM_VARIABLE}:-outboard}}\" smi \"$@\"\n");
     write_if_changed(&folder.join(PROGRAMS_FOLDER).join("nvidia-smi"), smi.as_bytes(), 0o755)?;
+    for name in CUPTI_NAMES {
+        write_if_changed(&folder.join("aliases").join(name), &alias::shared_object(name, "libcuda.so.1"), 0o755)?;
+    }
+    let startup = include_bytes!("sitecustomize.py");
+    write_if_changed(&folder.join(PYTHON_FOLDER).join("sitecustomize.py"), startup, 0o644)?;
     write_if_changed(&folder.join(PYTHON_FOLDER).join(JAX_PLUGIN_PATH), JAX_PLUGIN.as_bytes(), 0o644)
 }
 

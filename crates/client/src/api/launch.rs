@@ -5,6 +5,7 @@
 
 use outboard_abi::cuda::*;
 use outboard_abi::flat::{self, Flat};
+use outboard_pool::trace::{Kernel, WorkKind};
 use outboard_protocol::calls::{self, AnyId, EventId, LaunchAttribute, LaunchConfig, TypedId};
 use zerocopy::IntoBytes;
 
@@ -13,7 +14,7 @@ use crate::client::root::{Client, lock};
 use crate::errors::{Outcome, require};
 use crate::hostmem::{exposure, patches};
 use crate::memory::reclaim;
-use crate::objects::code::code_table::{Function, KernelHandle};
+use crate::objects::code::code_table::{CodeTable, Function, KernelHandle};
 use crate::objects::code::resolving;
 use crate::objects::stream_life;
 use crate::objects::streams::StreamHandle;
@@ -22,6 +23,7 @@ use crate::process::context::Context;
 use crate::queue::answers::{self, WhenKnown};
 use crate::queue::send::{HasQueue, Validity};
 use crate::queue::stream_ref::{Scope, StreamRef};
+use crate::queue::tracing;
 use crate::sys::kernel_params::KernelParams;
 
 /// The stack that each thread has from the start.
@@ -87,6 +89,7 @@ fn send(client: &mut Client, stream: StreamRef, prepared: PreparedLaunch, params
     let stack_bytes = u64::from(function.size(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES));
     let grows_stacks = is_plausible && stack_bytes > USUAL_STACK_BYTES && prepare_stacks(client, stream, stack_bytes)?;
 
+    let _traced = tracing::begin(stream, || describe(&mut client.code, &launch));
     let launched = match judged_grid {
         _ if !is_plausible || grows_stacks => client.submit(target, &launch.into(), params, Validity::Uncertain),
         None => client.submit(target, &launch.into(), params, Validity::Certain),
@@ -111,6 +114,22 @@ fn send(client: &mut Client, stream: StreamRef, prepared: PreparedLaunch, params
         *limit = stack_bytes.max(*limit);
     }
     Ok(())
+}
+
+/// Describes a launch for a trace.
+#[cold]
+fn describe(code: &mut CodeTable, launch: &calls::Launch) -> Option<WorkKind> {
+    let name = code.name_of(KernelHandle::Function(launch.function)).ok()?.to_string_lossy().into();
+    let function = code.function(launch.function).ok()?;
+    Some(WorkKind::Kernel(Kernel {
+        name,
+        grid: launch.config.grid,
+        block: launch.config.block,
+        registers: function.size(CU_FUNC_ATTRIBUTE_NUM_REGS),
+        local_bytes: function.size(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES),
+        static_shared_bytes: function.size(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES),
+        dynamic_shared_bytes: launch.config.shared_bytes,
+    }))
 }
 
 /// Waits for a launch if the user has set `CUDA_LAUNCH_BLOCKING`.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use outboard_abi::cuda::*;
 use outboard_abi::flat::Flat;
+use outboard_pool::trace::{MemoryKind, WorkKind};
 
 use crate::api::wait;
 use crate::client::root::lock;
@@ -14,9 +15,10 @@ use crate::objects::stream_life;
 use crate::objects::streams::StreamHandle;
 use crate::queue::forward::{self, PackedCall};
 use crate::queue::stream_ref::Scope;
+use crate::queue::tracing;
 
 /// A type of value that memory can be filled with. It knows the driver's calls for its width.
-pub trait Element: Flat {
+pub trait Element: Flat + Into<u32> {
     /// Packs a memset of one row.
     fn pack_row(to: u64, value: Self, count: usize) -> PackedCall<'static>;
     /// Packs a memset of several rows.
@@ -68,11 +70,11 @@ fn fill<T: Element>(
     }
     let span = span_of(address, pitch, size_of::<T>(), width, height).ok_or(CUDA_ERROR_INVALID_VALUE)?;
     let mut to = address;
-    let mut is_on_host = false;
+    let mut kind = MemoryKind::Device;
     if let Some((region, offset)) = client.host.regions.find(address) {
         require(client.host.regions.covers(region, offset, span.end - address))?;
         to = region.device_address + offset;
-        is_on_host = true;
+        kind = region.kind_for_trace();
     } else if client.allocations.find(address).is_some() {
         require(client.allocations.covers(&span))?;
     } else {
@@ -81,11 +83,15 @@ fn fill<T: Element>(
     }
 
     graph_allocator::restore_address(client, address)?;
+    let is_on_host = kind != MemoryKind::Device;
     if is_on_host {
         exposure::expose(client, stream.session(), address)?;
         patches::sync_before(client, stream)?;
     }
     let call = if height == 1 { T::pack_row(to, value, width) } else { T::pack_rows(to, pitch, value, width, height) };
+    let bytes = (size_of::<T>() * width * height) as u64;
+    let is_async = handle.is_some();
+    let _traced = tracing::begin(stream, || Some(WorkKind::Memset { to: kind, value: value.into(), bytes, is_async }));
     call.queue(client, stream.target())?;
     if handle.is_none() && (is_on_host || client.allocations.wants_sync_memops()) {
         wait::until_finished(client, Scope::Stream(stream))?;

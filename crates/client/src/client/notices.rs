@@ -1,7 +1,10 @@
 //! Passes a worker's notices on to the parts that they concern.
 
+use std::ops::Range;
+
 use outboard_abi::cuda::CUresult;
-use outboard_protocol::calls::{CallbackId, CardBlocks, HostNodeRun, Malformed};
+use outboard_pool::trace::Record;
+use outboard_protocol::calls::{CallbackId, CardBlocks, HostNodeRun, Malformed, PauseReason, Timing};
 use parking_lot::Mutex;
 
 use crate::client::root::{Client, lock};
@@ -9,7 +12,9 @@ use crate::hostmem::card::receiving;
 use crate::hostmem::table::{Memory, MirrorTable, SessionMirrors};
 use crate::hostmem::{callbacks, exposure, patches};
 use crate::process::connected::process;
+use crate::sys::os;
 use crate::threads::SENDER_THREAD;
+use crate::trace::{file, operations};
 use crate::transport::receiver::NoticeHandler;
 
 /// The handler of one session's notices.
@@ -40,6 +45,15 @@ impl NoticeHandler for NoticeRouter {
 
     fn moved(&self, new_place: &[u8]) {
         outboard_pool::following::note_move(self.session, new_place);
+        file::write(|| Record::Moved { session: self.session, at_ns: os::monotonic_ns() });
+    }
+
+    fn timings(&self, timings: Vec<Timing>) {
+        operations::take_timings(self.session, timings);
+    }
+
+    fn pause(&self, reason: PauseReason, span_ns: Range<u64>) {
+        file::write(|| Record::Pause { session: self.session, reason, span_ns });
     }
 
     fn illegal_address(&self) {

@@ -10,7 +10,7 @@ use outboard_protocol::calls;
 use parking_lot::Mutex;
 
 use crate::client::notices::NoticeRouter;
-use crate::client::root::{PARTS, Parts};
+use crate::client::root::{PARTS, Parts, lock};
 use crate::errors::{self, Outcome, warn_once};
 use crate::hostmem::card::fork;
 use crate::hostmem::table::{MirrorTable, SessionMirrors};
@@ -19,9 +19,13 @@ use crate::process::connected::{PROCESS, Process, process};
 use crate::process::context::Context;
 use crate::process::current;
 use crate::process::device::{self, Device};
+use crate::queue::send::HasQueue;
+use crate::queue::tracing;
 use crate::stats;
 use crate::status::{self, Condition};
 use crate::sys::os;
+use crate::trace::listeners::{self, Listener};
+use crate::trace::{file, operations};
 use crate::transport::greeting;
 use crate::transport::session::Session;
 
@@ -37,8 +41,20 @@ pub fn initialise() -> Outcome {
         return Err(CUDA_ERROR_NO_DEVICE);
     }
     WAS_INITIALISED.store(true, Release);
+    prepare_timing();
     Condition::Uninitialised.clear();
     Ok(())
+}
+
+/// Tells each worker the time, if the process is traced and has connected. Until then, no work can be timed.
+pub fn prepare_timing() {
+    let Some(process) = process().ok().filter(|_| listeners::is_tracing()) else { return };
+    for session in process.sessions.iter().filter(|session| session.one_way_ns.get().is_none()) {
+        // An older worker refuses, which the user is told. Its work then counts as dropped.
+        if let Ok(one_way_ns) = tracing::measure_one_way_ns(|request| lock()?.ask(session.target(), request)) {
+            let _ = session.one_way_ns.set(one_way_ns);
+        }
+    }
 }
 
 /// Opens a session on each server, unless this process has done so.
@@ -90,6 +106,7 @@ fn open_sessions() -> Result<(), String> {
     let devices = device::visible(&sessions, &attached.devices);
     let primary_contexts = devices.iter().map(|device| add_device(&mut parts, device)).collect();
     stats::publish();
+    file::open();
 
     let is_launch_blocking = std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| value == "1");
     let is_own = os::flag_cleared_by_fork().map_err(|error| error.to_string())?;
@@ -150,6 +167,7 @@ extern "C" fn after_fork_in_child() {
         process.is_own.store(false, Relaxed);
     }
     outboard_link::forget_after_fork();
+    listeners::forget_after_fork();
     current::set(None);
     Condition::Uninitialised.set();
 }
@@ -158,6 +176,10 @@ extern "C" fn after_fork_in_child() {
 pub fn shut_down() -> Outcome {
     let process = process()?;
     Condition::Exited.set();
+    if Listener::File.is_on() {
+        operations::wait_for_all();
+        file::flush();
+    }
     // Another thread may be in the middle of a call. It is given a moment to finish, as it may be there for good.
     drop(PARTS.get().and_then(|parts| parts.try_lock_for(Duration::from_millis(100))));
     for session in &process.sessions {

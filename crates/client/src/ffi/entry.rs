@@ -4,16 +4,39 @@ use outboard_abi::cuda::*;
 
 use crate::client::startup;
 use crate::errors::{Outcome, refuse};
+use crate::profiler::calls::{self, CallFacts};
 use crate::stats;
 use crate::status::{self, Condition};
 
-/// Runs a call. With `IS_EARLY`, the call needs no `cuInit`.
+/// Runs a call that profilers do not know. With `IS_EARLY`, the call needs no `cuInit`.
 #[inline(always)]
 pub fn enter<const IS_EARLY: bool>(name: &'static str, mut call: impl FnMut() -> Outcome) -> CUresult {
-    if status::is_normal() { status::guard(call) } else { enter_with_checks(name, IS_EARLY, &mut call) }
+    if status::is_normal() { status::guard(call) } else { enter_unusually(name, IS_EARLY, None, &mut call) }
 }
 
+/// As [`enter`], for a call that profilers know. `unusually` gives them its arguments, and calls [`enter_unusually`].
+#[inline(always)]
+pub fn enter_known<F: FnMut() -> Outcome>(call: F, unusually: impl FnOnce(F) -> CUresult) -> CUresult {
+    if status::is_normal() { status::guard(call) } else { unusually(call) }
+}
+
+/// Runs a call while a [`Condition`] holds.
 #[cold]
+pub fn enter_unusually(
+    name: &'static str,
+    is_early: bool,
+    facts: Option<CallFacts<'_>>,
+    call: &mut dyn FnMut() -> Outcome,
+) -> CUresult {
+    if !Condition::Traced.holds() {
+        return enter_with_checks(name, is_early, call);
+    }
+    status::guard(|| match calls::observe(name, facts, &mut || enter_with_checks(name, is_early, call)) {
+        CUDA_SUCCESS => Ok(()),
+        error => Err(error),
+    })
+}
+
 fn enter_with_checks(name: &'static str, is_early: bool, call: &mut dyn FnMut() -> Outcome) -> CUresult {
     stats::count_call(name);
     let result = if is_early {

@@ -9,6 +9,7 @@ use crate::api;
 use crate::api::outputs::set_optional;
 use crate::errors::{Outcome, require};
 
+#[allow(dead_code, reason = "only profilers read the structures of arguments")]
 #[allow(non_snake_case, unused_unsafe, clippy::undocumented_unsafe_blocks, clippy::redundant_closure)]
 mod generated {
     use outboard_abi::cuda::*;
@@ -16,7 +17,9 @@ mod generated {
     use crate::client::root::lock;
     use crate::ffi::arguments::FromRaw;
     use crate::ffi::entry;
+    use crate::profiler::calls::CallFacts;
     use crate::queue::forward;
+    use crate::sys::profiler_hooks::Arguments;
     use crate::{api, ffi, status};
 
     include!(concat!(env!("OUT_DIR"), "/exports.rs"));

@@ -14,6 +14,7 @@ mod arguments;
 mod attributes;
 mod code;
 mod copies;
+mod cupti;
 mod devices;
 mod entry;
 mod exports;

@@ -128,7 +128,9 @@ pub fn get(out: &mut u64, id: &CUuuid) -> Outcome {
     *out = 0;
     match id >> 96 {
         first_word if OPTIONAL_IDS.contains(&first_word) => {}
-        PROFILER_ID => warn_once("GPU profiling (CUPTI) is not supported; profile on the server"),
+        PROFILER_ID => {
+            warn_once("NVIDIA's own CUPTI is not supported; use torch.profiler, jax.profiler or `outboard run --trace`")
+        }
         _ => warn_once(format_args!("the driver's private table {id:032x} is not supported")),
     }
     Err(CUDA_ERROR_INVALID_VALUE)

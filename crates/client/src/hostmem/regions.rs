@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use outboard_abi::cuda::*;
+use outboard_pool::trace::MemoryKind;
 use outboard_protocol::calls::{CodeId, MemoryRef, Side};
 
 use crate::errors::{Outcome, require};
@@ -110,6 +111,11 @@ impl Region {
     /// Whether the region is managed memory.
     pub fn is_managed(&self) -> bool {
         self.source.is_managed()
+    }
+
+    /// Returns the kind of memory that a trace shows.
+    pub fn kind_for_trace(&self) -> MemoryKind {
+        if self.is_managed() { MemoryKind::Managed } else { MemoryKind::Pinned }
     }
 
     /// Whether the region has addresses that only a card mirror can have.

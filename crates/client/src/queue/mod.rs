@@ -7,4 +7,5 @@ pub mod answers;
 pub mod forward;
 pub mod send;
 pub mod stream_ref;
+pub mod tracing;
 pub mod waits;

@@ -12,8 +12,10 @@ use crate::ordering::tracker::{Tail, WorkTracker};
 use crate::ordering::upload_window::UploadWindow;
 use crate::process::connected::process;
 use crate::queue::stream_ref::{Scope, StreamRef};
+use crate::queue::tracing;
 use crate::stats::WaitCost;
 use crate::threads::JobThread;
+use crate::trace::listeners::is_tracing;
 use crate::transport::inbox::{FenceAction, Reply};
 use crate::transport::outbox::Outbox;
 use crate::transport::session::{Target, Ticket};
@@ -75,6 +77,9 @@ impl Queue {
     ) -> Outcome<Ticket> {
         let properties = request.properties();
         let outbox = &mut self.outboxes[target.session.number];
+        if is_tracing() {
+            tracing::announce(outbox, target, request)?;
+        }
         let ticket = outbox.send_call(target, request, &properties, payload, action)?;
         if let Some(stream) = target.route.stream
             && target.route.mode == calls::Mode::Run

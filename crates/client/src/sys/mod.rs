@@ -15,6 +15,7 @@ mod pagemap;
 pub mod pages;
 pub mod paging;
 pub mod pointer;
+pub mod profiler_hooks;
 pub mod published;
 pub mod rows;
 mod thread_exit;

@@ -23,6 +23,17 @@ pub fn this_thread() -> ThreadName {
     ThreadName(unsafe { libc::pthread_self() as u64 })
 }
 
+/// Returns the kernel's id of the calling thread.
+pub fn thread_id() -> u32 {
+    rustix::thread::gettid().as_raw_nonzero().get() as u32
+}
+
+/// Reads the clock that all processes of this machine share, and that is never set.
+pub fn monotonic_ns() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
 /// Returns the size of this machine's memory.
 pub fn physical_memory_bytes() -> u64 {
     // SAFETY: the call only reads a setting.

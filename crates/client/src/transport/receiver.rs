@@ -3,12 +3,13 @@
 //! The worker names only tickets and ids. Where bytes go, and which function runs, is looked up in what the client
 //! itself has recorded.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Release;
 
 use outboard_abi::cuda::*;
 use outboard_link::{Closed, Frame, Reader};
 use outboard_protocol::calls::{
-    self, CallbackId, CardBlocks, ContextId, HostNodeRun, Malformed, Notice, Request, Tag, frame,
+    self, CallbackId, CardBlocks, ContextId, HostNodeRun, Malformed, Notice, PauseReason, Request, Tag, Timing, frame,
 };
 
 use crate::errors::{self, warn_once};
@@ -40,6 +41,10 @@ pub trait NoticeHandler: Send {
     fn destructor(&self, callback: CallbackId);
     /// The session has moved to the place that `new_place` describes.
     fn moved(&self, new_place: &[u8]);
+    /// Calls that were to be timed are over.
+    fn timings(&self, timings: Vec<Timing>);
+    /// The session's work has stood still.
+    fn pause(&self, reason: PauseReason, span_ns: Range<u64>);
 }
 
 /// The receiving end of a session.
@@ -160,6 +165,8 @@ impl Assembler {
             Notice::HostNode { callback, run } => self.handler.host_node(callback, run),
             Notice::Destructor { callback } => self.handler.destructor(callback),
             Notice::Moved => self.handler.moved(&payload),
+            Notice::Timings(timings) => self.handler.timings(timings),
+            Notice::Pause { reason, span_ns } => self.handler.pause(reason, span_ns),
         }
         Ok(())
     }

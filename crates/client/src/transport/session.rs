@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -33,6 +34,8 @@ pub struct Session {
     pub shared_file: Option<OwnedFd>,
     /// What the client expects of the worker.
     pub inbox: Inbox,
+    /// How long a request takes to the worker. It is known once the worker has agreed to time calls.
+    pub one_way_ns: OnceLock<u64>,
     sender: Mutex<Sender>,
     receiver: Mutex<Receiver>,
     link: LinkHandle,
@@ -90,6 +93,7 @@ impl Session {
             addresses,
             shared_file: link.shared_file,
             inbox,
+            one_way_ns: OnceLock::new(),
             sender: Mutex::new(Sender::new(link.writer)),
             receiver: Mutex::new(Receiver::new(link.reader, handler)),
             link: link.handle,

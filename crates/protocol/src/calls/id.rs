@@ -75,6 +75,11 @@ impl AnyId {
         self.bits() % (1 << SESSION_SHIFT) == (kind as u64) << KIND_SHIFT
     }
 
+    /// Returns the counter that the id was made from.
+    pub const fn counter(self) -> u64 {
+        self.bits() >> COUNTER_SHIFT
+    }
+
     /// Returns the number of the object's session.
     pub const fn session(self) -> usize {
         (self.bits() >> SESSION_SHIFT) as usize % MAX_SESSIONS

@@ -3,12 +3,15 @@
 //! Bytes always arrive before the notice that reveals that they are complete: a download's rows, kernels' output and
 //! patches of mirrors come before the [`Notice::Done`] of the fence after them.
 
+use std::ops::Range;
+
 use outboard_abi::cuda::CUresult;
 use serde::{Deserialize, Serialize};
 
 use super::card_mirror::CardBlocks;
 use super::id::ContextId;
 use super::numbers::{CallbackId, HostNodeRun, Ticket};
+use super::requests::{PauseReason, Timing};
 use super::tag::Tag;
 
 /// The message in one frame from a worker.
@@ -99,6 +102,15 @@ pub enum Notice {
     },
     /// The session has moved. The payload is a [`NewPlace`](crate::control::moves::NewPlace), as JSON.
     Moved,
+    /// Calls that the client has asked to time are over. This comes before the [`Notice::Done`] of a later fence.
+    Timings(Vec<Timing>),
+    /// A pause has ended, in a session that has been sent a [`SyncClock`](super::SyncClock).
+    Pause {
+        /// Why the work stood still.
+        reason: PauseReason,
+        /// When it did.
+        span_ns: Range<u64>,
+    },
 }
 
 /// One of the program's standard streams.

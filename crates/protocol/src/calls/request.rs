@@ -192,6 +192,9 @@ requests! {
     0x57 => UploadedToMirror,
     0x58 => Unshare,
     0x59 => AwaitCardWrites,
+
+    0x5a => SyncClock,
+    0x5b => TimeNextCall,
 }
 
 impl From<Forwarded> for Request {
@@ -204,6 +207,12 @@ impl Request {
     /// Returns the request's name, as [`Request::name_of`] gives it.
     pub fn name(&self) -> String {
         Request::name_of(self.tag())
+    }
+
+    /// Whether a [`TimeNextCall`] may come before the request.
+    pub fn can_be_timed(&self) -> bool {
+        use Request::*;
+        matches!(self, Launch(_) | Upload(_) | Download(_) | CopyMemory(_) | Forwarded(_))
     }
 }
 
@@ -265,7 +274,7 @@ mod tests {
             CreateTexture CreateSurface MapArrays EncodeTensorMap BeginCapture EndCapture GetCapturePoint \
             UpdateCapture AddNode SetNodeParams GetNodeParams FindOutermostOwner ListNodes ChangeEdges PrintGraph \
             Instantiate UpdateExec GetDeviceHandle HostFunction HostNodeDone CreateUserObject OpenCardMirror \
-            MakeRoom UploadedToMirror Unshare AwaitCardWrites";
+            MakeRoom UploadedToMirror Unshare AwaitCardWrites SyncClock TimeNextCall";
         for (number, name) in (1..).zip(released.split(' ')) {
             assert_eq!(Request::name_of(Tag(number)), name);
         }

@@ -6,9 +6,11 @@
 
 mod flag;
 mod stream;
+mod timers;
 mod tracker;
 mod window;
 
 pub use stream::{Load, StreamClass};
+pub use timers::report_untimed;
 pub use tracker::Tracker;
 pub use window::Pacing;

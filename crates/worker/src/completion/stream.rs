@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use outboard_protocol::calls::{ContextId, Ticket};
 
+use super::timers::Timer;
 use super::window::Windows;
 use crate::driver::{EventHandle, StagingSlot, StreamHandle};
 
@@ -75,6 +76,8 @@ pub struct Batch {
     pub fences: Vec<Ticket>,
     /// The staging to give back.
     pub slots: Vec<UsedSlot>,
+    /// The timers to report.
+    pub timers: Vec<Timer>,
 }
 
 /// A point in a stream, of which the worker can learn whether the GPU has passed it.

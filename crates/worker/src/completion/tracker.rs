@@ -9,6 +9,7 @@ use outboard_protocol::calls::{ContextId, Notice, StreamId, Ticket};
 
 use super::flag::Flag;
 use super::stream::{Load, Marker, Stream, StreamClass, UsedSlot};
+use super::timers::Timers;
 use super::window::Pacing;
 use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver, EventHandle, StreamHandle};
@@ -48,6 +49,8 @@ pub struct Tracker {
     flag: Option<Flag>,
     /// Whether work has finished that may have printed, or written to a mirror.
     has_unsent_effects: bool,
+    /// The events that time calls.
+    pub timers: Timers,
 }
 
 // The table of streams.
@@ -64,6 +67,7 @@ impl Tracker {
             done_fences: Vec::new(),
             flag: None,
             has_unsent_effects: false,
+            timers: Timers::new(driver),
         }
     }
 
@@ -86,6 +90,7 @@ impl Tracker {
         self.marked.retain(|id| self.streams.contains_key(id));
         self.unmarked.retain(|id| self.streams.contains_key(id));
         self.contexts.remove(&context);
+        self.timers.remove_context(context);
     }
 
     /// Records a new stream.
@@ -177,6 +182,14 @@ impl Tracker {
             self.unmarked.push(id);
         }
         Ok(())
+    }
+
+    /// Ends the timing of a call that has just gone into a stream, if the call is being timed.
+    #[inline]
+    pub fn stop_timer(&mut self, id: StreamId, client: &mut ClientLink) {
+        if let Some(stream) = self.streams.get_mut(&id) {
+            stream.unmarked.timers.extend(self.timers.stop(stream.handle, client));
+        }
     }
 
     /// Makes a stream wait explicitly for the work that it follows implicitly, all of which has been marked.
@@ -482,7 +495,7 @@ impl Tracker {
         &mut self,
         marker: Marker,
         fences: &mut Vec<Ticket>,
-        contexts: &Contexts,
+        contexts: &mut Contexts,
         host_memory: &mut HostMemory,
         client: &mut ClientLink,
     ) {
@@ -496,6 +509,9 @@ impl Tracker {
                 let _ = self.driver.synchronize_event(event);
             }
             self.has_unsent_effects = true;
+        }
+        if !batch.timers.is_empty() && contexts.enter(context).is_ok() {
+            self.timers.report(context, batch.timers, client);
         }
         if let Ok(pool) = host_memory.staging.pool_mut(context) {
             for UsedSlot { slot, download } in batch.slots {

@@ -18,13 +18,23 @@ pub struct Call {
     pub payload: Vec<u8>,
     /// The rows of an upload, if they were received straight into pinned memory.
     pub staged_payload: Option<StagingSlot>,
+    /// Whether the client wants to know when the GPU does the call's work.
+    pub is_timed: bool,
 }
 
 impl Call {
     /// Makes a call that has no payload.
     pub fn without_payload(ticket: Ticket, route: Route, request: Request) -> Box<Call> {
         let properties = request.properties();
-        Box::new(Call { ticket, route, request, properties, payload: Vec::new(), staged_payload: None })
+        Box::new(Call {
+            ticket,
+            route,
+            request,
+            properties,
+            payload: Vec::new(),
+            staged_payload: None,
+            is_timed: false,
+        })
     }
 
     /// Returns how much memory the call holds while it is parked.

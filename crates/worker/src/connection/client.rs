@@ -1,12 +1,14 @@
 //! All that the worker sends to its client: notices, the output of kernels, and lines of explanation.
 
 use std::io;
+use std::time::Instant;
 
 use outboard_link::Writer;
-use outboard_protocol::calls::{Notice, OutputStream};
+use outboard_protocol::calls::{Notice, OutputStream, PauseReason};
 
 use super::gate::Gate;
 use super::outbox::{ClientLocation, Outbox};
+use super::timeline::Timeline;
 use crate::driver::{CapturedOutput, flush_c_streams};
 
 /// Code larger than this is taken to print, as searching it would delay its load by more than a millisecond or two.
@@ -19,6 +21,8 @@ const MAX_GATED_BYTES: usize = 64 << 20;
 pub struct ClientLink {
     /// Holds notices back while card mirrors are refreshed.
     pub gate: Gate,
+    /// The client's clock, if the client traces.
+    pub timeline: Timeline,
     /// Whether notices are dropped, because the calls that cause them are replayed and not the client's.
     pub is_muted: bool,
     outbox: Outbox,
@@ -34,6 +38,7 @@ impl ClientLink {
     pub fn new(writer: Writer, location: ClientLocation) -> io::Result<ClientLink> {
         Ok(ClientLink {
             gate: Gate::default(),
+            timeline: Timeline::default(),
             is_muted: false,
             outbox: Outbox::new(writer, location),
             stdout: CapturedOutput::new(OutputStream::Stdout)?,
@@ -87,6 +92,15 @@ impl ClientLink {
     /// Sends as much of the backlog as there is room for. Returns whether any went.
     pub fn flush(&mut self) -> bool {
         self.outbox.flush()
+    }
+
+    /// Notes whether a reason for a pause holds now. A client that traces hears of each pause when it has ended.
+    pub fn note_pause(&mut self, reason: PauseReason, holds: bool) {
+        if self.timeline.is_wanted()
+            && let Some(notice) = self.timeline.note_pause(Instant::now(), reason, holds)
+        {
+            self.send(&notice, &[]);
+        }
     }
 
     /// Has the program print one line on its standard error.

@@ -9,6 +9,7 @@ mod outbox;
 mod restatement;
 mod scheduler;
 mod server;
+mod timeline;
 mod wake;
 
 pub use busy_words::{BusyWords, post_busy_words};

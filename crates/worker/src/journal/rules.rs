@@ -167,7 +167,7 @@ fn rule_for_request(call: &Call) -> Option<Rule> {
         LocateAddress(_) | Upload(_) | Download(_) | CopyMemory(_) | ListKernels(_) | CheckKernel(_) => return None,
         Launch(_) | ClusterOccupancy(_) | EncodeTensorMap(_) | GetNodeParams(_) | PrintGraph(_) => return None,
         FindOutermostOwner(_) | HostFunction(_) | HostNodeDone(_) | UploadedToMirror(_) => return None,
-        AwaitCardWrites(_) => return None,
+        AwaitCardWrites(_) | SyncClock(_) | TimeNextCall(_) => return None,
 
         // A move takes what these leave from the worker's tables.
         Hello(_) | AskCredit(_) | ReturnCredit(_) | Charge(_) | CreateChunks(_) | ReleaseChunks(_) => return None,

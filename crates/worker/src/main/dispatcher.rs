@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use outboard_base::spin::SpinPolicy;
 use outboard_link::LinkHandle;
-use outboard_protocol::calls::{Malformed, Mode};
+use outboard_protocol::calls::{Malformed, Mode, PauseReason};
 use outboard_protocol::supervisor::RunState;
 
 use super::errands;
@@ -231,6 +231,13 @@ impl Worker {
             self.execute(admitted)?;
         }
         self.report_round(now);
+        if self.client.timeline.is_wanted() {
+            let is_swapping = self.vram.swap.is_moving();
+            let is_evicting = run_state == RunState::Evicting;
+            self.client.note_pause(PauseReason::WaitingForTurn, self.admission.is_waiting_for_scheduler());
+            self.client.note_pause(PauseReason::SwappingOut, is_swapping && is_evicting);
+            self.client.note_pause(PauseReason::SwappingIn, is_swapping && !is_evicting);
+        }
         Ok(is_active)
     }
 

@@ -4,14 +4,17 @@
 //! capture.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{Allocates, Malformed, Mode, Notice, Payload, QueryResult, Request, Route, Work};
+use outboard_protocol::calls::{
+    self, Allocates, Malformed, Mode, Notice, Payload, QueryResult, Request, Route, TimingOutcome, Work,
+};
 use outboard_protocol::supervisor::RunState;
 
 use super::worker::Worker;
 use crate::admission::{Admitted, Position};
-use crate::completion::{Load, Pacing};
+use crate::completion::{Load, Pacing, report_untimed};
 use crate::connection::Call;
 use crate::driver::placement::Placement;
 use crate::driver::{CudaResult, StreamHandle, is_sticky};
@@ -58,6 +61,7 @@ impl Worker {
         let directive = self.scheduler.directive();
         let is_plain = matches!(&call.request, Request::Launch(launch) if launch.config.attributes.is_empty())
             && call.route.stream.is_some()
+            && !call.is_timed
             && (call.route.mode, call.route.wants_reply) == (Mode::Run, false)
             && (directive.run_state, Pacing::of(directive)) == (RunState::Running, Pacing::Unpaced);
         let is_next = is_plain && self.batcher.first_of_run().is_some_and(|first| first.route == call.route);
@@ -139,11 +143,33 @@ impl Worker {
 
     #[inline]
     fn prepare_and_make(&mut self, call: &mut Call, position: Position) -> CudaResult {
+        if call.is_timed {
+            return self.make_timed(call, position);
+        }
         let stream = self.prepare(call)?;
         match call.route.mode {
             Mode::Run | Mode::Capture => self.make(call, stream, position),
             Mode::DryRun => self.dry_run(call),
         }
+    }
+
+    /// Makes a call between the two events of a timer. The call is made even if it cannot be timed.
+    #[cold]
+    fn make_timed(&mut self, call: &mut Call, position: Position) -> CudaResult {
+        let result = self.prepare(call).and_then(|handle| {
+            let (context, stream) = call.route.context.zip(call.route.stream).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+            if self.tracker.timers.start(call.ticket, context, handle).is_err() {
+                report_untimed(call.ticket, TimingOutcome::Lost, &mut self.client);
+            }
+            self.make(call, handle, position)?;
+            self.tracker.stop_timer(stream, &mut self.client);
+            Ok(())
+        });
+        if result.is_err() {
+            self.tracker.timers.cancel();
+            report_untimed(call.ticket, TimingOutcome::Refused, &mut self.client);
+        }
+        result
     }
 
     /// Makes a call's context current, and counts the call as work of its stream. Returns that stream's handle.
@@ -279,6 +305,10 @@ impl Worker {
                 ops::forwarded::forward(driver, objects, &mut vram.overhead, stream, it.opcode, payload, answer)
             }
             Unknown(_) => Err(CUDA_ERROR_NOT_SUPPORTED),
+            SyncClock(calls::SyncClock { arrival_ns }) | TimeNextCall(calls::TimeNextCall { arrival_ns }) => {
+                client.timeline.sync(Instant::now(), *arrival_ns);
+                Ok(())
+            }
 
             // Ordering. For a barrier and the two waits, being admitted is all there is to do.
             Barrier(_) | AwaitFence(_) | AwaitPatchRound(_) => Ok(()),
@@ -392,6 +422,8 @@ impl Worker {
             }
             Download(it) => {
                 ops::copy::download(driver, objects, host_memory, tracker, stream_id?, it, ticket)?;
+                // The download's timer has to come before the marker that ends the download.
+                tracker.stop_timer(stream_id?, client);
                 tracker.awaited_fence(stream_id?, ticket, &mut objects.contexts, host_memory, client)
             }
             CopyMemory(it) => {

@@ -8,7 +8,9 @@ use std::ops::Range;
 
 use outboard_link::Frame;
 use outboard_protocol::calls::frame::{self, MAX_PAYLOAD_BYTES, PIECE_BYTES};
-use outboard_protocol::calls::{ClientMessage, Malformed, Mode, Notice, Payload, Piece, Route, Ticket, compression};
+use outboard_protocol::calls::{
+    ClientMessage, Malformed, Mode, Notice, Payload, Piece, Request, Route, Ticket, compression,
+};
 
 use super::piece_cache::TenantCache;
 use crate::admission::Admission;
@@ -52,12 +54,21 @@ pub struct Intake {
     scratch: Vec<u8>,
     /// The pieces that the client still has to supply, oldest first.
     missing: VecDeque<MissingPiece>,
+    /// Whether the last call has asked to time the next.
+    is_next_timed: bool,
 }
 
 impl Intake {
     /// Starts before the session's first frame.
     pub fn new(cache: Option<TenantCache>) -> Intake {
-        Intake { cache, call_count: 0, payload: Vec::new(), scratch: Vec::new(), missing: VecDeque::new() }
+        Intake {
+            cache,
+            call_count: 0,
+            payload: Vec::new(),
+            scratch: Vec::new(),
+            missing: VecDeque::new(),
+            is_next_timed: false,
+        }
     }
 
     /// Whether all pieces of a call's payload, and of the calls before it, have arrived.
@@ -65,9 +76,9 @@ impl Intake {
         self.missing.front().is_none_or(|oldest| oldest.call > call)
     }
 
-    /// Whether no call is waiting for the rest of its payload.
+    /// Whether no call has been announced, or is waiting for the rest of its payload.
     pub fn is_between_calls(&self) -> bool {
-        self.payload.is_empty() && self.missing.is_empty()
+        self.payload.is_empty() && self.missing.is_empty() && !self.is_next_timed
     }
 
     /// Returns a sample of each piece in the tenant's cache, if there is a cache.
@@ -118,6 +129,8 @@ impl Intake {
         }
         self.call_count += 1;
         let ticket = Ticket(self.call_count);
+        let is_timed = self.is_next_timed && route.mode == Mode::Run && request.can_be_timed();
+        self.is_next_timed = matches!(request, Request::TimeNextCall(_));
         Ok(Some(Box::new(Call {
             ticket,
             route,
@@ -125,6 +138,7 @@ impl Intake {
             properties,
             payload: std::mem::take(&mut self.payload),
             staged_payload,
+            is_timed,
         })))
     }
 

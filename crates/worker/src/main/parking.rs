@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use outboard_protocol::calls::PauseReason;
 use outboard_protocol::supervisor::{ContextsStay, ParkOutcome, Usage, WorkerMessage};
 
 use super::errands::{self, Errands};
@@ -86,6 +87,8 @@ fn checkpoint(worker: &Worker) -> Result<(), ContextsStay> {
 
 /// Keeps the dispatcher until the session is needed and its contexts are back. Swapping then brings back the rest.
 fn stay_parked(worker: &mut Worker) {
+    worker.client.note_pause(PauseReason::SwappingOut, false);
+    worker.client.note_pause(PauseReason::Parked, true);
     let before_bytes = resident_host_bytes();
     let contexts_stay = checkpoint(worker).err();
     let saved_bytes = resident_host_bytes().saturating_sub(before_bytes);
@@ -104,6 +107,7 @@ fn stay_parked(worker: &mut Worker) {
     if has_checkpoint {
         restore(worker, saved_bytes);
     }
+    worker.client.note_pause(PauseReason::Parked, false);
 }
 
 /// Whether the session has calls to make, or the server has something for it to do.

@@ -1,6 +1,7 @@
 //! Chooses the way that a copy takes.
 
 use outboard_abi::cuda::*;
+use outboard_pool::trace::WorkKind;
 use outboard_protocol::calls::{self, ContextId, MemoryRef, Transfer};
 
 use crate::api::copy::sides::{self, Blocking, Paging, Reachable, RemoteSide};
@@ -14,7 +15,7 @@ use crate::objects::streams::StreamHandle;
 use crate::objects::{events, stream_life};
 use crate::queue::send::{HasQueue, Validity};
 use crate::queue::stream_ref::{Scope, StreamRef};
-use crate::queue::waits;
+use crate::queue::{tracing, waits};
 use crate::sys::rows::{RowCopy, Rows};
 use crate::threads::SENDER_THREAD;
 
@@ -87,6 +88,15 @@ fn in_stream(client: &mut Client, stream: StreamRef, copy: &RowCopy, blocking: B
     let reads_host = from.is_on_host(&copy.from, &client.host.regions);
     let writes_host = to.is_on_host(&copy.to, &client.host.regions);
     let local = sides::at_host_addresses(&client.host.regions, copy)?;
+
+    let _traced = tracing::begin(stream, || {
+        Some(WorkKind::Copy {
+            from: sides::kind_of(client, copy.from.side().base, from, context),
+            to: sides::kind_of(client, copy.to.side().base, to, context),
+            bytes: copy.from.len_bytes(),
+            is_async: blocking == Blocking::No,
+        })
+    });
 
     let is_paged = |rows| region_of(client, rows).is_some_and(|region| region.is_paged);
     let reads_paged = is_paged(&copy.from);

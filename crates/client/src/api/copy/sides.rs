@@ -1,5 +1,6 @@
 //! Finds out who can reach each side of a copy.
 
+use outboard_pool::trace::MemoryKind;
 use outboard_protocol::calls::{MemoryRef, Side};
 
 use crate::api::context::life;
@@ -113,6 +114,19 @@ pub fn find(client: &mut Client, rows: &Rows, context: &'static Context) -> Outc
     }
     require(allocations::locate_in_driver(client, context, address)?.is_some_and(|range| span.end <= range.end))?;
     checked(MemoryRef::Device(address), context)
+}
+
+/// Returns what kind of memory a side is, for a trace of a copy in `context`.
+pub fn kind_of(client: &Client, base: MemoryRef, reachable: Reachable, context: &Context) -> MemoryKind {
+    let (MemoryRef::Device(address) | MemoryRef::Host(address)) = base else { return MemoryKind::Array };
+    match (client.host.regions.find(address), reachable) {
+        (Some((region, _)), _) => region.kind_for_trace(),
+        (None, Reachable::ByClient(_)) => MemoryKind::Pageable,
+        _ if client.allocations.find(address).is_some_and(|it| it.device.ordinal != context.ordinal()) => {
+            MemoryKind::Peer
+        }
+        _ => MemoryKind::Device,
+    }
 }
 
 /// Returns a copy with each side that is host memory at its host address.

@@ -20,6 +20,7 @@ use crate::queue::stream_ref::{Scope, StreamRef};
 use crate::queue::waits;
 use crate::sys::rows::{self, Rows};
 use crate::threads::SENDER_THREAD;
+use crate::trace::operations;
 use crate::transport::inbox::FenceAction;
 use crate::transport::outbox::MIN_CACHED_BYTES;
 use crate::transport::session::Target;
@@ -115,7 +116,11 @@ fn send_at_hold(client: &mut Client, stream: StreamRef, from: &Rows, to: RemoteS
         stored_pointers::expose_targets(client, stream.session(), pointers, Moment::AtCall)?;
     }
     let from = from.clone();
-    client.queue.hold(stream, NO_ADDRESS, &SENDER_THREAD, move || _ = send_rest(stream, &from, to.side, sent_count))
+    let operation = operations::current();
+    client.queue.hold(stream, NO_ADDRESS, &SENDER_THREAD, move || {
+        let _traced = operation.map(operations::enter);
+        let _ = send_rest(stream, &from, to.side, sent_count);
+    })
 }
 
 fn send_rest(stream: StreamRef, from: &Rows, to: Side, sent_count: usize) -> Outcome {

@@ -1,6 +1,7 @@
 //! The calls that make, update and launch the instances of graphs.
 
 use outboard_abi::cuda::*;
+use outboard_pool::trace::WorkKind;
 use outboard_protocol::calls::{self, AnyId, GraphExecId, GraphId, InstantiateReport, NodeId, TypedId, UpdateReport};
 
 use crate::api::launch;
@@ -15,9 +16,10 @@ use crate::objects::stream_life;
 use crate::objects::streams::StreamHandle;
 use crate::ordering::host_writes::ANY_ADDRESS;
 use crate::process::ids::{self, Handle};
-use crate::queue::forward;
 use crate::queue::send::{HasQueue, Validity};
 use crate::queue::stream_ref::StreamRef;
+use crate::queue::{forward, tracing};
+use crate::trace::operations;
 use crate::transport::inbox;
 
 const UPLOAD_FLAG: u64 = CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD as u64;
@@ -122,7 +124,9 @@ pub fn launch(exec: GraphExecId, stream: StreamHandle) -> Outcome {
     patches::sync_before(client, stream)?;
     let memory = graph_allocator::prepare_launch(client, exec, stream)?;
     let target = stream.target().writing(exec).reading(AnyId::GRAPH_EVENTS);
+    let traced = tracing::begin(stream, || Some(WorkKind::Graph { instance: operations::number_of(exec) }));
     forward::cuGraphLaunch(exec, ()).submit(client, target, Validity::certain_if(!stream.is_captured()))?;
+    drop(traced);
     if let Some(memory) = memory {
         graph_allocator::note_launch(client, memory)?;
     }

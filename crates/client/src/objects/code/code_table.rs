@@ -217,6 +217,12 @@ impl CodeTable {
         }
     }
 
+    /// Returns the name of the kernel that a handle of either kind stands for.
+    pub fn name_of(&mut self, handle: KernelHandle) -> Outcome<&CStr> {
+        let kernel = self.kernel_behind(handle)?;
+        Ok(&self.kernel(kernel)?.name)
+    }
+
     /// Returns where the parameters lie, of a kernel that some worker has been asked about.
     pub fn params_of(&mut self, handle: KernelHandle) -> Outcome<&[ParamLayout]> {
         let kernel = self.kernel_behind(handle)?;

@@ -21,6 +21,7 @@ mod ordering;
 mod streams;
 mod tensor_maps;
 mod textures;
+mod tracing;
 
 pub use callbacks::*;
 pub use capture::*;
@@ -43,3 +44,4 @@ pub use ordering::*;
 pub use streams::*;
 pub use tensor_maps::*;
 pub use textures::*;
+pub use tracing::*;
