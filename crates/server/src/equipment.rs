@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use outboard_base::units::{Size, show_bytes};
 use outboard_protocol::control::Card;
-use outboard_protocol::supervisor::{self, Inventory, Setup, spare_holds_context};
+use outboard_protocol::supervisor::{self, Inventory, Setup};
 use outboard_sched::{Scheduler, Settings};
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -25,7 +25,7 @@ use crate::state_dir::StateDir;
 use crate::swap::Swap;
 use crate::table::Table;
 use crate::turns::Turns;
-use crate::workers::Spawner;
+use crate::workers::{SpareKinds, Spawner};
 use crate::{audit, machine};
 
 /// What NVIDIA's driver takes of a GPU for one process: 526 MiB for a bare context on an H200, and some for code.
@@ -61,6 +61,7 @@ pub fn examine(config: &Config, caches: Arc<Caches>, orphans: &[Orphan]) -> Resu
     let spawner = Spawner::start(config.launcher.clone(), config.worker.clone(), caches, workers_copy)?;
     let no_gpu = if simulated_memory.is_some() { StartError::Simulator } else { StartError::NoDriver };
     let (probe, mut inventory) = spawner.probe().map_err(no_gpu)?;
+    spawner.set_spare_kinds(SpareKinds::of(&inventory.cards));
     let nvml_helper = Arc::new(NvmlHelper::new(config.nvml_helper.clone(), inventory.cards.clone()));
 
     // The probe also shows whether the audit can find a worker by its process id.
@@ -169,7 +170,7 @@ fn new_table(
 
 /// Returns how much of each GPU the pool may use. `asked` is the operator's `--gpu-memory`.
 fn budgets(inventory: &Inventory, asked: Option<Size>) -> Result<Vec<Budget>, StartError> {
-    let spares_bytes = if spare_holds_context(&inventory.cards) { CONTEXT_BYTES } else { 0 };
+    let spare_kinds = SpareKinds::of(&inventory.cards);
     let mut budgets = Vec::new();
     for (gpu, card) in inventory.cards.iter().enumerate() {
         // The probe measures only real GPUs.
@@ -177,6 +178,7 @@ fn budgets(inventory: &Inventory, asked: Option<Size>) -> Result<Vec<Budget>, St
             budgets.push(Budget { pool_bytes: card.total_bytes, context_bytes: 0 });
             continue;
         };
+        let spares_bytes = if spare_kinds.all().contains(&Some(GpuIndex(gpu))) { CONTEXT_BYTES } else { 0 };
         let free_bytes = measured.clone().map(|bytes| bytes.saturating_sub(spares_bytes));
         budgets.push(budget(gpu, card, &free_bytes, asked)?);
     }

@@ -134,7 +134,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         listener.start(&shared.sockets)?;
     }
     // The spare comes last. After a failed start, it would get no orders and log an error of its own.
-    shared.spawner.start_spare();
+    shared.spawner.start_spares();
     Ok(shared)
 }
 

@@ -92,7 +92,7 @@ fn fifty_busy_programs_go_on(way: Way) {
         assert_eq!((ended.status.code(), ended.err.as_str()), (Some(0), ""));
     }
     eventually("all sessions end", || server.sessions().is_empty());
-    eventually("only the spare is left, and no zombie", || children_of(server.process.pid()).len() == 1);
+    eventually("only the three spares are left, and no zombie", || children_of(server.process.pid()).len() == 3);
     assert!(server.gpus().iter().all(|gpu| gpu["free_bytes"] == 64u64 << 30));
     assert_eq!(records(&world), 0);
 }

@@ -144,6 +144,26 @@ fn a_session_takes_the_spare_and_a_dead_spare_is_replaced() {
 }
 
 #[test]
+fn each_large_gpu_has_a_spare_with_a_context_for_the_sessions_that_take_it_alone() {
+    let world = World::new();
+    let mut command = world.outboard("serve --listen 127.0.0.1:0 --simulate 2 --gpu-memory 16G");
+    let server = world.started("s", command.env("OUTBOARD_LOG", "debug"));
+    let workers = || children_of(server.process.pid());
+    eventually("there are three spares", || workers().len() == 3);
+    let spares = workers();
+    let mut clients = Vec::new();
+    for (gpus, context) in [("1", " with a context on GPU 1"), ("0,1", ""), ("0", " with a context on GPU 0")] {
+        let mut client = world.run(&format!("--server {}", server.unix), "").env("CUDA_VISIBLE_DEVICES", gpus).start();
+        assert_eq!([client.line(), client.ask("check")], ["ok", "ok"]);
+        let worker = server.worker_of(&client);
+        assert!(spares.contains(&worker), "{gpus}");
+        assert_has(&server.process.errors(), &[&format!("started worker {worker}{context}\n")]);
+        clients.push(client);
+    }
+    eventually("all three are replaced", || workers().len() == 6);
+}
+
+#[test]
 fn addresses_name_what_is_advertised_even_with_no_server_running() {
     let world = World::new();
     let early = world.outboard("token create early --state-dir s --advertise gpu.invalid:9").ok();

@@ -21,6 +21,9 @@ pub struct Setup {
     pub assignment: Assignment,
     /// The start of the arena in which the driver is to have its addresses. The server sets it.
     pub arena: u64,
+    /// The GPU on which to make a context before the session starts. The server sets it.
+    #[serde(default)]
+    pub warm_gpu: Option<u32>,
 }
 
 /// Returns the start of an arena, from random bits. The arenas lie between a program's heap and its other mappings.
@@ -139,12 +142,4 @@ impl fmt::Display for Confinement {
         };
         write!(out, "as user {}, {seccomp} and {landlock}", self.user)
     }
-}
-
-/// Whether a spare worker makes its context ahead of time, which is most of a program's start.
-///
-/// The worker does so only if it knows which GPU its session will use, and that GPU can spare the memory. The server
-/// counts that memory by the same rule.
-pub fn spare_holds_context(cards: &[Card]) -> bool {
-    matches!(cards, [only] if !only.simulated && only.total_bytes >= 15 << 30)
 }

@@ -47,10 +47,10 @@ fn replace_process(shared: &Shared, options: Option<&[String]>) -> Result<std::c
     require_records(shared)?;
 
     // The successor would not know of these children, and so would never reap them.
-    shared.spawner.end_spare();
+    shared.spawner.end_spares();
     let _no_helper = shared.nvml_helper.suspend();
     let cause = exec(shared, &**successor, options);
-    shared.spawner.start_spare();
+    shared.spawner.start_spares();
     Err(cause)
 }
 

@@ -234,7 +234,7 @@ fn check_limits(table: &Table, limits: &Limits, tenant: &str) -> Answer<()> {
 ///
 /// On a local GPU, a program's memory is free when the program has exited. The next program in a script counts on that.
 fn take_worker(shared: &Arc<Shared>, key: SessionKey, gpus: &[GpuIndex], arena: Option<u64>) -> Result<Worker, String> {
-    let take = || arena.map_or_else(|| shared.spawner.take(), |arena| shared.spawner.start_in(arena));
+    let take = || arena.map_or_else(|| shared.spawner.take(gpus), |arena| shared.spawner.start_in(gpus, arena));
     let table = shared.table.lock();
     let in_the_way: Vec<SessionKey> = gpus.iter().flat_map(|&gpu| table.ledger.in_the_way(gpu)).collect();
     drop(table);

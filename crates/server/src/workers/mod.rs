@@ -5,11 +5,13 @@ mod child_log;
 mod environment;
 mod orphan;
 mod process;
+mod spares;
 mod spawner;
 mod worker;
 
 pub use adopted::{AdoptedProcess, AdoptedWorker, Restatement};
 pub use orphan::{OrphanProcess, ProcessIdentity};
 pub use process::ChildProcess;
+pub use spares::SpareKinds;
 pub use spawner::Spawner;
 pub use worker::{Worker, WorkerHandle};

@@ -1,4 +1,4 @@
-//! Starting worker processes. One spare is kept started, so that a new session need not wait for the driver.
+//! Starting worker processes. Spares are kept started, so that a new session need not wait for the driver.
 //!
 //! Until it has a session, a worker asks the kernel to kill it when the thread that started it ends. So one thread
 //! starts all workers, and that thread lasts as long as the server.
@@ -13,20 +13,23 @@ use outboard_protocol::supervisor::{Assignment, Channel, Inventory, Sandbox, Set
 
 use super::environment;
 use super::process::ChildProcess;
+use super::spares::{SpareKind, SpareKinds};
 use super::worker::{Worker, WorkerHandle};
 use crate::caches::Caches;
 use crate::config::Launcher;
+use crate::ids::GpuIndex;
 use crate::threads;
 
-/// The pause before the next spare is started. The driver serialises much of its work, so a new spare would slow the
-/// start of the session that took the last one.
+/// The pause before each further spare is started. The driver serialises much of its work, so a new spare would slow
+/// the start of the session that took the last one.
 const SPARE_DELAY: Duration = Duration::from_secs(1);
 
 /// What a worker is wanted for.
 enum Purpose {
-    Session,
-    /// A session that moves here, and that has its addresses in this arena.
-    Arrival(u64),
+    /// A session that has these GPUs.
+    Session(Vec<GpuIndex>),
+    /// A session that moves here to these GPUs, and that has its addresses in this arena.
+    Arrival(Vec<GpuIndex>, u64),
     Probe,
     Trial(Option<Sandbox>),
 }
@@ -39,10 +42,11 @@ enum Request {
     },
     SetSandbox(Option<Sandbox>),
     SetSimulatedMemory(OwnedFd),
-    StartSpare,
-    /// The sender is dropped once the spare is gone.
-    EndSpare(Sender<()>),
-    /// The sender is dropped once the spare is gone.
+    SetSpareKinds(SpareKinds),
+    StartSpares,
+    /// The sender is dropped once the spares are gone.
+    EndSpares(Sender<()>),
+    /// The sender is dropped once the spares are gone.
     Close(Sender<()>),
 }
 
@@ -60,7 +64,7 @@ impl Spawner {
         simulated_memory: Option<OwnedFd>,
     ) -> io::Result<Spawner> {
         let (requests, inbox) = mpsc::channel();
-        let thread = SpawnerThread { launcher, setup, caches, simulated_memory };
+        let thread = SpawnerThread { launcher, setup, caches, simulated_memory, spare_kinds: SpareKinds::of(&[]) };
         threads::spawn("spawner", move || thread.run(&inbox))?;
         Ok(Spawner { requests })
     }
@@ -88,27 +92,33 @@ impl Spawner {
         let _ = self.requests.send(Request::SetSimulatedMemory(file));
     }
 
-    /// Ends the spare. The next one is started when a session has opened, or by [`Spawner::start_spare`].
-    pub fn end_spare(&self) {
+    /// Sets which spares are kept, once the GPUs are known.
+    pub fn set_spare_kinds(&self, kinds: SpareKinds) {
+        let _ = self.requests.send(Request::SetSpareKinds(kinds));
+    }
+
+    /// Ends the spares. The next ones are started when a session has opened, or by [`Spawner::start_spares`].
+    pub fn end_spares(&self) {
         let (done, waiting) = mpsc::channel();
-        let _ = self.requests.send(Request::EndSpare(done));
+        let _ = self.requests.send(Request::EndSpares(done));
         let _ = waiting.recv();
     }
 
-    /// Starts a spare now, unless there is one.
-    pub fn start_spare(&self) {
-        let _ = self.requests.send(Request::StartSpare);
+    /// Starts the first spare that is missing now, and the others after it.
+    pub fn start_spares(&self) {
+        let _ = self.requests.send(Request::StartSpares);
     }
 
-    /// Returns a worker for a session, once the worker's driver has started.
-    pub fn take(&self) -> Result<(Worker, Inventory), String> {
+    /// Returns a worker for a session that has `gpus`, once the worker's driver has started.
+    pub fn take(&self, gpus: &[GpuIndex]) -> Result<(Worker, Inventory), String> {
+        let take = || self.take_once(Purpose::Session(gpus.into()));
         // The spare may have been killed while it waited, or have started at a bad moment.
-        self.take_once(Purpose::Session).or_else(|_| self.take_once(Purpose::Session))
+        take().or_else(|_| take())
     }
 
     /// Starts a worker for a session that moves here. No spare will do, since the worker needs the session's arena.
-    pub fn start_in(&self, arena: u64) -> Result<(Worker, Inventory), String> {
-        self.take_once(Purpose::Arrival(arena))
+    pub fn start_in(&self, gpus: &[GpuIndex], arena: u64) -> Result<(Worker, Inventory), String> {
+        self.take_once(Purpose::Arrival(gpus.into(), arena))
     }
 
     fn take_once(&self, purpose: Purpose) -> Result<(Worker, Inventory), String> {
@@ -120,7 +130,7 @@ impl Spawner {
         Ok((worker, inventory))
     }
 
-    /// Ends the spare, and starts no more workers.
+    /// Ends the spares, and starts no more workers.
     pub fn close(&self) {
         let (done, waiting) = mpsc::channel();
         let _ = self.requests.send(Request::Close(done));
@@ -141,19 +151,21 @@ struct SpawnerThread {
     setup: Setup,
     caches: Arc<Caches>,
     simulated_memory: Option<OwnedFd>,
+    spare_kinds: SpareKinds,
 }
 
 impl SpawnerThread {
     fn run(mut self, inbox: &Receiver<Request>) {
-        let mut spare = None;
+        let mut spares: Vec<(SpareKind, Worker)> = Vec::new();
         let mut is_spare_due = false;
         loop {
             let timeout = if is_spare_due { SPARE_DELAY } else { Duration::MAX };
             match inbox.recv_timeout(timeout) {
-                Ok(Request::Take { purpose: Purpose::Session, reply }) => {
-                    let worker = match spare.take() {
-                        Some(worker) => Ok(worker),
-                        None => self.launch(Purpose::Session),
+                Ok(Request::Take { purpose: Purpose::Session(gpus), reply }) => {
+                    let wanted = self.spare_kinds.for_session(&gpus);
+                    let worker = match spares.iter().position(|(kind, _)| *kind == wanted) {
+                        Some(position) => Ok(spares.swap_remove(position).1),
+                        None => self.launch(Purpose::Session(gpus)),
                     };
                     let _ = reply.send(worker);
                     is_spare_due = true;
@@ -163,19 +175,22 @@ impl SpawnerThread {
                 }
                 Ok(Request::SetSandbox(sandbox)) => self.setup.sandbox = sandbox,
                 Ok(Request::SetSimulatedMemory(file)) => self.simulated_memory = Some(file),
-                Ok(Request::EndSpare(done)) => {
-                    spare = None;
+                Ok(Request::SetSpareKinds(kinds)) => self.spare_kinds = kinds,
+                Ok(Request::EndSpares(done)) => {
+                    spares.clear();
                     is_spare_due = false;
                     drop(done);
                 }
-                Ok(Request::StartSpare) | Err(RecvTimeoutError::Timeout) => {
-                    if spare.is_none() {
-                        spare = self.launch(Purpose::Session).ok();
-                    }
-                    is_spare_due = false;
+                Ok(Request::StartSpares) | Err(RecvTimeoutError::Timeout) => {
+                    let is_missing = |wanted: &&SpareKind| spares.iter().all(|(kind, _)| kind != *wanted);
+                    let missing = self.spare_kinds.all().iter().find(is_missing).copied();
+                    let launch = |kind| Some((kind, self.launch(Purpose::Session(Vec::from_iter(kind))).ok()?));
+                    let started = missing.and_then(launch);
+                    is_spare_due = started.is_some();
+                    spares.extend(started);
                 }
                 Ok(Request::Close(done)) => {
-                    drop(spare);
+                    drop(spares);
                     drop(done);
                     break;
                 }
@@ -188,14 +203,17 @@ impl SpawnerThread {
         }
     }
 
+    /// Returns the setup for a session. One that moves here must start as it did before, to get the same addresses.
+    fn setup_for(&self, gpus: &[GpuIndex], arena: u64) -> Setup {
+        Setup { arena, warm_gpu: self.spare_kinds.for_session(gpus).map(GpuIndex::number), ..self.setup.clone() }
+    }
+
     fn launch(&self, purpose: Purpose) -> io::Result<Worker> {
         let (orders, workers_orders) = Channel::pair()?;
         let (messages, workers_messages) = Channel::pair()?;
         let mut setup = match purpose {
-            Purpose::Session => {
-                Setup { arena: arena_from(u16::from_le_bytes(outboard_base::random()?)), ..self.setup.clone() }
-            }
-            Purpose::Arrival(arena) => Setup { arena, ..self.setup.clone() },
+            Purpose::Session(gpus) => self.setup_for(&gpus, arena_from(u16::from_le_bytes(outboard_base::random()?))),
+            Purpose::Arrival(gpus, arena) => self.setup_for(&gpus, arena),
             Purpose::Probe => Setup { assignment: Assignment::Probe, sandbox: None, ..self.setup.clone() },
             Purpose::Trial(sandbox) => Setup { assignment: Assignment::Trial, sandbox, ..self.setup.clone() },
         };
@@ -212,7 +230,10 @@ impl SpawnerThread {
         let mut files = vec![workers_messages.as_fd()];
         files.extend(self.simulated_memory.as_ref().map(AsFd::as_fd));
         orders.send(&setup, &files)?;
-        log::debug!("started worker {}", process.id());
+        match setup.warm_gpu {
+            Some(gpu) => log::debug!("started worker {} with a context on GPU {gpu}", process.id()),
+            None => log::debug!("started worker {}", process.id()),
+        }
         let handle = WorkerHandle::new(process.id(), orders, messages)?;
         Ok(Worker { process, handle, arena: setup.arena, _spare_jit_cache: lease })
     }

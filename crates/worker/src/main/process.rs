@@ -6,9 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
-use outboard_protocol::supervisor::{
-    Assignment, Channel, Inventory, Order, Setup, Simulation, Started, WorkerMessage, spare_holds_context,
-};
+use outboard_protocol::supervisor::{Channel, Inventory, Order, Setup, Simulation, Started, WorkerMessage};
 use rustix::process::{Pid, Signal};
 
 use super::orders::Adoption;
@@ -92,9 +90,9 @@ fn start_driver(
     // This comes after the sandbox, since a change of user undoes it.
     die_with(server_pid)?;
     let inventory = Inventory { confinement, ..inventory::take(driver, setup)? };
-    if setup.assignment == Assignment::Session && spare_holds_context(&inventory.cards) {
+    if let Some(ordinal) = setup.warm_gpu {
         // If this fails, the session tries again.
-        let _ = driver.retain_primary_context(0);
+        let _ = driver.retain_primary_context(ordinal as i32);
     }
     placement::finish_starting();
     Ok((driver, inventory))
