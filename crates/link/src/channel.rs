@@ -18,6 +18,10 @@ pub struct Closed(pub Arc<str>);
 pub(crate) trait Transport: Send + Sync {
     /// Tells the peer that the reader has freed a good deal of room since the last call.
     fn room_freed(&self);
+    /// Gives a writer that has found its ring full a larger one, if the ring is what limits the rate.
+    fn grow_if_due(&self, producer: &mut Producer);
+    /// Returns how many bytes the outbound ring holds now.
+    fn outbound_capacity(&self) -> u64;
     /// Tries for at most `timeout` to deliver what was sent, ends the channel and tells the peer.
     fn close(&self, timeout: Duration);
 

@@ -135,6 +135,9 @@ impl Writer {
     #[cold]
     fn sleep_until_room(&mut self, len_bytes: usize, deadline: Option<Instant>) -> Result<(), Closed> {
         let channel = &self.shared.channel;
+        if !channel.has_ended() {
+            self.shared.transport.grow_if_due(&mut self.producer);
+        }
         let mut refreshed = Ok(());
         channel.outbound.room_event().wait(deadline, || {
             refreshed = self.producer.refresh_room();
@@ -263,6 +266,11 @@ impl LinkHandle {
     pub fn start_polling(&self) -> PollGuard<'_> {
         self.0.channel.inbound.frames_event().mute();
         PollGuard(self)
+    }
+
+    /// Returns how many bytes can be on their way to the peer. Over TLS, a client's number grows on a long, fast path.
+    pub fn outbound_capacity(&self) -> u64 {
+        self.0.transport.outbound_capacity()
     }
 
     /// Ends the link on purpose, after trying for at most `timeout` to deliver what was sent.

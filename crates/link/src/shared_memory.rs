@@ -180,6 +180,12 @@ impl SharedMemory {
 }
 
 impl Transport for SharedMemory {
+    fn grow_if_due(&self, _producer: &mut Producer) {}
+
+    fn outbound_capacity(&self) -> u64 {
+        RING_BYTES as u64
+    }
+
     fn room_freed(&self) {
         self.channel.inbound.room_event().wake();
     }

@@ -302,6 +302,7 @@ fn uploads_stay_within_the_window_and_wait_for_other_streams_only_at_its_end() {
     for seed in 0..SEEDS / 3 {
         let done = unfinished_flags(2000);
         let mut random = Random(seed);
+        let scale = 1 + seed as usize % 2;
         let mut window = UploadWindow::default();
         let mut batches: Vec<(StreamId, usize)> = Vec::new();
         for _ in 0..400 {
@@ -309,12 +310,12 @@ fn uploads_stay_within_the_window_and_wait_for_other_streams_only_at_its_end() {
             let waiting_bytes = |batches: &[(StreamId, usize)]| -> usize {
                 batches.iter().zip(&done).filter(|(_, is_done)| !is_done.get()).map(|(batch, _)| batch.1).sum()
             };
-            while let Some(Op(blocker, _)) = window.find_blocker(stream) {
-                let least = if batches[blocker].0 == stream { 48 * MIB } else { 64 * MIB };
+            while let Some(Op(blocker, _)) = window.find_blocker(stream, scale * 32 * MIB) {
+                let least = if batches[blocker].0 == stream { scale * 48 * MIB } else { scale * 64 * MIB };
                 assert!(waiting_bytes(&batches) > least, "seed {seed}: an upload waited with room to spare");
                 done[blocker].set(true);
             }
-            assert!(waiting_bytes(&batches) <= 64 * MIB, "seed {seed}");
+            assert!(waiting_bytes(&batches) <= scale * 64 * MIB, "seed {seed}");
             for (stream, len_bytes) in window.count(stream, 1 + random.below(MIB)).into_iter().flatten() {
                 window.add_fenced(stream, Op(batches.len(), &done), len_bytes);
                 batches.push((stream, len_bytes));

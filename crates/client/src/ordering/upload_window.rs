@@ -7,10 +7,8 @@ use outboard_protocol::calls::StreamId;
 
 use crate::ordering::progress::Progress;
 
-/// Enough to fill a link of 3 GB/s at 10 ms.
-const WINDOW_BYTES: usize = 48 << 20;
-/// Up to here, a stream waits only for its own uploads. Another stream may be held for as long as the program likes.
-const SHARED_WINDOW_BYTES: usize = 64 << 20;
+/// The window is sized for a link that has at least this much on its way.
+const MIN_LINK_BYTES: usize = 32 << 20;
 /// The streams are fenced each time that this much has been sent.
 const FENCE_EVERY_BYTES: usize = 4 << 20;
 
@@ -59,14 +57,20 @@ impl<F: Progress> UploadWindow<F> {
     }
 
     /// Returns a fence that must be done before a stream may upload more, or `None` if there is room.
-    pub fn find_blocker(&mut self, stream: StreamId) -> Option<F> {
-        if self.fenced_bytes() <= WINDOW_BYTES {
+    ///
+    /// The window has room for the `link_bytes` that the stream's link can have on their way, and for half as much on
+    /// the server. Up to twice `link_bytes`, a stream waits only for its own uploads, since another stream may be held
+    /// for as long as the program likes.
+    pub fn find_blocker(&mut self, stream: StreamId, link_bytes: usize) -> Option<F> {
+        let link_bytes = link_bytes.max(MIN_LINK_BYTES);
+        let window_bytes = link_bytes + link_bytes / 2;
+        if self.fenced_bytes() <= window_bytes {
             return None;
         }
         self.fenced.retain(|batch| !batch.fence.is_done());
         let total_bytes = self.fenced_bytes();
-        let own = self.fenced.iter().find(|batch| batch.stream == stream).filter(|_| total_bytes > WINDOW_BYTES);
-        let oldest = self.fenced.front().filter(|_| total_bytes > SHARED_WINDOW_BYTES);
+        let own = self.fenced.iter().find(|batch| batch.stream == stream).filter(|_| total_bytes > window_bytes);
+        let oldest = self.fenced.front().filter(|_| total_bytes > 2 * link_bytes);
         own.or(oldest).map(|batch| batch.fence)
     }
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use outboard_protocol::calls::{self, StreamId};
 
 use crate::errors::Outcome;
+use crate::process::connected::session_of;
 use crate::queue::send::{HasQueue, Queue};
 use crate::queue::stream_ref::Scope;
 use crate::stats::{self, WaitCost};
@@ -46,7 +47,8 @@ pub fn throttle(lock: &mut impl HasQueue, stream: StreamId) -> Outcome {
 
 /// Waits until a stream may upload more. Fails with `CUDA_ERROR_NOT_READY` at the deadline.
 pub fn wait_for_upload_room(lock: &mut impl HasQueue, stream: StreamId, deadline: Option<Instant>) -> Outcome {
-    while let Some(fence) = lock.queue().uploads.find_blocker(stream) {
+    let link_bytes = session_of(stream)?.outbound_capacity();
+    while let Some(fence) = lock.queue().uploads.find_blocker(stream, link_bytes) {
         let start = Instant::now();
         let waited = lock.unlocked(|| fence.wait_until(deadline));
         stats::count_wait(start.elapsed(), WaitCost::NoRoundTrip);

@@ -124,6 +124,11 @@ impl Session {
         self.shared_file.is_some()
     }
 
+    /// Returns how many bytes the link can have on their way to the worker.
+    pub fn outbound_capacity(&self) -> usize {
+        self.link.outbound_capacity() as usize
+    }
+
     /// Fails once the link has ended.
     pub fn check(&self) -> Outcome {
         self.inbox.check()

@@ -21,6 +21,8 @@ pub(crate) enum PushError {
 /// The side of a ring that appends frames.
 pub(crate) struct Producer {
     ring: Arc<Ring>,
+    /// The ring that holds the bytes. Once a private ring has grown, `ring` holds only the positions and the events.
+    storage: Arc<Ring>,
     /// Where the next frame starts.
     position: u64,
     /// Where the room ended when `freed` was last read. Reading `freed` for every frame would cost a cache miss.
@@ -30,7 +32,7 @@ pub(crate) struct Producer {
 impl Producer {
     /// The producing side of an empty ring, which must have no other.
     pub(super) fn new(ring: Arc<Ring>) -> Self {
-        Self { position: 0, room_end: ring.capacity(), ring }
+        Self { position: 0, room_end: ring.capacity(), storage: ring.clone(), ring }
     }
 
     /// Maps the ring at `offset` in `file`, which another process consumes.
@@ -41,7 +43,13 @@ impl Producer {
     /// Goes on at `position`, a multiple of 8 up to which the ring has been written by another.
     pub fn start_at(&mut self, position: u64) {
         self.position = position;
-        self.room_end = position.max(self.ring.capacity());
+        self.room_end = position.max(self.storage.capacity());
+    }
+
+    /// Goes on in a larger ring, which must have the bytes that have not been freed.
+    pub(super) fn move_to(&mut self, storage: Arc<Ring>) {
+        self.room_end += storage.capacity() - self.storage.capacity();
+        self.storage = storage;
     }
 
     /// The ring that this side appends to.
@@ -59,11 +67,11 @@ impl Producer {
     /// Takes note of the room that the consuming side has freed.
     pub fn refresh_room(&mut self) -> Result<(), Violation> {
         let freed = self.ring.freed();
-        let freed_before = self.room_end - self.ring.capacity();
+        let freed_before = self.room_end - self.storage.capacity();
         if !(freed_before..=self.position).contains(&freed) {
             return Err(Violation("an impossible read position"));
         }
-        self.room_end = freed + self.ring.capacity();
+        self.room_end = freed + self.storage.capacity();
         Ok(())
     }
 
@@ -77,9 +85,8 @@ impl Producer {
         if !self.has_room(len_bytes) {
             return Err(PushError::NoRoom { len_bytes });
         }
-        let ring = &*self.ring;
-        ring.set_frame_len(self.position, len_bytes as u64);
-        let mut to = ring.address_of(self.position).wrapping_add(PREFIX_BYTES);
+        self.storage.set_frame_len(self.position, len_bytes as u64);
+        let mut to = self.storage.address_of(self.position).wrapping_add(PREFIX_BYTES);
         for part in parts {
             // SAFETY: the frame is short enough to be contiguous, and lies in room that the consuming side has freed,
             // so nothing in this process refers to it.
@@ -87,8 +94,8 @@ impl Producer {
             to = to.wrapping_add(part.len());
         }
         self.position += footprint(len_bytes);
-        ring.set_written(self.position);
-        ring.frames_event().notify();
+        self.ring.set_written(self.position);
+        self.ring.frames_event().notify();
         Ok(())
     }
 }

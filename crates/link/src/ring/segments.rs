@@ -19,6 +19,8 @@ const USUAL_LOANS: usize = 32;
 /// encrypting them.
 pub(crate) struct SendBuffer {
     ring: Arc<Ring>,
+    /// The ring that holds the bytes, as in the [`Producer`].
+    storage: Arc<Ring>,
     acknowledged: u64,
     /// Where each segment starts that is lent.
     loans: Vec<u64>,
@@ -28,6 +30,7 @@ pub(crate) struct SendBuffer {
 #[must_use]
 pub(crate) struct OutboundSegment {
     ring: Arc<Ring>,
+    storage: Arc<Ring>,
     range: Range<u64>,
 }
 
@@ -36,7 +39,7 @@ impl SendBuffer {
     pub fn with_producer(capacity: usize) -> io::Result<(Self, Producer)> {
         let ring = Arc::new(Ring::private(capacity)?);
         let producer = Producer::new(ring.clone());
-        Ok((Self { ring, acknowledged: 0, loans: Vec::with_capacity(USUAL_LOANS) }, producer))
+        Ok((Self { storage: ring.clone(), ring, acknowledged: 0, loans: Vec::with_capacity(USUAL_LOANS) }, producer))
     }
 
     /// Lends `range`, if its bytes are written, not yet acknowledged, and few enough to be contiguous.
@@ -46,7 +49,7 @@ impl SendBuffer {
             return None;
         }
         self.loans.push(range.start);
-        Some(OutboundSegment { ring: self.ring.clone(), range })
+        Some(OutboundSegment { ring: self.ring.clone(), storage: self.storage.clone(), range })
     }
 
     /// Ends the loan of `segment`. Panics if another buffer lent it.
@@ -64,22 +67,45 @@ impl SendBuffer {
         self.free_what_is_unused();
     }
 
+    /// How many bytes the buffer holds.
+    pub fn capacity(&self) -> u64 {
+        self.storage.capacity()
+    }
+
+    /// Doubles the capacity. Panics if `producer` is another buffer's.
+    ///
+    /// The bytes move to a new ring. Segments that are lent keep the old one, to which nothing is written any more.
+    pub fn grow(&mut self, producer: &mut Producer) -> io::Result<()> {
+        assert!(Arc::ptr_eq(producer.ring(), &self.ring), "the producer of another ring");
+        let larger = Arc::new(Ring::private(2 * self.capacity() as usize)?);
+        let written = self.ring.written();
+        for start in (self.acknowledged..written).step_by(CONTIGUOUS_BYTES) {
+            let len = len_of(&(start..written)).min(CONTIGUOUS_BYTES);
+            // SAFETY: the part is short enough to be contiguous in both rings. The only producer is borrowed, so
+            // nothing writes to the old ring, and nothing else refers to the new one.
+            unsafe { larger.address_of(start).copy_from_nonoverlapping(self.storage.address_of(start), len) };
+        }
+        producer.move_to(larger.clone());
+        self.storage = larger;
+        Ok(())
+    }
+
     /// Returns the bytes that have been written and not acknowledged.
     pub fn unacknowledged(&self) -> Vec<u8> {
         // SAFETY: the producing side has finished these bytes, and they are not freed while `self` is borrowed.
-        unsafe { copy_out(&self.ring, self.acknowledged..self.ring.written()) }
+        unsafe { copy_out(&self.storage, self.acknowledged..self.ring.written()) }
     }
 
     /// Makes `bytes` the unacknowledged ones, ending at `written`. Returns `None` if they do not fit, or if the ring
     /// has been used.
     pub fn start_with(&mut self, bytes: &[u8], written: u64) -> Option<()> {
         let start = written.checked_sub(bytes.len() as u64)?;
-        if self.ring.written() != 0 || bytes.len() as u64 > self.ring.capacity() {
+        if self.ring.written() != 0 || bytes.len() as u64 > self.capacity() {
             return None;
         }
         for (position, part) in (start..).step_by(CONTIGUOUS_BYTES).zip(bytes.chunks(CONTIGUOUS_BYTES)) {
             // SAFETY: the part is short enough to be contiguous, and nothing of an unused ring is on loan.
-            unsafe { self.ring.address_of(position).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            unsafe { self.storage.address_of(position).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
         }
         self.acknowledged = start;
         self.ring.set_freed(start);
@@ -101,7 +127,7 @@ impl OutboundSegment {
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: `SendBuffer::lend` checked that the bytes are contiguous and written. The buffer does not free them
         // while this segment exists, so the producer leaves them alone, and no peer has the ring.
-        unsafe { std::slice::from_raw_parts(self.ring.address_of(self.range.start), len_of(&self.range)) }
+        unsafe { std::slice::from_raw_parts(self.storage.address_of(self.range.start), len_of(&self.range)) }
     }
 }
 

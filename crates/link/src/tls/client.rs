@@ -20,7 +20,8 @@ use crate::preamble::Redirect;
 use crate::sync::{FOREVER, lock, wait_while};
 use crate::thread::spawn_without_signals;
 
-const RING_SIZES: RingSizes = RingSizes { outbound_bytes: 32 << 20, inbound_bytes: 8 << 20 };
+const RING_SIZES: RingSizes =
+    RingSizes { outbound_bytes: 32 << 20, max_outbound_bytes: 128 << 20, inbound_bytes: 8 << 20 };
 /// One thread cannot encrypt and send as fast as plain TCP sends, so large transfers take this many connections
 /// (`examples/speed.rs`).
 const SECONDARIES: usize = 4;

@@ -79,6 +79,13 @@ impl Outgoing {
         !self.is_resuming && self.claimed == written
     }
 
+    /// Whether a ring of `capacity` limits the rate, as `ack` arrives: the ring is nearly full, all of it has been sent,
+    /// and the peer has room. On a slow path bytes wait to be sent, and a slow peer has no room.
+    pub fn is_limited_by(&self, capacity: u64, written: u64, ack: Ack) -> bool {
+        let has_peer_room = ack.window_end.saturating_sub(ack.received) >= INITIAL_WINDOW_BYTES;
+        self.is_drained(written) && written - self.acknowledged >= capacity - capacity / 8 && has_peer_room
+    }
+
     /// Gives a connection the bytes that it is to send next, which may be none.
     pub fn claim(&mut self, role: Role, written: u64) -> Range<u64> {
         let start = self.claimed;
@@ -114,6 +121,18 @@ mod tests {
         assert!(out.claim(Role::Primary, 100).is_empty());
         out.secondaries = 1;
         assert_eq!(out.claim(Role::Secondary, 100), 64..100);
+    }
+
+    #[test]
+    fn the_ring_is_the_limit_only_if_it_is_full_and_sent_and_the_peer_has_room() {
+        const CAPACITY: u64 = 32 << 20;
+        let roomy = Ack { received: 0, window_end: 16 << 20 };
+        let mut out = Outgoing { secondaries: 1, ..Outgoing::new() };
+        assert!(!out.is_limited_by(CAPACITY, CAPACITY, roomy));
+        while !out.claim(Role::Secondary, CAPACITY).is_empty() {}
+        assert!(out.is_limited_by(CAPACITY, CAPACITY, roomy));
+        assert!(!out.is_limited_by(2 * CAPACITY, CAPACITY, roomy));
+        assert!(!out.is_limited_by(CAPACITY, CAPACITY, Ack { received: 15 << 20, ..roomy }));
     }
 
     #[test]

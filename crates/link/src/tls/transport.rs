@@ -2,8 +2,8 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use super::timing::{LONGEST_HEARTBEAT, MISSED_HEARTBEATS};
 use crate::channel::{Channel, Transport};
 use crate::handover::Handover;
 use crate::link::Link;
-use crate::ring::{ReceiveBuffer, SendBuffer, Violation};
+use crate::ring::{Producer, ReceiveBuffer, SendBuffer, Violation};
 use crate::socket::Socket;
 use crate::sync::{FOREVER, lock, wait_while};
 
@@ -24,6 +24,8 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_millis(250);
 pub(super) struct RingSizes {
     /// The outbound ring holds what is not yet acknowledged, so an end sends at most this much in each round trip.
     pub outbound_bytes: usize,
+    /// What the outbound ring may grow to.
+    pub max_outbound_bytes: usize,
     pub inbound_bytes: usize,
 }
 
@@ -39,6 +41,11 @@ pub(super) struct TlsTransport {
     pub window_grew: Condvar,
     /// The primary connection's sender should look at the state again.
     pub is_sender_woken: AtomicBool,
+    /// What the outbound ring holds now. It can be read without the lock.
+    outbound_capacity: AtomicU64,
+    max_outbound_capacity: u64,
+    /// The connections have stood idle for want of room in the outbound ring.
+    is_growth_due: AtomicBool,
 }
 
 /// What the lock of a [`TlsTransport`] guards.
@@ -182,6 +189,9 @@ impl TlsTransport {
             backlog_grew: Condvar::new(),
             window_grew: Condvar::new(),
             is_sender_woken: AtomicBool::new(false),
+            outbound_capacity: AtomicU64::new(sizes.outbound_bytes as u64),
+            max_outbound_capacity: sizes.max_outbound_bytes as u64,
+            is_growth_due: AtomicBool::new(false),
         });
         Ok((transport.clone(), Link::new(producer, consumer, channel, transport)))
     }
@@ -213,6 +223,10 @@ impl TlsTransport {
     /// Takes an acknowledgement from the peer, and frees the room of what has arrived there.
     pub fn take_ack(&self, state: &mut State, ack: Ack) -> Result<(), Violation> {
         let acknowledged_before = state.outgoing.acknowledged();
+        let capacity = state.send_buffer.capacity();
+        if capacity < self.max_outbound_capacity && state.outgoing.is_limited_by(capacity, self.written(), ack) {
+            self.is_growth_due.store(true, SeqCst);
+        }
         state.outgoing.take_ack(ack, self.written())?;
         if ack.received > acknowledged_before {
             state.send_buffer.acknowledge(ack.received);
@@ -256,6 +270,23 @@ fn when_peer_notices(state: &State, cause: &io::Error) -> Option<Instant> {
 }
 
 impl Transport for TlsTransport {
+    fn grow_if_due(&self, producer: &mut Producer) {
+        if !self.is_growth_due.load(SeqCst) {
+            return;
+        }
+        let mut state = self.state();
+        self.is_growth_due.store(false, SeqCst);
+        // Without the memory for a larger ring, the link goes on at its present rate.
+        if state.send_buffer.grow(producer).is_ok() {
+            self.outbound_capacity.store(state.send_buffer.capacity(), SeqCst);
+            log::debug!("the ring to {} now holds {} MiB", self.channel.peer, state.send_buffer.capacity() >> 20);
+        }
+    }
+
+    fn outbound_capacity(&self) -> u64 {
+        self.outbound_capacity.load(SeqCst)
+    }
+
     fn room_freed(&self) {
         self.state().is_ack_due = true;
         self.window_grew.notify_all();

@@ -25,7 +25,9 @@ use crate::socket::Socket;
 use crate::sync::{FOREVER, lock, wait_while};
 use crate::thread::spawn_without_signals;
 
-const RING_SIZES: RingSizes = RingSizes { outbound_bytes: 64 << 20, inbound_bytes: 16 << 20 };
+/// The outbound ring never grows, since the worker that takes over in a move needs room for all of it.
+const RING_SIZES: RingSizes =
+    RingSizes { outbound_bytes: 64 << 20, max_outbound_bytes: 64 << 20, inbound_bytes: 16 << 20 };
 /// The most connections that have not yet proved the secret. One more pushes out the oldest.
 const MAX_UNAUTHENTICATED: usize = 32;
 /// Longer than the client dials. Dropping a secondary connection that the client counts on would break its group.

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::support::Random;
+use crate::support::{Random, until};
 
 pub struct Relay {
     pub address: SocketAddr,
@@ -21,6 +21,8 @@ pub struct Faults {
     pub closed_from: Option<usize>,
     /// With this, the relay cuts or damages a connection at random bytes.
     pub random: Option<Random>,
+    /// While this is set, nothing reaches the client.
+    pub holds_answers: bool,
     pub bytes_to_fault: usize,
     pub cuts: usize,
     pub damages: usize,
@@ -44,10 +46,10 @@ impl Relay {
                     continue;
                 }
                 let (near, far) = (Arc::new(near), Arc::new(TcpStream::connect(target).unwrap()));
-                for (from, to) in [(near.clone(), far.clone()), (far, near)] {
+                for (from, to, is_answer) in [(near.clone(), far.clone(), false), (far, near, true)] {
                     state.sockets.push(from.clone());
                     let faults = faults.clone();
-                    std::thread::spawn(move || carry(&from, &to, number, &faults));
+                    std::thread::spawn(move || carry(&from, &to, number, is_answer, &faults));
                 }
             }
         });
@@ -77,11 +79,12 @@ impl Relay {
     }
 }
 
-fn carry(mut from: &TcpStream, mut to: &TcpStream, number: usize, faults: &Mutex<Faults>) {
+fn carry(mut from: &TcpStream, mut to: &TcpStream, number: usize, is_answer: bool, faults: &Mutex<Faults>) {
     let _ = to.set_nodelay(true);
     let mut buffer = vec![0; 64 << 10];
     loop {
         let mut len = from.read(&mut buffer).unwrap_or(0);
+        until(|| !(is_answer && faults.lock().unwrap().holds_answers));
         let mut last = len == 0;
         let mut guard = faults.lock().unwrap();
         let state = &mut *guard;

@@ -33,6 +33,38 @@ fn every_byte_arrives_once_through_a_hundred_cuts_and_damaged_records() {
 }
 
 #[test]
+fn the_clients_ring_grows_while_it_limits_the_rate_and_keeps_every_byte() {
+    in_time(|| {
+        let (mut client, mut worker, relay) = relayed(LONG_GRACE, LONG_GRACE);
+        let frame = |number: u64| number.to_le_bytes().repeat(1 << 17);
+        let mut sent_count = 0;
+        let mut capacities_mib = Vec::new();
+        checked_traffic(&mut client, &mut worker, 1, 500);
+        until(|| relay.faults().connections == 5);
+        while capacities_mib.last() != Some(&128) {
+            // Acknowledgements come late, as on a long path. So the ring fills, though all of it arrives.
+            relay.faults().holds_answers = true;
+            let first = sent_count;
+            let Link { reader, handle, .. } = &mut worker;
+            while client.writer.wait_for_room(1 << 20, Duration::ZERO) {
+                client.writer.send(&[&frame(sent_count)]).unwrap();
+                assert!(receive(reader, handle).unwrap() == frame(sent_count), "frame {sent_count} differs");
+                sent_count += 1;
+            }
+            assert!(sent_count - first <= client.handle.outbound_capacity() >> 20);
+            capacities_mib.push(client.handle.outbound_capacity() >> 20);
+            relay.faults().holds_answers = false;
+            exchange(&mut client, &mut worker);
+        }
+        capacities_mib.dedup();
+        assert_eq!(capacities_mib, [32, 64, 128]);
+        relay.faults().random = Some(Random(7));
+        checked_traffic(&mut client, &mut worker, 2, 10_000);
+        assert_eq!([&client, &worker].map(|link| link.handle.outbound_capacity() >> 20), [128, 64]);
+    });
+}
+
+#[test]
 fn small_traffic_takes_one_connection_and_bulk_in_either_direction_five() {
     in_time(|| {
         for upload in [true, false] {
