@@ -50,6 +50,20 @@ fn a_busy_session_moves_between_the_gpus_of_its_server_on_both_links() {
 }
 
 #[test]
+fn a_store_that_the_program_polls_for_arrives_though_its_kernel_ends_as_the_session_moves() {
+    let world = World::new();
+    let server = world.serve("s", TWO_CARDS);
+    let address = server.token("ada");
+    let mut client = start(&world, &address, "late=1");
+    let id = id_of(&server, &client);
+    for _ in 0..10 {
+        client.say("late=6");
+        assert_moved(&move_session(&world, &id, &[&address], ""));
+        assert_eq!(client.line(), "ok");
+    }
+}
+
+#[test]
 fn a_session_moves_between_servers_that_know_nothing_of_each_other_and_outlives_the_first() {
     let world = World::new();
     let [here, there] = ["a", "b"].map(|name| world.serve(name, CARD));

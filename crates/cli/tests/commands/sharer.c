@@ -13,6 +13,7 @@
 //   outlive                      runs a graph that fills and copies new memory, frees that memory, and keeps the graph
 //   download                     queues a copy of the first allocation to the host, and stops this process
 //   endless                      starts a kernel that never ends
+//   late=N                       N times: polls pinned memory for the last store of a slow kernel, with no wait for it
 //   handshake=N                  N times: a kernel that spins until a later one in another stream has run
 //   offer, accept                shares a counter with another process, through the file "handle"
 //   meet=N                       N times: adds 1 to that counter, and spins until the other process has too
@@ -33,11 +34,14 @@ typedef unsigned long long Word;
 static const char PTX[] =
     ".version 7.0\n.target sm_70\n.address_size 64\n"
     ".entry bump(.param .u64 at) { .reg .u64 %a; ld.param.u64 %a, [at]; red.global.add.u32 [%a], 1; ret; }\n"
+    ".entry slow(.param .u64 at, .param .u32 value) { .reg .u64 %a; .reg .u32 %v; .reg .pred %p; mov.u32 %v, 0;\n"
+    "  again: nanosleep.u32 1000000; add.u32 %v, %v, 1; setp.lt.u32 %p, %v, 50; @%p bra again;\n"
+    "  ld.param.u64 %a, [at]; ld.param.u32 %v, [value]; st.volatile.global.u32 [%a], %v; ret; }\n"
     ".entry await(.param .u64 at, .param .u32 least) { .reg .u64 %a; .reg .u32 %v, %l; .reg .pred %p;\n"
     "  ld.param.u64 %a, [at]; ld.param.u32 %l, [least];\n"
     "  again: nanosleep.u32 100000; ld.volatile.global.u32 %v, [%a]; setp.lt.u32 %p, %v, %l; @%p bra again; ret; }\n";
 
-static void *driver, *bump, *await, *stream, *other_stream, *graph;
+static void *driver, *bump, *await, *slow, *stream, *other_stream, *graph;
 static int device, count;
 static struct {
   Address address;
@@ -63,6 +67,7 @@ static int use(int number) {
   CALL(cuModuleLoadData, P(&module), P(PTX));
   CALL(cuModuleGetFunction, P(&bump), P(module), P("bump"));
   CALL(cuModuleGetFunction, P(&await), P(module), P("await"));
+  CALL(cuModuleGetFunction, P(&slow), P(module), P("slow"));
   CALL(cuStreamCreate, P(&stream), 1);
   CALL(cuStreamCreate, P(&other_stream), 1);
   return 0;
@@ -215,6 +220,19 @@ static int download(void) {
   return 0;
 }
 
+static int late(size_t rounds) {
+  static volatile unsigned *word;
+  if (!word) CALL(cuMemHostAlloc, P(&word), 16 << 20, 2);
+  for (size_t round = 0; round < rounds; round++) {
+    unsigned value = *word + 1;
+    int result = launch(slow, stream, P(word), value);
+    if (result) return result;
+    for (int tries = 0; *word != value; usleep(1000))
+      if (++tries > 20000) return -1;
+  }
+  return 0;
+}
+
 static int handshake(size_t rounds) {
   Address flag;
   CALL(cuMemAlloc_v2, P(&flag), 4);
@@ -293,6 +311,7 @@ static int perform(char *order) {
   if (!strcmp(order, "end")) return end_capture();
   if (!strcmp(order, "outlive")) return outlive();
   if (!strcmp(order, "download")) return download();
+  if (!strcmp(order, "late")) return late(number);
   if (!strcmp(order, "handshake")) return handshake(number);
   if (!strcmp(order, "offer") || !strcmp(order, "accept")) return share(*order == 'o');
   if (!strcmp(order, "meet")) return meet(number);

@@ -315,6 +315,10 @@ impl CardMirrors {
 
     /// Queues the jobs that no message asks for.
     fn queue_own_jobs(&mut self, situation: &Situation) {
+        if situation.is_handed_over {
+            self.poll_due = None;
+            return;
+        }
         if situation.gpu == GpuActivity::Idle && self.jobs.is_empty() {
             let moves = std::mem::take(&mut self.postponed_moves).into_iter();
             self.jobs.extend(moves.map(|(address, device)| Job::Move(Move::new(address, device))));

@@ -13,6 +13,9 @@ pub struct Situation<'a> {
     pub directive: &'a Directive,
     /// Whether the program has work in the driver.
     pub gpu: GpuActivity,
+    /// Whether the session is between two workers. What a refresh found then might reach neither the client nor the
+    /// other worker, so none may begin.
+    pub is_handed_over: bool,
 }
 
 impl Situation<'_> {

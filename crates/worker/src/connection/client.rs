@@ -23,7 +23,7 @@ pub struct ClientLink {
     pub gate: Gate,
     /// The client's clock, if the client traces.
     pub timeline: Timeline,
-    /// Whether notices are dropped, because the calls that cause them are replayed and not the client's.
+    /// Whether notices are dropped, because another worker has the link or is about to get it.
     pub is_muted: bool,
     outbox: Outbox,
     stdout: CapturedOutput,

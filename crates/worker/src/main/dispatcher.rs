@@ -183,8 +183,12 @@ impl Worker {
         }
         let Worker { vram, host_memory, objects, client, .. } = self;
         let parts = ChunkParts { vram, host_memory, contexts: &mut objects.contexts, client };
-        let situation =
-            &mut Situation { parts, directive: self.scheduler.directive(), gpu: self.tracker.gpu_activity() };
+        let situation = &mut Situation {
+            parts,
+            directive: self.scheduler.directive(),
+            gpu: self.tracker.gpu_activity(),
+            is_handed_over: self.reading == Reading::Stopped,
+        };
         let has_advanced = self.card_mirrors.advance(situation);
         self.admission.note_other_work(match self.card_mirrors.demand() {
             Demand::Nothing => Readiness::Ready,

@@ -65,6 +65,7 @@ pub fn depart(errands: &Errands, server: &ServerChannel, socket: OwnedFd, tls: O
         errands.once(|worker| {
             worker.journal.forget_sent();
             worker.reading = Reading::All;
+            worker.client.is_muted = false;
             worker.link.resume();
         });
         server.tell(&WorkerMessage::Stayed { reason });
@@ -341,5 +342,7 @@ fn suspend_link(worker: &mut Worker) -> Result<Handover, String> {
     if !worker.client.is_at_rest() {
         return Err("it had more to tell its program; try again".into());
     }
+    // A frame that was written from now on would lie where the target writes its own.
+    worker.client.is_muted = true;
     Ok(worker.link.suspend())
 }
