@@ -62,8 +62,8 @@ def gpt2() -> Any:
     return transformers.GPT2LMHeadModel(transformers.GPT2Config()).cuda()
 
 
-def gpt2_train() -> None:
-    """Written the way most training loops are: a blocking upload and a loss read on every step."""
+def gpt2_training() -> tuple[Callable[[], object], int]:
+    """Gives a step, and its number of tokens. As in most training loops, it has a blocking upload and a loss read."""
     model = gpt2()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     tokens = torch.randint(50257, (16, 1024))
@@ -77,7 +77,12 @@ def gpt2_train() -> None:
         optimizer.step()
         return f"{loss.item():.1f}"
 
-    measure("gpt2-train", "tokens/s", tokens.numel(), step)
+    return step, tokens.numel()
+
+
+def gpt2_train() -> None:
+    step, token_count = gpt2_training()
+    measure("gpt2-train", "tokens/s", token_count, step)
 
 
 def gpt2_generate() -> None:

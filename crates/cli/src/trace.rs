@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use outboard_pool::job::Rank;
 use outboard_pool::trace::{MemoryKind, Record, Work, WorkKind};
 use outboard_protocol::calls::PauseReason;
 use serde_json::{Value, json};
@@ -26,7 +27,13 @@ pub struct Recording {
 
 impl Recording {
     /// Checks that `path` can be written. What it holds stays until the program has ended.
-    pub fn start(path: PathBuf) -> Result<Recording> {
+    pub fn start(mut path: PathBuf) -> Result<Recording> {
+        // All ranks of an MPI job are given the same path.
+        if let Some(rank) = Rank::of_this_process() {
+            let extension = path.extension().unwrap_or_default().to_owned();
+            path.set_extension(rank.number.to_string());
+            path.add_extension(extension);
+        }
         let opened = File::options().append(true).create(true).open(&path);
         opened.with_context(|| format!("cannot write the trace to {}", path.display()))?;
         Ok(Recording { path, folder: temporary_folder()? })

@@ -1,7 +1,7 @@
 """Puts Outboard's stand-in for CUPTI ahead of NVIDIA's, just before PyTorch or JAX is imported.
 
-Both find NVIDIA's library by a path of their own, which no variable overrides. Python imports this module when it starts.
-It then runs the `sitecustomize` that it hides, if there is one.
+Both find NVIDIA's library by a path of their own, which no variable overrides. Python imports this module when it
+starts. It then runs the `sitecustomize` that it hides, if there is one.
 """
 
 import os
@@ -18,17 +18,21 @@ class _ImportWatcher:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name in ("torch", "jax"):
-            try:
+            import contextlib
+
+            # A program that finds no driver can still use the CPU.
+            with contextlib.suppress(ImportError, OSError):
                 self.load_for(name)
-            except (ImportError, OSError) as error:
-                sys.stderr.write("outboard: profiles will show no GPU work: " + str(error) + "\n")
 
     def load_for(self, package: str) -> None:
         import ctypes
         import glob
 
+        # A program may have reset the loader's search path, to get NVIDIA's driver.
+        if not hasattr(ctypes.CDLL("libcuda.so.1"), "outboardClientVersion"):
+            return
         # PyTorch is linked to CUPTI, and the loader binds it to the first global definition of each function.
-        ctypes.CDLL(os.path.join(_LIBRARIES, "libcuda.so.1"), mode=ctypes.RTLD_GLOBAL)
+        ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
         if package == "jax" and "torch" not in sys.modules:
             # JAX opens CUPTI by its name, and gets the first library that has that name.
             for alias in glob.glob(os.path.join(glob.escape(_LIBRARIES), "aliases", "libcupti.so.*")):

@@ -27,6 +27,7 @@ mod serve;
 mod sharing;
 mod ssh;
 mod takeover;
+mod tracing;
 mod trust;
 mod watch;
 mod web;

@@ -189,6 +189,19 @@ fn a_program_gets_one_error_for_each_waited_call_that_its_worker_lacks_and_goes_
 }
 
 #[test]
+fn a_program_that_is_traced_runs_on_a_worker_that_cannot_time_it() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let older = OlderWorker::lacking(Request::from(SyncClock { arrival_ns: 0 }).tag(), &server);
+    let ended = world.run(&format!("--server {} --trace t.json", older.address), "check").end();
+    assert_eq!(ended.out, "ok\nok\n");
+    assert_has(
+        &ended.err,
+        &[&complaint("SyncClock", &older), "has 0 kernels, copies and memsets, and lacks 2 records"],
+    );
+}
+
+#[test]
 fn a_program_hears_of_a_queued_call_or_a_fence_that_its_worker_lacks_at_its_next_wait() {
     let world = World::new();
     let server = world.serve("s", "--simulate 2");

@@ -1,7 +1,8 @@
-//! NVML, the tools that read it, and the ways in which programs find the libraries, end to end on the simulator.
+//! NVML, the tools that read it, profilers, and the ways in which programs find the libraries, on the simulator.
 
 mod finding;
 mod nvml;
+mod profilers;
 mod stand_in;
 mod tools;
 #[allow(dead_code)]
