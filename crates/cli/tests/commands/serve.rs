@@ -152,11 +152,13 @@ fn each_large_gpu_has_a_spare_with_a_context_for_the_sessions_that_take_it_alone
     eventually("there are three spares", || workers().len() == 3);
     let spares = workers();
     let mut clients = Vec::new();
-    for (gpus, context) in [("1", " with a context on GPU 1"), ("0,1", ""), ("0", " with a context on GPU 0")] {
-        let mut client = world.run(&format!("--server {}", server.unix), "").env("CUDA_VISIBLE_DEVICES", gpus).start();
-        assert_eq!([client.line(), client.ask("check")], ["ok", "ok"]);
+    for gpu_count in [1, 1, 2] {
+        let mut client = world.client(&format!("--server {} --gpus {gpu_count}", server.unix));
+        assert_eq!(client.ask("check"), "ok");
+        let gpu = &crate::sharing::session(&server, &client)["gpus"][0]["index"];
+        let context = if gpu_count == 1 { format!(" with a context on GPU {gpu}") } else { String::new() };
         let worker = server.worker_of(&client);
-        assert!(spares.contains(&worker), "{gpus}");
+        assert!(spares.contains(&worker), "{context}");
         assert_has(&server.process.errors(), &[&format!("started worker {worker}{context}\n")]);
         clients.push(client);
     }

@@ -47,7 +47,7 @@ fn records_and_callbacks_are_as_nvidias_headers_describe_them() {
     let headers =
         world.command(&python()).args(["-c", "import nvidia; print(*nvidia.__path__, end='/cu13/include')"]).ok();
     let server = world.serve("s", "--simulate 1");
-    let build = ["cc", &format!("{HERE}/cupti.c"), "-I", &headers, "-lcuda", "-o", "cupti"];
+    let build = ["cc", &format!("{HERE}/cupti.c"), "-I", headers.trim_end(), "-lcuda", "-o", "cupti"];
     under(&world, &format!("--server {}", server.unix), &build).ok();
     for address in [server.unix.clone(), server.token("ada")] {
         let ended = under(&world, &format!("--server {address}"), &["./cupti"]).end();
