@@ -61,7 +61,8 @@ pub fn examine(config: &Config, caches: Arc<Caches>, orphans: &[Orphan]) -> Resu
     let spawner = Spawner::start(config.launcher.clone(), config.worker.clone(), caches, workers_copy)?;
     let no_gpu = if simulated_memory.is_some() { StartError::Simulator } else { StartError::NoDriver };
     let (probe, mut inventory) = spawner.probe().map_err(no_gpu)?;
-    spawner.set_spare_kinds(SpareKinds::of(&inventory.cards));
+    let spare_kinds = SpareKinds::of(&inventory.cards, config.is_private());
+    spawner.set_spare_kinds(spare_kinds.clone());
     let nvml_helper = Arc::new(NvmlHelper::new(config.nvml_helper.clone(), inventory.cards.clone()));
 
     // The probe also shows whether the audit can find a worker by its process id.
@@ -81,7 +82,7 @@ pub fn examine(config: &Config, caches: Arc<Caches>, orphans: &[Orphan]) -> Resu
             *measured = gpu.free_bytes.ok_or_else(|| "the last server could not, and its sessions still run".into());
         }
     }
-    let budgets = budgets(&inventory, config.gpu_memory)?;
+    let budgets = budgets(&inventory, &spare_kinds, config.gpu_memory)?;
     let capacity = capacity(&inventory, &budgets, &memory, &config.sharing)?;
     if let Some(earlier) = &earlier {
         capacity.check_covers(earlier).map_err(StartError::Adoption)?;
@@ -169,8 +170,7 @@ fn new_table(
 }
 
 /// Returns how much of each GPU the pool may use. `asked` is the operator's `--gpu-memory`.
-fn budgets(inventory: &Inventory, asked: Option<Size>) -> Result<Vec<Budget>, StartError> {
-    let spare_kinds = SpareKinds::of(&inventory.cards);
+fn budgets(inventory: &Inventory, spare_kinds: &SpareKinds, asked: Option<Size>) -> Result<Vec<Budget>, StartError> {
     let mut budgets = Vec::new();
     for (gpu, card) in inventory.cards.iter().enumerate() {
         // The probe measures only real GPUs.

@@ -19,14 +19,15 @@ pub type SpareKind = Option<GpuIndex>;
 pub struct SpareKinds(Vec<SpareKind>);
 
 impl SpareKinds {
-    /// Chooses the kinds for a server's GPUs.
-    pub fn of(cards: &[Card]) -> SpareKinds {
+    /// Chooses the kinds for a server's GPUs. One that `is_private` to a program leaves the machine's other GPUs alone.
+    pub fn of(cards: &[Card], is_private: bool) -> SpareKinds {
         // On a GPU that allows only one process, a spare's context would keep out the sessions with several GPUs.
         let is_shared = |card: &Card| {
             let mode = card.attributes.get(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE as usize).copied().flatten();
             mode.is_none_or(|mode| mode as u32 == CU_COMPUTEMODE_DEFAULT)
         };
-        let is_warm = |card: &Card| card.total_bytes >= MIN_WARM_BYTES && (cards.len() == 1 || is_shared(card));
+        let is_warm =
+            |card: &Card| card.total_bytes >= MIN_WARM_BYTES && (cards.len() == 1 || (is_shared(card) && !is_private));
         let mut kinds = Vec::from_iter(GpuIndex::all(cards.len()).filter(|gpu| is_warm(&cards[gpu.0])).map(Some));
         if kinds.is_empty() || cards.len() > 1 {
             kinds.insert(0, None);
@@ -58,9 +59,10 @@ mod tests {
     #[test]
     fn only_large_gpus_that_others_can_use_get_a_context() {
         let [first, second, third] = [0, 1, 2].map(GpuIndex);
-        assert_eq!(SpareKinds::of(&[card(16, 3)]).all(), [Some(first)]);
-        assert_eq!(SpareKinds::of(&[card(8, 0)]).all(), [None]);
-        let kinds = SpareKinds::of(&[card(8, 0), card(80, 0), card(80, 3)]);
+        assert_eq!(SpareKinds::of(&[card(16, 3)], true).all(), [Some(first)]);
+        assert_eq!(SpareKinds::of(&[card(8, 0)], false).all(), [None]);
+        assert_eq!(SpareKinds::of(&[card(80, 0), card(80, 0)], true).all(), [None]);
+        let kinds = SpareKinds::of(&[card(8, 0), card(80, 0), card(80, 3)], false);
         assert_eq!(kinds.all(), [None, Some(second)]);
         let sessions = [&[first][..], &[second], &[third], &[second, first]];
         assert_eq!(sessions.map(|gpus| kinds.for_session(gpus)), [None, Some(second), None, None]);

@@ -64,7 +64,8 @@ impl Spawner {
         simulated_memory: Option<OwnedFd>,
     ) -> io::Result<Spawner> {
         let (requests, inbox) = mpsc::channel();
-        let thread = SpawnerThread { launcher, setup, caches, simulated_memory, spare_kinds: SpareKinds::of(&[]) };
+        let thread =
+            SpawnerThread { launcher, setup, caches, simulated_memory, spare_kinds: SpareKinds::of(&[], false) };
         threads::spawn("spawner", move || thread.run(&inbox))?;
         Ok(Spawner { requests })
     }
