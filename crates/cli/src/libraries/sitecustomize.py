@@ -17,12 +17,13 @@ class _ImportWatcher:
     has_loaded_aliases = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in ("torch", "jax"):
+        # Libraries look for these packages without importing them, but never for a module inside one.
+        if name in ("torch._C", "jax._src"):
             import contextlib
 
             # A program that finds no driver can still use the CPU.
             with contextlib.suppress(ImportError, OSError):
-                self.load_for(name)
+                self.load_for(name.partition(".")[0])
 
     def load_for(self, package: str) -> None:
         import ctypes

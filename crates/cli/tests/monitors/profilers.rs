@@ -44,13 +44,14 @@ fn jaxs_profiler_does_so_too_and_leaves_room_for_torchs() {
 #[ignore = "downloads CUPTI's headers"]
 fn records_and_callbacks_are_as_nvidias_headers_describe_them() {
     let world = World::new();
-    let headers =
-        world.command(&python()).args(["-c", "import nvidia; print(*nvidia.__path__, end='/cu13/include')"]).ok();
+    let wheels = world.command(&python()).args(["-c", "import nvidia; print(*nvidia.__path__)"]).ok();
+    let toolkit = format!("{}/cu13", wheels.trim_end());
     let server = world.serve("s", "--simulate 1");
-    let build = ["cc", &format!("{HERE}/cupti.c"), "-I", headers.trim_end(), "-lcuda", "-o", "cupti"];
+    let linking = format!("{toolkit}/lib/libcupti.so.13 -Wl,-rpath,{toolkit}/lib -lcuda");
+    let build = ["sh", "-c", &format!("cc {HERE}/cupti.c -I {toolkit}/include {linking} -o cupti")];
     under(&world, &format!("--server {}", server.unix), &build).ok();
     for address in [server.unix.clone(), server.token("ada")] {
-        let ended = under(&world, &format!("--server {address}"), &["./cupti"]).end();
+        let ended = under(&world, &format!("--server {address}"), &["env", "LD_PRELOAD=libcuda.so.1", "./cupti"]).end();
         assert_eq!(ended.out, "ok\n", "{}", ended.err);
         let refused = ["cuptiActivityEnable for the kind 30", "CUPTI's callback domain 2", "cuptiActivityFlushPeriod"];
         let line = |what| format!("outboard: {what} is not supported; for that, profile on the server's machine\n");
