@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `commands`, `fan_out`, `moving` | one file for each command, and what several of them share |
 //! | `help` | examples, exit statuses and the man page |
-//! | `launch`, `stats` | giving a program its GPUs, and adding up its calls afterwards |
+//! | `launch`, `stats`, `trace` | giving a program its GPUs, and reporting its calls and its work afterwards |
 //! | `queueing`, `class` | waiting in the queue for GPUs, and asking for a class |
 //! | `target` | which servers a command talks to |
 //! | `ssh` | setting servers up on other machines, and tunnels to them |
