@@ -3,6 +3,7 @@
 //! Each function takes `written`, the position up to which the link's user has written frames.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use super::segment::{Ack, MAX_SEGMENT_BYTES, Role};
 use crate::ring::Violation;
@@ -12,6 +13,8 @@ use crate::ring::Violation;
 const SMALL_BACKLOG_BYTES: u64 = 96 << 10;
 /// Every end has at least this much room at the start, so the client may send before it has heard from the worker.
 const INITIAL_WINDOW_BYTES: u64 = 4 << 20;
+/// No link is faster than this, so a ring that allows this rate limits nothing.
+const MAX_BYTES_PER_SECOND: f64 = 8e9;
 
 /// The state of one outbound stream.
 pub(super) struct Outgoing {
@@ -24,23 +27,53 @@ pub(super) struct Outgoing {
     is_resuming: bool,
     /// How many secondary connections the current group has.
     pub secondaries: usize,
+    /// A position whose acknowledgement is being timed, and when the bytes before it were sent.
+    timed: Option<(u64, Instant)>,
+    /// The shortest time that an acknowledgement has taken.
+    round_trip: Option<Duration>,
 }
 
 impl Outgoing {
     /// A stream of which nothing has been sent.
     pub fn new() -> Self {
-        Self { acknowledged: 0, claimed: 0, window_end: INITIAL_WINDOW_BYTES, is_resuming: false, secondaries: 0 }
+        Self { window_end: INITIAL_WINDOW_BYTES, is_resuming: false, ..Self::resuming_from(0) }
     }
 
     /// A stream that the peer has up to `acknowledged` at least, and that goes on where the peer says.
     pub fn resuming_from(acknowledged: u64) -> Self {
-        Self { acknowledged, claimed: acknowledged, window_end: acknowledged, is_resuming: true, secondaries: 0 }
+        Self {
+            acknowledged,
+            claimed: acknowledged,
+            window_end: acknowledged,
+            is_resuming: true,
+            secondaries: 0,
+            timed: None,
+            round_trip: None,
+        }
     }
 
     /// Notes that the group has broken, so that what it sent may be lost.
     pub fn interrupt(&mut self) {
         self.is_resuming = true;
         self.secondaries = 0;
+        // The next connections may take another path.
+        self.timed = None;
+        self.round_trip = None;
+    }
+
+    /// Starts to time the bytes that have just been claimed, unless others are being timed. `now` reads the clock.
+    pub fn note_sending(&mut self, now: impl FnOnce() -> Instant) {
+        if self.timed.is_none() && self.claimed > self.acknowledged {
+            self.timed = Some((self.claimed, now()));
+        }
+    }
+
+    /// Ends that timing, if the bytes have been acknowledged by `now`.
+    pub fn note_round_trip(&mut self, now: Instant) {
+        if let Some((_, sent_at)) = self.timed.take_if(|(position, _)| *position <= self.acknowledged) {
+            let time = now.saturating_duration_since(sent_at);
+            self.round_trip = Some(self.round_trip.map_or(time, |shortest| shortest.min(time)));
+        }
     }
 
     /// The position before which the peer has every byte.
@@ -79,11 +112,13 @@ impl Outgoing {
         !self.is_resuming && self.claimed == written
     }
 
-    /// Whether a ring of `capacity` limits the rate, as `ack` arrives: the ring is nearly full, all of it has been sent,
-    /// and the peer has room. On a slow path bytes wait to be sent, and a slow peer has no room.
+    /// Whether a ring of `capacity` limits the rate, as `ack` arrives: the path is long, the ring is nearly full, all of
+    /// it has been sent, and the peer has room. On a slow path bytes wait to be sent, and a slow peer has no room.
     pub fn is_limited_by(&self, capacity: u64, written: u64, ack: Ack) -> bool {
+        let is_long = self.round_trip.is_some_and(|time| time.as_secs_f64() * MAX_BYTES_PER_SECOND > capacity as f64);
+        let is_full = written - self.acknowledged >= capacity - capacity / 8;
         let has_peer_room = ack.window_end.saturating_sub(ack.received) >= INITIAL_WINDOW_BYTES;
-        self.is_drained(written) && written - self.acknowledged >= capacity - capacity / 8 && has_peer_room
+        is_long && is_full && self.is_drained(written) && has_peer_room
     }
 
     /// Gives a connection the bytes that it is to send next, which may be none.
@@ -124,15 +159,22 @@ mod tests {
     }
 
     #[test]
-    fn the_ring_is_the_limit_only_if_it_is_full_and_sent_and_the_peer_has_room() {
+    fn the_ring_is_the_limit_only_on_a_long_path_if_it_is_full_and_sent_and_the_peer_has_room() {
         const CAPACITY: u64 = 32 << 20;
         let roomy = Ack { received: 0, window_end: 16 << 20 };
-        let mut out = Outgoing { secondaries: 1, ..Outgoing::new() };
+        let mut out = Outgoing { secondaries: 1, round_trip: Some(Duration::from_millis(10)), ..Outgoing::new() };
         assert!(!out.is_limited_by(CAPACITY, CAPACITY, roomy));
         while !out.claim(Role::Secondary, CAPACITY).is_empty() {}
         assert!(out.is_limited_by(CAPACITY, CAPACITY, roomy));
         assert!(!out.is_limited_by(2 * CAPACITY, CAPACITY, roomy));
         assert!(!out.is_limited_by(CAPACITY, CAPACITY, Ack { received: 15 << 20, ..roomy }));
+
+        let sent_at = Instant::now();
+        out.note_sending(|| sent_at);
+        out.take_ack(Ack { received: CAPACITY, window_end: 2 * CAPACITY }, CAPACITY).unwrap();
+        out.note_round_trip(sent_at + Duration::from_millis(4));
+        while !out.claim(Role::Secondary, 2 * CAPACITY).is_empty() {}
+        assert!(!out.is_limited_by(CAPACITY, 2 * CAPACITY, roomy));
     }
 
     #[test]

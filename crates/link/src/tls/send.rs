@@ -112,6 +112,9 @@ fn send_segment<'a>(
     let Some(segment) = state.send_buffer.lend(header.range()) else {
         return Err(io::Error::other("a segment lies outside the ring; report this bug"));
     };
+    if header.len > 0 {
+        state.outgoing.note_sending(Instant::now);
+    }
     count_segment_and_unlock(state, header.len.into(), open_secondaries);
     let sent = sender.send(&[&header.to_bytes(), segment.bytes()]);
 

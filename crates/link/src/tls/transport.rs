@@ -229,6 +229,7 @@ impl TlsTransport {
         }
         state.outgoing.take_ack(ack, self.written())?;
         if ack.received > acknowledged_before {
+            state.outgoing.note_round_trip(state.last_heard);
             state.send_buffer.acknowledge(ack.received);
             if state.is_closing {
                 self.changed.notify_all();

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use crate::support::{Random, until};
 
@@ -21,6 +22,8 @@ pub struct Faults {
     pub closed_from: Option<usize>,
     /// With this, the relay cuts or damages a connection at random bytes.
     pub random: Option<Random>,
+    /// How long each read of bytes for the client is kept.
+    pub answer_delay: Duration,
     /// While this is set, nothing reaches the client.
     pub holds_answers: bool,
     pub bytes_to_fault: usize,
@@ -84,6 +87,10 @@ fn carry(mut from: &TcpStream, mut to: &TcpStream, number: usize, is_answer: boo
     let mut buffer = vec![0; 64 << 10];
     loop {
         let mut len = from.read(&mut buffer).unwrap_or(0);
+        if is_answer {
+            let delay = faults.lock().unwrap().answer_delay;
+            std::thread::sleep(delay);
+        }
         until(|| !(is_answer && faults.lock().unwrap().holds_answers));
         let mut last = len == 0;
         let mut guard = faults.lock().unwrap();

@@ -35,12 +35,18 @@ fn every_byte_arrives_once_through_a_hundred_cuts_and_damaged_records() {
 #[test]
 fn the_clients_ring_grows_while_it_limits_the_rate_and_keeps_every_byte() {
     in_time(|| {
-        let (mut client, mut worker, relay) = relayed(LONG_GRACE, LONG_GRACE);
+        let (mut worker, address, credentials) = serve_worker(LONG_GRACE);
+        let relay = Relay::to(address);
+        relay.faults().answer_delay = Duration::from_millis(10);
+        let mut client = Link::tls_client(&relay.address.into(), &credentials, LONG_GRACE).unwrap();
         let frame = |number: u64| number.to_le_bytes().repeat(1 << 17);
         let mut sent_count = 0;
         let mut capacities_mib = Vec::new();
-        checked_traffic(&mut client, &mut worker, 1, 500);
+        exchange(&mut client, &mut worker);
+        client.writer.send(&[&frame(0)]).unwrap();
+        assert!(next(&mut worker) == frame(0));
         until(|| relay.faults().connections == 5);
+        std::thread::sleep(Duration::from_millis(200));
         while capacities_mib.last() != Some(&128) {
             // Acknowledgements come late, as on a long path. So the ring fills, though all of it arrives.
             relay.faults().holds_answers = true;
@@ -58,6 +64,7 @@ fn the_clients_ring_grows_while_it_limits_the_rate_and_keeps_every_byte() {
         }
         capacities_mib.dedup();
         assert_eq!(capacities_mib, [32, 64, 128]);
+        relay.faults().answer_delay = Duration::ZERO;
         relay.faults().random = Some(Random(7));
         checked_traffic(&mut client, &mut worker, 2, 10_000);
         assert_eq!([&client, &worker].map(|link| link.handle.outbound_capacity() >> 20), [128, 64]);
