@@ -344,6 +344,31 @@ CASE(copies_keep_their_order_around_a_kernel_that_follows_a_stored_pointer) {
   }
 }
 
+// While a kernel runs, the pointer may be found before the launch that needs it, and after the download was queued.
+CASE(pointer_that_is_stored_behind_a_queued_download_is_followed) {
+  cudaStream_t stream = new_stream(cudaStreamNonBlocking), other = new_stream(cudaStreamNonBlocking);
+  int *source = on_device(N), *downloaded = pinned(N), *total = pinned(N);
+  volatile int *words = pinned(3, cudaHostAllocMapped);
+  int *flags = mapped((void *)words);
+  Sum *sum = pinned<Sum>();
+  *sum = {0, nullptr, nullptr};
+  fill(source, N, 7, stream);
+  sum_into_b<<<1, 64, 0, stream>>>(sum);
+  OK(cudaStreamSynchronize(stream));
+  await_kernel<<<1, 1, 0, other>>>(flags, flags + 1, flags + 2);
+  TRUE(eventually([&] { return words[0] == 1; }));
+
+  Gate gate(stream);
+  OK(cudaMemcpyAsync(downloaded, source, BYTES, cudaMemcpyDeviceToHost, stream));
+  *sum = {N, downloaded, total};
+  words[1] = 1;
+  TRUE(eventually([&] { return words[2] == 1; }));
+  sum_into_b<<<1, 64, 0, stream>>>(sum);
+  gate.open();
+  OK(cudaDeviceSynchronize());
+  EACH(N, total[i], 7 + i);
+}
+
 // Programs do this without looking at the attribute that allows it.
 CASE(registered_memory_by_its_host_pointer) {
   int *pages = fresh_pages(MiB), *host = pages + 25, *device = on_device(N);

@@ -47,6 +47,8 @@ pub struct SessionHostMemory {
     /// Unfinished downloads to memory that has become mirrored since. Their bytes reach the mirror by way of the
     /// client.
     pub downloads: Vec<Ticket>,
+    /// Pointers that the sender thread has found and could not follow. The next work that is queued follows them.
+    pub postponed_pointers: Set<u64>,
 }
 
 impl SessionHostMemory {
@@ -104,6 +106,7 @@ impl HostMemory {
             finished_round: PatchRound(0),
             awaiting_next_round: Set::default(),
             downloads: Vec::new(),
+            postponed_pointers: Set::default(),
         });
     }
 

@@ -14,7 +14,7 @@ use outboard_protocol::calls::{self, PatchRound, Request};
 use crate::errors::Outcome;
 use crate::hostmem::mirrors::HasHostMemory;
 use crate::hostmem::pass::{self, FEW_PAGED_BYTES, Free, Held, Occasion, Rest};
-use crate::hostmem::stored_pointers;
+use crate::hostmem::stored_pointers::{self, Moment};
 use crate::hostmem::table::SessionMirrors;
 use crate::ordering::host_writes::NO_ADDRESS;
 use crate::queue::stream_ref::{Scope, StreamRef};
@@ -59,6 +59,10 @@ fn start_sync<L: HasHostMemory>(lock: &mut L, stream: StreamRef) -> Outcome<Rest
     let mut rest = Rest::default();
     if is_inline && has_active {
         rest = pass::send_changes(&mut Held(lock), mirrors, Occasion::InCall { is_exclusive })?;
+    }
+    if !lock.host().of(session).postponed_pointers.is_empty() {
+        let pointers = lock.host().of(session).postponed_pointers.drain().collect();
+        stored_pointers::expose_targets(lock, session, pointers, Moment::AtCall)?;
     }
     let downloads = &mut lock.host().of(session).downloads;
     downloads.retain(|download| !download.is_done());

@@ -119,7 +119,8 @@ pub fn expose_targets(
     let mut outcome = Ok(());
     while let Some(word) = words.pop() {
         if moment == Moment::Later && is_too_late_for(lock, word) {
-            // A kernel that follows the pointer faults, which is better than reading stale bytes.
+            // A kernel that is queued already faults if it follows the pointer, which is better than reading stale bytes.
+            lock.host().of(session).postponed_pointers.insert(word);
             continue;
         }
         let address = match exposure::expose_to_kernels(lock, session, word) {
