@@ -21,6 +21,7 @@ COSTS = {
     "launch-call": "µs",
     "launch-sustained": "µs",
     "launch-and-sync": "µs",
+    "plain-round-trip": "µs",
     "malloc-free": "µs",
 }
 RATES = ["upload-pinned", "download-pinned", "upload-pageable", "download-pageable", "plain-tcp"]

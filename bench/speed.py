@@ -152,11 +152,14 @@ class Rig:
 
     def micro(self) -> None:
         output("nvcc", "-O2", "-arch=native", self.programs / "micro.cu", "-o", self.folder / "micro")
+        output("cc", "-O2", HERE / "round_trip.c", "-o", self.folder / "round_trip")
         for path in [path for path in self.prefixes if not path.startswith("1 ms")] * self.rounds:
             for line in output(*self.prefixes[path], self.folder / "micro").splitlines():
                 self.record(path, line)
             if path in report.DELAYS_MS:
                 self.record(path, f"plain-tcp {self.tcp_rate(path):.3f} GB/s")
+            if path == "loopback":
+                self.record(path, output(self.folder / "round_trip"))
 
     def scale(self) -> None:
         output("nvcc", "-O2", "-arch=native", HERE / "scale.cu", "-o", self.folder / "scale")
