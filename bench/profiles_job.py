@@ -17,10 +17,12 @@ def main() -> None:
         for _ in range(STEPS):
             step()
     kernels: dict[str, tuple[int, float]] = {}
-    for kernel in (kernel for event in profiler.events() for kernel in event.kernels):
-        if not kernel.name.startswith(("Memcpy ", "Memset ")):
-            count, microseconds = kernels.get(kernel.name, (0, 0.0))
-            kernels[kernel.name] = count + 1, microseconds + kernel.duration
+    # PyTorch lists some kernels under two operators, so the GPU's own events are counted.
+    for event in profiler.events():
+        is_work = event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
+        if is_work and not event.name.startswith(("Memcpy ", "Memset ")):
+            count, microseconds = kernels.get(event.name, (0, 0.0))
+            kernels[event.name] = count + 1, microseconds + event.time_range.elapsed_us()
     print(json.dumps(kernels))
 
 

@@ -28,10 +28,12 @@ def check_torch():
             ("aten::sum", "reduce_kernel"),
             # This one is launched by another thread.
             ("aten::threshold_backward", "elementwise_kernel"),
-            ("aten::zero_", "Memset (Device)"),
             ("aten::copy_", "Memcpy DtoH (Device -> Pageable)"),
         ]:
             assert sum(name == operator and part in kernel for name, kernel in work) == 1, (operator, part, work)
+        # Older releases of PyTorch clear memory with a kernel.
+        zeroing = [kernel for name, kernel in work if name in ("aten::zero_", "aten::fill_")]
+        assert zeroing[-1] == "Memset (Device)" or "FillFunctor" in zeroing[-1], zeroing
 
         on_gpu = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
         [kernel] = [event for event in on_gpu if "CUDAFunctor_add<float>" in event.name][:1]
