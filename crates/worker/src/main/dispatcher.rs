@@ -102,6 +102,10 @@ impl Worker {
     fn receive_calls(&mut self) -> Result<Received, Malformed> {
         let mut received = Received::Nothing;
         for _ in 0..BATCH_CALLS {
+            // A move has an errand for each piece of memory, and would crawl if each waited for a batch of slow calls.
+            if received == Received::Frames && errands::is_pending() {
+                return Ok(received);
+            }
             if let Some(call) = self.next_call.take_if(|_| !self.card_mirrors.holds_calls_back()) {
                 received = Received::Frames;
                 self.admit(call)?;

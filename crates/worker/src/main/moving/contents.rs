@@ -89,12 +89,16 @@ impl Contents {
         buffer.resize(blocks.len() * BLOCK_BYTES, 0);
         let read = on_card(errands, move |worker| {
             if !worker.vram.allocations.get(id).is_ok_and(|allocation| allocation.len_bytes == len_bytes) {
-                return Ok(Vec::new());
+                return Ok(None);
             }
             let read = |worker: &mut Worker, on, address| worker.driver.read_device(on, address + start, &mut buffer);
-            card::at_allocation(worker, id, read).map(|()| buffer)
+            card::at_allocation(worker, id, read).map(|()| Some(buffer))
         });
-        let bytes = read.map_err(failed("reading its memory"))?;
+        let Some(bytes) = read.map_err(failed("reading its memory"))? else {
+            // Its other pieces need no errands. If its id is used again, the next layout brings it back as unsent.
+            self.allocations.remove(&id);
+            return Ok(());
+        };
 
         // The digests are of the bytes that are sent, whatever the GPU has done to its own since.
         let mut kinds = Vec::new();
