@@ -1,16 +1,16 @@
-"""The programs of neighbours.py. Each says "ready", and then works for some seconds after each line of its input."""
+"""Programs that share a GPU. Each says "ready", and then works for some seconds after each line of its input."""
 
 import json
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torchvision
 
-PAUSE_SECONDS = 0.007
 
-
-def serve(seconds: float) -> None:
+def serve(seconds: float, pause_seconds: float = 0.007) -> None:
     """Answers one image at a time with ResNet-50, as a CUDA graph."""
     model = torchvision.models.resnet50().cuda().half().eval()
     image = torch.ones(1, 3, 224, 224).cuda().half()
@@ -27,8 +27,9 @@ def serve(seconds: float) -> None:
             graph.replay()
             torch.cuda.synchronize()
             times.append(time.perf_counter() - start)
-            time.sleep(PAUSE_SECONDS)
-        print(json.dumps({"p99_ms": 1e3 * sorted(times)[len(times) * 99 // 100]}), flush=True)
+            if pause_seconds:
+                time.sleep(pause_seconds)
+        print(json.dumps({"p99_ms": 1e3 * sorted(times)[len(times) * 99 // 100], "rate": len(times) / seconds}), flush=True)
 
 
 def train(seconds: float) -> None:
@@ -47,4 +48,5 @@ def train(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    {"serve": serve, "train": train}[sys.argv[1]](float(sys.argv[2]))
+    jobs: dict[str, Callable[[float], None]] = {"serve": serve, "saturate": partial(serve, pause_seconds=0), "train": train}
+    jobs[sys.argv[1]](float(sys.argv[2]))

@@ -87,6 +87,13 @@ impl Scheduler {
         }
     }
 
+    /// Notes that a session runs under its tenant's MPS.
+    pub fn note_mps(&mut self, id: SessionId) {
+        if let Some(session) = self.machine.sessions.get_mut(&id) {
+            session.uses_mps = true;
+        }
+    }
+
     /// Makes one gang of the gangs of two sessions, which must belong to one tenant.
     pub fn join(&mut self, one: SessionId, other: SessionId) {
         let sessions = &mut self.machine.sessions;

@@ -90,6 +90,8 @@ pub struct Session {
     /// The tenant's weight.
     pub weight: f64,
     pub class: Class,
+    /// Whether the session runs under its tenant's MPS, all of whose clients count as one process to the driver.
+    pub uses_mps: bool,
     pub gang: GangId,
     /// One holding for each GPU, in the session's order of devices.
     pub holdings: Vec<Holding>,

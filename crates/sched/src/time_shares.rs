@@ -31,10 +31,14 @@ pub fn charge(machine: &mut Machine, elapsed: Duration, now: Duration) {
         for rank in [Class::Batch, Class::Normal] {
             let is_here = |session: &&Session| session.is_runnable() && session.uses(index) && session.rank() == rank;
             let runnable = || machine.sessions.values().filter(is_here);
-            let running = || runnable().filter(|session| counts_as_running(session, now));
-            let seconds_each = elapsed.as_secs_f64() / running().count().max(1) as f64;
+            let running = runnable().filter(|session| counts_as_running(session, now));
+            let mut tenants_under_mps = BTreeSet::new();
+            let is_another_process =
+                |session: &&Session| !session.uses_mps || tenants_under_mps.insert(session.tenant.clone());
+            let processes = Vec::from_iter(running.filter(is_another_process));
+            let seconds_each = elapsed.as_secs_f64() / processes.len().max(1) as f64;
             let leads = gpu.time_leads.entry(rank).or_default();
-            for session in running() {
+            for session in processes {
                 leads.add(&session.tenant, seconds_each / session.weight);
             }
             leads.rebase(runnable().map(|session| &*session.tenant), LONGEST_LEAD_SECONDS);

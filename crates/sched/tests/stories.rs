@@ -244,6 +244,17 @@ fn time_goes_by_weight_to_tenants_and_not_to_processes() {
 }
 
 #[test]
+fn sessions_under_one_mps_are_charged_as_one_process() {
+    let mut world = World::new(1);
+    for (id, tenant) in [(1, "a"), (2, "a"), (3, "a"), (4, "b")] {
+        world.add(id, tenant, 1, &[0], 100);
+        world.scheduler.note_mps(SessionId(id));
+    }
+    // The model's driver knows no MPS, so all get the same only if nobody is paused.
+    assert_near(world.shares([1, 2, 3, 4], 60_000), [25, 25, 25, 25]);
+}
+
+#[test]
 fn switching_overlaps_and_costs_little() {
     let mut world = World::new(1);
     [(1, "a"), (2, "b")].into_iter().for_each(|(id, tenant)| _ = world.add(id, tenant, 1, &[0], 900));

@@ -45,6 +45,8 @@ pub struct Config {
     pub launcher: Launcher,
     /// The maker of the NVML helper's command.
     pub nvml_helper: Launcher,
+    /// The maker of an MPS helper's command.
+    pub mps_helper: Launcher,
     /// The maker of the command `outboard move`, with which the server rebalances, and moves for the dashboard.
     pub mover: Launcher,
     /// Whether the server rebalances while it is a head.

@@ -43,8 +43,8 @@ impl Audience {
 
 /// What [`choose_sandbox`] has decided.
 pub struct Isolation {
-    /// Whether workers have any layer of the sandbox.
-    pub is_sandboxed: bool,
+    /// The layers of the sandbox that workers have, if any.
+    pub layers: Option<Layers>,
     /// Who may run programs with that much of the sandbox.
     pub audience: Audience,
 }
@@ -71,9 +71,12 @@ pub fn choose_sandbox(spawner: &Spawner, wanted: &Sandbox, outside: &Inventory) 
     let (cause, mut working) = match try_layers(Layers::ALL) {
         Ok(whole) if whole.landlock != Landlock::Absent => {
             log::info!("workers run {whole}");
-            return Ok(Isolation { is_sandboxed: true, audience: Audience::Everyone });
+            return Ok(Isolation { layers: Some(Layers::ALL), audience: Audience::Everyone });
         }
-        Ok(rest) => ("this kernel has no Landlock, which needs Linux 5.13 and must be enabled".into(), Some(rest)),
+        Ok(rest) => (
+            "this kernel has no Landlock, which needs Linux 5.13 and must be enabled".into(),
+            Some((Layers::ALL, rest)),
+        ),
         Err(cause) => (cause, None),
     };
     if wanted.required {
@@ -81,9 +84,10 @@ pub fn choose_sandbox(spawner: &Spawner, wanted: &Sandbox, outside: &Inventory) 
     }
 
     if working.is_none() {
-        working = FALLBACKS.into_iter().find_map(|layers| try_layers(layers).ok());
+        working = FALLBACKS.into_iter().find_map(|layers| Some((layers, try_layers(layers).ok()?)));
     }
-    let how = match working {
+    let (layers, confinement) = working.unzip();
+    let how = match confinement {
         Some(confinement) => confinement.to_string(),
         None => {
             spawner.set_sandbox(None);
@@ -93,7 +97,7 @@ pub fn choose_sandbox(spawner: &Spawner, wanted: &Sandbox, outside: &Inventory) 
     log::warn!(
         "the whole sandbox does not work here ({cause}), so workers run {how}; to refuse that, give --sandbox on"
     );
-    Ok(Isolation { is_sandboxed: working.is_some(), audience: audience_of(working) })
+    Ok(Isolation { layers, audience: audience_of(confinement) })
 }
 
 /// Returns who may run programs in a partial sandbox, and warns if that is only operators.

@@ -17,6 +17,7 @@ use crate::confinement::{self, Audience};
 use crate::host_budget::HostBudget;
 use crate::ids::GpuIndex;
 use crate::ledger::{Budget, Ledger};
+use crate::mps::MpsHelpers;
 use crate::nvml_helper::NvmlHelper;
 use crate::session_files::Orphan;
 use crate::spill::Spill;
@@ -39,6 +40,8 @@ pub struct Equipment {
     pub inventory: Inventory,
     /// The process that calls NVML.
     pub nvml_helper: Arc<NvmlHelper>,
+    /// The processes that run MPS.
+    pub mps_helpers: MpsHelpers,
     /// The memory that there is to share out.
     pub capacity: Capacity,
     /// An empty table for that memory.
@@ -89,11 +92,13 @@ pub fn examine(config: &Config, caches: Arc<Caches>, orphans: &[Orphan]) -> Resu
     }
     let table = new_table(budgets, memory.total_bytes, capacity.swap_bytes, &config.sharing, &config.limits)?;
 
+    let mut layers = None;
     let mut has_jit_caches = false;
     let mut audience = Audience::Everyone;
     if let Some(sandbox) = &config.worker.sandbox {
         let isolation = confinement::choose_sandbox(&spawner, sandbox, &inventory).map_err(StartError::Sandbox)?;
-        has_jit_caches = isolation.is_sandboxed && sandbox.jit_cache.is_none();
+        layers = isolation.layers;
+        has_jit_caches = layers.is_some() && sandbox.jit_cache.is_none();
         audience = isolation.audience;
     }
     let audited_gpus = audit::auditable(&listed_while_alive, &audit_source.listings(audited_count, probe_pid));
@@ -101,6 +106,7 @@ pub fn examine(config: &Config, caches: Arc<Caches>, orphans: &[Orphan]) -> Resu
         spawner,
         inventory,
         nvml_helper,
+        mps_helpers: MpsHelpers::new(&config.state_dir, config.mps_helper.clone(), layers),
         capacity,
         table,
         audience,

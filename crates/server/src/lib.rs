@@ -21,10 +21,10 @@
 //! | `turns`, `swap`, `spill`, `host_budget`, `ledger` | the table's parts that share out time and memory |
 //! | `session`, `presence`, `placement`, `agreements`, `ipc_exports`, `moves` | the table's other parts |
 //! | `session_files`, `capacity`, `redirects`, `reservations` | what a server leaves in the state folder for the next one |
-//! | `confinement`, `workers`, `nvml_helper` | child processes |
+//! | `confinement`, `workers`, `nvml_helper`, `mps` | child processes |
 //! | [`caches`], [`membership`], [`tokens`] | tenants' and the pool's files in the state folder |
 //! | `connections`, `listening_sockets` | peers, sockets, and the limits on connections |
-//! | `config`, `start_error`, [`state_dir`], `etcd`, `machine`, `ids`, `threads` | what every part may use |
+//! | `config`, `start_error`, [`state_dir`], `etcd`, `machine`, `mps_programs`, `ids`, `threads` | what every part may use |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
@@ -50,6 +50,8 @@ mod listening_sockets;
 mod machine;
 pub mod membership;
 mod moves;
+mod mps;
+mod mps_programs;
 mod nvml_helper;
 mod occupancy;
 mod placement;
@@ -80,6 +82,7 @@ mod workers;
 pub use config::{Config, DEFAULT_PORT, Launcher, Limits, Origin, Sharing, SimulatedHolders, Successor, WORKER_USER};
 pub use confinement::Audience;
 pub use etcd::{EtcdError, EtcdNodes};
+pub use mps::{MpsPlace, run_mps_helper};
 pub use server::Server;
 pub use session::SessionState;
 pub use session_files::end_orphans;

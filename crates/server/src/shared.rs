@@ -19,6 +19,7 @@ use crate::history::History;
 use crate::ids::GpuIndex;
 use crate::listening_sockets::ListeningSockets;
 use crate::membership::{Membership, PoolKey};
+use crate::mps::MpsHelpers;
 use crate::nvml_helper::NvmlHelper;
 use crate::state_dir::{Record, StateDir};
 use crate::table::SharedTable;
@@ -59,6 +60,8 @@ pub struct Shared {
     pub mover: Launcher,
     /// The process that calls NVML.
     pub nvml_helper: Arc<NvmlHelper>,
+    /// The processes that run MPS.
+    pub mps_helpers: MpsHelpers,
     /// The sessions, and all that has been promised to them.
     pub table: Arc<SharedTable>,
     /// The pool's members and its queue. They stay empty while this server is a member of another's pool.

@@ -100,6 +100,7 @@ pub fn start(mut config: Config) -> Result<Arc<Shared>, StartError> {
         spawner: equipment.spawner,
         mover: config.mover,
         nvml_helper: equipment.nvml_helper,
+        mps_helpers: equipment.mps_helpers,
         table: Arc::new(SharedTable::new(equipment.table)),
         head: Mutex::new(head),
         membership: Mutex::new(membership.clone()),

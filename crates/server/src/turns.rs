@@ -60,6 +60,9 @@ impl Turns {
     pub fn open(&mut self, key: SessionKey, tenant: &Tenant, job: &str, gpus: &[GpuIndex]) {
         let gpus: Vec<usize> = gpus.iter().map(|gpu| gpu.0).collect();
         self.scheduler.open(id(key), &tenant.name, tenant.weight, &gpus);
+        if tenant.mps {
+            self.scheduler.note_mps(id(key));
+        }
         if job.is_empty() {
             return;
         }

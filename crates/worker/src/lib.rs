@@ -58,4 +58,4 @@ mod vram;
 
 pub use driver::{Driver, LoadError, load_nvidia_library};
 pub use main::main;
-pub use sandbox::ServerConventions;
+pub use sandbox::{ServerConventions, enter_for_mps};

@@ -27,6 +27,7 @@ pub mod leave;
 pub mod man;
 pub mod map;
 pub mod move_session;
+pub mod mps_helper;
 pub mod nvml_helper;
 pub mod park;
 pub mod pool;
@@ -157,6 +158,8 @@ commands! {
     Worker = worker;
     #[command(hide = true, name = "meter")]
     NvmlHelper = nvml_helper;
+    #[command(hide = true, name = "mps")]
+    MpsHelper = mps_helper;
     #[command(hide = true)]
     Smi = smi;
     #[command(hide = true)]

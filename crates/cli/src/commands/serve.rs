@@ -312,7 +312,7 @@ fn start(settings: &Settings) -> Result<(Server, String)> {
 
 fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config> {
     let worker = Setup { simulation: args.gpus.simulation(), sandbox: sandbox(args, state_dir)?, ..Setup::default() };
-    let setup = worker.clone();
+    let (setup, mps_setup) = (worker.clone(), worker.clone());
     let advertise = args.advertise.clone();
     Ok(Config {
         state_dir: state_dir.clone(),
@@ -325,6 +325,7 @@ fn config(Settings { args, state_dir, options, .. }: &Settings) -> Result<Config
         worker,
         launcher: Arc::new(move || super::worker::command(&setup)),
         nvml_helper: Arc::new(super::nvml_helper::command),
+        mps_helper: Arc::new(move || super::mps_helper::command(&mps_setup)),
         mover: Arc::new(|| background::beside_the_driver("move")),
         rebalances: !args.no_rebalance,
         store: args.store.clone(),

@@ -87,10 +87,10 @@ fn reserve_of(token: &TokenInfo) -> Option<Size> {
 
 fn print_json(tokens: &[TokenInfo]) -> Result<()> {
     let tokens = tokens.iter().map(|token| {
-        let TokenInfo { name, role, weight, class, max_gpus, created, expires, gpus, node, .. } = token;
+        let TokenInfo { name, role, weight, class, max_gpus, mps, created, expires, gpus, node, .. } = token;
         json!({ "name": name, "memory": memory_of(token), "weight": weight, "operator": role == "operator",
                 "created": created, "expires": expires, "role": role, "gpus": gpus, "max_gpus": max_gpus,
-                "reserve": reserve_of(token), "node": node, "class": class })
+                "reserve": reserve_of(token), "node": node, "class": class, "mps": mps })
     });
     output::json(&json!({ "tokens": tokens.collect::<Vec<_>>() }))
 }
@@ -117,7 +117,8 @@ fn print_table(tokens: &[TokenInfo]) -> Result<()> {
             gpus,
             token.class.to_string(),
             reserve,
+            if token.mps { "on" } else { "off" }.into(),
         ]
     });
-    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES", "GPUS", "CLASS", "RESERVE"], rows)
+    output::table(["NAME", "ROLE", "MEMORY", "WEIGHT", "AGE", "EXPIRES", "GPUS", "CLASS", "RESERVE", "MPS"], rows)
 }

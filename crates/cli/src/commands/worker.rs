@@ -21,7 +21,11 @@ pub fn run(_: Args) -> anyhow::Result<ExitCode> {
 
 /// The command that a server starts a worker with.
 pub fn command(setup: &Setup) -> Command {
-    let mut command = crate::background::beside_the_driver("worker");
+    with_drivers_settings(crate::background::beside_the_driver("worker"), setup)
+}
+
+/// Sets the variables of a command whose process starts a driver for the server.
+pub fn with_drivers_settings(mut command: Command, setup: &Setup) -> Command {
     // These are for clients. Blocking launches would also stop the thread that must never wait.
     for name in [servers::VARIABLE, job::DEVICES_VARIABLE, stats::FOLDER_VARIABLE, "CUDA_LAUNCH_BLOCKING"] {
         command.env_remove(name);

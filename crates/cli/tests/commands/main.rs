@@ -11,6 +11,7 @@ mod limits;
 mod membership;
 mod memory;
 mod moving;
+mod mps;
 mod network;
 mod parking;
 mod people;

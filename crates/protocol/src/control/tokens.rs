@@ -46,6 +46,8 @@ messages! {
         pub max_gpus: Option<u32>,
         /// The memory that is never swapped out, as `token create --reserve` takes it.
         pub reserve: Option<String>,
+        /// Whether the tenant's programs run side by side, under MPS.
+        pub mps: bool,
         /// When the token was made, in seconds since 1970.
         pub created: u64,
         /// When the token expires, in seconds since 1970.
@@ -88,6 +90,8 @@ messages! {
         pub max_gpus: Option<u32>,
         /// The memory that is never swapped out, as a size or [`NO_RESERVE`].
         pub reserve: Option<String>,
+        /// Whether the tenant's programs run side by side, under MPS.
+        pub mps: Option<bool>,
         /// When the token expires.
         pub expires: Option<Expiry>,
     }

@@ -1,4 +1,4 @@
-//! The conversations between a server and its own child processes: its workers, and the NVML helper.
+//! The conversations between a server and its own child processes: its workers, and the helpers for NVML and MPS.
 //!
 //! A tenant may be able to take over its worker, so the server trusts nothing that a worker sends. A worker can outlive
 //! its server and be adopted by a later release, so all that follows the start of a session has a [`VERSION`].
@@ -16,6 +16,7 @@ mod channel;
 mod directive;
 #[cfg(feature = "channel")]
 mod messages;
+mod mps;
 mod parking;
 mod setup;
 
@@ -25,6 +26,7 @@ pub use channel::{Channel, MAX_FILES};
 pub use directive::*;
 #[cfg(feature = "channel")]
 pub use messages::*;
+pub use mps::*;
 pub use parking::*;
 pub use setup::*;
 

@@ -9,8 +9,8 @@ use crate::control::Card;
 
 /// A server's first message to a worker.
 ///
-/// Descriptors come with the message: the worker's second socket and, if there is a simulation, the file in which the
-/// simulator counts memory.
+/// Descriptors come with the message: the worker's second socket, its connection to the MPS helper if it uses MPS, and,
+/// if there is a simulation, the file in which the simulator counts memory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Setup {
     /// The GPUs to simulate. With `None`, the worker loads NVIDIA's driver.
@@ -24,6 +24,9 @@ pub struct Setup {
     /// The GPU on which to make a context before the session starts. The server sets it.
     #[serde(default)]
     pub warm_gpu: Option<u32>,
+    /// Whether the worker is to be a client of its tenant's MPS. The server sets it.
+    #[serde(default)]
+    pub uses_mps: bool,
 }
 
 /// Returns the start of an arena, from random bits. The arenas lie between a program's heap and its other mappings.

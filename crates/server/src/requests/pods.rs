@@ -53,6 +53,7 @@ fn entry(PodToken { namespace, name, sha256, gpus, memory, weight, class }: PodT
         class: Some(class),
         max_gpus: None,
         reserve: None,
+        mps: false,
         operator: false,
         expires: Some(now_seconds() + LEASE_SECONDS),
     };

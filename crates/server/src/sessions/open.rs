@@ -19,6 +19,7 @@ use super::thread::{SessionThread, WorkerProcess};
 use crate::caches::Lease;
 use crate::config::Limits;
 use crate::ids::{ConnectionId, GpuIndex, SessionKey};
+use crate::mps_programs::MpsPrograms;
 use crate::occupancy;
 use crate::presence::Presence;
 use crate::session::{Moving, Parking, Session, clip};
@@ -27,7 +28,7 @@ use crate::shared::Shared;
 use crate::table::Table;
 use crate::threads;
 use crate::tokens::{Caller, Tenant};
-use crate::workers::{ProcessIdentity, Worker, WorkerHandle};
+use crate::workers::{Particulars, ProcessIdentity, Worker, WorkerHandle};
 
 /// A session's id is so many random bytes, in hexadecimal.
 pub(super) const ID_BYTES: usize = 4;
@@ -87,6 +88,9 @@ pub fn open(
     if let Some(Err(too_high)) = request.process.class.map(|class| class.require_at_most(caller.highest_class())) {
         return Err(Refusal::new(Reason::Forbidden, too_high.to_string()));
     }
+    if tenant.mps {
+        MpsPrograms::find().map_err(|cause| Refusal::new(Reason::Other, cause.to_string()))?;
+    }
     let Process { command, host, job, ancestors, reaches, .. } = &request.process;
     let ancestors = ancestors.iter().copied().take(MAX_ANCESTORS).collect();
     let reaches = reaches.iter().filter(|name| name.len() <= MAX_REACHED_BYTES).take(MAX_REACHED).cloned().collect();
@@ -135,7 +139,7 @@ pub fn open(
     let is_remote = session.link.is_some();
     // On any failure below, the worker is dropped before this is.
     let session = register(shared, session, &gpus)?;
-    let taken = take_worker(shared, session.key, &gpus, traveller.map(|it| it.arena));
+    let taken = take_worker(shared, session.key, tenant, &gpus, traveller.map(|it| it.arena));
     let Worker { process, handle, arena, .. } = taken.map_err(fault)?;
     let mut listener = None;
     if !shared.is_private() {
@@ -233,8 +237,18 @@ fn check_limits(table: &Table, limits: &Limits, tenant: &str) -> Answer<()> {
 /// Returns a worker for the session `key`, once the programs that have just ended have left room on its GPUs.
 ///
 /// On a local GPU, a program's memory is free when the program has exited. The next program in a script counts on that.
-fn take_worker(shared: &Arc<Shared>, key: SessionKey, gpus: &[GpuIndex], arena: Option<u64>) -> Result<Worker, String> {
-    let take = || arena.map_or_else(|| shared.spawner.take(gpus), |arena| shared.spawner.start_in(gpus, arena));
+fn take_worker(
+    shared: &Arc<Shared>,
+    key: SessionKey,
+    tenant: &Tenant,
+    gpus: &[GpuIndex],
+    arena: Option<u64>,
+) -> Result<Worker, String> {
+    let take = || {
+        let mps = tenant.mps.then(|| shared.mps_helpers.join(&tenant.name)).transpose();
+        let mps = mps.map_err(|cause| format!("cannot start MPS: {cause}"))?;
+        shared.spawner.take(gpus, Particulars { arena, mps })
+    };
     let table = shared.table.lock();
     let in_the_way: Vec<SessionKey> = gpus.iter().flat_map(|&gpu| table.ledger.in_the_way(gpu)).collect();
     drop(table);

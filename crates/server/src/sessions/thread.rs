@@ -64,13 +64,17 @@ impl SessionThread {
     /// Serves the worker until it leaves or the session is ended, and logs how that came about.
     pub fn run(mut self) {
         let outcome = self.answer_until_worker_leaves();
-        let RegisteredSession { table, key, id, .. } = &self.session;
+        let RegisteredSession { table, key, id, tenant, .. } = &self.session;
         move_outcome::note_worker_gone(table, *key, id);
         let mut table = table.lock();
         let usual_reason = table.sessions.get(key).map(why_client_left).unwrap_or_default();
         let ordered_reason = table.sessions.get(key).and_then(|session| session.end_reason.clone());
         table.mark_ending(*key, "");
         drop(table);
+        // A worker that leaves by itself has told MPS already.
+        if !matches!(outcome, Ok(None)) {
+            self.shared.mps_helpers.terminate(tenant, self.worker.pid);
+        }
         let status = self.process.end();
         match (ordered_reason, outcome) {
             (Some(reason), _) => log::info!("session {id} ended: {reason}"),

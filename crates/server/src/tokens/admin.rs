@@ -14,6 +14,7 @@ use outboard_protocol::control::tokens::{
 use super::caller::Caller;
 use super::entry::{Entry, MAX_WEIGHT, Scope, Tenant, now_seconds};
 use super::file::{self, TokenError};
+use crate::mps_programs::MpsPrograms;
 
 /// Describes stored tokens.
 pub fn list(entries: &[Entry]) -> TokenList {
@@ -85,6 +86,7 @@ fn terms_of_new(new: &NewToken, role: Option<Role>, old: Option<&Entry>) -> Resu
             tenant.class = old.tenant.class;
             tenant.max_gpus = old.tenant.max_gpus;
             tenant.reserve = old.tenant.reserve;
+            tenant.mps = old.tenant.mps;
         }
         scope.gpus = old.scope.gpus.clone();
         // Limits on programs imply a token that runs programs.
@@ -124,6 +126,10 @@ fn set_limits(tenant: &mut Tenant, scope: &Scope, limits: &Limits) -> Result<(),
         Some(NO_RESERVE) => tenant.reserve = None,
         Some(size) => tenant.reserve = Some(size.parse().map_err(|_| TokenError::Malformed("reserve"))?),
     }
+    if limits.mps == Some(true) {
+        MpsPrograms::find().map_err(TokenError::NoMps)?;
+    }
+    tenant.mps = limits.mps.unwrap_or(tenant.mps);
     match limits.expires {
         None => {}
         Some(Expiry::Never) => tenant.expires = None,
@@ -139,6 +145,7 @@ fn are_on_programs(limits: &Limits) -> bool {
         || limits.class.is_some()
         || limits.max_gpus.is_some()
         || limits.reserve.is_some()
+        || limits.mps.is_some()
 }
 
 fn runs_programs(scope: &Scope) -> bool {
@@ -169,6 +176,9 @@ fn describe_replacing(
     if let (None, Some(reserve)) = (&given.reserve, tenant.reserve) {
         kept.push(format!("its reserve of {reserve}"));
     }
+    if given.mps.is_none() && tenant.mps {
+        kept.push("its use of MPS".into());
+    }
     if let (None, Some(expiry)) = (given.expires, tenant.expires) {
         kept.push(format!("its expiry in {}", show_seconds(expiry.saturating_sub(now_seconds()))));
     }
@@ -195,6 +205,7 @@ fn describe(entry: &Entry) -> TokenInfo {
         class: Caller::of_entry(entry).highest_class(),
         max_gpus: tenant.max_gpus,
         reserve: tenant.reserve.map(Size::exact),
+        mps: tenant.mps,
         created: *created,
         expires: tenant.expires,
         gpus: scope.gpus.clone(),

@@ -30,6 +30,9 @@ pub struct Tenant {
     /// How much of the tenant's memory on each GPU is never swapped out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reserve: Option<Size>,
+    /// Whether the tenant's programs run side by side, under MPS.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mps: bool,
     /// Whether the tenant may see and end every session, manage tokens, and drain and stop the server.
     #[serde(default)]
     pub operator: bool,
@@ -48,6 +51,7 @@ impl Tenant {
             class: None,
             max_gpus: None,
             reserve: None,
+            mps: false,
             operator: false,
             expires: None,
         }

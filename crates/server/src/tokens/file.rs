@@ -10,6 +10,7 @@ use outboard_protocol::control::pool::{INVITATION_PREFIX, MEMBER_PREFIX};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, LOCAL_TENANT, Scope, Tenant, hash};
+use crate::mps_programs::NoMps;
 
 const MAX_NAME_BYTES: usize = 128;
 /// The shortest token that may be brought from elsewhere. Its hash is fast, so it must not be guessable.
@@ -47,6 +48,9 @@ impl TokenFile {
 /// Why the file of tokens was not changed.
 #[derive(Debug, thiserror::Error)]
 pub enum TokenError {
+    /// A token asks for MPS on a machine that lacks it.
+    #[error(transparent)]
+    NoMps(NoMps),
     /// The file cannot be read or written.
     #[error(transparent)]
     Store(#[from] StoreError),

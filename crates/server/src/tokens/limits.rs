@@ -41,6 +41,15 @@ pub fn parse_gpus(text: &str) -> Result<u32> {
     parse_weight(text).ok().with_context(|| format!("give a number of GPUs from 1 to {MAX_WEIGHT}, or all"))
 }
 
+/// Reads `on` or `off`.
+pub fn parse_switch(text: &str) -> Result<bool> {
+    match text.trim().to_lowercase().as_str() {
+        "on" => Ok(true),
+        "off" => Ok(false),
+        _ => bail!("write on or off"),
+    }
+}
+
 /// Reads a length of time, a date or `never`.
 pub fn parse_expiry(text: &str) -> Result<Expiry> {
     if text.trim().eq_ignore_ascii_case("never") {

@@ -13,7 +13,7 @@ use super::servers::Servers;
 use crate::requests::Context;
 use crate::tokens::{self, limits};
 
-const NAME_AND_LIMITS: [&str; 7] = ["name", "memory", "weight", "class", "gpus", "reserve", "expires"];
+const NAME_AND_LIMITS: [&str; 8] = ["name", "memory", "weight", "class", "gpus", "reserve", "mps", "expires"];
 
 fn name_of(request: &Request) -> Answer<String> {
     request.parameter("name").ok_or_else(|| Refusal::new(Reason::Malformed, "give the tenant's \"name\""))
@@ -32,6 +32,7 @@ fn limits_of(request: &Request) -> Answer<Limits> {
         class: parse(request, "class", |text| text.parse().map_err(anyhow::Error::msg))?,
         max_gpus: parse(request, "gpus", limits::parse_gpus)?,
         reserve: parse(request, "reserve", limits::parse_reserve)?,
+        mps: parse(request, "mps", limits::parse_switch)?,
         expires: parse(request, "expires", limits::parse_expiry)?,
     })
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use outboard_protocol::supervisor::Sandbox;
+use outboard_protocol::supervisor::{MPS_FOLDER_VARIABLE, Sandbox, WORKERS_MPS_FOLDER};
 
 /// The variables that a sandboxed worker keeps. Any other may hold a secret, whatever its name starts with.
 const KEPT_VARIABLES: &[&str] = &[
@@ -39,13 +39,24 @@ const KEPT_VARIABLES: &[&str] = &[
     "RUST_BACKTRACE",
 ];
 
-/// Leaves a worker's command only the variables that it needs, and tells its driver where to keep compiled code.
-pub fn restrict(command: &mut Command, sandbox: &Sandbox) {
+/// Leaves a command only the variables that a worker needs, and `others`.
+pub fn keep_needed_variables(command: &mut Command, others: &[&str]) {
     for (name, _) in std::env::vars_os() {
-        if !KEPT_VARIABLES.iter().any(|kept| name == *kept) {
+        if !KEPT_VARIABLES.iter().chain(others).any(|kept| name == *kept) {
             command.env_remove(name);
         }
     }
+}
+
+/// Has a worker's driver look for its tenant's MPS.
+pub fn lead_to_mps(command: &mut Command) {
+    // MPS shows its clients only the GPUs that it sees itself, and numbers them anew.
+    command.env(MPS_FOLDER_VARIABLE, WORKERS_MPS_FOLDER).env_remove("CUDA_VISIBLE_DEVICES");
+}
+
+/// Leaves a worker's command only the variables that it needs, and tells its driver where to keep compiled code.
+pub fn restrict(command: &mut Command, sandbox: &Sandbox) {
+    keep_needed_variables(command, &[]);
     if let Some(folder) = &sandbox.jit_cache {
         command.env("CUDA_CACHE_PATH", folder);
     } else if sandbox.spare_jit_cache.is_none() {

@@ -10,8 +10,9 @@ mod spawner;
 mod worker;
 
 pub use adopted::{AdoptedProcess, AdoptedWorker, Restatement};
+pub use environment::keep_needed_variables;
 pub use orphan::{OrphanProcess, ProcessIdentity};
 pub use process::ChildProcess;
 pub use spares::SpareKinds;
-pub use spawner::Spawner;
+pub use spawner::{Particulars, Spawner};
 pub use worker::{Worker, WorkerHandle};

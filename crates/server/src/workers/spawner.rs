@@ -24,12 +24,21 @@ use crate::threads;
 /// the start of the session that took the last one.
 const SPARE_DELAY: Duration = Duration::from_secs(1);
 
+/// What a worker must have from its start, and a spare lacks.
+#[derive(Default)]
+pub struct Particulars {
+    /// The arena in which a session that moves here has its addresses.
+    pub arena: Option<u64>,
+    /// The connection to the helper of the tenant's MPS.
+    pub mps: Option<Channel>,
+}
+
 /// What a worker is wanted for.
 enum Purpose {
     /// A session that has these GPUs.
     Session(Vec<GpuIndex>),
-    /// A session that moves here to these GPUs, and that has its addresses in this arena.
-    Arrival(Vec<GpuIndex>, u64),
+    /// A session that has these GPUs, and that no spare would suit.
+    Particular(Vec<GpuIndex>, Particulars),
     Probe,
     Trial(Option<Sandbox>),
 }
@@ -111,15 +120,13 @@ impl Spawner {
     }
 
     /// Returns a worker for a session that has `gpus`, once the worker's driver has started.
-    pub fn take(&self, gpus: &[GpuIndex]) -> Result<(Worker, Inventory), String> {
+    pub fn take(&self, gpus: &[GpuIndex], particulars: Particulars) -> Result<(Worker, Inventory), String> {
+        if particulars.arena.is_some() || particulars.mps.is_some() {
+            return self.take_once(Purpose::Particular(gpus.into(), particulars));
+        }
         let take = || self.take_once(Purpose::Session(gpus.into()));
         // The spare may have been killed while it waited, or have started at a bad moment.
         take().or_else(|_| take())
-    }
-
-    /// Starts a worker for a session that moves here. No spare will do, since the worker needs the session's arena.
-    pub fn start_in(&self, gpus: &[GpuIndex], arena: u64) -> Result<(Worker, Inventory), String> {
-        self.take_once(Purpose::Arrival(gpus.into(), arena))
     }
 
     fn take_once(&self, purpose: Purpose) -> Result<(Worker, Inventory), String> {
@@ -205,18 +212,23 @@ impl SpawnerThread {
     }
 
     /// Returns the setup for a session. One that moves here must start as it did before, to get the same addresses.
-    fn setup_for(&self, gpus: &[GpuIndex], arena: u64) -> Setup {
-        Setup { arena, warm_gpu: self.spare_kinds.for_session(gpus).map(GpuIndex::number), ..self.setup.clone() }
+    fn setup_for(&self, gpus: &[GpuIndex], particulars: &Particulars) -> io::Result<Setup> {
+        Ok(Setup {
+            arena: particulars.arena.unwrap_or(arena_from(u16::from_le_bytes(outboard_base::random()?))),
+            warm_gpu: self.spare_kinds.for_session(gpus).map(GpuIndex::number),
+            uses_mps: particulars.mps.is_some(),
+            ..self.setup.clone()
+        })
     }
 
     fn launch(&self, purpose: Purpose) -> io::Result<Worker> {
         let (orders, workers_orders) = Channel::pair()?;
         let (messages, workers_messages) = Channel::pair()?;
-        let mut setup = match purpose {
-            Purpose::Session(gpus) => self.setup_for(&gpus, arena_from(u16::from_le_bytes(outboard_base::random()?))),
-            Purpose::Arrival(gpus, arena) => self.setup_for(&gpus, arena),
-            Purpose::Probe => Setup { assignment: Assignment::Probe, sandbox: None, ..self.setup.clone() },
-            Purpose::Trial(sandbox) => Setup { assignment: Assignment::Trial, sandbox, ..self.setup.clone() },
+        let (mut setup, mps) = match purpose {
+            Purpose::Session(gpus) => (self.setup_for(&gpus, &Particulars::default())?, None),
+            Purpose::Particular(gpus, particulars) => (self.setup_for(&gpus, &particulars)?, particulars.mps),
+            Purpose::Probe => (Setup { assignment: Assignment::Probe, sandbox: None, ..self.setup.clone() }, None),
+            Purpose::Trial(sandbox) => (Setup { assignment: Assignment::Trial, sandbox, ..self.setup.clone() }, None),
         };
         let mut command = (self.launcher)();
         let mut lease = None;
@@ -226,9 +238,13 @@ impl SpawnerThread {
             }
             environment::restrict(&mut command, sandbox);
         }
+        if setup.uses_mps {
+            environment::lead_to_mps(&mut command);
+        }
         command.stdin(workers_orders);
         let process = ChildProcess::start(command)?;
         let mut files = vec![workers_messages.as_fd()];
+        files.extend(mps.as_ref().map(|helper| helper.socket().as_fd()));
         files.extend(self.simulated_memory.as_ref().map(AsFd::as_fd));
         orders.send(&setup, &files)?;
         match setup.warm_gpu {

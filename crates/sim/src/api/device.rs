@@ -1,6 +1,11 @@
 //! Starting the driver, and queries of its devices.
 #![allow(unsafe_code)]
 
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+
+use rustix::net::{AddressFamily, SocketType};
+
 use super::*;
 use crate::{config, device, engine, ledger};
 
@@ -10,8 +15,21 @@ pub fn cuInit(flags: c_uint) -> Result {
     *state::INIT_RESULT.get_or_init(|| {
         require(config().devices > 0, CUDA_ERROR_NO_DEVICE)?;
         ledger::open()?;
+        // NVIDIA's driver looks for MPS in this way. The simulator only says hello, as it has no time slices to avoid.
+        if let Some(folder) = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY") {
+            let _ = greet_mps(&Path::new(&folder).join("control"));
+        }
         engine::start().or(Err(CUDA_ERROR_OPERATING_SYSTEM))
     })
+}
+
+/// Sends this process's id to a control daemon of MPS.
+fn greet_mps(path: &Path) -> std::io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
+    // The standard library connects through the C library, as NVIDIA's driver does.
+    let socket = UnixDatagram::from(socket);
+    socket.connect(path)?;
+    socket.send(format!("client {}", std::process::id()).as_bytes()).map(drop)
 }
 
 /// Returns the CUDA version of the driver.

@@ -36,6 +36,7 @@ mod launch;
 mod loading;
 mod mapping;
 mod memory;
+pub mod mps;
 mod node;
 mod output;
 mod own_kernels;

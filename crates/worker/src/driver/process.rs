@@ -2,8 +2,11 @@
 
 use std::io;
 
+use super::mps;
+
 /// Ends the process, and skips the driver's exit handlers, which wait for running kernels.
 pub fn exit_at_once(status: i32) -> ! {
+    mps::leave();
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }
 }

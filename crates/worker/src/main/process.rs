@@ -5,14 +5,14 @@
 use std::io;
 use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use outboard_protocol::supervisor::{Channel, Inventory, Order, Setup, Simulation, Started, WorkerMessage};
 use rustix::process::{Pid, Signal};
 
 use super::orders::Adoption;
 use super::{inventory, session};
 use crate::connection::ServerChannel;
-use crate::driver::{Driver, exit_at_once, placement};
+use crate::driver::{Driver, exit_at_once, mps, placement};
 use crate::sandbox::{self, JitCache, ServerConventions};
 
 /// The exit status after a panic, as for any Rust program.
@@ -42,6 +42,9 @@ fn run(conventions: ServerConventions) -> Result<()> {
     let (setup, files) = orders.receive::<Setup>().context("a worker is started by a server, not by hand")?;
     let mut files = files.into_iter();
     let messages = files.next().context("the server sent no socket")?;
+    if setup.uses_mps {
+        mps::use_helper(files.next().context("the server sent no connection for MPS")?);
+    }
     let simulator_ledger = files.next();
     let server = ServerChannel::new(messages.into(), simulator_ledger.as_ref().map(OwnedFd::try_clone).transpose()?);
 
@@ -69,6 +72,8 @@ fn run(conventions: ServerConventions) -> Result<()> {
     }
 
     let served = session::serve(driver, order, files, orders, server.clone(), adoption);
+    // The server kills a worker as soon as it has said that it is leaving.
+    mps::leave();
     server.tell(&WorkerMessage::Leaving { error: served.err().map(|error| format!("{error:#}")) });
     Ok(())
 }
@@ -90,6 +95,7 @@ fn start_driver(
     // This comes after the sandbox, since a change of user undoes it.
     die_with(server_pid)?;
     let inventory = Inventory { confinement, ..inventory::take(driver, setup)? };
+    ensure!(!setup.uses_mps || mps::is_client(), "the driver does not connect to MPS");
     if let Some(ordinal) = setup.warm_gpu {
         // If this fails, the session tries again.
         let _ = driver.retain_primary_context(ordinal as i32);

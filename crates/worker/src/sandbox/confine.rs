@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use outboard_protocol::supervisor::{Confinement, Landlock, Sandbox};
+use outboard_protocol::supervisor::{Confinement, Landlock, Layers, Sandbox};
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
 use rustix::thread::{CapabilitySet, CapabilitySets};
@@ -24,17 +24,10 @@ pub struct ServerConventions {
 pub fn enter(sandbox: &Sandbox, conventions: ServerConventions) -> Result<Confinement> {
     // The first question about the size of a page reads the auxiliary vector, which a confined process cannot.
     rustix::param::page_size();
-    let devices = std::fs::read_dir("/dev")?.flatten().map(|entry| entry.path());
-    let devices = Vec::from_iter(devices.filter(|path| path.to_string_lossy().starts_with("/dev/nvidia")));
+    let devices = driver_devices()?;
     let layers = sandbox.layers;
     let landlock = if layers.files { files::restrict(sandbox, &devices)? } else { Landlock::Absent };
-    if layers.user {
-        give_up_root(sandbox, &devices, conventions.worker_user).context("cannot become the user nobody")?;
-    }
-    // A worker that stays root has capabilities, and so may one of another user.
-    let none = CapabilitySet::empty();
-    rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
-    rustix::thread::set_no_new_privs(true)?;
+    give_up_privileges(layers, sandbox.jit_cache.as_deref(), &devices, conventions.worker_user)?;
     // Other workers have the same user, and must not read this one's memory.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     if layers.calls {
@@ -48,18 +41,46 @@ pub fn enter(sandbox: &Sandbox, conventions: ServerConventions) -> Result<Confin
     })
 }
 
+/// Confines this thread, which is to run the `programs` of MPS with their sockets in `folder`.
+///
+/// MPS serves only clients of its own user, so this thread becomes `worker_user` if workers do. It gets no seccomp
+/// filter, since those programs start processes and connect to each other.
+pub fn enter_for_mps(layers: Layers, folder: &Path, programs: &[&Path], worker_user: u32) -> Result<()> {
+    let devices = driver_devices()?;
+    if layers.files {
+        files::restrict_for_mps(folder, programs, &devices)?;
+    }
+    give_up_privileges(layers, Some(folder), &devices, worker_user)
+}
+
+fn driver_devices() -> Result<Vec<PathBuf>> {
+    let devices = std::fs::read_dir("/dev")?.flatten().map(|entry| entry.path());
+    Ok(devices.filter(|path| path.to_string_lossy().starts_with("/dev/nvidia")).collect())
+}
+
+/// Gives up all capabilities, and root if `layers` say so. `own_folder` must stay usable, and so must `devices`.
+fn give_up_privileges(layers: Layers, own_folder: Option<&Path>, devices: &[PathBuf], user: u32) -> Result<()> {
+    if layers.user {
+        give_up_root(own_folder, devices, user).context("cannot become the user nobody")?;
+    }
+    // A worker that stays root has capabilities, and so may one of another user.
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
 /// Whether this thread's user may open the server's private files, or put others in their place.
 fn permissions_admit(state_dir: &Path, conventions: ServerConventions) -> bool {
     let may_open = std::fs::File::open((conventions.private_file)(state_dir)).is_ok();
     may_open || rustix::fs::access(state_dir, Access::WRITE_OK).is_ok()
 }
 
-/// Becomes `user`, if this thread is root. `devices` are the driver's, which must stay usable.
-fn give_up_root(sandbox: &Sandbox, devices: &[PathBuf], user: u32) -> Result<()> {
+/// Becomes `user`, if this thread is root.
+fn give_up_root(own_folder: Option<&Path>, devices: &[PathBuf], user: u32) -> Result<()> {
     if rustix::process::geteuid().is_root() {
         let uid = Uid::from_raw(user);
         let gid = Gid::from_raw(user);
-        if let Some(folder) = &sandbox.jit_cache {
+        if let Some(folder) = own_folder {
             std::os::unix::fs::chown(folder, Some(user), Some(user))?;
         }
         // Root is exempt from this limit, and `nobody` shares it among the threads of all workers.
@@ -105,13 +126,7 @@ mod tests {
         let state_dir = state.path().into();
         let jit_cache = Some(cache.path().into());
         let spare_jit_cache = Some(own.clone());
-        let sandbox = Sandbox {
-            state_dir,
-            jit_cache,
-            spare_jit_cache,
-            required: true,
-            layers: outboard_protocol::supervisor::Layers::ALL,
-        };
+        let sandbox = Sandbox { state_dir, jit_cache, spare_jit_cache, required: true, layers: Layers::ALL };
         let inside = thread::spawn(move || {
             let conventions = ServerConventions { worker_user: 65534, private_file: |folder| folder.join("key") };
             let enforced = enter(&sandbox, conventions).unwrap();

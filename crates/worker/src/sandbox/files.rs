@@ -1,16 +1,18 @@
-//! The Landlock rules: which files a worker may read and write.
+//! The Landlock rules: which files a worker, or MPS, may read and write.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
-    make_bitflags, path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, BitFlags, PathFd, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
+    RulesetStatus, Scope, make_bitflags, path_beneath_rules,
 };
 use outboard_protocol::supervisor::{Landlock, Sandbox};
 
 const LANDLOCK: ABI = ABI::V6;
+/// The rights to use files that exist.
+const USE_ONLY: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir | WriteFile | Truncate | IoctlDev});
 
 /// What the driver and the C library read.
 const READABLE: &[&str] = &[
@@ -46,20 +48,10 @@ pub fn restrict(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<Landlock> {
     }
     readable.extend(in_proc);
 
-    let use_only =
-        AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
     // A worker reaches its own tenant's folder of compiled code, and must not learn the names of the others.
     let blind_use =
         make_bitflags!(AccessFs::{ReadFile | WriteFile | Truncate | MakeReg | MakeDir | RemoveFile | RemoveDir});
-    let status = Ruleset::default()
-        .handle_access(AccessFs::from_all(LANDLOCK))?
-        .handle_access(AccessNet::from_all(LANDLOCK))?
-        .scope(Scope::from_all(LANDLOCK))?
-        .create()?
-        .add_rules(path_beneath_rules(&readable, AccessFs::from_read(LANDLOCK)))?
-        .add_rules(path_beneath_rules(["/dev"], AccessFs::ReadDir))?
-        .add_rules(path_beneath_rules(WRITABLE, use_only))?
-        .add_rules(path_beneath_rules(devices, use_only))?
+    let status = driver_rules(&readable, devices)?
         .add_rules(path_beneath_rules(&sandbox.jit_cache, AccessFs::from_all(LANDLOCK)))?
         .add_rules(path_beneath_rules(sandbox.spare_jit_cache.as_deref().and_then(Path::parent), blind_use))?
         .restrict_self()?;
@@ -68,6 +60,34 @@ pub fn restrict(sandbox: &Sandbox, devices: &[PathBuf]) -> Result<Landlock> {
         RulesetStatus::PartiallyEnforced => Landlock::Older,
         RulesetStatus::NotEnforced => Landlock::Absent,
     })
+}
+
+/// Restricts this thread, which is to run the `programs` of MPS with their sockets in `folder`.
+pub fn restrict_for_mps(folder: &Path, programs: &[&Path], devices: &[PathBuf]) -> Result<()> {
+    // No driver is loaded in this process, so the loader's search path has to say where it may be.
+    let search_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let drivers = std::env::split_paths(&search_path).filter(|folder| folder.join("libcuda.so.1").exists());
+    let mut readable: Vec<PathBuf> = READABLE.iter().map(PathBuf::from).chain(drivers).collect();
+    readable.extend(programs.iter().map(PathBuf::from));
+    driver_rules(&readable, devices)?
+        // Each of those processes uses its own folder there, which does not exist yet.
+        .add_rules(path_beneath_rules(["/proc"], USE_ONLY))?
+        .add_rules(path_beneath_rules([folder], AccessFs::from_all(LANDLOCK)))?
+        .restrict_self()?;
+    Ok(())
+}
+
+/// Returns rules that allow reading `readable`, using the driver's `devices`, and nothing else.
+fn driver_rules(readable: &[PathBuf], devices: &[PathBuf]) -> Result<RulesetCreated> {
+    Ok(Ruleset::default()
+        .handle_access(AccessFs::from_all(LANDLOCK))?
+        .handle_access(AccessNet::from_all(LANDLOCK))?
+        .scope(Scope::from_all(LANDLOCK))?
+        .create()?
+        .add_rules(path_beneath_rules(readable, AccessFs::from_read(LANDLOCK)))?
+        .add_rules(path_beneath_rules(["/dev"], AccessFs::ReadDir))?
+        .add_rules(path_beneath_rules(WRITABLE, USE_ONLY))?
+        .add_rules(path_beneath_rules(devices, USE_ONLY))?)
 }
 
 /// Returns the folders that hold the driver, which later loads its compiler and other parts from beside itself.

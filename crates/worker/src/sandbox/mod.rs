@@ -9,5 +9,5 @@ mod jit_cache;
 #[allow(unsafe_code)]
 mod refusals;
 
-pub use confine::{ServerConventions, enter};
+pub use confine::{ServerConventions, enter, enter_for_mps};
 pub use jit_cache::JitCache;

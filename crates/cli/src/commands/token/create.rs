@@ -34,10 +34,10 @@ pub struct Args {
     #[arg(long)]
     operator: bool,
     /// Let it make the tokens of Kubernetes pods and run no programs, for `device-plugin`
-    #[arg(long, conflicts_with_all = ["operator", "observer", "memory", "weight", "class", "gpus", "reserve"])]
+    #[arg(long, conflicts_with_all = ["operator", "observer", "memory", "weight", "class", "gpus", "reserve", "mps"])]
     issuer: bool,
     /// Let it see everyone's sessions and metrics, change nothing and run no programs
-    #[arg(long, conflicts_with_all = ["operator", "memory", "weight", "class", "gpus", "reserve"])]
+    #[arg(long, conflicts_with_all = ["operator", "memory", "weight", "class", "gpus", "reserve", "mps"])]
     observer: bool,
     /// Take the token from this file, such as a mounted secret, and print no address
     #[arg(long, value_name = "FILE", conflicts_with = "advertise")]

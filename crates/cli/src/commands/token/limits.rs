@@ -2,7 +2,9 @@
 
 use outboard_protocol::control::Class;
 use outboard_protocol::control::tokens::{Expiry, Limits};
-use outboard_server::tokens::limits::{parse_expiry, parse_gpus, parse_memory, parse_reserve, parse_weight};
+use outboard_server::tokens::limits::{
+    parse_expiry, parse_gpus, parse_memory, parse_reserve, parse_switch, parse_weight,
+};
 
 /// The options that set a token's limits.
 #[derive(clap::Args)]
@@ -22,13 +24,16 @@ pub struct LimitOptions {
     /// How much of its memory on each GPU is never swapped out, such as 8G or 25%
     #[arg(long, value_name = "SIZE|none", value_parser = parse_reserve)]
     reserve: Option<String>,
+    /// Whether its programs' kernels run side by side, under NVIDIA's MPS; one program's fault then hits them all
+    #[arg(long, value_name = "on|off", value_parser = parse_switch)]
+    mps: Option<bool>,
     /// How long it lasts from now, such as 12h, 30d or 3months, or its last day as YYYY-MM-DD
     #[arg(long, value_name = "TIME|DATE|never", value_parser = parse_expiry)]
     expires: Option<Expiry>,
 }
 
 impl From<LimitOptions> for Limits {
-    fn from(LimitOptions { memory, weight, class, gpus, reserve, expires }: LimitOptions) -> Limits {
-        Limits { memory, weight, class, max_gpus: gpus, reserve, expires }
+    fn from(LimitOptions { memory, weight, class, gpus, reserve, mps, expires }: LimitOptions) -> Limits {
+        Limits { memory, weight, class, max_gpus: gpus, reserve, mps, expires }
     }
 }

@@ -126,6 +126,7 @@ impl Columns {
                 class: defaults.class,
                 max_gpus: parse_cell(row, self.gpus, parse_gpus)?.or(defaults.max_gpus),
                 reserve: parse_cell(row, self.reserve, parse_reserve)?.or(defaults.reserve.clone()),
+                mps: defaults.mps,
                 expires: parse_cell(row, self.expires, parse_expiry)?.or(defaults.expires),
             },
         })
