@@ -207,9 +207,9 @@ def apps(pool: Pool, _: float) -> bool:
 
 
 def uses(pool: Pool, _: float) -> bool:
-    return run_disturbed(
-        pool, lambda prefix: [sys.executable, APPS / "uses.py", "--through", shlex.join(map(str, prefix))]
-    )
+    # A program that waited for a free job would need rounds of its own.
+    command: list[object] = [sys.executable, APPS / "uses.py", "--jobs", 24, "--through"]
+    return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
 
 
 def main() -> int:

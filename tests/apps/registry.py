@@ -17,15 +17,22 @@ def use(function):
     return function
 
 
-def run_case(function):
-    """Runs a use once, and then again for as long as APPS_REPEAT_SECONDS says.
+def rounds():
+    """Yields once, and then again for as long as APPS_REPEAT_SECONDS says.
 
-    A file with the use's name in the folder APPS_RELEASED ends that sooner.
+    A file with the running use's name in the folder APPS_RELEASED ends that sooner.
     """
-    function()
+    yield
     end = time.monotonic() + float(os.environ.get("APPS_REPEAT_SECONDS", "0"))
-    release = f"{os.environ.get('APPS_RELEASED', os.devnull)}/{function.__name__.replace('_', '-')}"
+    release = f"{os.environ.get('APPS_RELEASED', os.devnull)}/{os.environ['APPS_CASE']}"
     while time.monotonic() < end and not os.path.exists(release):
+        yield
+
+
+def run_case(function):
+    """Runs a use in rounds. One whose GPU work is in other processes has rounds of its own, so that those last."""
+    os.environ["APPS_CASE"] = function.__name__.replace("_", "-")
+    for _ in rounds():
         function()
 
 

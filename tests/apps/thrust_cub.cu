@@ -1,4 +1,4 @@
-// Thrust and CUB as a C++ program uses them. Each line of output is a label and a number.
+// Thrust and CUB as a C++ program uses them. uses_kernels.py describes the input and the output.
 #include <thrust/device_vector.h>
 #include <thrust/host_vector.h>
 #include <thrust/scan.h>
@@ -12,7 +12,7 @@ static void report(const char *label, const thrust::host_vector<unsigned> &value
   printf("%s %u\n", label, hash);
 }
 
-int main() {
+static int run() {
   const int count = 100000;
   thrust::host_vector<unsigned> input(count);
   unsigned state = 1;
@@ -36,4 +36,11 @@ int main() {
   thrust::inclusive_scan(values.begin(), values.end(), values.begin());
   report("sums", values);
   return cudaDeviceSynchronize();
+}
+
+int main() {
+  do {
+    if (run()) return 1;
+    puts(""), fflush(stdout);
+  } while (getchar() != EOF);
 }

@@ -1,11 +1,12 @@
 """Uses that compile their own kernels or call NVIDIA's libraries directly: CUDA C++, Triton, CuPy and cuda-python."""
 
 import ctypes
+import itertools
 import subprocess
 import tempfile
 from pathlib import Path
 
-from registry import report, use
+from registry import report, rounds, use
 
 SAXPY = """
 extern "C" __global__ void saxpy(float a, const float *x, float *y) {
@@ -15,13 +16,25 @@ extern "C" __global__ void saxpy(float a, const float *x, float *y) {
 
 
 def report_from_program(name, *options):
-    """Builds and runs a CUDA C++ program that prints a label and a number on each line."""
+    """Builds and runs a CUDA C++ program that prints a label and a number on each line.
+
+    A program that is quick can stay for more rounds: it then ends each with an empty line, and waits for a line.
+    """
     with tempfile.TemporaryDirectory() as folder:
         source = Path(__file__).with_name(name)
         subprocess.run(["nvcc", "-arch=native", *options, source, "-o", f"{folder}/program"], check=True)
-        for line in subprocess.check_output([f"{folder}/program"], text=True).splitlines():
-            label, number = line.split()
-            report(label, int(number))
+        with subprocess.Popen(
+            [f"{folder}/program"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as program:
+            later_rounds = (True for _ in itertools.islice(rounds(), 1, None))
+            for line in program.stdout:
+                if words := line.split():
+                    report(words[0], int(words[1]))
+                elif next(later_rounds, False):
+                    print(file=program.stdin, flush=True)
+                else:
+                    program.stdin.close()
+        assert program.returncode == 0
 
 
 @use

@@ -3,7 +3,7 @@
 import io
 import tempfile
 
-from registry import DEVICE, report, use
+from registry import DEVICE, report, rounds, use
 
 
 def seeded_torch():
@@ -191,14 +191,22 @@ def gloo_rank(rank, store):
     torch = seeded_torch()
 
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(perceptron(torch).to(DEVICE))
-    x, y = torch.randn(2, 64, 32)[rank].to(DEVICE), torch.randn(2, 64, 4)[rank].to(DEVICE)
-    losses = train(torch, model, lambda: (model(x) - y).square().mean())
-    for turn in range(2):
-        if turn == rank:
-            report(f"losses of rank {rank}", losses)
-            report(f"weights of rank {rank}", model.module[0].weight)
-        torch.distributed.barrier()
+    own_rounds = (True for _ in rounds())
+    while True:
+        # Both ranks must do the same number of rounds.
+        goes_on = [next(own_rounds, False)]
+        torch.distributed.broadcast_object_list(goes_on)
+        if not goes_on[0]:
+            break
+        seeded_torch()
+        model = torch.nn.parallel.DistributedDataParallel(perceptron(torch).to(DEVICE))
+        x, y = torch.randn(2, 64, 32)[rank].to(DEVICE), torch.randn(2, 64, 4)[rank].to(DEVICE)
+        losses = train(torch, model, lambda model=model, x=x, y=y: (model(x) - y).square().mean())
+        for turn in range(2):
+            if turn == rank:
+                report(f"losses of rank {rank}", losses)
+                report(f"weights of rank {rank}", model.module[0].weight)
+            torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
