@@ -29,7 +29,10 @@ def serve(seconds: float, pause_seconds: float = 0.007) -> None:
             times.append(time.perf_counter() - start)
             if pause_seconds:
                 time.sleep(pause_seconds)
-        print(json.dumps({"p99_ms": 1e3 * sorted(times)[len(times) * 99 // 100], "rate": len(times) / seconds}), flush=True)
+        print(
+            json.dumps({"p99_ms": 1e3 * sorted(times)[len(times) * 99 // 100], "rate": len(times) / seconds}),
+            flush=True,
+        )
 
 
 def train(seconds: float) -> None:
@@ -48,5 +51,9 @@ def train(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    jobs: dict[str, Callable[[float], None]] = {"serve": serve, "saturate": partial(serve, pause_seconds=0), "train": train}
+    jobs: dict[str, Callable[[float], None]] = {
+        "serve": serve,
+        "saturate": partial(serve, pause_seconds=0),
+        "train": train,
+    }
     jobs[sys.argv[1]](float(sys.argv[2]))

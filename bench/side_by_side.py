@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from urllib.parse import urlsplit
 
 from moves import judge
 from neighbours import together
@@ -24,12 +25,17 @@ def main() -> int:
     parser.add_argument("outboard", type=lambda path: Path(path).resolve(), help="the program to measure")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="of each measurement")
+    parser.add_argument("--tls", action="store_true", help="use TLS on loopback, and not shared memory")
     options = parser.parse_args()
     with ExitStack() as stack:
-        state = ["--state-dir", stack.enter_context(tempfile.TemporaryDirectory())]
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        state = ["--state-dir", folder]
         output(options.outboard, "serve", *state, "--listen", "127.0.0.1:0", "--detach")
         stack.callback(output, options.outboard, "stop", *state)
         address = output(options.outboard, "token", "create", "bench", "--mps", "on", *state)
+        if not options.tls:
+            (folder / "guests/outboard.sock.token").write_text(urlsplit(address).username or "")
+            address = f"unix:{folder}/guests/outboard.sock"
         own_mps = ["env", f"CUDA_MPS_PIPE_DIRECTORY={stack.enter_context(tempfile.TemporaryDirectory())}"]
         stack.enter_context(running(*own_mps, "sh", "-c", "exec nvidia-cuda-mps-control -f >/dev/null 2>&1"))
         stack.callback(output, *own_mps, "sh", "-c", "echo quit | nvidia-cuda-mps-control")
