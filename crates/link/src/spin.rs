@@ -11,16 +11,31 @@ const LONG_SPIN: Duration = Duration::from_micros(300);
 const LONGEST_SPIN: Duration = Duration::from_millis(15);
 const POLLS_BETWEEN_YIELDS: u32 = 16;
 
+/// How long a thread of this process spins.
+static BUDGET: LazyLock<Duration> =
+    LazyLock::new(|| match std::thread::available_parallelism().map_or(1, usize::from) {
+        ..4 => Duration::ZERO,
+        4..8 => SHORT_SPIN,
+        _ => LONG_SPIN,
+    });
+
+/// Whether this process may use 8 cores or more.
+pub(crate) fn has_many_cores() -> bool {
+    *BUDGET == LONG_SPIN
+}
+
+/// Busy-waits for a time that is too short to sleep.
+pub(crate) fn spin_for(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        std::hint::spin_loop();
+    }
+}
+
 /// Polls `ready` for a moment, and returns whether it became true.
 ///
 /// With 8 cores or more, the moment starts anew whenever `likely_soon` returns true, up to [`LONGEST_SPIN`].
 pub(crate) fn spin_briefly(mut ready: impl FnMut() -> bool, mut likely_soon: impl FnMut() -> bool) -> bool {
-    static BUDGET: LazyLock<Duration> =
-        LazyLock::new(|| match std::thread::available_parallelism().map_or(1, usize::from) {
-            ..4 => Duration::ZERO,
-            4..8 => SHORT_SPIN,
-            _ => LONG_SPIN,
-        });
     let budget = *BUDGET;
     let start = Instant::now();
     let mut until = budget;

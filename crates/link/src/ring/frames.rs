@@ -1,11 +1,13 @@
 //! The sides of a ring that append and remove whole frames. Neither ever waits.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
+use super::copier::Copier;
 use super::memory::{MAX_FRAME_BYTES, PREFIX_BYTES, Ring, footprint};
 use super::violation::Violation;
 
@@ -27,12 +29,13 @@ pub(crate) struct Producer {
     position: u64,
     /// Where the room ended when `freed` was last read. Reading `freed` for every frame would cost a cache miss.
     room_end: u64,
+    copier: Copier,
 }
 
 impl Producer {
     /// The producing side of an empty ring, which must have no other.
     pub(super) fn new(ring: Arc<Ring>) -> Self {
-        Self { position: 0, room_end: ring.capacity(), storage: ring.clone(), ring }
+        Self { position: 0, room_end: ring.capacity(), storage: ring.clone(), ring, copier: Copier::default() }
     }
 
     /// Maps the ring at `offset` in `file`, which another process consumes.
@@ -90,7 +93,7 @@ impl Producer {
         for part in parts {
             // SAFETY: the frame is short enough to be contiguous, and lies in room that the consuming side has freed,
             // so nothing in this process refers to it.
-            unsafe { to.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            unsafe { self.copier.copy(part.as_ptr(), to, part.len()) };
             to = to.wrapping_add(part.len());
         }
         self.position += footprint(len_bytes);
@@ -109,12 +112,13 @@ pub(crate) struct Consumer {
     frames_end: u64,
     /// The checked length of the oldest frame, from [`Consumer::peek`] until [`Consumer::pop`].
     peeked_len: Option<usize>,
+    copier: RefCell<Copier>,
 }
 
 impl Consumer {
     /// The consuming side of an empty ring, which must have no other.
     pub(super) fn new(ring: Arc<Ring>) -> Self {
-        Self { ring, position: 0, frames_end: 0, peeked_len: None }
+        Self { ring, position: 0, frames_end: 0, peeked_len: None, copier: RefCell::default() }
     }
 
     /// Maps the ring at `offset` in `file`, which another process fills.
@@ -179,7 +183,7 @@ impl Consumer {
         let from = self.ring.address_of(self.position).wrapping_add(PREFIX_BYTES + offset);
         // SAFETY: `peek` checked that the frame is short enough to be contiguous, and that the producing side has
         // handed it over. Another process that writes to it meanwhile changes only what is copied.
-        unsafe { from.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        unsafe { self.copier.borrow_mut().copy(from, out.as_mut_ptr(), out.len()) };
         // Keeps the compiler from reading the ring again in place of the copy that the caller checks.
         compiler_fence(SeqCst);
     }

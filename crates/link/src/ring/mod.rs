@@ -14,6 +14,8 @@
 //! position and length that they read, and only copy bytes in and out. Slices are lent only of private rings.
 
 #[allow(unsafe_code)]
+mod copier;
+#[allow(unsafe_code)]
 mod frames;
 #[allow(unsafe_code)]
 mod memory;
