@@ -284,15 +284,18 @@ CASE(pinned_memory_is_found_through_an_uploaded_pointer) {
 }
 
 CASE(pointer_is_found_in_a_large_upload_that_is_not_aligned) {
-  std::vector<Byte> bytes(9 * MiB);
-  Byte *device = on_device<Byte>(bytes.size());
-  for (int *a : {pinned(N), registered(BYTES)}) {
-    Sum sum = {N, counted_up(a), on_device(N)};
-    fill(sum.b, N, 5);
-    memcpy(&bytes[6 * MiB], &sum, sizeof sum);
-    OK(cudaMemcpy(device + 3, bytes.data() + 3, bytes.size() - 3, cudaMemcpyHostToDevice));
-    sum_into_b<<<1, 64>>>((Sum *)(device + 6 * MiB));
-    HOLDS(sum.b, N, 5 + 2 * i);
+  // Only the larger one is searched by several threads.
+  for (size_t size : {9 * MiB, 36 * MiB}) {
+    std::vector<Byte> bytes(size);
+    Byte *device = on_device<Byte>(size);
+    for (int *a : {pinned(N), registered(BYTES)}) {
+      Sum sum = {N, counted_up(a), on_device(N)};
+      fill(sum.b, N, 5);
+      memcpy(&bytes[size - 3 * MiB], &sum, sizeof sum);
+      OK(cudaMemcpy(device + 3, bytes.data() + 3, size - 3, cudaMemcpyHostToDevice));
+      sum_into_b<<<1, 64>>>((Sum *)(device + size - 3 * MiB));
+      HOLDS(sum.b, N, 5 + 2 * i);
+    }
   }
 }
 

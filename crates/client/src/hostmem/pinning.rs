@@ -152,10 +152,14 @@ fn allocate_for_card(
         return None;
     }
     let addresses = host.of(session).take_card_addresses(len_bytes)?;
-    let Ok(pages) = HostPages::map_in(&session.addresses.claim, addresses.clone(), life::backing_for(is_paged)) else {
+    let backing = life::backing_for(source, is_paged, len_bytes);
+    let Ok(pages) = HostPages::map_in(&session.addresses.claim, addresses.clone(), backing) else {
         host.of(session).give_card_addresses(addresses);
         return None;
     };
+    if source == RegionSource::Allocated && backing == Backing::Private {
+        pages.set_huge(true);
+    }
     let region = Region { is_paged, ..Region::new(context, source, pages, len_bytes) };
     fork::note_region(&region);
     Some(region)

@@ -14,6 +14,10 @@ use crate::hostmem::pointer_filter::PointerFilter;
 use crate::sys::rows::{self, Rows};
 use crate::threads::COPY_THREADS;
 
+/// The sender searches an upload of up to this size alone. Between such uploads a data loader needs all the cores, and
+/// other threads would cost it more than they save.
+const MAX_UNHELPED_BYTES: u64 = 32 << 20;
+
 /// The search of one upload.
 pub struct UploadSearch {
     filter: Option<PointerFilter>,
@@ -36,7 +40,7 @@ struct Help {
 impl UploadSearch {
     /// Starts to search `from`, in parts of one frame each. With no filter, nothing is searched.
     pub fn start(filter: Option<PointerFilter>, from: &Rows, destination: Side) -> UploadSearch {
-        let is_large = from.len_bytes() > 2 * frame::PIECE_BYTES as u64;
+        let is_large = from.len_bytes() > MAX_UNHELPED_BYTES;
         let help = filter.filter(|_| is_large).map(|filter| {
             let help = Arc::new(Help::default());
             for thread in &COPY_THREADS {

@@ -30,6 +30,11 @@ pub fn watchable_backing() -> Backing {
     if page_file::PAGE_FILE.is_some() { Backing::PageFile } else { Backing::Private }
 }
 
+/// Whether private memory can be watched too.
+pub fn can_protect() -> bool {
+    PROTECTOR.is_some()
+}
+
 /// Registers a range for write protection, and returns whether that was possible.
 fn protect(Range { start, end }: Range<u64>) -> bool {
     let Some(protector) = PROTECTOR.as_ref() else { return false };

@@ -24,6 +24,10 @@ use crate::transport::session::Session;
 /// millisecond, and keeps the order of all its stores.
 const MIN_PINNED_BYTES: u64 = 4 << 20;
 
+/// Pinned memory of up to this size is mostly a buffer for copies. As private memory it can have huge pages, which make up
+/// for the search of each upload for pointers. Larger memory would take too long to watch that way.
+const MAX_BUFFER_BYTES: u64 = 128 << 20;
+
 /// Where the user wants large managed and pinned memory to be on the server.
 #[derive(Clone, Copy, PartialEq)]
 enum Preference {
@@ -74,8 +78,13 @@ pub fn paging_for(source: RegionSource) -> Option<&'static Paging> {
 }
 
 /// Returns how to back an allocation that will be paged, or not.
-pub fn backing_for(is_paged: bool) -> Backing {
-    if is_paged { Backing::Private } else { write_watch::watchable_backing() }
+pub fn backing_for(source: RegionSource, is_paged: bool, len_bytes: u64) -> Backing {
+    let is_buffer = source == RegionSource::Allocated && len_bytes <= MAX_BUFFER_BYTES;
+    if is_paged || (is_buffer && write_watch::can_protect()) {
+        Backing::Private
+    } else {
+        write_watch::watchable_backing()
+    }
 }
 
 /// Has the worker open a region's card mirror, and starts to track the program's stores to it.
