@@ -6,6 +6,7 @@ prints "ready", and waits for a line on standard input.
 
 import importlib
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,20 @@ import torch
 
 # The machine's speed drifts within seconds, so many short turns compare better than a few long ones.
 TURN_SECONDS = 0.7
+CPU_LOOPS = 100_000
 
 
 def await_turn() -> None:
     print("ready", flush=True)
     if not sys.stdin.readline():
         sys.exit(0)
+
+
+def cpu_speed() -> float:
+    """How fast this process runs plain Python just now. A virtual core's speed can change by half between turns."""
+    start = time.perf_counter()
+    sum(len(str(number)) for number in range(CPU_LOOPS))
+    return CPU_LOOPS / (time.perf_counter() - start) / 1e6
 
 
 def main(folder: str, rounds: int, names: list[str]) -> None:
@@ -30,6 +39,7 @@ def main(folder: str, rounds: int, names: list[str]) -> None:
         for _ in range(rounds):
             await_turn()
             measure(name, unit, per_step, step)
+            print(f"{name}-cpu {cpu_speed():.1f} loops/us -", flush=True)
             # The other processes need the card's memory for their turns.
             torch.cuda.empty_cache()
             torch.cuda.synchronize()
