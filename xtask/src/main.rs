@@ -62,7 +62,7 @@ fn main() -> ExitCode {
 const DISTURBED: &str = "--disturb move,park,restart --programs 20 arrays. capture. generated. graphs. kernels. \
                          managed_variables. modules. pools. references. symbols. virtual_memory.";
 /// The subjects that run again with every run of launches made into a graph.
-const BATCHED: &str = "--link unix --programs 20 blocking. callbacks. errors. generated. kernels. launches. linked. \
+const BATCHED: &str = "--link unix blocking. callbacks. errors. generated. kernels. launches. linked. \
                        modules. references. streams.";
 
 fn words(text: &str) -> Vec<String> {

@@ -34,6 +34,18 @@ fn only_runs_that_queue_up_and_repeat_become_graphs_and_no_launch_is_lost() {
 }
 
 #[test]
+fn no_graph_is_made_while_a_host_node_waits_for_the_worker() {
+    let world = World::new();
+    let server = serve(&world, "always");
+    let mut client = start(&world, &server.unix, "plain=1 work=1");
+    eventually("the first run is a graph", || graph_count(&server) == 1);
+    obey(&mut client, "plain=1 stand work=20 go verify");
+    assert_eq!(graph_count(&server), 1);
+    obey(&mut client, "work=1 verify");
+    eventually("the new run is a graph", || graph_count(&server) > 1);
+}
+
+#[test]
 fn batching_can_be_turned_off_and_forced_on() {
     for (batching, orders, has_graphs) in [("off", "burst=20000", false), ("always", "work=1", true)] {
         let world = World::new();

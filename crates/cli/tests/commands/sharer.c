@@ -12,6 +12,7 @@
 //   begin, end                   captures such a step into a graph
 //   outlive                      runs a graph that fills and copies new memory, frees that memory, and keeps the graph
 //   download                     queues a copy of the first allocation to the host, and stops this process
+//   stand, go                    runs a graph in the other stream that stands at a host node until "go"
 //   endless                      starts a kernel that never ends
 //   late=N                       N times: polls pinned memory for the last store of a slow kernel, with no wait for it
 //   handshake=N                  N times: a kernel that spins until a later one in another stream has run
@@ -220,6 +221,27 @@ static int download(void) {
   return 0;
 }
 
+static volatile int is_standing;
+
+static void stand_still(void *unused) {
+  while (is_standing) usleep(1000);
+}
+
+static int stand(int stands) {
+  void *captured, *instance;
+  is_standing = stands;
+  if (!stands) {
+    CALL(cuCtxSynchronize, 0);
+    return 0;
+  }
+  CALL(cuStreamBeginCapture_v2, P(other_stream), 0);
+  CALL(cuLaunchHostFunc, P(other_stream), P(stand_still), 0);
+  CALL(cuStreamEndCapture, P(other_stream), P(&captured));
+  CALL(cuGraphInstantiateWithFlags, P(&instance), P(captured), 0);
+  CALL(cuGraphLaunch, P(instance), P(other_stream));
+  return 0;
+}
+
 static int late(size_t rounds) {
   static volatile unsigned *word;
   if (!word) CALL(cuMemHostAlloc, P(&word), 16 << 20, 2);
@@ -311,6 +333,7 @@ static int perform(char *order) {
   if (!strcmp(order, "end")) return end_capture();
   if (!strcmp(order, "outlive")) return outlive();
   if (!strcmp(order, "download")) return download();
+  if (!strcmp(order, "stand") || !strcmp(order, "go")) return stand(*order == 's');
   if (!strcmp(order, "late")) return late(number);
   if (!strcmp(order, "handshake")) return handshake(number);
   if (!strcmp(order, "offer") || !strcmp(order, "accept")) return share(*order == 'o');

@@ -136,6 +136,11 @@ impl Tracker {
         !(self.marked.is_empty() && self.unmarked.is_empty() && self.done_fences.is_empty())
     }
 
+    /// Whether the work in the driver may come to a graph's host node.
+    pub fn may_reach_host_node(&self, host_nodes: &HostNodes) -> bool {
+        host_nodes.any_created() && self.is_busy()
+    }
+
     /// As [`Tracker::is_busy`], for the layers below.
     pub fn gpu_activity(&self) -> GpuActivity {
         if self.is_busy() { GpuActivity::Busy } else { GpuActivity::Idle }

@@ -75,7 +75,7 @@ impl Conditions for LiveConditions<'_> {
     }
 
     fn may_reach_host_node(&self) -> bool {
-        self.host_nodes.any_created() && self.tracker.is_busy()
+        self.tracker.may_reach_host_node(self.host_nodes)
     }
 
     fn has_client_backlog(&self) -> bool {

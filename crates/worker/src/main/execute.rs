@@ -73,7 +73,13 @@ impl Worker {
         }
         self.launch_run();
         self.tracker.replace_flag(&mut self.objects.contexts, &mut self.client);
-        is_plain && self.prepare(call).is_ok()
+        is_plain && !self.may_reach_host_node() && self.prepare(call).is_ok()
+    }
+
+    /// Whether a graph may come to a host node, which waits for this thread. No graph of a run is made or destroyed
+    /// then, since the driver may wait for that node.
+    fn may_reach_host_node(&self) -> bool {
+        self.tracker.may_reach_host_node(&self.objects.host_nodes)
     }
 
     /// Gives the driver the run of launches that is waiting, if one is.
@@ -111,7 +117,11 @@ impl Worker {
         let Some(rule) = journal::rule_for(call) else { return self.prepare_and_make(call, position) };
 
         if rule.may_change_launches(call) {
-            self.batcher.forget_graphs(self.driver);
+            self.batcher.retire_graphs();
+            // No graph may outlast its code or its context.
+            if matches!(call.request, Request::UnloadCode(_) | Request::DestroyContext(_)) {
+                self.batcher.destroy_retired(self.driver);
+            }
         }
         for (context, placements) in self.objects.contexts.unjournalled_loads.drain(..) {
             self.journal.record_own_kernels(context, placements);

@@ -53,6 +53,8 @@ pub struct Batcher {
     /// How often each run has come, by the hash of its description.
     sightings: Map<u64, u8>,
     graphs: Map<Vec<u8>, KnownRun>,
+    /// Graphs that are no longer used. They are destroyed before the next is made.
+    retired: Vec<OwnGraph>,
 }
 
 fn launch_of(call: &Call) -> Option<&Launch> {
@@ -79,6 +81,7 @@ impl Batcher {
             run_count: 0,
             sightings: Map::default(),
             graphs: Map::default(),
+            retired: Vec::new(),
         }
     }
 
@@ -188,6 +191,7 @@ impl Batcher {
 
     /// Returns whether there is a place for another graph, and destroys a stale one if that makes a place.
     fn make_room(&mut self, driver: &Driver) -> bool {
+        self.destroy_retired(driver);
         if self.graphs.len() < MAX_GRAPHS {
             return true;
         }
@@ -199,9 +203,14 @@ impl Batcher {
         is_stale
     }
 
-    /// Destroys all graphs. This must come before a call that unloads code or changes what a launch does.
-    pub fn forget_graphs(&mut self, driver: &Driver) {
+    /// Stops using all graphs. This must come before a call that unloads code or changes what a launch does.
+    pub fn retire_graphs(&mut self) {
         self.sightings.clear();
-        self.graphs.drain().for_each(|(_, known)| driver.destroy_own_graph(known.graph));
+        self.retired.extend(self.graphs.drain().map(|(_, known)| known.graph));
+    }
+
+    /// Destroys the graphs that are no longer used.
+    pub fn destroy_retired(&mut self, driver: &Driver) {
+        self.retired.drain(..).for_each(|graph| driver.destroy_own_graph(graph));
     }
 }
