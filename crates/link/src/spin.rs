@@ -24,14 +24,6 @@ pub(crate) fn has_many_cores() -> bool {
     *BUDGET == LONG_SPIN
 }
 
-/// Busy-waits for a time that is too short to sleep.
-pub(crate) fn spin_for(time: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < time {
-        std::hint::spin_loop();
-    }
-}
-
 /// Polls `ready` for a moment, and returns whether it became true.
 ///
 /// With 8 cores or more, the moment starts anew whenever `likely_soon` returns true, up to [`LONGEST_SPIN`].

@@ -9,13 +9,11 @@ use std::time::{Duration, Instant};
 use super::connection::Sender;
 use super::segment::{Ack, Header, Role, SegmentKind};
 use super::transport::{OpenSecondaries, State, TlsTransport, count_segment_and_unlock};
-use crate::spin::{growth_detector, spin_briefly, spin_for};
+use crate::spin::{growth_detector, spin_briefly};
 use crate::sync::wait_while;
 
 /// In a wait that is longer than this, waking the sender hardly counts.
 const SHORT_WAIT: Duration = Duration::from_millis(2);
-/// A launch is often followed at once by its wait. If the two share a segment, the wait does not queue behind a send.
-const GATHER_TIME: Duration = Duration::from_nanos(500);
 
 /// Sends small traffic, acknowledgements and heartbeats, and the goodbye once the link has ended.
 pub(super) fn send_on_primary(
@@ -74,9 +72,7 @@ pub(super) fn send_on_primary(
                 let is_waiting = || inbound.frames_event().is_muted() && now.elapsed() < SHORT_WAIT;
                 is_worth_spinning = spin_briefly(has_work, || received_more() || is_waiting());
             }
-            if is_worth_spinning {
-                spin_for(GATHER_TIME);
-            } else {
+            if !is_worth_spinning {
                 frames_event.wait(Some(next_heartbeat), has_work);
             }
         }
