@@ -1,6 +1,7 @@
-//! NVML, the tools that read it, profilers, and the ways in which programs find the libraries, on the simulator.
+//! NVML, the tools that read it, profilers, a model server, and the ways in which programs find the libraries, on the simulator.
 
 mod finding;
+mod llama;
 mod nvml;
 mod profilers;
 mod stand_in;
