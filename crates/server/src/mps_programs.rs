@@ -13,7 +13,8 @@ pub struct MpsPrograms {
 /// The error that names a missing program of MPS.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the server's machine has no MPS, as {0} is not on PATH; install it from NVIDIA's driver, or give the token --mps off"
+    "the server's machine has no MPS, as {0} is not on PATH; install it from NVIDIA's driver, \
+     or give the token --mps off"
 )]
 pub struct NoMps(&'static str);
 

@@ -1,4 +1,5 @@
-//! NVML, the tools that read it, profilers, a model server, and the ways in which programs find the libraries, on the simulator.
+//! NVML, the tools that read it, profilers, a model server, and the ways in which programs find the libraries. All run
+//! on the simulator.
 
 mod finding;
 mod llama;

@@ -1,4 +1,5 @@
-//! Copies bytes into or out of a ring. In a long transfer a second thread helps, as one core copies less than TLS carries.
+//! Copies bytes into or out of a ring. In a long transfer a second thread helps, since one core copies less than
+//! TLS carries.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

@@ -38,7 +38,7 @@ impl fmt::Display for ContextsStay {
             ContextsStay::HostAllocations => "the driver cannot restore the host memory that it has allocated for it",
             ContextsStay::HostNode => "one of its graphs is waiting for its program",
             ContextsStay::Driver => {
-                "the driver cannot save it: it has __managed__ variables, it runs under MPS, or the driver is before 570"
+                "the driver cannot save it: it has __managed__ variables or uses MPS, or the driver is before 570"
             }
         })
     }

@@ -24,8 +24,8 @@ use crate::transport::session::Session;
 /// millisecond, and keeps the order of all its stores.
 const MIN_PINNED_BYTES: u64 = 4 << 20;
 
-/// Pinned memory of up to this size is mostly a buffer for copies. As private memory it can have huge pages, which make up
-/// for the search of each upload for pointers. Larger memory would take too long to watch that way.
+/// Pinned memory of up to this size is mostly a buffer for copies. As private memory it can have huge pages, which make
+/// up for the search of each upload for pointers. Larger memory would take too long to watch that way.
 const MAX_BUFFER_BYTES: u64 = 128 << 20;
 
 /// Where the user wants large managed and pinned memory to be on the server.
