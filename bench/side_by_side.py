@@ -8,6 +8,7 @@ import argparse
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -42,9 +43,10 @@ def main() -> int:
         time.sleep(0.5)
         run = [HERE / "without-gpu", options.outboard, "run", "--server", address, "--"]
         job = [sys.executable, HERE / "neighbours_job.py", "saturate", options.seconds]
+        prefixes: dict[str, Sequence[object]] = {"the driver's MPS": own_mps, "Outboard's MPS": run}
         groups = {
             name: [stack.enter_context(running(*prefix, *job)) for _ in range(SERVERS)]
-            for name, prefix in {"the driver's MPS": own_mps, "Outboard's MPS": run}.items()
+            for name, prefix in prefixes.items()
         }
         for program in (program for group in groups.values() for program in group):
             if not program.stdout or program.stdout.readline() != "ready\n":
