@@ -14,6 +14,8 @@ def check_torch():
     from torch.profiler import ProfilerActivity, profile, record_function
 
     weights = torch.ones(512, 512, device="cuda", requires_grad=True)
+    # PyTorch 2.11 clears a tensor with a kernel, and so has no memset to show.
+    memsets = [] if torch.__version__.startswith("2.11.") else [("aten::zero_", "Memset (Device)")]
     # The second profile of a process must be as whole as the first.
     for _ in range(2):
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler, record_function("step"):
@@ -28,12 +30,10 @@ def check_torch():
             ("aten::sum", "reduce_kernel"),
             # This one is launched by another thread.
             ("aten::threshold_backward", "elementwise_kernel"),
+            *memsets,
             ("aten::copy_", "Memcpy DtoH (Device -> Pageable)"),
         ]:
             assert sum(name == operator and part in kernel for name, kernel in work) == 1, (operator, part, work)
-        # Older releases of PyTorch clear memory with a kernel.
-        zeroing = [kernel for name, kernel in work if name in ("aten::zero_", "aten::fill_")]
-        assert zeroing[-1] == "Memset (Device)" or "FillFunctor" in zeroing[-1], zeroing
 
         on_gpu = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
         [kernel] = [event for event in on_gpu if "CUDAFunctor_add<float>" in event.name][:1]
