@@ -18,15 +18,15 @@ def use(function):
 
 
 def rounds():
-    """Yields once, and then again for as long as APPS_REPEAT_SECONDS says.
+    """Yields True once, and then again for as long as APPS_REPEAT_SECONDS says.
 
     A file with the running use's name in the folder APPS_RELEASED ends that sooner.
     """
-    yield
+    yield True
     end = time.monotonic() + float(os.environ.get("APPS_REPEAT_SECONDS", "0"))
     release = f"{os.environ.get('APPS_RELEASED', os.devnull)}/{os.environ['APPS_CASE']}"
     while time.monotonic() < end and not os.path.exists(release):
-        yield
+        yield True
 
 
 def run_case(function):

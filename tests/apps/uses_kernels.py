@@ -26,7 +26,7 @@ def report_from_program(name, *options):
         with subprocess.Popen(
             [f"{folder}/program"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as program:
-            later_rounds = (True for _ in itertools.islice(rounds(), 1, None))
+            later_rounds = itertools.islice(rounds(), 1, None)
             for line in program.stdout:
                 if words := line.split():
                     report(words[0], int(words[1]))

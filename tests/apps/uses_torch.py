@@ -191,7 +191,7 @@ def gloo_rank(rank, store):
     torch = seeded_torch()
 
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    own_rounds = (True for _ in rounds())
+    own_rounds = rounds()
     while True:
         # Both ranks must do the same number of rounds.
         goes_on = [next(own_rounds, False)]

@@ -25,3 +25,8 @@ pub fn at_once<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> 
         results
     })
 }
+
+/// Whether the calling thread is the only one of its process. If so, that holds until this thread starts another.
+pub fn is_only_thread() -> std::io::Result<bool> {
+    Ok(std::fs::read_dir("/proc/self/task")?.count() == 1)
+}

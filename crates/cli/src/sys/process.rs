@@ -48,7 +48,7 @@ pub fn close_inherited_descriptors() {
 /// Goes on in a child that has a session of its own and no standard streams, and ends the parent with success. The
 /// process may have no other thread.
 pub fn become_daemon() -> std::io::Result<()> {
-    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+    if !outboard_base::threads::is_only_thread()? {
         return Err(std::io::Error::other("cannot go on in the background, as the process has started other threads"));
     }
     // SAFETY: this is the only thread, so the child lacks none that could hold a lock.

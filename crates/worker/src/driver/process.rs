@@ -20,7 +20,7 @@ pub fn trim_heap() {
 /// Sets an environment variable for the driver to read. Fails if the process has another thread, which could be
 /// reading the environment.
 pub fn set_variable_while_single_threaded(name: &str, value: &str) -> io::Result<()> {
-    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+    if !outboard_base::threads::is_only_thread()? {
         return Err(io::Error::other(format!("cannot set {name}, as the process has started other threads")));
     }
     // SAFETY: this is the only thread, so no other can have been started since the check.

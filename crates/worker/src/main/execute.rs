@@ -73,13 +73,8 @@ impl Worker {
         }
         self.launch_run();
         self.tracker.replace_flag(&mut self.objects.contexts, &mut self.client);
-        is_plain && !self.may_reach_host_node() && self.prepare(call).is_ok()
-    }
-
-    /// Whether a graph may come to a host node, which waits for this thread. No graph of a run is made or destroyed
-    /// then, since the driver may wait for that node.
-    fn may_reach_host_node(&self) -> bool {
-        self.tracker.may_reach_host_node(&self.objects.host_nodes)
+        // To make or destroy a graph, the driver may wait for a host node, which waits for this thread.
+        is_plain && !self.tracker.may_reach_host_node(&self.objects.host_nodes) && self.prepare(call).is_ok()
     }
 
     /// Gives the driver the run of launches that is waiting, if one is.
