@@ -17,7 +17,7 @@ def main() -> None:
         for _ in range(STEPS):
             step()
     kernels: dict[str, tuple[int, float]] = {}
-    # PyTorch lists some kernels under two operators, so the GPU's own events are counted.
+    # The GPU's own events are counted, so that it does not matter to which operators PyTorch ties a kernel.
     for event in profiler.events():
         is_work = event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
         if is_work and not event.name.startswith(("Memcpy ", "Memset ")):
