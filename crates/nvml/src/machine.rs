@@ -12,7 +12,7 @@ use once_cell::race::OnceBox;
 use outboard_abi::nvml::*;
 use outboard_base::threads::at_once;
 use outboard_pool::choose::Choice;
-use outboard_pool::{distinct_ids, following};
+use outboard_pool::following;
 use outboard_protocol::control::Card;
 
 use crate::outcome::Outcome;
@@ -119,7 +119,7 @@ impl Machine {
         if devices.is_empty() {
             return Err("the pool offers no GPU".into());
         }
-        let ids = distinct_ids(devices.iter().map(|device| &device.card));
+        let ids = following::lasting_ids(&chosen, devices.iter().map(|device| &device.card));
         for (device, (uuid, pci)) in devices.iter_mut().zip(ids) {
             device.uuid = uuid;
             device.pci = pci;

@@ -10,7 +10,6 @@ use outboard_link::{Address, Link};
 use outboard_protocol::control::{Card, Open, Process, Reason};
 
 use crate::addresses::PoolError;
-use crate::card_ids::distinct_ids;
 use crate::choose::visible::Visible;
 use crate::choose::{self, Choice, ChooseError, Wanted, parse_choices, spell_choices, spread};
 use crate::connection::Connection;
@@ -195,12 +194,17 @@ pub fn attach() -> Result<Attached, AttachError> {
             opened => break (by_server, positions, opened?),
         }
     };
+    let ids = following::lasting_ids(&choices, positions.iter().map(|&(session, index)| &cards[session][index]));
     following::note_sessions(by_server.into_iter().enumerate().map(|(session, ServerGpus { server, gpus })| {
-        let of_session = choices.iter().zip(&positions).filter(|(_, (its_session, _))| *its_session == session);
-        (of_session.map(|(choice, _)| choice.clone()).collect(), server, gpus)
+        let of_session = choices
+            .iter()
+            .cloned()
+            .zip(ids.iter().copied())
+            .zip(&positions)
+            .filter(|(_, (its_session, _))| *its_session == session);
+        (of_session.map(|(chosen, _)| chosen).collect(), server, gpus)
     }));
 
-    let ids = distinct_ids(positions.iter().map(|&(session, index)| &cards[session][index]));
     let uuids: Vec<_> = ids.iter().map(|(uuid, _)| *uuid).collect();
     // A program may set the variable itself, after its GPUs were chosen. CUDA then gives it fewer, or an error.
     if let Some(visible) = Visible::of_this_process()

@@ -2,11 +2,14 @@
 
 use outboard_protocol::control::Card;
 
+/// A GPU's UUID, and its PCI domain, bus and device.
+pub type CardIds = ([u8; 16], [u32; 3]);
+
 /// Returns the UUID and the PCI id that a process sees for each of its cards.
 ///
 /// They are the real ones, except that a repeat is changed to the next value that no card has. Cards of different
 /// machines often have the same PCI id, and programs and NCCL take equal ids for one device.
-pub fn distinct_ids<'a>(cards: impl IntoIterator<Item = &'a Card>) -> Vec<([u8; 16], [u32; 3])> {
+pub fn distinct_ids<'a>(cards: impl IntoIterator<Item = &'a Card>) -> Vec<CardIds> {
     let (mut uuids, mut pci_ids): (Vec<_>, Vec<_>) = cards.into_iter().map(|card| (card.uuid, card.pci)).unzip();
     make_distinct(&mut uuids, |uuid| u128::from_be_bytes(uuid).wrapping_add(1).to_be_bytes());
     make_distinct(&mut pci_ids, |[domain, bus, device]| [domain.wrapping_add(1), bus, device]);

@@ -8,9 +8,11 @@ use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 
 use outboard_link::Address;
+use outboard_protocol::control::Card;
 use outboard_protocol::control::moves::NewPlace;
 use serde::{Deserialize, Serialize};
 
+use crate::card_ids::{CardIds, distinct_ids};
 use crate::choose::{Choice, spell_choices};
 use crate::environment::{ID_VARIABLE, variable};
 use crate::process_notes;
@@ -32,12 +34,14 @@ struct MovedGpu {
     /// The address of the server that has taken its place, with a token.
     server: String,
     gpu: u32,
+    /// The ids by which the program goes on knowing the GPU.
+    ids: CardIds,
 }
 
 /// One session of this process.
 struct Followed {
-    /// The GPUs that were chosen.
-    chosen: Vec<Choice>,
+    /// The GPUs that were chosen, each with the ids that this process sees for it.
+    chosen: Vec<(Choice, CardIds)>,
     /// The session's server.
     server: Address,
     /// The session's GPUs there, unless this process's token is not good for them.
@@ -56,14 +60,31 @@ fn spell(choice: &Choice) -> String {
     spell_choices(std::slice::from_ref(choice))
 }
 
-/// Returns where each chosen GPU is now, by the note of this process or else of its nearest ancestor that has one.
-pub fn present_places(chosen: &[Choice]) -> Vec<Choice> {
+/// Returns the note of this process, or else of its nearest ancestor that has one.
+fn read_note() -> Vec<MovedGpu> {
     let processes = std::iter::once("self".to_owned()).chain(process_notes::ancestors().map(|pid| pid.to_string()));
     let mut lines = processes.filter_map(|process| {
         let note = process_notes::read(&process, NAME)?;
         note.lines().rev().find_map(|line| serde_json::from_str::<Line>(line).ok())
     });
-    let moved = lines.next().filter(|line| line.job == variable(ID_VARIABLE)).map(|line| line.gpus).unwrap_or_default();
+    lines.next().filter(|line| line.job == variable(ID_VARIABLE)).map(|line| line.gpus).unwrap_or_default()
+}
+
+/// Returns the ids that this process is to see for each chosen GPU, whose present card is in `cards`.
+///
+/// They stay those of the first card, since a program may have passed them on, as in `CUDA_VISIBLE_DEVICES`.
+pub fn lasting_ids<'a>(chosen: &[Choice], cards: impl IntoIterator<Item = &'a Card>) -> Vec<CardIds> {
+    let moved = read_note();
+    let with_first_ids = |(choice, card): (&Choice, &Card)| {
+        let (uuid, pci) = moved.iter().find(|it| it.chosen == spell(choice)).map_or((card.uuid, card.pci), |it| it.ids);
+        Card { uuid, pci, ..Card::default() }
+    };
+    distinct_ids(&Vec::from_iter(chosen.iter().zip(cards).map(with_first_ids)))
+}
+
+/// Returns where each chosen GPU is now.
+pub fn present_places(chosen: &[Choice]) -> Vec<Choice> {
+    let moved = read_note();
     let follow = |choice: &Choice| {
         let MovedGpu { server, gpu, .. } = moved.iter().find(|it| it.chosen == spell(choice))?;
         Some(Choice { server: server.parse().ok()?, gpu: *gpu })
@@ -72,11 +93,11 @@ pub fn present_places(chosen: &[Choice]) -> Vec<Choice> {
 }
 
 /// Notes this process's sessions, in their order: the GPUs that were chosen for each, and its server and GPUs.
-pub(crate) fn note_sessions(opened: impl Iterator<Item = (Vec<Choice>, Address, Vec<u32>)>) {
+pub(crate) fn note_sessions(opened: impl Iterator<Item = (Vec<(Choice, CardIds)>, Address, Vec<u32>)>) {
     let mut sessions = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner);
     sessions.all = opened.map(|(chosen, server, gpus)| Followed { chosen, server, gpus }).collect();
     let is_as_chosen = |it: &Followed| {
-        it.chosen.iter().zip(&it.gpus).all(|(chosen, gpu)| chosen.server == it.server && chosen.gpu == *gpu)
+        it.chosen.iter().zip(&it.gpus).all(|((chosen, _), gpu)| chosen.server == it.server && chosen.gpu == *gpu)
     };
     // A process that has followed its parent may outlive it.
     if !sessions.all.iter().all(is_as_chosen) {
@@ -111,10 +132,11 @@ fn change_address(address: &mut Address, place: &NewPlace) -> Option<()> {
 impl Sessions {
     fn publish(&mut self) {
         let gpus = self.all.iter().flat_map(|Followed { chosen, server, gpus }| {
-            chosen.iter().zip(gpus).map(|(chosen, &gpu)| MovedGpu {
+            chosen.iter().zip(gpus).map(|((chosen, ids), &gpu)| MovedGpu {
                 chosen: spell(chosen),
                 server: server.with_token(),
                 gpu,
+                ids: *ids,
             })
         });
         let line = Line { job: variable(ID_VARIABLE), gpus: gpus.collect() };

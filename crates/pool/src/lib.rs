@@ -42,7 +42,7 @@ pub mod stats;
 pub mod trace;
 
 pub use attach::{AttachError, Attached, Device, Session, attach, chosen};
-pub use card_ids::distinct_ids;
+pub use card_ids::CardIds;
 pub use connection::Connection;
 pub use control_error::ControlError;
 pub use environment::KEEP_VARIABLE;

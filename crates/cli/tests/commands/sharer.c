@@ -20,6 +20,7 @@
 //   meet=N                       N times: adds 1 to that counter, and spins until the other process has too
 //   counter                      prints that counter
 //   child, exit                  has a child process, which is this program too, take the orders until "exit"
+//   ids                          prints the UUID of device 0, as CUDA and as NVML give it
 //   nvml                         prints how many programs NVML lists on device 0
 #include <dlfcn.h>
 #include <poll.h>
@@ -319,6 +320,20 @@ static int count_programs(void) {
 
 static const char *own_path;
 
+static int print_ids(void) {
+  void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW), *gpu;
+  int (*init)(void) = dlsym(library, "nvmlInit_v2");
+  int (*find)(unsigned, void **) = dlsym(library, "nvmlDeviceGetHandleByIndex_v2");
+  int (*name)(void *, char *, unsigned) = dlsym(library, "nvmlDeviceGetUUID");
+  Word uuid[2];
+  char text[96];
+  CALL(cuDeviceGetUuid, P(uuid), 0);
+  int result = init();
+  if (result || (result = find(0, &gpu)) || (result = name(gpu, text, sizeof text))) return result;
+  printf("%llx-%llx %s ", uuid[0], uuid[1], text);
+  return 0;
+}
+
 static int perform(char *order) {
   char *equals = strchr(order, '=');
   size_t number = equals ? (*equals = 0, atol(equals + 1)) : 0;
@@ -341,6 +356,7 @@ static int perform(char *order) {
   if (!strcmp(order, "counter")) return print_counter();
   if (!strcmp(order, "child")) return system(own_path);
   if (!strcmp(order, "exit")) exit(0);
+  if (!strcmp(order, "ids")) return print_ids();
   if (!strcmp(order, "nvml")) return count_programs();
   if (!strcmp(order, "endless")) return launch(await, stream, held[0].address, pattern(0, 0) + held[0].added + 1);
   if (strcmp(order, "free")) abort();

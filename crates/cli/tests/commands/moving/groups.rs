@@ -128,6 +128,20 @@ fn nvml_and_child_processes_follow_to_a_server_for_which_the_program_has_no_toke
 }
 
 #[test]
+fn a_child_that_starts_after_a_move_knows_the_gpu_by_the_same_ids_as_its_parent() {
+    let world = World::new();
+    let server = world.serve("s", TWO_CARDS);
+    let ada = server.token("ada");
+    let mut client = start(&world, &ada, "plain=2");
+    let ids = client.ask("ids");
+    assert_has(&ids, &["GPU-", " ok"]);
+    assert_moved(&move_session(&world, &id_of(&server, &client), &[&ada], ""));
+    obey(&mut client, "verify child");
+    assert_eq!(client.ask("ids"), ids);
+    obey(&mut client, "exit verify");
+}
+
+#[test]
 fn a_child_moves_with_its_parent_and_one_that_starts_meanwhile_follows() {
     let world = World::new();
     let servers = ["a", "b"].map(|name| world.serve(name, CARD));
