@@ -21,6 +21,8 @@ mod identity;
 mod link;
 mod memfd;
 mod preamble;
+#[allow(unsafe_code)]
+mod randomness;
 pub mod record;
 mod ring;
 mod shared_memory;

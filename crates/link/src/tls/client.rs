@@ -17,6 +17,7 @@ use crate::dial::{DIAL_TIMEOUT, DialError, DialFailure, connect_tcp, resolve};
 use crate::identity::{ClientCredentials, Pin};
 use crate::link::Link;
 use crate::preamble::Redirect;
+use crate::randomness;
 use crate::sync::{FOREVER, lock, wait_while};
 use crate::thread::spawn_without_signals;
 
@@ -71,6 +72,8 @@ fn start(
     route: Route,
 ) -> Result<Link, DialFailure> {
     let deadline = Instant::now() + DIAL_TIMEOUT;
+    // From here on, an exit is noticed in time for the link's own threads.
+    randomness::prepare_thread();
     let peer = format!("the worker at {endpoint}");
     let (transport, link) = TlsTransport::with_link(RING_SIZES, peer).map_err(DialFailure::Local)?;
     let dialler = Arc::new(Dialler {
@@ -150,6 +153,7 @@ impl Dialler {
 
     /// Serves one group after another, until the link ends.
     fn run(self: Arc<Self>, mut connection: Connection) {
+        randomness::prepare_thread();
         let transport = &self.transport;
         let channel = &transport.channel;
         let dialler = self.clone();
@@ -260,6 +264,9 @@ impl Dialler {
     }
 
     fn serve_secondary(&self, epoch: Epoch) {
+        if !randomness::prepare_thread() {
+            return;
+        }
         match self.open(Role::Secondary, epoch, Instant::now() + DIAL_TIMEOUT) {
             Ok(connection) => run_secondary(&self.transport, connection, epoch),
             Err(cause) => {
