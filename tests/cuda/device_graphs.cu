@@ -33,6 +33,7 @@ CASE(fire_and_forget_and_tail_launches) {
     append<<<1, 1, 0, stream>>>(log, 1);
   });
   launch_and_wait(parent);
+  await_move();
   launch_and_wait(parent);
   EQ(value_at(log), 1212);
   HOLDS(values, N, 14);
@@ -80,6 +81,7 @@ CASE(kernel_updates_later_nodes) {
   OK(cudaMemcpy(nodes, handles, sizeof handles, cudaMemcpyHostToDevice));
   cudaGraphExec_t instance = instantiate(graph);
   OK(cudaGraphUpload(instance, 0));
+  await_move();
   launch_and_wait(instance);
   HOLDS(values, N, 50 + i);
   EQ(value_at(log), 0);

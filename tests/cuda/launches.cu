@@ -232,6 +232,7 @@ __global__ void drain_list(int **list, int *out) {
 CASE(heap_of_the_device) {
   int **list = on_device<int *>(), *out = on_device(8);
   make_list<<<1, 1>>>(list);
+  await_move();
   drain_list<<<1, 1>>>(list, out);
   HOLDS(out, 8, i * 9);
 }

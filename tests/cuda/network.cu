@@ -84,3 +84,31 @@ HELPER(two_servers) {
   fflush(stdout);
   while (access(check::argument(0), F_OK) != 0) sleep_ms(10);
 }
+
+// Its two devices are on two servers. It copies as many MiB as its argument says from one to the other, as rows with
+// gaps, and does so again after a move. It reads back only a sample, so that little else passes through this process.
+HELPER(large_peer_copies) {
+  const size_t rows = atoi(check::argument(0));
+  constexpr size_t WIDTH = MiB - 12, PITCH = MiB, SAMPLE = 64;
+  Byte *bytes[2];
+  for (int device = 0; device < 2; device++) {
+    MUST(cudaSetDevice(device));
+    bytes[device] = on_device<Byte>(rows * PITCH);
+  }
+  for (int round = 1; round <= 4; round++) {
+    int from = round % 2, to = 1 - from;
+    MUST(cudaSetDevice(from));
+    for (size_t row = 0; row < rows; row++) OK(cudaMemset(bytes[from] + row * PITCH, 50 * round + row, WIDTH));
+    cudaMemcpy3DPeerParms copy = {};
+    copy.srcPtr = {bytes[from], PITCH, WIDTH, rows}, copy.srcDevice = from;
+    copy.dstPtr = {bytes[to], PITCH, WIDTH, rows}, copy.dstDevice = to;
+    copy.extent = {WIDTH, rows, 1};
+    OK(cudaMemcpy3DPeer(&copy));
+    MUST(cudaSetDevice(to));
+    for (size_t row = 0; row < rows; row++) {
+      std::vector<Byte> end = download(bytes[to] + (row + 1) * PITCH - SAMPLE, SAMPLE);
+      EACH(SAMPLE, end[i], PITCH - SAMPLE + i < WIDTH ? Byte(50 * round + row) : 0);
+    }
+    if (round == 2) await_move();
+  }
+}

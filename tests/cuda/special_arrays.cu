@@ -1,4 +1,4 @@
-// Arrays in planes, sparse arrays, and those whose memory is mapped later.
+// Compressed arrays, arrays in planes, sparse arrays, and those whose memory is mapped later.
 
 #include "support/virtual_memory.h"
 
@@ -16,11 +16,24 @@ static auto write_rows(CUarray array, size_t row_bytes, size_t rows, unsigned se
   auto bytes = pattern(row_bytes * rows, seed);
   OK(cudaMemcpy2DToArray((cudaArray_t)array, 0, 0, bytes.data(), row_bytes, row_bytes, rows, cudaMemcpyHostToDevice));
   return [=] {
+    await_move();
     std::vector<Byte> found(bytes.size());
     OK(cudaMemcpy2DFromArray(found.data(), row_bytes, (cudaArray_t)array, 0, 0, row_bytes, rows,
                              cudaMemcpyDeviceToHost));
     SAME_BYTES(found.data(), bytes.data(), bytes.size());
   };
+}
+
+// A block of 4 by 4 texels has 8 or 16 bytes.
+CASE(compressed) {
+  start_driver();
+  CUDA_ARRAY3D_DESCRIPTOR shape = {SIDE, SIDE, 0, CU_AD_FORMAT_BC4_UNORM, 1};
+  CUarray small;
+  if (D(cuArray3DCreate)(&small, &shape) != CUDA_SUCCESS) check::skip("the GPU has no compressed arrays");
+  auto small_is_kept = write_rows(small, SIDE / 4 * 8, SIDE / 4, 5);
+  auto large_is_kept = write_rows(new_array(SIDE, CU_AD_FORMAT_BC7_UNORM, 4, 0), SIDE / 4 * 16, SIDE / 4, 6);
+  small_is_kept();
+  large_is_kept();
 }
 
 CASE(planes) {

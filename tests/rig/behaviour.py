@@ -4,7 +4,19 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import TARGET_DIR, TESTS_DIR, costs, generated, managed_memory, nccl, network, product, stress
+from . import (
+    TARGET_DIR,
+    TESTS_DIR,
+    costs,
+    generated,
+    managed_memory,
+    moved_state,
+    nccl,
+    nccl_plugin,
+    network,
+    product,
+    stress,
+)
 from .build import Builder, code_for
 from .cases import USERFAULTFD_LIMITS, Case, cases_of
 from .toolkits import Toolkit
@@ -40,7 +52,7 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int, programs: 
         objects = [compile_source(source), *(future.result() for future in support)]
         link = ["-ldl", "-lpthread", *(code_for(arch) if source.stem in RELOCATABLE else ["--no-device-link"])]
         program = builder.make(source.stem, [*link, "-cudart", "static"], objects)
-        found = cases_of(program)
+        found = cases_of(program) + moved_state.cases(program)
         if source.stem in ALSO_SHARED:
             shared = [*link, "-cudart", "shared", "-Xlinker", f"-rpath={toolkit.library_dir}"]
             found += cases_of(builder.make(f"{source.stem}-shared", shared, objects))
@@ -60,6 +72,8 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int, programs: 
             found += costs.cases(program)
         if source.stem == "nccl":
             found += nccl.cases(program)
+        if source.stem == "nccl_plugin":
+            found += nccl_plugin.cases(program)
         if source.stem == "network":
             found += network.cases(program)
         if source.stem == "stress":

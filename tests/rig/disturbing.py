@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from .targets import Server
@@ -74,8 +75,11 @@ class Disturber:
         """Says whether the disturbance has succeeded."""
 
         def send(number: int) -> None:
-            with suppress(ProcessLookupError):
-                os.kill(session["process"]["pid"], number)
+            pid = session["process"]["pid"]
+            with suppress(ProcessLookupError, FileNotFoundError):
+                # Any signal stops a traced process until its tracer acts, and a case's tracer does not expect one.
+                if "TracerPid:\t0\n" in Path(f"/proc/{pid}/status").read_text():
+                    os.kill(pid, number)
 
         # Most cases are shorter than a move. One that is stopped meanwhile meets many.
         resume = threading.Timer(LONGEST_STOP_S, send, [signal.SIGCONT])

@@ -1,7 +1,7 @@
 """Two ranks of NVIDIA's NCCL over each of its transports. Their program is tests/cuda/nccl.cu.
 
 A GPU runs NCCL's kernels, and the sums are checked. The simulator cannot, so there the cases show only that the ranks
-connect in the way expected, or are refused.
+connect in the way expected, or are refused. nccl_plugin.py checks the data of the plugin on the simulator too.
 """
 
 import os
@@ -29,7 +29,15 @@ LACKS = {
 
 
 def cases(program: Path) -> list[Case]:
-    checks = [peer_access, host_memory, network_transport, shared_file_is_refused, two_servers_are_refused]
+    checks = [
+        peer_access,
+        host_memory,
+        network_transport,
+        socket_transport,
+        two_servers,
+        shared_file_is_refused,
+        memory_of_two_servers_is_refused,
+    ]
     return [Case(f"nccl.{check.__name__}", partial(check, str(program)), frozenset({"outboard"})) for check in checks]
 
 
@@ -69,7 +77,11 @@ def reached_twice(target: Target) -> list[str]:
 
 def first_of_each(target: Target) -> dict[str, str]:
     """A GPU from each of two addresses. A simulated server has two."""
-    return {"CUDA_VISIBLE_DEVICES": "0,2" if target.way == "sim" else "0,1", "NCCL_P2P_DISABLE": "1"}
+    return {"CUDA_VISIBLE_DEVICES": "0,2" if target.way == "sim" else "0,1"}
+
+
+def network_of(target: Target) -> str:
+    return "via NET/Outboard" if target.link == "tls" else "via NET/Socket"
 
 
 def skip_if_lacking(said: str) -> None:
@@ -108,9 +120,18 @@ def host_memory(program: str, target: Target) -> str:
 
 def network_transport(program: str, target: Target) -> str:
     with own_servers(target) as target:
-        if target.link == "unix":
-            return run_ranks([program], target, "apart", {}, "via NET", 0)
-        return run_ranks([program], target, "apart refused", {}, f"{REFUSAL}its network transport", 2)
+        return run_ranks([program], target, "apart", {}, network_of(target), 0)
+
+
+def socket_transport(program: str, target: Target) -> str:
+    """Over TLS, the data then passes through the ranks' processes."""
+    with own_servers(target) as target:
+        return run_ranks([program], target, "apart", {"NCCL_NET_PLUGIN": "none"}, "via NET/Socket", 0)
+
+
+def two_servers(program: str, target: Target) -> str:
+    with own_servers(target, 2) as target:
+        return run_ranks([program], target, "", first_of_each(target), network_of(target), 0)
 
 
 def shared_file_is_refused(program: str, target: Target) -> str:
@@ -120,7 +141,7 @@ def shared_file_is_refused(program: str, target: Target) -> str:
         return run_ranks(command, target, "refused", env, f"{REFUSAL}their GPUs have no peer access", 2)
 
 
-def two_servers_are_refused(program: str, target: Target) -> str:
-    env = first_of_each(target)
+def memory_of_two_servers_is_refused(program: str, target: Target) -> str:
+    env = first_of_each(target) | {"NCCL_SHM_DISABLE": "0", "NCCL_P2P_DISABLE": "1"}
     with own_servers(target, 2) as target:
-        return run_ranks([program], target, "refused", env, f"{REFUSAL}their GPUs are on different servers", 2)
+        return run_ranks([program], target, "refused", env, f"{REFUSAL}they would share memory", 2)

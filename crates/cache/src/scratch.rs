@@ -7,6 +7,11 @@ use std::os::unix::fs::FileExt;
 
 use crate::cipher::apply_keystream;
 
+/// What the file begins with. It tells whoever finds one in `/proc` what it is, and gives the number of its format.
+const HEADER: &[u8] = b"outboard scratch file, format 1\n";
+/// Where the block at offset 0 lies in the file.
+const BLOCKS_START: u64 = 4096;
+
 /// A file of blocks, encrypted under a random key that exists only in memory. Deleting a file would not be enough, as
 /// its blocks stay on the disk.
 pub struct ScratchFile {
@@ -25,6 +30,7 @@ impl ScratchFile {
     pub fn new(file: File) -> io::Result<ScratchFile> {
         let mut key = [0; 32];
         aws_lc_rs::rand::fill(&mut key).map_err(|_| io::Error::other("there are no random numbers for a key"))?;
+        file.write_all_at(HEADER, 0)?;
         Ok(ScratchFile { file, key, nonces: HashMap::new(), writes: 0, ciphertext: Vec::new() })
     }
 
@@ -34,7 +40,7 @@ impl ScratchFile {
         self.nonces.remove(&offset);
         block.clone_into(&mut self.ciphertext);
         apply_keystream(&self.key, self.writes, &mut self.ciphertext)?;
-        self.file.write_all_at(&self.ciphertext, offset)?;
+        self.file.write_all_at(&self.ciphertext, BLOCKS_START + offset)?;
         self.nonces.insert(offset, self.writes);
         Ok(())
     }
@@ -42,7 +48,7 @@ impl ScratchFile {
     /// Fills `out` from the block that was last written at `offset`.
     pub fn read_block(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
         let nonce = self.nonces.get(&offset).ok_or(ErrorKind::NotFound)?;
-        self.file.read_exact_at(out, offset)?;
+        self.file.read_exact_at(out, BLOCKS_START + offset)?;
         apply_keystream(&self.key, *nonce, out)
     }
 }
@@ -59,12 +65,15 @@ mod tests {
         for offset in [0, 64, 0] {
             let mut block = [0; 64];
             scratch.write_block(&[7; 64], offset).unwrap();
-            file.read_exact_at(&mut block, offset).unwrap();
+            file.read_exact_at(&mut block, BLOCKS_START + offset).unwrap();
             assert!(!seen.contains(&block));
             seen.push(block);
             scratch.read_block(&mut block, offset).unwrap();
             assert_eq!(block, [7; 64]);
         }
         assert_eq!(scratch.read_block(&mut [0; 64], 128).unwrap_err().kind(), ErrorKind::NotFound);
+        let mut header = [0; HEADER.len()];
+        file.read_exact_at(&mut header, 0).unwrap();
+        assert_eq!(&header, b"outboard scratch file, format 1\n");
     }
 }

@@ -1,16 +1,35 @@
-//! NCCL's transports that cannot work through a pool.
+//! Telling NCCL's calls from the program's, and refusing its transports that cannot work through a pool.
 //!
-//! Each would leave kernels waiting for ever. So the call that sets it up is refused, and a line says why. Peer access
-//! works, and so does host memory from `cuMemCreate`, since both stay on the server. The network transport works where
-//! the program shares pages with its worker.
+//! Each of those would leave kernels waiting for ever. So the call that sets it up is refused, and a line says why. Peer
+//! access works, and so does host memory from `cuMemCreate`, since both stay on the server. The network transport works
+//! too, and with Outboard's plugin its data goes from server to server.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use outboard_abi::cuda::*;
 
 use crate::errors::{Outcome, warn_once};
 use crate::sys::{addresses, loader};
 
-const USE_ONE_SERVER: &str =
-    "run all ranks on one machine, with GPUs of one server (`outboard run --server ... --gpus N`)";
+/// Whether NCCL has chosen Outboard's plugin for its network.
+static IS_PLUGIN_CHOSEN: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// Whether this thread has opened a connection of the plugin.
+    static IS_NETWORK_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Notes that NCCL has chosen Outboard's plugin.
+pub fn note_plugin_chosen() {
+    IS_PLUGIN_CHOSEN.store(true, Relaxed);
+}
+
+/// Notes that the calling thread opens connections of the plugin. NCCL allocates their memory on the same thread.
+pub fn note_network_thread() {
+    IS_NETWORK_THREAD.set(true);
+}
 
 /// Whether NCCL made the current call. This takes the loader's lock, so the caller must not hold the client's.
 pub fn is_calling() -> bool {
@@ -18,25 +37,25 @@ pub fn is_calling() -> bool {
 }
 
 fn refuse_because<T>(cause: &str, remedy: &str) -> Outcome<T> {
-    warn_once(format_args!("NCCL cannot connect these ranks: {cause}; {remedy}, or use gloo"));
+    warn_once(format_args!("NCCL cannot connect these ranks: {cause}; {remedy}"));
     Err(CUDA_ERROR_NOT_SUPPORTED)
 }
 
 /// Refuses memory that another rank has offered, and that this rank's server does not have.
 pub fn refuse_other_server<T>() -> Outcome<T> {
-    refuse_because("their GPUs are on different servers, or they use different tokens", USE_ONE_SERVER)
+    refuse_because(
+        "they would share memory, but their GPUs are on different servers or they use different tokens",
+        "set NCCL_SHM_DISABLE=1 and NCCL_P2P_DISABLE=1, so that they use the network",
+    )
 }
 
-/// Refuses the pinned allocation of a connection of the network transport. Call this only for a remote worker.
+/// Whether a pinned allocation may be for a connection of NCCL's network. The caller must not hold the client's lock.
 ///
-/// Each connection has one mapped allocation: two pages of counters, and then any buffers, which come in larger steps.
-/// A kernel and a thread of NCCL hand data to each other through it, which a mirror cannot carry.
-pub fn check_remote_allocation(len_bytes: usize, flags: u32) -> Outcome {
-    let is_connection = flags & CU_MEMHOSTALLOC_DEVICEMAP != 0 && len_bytes % (16 << 10) == 8 << 10;
-    if !(is_connection && is_calling()) {
-        return Ok(());
-    }
-    refuse_because("its network transport works only on a GPU's own machine, over a unix: address", USE_ONE_SERVER)
+/// With any other network than the plugin, that may be any mapped allocation of NCCL's which is more than one word.
+pub fn may_be_network_memory(len_bytes: usize, flags: u32) -> bool {
+    flags & CU_MEMHOSTALLOC_DEVICEMAP != 0
+        && len_bytes > size_of::<u64>()
+        && if IS_PLUGIN_CHOSEN.load(Relaxed) { IS_NETWORK_THREAD.get() } else { is_calling() }
 }
 
 /// Whether an address lies in a mapped file whose path holds `name`. This takes no lock of the loader's.
@@ -56,6 +75,6 @@ pub fn check_registration(address: u64) -> Outcome {
     }
     refuse_because(
         "their GPUs have no peer access, and cannot reach its file in /dev/shm",
-        "use GPUs of one server, with NCCL 2.24 or later and NCCL_CUMEM_HOST_ENABLE=1",
+        "use NCCL 2.24 or later with NCCL_CUMEM_HOST_ENABLE=1, or set NCCL_SHM_DISABLE=1",
     )
 }

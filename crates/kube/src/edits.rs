@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use outboard_base::folders::MOUNTED_POOL;
 use outboard_pool::container::MOUNTED_GPUS;
+use outboard_pool::nccl::PLUGIN_FILE;
 use outboard_pool::servers;
 
 /// Where a container has the client's folder. `front.c` has this path too.
@@ -50,6 +51,7 @@ impl Edits {
                 edits.mount(&client.join(file), &format!("{folder}/{library}"));
                 edits.mount(&client.join(file), &format!("{folder}/{library}.1"));
             }
+            edits.mount(&client.join("lib/libcuda.so.1"), &format!("{folder}/{PLUGIN_FILE}"));
         }
         edits.mount(&client.join("outboard"), MOUNTED_PROGRAM);
         edits.mount(&client.join("nvidia-smi"), "/usr/bin/nvidia-smi");

@@ -108,9 +108,15 @@ pub struct WorkerCredentials {
 
 /// Makes a new session's id, Ed25519 key and secret.
 pub fn session_credentials() -> Result<(ClientCredentials, WorkerCredentials), IdentityError> {
-    let session = SessionId(random()?);
-    let key_seed = Secret(random()?);
-    let secret = Secret(random()?);
+    credentials_of(SessionId(random()?), Secret(random()?), Secret(random()?))
+}
+
+/// Returns both ends' credentials for an id, the seed of an Ed25519 key, and a secret.
+pub(crate) fn credentials_of(
+    session: SessionId,
+    key_seed: Secret,
+    secret: Secret,
+) -> Result<(ClientCredentials, WorkerCredentials), IdentityError> {
     let pair = Ed25519KeyPair::from_seed_unchecked(&key_seed.0).map_err(cannot_generate)?;
     let worker = Fingerprint::of(pair.public_key().as_der().map_err(cannot_generate)?.as_ref());
     let for_client = ClientCredentials { session, worker, secret: secret.clone() };
@@ -133,7 +139,8 @@ impl WorkerCredentials {
     }
 }
 
-fn random<const N: usize>() -> Result<[u8; N], IdentityError> {
+/// Returns random bytes for a key or a secret.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N], IdentityError> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes).map_err(cannot_generate)?;
     Ok(bytes)

@@ -36,7 +36,7 @@ mod tls;
 pub use address::{Address, AddressError, Endpoint, Fingerprint, Token, trim_pasted};
 pub use channel::Closed;
 pub use descriptors::{MAX_DESCRIPTORS, receive_with_descriptors, send_with_descriptors};
-pub use dial::{ControlConnection, DIAL_TIMEOUT, DialError, DialFailure, dial};
+pub use dial::{ControlConnection, DIAL_TIMEOUT, DialError, DialFailure, dial, dial_peer};
 pub use fork::forget_after_fork;
 pub use handover::Handover;
 pub use identity::{ClientCredentials, Identity, IdentityError, WorkerCredentials, session_credentials};
@@ -47,4 +47,4 @@ pub use preamble::{
 pub use ring::MAX_FRAME_BYTES;
 pub use shared_memory::SHARED_FILE_BYTES;
 pub use thread::spawn_without_signals;
-pub use tls::{Acceptor, ConnectionEvent, DEFAULT_GRACE};
+pub use tls::{Acceptor, ConnectionEvent, DEFAULT_GRACE, PeerKey, PeerReceiver, PeerSender};

@@ -19,6 +19,9 @@ pub const REFUSAL_BYTES: usize = size_of::<Prefix>();
 const MAGIC: [u8; 8] = *b"OUTBOARD";
 const KIND_CONTROL: u8 = 1;
 const KIND_CALLS: u8 = 2;
+const KIND_PEER: u8 = 3;
+/// The code with which a server accepts a peer connection. It is neither a kind nor a refusal, so no echo has it.
+const PEER_ACCEPTED: u8 = 0x80;
 
 /// The start of a preamble, and the whole of a refusal.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -55,7 +58,7 @@ impl fmt::Display for SessionId {
     }
 }
 
-/// A client's first bytes, which say what the connection is for. A server that accepts them sends no answer.
+/// A client's first bytes, which say what the connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Preamble {
     /// A control connection. Over TCP, a TLS handshake with the server's identity follows. Over a Unix socket, control
@@ -63,6 +66,9 @@ pub enum Preamble {
     Control,
     /// A call connection. The server hands the socket to that session's [`crate::Acceptor`].
     Calls(SessionId),
+    /// A peer connection, with the [id](crate::PeerKey::id) of its key. The server answers with
+    /// [`Preamble::peer_acceptance`], and hands the socket to the worker that is to receive.
+    Peer(SessionId),
 }
 
 /// Why a server cannot accept a preamble.
@@ -85,6 +91,7 @@ impl Preamble {
         let (kind, session) = match self {
             Self::Control => (KIND_CONTROL, [0; 16]),
             Self::Calls(session) => (KIND_CALLS, session.0),
+            Self::Peer(id) => (KIND_PEER, id.0),
         };
         transmute!(RawPreamble { prefix: Prefix::new(kind), unused: [0; 4], session })
     }
@@ -101,8 +108,14 @@ impl Preamble {
         match prefix.code {
             KIND_CONTROL => Ok(Self::Control),
             KIND_CALLS => Ok(Self::Calls(SessionId(session))),
+            KIND_PEER => Ok(Self::Peer(SessionId(session))),
             kind => Err(PreambleError::Kind(kind)),
         }
+    }
+
+    /// What a server sends to accept a peer connection. It accepts the other kinds without an answer.
+    pub fn peer_acceptance() -> [u8; REFUSAL_BYTES] {
+        transmute!(Prefix::new(PEER_ACCEPTED))
     }
 
     /// Whether a preamble can start with `bytes`. This tells Outboard's connections from others on the same port, such

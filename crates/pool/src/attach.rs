@@ -17,6 +17,7 @@ use crate::control_error::ControlError;
 use crate::environment::{
     CLASS_VARIABLE, COUNT_VARIABLE, DEVICE_VARIABLE_PREFIX, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, variable,
 };
+use crate::following::Followed;
 use crate::retry::{retry_across_restart, retry_if_rank};
 use crate::saved::Tunnel;
 use crate::{following, job, members, process_notes, remembered_choice, servers};
@@ -41,6 +42,7 @@ pub struct Attached {
 
 /// An open session.
 pub struct Session {
+    id: String,
     /// The link to the session's worker.
     pub link: Link,
     /// The server's address, without its token.
@@ -202,7 +204,8 @@ pub fn attach() -> Result<Attached, AttachError> {
             .zip(ids.iter().copied())
             .zip(&positions)
             .filter(|(_, (its_session, _))| *its_session == session);
-        (of_session.map(|(chosen, _)| chosen).collect(), server, gpus)
+        let chosen = of_session.map(|(chosen, _)| chosen).collect();
+        Followed { id: sessions[session].id.clone(), chosen, server, gpus }
     }));
 
     let uuids: Vec<_> = ids.iter().map(|(uuid, _)| *uuid).collect();
@@ -299,5 +302,5 @@ fn open(
         }
     };
     log::debug!("opened session {} on {server}, with GPUs {gpus:?}", opened.session);
-    Ok((Session { link, server }, opened.cards))
+    Ok((Session { id: opened.session, link, server }, opened.cards))
 }

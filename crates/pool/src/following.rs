@@ -39,13 +39,15 @@ struct MovedGpu {
 }
 
 /// One session of this process.
-struct Followed {
+pub(crate) struct Followed {
+    /// The session's id.
+    pub id: String,
     /// The GPUs that were chosen, each with the ids that this process sees for it.
-    chosen: Vec<(Choice, CardIds)>,
+    pub chosen: Vec<(Choice, CardIds)>,
     /// The session's server.
-    server: Address,
+    pub server: Address,
     /// The session's GPUs there, unless this process's token is not good for them.
-    gpus: Vec<u32>,
+    pub gpus: Vec<u32>,
 }
 
 /// What the CUDA library knows of this process's sessions.
@@ -92,10 +94,10 @@ pub fn present_places(chosen: &[Choice]) -> Vec<Choice> {
     chosen.iter().map(|choice| follow(choice).unwrap_or_else(|| choice.clone())).collect()
 }
 
-/// Notes this process's sessions, in their order: the GPUs that were chosen for each, and its server and GPUs.
-pub(crate) fn note_sessions(opened: impl Iterator<Item = (Vec<(Choice, CardIds)>, Address, Vec<u32>)>) {
+/// Notes this process's sessions, in their order.
+pub(crate) fn note_sessions(opened: impl Iterator<Item = Followed>) {
     let mut sessions = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner);
-    sessions.all = opened.map(|(chosen, server, gpus)| Followed { chosen, server, gpus }).collect();
+    sessions.all = opened.collect();
     let is_as_chosen = |it: &Followed| {
         it.chosen.iter().zip(&it.gpus).all(|((chosen, _), gpu)| chosen.server == it.server && chosen.gpu == *gpu)
     };
@@ -103,6 +105,12 @@ pub(crate) fn note_sessions(opened: impl Iterator<Item = (Vec<(Choice, CardIds)>
     if !sessions.all.iter().all(is_as_chosen) {
         sessions.publish();
     }
+}
+
+/// Returns the id and the present server of one of this process's sessions.
+pub(crate) fn find_session(session: usize) -> Option<(String, Address)> {
+    let sessions = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner);
+    sessions.all.get(session).map(|followed| (followed.id.clone(), followed.server.clone()))
 }
 
 /// Notes that a session of this process has moved. `new_place` is a [`NewPlace`], as JSON.
@@ -131,7 +139,7 @@ fn change_address(address: &mut Address, place: &NewPlace) -> Option<()> {
 
 impl Sessions {
     fn publish(&mut self) {
-        let gpus = self.all.iter().flat_map(|Followed { chosen, server, gpus }| {
+        let gpus = self.all.iter().flat_map(|Followed { chosen, server, gpus, .. }| {
             chosen.iter().zip(gpus).map(|((chosen, ids), &gpu)| MovedGpu {
                 chosen: spell(chosen),
                 server: server.with_token(),

@@ -14,6 +14,7 @@ pub use crate::environment::{
     CLASS_VARIABLE, COUNT_VARIABLE, DEVICES_VARIABLE, ID_VARIABLE, KEEP_VARIABLE, REACHES_VARIABLE,
 };
 use crate::environment::{SERVER_VARIABLE, variable};
+use crate::nccl;
 pub use crate::rank::Rank;
 
 const MAX_COMMAND_CHARS: usize = 512;
@@ -57,6 +58,8 @@ impl Job {
         if let Some(keep) = self.keep {
             variables.push((KEEP_VARIABLE, format!("{}s", keep.as_secs())));
         }
+        variables.extend(nccl::plugin_variable(self.servers.iter()));
+        variables.extend(nccl::placement_variable(&self.choices));
         variables
     }
 }

@@ -7,8 +7,9 @@
 //!
 //! | Modules | Subject |
 //! |---|---|
+//! | [`peers`] | having two servers connect their workers |
 //! | `attach`, `remembered_choice`, [`following`] | opening the sessions of one client process |
-//! | [`job`], [`stats`], [`trace`] | what `run` and its programs hand to each other |
+//! | [`job`], [`nccl`], [`stats`], [`trace`] | what `run` and its programs hand to each other |
 //! | [`queueing`], `reservation` | waiting in a pool's queue, and keeping what it grants |
 //! | [`choose`], `card_ids` | choosing GPUs |
 //! | [`servers`], [`members`] | finding the pool's servers |
@@ -30,6 +31,8 @@ mod environment;
 pub mod following;
 pub mod job;
 pub mod members;
+pub mod nccl;
+pub mod peers;
 mod process_notes;
 pub mod queueing;
 mod rank;

@@ -1,5 +1,5 @@
 //! Accepts connections, gives each a thread, and tells by its first bytes what it is: a control connection, a call
-//! connection for a worker, or HTTP.
+//! connection or a peer connection for a worker, or HTTP.
 
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -101,6 +101,7 @@ fn route(shared: &OnceLock<Arc<Shared>>, connection: Registration, mut socket: S
             outcome
         }
         Ok(Preamble::Calls(link)) => pass_to_worker(shared, connection, socket, link),
+        Ok(Preamble::Peer(id)) => pass_to_receiver(shared, connection, socket, id),
         Err(error @ PreambleError::Foreign) => Err(io::Error::other(error)),
         Err(error) => {
             log::warn!("refused {}: {error}", connection.peer);
@@ -121,6 +122,15 @@ fn pass_to_worker(shared: &Shared, connection: Registration, socket: Socket, lin
     // Once the worker has the connection, the registry must not push it out as anonymous.
     drop(connection);
     worker.order(&Order::Connection, &[socket.hand_over()?])
+}
+
+fn pass_to_receiver(shared: &Shared, connection: Registration, mut socket: Socket, id: SessionId) -> io::Result<()> {
+    let worker = shared.table.lock().worker_of_peer(id);
+    let Some(worker) = worker else { return refuse(socket, &Refusal::SessionGone.to_bytes()) };
+    log::debug!("passing the peer connection from {} to worker {}", connection.peer, worker.pid);
+    drop(connection);
+    socket.write_all(&Preamble::peer_acceptance())?;
+    worker.order(&Order::IncomingPeer(id), &[socket.hand_over()?])
 }
 
 fn refuse(mut socket: Socket, refusal: &[u8]) -> io::Result<()> {

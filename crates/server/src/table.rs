@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_link::SessionId;
+use outboard_link::{PeerKey, SessionId};
 use outboard_protocol::control::{Answer, Process, Reason, Refusal, SessionGpu, SessionInfo};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -156,6 +156,13 @@ impl Table {
         let sessions = self.live_sessions().map(|(_, session)| session).filter(has_link);
         // During a move within this server, two sessions have the link.
         sessions.min_by_key(|session| session.moving == Some(Moving::Arriving))?.worker.clone()
+    }
+
+    /// Returns the worker that is to receive on the peer connection which begins with `id`.
+    pub fn worker_of_peer(&self, id: SessionId) -> Option<Arc<WorkerHandle>> {
+        let name = PeerKey::session_of(id);
+        let is_here = |session: &Session| !matches!(session.moving, Some(Moving::Arriving | Moving::Departed));
+        self.live_sessions().find(|(_, session)| session.id == name && is_here(session))?.1.worker.clone()
     }
 
     /// Returns since when a client of the same tenant and host as `session` has been connected through a tunnel. That

@@ -13,6 +13,7 @@
 //! | `card_mirrors` | the device memory behind large managed and pinned allocations, and keeping it in step |
 //! | `vram` | credit, device memory, and swapping |
 //! | `completion` | streams and their markers, and the reports of what has finished |
+//! | `peers` | the connections on which pinned memory goes to other workers, and comes from them |
 //! | `hostmem` | pinned memory, mirrors and staging |
 //! | `journal` | the calls that would make the session's objects again, for a move. It does no I/O |
 //! | `objects` | the handles behind the client's ids, contexts, and loaded code |
@@ -53,6 +54,7 @@ mod journal;
 mod main;
 mod objects;
 mod ops;
+mod peers;
 mod sandbox;
 mod vram;
 

@@ -160,3 +160,11 @@ size_t status_bytes(const char *field) {
   fclose(status);
   return kibibytes << 10;
 }
+
+void await_move() {
+  const char *moved = getenv("MOVED_FILE");
+  if (!moved) return;
+  printf("%d holding\n", getpid());
+  fflush(stdout);
+  while (access(moved, F_OK) != 0) sleep_ms(10);
+}

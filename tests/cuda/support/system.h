@@ -14,6 +14,9 @@ constexpr int PATIENCE_S = 20;
 double now_s();
 void sleep_ms(int milliseconds);
 
+// Lets tests/rig/moved_state.py move the session here, if that has started the case. Otherwise it returns at once.
+void await_move();
+
 // Polls `condition` until it holds, or patience runs out.
 template <class F> bool eventually(F condition) {
   for (double deadline = now_s() + PATIENCE_S; !condition(); sleep_ms(1))

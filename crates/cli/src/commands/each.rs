@@ -60,6 +60,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let plan = args.options.plan(claim.job, template, tasks, show)?;
     let mut plan = Plan { coupling: Coupling::Ranks, tag_lines: !args.no_tag, show_progress: false, ..plan };
     plan.environment.extend(shared_variables(gpus.len())?);
+    // A rank whose own server is on this machine needs the plugin too, if another rank does.
+    let plugin = outboard_pool::nccl::plugin_variable(gpus.iter().map(|gpu| &gpu.address));
+    plan.environment.extend(plugin.map(|(name, value)| (name, value.into())));
     args.options.begin(&store, &claim)?;
     let summary = runner::run(&plan, &GpuGroup::singles(&gpus), &store)?;
     drop(claim);
@@ -77,9 +80,10 @@ fn shared_variables(rank_count: usize) -> Result<Environment> {
         // All ranks are on this machine.
         ("MASTER_ADDR", "127.0.0.1".into()),
     ];
-    let defaults: [(&str, OsString); 3] = [
+    let defaults: [(&str, OsString); 4] = [
         ("MASTER_PORT", free_port()?.to_string().into()),
         ("GLOO_SOCKET_IFNAME", "lo".into()),
+        ("NCCL_SOCKET_IFNAME", "lo".into()),
         // Python would hold its lines back, as they go to a pipe.
         ("PYTHONUNBUFFERED", "1".into()),
     ];

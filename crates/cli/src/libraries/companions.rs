@@ -1,9 +1,10 @@
-//! The files that go with the libraries: a stand-in for nvidia-smi, and what Python needs.
+//! The files that go with the libraries: a stand-in for nvidia-smi, the name of NCCL's plugin, and what Python needs.
 
 use std::path::Path;
 use std::{fs, io};
 
 use outboard_base::files::{self, Durability};
+use outboard_pool::nccl::PLUGIN_FILE;
 
 use super::alias;
 
@@ -31,6 +32,7 @@ pub fn write(folder: &Path) -> io::Result<()> {
     for name in CUPTI_NAMES {
         write_if_changed(&folder.join("aliases").join(name), &alias::shared_object(name, "libcuda.so.1"), 0o755)?;
     }
+    write_if_changed(&folder.join(PLUGIN_FILE), &alias::shared_object(PLUGIN_FILE, "libcuda.so.1"), 0o755)?;
     let startup = include_bytes!("sitecustomize.py");
     write_if_changed(&folder.join(PYTHON_FOLDER).join("sitecustomize.py"), startup, 0o644)?;
     write_if_changed(&folder.join(PYTHON_FOLDER).join(JAX_PLUGIN_PATH), JAX_PLUGIN.as_bytes(), 0o644)

@@ -19,6 +19,7 @@ pub mod launch;
 pub mod legacy_launch;
 pub mod memory;
 pub mod memset;
+pub mod nccl_network;
 pub mod occupancy;
 pub mod outputs;
 pub mod runtime;

@@ -9,6 +9,7 @@ use crate::errors::Outcome;
 use crate::hostmem::bounce::{BounceBuffers, HasBounceBuffers};
 use crate::hostmem::graph_buffers::{GraphBuffers, HasGraphBuffers};
 use crate::hostmem::mirrors::{HasHostMemory, HostMemory};
+use crate::hostmem::peer_copy::{HasPeerCopies, PeerCopies};
 use crate::memory::allocations::{Allocations, HasAllocations};
 use crate::memory::credit::{Credits, HasCredits};
 use crate::memory::deferred::{DeferredCleanups, HasDeferredCleanups};
@@ -46,6 +47,8 @@ pub struct Parts {
     pub bounce_buffers: BounceBuffers,
     /// The buffers for graphs' copies of pageable memory.
     pub graph_buffers: GraphBuffers,
+    /// The connections and the buffers for copies from server to server.
+    pub peer_copies: PeerCopies,
     /// Each device's credit.
     pub credits: Credits,
     /// Each device's heap.
@@ -147,6 +150,7 @@ give_access! {
     HasHostMemory::host -> HostMemory;
     HasBounceBuffers::bounce_buffers -> BounceBuffers;
     HasGraphBuffers::graph_buffers -> GraphBuffers;
+    HasPeerCopies::peer_copies -> PeerCopies;
     HasCredits::credits -> Credits;
     HasHeaps::heaps -> Heaps;
     HasAllocations::allocations -> Allocations;

@@ -24,6 +24,7 @@ mod host_functions;
 mod images;
 mod launches;
 mod memory;
+mod nccl_plugin;
 mod node_specs;
 mod private_tables;
 mod tensor_maps;

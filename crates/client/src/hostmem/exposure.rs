@@ -9,6 +9,7 @@ use outboard_protocol::calls::{self, PinnedPages};
 use crate::errors::{Outcome, refuse, warn_once};
 use crate::hostmem::card::life;
 use crate::hostmem::mirrors::HasHostMemory;
+use crate::hostmem::network_memory;
 use crate::hostmem::regions::{self, GpuAccess, Region};
 use crate::ordering::host_writes::ANY_ADDRESS;
 use crate::stats::WaitCost;
@@ -77,6 +78,8 @@ fn start_mirror(lock: &mut impl HasHostMemory, region: Region) -> Outcome<u64> {
     let range = region.range();
     if region.belongs_on_card() {
         life::open(lock, region)?;
+    } else if lock.host().network_memory.contains_key(&region.address) {
+        network_memory::expose(lock, region)?;
     } else {
         let request =
             calls::Pin { address: words.start, len_bytes: words.end - words.start, pages: PinnedPages::Mirrored };

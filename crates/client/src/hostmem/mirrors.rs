@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outboard_base::Set;
+use outboard_base::{Map, Set};
 use outboard_protocol::calls::{PatchRound, StreamId};
 
 use crate::hostmem::card::staging::Staging;
@@ -71,11 +71,22 @@ impl SessionHostMemory {
     }
 }
 
+/// The parts of one of NCCL's allocations that its network plugin sends or receives, and that have no mirror.
+#[derive(Default)]
+pub struct NetworkBuffers {
+    /// All that have been registered, by their addresses.
+    pub all: Vec<Range<u64>>,
+    /// Those that are sent, and that the program has not been seen to read.
+    pub unread: Vec<Range<u64>>,
+}
+
 /// All host memory that CUDA knows.
 #[derive(Default)]
 pub struct HostMemory {
     /// The allocations and registrations.
     pub regions: Regions,
+    /// The regions that are [NCCL's network memory](super::network_memory), by their addresses.
+    pub network_memory: Map<u64, NetworkBuffers>,
     /// By the session's number.
     sessions: Vec<SessionHostMemory>,
 }
@@ -125,7 +136,7 @@ impl HostMemory {
     /// `known` are the bytes that the mirror starts with, if those are not zeros.
     pub fn add_mirrored(&mut self, region: Region, known: &[u8]) {
         let address = region.device_words().start;
-        let mut memory = ShadowedPages::new(region.pages.clone(), region.len_bytes);
+        let mut memory = ShadowedPages::new(region.pages.clone(), region.range());
         memory.start_from(known);
         let own = self.of(region.context.session);
         own.mirror_count += 1;
@@ -151,8 +162,12 @@ impl HostMemory {
     pub fn remove(&mut self, address: u64) -> Option<Region> {
         let region = self.regions.remove(address)?;
         let mirror_address = region.device_words().start;
+        let is_in_parts = self.network_memory.remove(&address).is_some();
         let own = self.of(region.context.session);
-        if region.access == GpuAccess::OnCard || own.mirrors.table.lock().remove(mirror_address) {
+        if is_in_parts {
+            own.mirrors.table.lock().remove_all_in(region.range());
+            own.mirror_count -= usize::from(region.access == GpuAccess::Mirrored);
+        } else if region.access == GpuAccess::OnCard || own.mirrors.table.lock().remove(mirror_address) {
             own.mirror_count -= 1;
         }
         own.card_mirror_count -= usize::from(region.access == GpuAccess::OnCard);

@@ -156,8 +156,11 @@ fn refresh<L: HasHostMemory>(mirrors: SessionMirrors, mut schedule: PollSchedule
     let pass = schedule.pass_at(start);
     let sent = send_changes::<L>(mirrors, pass).and(mirrors.session.check());
     let end = Instant::now();
-    schedule.note_pass(pass, start, end);
     let mut table = mirrors.table.lock();
+    if table.has_counters() {
+        schedule.hurry_for_counters();
+    }
+    schedule.note_pass(pass, start, end);
     table.is_refreshing = table.is_gpu_busy && sent.is_ok();
     if table.is_refreshing {
         SENDER_THREAD.post_later(schedule.next_due() - end, move || refresh::<L>(mirrors, schedule));

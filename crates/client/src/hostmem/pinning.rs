@@ -13,7 +13,7 @@ use rustix::fs::FallocateFlags;
 use crate::errors::{Outcome, refuse};
 use crate::hostmem::card::staging::{STAGING_BYTES, Staging};
 use crate::hostmem::card::{fork, life};
-use crate::hostmem::mirrors::{BLOCK_BYTES, HasHostMemory, HostMemory};
+use crate::hostmem::mirrors::{BLOCK_BYTES, HasHostMemory, HostMemory, NetworkBuffers};
 use crate::hostmem::regions::{GpuAccess, Region, RegionSource};
 use crate::hostmem::{exposure, patches};
 use crate::process::context::Context;
@@ -112,6 +112,37 @@ pub fn allocate(
     Ok(address)
 }
 
+/// As [`allocate`], for [NCCL's network memory](super::network_memory) on a remote worker.
+pub fn allocate_network_memory(
+    lock: &mut impl HasHostMemory,
+    context: &'static Context,
+    len_bytes: u64,
+    flags: u32,
+) -> Outcome<u64> {
+    context.check()?;
+    let pages = allocate_pages(lock, context, len_bytes)?;
+    // A huge page would show a read of one buffer as a read of its neighbour.
+    pages.set_huge(false);
+    let region = Region { flags, ..Region::new(context, RegionSource::Allocated, pages, len_bytes) };
+    let address = region.address;
+    lock.host().network_memory.insert(address, NetworkBuffers::default());
+    add_region(lock, region).map(|()| address)
+}
+
+/// As [`allocate_pages`], for pages that only the worker uses. It pins them over either link.
+pub fn allocate_for_worker(
+    lock: &mut impl HasHostMemory,
+    context: &'static Context,
+    len_bytes: u64,
+) -> Outcome<Arc<HostPages>> {
+    let pages = allocate_pages(lock, context, len_bytes)?;
+    if !context.session.shares_pages() {
+        let request = calls::Pin { address: pages.range().start, len_bytes, pages: PinnedPages::Private };
+        lock.ask(context.target(), request).inspect_err(|_| _ = free_pages(lock.host(), context.session, &pages))?;
+    }
+    Ok(pages)
+}
+
 /// Gives a session its staging for card mirrors, unless there is no memory for that.
 fn add_staging(lock: &mut impl HasHostMemory, context: &'static Context) -> Outcome {
     let Ok(pages) = allocate_pages(lock, context, STAGING_BYTES) else { return Ok(()) };
@@ -129,7 +160,7 @@ pub fn free_staging(lock: &mut impl HasHostMemory, context: &Context) -> Outcome
     staging.map_or(Ok(()), |staging| unpin_and_free(lock, context, &staging.pages))
 }
 
-/// Undoes [`allocate_pages`] on one host.
+/// Undoes [`allocate_for_worker`], or [`allocate_pages`] on one host.
 pub fn unpin_and_free(lock: &mut impl HasHostMemory, context: &Context, pages: &HostPages) -> Outcome {
     let unpinned = unpin(lock, context, pages.range().start);
     free_pages(lock.host(), context.session, pages).and(unpinned)

@@ -50,6 +50,10 @@ impl Mirror {
         }
     }
 
+    fn has_counters(&self) -> bool {
+        matches!(&self.memory, Memory::Host(memory) if memory.has_counters())
+    }
+
     fn is_paged(&self) -> bool {
         matches!(&self.memory, Memory::Card(card) if card.paged.is_some())
     }
@@ -99,6 +103,8 @@ pub struct MirrorTable {
     active: BTreeSet<ReadingOrder>,
     /// The size of all mirrors that are not paged.
     unpaged_bytes: usize,
+    /// How many mirrors send their counters last.
+    with_counters: usize,
     /// The writes to card mirrors.
     pub log: WriteLog,
     /// How long blocks of paged mirrors may be kept.
@@ -118,6 +124,7 @@ impl MirrorTable {
         if !mirror.is_paged() {
             self.unpaged_bytes += mirror.len_bytes();
         }
+        self.with_counters += usize::from(mirror.has_counters());
         self.active.insert(shadow::reading_order(address, mirror.len_bytes()));
         self.all.insert(address, mirror);
     }
@@ -128,8 +135,21 @@ impl MirrorTable {
         if !mirror.is_paged() {
             self.unpaged_bytes -= mirror.len_bytes();
         }
+        self.with_counters -= usize::from(mirror.has_counters());
         self.active.remove(&shadow::reading_order(address, mirror.len_bytes()));
         true
+    }
+
+    /// Removes the mirrors that begin in a range of device addresses.
+    pub fn remove_all_in(&mut self, range: Range<u64>) {
+        for address in Vec::from_iter(self.all.range(range).map(|(address, _)| *address)) {
+            self.remove(address);
+        }
+    }
+
+    /// Whether a mirror has counters, for whose next step a kernel may be waiting.
+    pub fn has_counters(&self) -> bool {
+        self.with_counters > 0
     }
 
     /// Returns the mirror at a device address.

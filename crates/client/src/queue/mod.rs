@@ -5,6 +5,7 @@
 
 pub mod answers;
 pub mod forward;
+pub mod peers;
 pub mod send;
 pub mod stream_ref;
 pub mod tracing;

@@ -212,6 +212,21 @@ impl HostPages {
         Ok(bytes)
     }
 
+    /// Gives the kernel back some whole, private pages. They hold zeros from now on, and are not
+    /// [populated](HostPages::is_populated_in) until they are next read or written.
+    pub fn discard(&self, part: &Range<u64>) -> Outcome {
+        let is_inside = self.range.start <= part.start && part.start <= part.end && part.end <= self.range.end;
+        let _valid = self.keep_valid().filter(|_| is_inside && self.is_in_claim()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        // SAFETY: the part lies in pages that this value has mapped, which are only ever used as atomics or raw bytes.
+        let advised = unsafe { mm::madvise(part.start as _, (part.end - part.start) as usize, Advice::LinuxDontNeed) };
+        advised.or(Err(CUDA_ERROR_OPERATING_SYSTEM))
+    }
+
+    /// Whether any of some private pages has been touched. If the kernel does not tell, the answer is yes.
+    pub fn is_populated_in(&self, part: &Range<u64>) -> bool {
+        pagemap::mapped(part).is_none_or(|runs| !runs.is_empty())
+    }
+
     /// Says whether the kernel should use huge pages here.
     pub fn set_huge(&self, is_huge: bool) {
         self.advise(if is_huge { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage });
@@ -260,22 +275,34 @@ impl HostPages {
     }
 }
 
-/// The first words of some pages, with the shadow copy that tells which of their bytes the worker lacks.
+/// Some words of some pages, with the shadow copy that tells which of their bytes the worker lacks.
 pub struct ShadowedPages {
     pages: Arc<HostPages>,
+    /// The host address of the first word.
+    start: u64,
     /// Refers to the pages, so it is used only while they are kept valid.
     shadow: ShadowCopy,
 }
 
 impl ShadowedPages {
-    /// Starts to track the whole words that hold the first `len_bytes` of `pages`.
-    pub fn new(pages: Arc<HostPages>, len_bytes: u64) -> ShadowedPages {
-        let start = pages.range.start & !7;
-        let end = pages.range.start.saturating_add(len_bytes).min(pages.range.end).next_multiple_of(8);
+    /// Starts to track the whole words that hold a part of `pages`.
+    pub fn new(pages: Arc<HostPages>, part: Range<u64>) -> ShadowedPages {
+        let start = part.start.clamp(pages.range.start, pages.range.end) & !7;
+        let end = part.end.min(pages.range.end).max(start).next_multiple_of(8);
         // SAFETY: a word never crosses a page, so these lie in the memory's pages. They are used only while the pages
         // are kept valid. Atomics allow the program to write them meanwhile.
         let words = unsafe { std::slice::from_raw_parts(start as *const AtomicU64, (end - start) as usize / 8) };
-        ShadowedPages { pages, shadow: ShadowCopy::new(words) }
+        ShadowedPages { pages, start, shadow: ShadowCopy::new(words) }
+    }
+
+    /// See [`ShadowCopy::with_counters_last`].
+    pub fn with_counters_last(self) -> ShadowedPages {
+        ShadowedPages { shadow: self.shadow.with_counters_last(), ..self }
+    }
+
+    /// Whether counters go last.
+    pub fn has_counters(&self) -> bool {
+        self.shadow.has_counters()
     }
 
     /// Starts from bytes that the worker has already, in place of zeros.
@@ -290,13 +317,16 @@ impl ShadowedPages {
 
     /// Returns the host addresses of the tracked words.
     pub fn range(&self) -> Range<u64> {
-        let start = self.pages.range.start & !7;
-        start..start + self.len_bytes() as u64
+        self.start..self.start + self.len_bytes() as u64
     }
 
     /// Collects the program's changes in the highest piece of some host addresses, and takes that piece off `range`.
-    /// Returns whether there were any.
+    /// Returns whether there were any. Memory with counters is one piece.
     pub fn collect_highest(&mut self, range: &mut Range<u64>) -> bool {
+        if self.has_counters() {
+            range.end = range.start;
+            return self.pages.keep_valid().is_some_and(|_valid| self.shadow.collect_all());
+        }
         let own = self.range();
         let word_at = |address: u64| (address.clamp(own.start, own.end) - own.start) as usize / 8;
         let piece = shadow::pieces_of(word_at(range.start)..word_at(range.end)).next();

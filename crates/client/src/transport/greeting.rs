@@ -55,7 +55,7 @@ fn greet(link: &mut Link, hello: calls::Hello) -> Result<Option<Welcome>, String
 
 /// Greets a worker, and returns the outbox of the new session. An error is a line for the user.
 pub fn open(number: usize, opened: outboard_pool::Session, handler: Box<dyn NoticeHandler>) -> Result<Outbox, String> {
-    let outboard_pool::Session { mut link, server } = opened;
+    let outboard_pool::Session { mut link, server, .. } = opened;
     let explain = |cause: &str| format!("cannot use the GPUs at {server}: {cause}");
     let mut call_count = 0;
     for (base, device_bytes) in candidates() {

@@ -9,7 +9,7 @@ use std::time::Instant;
 use outboard_abi::cuda::*;
 use outboard_base::Map;
 use outboard_link::Closed;
-use outboard_protocol::calls::{self, ContextId, Declaration, frame};
+use outboard_protocol::calls::{self, ContextId, Declaration, PeerId, frame};
 use parking_lot::{Condvar, Mutex};
 
 use crate::errors::{Outcome, warn_once};
@@ -57,6 +57,21 @@ pub enum Awaited {
     Call(calls::Ticket),
     /// Room among the pieces that have been offered by their hash.
     RoomToOffer,
+    /// News of one end of a peer connection.
+    Peer(PeerId),
+}
+
+/// What the worker has reported of one end of a peer connection.
+#[derive(Default)]
+pub struct PeerState {
+    /// Whether the handshake is over.
+    pub is_connected: bool,
+    /// How many messages have been passed.
+    pub passed_count: u64,
+    /// The length of each such message that nobody has asked about, by its number from 0.
+    pub lengths: Map<u64, u32>,
+    /// Why the connection has ended, if it has.
+    pub failure: Option<String>,
 }
 
 /// What the client expects of its worker.
@@ -72,6 +87,8 @@ pub struct Expected {
     pub offered: VecDeque<Vec<u8>>,
     /// The size of those pieces.
     pub offered_bytes: usize,
+    /// The ends of peer connections that are open.
+    pub peers: Map<PeerId, PeerState>,
     /// Where threads sleep, by what they wait for, so that a notice wakes no others.
     sleepers: Map<Awaited, Arc<Condvar>>,
 }

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::Release;
 use outboard_abi::cuda::*;
 use outboard_link::{Closed, Frame, Reader};
 use outboard_protocol::calls::{
-    self, CallbackId, CardBlocks, ContextId, HostNodeRun, Malformed, Notice, PauseReason, Request, Tag, Timing, frame,
+    self, CallbackId, CardBlocks, ContextId, HostNodeRun, Malformed, Notice, PauseReason, PeerEvent, PeerId, Request,
+    Tag, Timing, frame,
 };
 
 use crate::errors::{self, warn_once};
@@ -164,7 +165,11 @@ impl Assembler {
             Notice::GpuActivity { is_busy } => self.handler.gpu_activity(is_busy),
             Notice::HostNode { callback, run } => self.handler.host_node(callback, run),
             Notice::Destructor { callback } => self.handler.destructor(callback),
-            Notice::Moved => self.handler.moved(&payload),
+            Notice::Peer(id, event) => inbox.change(|expected| note_peer_event(expected, id, event)),
+            Notice::Moved => {
+                inbox.change(fail_peers_after_move);
+                self.handler.moved(&payload);
+            }
             Notice::Timings(timings) => self.handler.timings(timings),
             Notice::Pause { reason, span_ns } => self.handler.pause(reason, span_ns),
         }
@@ -219,6 +224,26 @@ fn store_reply(expected: &mut Expected, ticket: calls::Ticket, reply: Reply) {
         *slot = Some(reply);
     }
     expected.wake(Awaited::Call(ticket));
+}
+
+fn note_peer_event(expected: &mut Expected, id: PeerId, event: PeerEvent) {
+    let Some(peer) = expected.peers.get_mut(&id) else { return };
+    match event {
+        PeerEvent::Connected => peer.is_connected = true,
+        PeerEvent::Passed { len_bytes } => {
+            peer.lengths.insert(peer.passed_count, len_bytes);
+            peer.passed_count += 1;
+        }
+        PeerEvent::Failed(cause) => peer.failure = Some(outboard_base::text::printable(&cause)),
+    }
+    expected.wake(Awaited::Peer(id));
+}
+
+/// The new worker has none of the old one's ends, nor the messages that they have received.
+fn fail_peers_after_move(expected: &mut Expected) {
+    for id in Vec::from_iter(expected.peers.keys().copied()) {
+        note_peer_event(expected, id, PeerEvent::Failed("the session has moved".into()));
+    }
 }
 
 fn finish_fences(expected: &mut Expected, tickets: Vec<calls::Ticket>) {

@@ -3,8 +3,10 @@
 mod connect;
 mod control;
 mod error;
+mod peer;
 
 pub use connect::DIAL_TIMEOUT;
 pub(crate) use connect::{connect_tcp, resolve, send_opening};
 pub use control::{ControlConnection, dial};
 pub use error::{DialError, DialFailure};
+pub use peer::dial_peer;

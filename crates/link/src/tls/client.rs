@@ -16,7 +16,7 @@ use crate::address::Endpoint;
 use crate::dial::{DIAL_TIMEOUT, DialError, DialFailure, connect_tcp, resolve};
 use crate::identity::{ClientCredentials, Pin};
 use crate::link::Link;
-use crate::preamble::Redirect;
+use crate::preamble::{Preamble, Redirect};
 use crate::randomness;
 use crate::sync::{FOREVER, lock, wait_while};
 use crate::thread::spawn_without_signals;
@@ -130,7 +130,8 @@ impl Dialler {
         let addresses = lock(&self.addresses).clone();
         let tcp = connect_tcp(&addresses, deadline)?;
         lock(&self.addresses).sort_by_key(|&address| address != tcp.address);
-        let mut connection = handshake::as_client(tcp.socket, self.config.clone(), self.credentials.session, deadline)?;
+        let preamble = Preamble::Calls(self.credentials.session);
+        let mut connection = handshake::as_client(tcp.socket, self.config.clone(), Some(preamble), deadline)?;
         let hello = Hello {
             role,
             is_tunnelled: *lock(&self.route) == Route::Tunnel,

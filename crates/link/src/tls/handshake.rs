@@ -12,22 +12,23 @@ use rustls::{ClientConfig, ServerConfig};
 use super::connection::Connection;
 use crate::dial::{DialFailure, send_opening};
 use crate::identity::any_server_name;
-use crate::preamble::{Preamble, SessionId};
+use crate::preamble::Preamble;
 use crate::record::{RECORD_HEADER_BYTES, RecordLayer, body_bytes};
 use crate::socket::Socket;
 
 /// The bound on one flight of handshake messages. The largest real one is under 2 KiB.
 const MAX_FLIGHT_BYTES: usize = 32 << 10;
 
-/// Sends the preamble for `session`, and makes the client's side of the handshake.
+/// Sends the preamble, unless a server has done so, and makes the client's side of the handshake.
 pub(super) fn as_client(
     socket: Socket,
     config: Arc<ClientConfig>,
-    session: SessionId,
+    preamble: Option<Preamble>,
     deadline: Instant,
 ) -> Result<Connection, DialFailure> {
     let tls = UnbufferedClientConnection::new(config, any_server_name()).map_err(DialFailure::Handshake)?;
-    let mut handshake = Handshake { tls, incoming: Vec::new(), outgoing: Preamble::Calls(session).to_bytes().into() };
+    let outgoing = preamble.into_iter().flat_map(Preamble::to_bytes).collect();
+    let mut handshake = Handshake { tls, incoming: Vec::new(), outgoing };
     handshake.advance().map_err(DialFailure::of_exchange)?;
     send_opening(&socket, &std::mem::take(&mut handshake.outgoing), deadline)?;
     let tls = handshake.finish(&socket, deadline).map_err(DialFailure::of_exchange)?;
@@ -168,7 +169,8 @@ mod tests {
         });
         let config = Pin::RawKey(client.worker).client_config().unwrap();
         let deadline = Instant::now() + Duration::from_secs(30);
-        let mut connection = as_client(Socket::new(near.into()), config, client.session, deadline).unwrap();
+        let mut connection =
+            as_client(Socket::new(near.into()), config, Some(Preamble::Calls(client.session)), deadline).unwrap();
         connection.sender.sealer.limit_records_per_key(7);
         connection.sender.send(&[&message[..5], &[], &message[5..]]).unwrap();
         assert!(connection.sender.sealer.records_under_key() <= 7);

@@ -10,6 +10,7 @@
 //! | Module | Owns |
 //! |---|---|
 //! | `client`, `worker` | dialling and accepting connections, and when to give up |
+//! | `peer` | a connection between two workers, which is no link: it has no rings, and is never resumed |
 //! | `group` | starting and ending the threads of a group |
 //! | `send`, `receive` | the loops of those threads |
 //! | `transport` | the state that the threads share, and closing |
@@ -21,6 +22,7 @@ mod connection;
 mod group;
 mod handshake;
 mod outgoing;
+mod peer;
 mod receive;
 mod segment;
 mod send;
@@ -28,5 +30,6 @@ mod timing;
 mod transport;
 mod worker;
 
+pub use peer::{PeerKey, PeerReceiver, PeerSender};
 pub use timing::DEFAULT_GRACE;
 pub use worker::{Acceptor, ConnectionEvent};

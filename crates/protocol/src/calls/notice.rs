@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::card_mirror::CardBlocks;
 use super::id::ContextId;
-use super::numbers::{CallbackId, HostNodeRun, Ticket};
-use super::requests::{PauseReason, Timing};
+use super::numbers::{CallbackId, HostNodeRun, PeerId, Ticket};
+use super::requests::{PauseReason, PeerEvent, Timing};
 use super::tag::Tag;
 
 /// The message in one frame from a worker.
@@ -111,6 +111,8 @@ pub enum Notice {
         /// When it did.
         span_ns: Range<u64>,
     },
+    /// Something has happened at one end of a peer connection.
+    Peer(PeerId, PeerEvent),
 }
 
 /// One of the program's standard streams.

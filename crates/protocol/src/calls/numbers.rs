@@ -26,6 +26,10 @@ pub struct HostNodeRun(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PatchRound(pub u64);
 
+/// The client's number for one end of a peer connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PeerId(pub u64);
+
 /// The name of an IPC export. It is random, so only a process that was told the key can fetch the export.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct IpcKey(pub [u8; 16]);

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 pub const SMALL_BYTES: usize = 64 << 10;
 /// The shortest pause between two passes over the mirrors.
 const MIN_PAUSE: Duration = Duration::from_millis(1);
+/// The same, where a mirror has counters. Each step of NCCL's transfers waits for a pass at both ends.
+const MIN_PAUSE_WITH_COUNTERS: Duration = Duration::from_micros(100);
 /// How many times longer than its own duration a pass over all mirrors waits for the next, if no flag calls for one.
 const LARGE_PAUSE_FACTOR: u32 = 8;
 
@@ -42,12 +44,19 @@ impl Pass {
 pub struct PollSchedule {
     small_due: Instant,
     all_due: Instant,
+    min_pause: Duration,
 }
 
 impl PollSchedule {
     /// Starts the schedule for mirrors of `total_bytes`. Most kernels end before their first pass is due.
     pub fn new(now: Instant, total_bytes: usize) -> PollSchedule {
-        PollSchedule { small_due: now + MIN_PAUSE, all_due: now + pause_for_large(total_bytes, Duration::ZERO) }
+        let all_due = now + pause_for_large(total_bytes, Duration::ZERO);
+        PollSchedule { small_due: now + MIN_PAUSE, all_due, min_pause: MIN_PAUSE }
+    }
+
+    /// Shortens the pauses from now on, since a mirror has counters. They may come while kernels keep running.
+    pub fn hurry_for_counters(&mut self) {
+        self.min_pause = MIN_PAUSE_WITH_COUNTERS;
     }
 
     /// Returns the time of the next pass.
@@ -63,7 +72,7 @@ impl PollSchedule {
     /// Notes a pass that has been made.
     pub fn note_pass(&mut self, pass: Pass, start: Instant, end: Instant) {
         let duration = end - start;
-        self.small_due = end + duration.max(MIN_PAUSE);
+        self.small_due = end + duration.max(self.min_pause);
         if pass == Pass::All {
             self.all_due = end + duration * LARGE_PAUSE_FACTOR;
         }

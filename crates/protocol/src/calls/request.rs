@@ -195,6 +195,11 @@ requests! {
 
     0x5a => SyncClock,
     0x5b => TimeNextCall,
+
+    0x5c => MirrorPart,
+    0x5d => OpenPeer,
+    0x5e => PassMessage,
+    0x5f => ClosePeer,
 }
 
 impl From<Forwarded> for Request {
@@ -274,7 +279,8 @@ mod tests {
             CreateTexture CreateSurface MapArrays EncodeTensorMap BeginCapture EndCapture GetCapturePoint \
             UpdateCapture AddNode SetNodeParams GetNodeParams FindOutermostOwner ListNodes ChangeEdges PrintGraph \
             Instantiate UpdateExec GetDeviceHandle HostFunction HostNodeDone CreateUserObject OpenCardMirror \
-            MakeRoom UploadedToMirror Unshare AwaitCardWrites SyncClock TimeNextCall";
+            MakeRoom UploadedToMirror Unshare AwaitCardWrites SyncClock TimeNextCall MirrorPart OpenPeer PassMessage \
+            ClosePeer";
         for (number, name) in (1..).zip(released.split(' ')) {
             assert_eq!(Request::name_of(Tag(number)), name);
         }

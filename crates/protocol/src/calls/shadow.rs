@@ -8,6 +8,9 @@
 //! first, and each memory is read from its end. A flag that has been read therefore follows all data that was stored
 //! before it, if the flag is in smaller memory than the data, or at a higher address in the same memory.
 //!
+//! NCCL's threads and kernels store some data above its flag. Those flags are counters, so its memory has
+//! [another order](ShadowCopy::with_counters_last).
+//!
 //! A patch is a run of records. All numbers are little-endian.
 //!
 //! | Bytes | Content |
@@ -32,6 +35,8 @@ const BLOCK_WORDS: usize = 64;
 const PIECE_WORDS: usize = 16 << 10;
 /// The most words in one patch, so that the patch always fits a frame.
 const PATCH_WORDS: usize = 32 << 10;
+/// A word that has grown by at most this much may be a counter.
+const MAX_COUNTER_STEP: u64 = 1024;
 const MISFIT: Malformed = Malformed("a patch does not fit its memory");
 
 /// Returns the key by which mirrors are sorted for [`ShadowCopy::collect`]. Their patches go in the reverse order.
@@ -59,12 +64,32 @@ pub struct ShadowCopy {
     shadow: Vec<u64>,
     /// The changes that have been collected and not sent: a mask for each word of a block, by the block's number.
     unsent: BTreeMap<usize, [u8; BLOCK_WORDS]>,
+    /// If counters go last: their changes that have been collected and not sent, as a mask by the word's number.
+    unsent_counters: Option<BTreeMap<usize, u8>>,
+}
+
+/// Which changes one reading of memory with counters collects.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    All,
+    ExceptCounters,
 }
 
 impl ShadowCopy {
     /// Starts to track `memory`. Both ends start from zeros, so the first patch carries all that the memory holds.
     pub fn new(memory: &'static [AtomicU64]) -> ShadowCopy {
-        ShadowCopy { memory, shadow: vec![0; memory.len()], unsent: BTreeMap::new() }
+        ShadowCopy { memory, shadow: vec![0; memory.len()], unsent: BTreeMap::new(), unsent_counters: None }
+    }
+
+    /// Makes a word that grows by a small step arrive after all that was stored before it, at whatever address. Among
+    /// such words the usual order holds. Only [`ShadowCopy::collect_all`] may then collect.
+    pub fn with_counters_last(self) -> ShadowCopy {
+        ShadowCopy { unsent_counters: Some(BTreeMap::new()), ..self }
+    }
+
+    /// Whether [`ShadowCopy::with_counters_last`] applies.
+    pub fn has_counters(&self) -> bool {
+        self.unsent_counters.is_some()
     }
 
     /// Starts from some bytes in place of zeros. The other end must start from the same.
@@ -122,12 +147,47 @@ impl ShadowCopy {
 
     /// Collects all of this end's changes. Returns whether there were any.
     pub fn collect_all(&mut self) -> bool {
-        self.collect(0..self.shadow.len())
+        if !self.has_counters() {
+            return self.collect(0..self.shadow.len());
+        }
+        let has_changes = self.collect_apart(Reading::All);
+        if has_changes {
+            // Data above a counter may have been stored after it was read, and before the counter was.
+            self.collect_apart(Reading::ExceptCounters);
+        }
+        has_changes
+    }
+
+    /// Reads all words downwards, and keeps the changes of counters apart. Returns whether it has collected any change.
+    fn collect_apart(&mut self, reading: Reading) -> bool {
+        let mut has_changes = false;
+        for piece in pieces_of(0..self.shadow.len()) {
+            if !differs(&self.memory[piece.clone()], &self.shadow[piece.clone()]) {
+                continue;
+            }
+            for index in piece.rev() {
+                let (value, old) = (self.memory[index].load(Acquire), self.shadow[index]);
+                let is_counter = value.wrapping_sub(old) <= MAX_COUNTER_STEP;
+                if value == old || (is_counter && reading == Reading::ExceptCounters) {
+                    continue;
+                }
+                let mask = match self.unsent_counters.as_mut().filter(|_| is_counter) {
+                    Some(counters) => counters.entry(index).or_default(),
+                    None => {
+                        &mut self.unsent.entry(index / BLOCK_WORDS).or_insert([0; BLOCK_WORDS])[index % BLOCK_WORDS]
+                    }
+                };
+                *mask |= nonzero_bytes(value ^ old);
+                self.shadow[index] = value;
+                has_changes = true;
+            }
+        }
+        has_changes
     }
 
     /// Whether some collected changes have not been taken as a patch.
     pub fn has_unsent(&self) -> bool {
-        !self.unsent.is_empty()
+        !self.unsent.is_empty() || self.unsent_counters.as_ref().is_some_and(|counters| !counters.is_empty())
     }
 
     /// Takes the collected changes at the lowest addresses, as a patch that fits a frame.
@@ -146,7 +206,15 @@ impl ShadowCopy {
             }
             patch.extend_from_slice(entries[..words.len()].as_flattened());
         }
-        (block_count > 0).then_some(patch)
+        if let Some(counters) = self.unsent_counters.as_mut().filter(|_| self.unsent.is_empty()) {
+            for (index, mask) in std::iter::from_fn(|| counters.pop_first()).take(PATCH_WORDS) {
+                patch.extend_from_slice(&(index as u64).to_le_bytes());
+                patch.extend_from_slice(&1u16.to_le_bytes());
+                patch.push(mask);
+                patch.extend_from_slice(&self.shadow[index].to_le_bytes());
+            }
+        }
+        (!patch.is_empty()).then_some(patch)
     }
 
     fn words_of(&self, block: usize) -> Range<usize> {
@@ -271,6 +339,37 @@ mod tests {
                 receiver.apply(&patch).unwrap();
                 flag = receiver.memory[WORDS - 1].load(Relaxed);
                 assert!(receiver.memory.iter().all(|word| word.load(Relaxed) >= flag));
+            }
+        }
+        writer.join().unwrap();
+    }
+
+    #[test]
+    fn a_counter_never_arrives_before_the_data_on_either_side_of_it() {
+        const WORDS: usize = 3 * BLOCK_WORDS;
+        const COUNTER: usize = BLOCK_WORDS + 5;
+        const ROUNDS: u64 = MAX_COUNTER_STEP;
+        let mut sender = end(WORDS).with_counters_last();
+        let mut receiver = end(WORDS);
+        let memory = sender.memory;
+        let writer = std::thread::spawn(move || {
+            for round in 1..=ROUNDS {
+                (0..WORDS)
+                    .filter(|index| *index != COUNTER)
+                    .for_each(|index| memory[index].store(round << 32, Release));
+                memory[COUNTER].store(round, Release);
+                std::thread::yield_now();
+            }
+        });
+        let mut counter = 0;
+        while counter < ROUNDS {
+            let patch = changes(&mut sender);
+            let mut rest = &patch[..];
+            // The other end may look between any two records.
+            while let (before, Some(_)) = (rest, split_record(&mut rest)) {
+                receiver.apply(&before[..before.len() - rest.len()]).unwrap();
+                counter = receiver.memory[COUNTER].load(Relaxed);
+                assert!([0, WORDS - 1].iter().all(|index| receiver.memory[*index].load(Relaxed) >> 32 >= counter));
             }
         }
         writer.join().unwrap();

@@ -19,6 +19,7 @@ mod hello;
 pub mod history;
 pub mod moves;
 pub mod nvml;
+pub mod peers;
 pub mod pods;
 pub mod pool;
 pub mod queue;

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use outboard_link::{ConnectionEvent, WorkerCredentials};
+use outboard_link::{ConnectionEvent, PeerKey, SessionId, WorkerCredentials};
 use serde::{Deserialize, Serialize};
 
 use super::directive::{Directive, Status};
 use super::parking::ParkOutcome;
-use crate::calls::IpcKey;
+use crate::calls::{IpcKey, PeerId};
 use crate::control::moves::{MoveId, NewPlace};
 use crate::control::nvml;
 
@@ -55,6 +55,12 @@ pub enum Order {
         /// The id of the departure, if other sessions move with this one.
         group: Option<MoveId>,
     },
+    /// Let this end of a peer connection receive from whoever proves the key.
+    ExpectPeer(PeerId, PeerKey),
+    /// Take the socket that comes along, which claims to be the peer connection with this id.
+    IncomingPeer(SessionId),
+    /// Let this end of a peer connection send on the socket that comes along.
+    OutgoingPeer(PeerId, PeerKey),
 }
 
 /// How far a session has got with its departure. The sessions of a group wait for each other at each stage.

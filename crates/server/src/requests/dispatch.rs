@@ -4,6 +4,7 @@ use outboard_protocol::control::gang::Agree;
 use outboard_protocol::control::history::{GetCounters, GetSite, GetTimeline, GetUsage};
 use outboard_protocol::control::moves::{BeginMove, DescribeMove, ExpectMove, WatchMove};
 use outboard_protocol::control::nvml::{Describe, Read, Usage};
+use outboard_protocol::control::peers::{DialPeer, ExpectPeer};
 use outboard_protocol::control::pods::SetPodTokens;
 use outboard_protocol::control::pool::{Discover, Invite, ListMembers, RemoveMember};
 use outboard_protocol::control::queue::{Enqueue, ListQueue, Release, Renew, Reserve};
@@ -15,7 +16,7 @@ use outboard_protocol::control::{
 use serde_json::Value;
 
 use super::context::Context;
-use super::{gpus, history, moves, nvml, operator, pods, pool, queue, restart, sessions, tokens};
+use super::{gpus, history, moves, nvml, operator, peers, pods, pool, queue, restart, sessions, tokens};
 use crate::session::clip;
 
 /// Answers one request. A request that this release does not know is refused by name.
@@ -33,6 +34,8 @@ pub fn answer(context: &mut Context, Envelope { ask, with }: Envelope) -> Answer
         ExpectMove::NAME => call(context, with, moves::expect),
         BeginMove::NAME => call(context, with, moves::begin),
         WatchMove::NAME => call(context, with, moves::watch),
+        ExpectPeer::NAME => call(context, with, peers::expect),
+        DialPeer::NAME => call(context, with, peers::dial),
         Drain::NAME => call(context, with, operator::drain),
         Restart::NAME => call(context, with, restart::restart),
         Stop::NAME => call(context, with, operator::stop),

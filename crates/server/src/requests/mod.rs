@@ -8,6 +8,7 @@ mod members;
 mod moves;
 mod nvml;
 mod operator;
+mod peers;
 mod pods;
 mod pool;
 mod queue;

@@ -72,8 +72,9 @@ pub trait Conditions {
     /// Whether all pieces of a call's payload, and of the calls before it, have arrived.
     fn has_whole_payload(&self, call: Ticket) -> bool;
 
-    /// Whether work in the driver may get to a host node, which then waits for the dispatcher.
-    fn may_reach_host_node(&self) -> bool;
+    /// Whether work in the driver may come to wait for the dispatcher: at any host node, or in a kernel of `context` for
+    /// NCCL's network transfers.
+    fn may_wait_for_dispatcher(&self, context: Option<ContextId>) -> bool;
 
     /// Whether notices are waiting for the client to read them.
     fn has_client_backlog(&self) -> bool;

@@ -193,7 +193,7 @@ impl Conditions for World {
         true
     }
 
-    fn may_reach_host_node(&self) -> bool {
+    fn may_wait_for_dispatcher(&self, _: Option<ContextId>) -> bool {
         false
     }
 

@@ -41,8 +41,8 @@ pub fn readiness(
     conditions: &impl Conditions,
 ) -> Readiness {
     let Some(stream) = stream else {
-        // Loading code may wait for the GPU, which may be waiting at a host node for this very thread.
-        if call.properties.needs == Needs::CodeLoading && conditions.may_reach_host_node() {
+        // Loading code may wait for the GPU, which may be waiting for this very thread.
+        if call.properties.needs == Needs::CodeLoading && conditions.may_wait_for_dispatcher(call.route.context) {
             return Readiness::Waiting;
         }
         return resource_readiness(call, None, drain, conditions);

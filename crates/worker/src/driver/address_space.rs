@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use outboard_abi::cuda::*;
 use outboard_protocol::calls::{MemoryRef, PinnedPages, Side};
@@ -44,8 +45,30 @@ pub struct AddressSpace {
     shared_file: Option<OwnedFd>,
     /// Empty until the session's first call.
     range: Range<u64>,
-    /// The length of each pinned range, by its address.
-    pinned: BTreeMap<u64, u64>,
+    /// The length of each pinned range, by its address. Each loan of a range holds a reference to that length.
+    pinned: BTreeMap<u64, Arc<u64>>,
+}
+
+/// A part of a pinned range that another thread may use. The range cannot be unpinned meanwhile.
+pub struct PinnedLoan {
+    part: Range<u64>,
+    pinned_start: u64,
+    _keeps_pinned: Arc<u64>,
+}
+
+impl PinnedLoan {
+    /// Returns the first address of the whole pinned range.
+    pub fn pinned_start(&self) -> u64 {
+        self.pinned_start
+    }
+
+    /// Returns the part's bytes. A program that uses them meanwhile spoils only its own data.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the part lies in a range that stays mapped while the loan lives, and any bytes are valid.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.part.start as *mut u8, (self.part.end - self.part.start) as usize)
+        }
+    }
 }
 
 impl AddressSpace {
@@ -81,7 +104,7 @@ impl AddressSpace {
         if let MemoryRef::Host(_) = side.base {
             let span = side.span(extent).ok_or(CUDA_ERROR_INVALID_VALUE)?;
             let last_before = self.pinned.range(..=span.start).next_back();
-            if last_before.is_none_or(|(start, len_bytes)| span.end > start + len_bytes) {
+            if last_before.is_none_or(|(start, len_bytes)| span.end > start + **len_bytes) {
                 return Err(CUDA_ERROR_INVALID_VALUE);
             }
         }
@@ -96,18 +119,25 @@ impl AddressSpace {
     /// Returns the first address of the pinned range that holds an address.
     pub fn start_of_pinned(&self, address: u64) -> Option<u64> {
         let (start, len_bytes) = self.pinned.range(..=address).next_back()?;
-        (address < start + len_bytes).then_some(*start)
+        (address < start + **len_bytes).then_some(*start)
     }
 
     /// Returns the length of the pinned range that starts at `address`.
     pub fn pinned_bytes_at(&self, address: u64) -> Option<u64> {
-        self.pinned.get(&address).copied()
+        self.pinned.get(&address).map(|len_bytes| **len_bytes)
     }
 
     /// Returns the pinned range that starts at `address`.
     pub fn pinned_at(&self, address: u64) -> Option<HostVisible> {
         // SAFETY: the range has been mapped by `pin`, and only `unpin` unmaps it.
         self.pinned_bytes_at(address).map(|len_bytes| unsafe { HostVisible::new(address..address + len_bytes) })
+    }
+
+    /// Lends out a part of one pinned range, if there is such a part.
+    pub fn lend(&self, part: Range<u64>) -> Option<PinnedLoan> {
+        let (&pinned_start, len_bytes) = self.pinned.range(..=part.start).next_back()?;
+        let is_inside = part.start <= part.end && part.end <= pinned_start + **len_bytes;
+        is_inside.then(|| PinnedLoan { part, pinned_start, _keeps_pinned: len_bytes.clone() })
     }
 
     /// Maps the pages of a range, and registers them with the driver.
@@ -122,7 +152,7 @@ impl AddressSpace {
         }
         let pages = pages_of(address, len_bytes);
         let last_before = self.pinned.range(..pages.end).next_back();
-        if last_before.is_some_and(|(start, len_bytes)| start + len_bytes > pages.start) {
+        if last_before.is_some_and(|(start, len_bytes)| start + **len_bytes > pages.start) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         let start = pages.start as *mut c_void;
@@ -133,7 +163,7 @@ impl AddressSpace {
                 // SAFETY: nothing is replaced.
                 unsafe { mm::mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE) }
             }
-            PinnedPages::Mirrored => {
+            PinnedPages::Mirrored | PinnedPages::Private => {
                 // SAFETY: this replaces a part of the space's own reservation in which nothing is pinned.
                 unsafe { mm::mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED) }
             }
@@ -155,14 +185,16 @@ impl AddressSpace {
             let _ = unsafe { self.release(pages) };
             return Err(error);
         }
-        self.pinned.insert(address, len_bytes);
+        self.pinned.insert(address, Arc::new(len_bytes));
         // SAFETY: the range was mapped above, and only `unpin` unmaps it.
         Ok(unsafe { HostVisible::new(address..end) })
     }
 
-    /// Unregisters and unmaps the range that starts at `address`. Its mirror must be forgotten first.
+    /// Unregisters and unmaps the range that starts at `address`. Its mirrors must be forgotten first. This fails while
+    /// a part of the range is lent out.
     pub fn unpin(&mut self, driver: &Driver, address: u64) -> CudaResult {
-        let len_bytes = self.pinned.remove(&address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let len_bytes = *self.pinned.get_mut(&address).and_then(Arc::get_mut).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        self.pinned.remove(&address);
         let pages = pages_of(address, len_bytes);
         // SAFETY: `pin` registered this address.
         let unregistered = status(unsafe { (driver.cuMemHostUnregister)(pages.start as _) });

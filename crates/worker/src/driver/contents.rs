@@ -8,6 +8,9 @@ use super::handle::{Handle, StreamHandle};
 use super::result::{CudaResult, output, status};
 use super::table::Driver;
 
+/// The width and the height of a block in a compressed format.
+const BLOCK_TEXELS: usize = 4;
+
 /// The shape of an array, as rows of bytes.
 #[derive(Clone, Copy)]
 pub struct ArrayShape {
@@ -52,15 +55,21 @@ impl Driver {
         self.synchronize_stream(stream)
     }
 
-    /// Returns the shape of an array, unless it is sparse or has a compressed or planar format.
+    /// Returns the shape of an array, unless it is sparse or planar. A compressed array has rows of blocks.
     pub(crate) fn array_shape(&self, array: Handle<CUarray_st>) -> CudaResult<Option<ArrayShape>> {
         // SAFETY: the driver writes one descriptor.
         let shape = output(|shape| unsafe { (self.cuArray3DGetDescriptor_v2)(shape, array.0) })?;
         let has_own_memory = shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) == 0;
-        let element_bytes = outboard_abi::element_bytes(shape.Format, shape.NumChannels).filter(|_| has_own_memory);
-        Ok(element_bytes.map(|element_bytes| ArrayShape {
-            row_bytes: shape.Width * element_bytes as usize,
-            rows: shape.Height.max(1),
+        let element = match shape.Format {
+            CU_AD_FORMAT_BC1_UNORM | CU_AD_FORMAT_BC1_UNORM_SRGB | CU_AD_FORMAT_BC4_UNORM | CU_AD_FORMAT_BC4_SNORM => {
+                Some((BLOCK_TEXELS, 8))
+            }
+            CU_AD_FORMAT_BC2_UNORM..=CU_AD_FORMAT_BC7_UNORM_SRGB => Some((BLOCK_TEXELS, 16)),
+            format => outboard_abi::element_bytes(format, shape.NumChannels).map(|len_bytes| (1, len_bytes as usize)),
+        };
+        Ok(element.filter(|_| has_own_memory).map(|(texels, len_bytes)| ArrayShape {
+            row_bytes: shape.Width.div_ceil(texels) * len_bytes,
+            rows: shape.Height.div_ceil(texels).max(1),
             layers: shape.Depth.max(1),
         }))
     }

@@ -10,7 +10,7 @@ use outboard_abi::cuda::*;
 use outboard_protocol::calls::EdgeChange;
 use rustix::fs::MemfdFlags;
 
-use super::handle::{GraphHandle, Handle, NodeHandle};
+use super::handle::{GraphHandle, Handle, NodeHandle, StreamHandle};
 use super::result::{CudaResult, output, status};
 use super::table::Driver;
 
@@ -172,6 +172,18 @@ impl Driver {
         // SAFETY: the handle is the driver's own, and the other pointers are the output and a local.
         let exec = output(|exec| unsafe { (self.cuGraphInstantiateWithParams)(exec, graph.0, &mut params) });
         Instantiation { exec: exec.map(Handle), reason: params.result_out, node_at_fault: Handle(params.hErrNode_out) }
+    }
+
+    /// Uploads an instance and waits for that, if it is one that kernels may launch.
+    pub(crate) fn upload_for_kernels(&self, exec: Handle<CUgraphExec_st>, stream: StreamHandle) -> CudaResult {
+        // SAFETY: the handle is the driver's own, and the only other pointer is the output.
+        let flags = output(|flags| unsafe { (self.cuGraphExecGetFlags)(exec.0, flags) })?;
+        if flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) == 0 {
+            return Ok(());
+        }
+        // SAFETY: the handles are the driver's own.
+        status(unsafe { (self.cuGraphUpload)(exec.0, stream.0) })?;
+        self.synchronize_stream(stream)
     }
 
     /// Gives an instance the parameters of a graph that has the same structure.

@@ -49,7 +49,7 @@ mod table;
 mod tensor_map;
 mod texture;
 
-pub use address_space::AddressSpace;
+pub use address_space::{AddressSpace, PinnedLoan};
 pub use callbacks::{DueCallback, PausedHostNode, has_due_callbacks, notify_of_callbacks, take_due_callbacks};
 pub use capture::OwnGraph;
 pub use code::{Code, Function, LoadedCode};

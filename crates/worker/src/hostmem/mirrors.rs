@@ -40,6 +40,8 @@ pub struct Mirrors {
     polling: Option<Polling>,
     /// Whether the GPU has been busy since all mirrors were last compared.
     may_have_changes: bool,
+    /// How many mirrors send their counters last.
+    with_counters: usize,
 }
 
 impl Mirrors {
@@ -53,6 +55,23 @@ impl Mirrors {
         self.shadows.entry(memory.start()).or_insert_with(|| memory.shadow_copy()).start_from(bytes);
     }
 
+    /// As [`Mirrors::insert`], for memory whose counters go last. No other mirror may have a part of it.
+    pub fn insert_with_counters(&mut self, memory: &HostVisible) {
+        self.shadows.insert(memory.start(), memory.shadow_copy().with_counters_last());
+        self.with_counters += 1;
+    }
+
+    /// Whether a mirror has counters, for whose next step a kernel may be waiting.
+    pub fn has_counters(&self) -> bool {
+        self.with_counters > 0
+    }
+
+    /// Returns the address and the length of each mirror that has a part of a range.
+    pub fn overlapping(&self, range: &Range<u64>) -> Vec<(u64, u64)> {
+        let before_end = self.shadows.range(..range.end).rev().map(|(start, it)| (*start, it.len_bytes() as u64));
+        before_end.take_while(|(start, len_bytes)| start + len_bytes > range.start).collect()
+    }
+
     /// Whether a mirror starts at an address.
     pub fn contains(&self, address: u64) -> bool {
         self.shadows.contains_key(&address)
@@ -60,7 +79,9 @@ impl Mirrors {
 
     /// Forgets the mirror at an address, if there is one. This must come before its memory is unmapped.
     pub fn forget(&mut self, address: u64) {
-        self.shadows.remove(&address);
+        if self.shadows.remove(&address).is_some_and(|shadow| shadow.has_counters()) {
+            self.with_counters -= 1;
+        }
     }
 
     /// Returns the address and the length of each mirror.
@@ -136,6 +157,9 @@ impl Mirrors {
             }
             return;
         };
+        if self.has_counters() {
+            polling.schedule.hurry_for_counters();
+        }
         let start = Instant::now();
         let has_just_stopped = !is_busy && polling.last_seen == GpuActivity::Busy;
         polling.last_seen = gpu;

@@ -1,5 +1,6 @@
 //! What each request means for the journal. No match here has a default arm, so a new request needs a rule to compile.
 
+use outboard_abi::cuda::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH;
 use outboard_abi::table::Opcode;
 use outboard_protocol::calls::{AnyId, CodeId, Mode, NodeParams, Request, TypedId};
 
@@ -130,12 +131,17 @@ fn rule_for_request(call: &Call) -> Option<Rule> {
         Forwarded(it) => return rule_for_opcode(call, it.opcode),
 
         CreateContext(_) => Rule::changes(New).taking_addresses(),
+        // The handle of an instance that kernels launch is a device address.
+        Instantiate(it) if it.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0 => {
+            Rule::changes(New).taking_addresses()
+        }
         DescribeResources(_) | CreateStream(_) | Instantiate(_) | CreateUserObject(_) => Rule::changes(New),
         DestroyContext(_) => Rule::destroys(Object(call.route.context?.into())),
         DestroyStream(_) => Rule::destroys(Object(call.route.stream?.into())),
 
         Pin(it) => Rule::changes(NewValue(ValueKey::Pinned(it.address))),
         Unshare(it) => Rule::changes(Value(ValueKey::Pinned(it.address))),
+        MirrorPart(it) => Rule::changes(Value(ValueKey::Pinned(it.pinned))),
         Unpin(it) => Rule::destroys(Value(ValueKey::Pinned(it.address))),
         MirrorVariable(it) => Rule::changes(NewValue(ValueKey::Mirror(it.pages.start))),
         MirrorMapping(it) => Rule::changes(NewValue(ValueKey::Mirror(it.address))),
@@ -175,6 +181,9 @@ fn rule_for_request(call: &Call) -> Option<Rule> {
         PatchMirror(_) | EndPatchRound(_) | OpenCardMirror(_) | MakeRoom(_) => return None,
         ExportIpc(_) | WithdrawExport(_) | ImportChunks(_) | ImportMemory(_) | CreateSharedEvent(_) => return None,
         WaitSharedEvent(_) | DestroySharedEvent(_) => return None,
+
+        // A move is refused, or else it ends the connection.
+        OpenPeer(_) | PassMessage(_) | ClosePeer(_) => return None,
 
         // A session does not move while it has what these leave.
         MapArrays(_) => return None,

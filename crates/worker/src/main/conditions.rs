@@ -13,6 +13,7 @@ use crate::completion::{Pacing, Tracker};
 use crate::connection::{ClientLink, SchedulerLink};
 use crate::hostmem::HostMemory;
 use crate::objects::{Contexts, HostNodes};
+use crate::peers::Peers;
 use crate::vram::{Accounts, Swap};
 
 /// The parts that admission asks about, borrowed for one of its decisions.
@@ -23,6 +24,7 @@ pub(super) struct LiveConditions<'a> {
     pub tracker: &'a Tracker,
     pub host_memory: &'a HostMemory,
     pub card_mirrors: &'a CardMirrors,
+    pub peers: &'a Peers,
     pub contexts: &'a mut Contexts,
     pub host_nodes: &'a HostNodes,
     pub client: &'a ClientLink,
@@ -74,8 +76,11 @@ impl Conditions for LiveConditions<'_> {
         self.intake.has_whole_payload(call)
     }
 
-    fn may_reach_host_node(&self) -> bool {
-        self.tracker.may_reach_host_node(self.host_nodes)
+    fn may_wait_for_dispatcher(&self, context: Option<ContextId>) -> bool {
+        let has_nccl_work = |context| {
+            (self.host_memory.mirrors.has_counters() || self.peers.serves_nccl()) && self.has_work_in(context)
+        };
+        self.tracker.may_reach_host_node(self.host_nodes) || context.is_some_and(has_nccl_work)
     }
 
     fn has_client_backlog(&self) -> bool {

@@ -68,6 +68,7 @@ impl Worker {
                 self.tracker.report_progress(&mut self.objects.contexts, &mut self.host_memory, &mut self.client);
             is_active |=
                 callbacks::relay(&mut self.objects, &mut self.host_memory, &mut self.tracker, &mut self.client);
+            is_active |= self.peers.report(&mut self.client);
             let parked_steps = self.make_parked_calls()?;
             self.launch_run();
             is_active |= parked_steps > 0;

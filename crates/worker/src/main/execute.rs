@@ -13,7 +13,7 @@ use outboard_protocol::calls::{
 use outboard_protocol::supervisor::RunState;
 
 use super::worker::Worker;
-use crate::admission::{Admitted, Position};
+use crate::admission::{Admitted, Conditions, Position};
 use crate::completion::{Load, Pacing, report_untimed};
 use crate::connection::Call;
 use crate::driver::placement::Placement;
@@ -73,8 +73,9 @@ impl Worker {
         }
         self.launch_run();
         self.tracker.replace_flag(&mut self.objects.contexts, &mut self.client);
-        // To make or destroy a graph, the driver may wait for a host node, which waits for this thread.
-        is_plain && !self.tracker.may_reach_host_node(&self.objects.host_nodes) && self.prepare(call).is_ok()
+        // To make or destroy a graph, the driver may wait for work that waits for this thread.
+        let (_, conditions) = self.admission_and_conditions();
+        is_plain && !conditions.may_wait_for_dispatcher(call.route.context) && self.prepare(call).is_ok()
     }
 
     /// Gives the driver the run of launches that is waiting, if one is.
@@ -286,6 +287,7 @@ impl Worker {
             tracker,
             host_memory,
             card_mirrors,
+            peers,
             objects,
             journal,
             client,
@@ -378,7 +380,10 @@ impl Worker {
                 ops::host_memory::pin(driver, &mut objects.contexts, host_memory, client, tracker.gpu_activity(), it)
             }
             Unshare(it) => ops::host_memory::unshare(host_memory, it.address, payload),
-            Unpin(it) => ops::host_memory::unpin(driver, host_memory, it.address),
+            Unpin(it) => ops::host_memory::unpin(driver, host_memory, peers, client, it.address),
+            MirrorPart(it) => {
+                ops::host_memory::mirror_part(&mut objects.contexts, host_memory, client, tracker.gpu_activity(), it)
+            }
             PatchMirror(_) => Ok(()),
             EndPatchRound(it) => {
                 host_memory.mirrors.end_round(it.round);
@@ -416,6 +421,17 @@ impl Worker {
             CreateSharedEvent(it) => objects.shared_events.create(it.id, it.key, &objects.contexts, &objects.exports),
             WaitSharedEvent(it) => objects.shared_events.wait_in_stream(it.id, stream),
             DestroySharedEvent(it) => objects.shared_events.destroy(it.id, &mut objects.exports),
+
+            // Peer connections.
+            OpenPeer(it) => peers.open(it, client),
+            PassMessage(it) => {
+                peers.pass(it, &host_memory.space, client);
+                Ok(())
+            }
+            ClosePeer(it) => {
+                peers.close(it.id);
+                Ok(())
+            }
 
             // Copies.
             Upload(it) => {

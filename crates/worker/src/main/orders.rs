@@ -15,6 +15,7 @@ use super::moving::{Group, TlsEnd, depart};
 use super::parking::park;
 use crate::connection::{ServerChannel, post_busy_words};
 use crate::driver::exit_at_once;
+use crate::peers;
 use crate::vram::post_spill_file;
 
 /// How often a worker with no server looks whether it should give up.
@@ -86,6 +87,9 @@ fn carry_out(order: Order, files: Vec<OwnedFd>, server: &ServerChannel, tls: Opt
                 acceptor.accept(socket);
             }
         }
+        (Order::ExpectPeer(end, key), _) => peers::expect(end, key),
+        (Order::IncomingPeer(id), _) => files.into_iter().for_each(|socket| peers::take_incoming(id, socket)),
+        (Order::OutgoingPeer(end, key), _) => files.into_iter().for_each(|it| peers::take_outgoing(end, key, it)),
         (Order::Directive(directive), _) => server.follow(directive),
         (Order::BusyWords, _) => files.into_iter().for_each(post_busy_words),
         (Order::Spill, _) => {

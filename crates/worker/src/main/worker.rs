@@ -21,6 +21,7 @@ use crate::journal::{Journal, ValueKey};
 use crate::objects::{Devices, Objects};
 use crate::ops::Answer;
 use crate::ops::batching::Batcher;
+use crate::peers::Peers;
 use crate::vram::DeviceMemory;
 
 /// What the server has granted to a session.
@@ -70,6 +71,8 @@ pub struct Worker {
     pub host_memory: HostMemory,
     /// The device memory behind large managed and pinned allocations.
     pub card_mirrors: CardMirrors,
+    /// The connections to other workers.
+    pub peers: Peers,
     /// A call that has to follow earlier messages about card mirrors. No frame is read while there is one.
     pub next_call: Option<Box<Call>>,
     /// The program's other objects.
@@ -106,6 +109,7 @@ impl Worker {
             tracker: Tracker::new(driver),
             host_memory: HostMemory::new(driver, server.clone(), shared_file),
             card_mirrors: CardMirrors::new(driver, devices.clone()),
+            peers: Peers::new(),
             next_call: None,
             client: ClientLink::new(writer, location)?,
             scheduler: SchedulerLink::new(server.clone(), devices.all().len()),
@@ -151,6 +155,7 @@ impl Worker {
             tracker: &self.tracker,
             host_memory: &self.host_memory,
             card_mirrors: &self.card_mirrors,
+            peers: &self.peers,
             contexts: &mut self.objects.contexts,
             host_nodes: &self.objects.host_nodes,
             client: &self.client,

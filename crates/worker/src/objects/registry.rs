@@ -32,6 +32,8 @@ pub struct Objects {
     pub destructors: Map<UserObjectId, CallbackId>,
     /// The host nodes of graphs.
     pub host_nodes: HostNodes,
+    /// Whether the program has asked for a handle with which its kernels update a graph's node.
+    pub has_device_node_handles: bool,
     /// The events that other processes may record and wait for.
     pub shared_events: SharedEvents,
     /// What the session has offered to other processes.
@@ -50,6 +52,7 @@ impl Objects {
             event_times: EventTimes::default(),
             destructors: Map::default(),
             host_nodes: HostNodes::default(),
+            has_device_node_handles: false,
             shared_events: SharedEvents::new(driver),
             exports: IpcExports::new(server),
         }

@@ -19,6 +19,9 @@ pub fn forward(
     inputs: &[u8],
     answer: &mut Answer,
 ) -> CudaResult {
+    // The attribute's number follows the node's id.
+    objects.has_device_node_handles |= opcode == Opcode::cuGraphKernelNodeGetAttribute
+        && inputs.ends_with(&CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE.to_le_bytes());
     driver.forward(&mut Session { objects, overhead }, opcode, stream, inputs, answer.buffer())
 }
 

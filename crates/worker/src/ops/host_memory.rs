@@ -1,22 +1,22 @@
 //! Pinning host memory, and starting and ending mirrors.
 
 use outboard_abi::cuda::*;
-use outboard_protocol::calls::{MirrorMapping, MirrorVariable, Pin, PinnedPages, Unshare};
+use outboard_protocol::calls::{MirrorMapping, MirrorPart, MirrorVariable, Pin, PinnedPages, Unshare};
 
 use crate::completion::Tracker;
 use crate::connection::ClientLink;
 use crate::driver::{CudaResult, Driver};
 use crate::hostmem::{GpuActivity, HostMemory, Mirrors};
 use crate::objects::{CodeTable, Contexts};
+use crate::peers::Peers;
 use crate::vram::DeviceMemory;
 
-/// Returns what pinned memory costs the host. A mirror has a shadow copy of the same size, which counts unless it is
-/// tiny. So [`unshare`] costs nothing, and cannot be refused.
-fn cost_bytes(len_bytes: u64, pages: PinnedPages) -> u64 {
-    match pages {
-        PinnedPages::Mirrored if len_bytes > Unshare::MAX_BYTES => len_bytes.saturating_mul(2),
-        PinnedPages::Mirrored | PinnedPages::Shared => len_bytes,
-    }
+/// The smallest size that a page has on any machine.
+const SMALLEST_PAGE_BYTES: u64 = 4096;
+
+/// Returns what a mirror's shadow copy costs the host. A tiny one does not count, so [`unshare`] cannot be refused.
+fn shadow_bytes(mirror_bytes: u64) -> u64 {
+    if mirror_bytes > Unshare::MAX_BYTES { mirror_bytes } else { 0 }
 }
 
 /// Maps host memory at the address that it has in the client, and lets the GPU reach it.
@@ -28,7 +28,8 @@ pub fn pin(
     gpu: GpuActivity,
     request: &Pin,
 ) -> CudaResult {
-    let cost_bytes = cost_bytes(request.len_bytes, request.pages);
+    let mirror_bytes = if request.pages == PinnedPages::Mirrored { request.len_bytes } else { 0 };
+    let cost_bytes = request.len_bytes.saturating_add(shadow_bytes(mirror_bytes));
     host_memory.charge(cost_bytes, gpu, contexts, client)?;
     let memory = match host_memory.space.pin(driver, request.address, request.len_bytes, request.pages) {
         Ok(memory) => memory,
@@ -52,12 +53,38 @@ pub fn unshare(host_memory: &mut HostMemory, address: u64, bytes: &[u8]) -> Cuda
     Ok(())
 }
 
-/// Undoes [`pin`].
-pub fn unpin(driver: &Driver, host_memory: &mut HostMemory, address: u64) -> CudaResult {
+/// Mirrors a part of pinned memory, and sends what it holds.
+pub fn mirror_part(
+    contexts: &mut Contexts,
+    host_memory: &mut HostMemory,
+    client: &mut ClientLink,
+    gpu: GpuActivity,
+    MirrorPart { pinned, part }: &MirrorPart,
+) -> CudaResult {
+    let is_new = part.start.is_multiple_of(SMALLEST_PAGE_BYTES) && host_memory.mirrors.overlapping(part).is_empty();
+    let memory = host_memory.space.pinned_at(*pinned).and_then(|whole| whole.part(part.clone()));
+    let memory = memory.filter(|_| is_new).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    host_memory.charge(shadow_bytes(part.end - part.start), gpu, contexts, client)?;
+    host_memory.mirrors.insert_with_counters(&memory);
+    host_memory.mirrors.send_changes_of(part.start, client);
+    Ok(())
+}
+
+/// Undoes [`pin`] and [`mirror_part`].
+pub fn unpin(
+    driver: &Driver,
+    host_memory: &mut HostMemory,
+    peers: &mut Peers,
+    client: &mut ClientLink,
+    address: u64,
+) -> CudaResult {
     let len_bytes = host_memory.space.pinned_bytes_at(address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-    let pages = if host_memory.mirrors.contains(address) { PinnedPages::Mirrored } else { PinnedPages::Shared };
-    host_memory.refund(cost_bytes(len_bytes, pages));
-    host_memory.mirrors.forget(address);
+    peers.abandon_messages_in(address, client);
+    host_memory.refund(len_bytes);
+    for (start, mirror_bytes) in host_memory.mirrors.overlapping(&(address..address + len_bytes)) {
+        host_memory.refund(shadow_bytes(mirror_bytes));
+        host_memory.mirrors.forget(start);
+    }
     host_memory.space.unpin(driver, address)
 }
 

@@ -9,7 +9,7 @@ use crate::api::wait;
 use crate::client::root::{Client, lock};
 use crate::errors::{Outcome, refuse, require};
 use crate::hostmem::regions::RegionSource;
-use crate::hostmem::{bounce, pinning};
+use crate::hostmem::{bounce, peer_copy, pinning};
 use crate::memory::{allocator, credit, host_pools};
 use crate::objects::code::loading;
 use crate::objects::streams::{self, Stream, StreamRole};
@@ -77,6 +77,7 @@ fn forget_contents(client: &mut Client, context: &'static Context) {
     let _ =
         host_pools::free_regions(client, |region| region.context.id == id && region.source != RegionSource::Mapping);
     let _ = bounce::free(client, context);
+    let _ = peer_copy::free(client, context);
     let _ = pinning::free_staging(client, context);
     let _ = allocator::free_all_of(client, context);
     let _ = arrays::forget_all_of(client, id);

@@ -9,8 +9,8 @@ use crate::api::copy::{download, in_graph, upload};
 use crate::api::wait;
 use crate::client::root::{Client, lock};
 use crate::errors::{Outcome, require};
-use crate::hostmem::patches;
 use crate::hostmem::regions::{GpuAccess, Region};
+use crate::hostmem::{patches, peer_copy};
 use crate::objects::streams::StreamHandle;
 use crate::objects::{events, stream_life};
 use crate::queue::send::{HasQueue, Validity};
@@ -21,7 +21,7 @@ use crate::threads::SENDER_THREAD;
 
 /// Up to this much pageable memory is copied aside, so that its caller need not wait for the stream.
 const MAX_SET_ASIDE_BYTES: u64 = 4 << 20;
-/// A copy between servers passes through this process in parts of this size.
+/// A copy between servers that passes through this process does so in parts of this size.
 const RELAY_BYTES: u64 = 16 << 20;
 
 /// Does the work of every call that copies. With no stream, the copy blocks, and is ordered in the default stream.
@@ -188,21 +188,31 @@ fn within_host(client: &mut Client, stream: StreamRef, mut copy: RowCopy, blocki
     client.queue.count_upload(stream, aside_bytes as usize)
 }
 
-/// Makes a copy that involves another server than its stream's. It goes through this process, and is waited for.
+/// Makes a copy that involves another server than its stream's, and waits for it.
 fn relay(client: &mut Client, stream: StreamRef, copy: &RowCopy, from: Reachable, to: Reachable) -> Outcome {
     wait::until_finished(client, Scope::BeforeNext(stream))?;
+    let stream_for = |side| match side {
+        Reachable::ByWorker(remote) if remote.context.id != stream.context.id => {
+            client.streams.legacy_of(remote.context)
+        }
+        _ => Ok(stream),
+    };
+    let streams = [stream_for(from)?, stream_for(to)?];
+    let is_on_gpus =
+        !from.is_on_host(&copy.from, &client.host.regions) && !to.is_on_host(&copy.to, &client.host.regions);
+    if let (Reachable::ByWorker(from), Reachable::ByWorker(to)) = (from, to)
+        && is_on_gpus
+        && streams[0].session().number != streams[1].session().number
+        && copy.from.len_bytes() >= peer_copy::MIN_BYTES
+        && peer_copy::run(client, Transfer { from: from.side, to: to.side, extent: copy.from.extent() }, streams)
+    {
+        return Ok(());
+    }
     for part in copy.parts(RELAY_BYTES) {
         let buffer = Rows::zeroed(part.from.extent());
-        let inward = RowCopy { from: part.from, to: buffer.clone() };
-        let outward = RowCopy { from: buffer, to: part.to };
-        for (step, side) in [(inward, from), (outward, to)] {
-            let stream = match side {
-                Reachable::ByWorker(remote) if remote.context.id != stream.context.id => {
-                    client.streams.legacy_of(remote.context)?
-                }
-                _ => stream,
-            };
-            in_stream(client, stream, &step, Blocking::Yes)?;
+        let steps = [RowCopy { from: part.from, to: buffer.clone() }, RowCopy { from: buffer, to: part.to }];
+        for (step, stream) in steps.iter().zip(streams) {
+            in_stream(client, stream, step, Blocking::Yes)?;
             wait::until_finished(client, Scope::Stream(stream))?;
         }
     }

@@ -20,13 +20,12 @@ use crate::sys::pages::HostPages;
 pub fn allocate(out: &mut u64, len_bytes: usize, flags: u32) -> Outcome {
     let context = current::context()?;
     require(flags < 8)?;
-    if !context.session.shares_pages() {
-        nccl::check_remote_allocation(len_bytes, flags)?;
-    }
+    let is_network_memory = !context.session.shares_pages() && nccl::may_be_network_memory(len_bytes, flags);
     let client = &mut lock()?;
     client.captures.forbid_unsafe_call()?;
     *out = match len_bytes {
         0 => 0,
+        _ if is_network_memory => pinning::allocate_network_memory(client, context, len_bytes as u64, flags)?,
         _ => pinning::allocate(client, context, RegionSource::Allocated, len_bytes as u64, flags)?,
     };
     Ok(())

@@ -39,6 +39,27 @@ pub enum PinnedPages {
     Shared,
     /// Pages of the worker's own, which patches keep in step with the client's.
     Mirrored,
+    /// Pages of the worker's own, of which only the parts that [`MirrorPart`] names are kept in step.
+    Private,
+}
+
+/// Starts to mirror a part of [private](PinnedPages::Private) pages, and sends the client what that part holds.
+///
+/// Both ends send the part's [counters last](crate::calls::shadow::ShadowCopy::with_counters_last).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MirrorPart {
+    /// The first address of the pinned range.
+    pub pinned: u64,
+    /// The part, which begins at a page.
+    pub part: Range<u64>,
+}
+
+impl Declaration for MirrorPart {
+    type Answer = ();
+
+    fn properties(&self) -> Properties {
+        Properties::ON_ARRIVAL
+    }
 }
 
 /// Makes shared pages a mirror, since the client has taken a copy of them. The payload is what both held then.

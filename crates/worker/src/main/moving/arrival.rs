@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use outboard_abi::cuda::*;
 use outboard_base::Set;
 use outboard_link::WorkerCredentials;
-use outboard_protocol::calls::{DeviceInfo, Notice, Route, Ticket};
+use outboard_protocol::calls::{DeviceInfo, GraphExecId, Notice, Route, Ticket};
 use outboard_protocol::control::moves::NewPlace;
 use outboard_protocol::supervisor::WorkerMessage;
 
@@ -223,11 +223,21 @@ fn store(worker: &mut Worker, place: Place, offset: u64, bytes: &[u8]) -> CudaRe
     }
 }
 
+/// A kernel can launch only an instance that has been uploaded, which the journal does not record.
+fn upload_graphs(worker: &mut Worker) -> CudaResult {
+    let Some(context) = worker.objects.contexts.ids().next() else { return Ok(()) };
+    card::in_context(worker, context, |Worker { driver, objects, .. }, stream| {
+        let mut instances = objects.handles.all::<GraphExecId>();
+        instances.try_for_each(|exec| driver.upload_for_kernels(objects.handles.get(exec)?, stream))
+    })
+}
+
 fn finish(worker: &mut Worker, remainder: Remainder) -> Verdict {
     let Remainder { call_count, made_up_ids, patch_round, card_mirrors, event_ages, user_objects, .. } = remainder;
     if remainder.has_function_addresses && worker.journal.has_shifted_code {
         return Err("the target's driver may have loaded its relocatable code at other addresses".into());
     }
+    upload_graphs(worker).map_err(failed("uploading a graph that its kernels launch"))?;
     worker.vram.placeholders.remove(worker.driver).map_err(failed("freeing scratch memory"))?;
     let Objects { shared_events, contexts, exports, .. } = &mut worker.objects;
     for event in &remainder.shared_events {

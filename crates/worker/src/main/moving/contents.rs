@@ -214,7 +214,7 @@ pub fn send_arrays(errands: &Errands, stream: &mut MoveStream) -> Result<(), Str
         arrays.into_iter().map(with_shape).collect::<CudaResult<Vec<_>>>()
     });
     for (array, shape) in shapes.map_err(failed("describing an array"))? {
-        let shape = shape.ok_or("it has an array that is sparse, compressed or planar, which cannot be copied")?;
+        let shape = shape.ok_or("it has an array that is sparse or planar, which cannot be copied")?;
         let rows_per_piece = (PIECE_BYTES as usize / shape.row_bytes.max(1)).max(1);
         for layer in 0..shape.layers {
             for first in (0..shape.rows).step_by(rows_per_piece) {

@@ -9,7 +9,7 @@ use outboard_abi::cuda::*;
 use outboard_base::Map;
 use outboard_image::Symbols;
 use outboard_link::{Acceptor, Handover, WorkerCredentials};
-use outboard_protocol::calls::{CodeId, ContextId, FindGlobal, Route, Ticket, VariableLookup};
+use outboard_protocol::calls::{CodeId, ContextId, FindGlobal, GraphExecId, GraphId, Route, Ticket, VariableLookup};
 use outboard_protocol::supervisor::{Stage, WorkerMessage};
 
 use super::card::{failed, on_card};
@@ -117,6 +117,16 @@ fn check_movable(worker: &Worker) -> Result<(), String> {
     let contexts = &worker.objects.contexts;
     if contexts.ids().any(|id| contexts.get(id).is_ok_and(|context| context.failure.is_some())) {
         return Err("its context has failed, so its memory cannot be read".into());
+    }
+    if worker.peers.serves_nccl() {
+        return Err("NCCL has network connections to it, which cannot follow; try again when its job has ended".into());
+    }
+    let handles = &worker.objects.handles;
+    let has_graphs = handles.all::<GraphId>().next().is_some() || handles.all::<GraphExecId>().next().is_some();
+    if worker.objects.has_device_node_handles && has_graphs {
+        return Err(
+            "its kernels can update a graph's nodes, and the driver does not tell what they have changed".into()
+        );
     }
     if worker.vram.has_mapped_arrays {
         return Err("it has mapped memory into a sparse array, which cannot be copied".into());

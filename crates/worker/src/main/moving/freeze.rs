@@ -104,6 +104,7 @@ fn come_to_rest(worker: &mut Worker) -> bool {
         && worker.admission.is_empty()
         && !worker.tracker.is_busy()
         && !worker.tracker.has_open_fences()
+        && !worker.peers.is_busy()
         && worker.card_mirrors.is_at_rest();
     if is_idle {
         worker.host_memory.mirrors.come_to_rest(&mut worker.client);
