@@ -15,6 +15,7 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from statistics import quantiles
 
 import gguf
 import numpy
@@ -115,7 +116,7 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     commands = [[*shlex.split(prefix), options.program] for prefix in (options.direct, options.through)]
-    failures = 0
+    failures, ratios = 0, []
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pairs = []
@@ -128,8 +129,11 @@ def main():
             for seed, pair in enumerate(pairs):
                 (expected, direct_rate), (tokens, rate) = (complete(url, number, options.tokens) for url in pair)
                 failures += tokens != expected
+                ratios.append(rate / direct_rate)
                 verdict = f"{len(set(tokens))} different tokens" if tokens == expected else f"{tokens}, not {expected}"
                 print(f"round {number}, model {seed}: {verdict}, at {rate / direct_rate:.2f} of the direct rate")
+    if len(ratios) > 1:
+        print("quartiles of the rate over the direct one:", *(f"{ratio:.3f}" for ratio in quantiles(ratios)))
     print(f"{options.rounds * options.models - failures} passed, {failures} failed")
     return int(failures > 0)
 

@@ -211,3 +211,42 @@ CASE(ending_a_graph_and_its_memory_does_not_wait) {
   gate.open_and_finish();
   HOLDS(result, N, 8 + i);
 }
+
+// Launches a graph that sets `values` to 1, runs a host function, and then adds 1.
+static cudaStream_t launch_with_host_node(int *values, cudaHostFn_t function, void *argument) {
+  cudaStream_t stream = independent_stream();
+  cudaGraph_t graph = capture([&](cudaStream_t stream) {
+    add(values, N, 1, stream);
+    OK(cudaLaunchHostFunc(stream, function, argument));
+    add(values, N, 1, stream);
+  });
+  OK(cudaGraphLaunch(instantiate(graph), stream));
+  return stream;
+}
+
+CASE(a_few_streams_are_made_while_a_host_node_waits_for_them) {
+  static std::atomic<bool> are_made, has_seen_them;
+  int *values = on_device(N);
+  load_kernels();
+  auto await_streams = [](void *) { has_seen_them = eventually([] { return are_made.load(); }); };
+  cudaStream_t held = launch_with_host_node(values, await_streams, nullptr);
+  for (int count = 0; count < 3; count++)
+    OK(cudaGraphDestroy(capture([&](cudaStream_t in) { add(values, N, 9, in); })));
+  are_made = true;
+  OK(cudaStreamSynchronize(held));
+  TRUE(has_seen_them);
+  HOLDS(values, N, 2);
+}
+
+// NVIDIA's driver waits for the GPU in some of these calls, which the host node must not need in order to end.
+CASE(many_streams_and_instances_are_made_while_host_nodes_run) {
+  int *values = on_device(N), *others = on_device(N);
+  load_kernels();
+  for (int round = 0; round < 6; round++) {
+    cudaStream_t held = launch_with_host_node(values, [](void *) { sleep_ms(20); }, nullptr);
+    for (int count = 0; count < 50; count++) add(others, N, 0, independent_stream());
+    instantiate(capture([&](cudaStream_t stream) { add(others, N, 1, stream); }));
+    OK(cudaStreamSynchronize(held));
+  }
+  HOLDS(values, N, 12);
+}

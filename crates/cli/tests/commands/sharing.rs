@@ -152,7 +152,9 @@ fn what_host_memory_may_not_hold_spills_to_disk_encrypted() {
         // The server holds the files too. Only root may look into a sandboxed worker.
         let open = std::fs::read_dir(format!("/proc/{}/fd", server.process.pid())).unwrap().flatten();
         let spilled = open.filter(|file| file.path().read_link().is_ok_and(|to| to.starts_with(&folder)));
-        let mut pages = Vec::from_iter(spilled.map(|file| std::fs::read(file.path()).unwrap()[..4096].to_vec()));
+        let contents = Vec::from_iter(spilled.map(|file| std::fs::read(file.path()).unwrap()));
+        assert!(contents.iter().all(|bytes| bytes.starts_with(b"outboard scratch file, format 1\n")));
+        let mut pages = Vec::from_iter(contents.iter().map(|bytes| bytes[4096..8192].to_vec()));
         pages.retain(|page| page.iter().any(|byte| *byte != 0));
         // The program's words follow each other in a few fixed steps, and those of ciphertext in all different ones.
         let distinct_steps = |page: &Vec<u8>| {

@@ -64,9 +64,12 @@ pub enum Needs {
     IdleContext,
     /// All of the session's memory must be on the card, since the driver may look at addresses.
     ResidentMemory,
-    /// As [`Needs::ResidentMemory`], and no graph may be able to reach a host node. The call loads code, for which the
-    /// driver may wait for the GPU, and a host node waits for the worker.
-    CodeLoading,
+    /// As [`Needs::ResidentMemory`], and no work may be waiting for the worker, as a host node or a kernel of NCCL's
+    /// does. The driver may wait for the GPU in this call.
+    IndependentWork,
+    /// No work may be waiting for the worker, or else the route's context must have a spare stream. The driver waits
+    /// for the GPU when it has to make room for more streams.
+    SpareStream,
     /// As [`Needs::ResidentMemory`], and the session must have its turn on the GPU. A call that is captured or that
     /// names no stream gives the GPU no work, and needs only the memory.
     Turn,

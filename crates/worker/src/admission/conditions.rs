@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use outboard_protocol::calls::{Allocates, ContextId, PatchRound, StreamId, Ticket};
+use outboard_protocol::calls::{Allocates, ContextId, FunctionId, PatchRound, StreamId, Ticket};
 use outboard_protocol::supervisor::Directive;
 
 use crate::completion::StreamClass;
@@ -75,6 +75,12 @@ pub trait Conditions {
     /// Whether work in the driver may come to wait for the dispatcher: at any host node, or in a kernel of `context` for
     /// NCCL's network transfers.
     fn may_wait_for_dispatcher(&self, context: Option<ContextId>) -> bool;
+
+    /// Whether a stream can be made in a context without the driver's waiting for the GPU.
+    fn has_spare_stream(&self, context: ContextId) -> bool;
+
+    /// Whether the driver would have to grow the threads' stacks to launch a function.
+    fn needs_larger_stacks(&self, function: FunctionId) -> bool;
 
     /// Whether notices are waiting for the client to read them.
     fn has_client_backlog(&self) -> bool;

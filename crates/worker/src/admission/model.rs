@@ -197,6 +197,14 @@ impl Conditions for World {
         false
     }
 
+    fn has_spare_stream(&self, _: ContextId) -> bool {
+        false
+    }
+
+    fn needs_larger_stacks(&self, _: FunctionId) -> bool {
+        false
+    }
+
     fn has_client_backlog(&self) -> bool {
         false
     }

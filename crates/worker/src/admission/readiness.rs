@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outboard_protocol::calls::frame::PIECE_BYTES;
-use outboard_protocol::calls::{Mode, Needs, StreamId};
+use outboard_protocol::calls::{Mode, Needs, Request, StreamId};
 use outboard_protocol::supervisor::RunState;
 use outboard_sched::Drain;
 
@@ -40,13 +40,7 @@ pub fn readiness(
     drain: Option<&Drain<StreamId>>,
     conditions: &impl Conditions,
 ) -> Readiness {
-    let Some(stream) = stream else {
-        // Loading code may wait for the GPU, which may be waiting for this very thread.
-        if call.properties.needs == Needs::CodeLoading && conditions.may_wait_for_dispatcher(call.route.context) {
-            return Readiness::Waiting;
-        }
-        return resource_readiness(call, None, drain, conditions);
-    };
+    let Some(stream) = stream else { return resource_readiness(call, None, drain, conditions) };
     match call.properties.needs {
         Needs::Release => ready_if(stream.releases > 0),
         Needs::PatchRound(round) => ready_if(conditions.complete_patch_round() >= round),
@@ -55,7 +49,8 @@ pub fn readiness(
         | Needs::SwapAtRest
         | Needs::IdleContext
         | Needs::ResidentMemory
-        | Needs::CodeLoading
+        | Needs::IndependentWork
+        | Needs::SpareStream
         | Needs::Turn => {
             if call.route.mode != Mode::Capture && !has_room(&stream, conditions) {
                 return Readiness::Waiting;
@@ -89,7 +84,12 @@ pub fn resource_readiness(
             let has_work = call.route.context.is_some_and(|context| conditions.has_work_in(context));
             ready_if(!conditions.is_swap_moving() && !has_work)
         }
-        Needs::ResidentMemory | Needs::CodeLoading => memory_readiness(call, conditions),
+        Needs::IndependentWork if conditions.may_wait_for_dispatcher(call.route.context) => Readiness::Waiting,
+        Needs::ResidentMemory | Needs::IndependentWork => memory_readiness(call, conditions),
+        Needs::SpareStream => ready_if(
+            !conditions.may_wait_for_dispatcher(call.route.context)
+                || call.route.context.is_some_and(|context| conditions.has_spare_stream(context)),
+        ),
         Needs::Turn => {
             let Some(id) = call.route.stream.filter(|_| call.route.mode != Mode::Capture) else {
                 return memory_readiness(call, conditions);
@@ -99,6 +99,13 @@ pub fn resource_readiness(
                 return Readiness::Waiting;
             }
             let Some(stream) = stream else { return memory_readiness(call, conditions) };
+            // The driver waits for the context's work before it gives all threads larger stacks.
+            if let Request::Launch(launch) = &call.request
+                && conditions.needs_larger_stacks(launch.function)
+                && conditions.may_wait_for_dispatcher(call.route.context)
+            {
+                return Readiness::Waiting;
+            }
             if has_turn(id, &stream, drain, conditions) && conditions.is_all_resident() {
                 Readiness::Allowed
             } else {

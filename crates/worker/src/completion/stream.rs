@@ -114,6 +114,8 @@ pub struct Stream {
     pub last_progress: Instant,
     /// How many releases have arrived that no hold has used yet.
     pub releases: u32,
+    /// Whether the work in the driver includes a graph with host nodes.
+    pub has_host_nodes: bool,
 }
 
 impl Stream {
@@ -129,6 +131,7 @@ impl Stream {
             windows: Windows::default(),
             last_progress: Instant::now(),
             releases: 0,
+            has_host_nodes: false,
         }
     }
 

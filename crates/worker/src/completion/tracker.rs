@@ -138,7 +138,7 @@ impl Tracker {
 
     /// Whether the work in the driver may come to a graph's host node.
     pub fn may_reach_host_node(&self, host_nodes: &HostNodes) -> bool {
-        host_nodes.any_created() && self.is_busy()
+        host_nodes.any_created() && self.busy_streams().any(|(_, stream)| stream.has_host_nodes)
     }
 
     /// As [`Tracker::is_busy`], for the layers below.
@@ -490,6 +490,7 @@ impl Tracker {
         }
         let marker = stream.markers.pop_front()?;
         stream.in_driver -= marker.batch.load;
+        stream.has_host_nodes &= stream.in_driver.calls > 0;
         stream.last_progress = Instant::now();
         stream.windows.observe(marker.calls_ahead, stream.last_progress - marker.recorded_at);
         Some(marker)

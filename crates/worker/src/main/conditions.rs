@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use outboard_protocol::calls::{ContextId, PatchRound, StreamId, Ticket};
+use outboard_protocol::calls::{ContextId, FunctionId, PatchRound, StreamId, Ticket};
 use outboard_protocol::supervisor::Directive;
 
 use super::intake::Intake;
@@ -12,14 +12,15 @@ use crate::card_mirrors::CardMirrors;
 use crate::completion::{Pacing, Tracker};
 use crate::connection::{ClientLink, SchedulerLink};
 use crate::hostmem::HostMemory;
-use crate::objects::{Contexts, HostNodes};
+use crate::objects::{Contexts, HostNodes, SpareStreams};
 use crate::peers::Peers;
-use crate::vram::{Accounts, Swap};
+use crate::vram::{Accounts, Overhead, Swap};
 
 /// The parts that admission asks about, borrowed for one of its decisions.
 pub(super) struct LiveConditions<'a> {
     pub intake: &'a Intake,
     pub accounts: &'a mut Accounts,
+    pub overhead: &'a Overhead,
     pub swap: &'a Swap,
     pub tracker: &'a Tracker,
     pub host_memory: &'a HostMemory,
@@ -27,6 +28,7 @@ pub(super) struct LiveConditions<'a> {
     pub peers: &'a Peers,
     pub contexts: &'a mut Contexts,
     pub host_nodes: &'a HostNodes,
+    pub spare_streams: &'a SpareStreams,
     pub client: &'a ClientLink,
     pub precedence: &'a Precedence,
     pub scheduler: &'a mut SchedulerLink,
@@ -81,6 +83,15 @@ impl Conditions for LiveConditions<'_> {
             (self.host_memory.mirrors.has_counters() || self.peers.serves_nccl()) && self.has_work_in(context)
         };
         self.tracker.may_reach_host_node(self.host_nodes) || context.is_some_and(has_nccl_work)
+    }
+
+    fn has_spare_stream(&self, context: ContextId) -> bool {
+        self.spare_streams.any_in(context)
+    }
+
+    #[inline]
+    fn needs_larger_stacks(&self, function: FunctionId) -> bool {
+        self.overhead.needs_larger_stacks(function)
     }
 
     fn has_client_backlog(&self) -> bool {

@@ -258,7 +258,9 @@ impl Worker {
     fn dry_run(&mut self, call: &Call) -> CudaResult {
         let Worker { driver, objects, vram, host_memory, answer, .. } = self;
         let payload = &call.payload;
-        driver.dry_run(|stream| match &call.request {
+        // The run has a stream of its own, and may come while a host node waits.
+        let lender = call.route.context.filter(|context| objects.spare_streams.give_up_one(driver, *context));
+        let verdict = driver.dry_run(|stream| match &call.request {
             Request::Launch(request) => ops::launch::issue(driver, objects, stream, request, payload),
             Request::CopyMemory(request) => {
                 ops::copy::copy(driver, &objects.handles, host_memory, stream, &request.transfer)
@@ -271,7 +273,11 @@ impl Worker {
             }
             // The other requests declare `DryRun::Impossible`.
             _ => Err(CUDA_ERROR_NOT_SUPPORTED),
-        })
+        });
+        if let Some(context) = lender {
+            objects.spare_streams.take_back_one(driver, context);
+        }
+        verdict
     }
 
     /// Runs a call's operation. `stream` is the driver's handle of the call's stream.
@@ -309,6 +315,7 @@ impl Worker {
                 Ok(())
             }
             Forwarded(it) => {
+                graph::callbacks::note_forwarded(driver, objects, tracker, route, it.opcode, payload)?;
                 ops::forwarded::forward(driver, objects, &mut vram.overhead, stream, it.opcode, payload, answer)
             }
             Unknown(_) => Err(CUDA_ERROR_NOT_SUPPORTED),

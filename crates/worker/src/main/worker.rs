@@ -151,6 +151,7 @@ impl Worker {
         let conditions = LiveConditions {
             intake: &self.intake,
             accounts: &mut self.vram.accounts,
+            overhead: &self.vram.overhead,
             swap: &self.vram.swap,
             tracker: &self.tracker,
             host_memory: &self.host_memory,
@@ -158,6 +159,7 @@ impl Worker {
             peers: &self.peers,
             contexts: &mut self.objects.contexts,
             host_nodes: &self.objects.host_nodes,
+            spare_streams: &self.objects.spare_streams,
             client: &self.client,
             precedence: &self.precedence,
             scheduler: &mut self.scheduler,

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use outboard_abi::cuda::*;
-use outboard_base::Map;
-use outboard_protocol::calls::HostNodeRun;
+use outboard_base::{Map, Set};
+use outboard_protocol::calls::{GraphExecId, HostNodeRun};
 
 use crate::driver::{CudaResult, PausedHostNode};
 
@@ -33,6 +33,8 @@ pub struct HostNodes {
     waiting: Map<HostNodeRun, Waiting>,
     run_count: u64,
     any_created: bool,
+    /// The instances that have host nodes.
+    instances: Set<GraphExecId>,
     any_parallel: bool,
 }
 
@@ -48,8 +50,21 @@ impl HostNodes {
     }
 
     /// Notes how the host nodes of a new instance are ordered.
-    pub fn note_instance(&mut self, order: HostNodeOrder) {
+    pub fn note_instance(&mut self, exec: GraphExecId, order: HostNodeOrder) {
         self.any_parallel |= order == HostNodeOrder::Parallel;
+        if order != HostNodeOrder::NoHostNodes {
+            self.instances.insert(exec);
+        }
+    }
+
+    /// Whether an instance has host nodes.
+    pub fn any_in(&self, exec: GraphExecId) -> bool {
+        self.instances.contains(&exec)
+    }
+
+    /// Forgets an instance that has been destroyed.
+    pub fn forget_instance(&mut self, exec: GraphExecId) {
+        self.instances.remove(&exec);
     }
 
     /// Keeps a node waiting, and returns the number by which the client will let it go on.

@@ -11,6 +11,7 @@ mod host_nodes;
 mod ipc;
 mod registry;
 mod shared_events;
+mod spare_streams;
 
 pub use code::CodeTable;
 pub use contexts::{Context, Contexts};
@@ -21,3 +22,4 @@ pub use host_nodes::{HostNodeOrder, HostNodes};
 pub use ipc::IpcExports;
 pub use registry::Objects;
 pub use shared_events::SharedEventLayout;
+pub use spare_streams::SpareStreams;

@@ -11,6 +11,7 @@ use super::handles::Handles;
 use super::host_nodes::HostNodes;
 use super::ipc::IpcExports;
 use super::shared_events::SharedEvents;
+use super::spare_streams::SpareStreams;
 use crate::connection::ServerChannel;
 use crate::driver::{Driver, Linker};
 
@@ -32,6 +33,8 @@ pub struct Objects {
     pub destructors: Map<UserObjectId, CallbackId>,
     /// The host nodes of graphs.
     pub host_nodes: HostNodes,
+    /// The streams that make it safe to create others while a host node waits.
+    pub spare_streams: SpareStreams,
     /// Whether the program has asked for a handle with which its kernels update a graph's node.
     pub has_device_node_handles: bool,
     /// The events that other processes may record and wait for.
@@ -52,6 +55,7 @@ impl Objects {
             event_times: EventTimes::default(),
             destructors: Map::default(),
             host_nodes: HostNodes::default(),
+            spare_streams: SpareStreams::default(),
             has_device_node_handles: false,
             shared_events: SharedEvents::new(driver),
             exports: IpcExports::new(server),

@@ -76,6 +76,7 @@ pub fn destroy(
 ) -> CudaResult {
     tracker.remove_context(id, &mut objects.contexts, host_memory, client);
     objects.shared_events.destroy_all_of(id, &mut objects.exports);
+    objects.spare_streams.remove_context(driver, id);
     vram.swap.unpin_store();
     let context = objects.contexts.remove(id)?;
     for mirror in objects.code.forget_managed_variables(id) {

@@ -18,6 +18,7 @@ pub fn create(
     request: &CreateStream,
 ) -> CudaResult {
     objects.handles.check_vacant(request.id)?;
+    objects.spare_streams.give_up_one(driver, context);
     let handle = driver.create_stream(request.flags, request.priority)?;
     let class =
         if request.flags & CU_STREAM_NON_BLOCKING == 0 { StreamClass::Blocking } else { StreamClass::NonBlocking };

@@ -105,6 +105,12 @@ impl Overhead {
         }
     }
 
+    /// Whether a function needs more than the usual stack, and has not been launched yet.
+    #[inline]
+    pub fn needs_larger_stacks(&self, function: FunctionId) -> bool {
+        !self.unpaid_stack_bytes.is_empty() && self.unpaid_stack_bytes.contains_key(&function)
+    }
+
     /// Has the server agree to the stacks of a function, since the driver grows all stacks at its first launch.
     #[inline]
     pub fn pay_for_stacks(&mut self, function: FunctionId, contexts: &Contexts) -> CudaResult {

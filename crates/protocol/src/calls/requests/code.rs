@@ -29,7 +29,7 @@ impl Declaration for LoadCode {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::CodeLoading,
+            needs: Needs::IndependentWork,
             allocates: Allocates::UnknownAmount,
             payload: Payload::Code,
             stream: None,
@@ -110,7 +110,7 @@ impl Declaration for CheckKernel {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::CodeLoading,
+            needs: Needs::IndependentWork,
             allocates: Allocates::UnknownAmount,
             payload: Payload::None,
             stream: None,
@@ -135,7 +135,7 @@ impl Declaration for FindFunction {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::CodeLoading,
+            needs: Needs::IndependentWork,
             allocates: Allocates::UnknownAmount,
             payload: Payload::None,
             stream: None,
@@ -185,7 +185,7 @@ impl Declaration for LoadKernels {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::CodeLoading,
+            needs: Needs::IndependentWork,
             allocates: Allocates::Nothing,
             payload: Payload::None,
             stream: None,
@@ -210,7 +210,7 @@ impl Declaration for FindGlobal {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::CodeLoading,
+            needs: Needs::IndependentWork,
             allocates: Allocates::Nothing,
             payload: Payload::None,
             stream: None,
@@ -257,7 +257,7 @@ impl Declaration for FindReference {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::CodeLoading,
+            needs: Needs::IndependentWork,
             allocates: Allocates::Nothing,
             payload: Payload::None,
             stream: None,

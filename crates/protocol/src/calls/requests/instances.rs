@@ -23,7 +23,7 @@ impl Declaration for Instantiate {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::ResidentMemory,
+            needs: Needs::IndependentWork,
             allocates: Allocates::UnknownAmount,
             payload: Payload::None,
             stream: None,

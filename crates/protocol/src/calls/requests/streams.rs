@@ -24,7 +24,7 @@ impl Declaration for CreateStream {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::Nothing,
+            needs: Needs::SpareStream,
             allocates: Allocates::Nothing,
             payload: Payload::None,
             stream: None,

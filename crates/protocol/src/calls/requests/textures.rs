@@ -24,7 +24,7 @@ impl Declaration for CreateTexture {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::ResidentMemory,
+            needs: Needs::IndependentWork,
             allocates: Allocates::Nothing,
             payload: Payload::None,
             stream: None,
@@ -45,7 +45,7 @@ impl Declaration for CreateSurface {
     fn properties(&self) -> Properties {
         Properties {
             urgency: Urgency::InOrder,
-            needs: Needs::ResidentMemory,
+            needs: Needs::IndependentWork,
             allocates: Allocates::Nothing,
             payload: Payload::None,
             stream: None,

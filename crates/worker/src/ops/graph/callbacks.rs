@@ -1,6 +1,7 @@
 //! The functions of the client that the driver calls for graphs: host nodes, and the destructors of user objects.
 
-use outboard_protocol::calls::{CallbackId, CreateUserObject, Notice};
+use outboard_abi::table::Opcode;
+use outboard_protocol::calls::{CallbackId, CreateUserObject, GraphExecId, Mode, Notice, Route, TypedId};
 
 use crate::completion::Tracker;
 use crate::connection::ClientLink;
@@ -17,6 +18,30 @@ pub fn capture_host_function(
 ) -> CudaResult {
     host_nodes.note_creation();
     driver.launch_host_function(stream, callback)
+}
+
+/// Notes the launch or the end of an instance with host nodes. This comes before any forwarded call with `inputs`.
+pub fn note_forwarded(
+    driver: &Driver,
+    objects: &mut Objects,
+    tracker: &mut Tracker,
+    route: &Route,
+    opcode: Opcode,
+    inputs: &[u8],
+) -> CudaResult {
+    let exec = inputs.first_chunk().and_then(|bits| GraphExecId::from_bits(u64::from_le_bytes(*bits)));
+    let Some(exec) = exec.filter(|exec| objects.host_nodes.any_in(*exec)) else { return Ok(()) };
+    match (opcode, route.context.zip(route.stream)) {
+        (Opcode::cuGraphLaunch, Some((context, stream))) if route.mode == Mode::Run => {
+            if !tracker.may_reach_host_node(&objects.host_nodes) {
+                objects.spare_streams.fill(driver, context);
+            }
+            tracker.stream_mut(stream)?.has_host_nodes = true;
+        }
+        (Opcode::cuGraphExecDestroy, _) => objects.host_nodes.forget_instance(exec),
+        _ => {}
+    }
+    Ok(())
 }
 
 /// Makes a user object.

@@ -19,7 +19,7 @@ pub fn instantiate(driver: &Driver, objects: &mut Objects, request: &Instantiate
     } else {
         HostNodeOrder::NoHostNodes
     };
-    objects.host_nodes.note_instance(order);
+    objects.host_nodes.note_instance(request.id, order);
     let has_host_nodes = order != HostNodeOrder::NoHostNodes;
     answer.set(request, InstantiateReport { result: instantiation.reason, node_at_fault, has_host_nodes });
     objects.handles.insert(request.id, instantiation.exec?, Owners::NONE);
