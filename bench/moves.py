@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measures moving and parking between two servers on one card, and says whether each figure meets its target.
 
-Run it as root on a machine with one NVIDIA GPU of 48 GB or more, PyTorch and nvcc.
+Run it as root on a machine with one NVIDIA GPU of 48 GB or more, PyTorch and nvcc. The parts that run tests/apps need
+what those programs do.
 """
 
 import argparse
@@ -161,8 +162,8 @@ class Disturber:
         found: dict[str, str] = {}
         for session in self.pool.sessions():
             for command in command_lines_up_from(session["process"]["pid"]):
-                if name := re.search(r"--case (\S+)", command):
-                    found.setdefault(name[1], session["id"])
+                if name := re.search(r"--case (\S+)|(llama-server|vllm_tokens|profiles)\b", command):
+                    found.setdefault(name[1] or name[2], session["id"])
         return found
 
     def disturb(self, action: str, name: str, session: str) -> None:
@@ -212,8 +213,23 @@ def uses(pool: Pool, _: float) -> bool:
     return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
 
 
+def profiles(pool: Pool, _: float) -> bool:
+    return run_disturbed(pool, lambda prefix: [*prefix, sys.executable, APPS / "profiles.py", "jax", "torch"])
+
+
+def llama(pool: Pool, _: float) -> bool:
+    sizes = ["--models", 1, "--rounds", 20, "--layers", 8]
+    command: list[object] = [sys.executable, APPS / "llama.py", *sizes, "--through"]
+    return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
+
+
+def vllm(pool: Pool, _: float) -> bool:
+    command: list[object] = [sys.executable, APPS / "vllm_tokens.py", "--through"]
+    return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
+
+
 def main() -> int:
-    parts = {part.__name__: part for part in (park, generate, train, journal, apps, uses)}
+    parts = {part.__name__: part for part in (park, generate, train, journal, apps, uses, profiles, llama, vllm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("outboard", type=lambda path: Path(path).resolve(), help="the program to measure")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

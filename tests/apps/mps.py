@@ -12,8 +12,8 @@ import sys
 import tempfile
 
 RUN_SECONDS = 120
-# Two such programs do not fit on the server's part of the card, and three pass their tenant's limit.
-CARD, LIMIT, PROGRAM_GIB = "6G", "10G", 4
+# Two such programs pass their tenant's limit, and do not fit on the server's part of the card.
+CARD, LIMIT, PROGRAM_GIB = "8G", "6G", 4
 PROGRAM = f"""
 import sys, torch
 try:
@@ -37,38 +37,29 @@ def main():
     outboard = parser.parse_args().outboard
     with contextlib.ExitStack() as stack:
         state = ["--state-dir", stack.enter_context(tempfile.TemporaryDirectory())]
-        output(outboard, "serve", *state, "--listen", "127.0.0.1:0", "--gpu-memory", CARD, "--swap", "16G", "--detach")
+        output(outboard, "serve", *state, "--listen", "127.0.0.1:0", "--gpu-memory", CARD, "--swap", "24G", "--detach")
         stack.callback(output, outboard, "stop", *state)
         address = output(outboard, "token", "create", "test", "--mps", "on", "--memory", LIMIT, *state)
 
         def start(expected):
-            run = [
-                "timeout",
-                str(RUN_SECONDS),
-                outboard,
-                "run",
-                "--server",
-                address,
-                "--",
-                sys.executable,
-                "-c",
-                PROGRAM,
-            ]
+            run = ["timeout", str(RUN_SECONDS), outboard, "run", "--server", address, "--", sys.executable]
             program = stack.enter_context(
-                subprocess.Popen(run, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+                subprocess.Popen([*run, "-c", PROGRAM], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             )
             assert (said := program.stdout.readline().strip()) == expected, said
             return program
 
-        programs = [start("ready"), start("ready")]
+        first = start("ready")
         start("no room")
+        output(outboard, "token", "update", "test", "--memory", "all", *state)
+        programs = [first, start("ready")]
         for turn in range(1, 4):
             for step, program in enumerate(programs, 1):
                 print(step, file=program.stdin, flush=True)
                 assert (said := program.stdout.readline().split()) == [str(turn * step)] * 2, said
         sessions = json.loads(output(outboard, "ps", "--json", *state))["sessions"]
         swapped_gib = sum(gpu["swapped_bytes"] for session in sessions for gpu in session["gpus"]) / (1 << 30)
-        assert swapped_gib > 1, sessions
+        assert swapped_gib > 0.5, sessions
         users = output("nvidia-smi", "--query-compute-apps=name", "--format=csv,noheader")
         assert "nvidia-cuda-mps-server" in users, users
     print(f"the limit held, and both programs kept their data with {swapped_gib:.1f} GiB swapped out")

@@ -4,6 +4,7 @@
 //   apart      the ranks tell NCCL that they are on different machines
 //   narrow     each rank sees only its own of the two GPUs in CUDA_VISIBLE_DEVICES
 //   refused    connecting must fail
+//   lost       the second rank ends without a word, and the first must get an error
 
 #include <dlfcn.h>
 
@@ -21,6 +22,16 @@ template <class... A> int nccl(const char *name, A... arguments) {
   static void *library = dlopen(check::argument(0), RTLD_NOW);
   MUST(library ? 0 : -1);
   return ((int (*)(A...))dlsym(library, name))(arguments...);
+}
+
+// The reduction has no partner. NCCL must report that, and its kernel must end when it is aborted.
+static void outlive_other_rank(void *ranks, cudaStream_t stream) {
+  constexpr size_t COUNT = 3000000;
+  int *values = on_device(COUNT), error = 0;
+  OK(nccl("ncclAllReduce", values, values, COUNT, INT32, SUM, ranks, stream));
+  TRUE(eventually([&] { return nccl("ncclCommGetAsyncError", ranks, &error) == 0 && error != 0; }));
+  OK(nccl("ncclCommAbort", ranks));
+  OK(cudaStreamSynchronize(stream));
 }
 
 static void be_rank(int rank, UniqueId id, Peer &other) {
@@ -41,6 +52,7 @@ static void be_rank(int rank, UniqueId id, Peer &other) {
   EQ(status != 0, has_mode("refused"));
   other.signal();
   other.await();
+  if (has_mode("lost")) return rank == 1 ? _exit(0) : outlive_other_rank(ranks, stream);
   // Where the kernels have not run, NCCL's threads still wait for them. They crash if they outlive its CUDA runtime.
   if (ranks) OK(nccl(status || has_mode("unchecked") ? "ncclCommAbort" : "ncclCommDestroy", ranks));
 }

@@ -98,6 +98,8 @@ def cdi_devices_give_an_unmodified_image_the_gpus_they_name(machine: Machine) ->
     table, gpus = machine.ok("cdi", pool), uuids_listed(machine.listed("gpus", pool))
     assert re.findall(r"outboard.dev/gpu=(\w+)", table) == ["any", "all", "0", "1", "2"], table
     assert "outboard://" not in Path("/etc/cdi/outboard.json").read_text()
+    plugin = machine.on("0", BASE, "grep", "-c", "ncclNetPlugin_v6", "/usr/lib/libnccl-net-outboard.so")
+    assert plugin.returncode == 0, plugin
     assert os.stat("/var/lib/outboard-cdi/private").st_mode & 0o777 == 0o700
     for devices, expected in ("all", gpus), ("1", gpus[1:2]), ("0 1", gpus[:2]), ("0 2", gpus[::2]):
         done = machine.on(devices, BASE, "puppet", "ids", "check")

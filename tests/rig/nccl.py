@@ -21,6 +21,7 @@ WHEEL = "nvidia-nccl-cu13==2.32.7"
 IN_WHEEL = "nvidia/nccl/lib/libnccl.so.2"
 SETTINGS = {"NCCL_DEBUG": "INFO", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
 REFUSAL = "outboard: NCCL cannot connect these ranks: "
+LOST = "outboard: a connection of NCCL's between two servers has failed: the other end has closed it"
 # What NCCL says where the machine itself lacks something, and why the case is then skipped.
 LACKS = {
     "Duplicate GPU detected": "there is one GPU, and this NCCL does not let ranks share it",
@@ -35,6 +36,7 @@ def cases(program: Path) -> list[Case]:
         network_transport,
         socket_transport,
         two_servers,
+        lost_rank_is_nccls_error,
         shared_file_is_refused,
         memory_of_two_servers_is_refused,
     ]
@@ -132,6 +134,12 @@ def socket_transport(program: str, target: Target) -> str:
 def two_servers(program: str, target: Target) -> str:
     with own_servers(target, 2) as target:
         return run_ranks([program], target, "", first_of_each(target), network_of(target), 0)
+
+
+def lost_rank_is_nccls_error(program: str, target: Target) -> str:
+    env = first_of_each(target) | {"NCCL_NET_PLUGIN": "outboard"}
+    with own_servers(target, 2) as target:
+        return run_ranks([program], target, "lost", env, LOST, 1)
 
 
 def shared_file_is_refused(program: str, target: Target) -> str:

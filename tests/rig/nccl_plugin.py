@@ -3,15 +3,17 @@
 import os
 import re
 import signal
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from .cases import Case, Failed, checked_output
 from .costs import MIB, expect_between
-from .nccl import REFUSAL, first_of_each
+from .nccl import LOST, REFUSAL, first_of_each
 from .processes import Process, eventually
 from .product import ask, expect, own_server
 from .targets import Server, Target, free_port
@@ -21,7 +23,9 @@ FLAGS = ["--gpus", "all"]
 FOR_EVER = 1 << 30
 # Every other round sends this much.
 LARGE_BYTES = 4 * MIB
-LOST = "outboard: a connection of NCCL's between two servers has failed: the other end has closed it"
+# The start of a peer connection's preamble, and a server's answer to it, as docs/link.md gives them.
+PEER_PREAMBLE = b"OUTBOARD\x01\x00\x03" + bytes(5)
+ACCEPTED = b"OUTBOARD\x01\x00\x80\x00"
 
 
 def cases(program: Path) -> list[Case]:
@@ -31,6 +35,7 @@ def cases(program: Path) -> list[Case]:
         lost_rank_is_an_error,
         lost_worker_is_an_error,
         servers_that_cannot_meet_are_named,
+        connection_that_nobody_has_arranged_is_closed,
     ]
     tags = frozenset({"outboard"})
     return [Case(f"nccl_plugin.{check.__name__}", partial(check, str(program)), tags) for check in checks]
@@ -124,3 +129,14 @@ def servers_that_cannot_meet_are_named(program: str, target: Target) -> str:
                 ranks, target, f"{REFUSAL}the server {sender} .* cannot reach {wrong}.*\nconnecting failed with 2"
             )
             return ranks.output()
+
+
+def connection_that_nobody_has_arranged_is_closed(program: str, target: Target) -> str:
+    with two_servers(target) as pool, pool.endless_ranks(program) as (ranks, pid):
+        session = next(it["id"] for it in ask(pool.receiver, "ps")["sessions"] if it["process"]["pid"] == pid)
+        port = urlsplit(pool.receiver.create_token("stranger")).port
+        with socket.create_connection(("127.0.0.1", port), target.timeout_s) as stranger:
+            stranger.sendall(PEER_PREAMBLE + bytes.fromhex(session) + bytes(12))
+            expect("all that the stranger gets", stranger.makefile("rb").read(), ACCEPTED)
+        expect(f"{ranks.output()}the ranks' status", ranks.wait(0.2), None)
+        return ranks.output()

@@ -1,10 +1,14 @@
 //! Tokens and tenants: promises of `docs/security.md`.
 
 use std::fs;
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
-use outboard_protocol::control::{Reason, Version};
+use outboard_pool::Connection;
+use outboard_protocol::calls::PeerId;
+use outboard_protocol::control::peers::{DialPeer, ExpectPeer};
+use outboard_protocol::control::{Reason, Secret, Version};
 use serde_json::json;
 
 use crate::bad_input::Raw;
@@ -272,4 +276,32 @@ fn an_interprocess_handle_opens_for_its_own_tenant_only() {
         assert!(answers.starts_with("ok\nerror ") && answers.ends_with("\nok\n"), "{answers}");
     }
     assert_eq!(world.run(&ada, &open).ok(), format!("ok\n{} ok\n", owner.pid()));
+}
+
+#[test]
+fn only_its_own_tenant_connects_a_session_and_its_worker_gets_no_socket_to_another_service() {
+    let world = World::new();
+    let server = world.serve("s", "--simulate 1");
+    let [ada, ben, ops] = ["ada", "ben", "ops --operator"].map(|it| server.token(it));
+    let mut client = world.client(&format!("--server {ada}"));
+    let session = server.sessions()[0]["id"].as_str().unwrap().to_owned();
+    let connect = |address: &str| Connection::open(&address.parse().unwrap()).unwrap();
+    let expect = ExpectPeer { session: session.clone(), end: PeerId(1) };
+
+    // This service sends back whatever it is sent.
+    let echo = TcpListener::bind("127.0.0.1:0").unwrap();
+    let key = Secret(json!({ "session": [0, 0, 0, 0], "secret": vec![0; 16] }));
+    let dial = DialPeer { session, end: PeerId(1), key, endpoints: vec![echo.local_addr().unwrap().to_string()] };
+    let echoed = std::thread::spawn(move || {
+        let (socket, _) = echo.accept().unwrap();
+        let _ = std::io::copy(&mut &socket, &mut &socket);
+    });
+    for (stranger, reason) in [(&ben, Reason::NotFound), (&ops, Reason::Forbidden)] {
+        assert_eq!(connect(stranger).ask(&expect).unwrap_err().reason(), Some(reason));
+        assert_eq!(connect(stranger).ask(&dial).unwrap_err().reason(), Some(reason));
+    }
+    assert!(connect(&ada).ask(&expect).unwrap().endpoint.is_some());
+    assert_has(&connect(&ada).ask(&dial).unwrap_err().to_string(), &["not an Outboard server"]);
+    echoed.join().unwrap();
+    assert_eq!(client.ask("check"), "ok");
 }

@@ -172,6 +172,14 @@ impl Session {
             Pin { address: HOST + CHUNK_BYTES, len_bytes: CHUNK_BYTES, pages: PinnedPages::Mirrored }.into(),
             &[],
         );
+        let private = HOST + 2 * CHUNK_BYTES;
+        make(None, Pin { address: private, len_bytes: 8192, pages: PinnedPages::Private }.into(), &[]);
+        make(None, MirrorPart { pinned: private, part: private + 4096..private + 8192 }.into(), &[]);
+        for id in [PeerId(1), PeerId(2)] {
+            make(None, OpenPeer { id, role: PeerRole::Receiver, used_by: PeerUse::Copies }.into(), &[]);
+            make(None, PassMessage { id, memory: private..private + 4096 }.into(), &[]);
+        }
+        make(None, ClosePeer { id: PeerId(2) }.into(), &[]);
         make(None, LoadCode { id: CODE, kind: CodeKind::Module, options: Default::default() }.into(), PTX.as_bytes());
         make(None, FindFunction { code: CODE, name: c"mark".into(), id: FUNCTION }.into(), &[]);
         make(None, FindGlobal { code: CODE, name: c"seen".into(), lookup: VariableLookup::Any }.into(), &[]);

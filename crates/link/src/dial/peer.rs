@@ -60,7 +60,8 @@ fn greet(connection: &TcpConnection, id: SessionId, deadline: Instant) -> Result
     stream.write_all(&Preamble::Peer(id).to_bytes()).map_err(DialFailure::of_exchange)?;
     stream.read_exact(&mut answer).map_err(DialFailure::of_exchange)?;
     if answer != Preamble::peer_acceptance() {
-        return Err(DialFailure::of_refusal(&answer));
+        let is_echo = Preamble::Peer(id).to_bytes().starts_with(&answer);
+        return Err(if is_echo { DialFailure::NotOutboard } else { DialFailure::of_refusal(&answer) });
     }
     connection.socket.fd().and_then(|socket| socket.try_clone_to_owned()).map_err(DialFailure::Local)
 }

@@ -103,7 +103,7 @@ fn groups<'a>(gpus: &[PoolGpu<'a>], per_rank: usize) -> Vec<Group<'a>> {
 }
 
 /// Returns the best groups for so many `ranks`, in the pool's order. They are all of one server if any server has
-/// enough, as NCCL needs.
+/// enough, which is fastest for NCCL.
 fn least_busy<'a>(mut gpus: Vec<PoolGpu<'a>>, wanted: &Wanted, per_rank: usize, ranks: usize) -> Vec<Group<'a>> {
     // Free memory does not count. Ranks that each have a private server see it change, and have nowhere to agree.
     let load = |gpus: &[PoolGpu]| {
