@@ -40,6 +40,26 @@ HELPER(stream_batches) {
   expect_on_device(device, batch);
 }
 
+// Each of argument 0 steps uploads six inputs from one pinned word, with a wait for each, and uses them in another
+// stream.
+HELPER(pinned_inputs) {
+  int *word = GET(int *, cudaMallocHost(&out, sizeof(int))), *inputs = on_device<int>(6);
+  cudaStream_t other = GET(cudaStream_t, cudaStreamCreateWithFlags(&out, cudaStreamNonBlocking));
+  for (int step = 0; step < atoi(check::argument(0)); step++) {
+    for (int input = 0; input < 6; input++) {
+      *word = 10 * step + input;
+      OK(cudaMemcpyAsync(inputs + input, word, sizeof(int), cudaMemcpyHostToDevice, cudaStreamPerThread));
+      OK(cudaStreamSynchronize(cudaStreamPerThread));
+    }
+    *word = -1;
+    int back[6];
+    add_kernel<<<1, 6, 0, other>>>(inputs, 6, 100);
+    OK(cudaMemcpyAsync(back, inputs, sizeof back, cudaMemcpyDeviceToHost, other));
+    OK(cudaStreamSynchronize(other));
+    EACH(6, back[i], 100 + 10 * step + (int)i);
+  }
+}
+
 // Runs far ahead of the GPU, with no wait, then stands still for its watcher.
 HELPER(flood) {
   std::vector<unsigned long long> batch(2 * MiB, 7);

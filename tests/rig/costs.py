@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .cases import Case, Failed, checked_output
 from .processes import eventually
-from .product import RELEASE_S, ask, expect, only_worker, own_server, wait_until_holding
+from .product import RELEASE_S, ask, expect, extra_round_trips, only_worker, own_server, wait_until_holding
 from .targets import Server, Target
 
 MIB = 1 << 20
@@ -21,6 +21,7 @@ MIB = 1 << 20
 def cases(program: Path) -> list[Case]:
     checks = [
         warm_start_costs_three_round_trips,
+        waits_for_small_pinned_uploads_cost_no_round_trip,
         weights_cross_the_network_once,
         damaged_caches_cost_only_time,
         data_that_never_repeats_is_not_kept,
@@ -59,6 +60,12 @@ def warm_start_costs_three_round_trips(program: str, target: Target) -> str:
         # The same folder of answers, and another driver.
         elsewhere = replace(elsewhere, server=replace(other, env=server.env))
         expect_between("round trips on another driver", counts(other, elsewhere, *steps)["round_trips"], 5, 8)
+    return ""
+
+
+def waits_for_small_pinned_uploads_cost_no_round_trip(program: str, target: Target) -> str:
+    with own_server(target) as (_, target):
+        expect("round trips of 10 more steps", extra_round_trips(program, target, "pinned_inputs", 3, 13), 10)
     return ""
 
 

@@ -218,8 +218,17 @@ impl<F: Progress> WorkTracker<F> {
     /// taken. The end of such work brings no data, no output and no fault.
     pub fn plan_wait(&mut self, set: StreamSet) -> WaitPlan {
         let busy = self.find_busy(set);
-        let could_reveal = self.busy_streams_in(set.with_dependencies()).any(|stream| stream.backlog.must_be_awaited);
-        if busy.is_empty() || could_reveal || self.is_shared { WaitPlan::Wait(busy) } else { WaitPlan::Barrier(busy) }
+        if busy.is_empty() || !self.may_skip_wait(set) { WaitPlan::Wait(busy) } else { WaitPlan::Barrier(busy) }
+    }
+
+    /// Whether a wait for a set of streams would be skipped after one more upload.
+    pub fn would_skip_wait(&mut self, set: StreamSet) -> bool {
+        self.forget_finished();
+        self.may_skip_wait(set)
+    }
+
+    fn may_skip_wait(&self, set: StreamSet) -> bool {
+        !self.is_shared && !self.busy_streams_in(set.with_dependencies()).any(|stream| stream.backlog.must_be_awaited)
     }
 
     /// Notes that a barrier has been sent after all work so far of some streams.

@@ -12,12 +12,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outboard_protocol::calls::{
-    Allocates, AnyId, Completion, LegacyOrder, Malformed, OrderedFence, Request, StreamId, Ticket, Urgency,
+    Allocates, AnyId, Completion, LegacyOrder, Malformed, OrderedFence, StreamId, Ticket, Urgency,
 };
 use outboard_protocol::supervisor::RunState;
 use outboard_sched::Drain;
 
 use super::activity::{Activity, GpuState, RoundSummary};
+use super::barrier::Barrier;
 use super::conditions::{Conditions, MemoryRequest, StreamState};
 use super::readiness::{Readiness, readiness, resource_readiness};
 use super::wait_queues::{Claims, QueueId, WaitQueues};
@@ -64,8 +65,8 @@ pub enum Step {
 
 /// The calls that have arrived and have not been made.
 pub struct Admission {
-    /// The fences that the last barrier still waits for. While there are any, calls stay in the backlog.
-    barrier: Vec<Ticket>,
+    /// The calls that this holds back stay in the backlog.
+    barrier: Barrier,
     backlog: VecDeque<Box<Call>>,
     queues: WaitQueues<Box<Call>>,
     /// The deferred calls, and the releases that must follow them.
@@ -85,7 +86,7 @@ impl Admission {
     /// Starts at the time `now`, with no calls.
     pub fn new(now: Instant) -> Admission {
         Admission {
-            barrier: Vec::new(),
+            barrier: Barrier::default(),
             backlog: VecDeque::new(),
             queues: WaitQueues::default(),
             deferred: VecDeque::new(),
@@ -125,7 +126,7 @@ impl Admission {
             self.parked_bytes -= call.size_bytes();
             return Ok(Step::Make(Admitted::in_order(call)));
         }
-        self.barrier.retain(|fence| conditions.is_fence_open(*fence));
+        self.barrier.update(|fence| conditions.is_fence_open(fence));
         let Some(call) = self.backlog.pop_front() else { return Ok(Step::Blocked) };
         if !self.may_leave_backlog(&call, conditions) {
             self.backlog.push_front(call);
@@ -200,7 +201,7 @@ impl Admission {
     ///
     /// A call with no stream keeps its place until it can be made, since later calls count on it without saying so.
     fn may_leave_backlog(&mut self, call: &Call, conditions: &mut impl Conditions) -> bool {
-        if !self.barrier.is_empty() || !conditions.has_whole_payload(call.ticket) {
+        if !self.barrier.lets_pass(call) || !conditions.has_whole_payload(call.ticket) {
             return false;
         }
         if call.route.stream.is_some() {
@@ -231,8 +232,7 @@ impl Admission {
         mut call: Box<Call>,
         conditions: &impl Conditions,
     ) -> Result<Option<Admitted>, Malformed> {
-        if let Request::Barrier(barrier) = &mut call.request {
-            self.barrier = std::mem::take(&mut barrier.tickets);
+        if self.barrier.note_passed(&mut call) {
             return Ok(None);
         }
         let stream = stream_of(&call, conditions);

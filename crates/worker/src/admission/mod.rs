@@ -15,6 +15,7 @@
 //! - a parked call comes out once nothing holds it back.
 
 mod activity;
+mod barrier;
 mod conditions;
 mod giving_way;
 mod machine;

@@ -140,6 +140,8 @@ struct World {
     unmade: BTreeMap<Ticket, Action>,
     /// Each barrier, and the fence that it waits for.
     barriers: Vec<(Ticket, Ticket)>,
+    /// The stream of each fence.
+    fence_streams: BTreeMap<Ticket, usize>,
     /// The holds that the program has not released, and their streams.
     holds: BTreeMap<Ticket, usize>,
     call_count: u64,
@@ -258,7 +260,10 @@ impl World {
             );
         } else {
             assert_eq!(overtaken, None, "call {ticket}, {action:?}, overtakes");
-            let is_unmet = |(barrier, fence): &&(Ticket, Ticket)| *barrier < ticket && self.open_fences.contains(fence);
+            let is_unmet = |(barrier, fence): &&(Ticket, Ticket)| {
+                let is_behind_fence = action.stream() == Some(self.fence_streams[fence]);
+                *barrier < ticket && self.open_fences.contains(fence) && !is_behind_fence
+            };
             assert_eq!(self.barriers.iter().find(is_unmet), None, "call {ticket} passes a barrier");
         }
 
@@ -321,6 +326,7 @@ impl Model {
             open_fences: BTreeSet::new(),
             unmade: BTreeMap::new(),
             barriers: Vec::new(),
+            fence_streams: BTreeMap::new(),
             holds: BTreeMap::new(),
             call_count: 0,
             overtaking_count: 0,
@@ -338,6 +344,7 @@ impl Model {
         let call = action.call(ticket);
         if call.properties.is_fence() {
             world.open_fences.insert(ticket);
+            world.fence_streams.extend(action.stream().map(|stream| (ticket, stream)));
         }
         if let Action::Hold { stream } = action {
             world.holds.insert(ticket, stream);
@@ -474,6 +481,23 @@ fn a_held_stream_stops_only_the_streams_that_cuda_orders_after_it() {
     model.round(Duration::ZERO, usize::MAX);
     // Stream 1 has the hold's fence. The second launch of stream 2 follows the legacy stream's, which is parked.
     assert_eq!(std::array::from_fn(|stream| model.calls_in_driver(stream)), [0, 1, 1, 0, 1, 1, 0]);
+    model.run_to_end();
+}
+
+#[test]
+fn a_barrier_for_one_stream_holds_back_only_the_others() {
+    let mut model = Model::new();
+    for _ in 0..3 {
+        model.send(Action::Launch { stream: 3 });
+        model.send(Action::Fence { stream: 3 });
+        model.send(Action::Barrier { fence: Ticket(model.world.call_count) });
+    }
+    model.send(Action::Launch { stream: 4 });
+    for expected in [[3, 0], [2, 0], [1, 0], [0, 1]] {
+        model.round(Duration::ZERO, usize::MAX);
+        assert_eq!([model.calls_in_driver(3), model.calls_in_driver(4)], expected);
+        model.world.finish_call(3);
+    }
     model.run_to_end();
 }
 

@@ -118,6 +118,11 @@ fn in_stream(client: &mut Client, stream: StreamRef, copy: &RowCopy, blocking: B
             }
             download::run(client, stream, from, &local.to, paging, blocking)
         }
+        (Reachable::ByWorker(_), Reachable::ByWorker(to))
+            if !writes_host && upload::is_better_sent(client, stream, &copy.from) =>
+        {
+            upload::run(client, stream, &local.from, Paging::Pinned, to, blocking)
+        }
         (Reachable::ByWorker(from), Reachable::ByWorker(to)) => {
             let touches_host = reads_host || writes_host;
             if touches_host {

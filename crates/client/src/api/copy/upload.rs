@@ -1,4 +1,4 @@
-//! Copies from memory that only this process can reach to a worker.
+//! Copies whose bytes this process sends to a worker.
 //!
 //! The bytes go in parts, so that sending one part overlaps the GPU's copying of another.
 
@@ -11,6 +11,7 @@ use crate::api::copy::sides::{Blocking, Paging, RemoteSide};
 use crate::api::wait;
 use crate::client::root::{Client, lock};
 use crate::errors::Outcome;
+use crate::hostmem::regions::{GpuAccess, Region, RegionSource};
 use crate::hostmem::stored_pointers::Moment;
 use crate::hostmem::upload_search::UploadSearch;
 use crate::hostmem::{bounce, stored_pointers};
@@ -28,6 +29,20 @@ use crate::transport::session::Target;
 /// Bytes that are sent ahead keep the GPU fed, so an upload from pinned memory waits this long for room. It waits no
 /// longer, since its stream may be waiting for the caller.
 const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
+/// Copying this much into the link and out of it takes less time than waiting for the GPU does.
+const MAX_SENT_FROM_SHARED_BYTES: u64 = 64 << 10;
+
+/// Whether to send the bytes of pinned rows that the worker could read itself, so that a wait for them can be skipped.
+///
+/// No work before the copy may still write the rows. NVIDIA's driver also reads a small source at the call then.
+pub fn is_better_sent(client: &mut Client, stream: StreamRef, from: &Rows) -> bool {
+    let Ok(span) = from.span() else { return false };
+    let is_shared = |region: &Region| region.access == GpuAccess::Shared && region.source == RegionSource::Allocated;
+    from.len_bytes() <= MAX_SENT_FROM_SHARED_BYTES
+        && client.host.regions.find(span.start).is_some_and(|(region, _)| is_shared(region))
+        && client.queue.work.would_skip_wait(Scope::BeforeNext(stream).streams())
+        && client.queue.host_writes.find_writers(&span).next().is_none()
+}
 
 /// Returns the source of each part, with the request that uploads it.
 fn parts(from: &Rows, to: Side, timing: UploadTiming) -> impl Iterator<Item = (Rows, Request)> {

@@ -104,7 +104,7 @@ impl Declaration for Release {
     }
 }
 
-/// Holds back all later calls that are not urgent, until some fences are done.
+/// Makes all later calls that are not urgent follow some fences.
 ///
 /// A barrier stands in for a wait that could reveal nothing to the program.
 #[derive(Clone, Debug, Serialize, Deserialize)]
