@@ -9,6 +9,7 @@ from . import (
     TESTS_DIR,
     costs,
     generated,
+    linked,
     managed_memory,
     moved_state,
     nccl,
@@ -58,7 +59,8 @@ def cases(toolkit: Toolkit, arch: int, filters: list[str], jobs: int, programs: 
             found += cases_of(builder.make(f"{source.stem}-shared", shared, objects))
         if source.stem in RELOCATABLE:
             objects[0] = builder.make(f"{source.stem}-older.o", ["-dc", "-std=c++17", *code_for(75)], [source], headers)
-            found += cases_of(builder.make(f"{source.stem}-older", ["-ldl", "-lpthread", *code_for(75)], objects))
+            older = builder.make(f"{source.stem}-older", ["-ldl", "-lpthread", *code_for(75)], objects)
+            found += cases_of(older) + linked.cases(program) + linked.cases(older)
         if source.stem in ALSO_LIMITED:
             for limit in USERFAULTFD_LIMITS:
                 found += cases_of(program, f"{source.stem}-{limit}", "outboard", f"USERFAULTFD={limit}")

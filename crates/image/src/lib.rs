@@ -9,6 +9,7 @@ mod bounds;
 mod compression;
 pub mod cubin;
 mod describe;
+mod device_runtime;
 pub mod fatbin;
 mod kind;
 mod length;
@@ -18,6 +19,7 @@ mod variables;
 
 pub use bounds::{ImageError, MAX_IMAGE_BYTES};
 pub use describe::describe;
+pub use device_runtime::may_use_device_runtime;
 pub use kind::{Kind, LINKED_WRAPPER, kind, kind_of};
 pub use length::{for_architecture, measure, validate};
 pub use printing::may_print;

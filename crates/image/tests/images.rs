@@ -94,6 +94,21 @@ fn descriptions_name_every_architecture() {
 }
 
 #[test]
+fn code_is_taken_to_use_the_device_runtime_if_it_names_that_or_cannot_be_searched() {
+    let ptx = |body: &str| format!(".version 8.0\n.target sm_90\n{body}\0").into_bytes();
+    let plain = fatbin(&[(1, 80), (2, 80)]);
+    for image in [cubin(90), plain.clone(), ptx(".extern .func vprintf")] {
+        assert!(!may_use_device_runtime(&image));
+    }
+    let mut second_imports = [plain.clone(), plain].concat();
+    let end = second_imports.len();
+    second_imports[end - 9..].copy_from_slice(b"__cudaCDP");
+    for image in [second_imports, ptx(".extern .func cudaGraphLaunch"), fatbin(&[(8, 80)]), b"BC\xC0\xDE\0".to_vec()] {
+        assert!(may_use_device_runtime(&image));
+    }
+}
+
+#[test]
 fn code_is_taken_to_print_unless_all_of_it_was_searched() {
     let ptx = |body: &str| format!(".version 8.0\n.target sm_90\n{body}\0").into_bytes();
     for silent in [cubin(90), fatbin(&[(2, 80), (1, 80)]), ptx("")] {

@@ -305,6 +305,11 @@ impl Journal {
         self.sent_count = 0;
     }
 
+    /// Returns the image from which some code was loaded.
+    pub fn image_of(&self, code: CodeId) -> Option<&[u8]> {
+        self.images.get(&code).map(|image| image.as_slice())
+    }
+
     /// Returns the code that has been used, with each context that has used it and its image. Compact first.
     pub fn used_code(&self) -> Vec<(CodeId, ContextId, Arc<Vec<u8>>)> {
         let with_image =

@@ -86,9 +86,11 @@ impl Worker {
         else {
             return;
         };
-        let Worker { driver, objects, vram, tracker, batcher, client, .. } = self;
+        let Worker { driver, objects, vram, tracker, batcher, client, journal, .. } = self;
         let stream = objects.contexts.enter(context).and_then(|()| Ok(tracker.stream(stream)?.handle));
-        let result = stream.and_then(|stream| batcher.launch_run(driver, objects, &mut vram.overhead, stream));
+        let image_of = |code| journal.image_of(code);
+        let result =
+            stream.and_then(|stream| batcher.launch_run(driver, objects, &mut vram.overhead, stream, image_of));
         if let Err(error) = result {
             batcher.drop_run();
             objects.contexts.poison(context, error, (!is_sticky(error)).then_some(tag), client);

@@ -1,5 +1,6 @@
 //! Loaded modules and libraries, and the functions and managed variables that have been found in them.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use outboard_abi::cuda::*;
@@ -18,11 +19,17 @@ struct ManagedVariable {
     mirrors: Vec<u64>,
 }
 
+struct KnownCode {
+    loaded: LoadedCode,
+    /// This is found only when it is needed, since that means decompressing the image.
+    may_use_device_runtime: OnceCell<bool>,
+}
+
 /// The table of a session's code.
 #[derive(Default)]
 pub struct CodeTable {
-    code: Map<CodeId, LoadedCode>,
-    functions: Map<FunctionId, Function>,
+    code: Map<CodeId, KnownCode>,
+    functions: Map<FunctionId, (Function, CodeId)>,
     /// The managed variables, by address.
     managed_variables: Map<u64, ManagedVariable>,
 }
@@ -30,28 +37,35 @@ pub struct CodeTable {
 impl CodeTable {
     /// Records a module or a library.
     pub fn insert(&mut self, id: CodeId, code: LoadedCode) {
-        self.code.insert(id, code);
+        self.code.insert(id, KnownCode { loaded: code, may_use_device_runtime: OnceCell::new() });
     }
 
     /// Returns the handle of a module or a library.
     pub fn get(&self, id: CodeId) -> CudaResult<Code> {
-        self.code.get(&id).map(LoadedCode::code).ok_or(CUDA_ERROR_INVALID_HANDLE)
+        self.code.get(&id).map(|known| known.loaded.code()).ok_or(CUDA_ERROR_INVALID_HANDLE)
     }
 
     /// Takes out a module or a library that is about to be unloaded.
     pub fn remove(&mut self, id: CodeId) -> CudaResult<LoadedCode> {
-        self.code.remove(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+        self.code.remove(&id).map(|known| known.loaded).ok_or(CUDA_ERROR_INVALID_HANDLE)
     }
 
-    /// Records a function.
-    pub fn insert_function(&mut self, id: FunctionId, function: Function) {
-        self.functions.insert(id, function);
+    /// Records a function of some code.
+    pub fn insert_function(&mut self, id: FunctionId, function: Function, code: CodeId) {
+        self.functions.insert(id, (function, code));
     }
 
     /// Returns a function.
     #[inline]
     pub fn function(&self, id: FunctionId) -> CudaResult<&Function> {
-        self.functions.get(&id).ok_or(CUDA_ERROR_INVALID_HANDLE)
+        self.functions.get(&id).map(|(function, _)| function).ok_or(CUDA_ERROR_INVALID_HANDLE)
+    }
+
+    /// Whether a function's code may call CUDA's device runtime. `image_of` gives the image of some code.
+    pub fn may_use_device_runtime<'a>(&self, id: FunctionId, image_of: impl Fn(CodeId) -> Option<&'a [u8]>) -> bool {
+        let Some((_, code)) = self.functions.get(&id) else { return true };
+        let search = || image_of(*code).is_none_or(outboard_image::may_use_device_runtime);
+        self.code.get(code).is_none_or(|known| *known.may_use_device_runtime.get_or_init(search))
     }
 
     /// Forgets the code and the functions that `handles` has forgotten. This follows each removal of code or a context.

@@ -2,11 +2,14 @@
 //!
 //! The driver takes about as long to launch a graph as to launch two kernels. A graph keeps the order of its launches,
 //! and a run that cannot be made into one is launched kernel by kernel. So results and errors stay the same.
+//!
+//! Code that may call the device runtime is kept out of graphs, where those calls behave differently. With driver 580, a
+//! copy behind such a graph has missed the results of a kernel that its kernel had launched.
 
 use std::hash::BuildHasher;
 
 use outboard_base::Map;
-use outboard_protocol::calls::{Launch, ParamForm, Request, TypedId};
+use outboard_protocol::calls::{CodeId, Launch, ParamForm, Request, TypedId};
 use zerocopy::IntoBytes;
 
 use super::launch;
@@ -111,12 +114,15 @@ impl Batcher {
     }
 
     /// Gives the run to the driver, in the current context. After a launch that fails, none is made.
-    pub fn launch_run(
+    ///
+    /// `image_of` gives the image of some code.
+    pub fn launch_run<'a>(
         &mut self,
         driver: &Driver,
         objects: &Objects,
         overhead: &mut Overhead,
         stream: StreamHandle,
+        image_of: impl Fn(CodeId) -> Option<&'a [u8]>,
     ) -> CudaResult {
         let run = std::mem::take(&mut self.run);
         let launches = || run.iter().filter_map(|call| Some((launch_of(call)?, call.payload.as_slice())));
@@ -126,7 +132,8 @@ impl Batcher {
             self.describe(&run);
             let issue =
                 |stream| launches().try_for_each(|(it, params)| launch::issue(driver, objects, stream, it, params));
-            if let Some(result) = self.launch_as_graph(driver, stream, issue) {
+            let is_suitable = || !launches().any(|(it, _)| objects.code.may_use_device_runtime(it.function, &image_of));
+            if let Some(result) = self.launch_as_graph(driver, stream, is_suitable, issue) {
                 return result;
             }
         }
@@ -153,17 +160,18 @@ impl Batcher {
         }
     }
 
-    /// Launches the graph of the described run, and makes it with `issue` if that is due. Returns `None` if nothing has
-    /// been launched.
+    /// Launches the graph of the described run, and makes it with `issue` if that is due and the run is suitable.
+    /// Returns `None` if nothing has been launched.
     fn launch_as_graph(
         &mut self,
         driver: &Driver,
         stream: StreamHandle,
+        is_suitable: impl FnOnce() -> bool,
         issue: impl FnOnce(StreamHandle) -> CudaResult,
     ) -> Option<CudaResult> {
         self.run_count += 1;
         if !self.graphs.contains_key(&self.description) {
-            if !self.is_graph_due() || !self.make_room(driver) {
+            if !self.is_graph_due() || !is_suitable() || !self.make_room(driver) {
                 return None;
             }
             let graph = driver.capture_own_graph(issue).ok()?;

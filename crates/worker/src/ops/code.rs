@@ -87,7 +87,7 @@ pub fn find_function(
         objects.handles.check_room()?;
         let owners = Owners::parent_and_context(request.code, objects.contexts.current());
         objects.handles.insert(id, function.handle(), owners);
-        objects.code.insert_function(id, function);
+        objects.code.insert_function(id, function, request.code);
         let stack_bytes = attributes[CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES as usize].unwrap_or(0);
         overhead.note_function(id, stack_bytes as u64);
     }
