@@ -101,7 +101,8 @@ def run_ranks(command: list[str], target: Target, modes: str, env: dict[str, str
         skip_if_lacking(str(failure))
         raise Failed("\n".join(line for line in str(failure).splitlines() if "NCCL INFO" not in line)) from None
     skip_if_lacking(said)
-    ours = re.findall("outboard: .*", said)
+    # NCCL's own log has the plugin's name, which is also "outboard".
+    ours = re.findall("outboard: .*", re.sub(".*NCCL INFO.*", "", said))
     telling = "\n".join([*sorted(set(re.findall(r"via (?:P2P|SHM|NET)\S*", said))), *ours])
     if wanted not in said or len(ours) != lines:
         raise Failed(f"expected {wanted!r}, and {lines} lines of Outboard's, in:\n{telling}")
