@@ -75,6 +75,7 @@ def annotations_set_a_limit_and_a_weight_that_the_pod_cannot_change(site: Site) 
     assert pod.ready().ask("memory hold=48 hold=48") == ["64 64 ok", "ok", "error 2"]
     # The limit is of all its processes together.
     assert pod.shell("puppet hold=48 hold=8") == "ok\nerror 2\nok\n"
+    wait_for("the pods of the case before have lost their tokens", lambda: len(site.pod_tokens()) == 2)
     terms = {name: (token["memory"], token["weight"]) for name, token in site.pod_tokens().items()}
     assert terms == {"pod:team/limited": ({"bytes": 64 << 20}, 3), "pod:team/other": (None, 1)}, terms
 
@@ -194,7 +195,7 @@ def a_bad_annotation_is_in_the_pods_status_and_events_until_it_is_mended(site: S
     for name, (_, cause) in bad.items():
         assert f"outboard.dev/{name} " in (message := complaint(pods[name])) and cause in message, message
     wait_for("an event says so", lambda: "not a size" in pods["memory"].kubectl("describe").partition("Events:")[2])
-    assert not site.pod_tokens()
+    wait_for("no pod has a token", lambda: not site.pod_tokens())
     pods["memory"].kubectl("annotate", "--overwrite", "outboard.dev/memory=25%")
     assert pods["memory"].ready().ask("memory") == [f"{GPU_MIB // 4} {GPU_MIB // 4} ok"]
 
