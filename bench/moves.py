@@ -207,10 +207,15 @@ def apps(pool: Pool, _: float) -> bool:
     return run_disturbed(pool, lambda prefix: [*prefix, sys.executable, APPS / "apps.py"])
 
 
+def run_through(pool: Pool, program: str, *options: object) -> bool:
+    """Runs a program of tests/apps that takes the prefix for Outboard as its option `--through`."""
+    command = [sys.executable, APPS / program, *options, "--through"]
+    return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
+
+
 def uses(pool: Pool, _: float) -> bool:
     # A program that waited for a free job would need rounds of its own.
-    command: list[object] = [sys.executable, APPS / "uses.py", "--jobs", 24, "--through"]
-    return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
+    return run_through(pool, "uses.py", "--jobs", 24)
 
 
 def profiles(pool: Pool, _: float) -> bool:
@@ -218,14 +223,11 @@ def profiles(pool: Pool, _: float) -> bool:
 
 
 def llama(pool: Pool, _: float) -> bool:
-    sizes = ["--models", 1, "--rounds", 20, "--layers", 8]
-    command: list[object] = [sys.executable, APPS / "llama.py", *sizes, "--through"]
-    return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
+    return run_through(pool, "llama.py", "--models", 1, "--rounds", 20, "--layers", 8)
 
 
 def vllm(pool: Pool, _: float) -> bool:
-    command: list[object] = [sys.executable, APPS / "vllm_tokens.py", "--through"]
-    return run_disturbed(pool, lambda prefix: [*command, shlex.join(map(str, prefix))])
+    return run_through(pool, "vllm_tokens.py")
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
-// Two ranks that use Outboard's network plugin as NCCL does, with kernels that the simulator can run. tests/rig/nccl.py
-// starts them: `PROGRAM ranks ROUNDS`. The first rank has the first GPU and sends, and the second receives.
+// Two ranks that use Outboard's network plugin as NCCL does, with kernels that the simulator can run.
+// tests/rig/nccl_plugin.py starts them: `PROGRAM ranks ROUNDS`. The first rank has the first GPU and sends, and the
+// second receives.
 
 #include <dlfcn.h>
 

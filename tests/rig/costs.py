@@ -38,6 +38,11 @@ def counts(server: Server, target: Target, *command: str) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"(round_trips|sent_bytes)=(\d+)", output)}
 
 
+def bytes_both_ways(output: str) -> int:
+    """All that the clients have sent and received, by the lines of `--stats` in their output."""
+    return sum(map(int, re.findall(r"(?:sent|received)_bytes=(\d+)", output)))
+
+
 def expect_between(what: str, actual: float, least: float, most: float) -> None:
     if not least <= actual <= most:
         raise Failed(f"{what}: expected {least:,.0f} to {most:,.0f}, got {actual:,.0f}")

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from .cases import Case, Failed, checked_output
-from .costs import MIB, expect_between
+from .costs import MIB, bytes_both_ways, expect_between
 from .nccl import LOST, REFUSAL, first_of_each
 from .processes import Process, eventually
 from .product import ask, expect, own_server
@@ -51,6 +52,9 @@ class TwoServers:
     def env(self) -> dict[str, str]:
         return first_of_each(self.target) | {"NCCL_NET_PLUGIN": "outboard"}
 
+    def receiving_session(self, pid: int) -> Any:
+        return next(it for it in ask(self.receiver, "ps")["sessions"] if it["process"]["pid"] == pid)
+
     @contextmanager
     def endless_ranks(self, program: str) -> Iterator[tuple[Process, int]]:
         """Also gives the pid of the rank that receives, once it does."""
@@ -75,7 +79,7 @@ def await_line(process: Process, target: Target, pattern: str) -> re.Match[str]:
 def data_goes_from_server_to_server(program: str, target: Target) -> str:
     def bytes_through_ranks(rounds: int) -> int:
         said = checked_output(pool.target, [program, "ranks", str(rounds)], [*FLAGS, "--stats"], pool.env)
-        return sum(int(count) for count in re.findall(r"(?:sent|received)_bytes=(\d+)", said))
+        return bytes_both_ways(said)
 
     with two_servers(target) as pool:
         # The first run fills the servers' caches of code.
@@ -93,7 +97,7 @@ def connection_outlives_restarts_and_refuses_a_move(program: str, target: Target
         os.kill(pid, signal.SIGSTOP)
         for server in pool.sender, pool.receiver:
             run_tool([server.outboard, "restart", "--state-dir", server.state_dir], server.env)
-        session = next(it["id"] for it in ask(pool.receiver, "ps")["sessions"] if it["process"]["pid"] == pid)
+        session = pool.receiving_session(pid)["id"]
         move = [str(pool.receiver.outboard), "move", session, "--server", pool.target.address]
         with Process(move, pool.receiver.env) as mover:
             await_line(mover, target, "NCCL has network connections to it")
@@ -113,8 +117,7 @@ def lost_worker_is_an_error(program: str, target: Target) -> str:
     with two_servers(target) as pool, pool.endless_ranks(program) as (ranks, pid):
         # Its own rank is kept from telling the other.
         os.kill(pid, signal.SIGSTOP)
-        receiving = next(it for it in ask(pool.receiver, "ps")["sessions"] if it["process"]["pid"] == pid)
-        os.kill(receiving["worker_pid"], signal.SIGKILL)
+        os.kill(pool.receiving_session(pid)["worker_pid"], signal.SIGKILL)
         await_line(ranks, target, f"{LOST}.*\na message failed with 6")
         return ranks.output()
 
@@ -133,7 +136,7 @@ def servers_that_cannot_meet_are_named(program: str, target: Target) -> str:
 
 def connection_that_nobody_has_arranged_is_closed(program: str, target: Target) -> str:
     with two_servers(target) as pool, pool.endless_ranks(program) as (ranks, pid):
-        session = next(it["id"] for it in ask(pool.receiver, "ps")["sessions"] if it["process"]["pid"] == pid)
+        session = pool.receiving_session(pid)["id"]
         port = urlsplit(pool.receiver.create_token("stranger")).port
         with socket.create_connection(("127.0.0.1", port), target.timeout_s) as stranger:
             stranger.sendall(PEER_PREAMBLE + bytes.fromhex(session) + bytes(12))

@@ -10,7 +10,7 @@ from relay import Relay
 
 from . import TESTS_DIR
 from .cases import Case, Failed, checked_output
-from .costs import MIB, expect_between
+from .costs import MIB, bytes_both_ways, expect_between
 from .processes import Process, eventually
 from .product import ask, bytes_in_use, expect, own_server, wait_until_holding
 from .targets import Server, Target, free_port
@@ -95,8 +95,7 @@ def large_copies_go_from_server_to_server_also_after_a_move(program: str, target
             session = ask(first, "ps")["sessions"][0]["id"]
             run_tool([first.outboard, "move", session, "--server", target.address, "--to", third.address], first.env)
             said = finish(client, moved, target)
-    through_client = sum(map(int, re.findall(r"(?:sent|received)_bytes=(\d+)", said)))
-    expect_between("bytes through the client, of 160 MiB", through_client, 1, MIB)
+    expect_between("bytes through the client, of 160 MiB", bytes_both_ways(said), 1, MIB)
     return said
 
 
