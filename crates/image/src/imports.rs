@@ -11,7 +11,7 @@ const PRINTF: &[&str] = &["vprintf"];
 const DEVICE_RUNTIME: &[&str] =
     &["__cudaCDP", "__cuda_syscall_cnp", "cudaLaunchDevice", "cudaGraph", "cudaGetCurrentGraphExec"];
 
-/// Whether the image's code may call `printf`.
+/// Whether the image's code may call `printf`. The image may be several fatbins, to be linked.
 ///
 /// The answer is false only if all of the image was searched. An image that decompresses to more than `most_bytes` is
 /// not searched.
@@ -19,7 +19,7 @@ pub fn may_print(image: &[u8], most_bytes: usize) -> bool {
     if kind_of(image) != Kind::Fatbin {
         return image.len() > most_bytes || code_may_name(image, PRINTF);
     }
-    let Ok(entries) = fatbin::entries(image) else { return true };
+    let Ok(entries) = entries_of_all_fatbins(image) else { return true };
     let total_bytes = entries.iter().map(Entry::unpacked_bytes).fold(0, usize::saturating_add);
     total_bytes > most_bytes || entries.iter().any(|entry| entry_may_name(entry, PRINTF))
 }

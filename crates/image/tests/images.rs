@@ -118,7 +118,8 @@ fn code_is_taken_to_print_unless_all_of_it_was_searched() {
     let mut imports = fatbin(&[(1, 80), (2, 80)]);
     let end = imports.len();
     imports[end - 7..].copy_from_slice(b"vprintf");
-    for image in [imports, ptx(".extern .func vprintf"), fatbin(&[(8, 80)]), b"BC\xC0\xDE\0".to_vec()] {
+    let second_imports = [fatbin(&[(2, 80)]), imports.clone()].concat();
+    for image in [imports, second_imports, ptx(".extern .func vprintf"), fatbin(&[(8, 80)]), b"BC\xC0\xDE\0".to_vec()] {
         assert!(may_print(&image, 1024));
     }
 }
