@@ -148,6 +148,20 @@ fn with_no_server_a_program_computes_and_its_allocation_waits() {
 }
 
 #[test]
+fn a_program_that_waits_for_its_turn_with_no_server_says_so() {
+    let world = World::new();
+    let server = world.serve("s", CARD);
+    let mut swapped = start(&world, &server.unix, "plain=48");
+    let _resident = start(&world, &server.unix, "plain=48 verify");
+    kill(server);
+    swapped.say("verify");
+    eventually("it says why it waits", || swapped.errors().contains("its server is restarting or has crashed"));
+    let _server = serve_again(&world);
+    assert_eq!(swapped.line(), "ok");
+    assert_eq!(swapped.errors().lines().count(), 1);
+}
+
+#[test]
 fn programs_that_take_turns_or_are_swapped_out_keep_their_memory() {
     for (way, swap) in [(Way::Restart, ""), (Way::Kill, ""), (Way::Kill, "--swap 32M --spill spill")] {
         let world = World::new();

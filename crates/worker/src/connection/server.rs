@@ -88,6 +88,11 @@ impl ServerChannel {
         self.lock().hang_up();
     }
 
+    /// Returns whether the server has gone, and no other has adopted the worker yet.
+    pub fn is_server_gone(&self) -> bool {
+        self.lock().channel.is_none()
+    }
+
     /// Restates what the session holds to a new server on `orders`, and talks to that server on `channel` from now on.
     pub fn change_server(&self, orders: &Channel, channel: Channel) -> io::Result<()> {
         let mut conversation = self.lock();

@@ -276,6 +276,7 @@ impl Worker {
         let summary = self.admission.end_round(now, gpu);
         if let Some(reason) = summary.reason_to_explain {
             let why = match reason {
+                _ if self.server.is_server_gone() => "its server is restarting or has crashed",
                 WaitReason::TimeShare => "this tenant has had more than its share of the time",
                 WaitReason::Memory => "other programs hold the memory that this one needs",
             };
