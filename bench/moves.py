@@ -2,7 +2,7 @@
 """Measures moving and parking between two servers on one card, and says whether each figure meets its target.
 
 Run it as root on a machine with one NVIDIA GPU of 48 GB or more, PyTorch and nvcc. The parts that run tests/apps need
-what those programs do.
+what those programs do; `kokkos` needs examples/kokkos built in its folder `build`.
 """
 
 import argparse
@@ -30,6 +30,8 @@ ACTIONS = ("move", "park", "restart")
 # A program repeats itself until it has met each action this often, or else for this long.
 TIMES = 2
 REPEAT_SECONDS = 60
+# These end each session within a moment, so they may escape an action.
+SHORT_LIVED = {"nvidia-smi", "device-assert-is-reported"}
 
 
 class Pool:
@@ -148,6 +150,19 @@ def command_lines_up_from(pid: int) -> Iterator[str]:
             pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
+def name_of_program(pid: int) -> str | None:
+    """The name of the program of tests/apps that a process belongs to. Each MPI rank counts as a program."""
+    with suppress(OSError):
+        if rank := re.search(rb"\bOMPI_COMM_WORLD_RANK=(\d+)", Path(f"/proc/{pid}/environ").read_bytes()):
+            return f"rank-{int(rank[1])}"
+    for command in command_lines_up_from(pid):
+        if name := re.search(r"--case (\S+)|(llama-server|vllm_tokens)\b", command):
+            return name[1] or name[2]
+        if framework := re.search(r"profiles\.py (\w+)", command):
+            return f"{framework[1]}-profiler"
+    return None
+
+
 class Disturber:
     """Works in rounds. Each moves all sessions, parks them all, and restarts both servers."""
 
@@ -161,9 +176,8 @@ class Disturber:
         """One session's id for each program that has any, by the program's name. Its other sessions move with that."""
         found: dict[str, str] = {}
         for session in self.pool.sessions():
-            for command in command_lines_up_from(session["process"]["pid"]):
-                if name := re.search(r"--case (\S+)|(llama-server|vllm_tokens|profiles)\b", command):
-                    found.setdefault(name[1] or name[2], session["id"])
+            if name := name_of_program(session["process"]["pid"]):
+                found.setdefault(name, session["id"])
         return found
 
     def disturb(self, action: str, name: str, session: str) -> None:
@@ -182,9 +196,12 @@ class Disturber:
         list(threads.map(functools.partial(output, self.pool.outboard, "restart", "--server"), self.pool.addresses))
         for name, _ in before.items() & self.programs().items():
             self.outcomes[name]["restart"] += 1
-        for name, counts in self.outcomes.items():
-            if min(counts[action] for action in ACTIONS) >= TIMES:
-                (self.released / name).touch()
+        for name in self.satisfied():
+            (self.released / name).touch()
+
+    def satisfied(self) -> set[str]:
+        """The programs that have met each action often enough."""
+        return {name for name, counts in self.outcomes.items() if min(counts[action] for action in ACTIONS) >= TIMES}
 
 
 def run_disturbed(pool: Pool, command_for: Callable[[list[object]], list[object]]) -> bool:
@@ -200,7 +217,9 @@ def run_disturbed(pool: Pool, command_for: Callable[[list[object]], list[object]
     print(printed.result(), *disturber.refusals, sep="\n")
     for name, counts in sorted(disturber.outcomes.items()):
         print(f"{name:40}", *(f"{counts[action]:3} {action}s" for action in ACTIONS))
-    return judge("refusals", len(disturber.refusals), 0) and process.returncode == 0
+    spared = disturber.outcomes.keys() - disturber.satisfied() - SHORT_LIVED
+    verdicts = judge("refusals", len(disturber.refusals), 0), judge("programs disturbed too seldom", len(spared), 0)
+    return all(verdicts) and bool(disturber.outcomes) and process.returncode == 0
 
 
 def apps(pool: Pool, _: float) -> bool:
@@ -218,8 +237,21 @@ def uses(pool: Pool, _: float) -> bool:
     return run_through(pool, "uses.py", "--jobs", 24)
 
 
+def profile(pool: Pool, framework: str) -> bool:
+    return run_disturbed(pool, lambda prefix: [*prefix, sys.executable, APPS / "profiles.py", framework])
+
+
 def profiles(pool: Pool, _: float) -> bool:
-    return run_disturbed(pool, lambda prefix: [*prefix, sys.executable, APPS / "profiles.py", "jax", "torch"])
+    return profile(pool, "torch") & profile(pool, "jax")
+
+
+def kokkos(pool: Pool, _: float) -> bool:
+    return run_through(pool, "kokkos.py", HERE.parent / "examples/kokkos/build/squares", "--seconds", 40)
+
+
+def mps(pool: Pool, _: float) -> bool:
+    # It needs servers with small cards, so it starts and disturbs its own.
+    return subprocess.run([sys.executable, APPS / "mps.py", pool.outboard], check=False).returncode == 0
 
 
 def llama(pool: Pool, _: float) -> bool:
@@ -231,7 +263,8 @@ def vllm(pool: Pool, _: float) -> bool:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (park, generate, train, journal, apps, uses, profiles, llama, vllm)}
+    timed, disturbed = (park, generate, train, journal), (apps, uses, profiles, kokkos, mps, llama, vllm)
+    parts = {part.__name__: part for part in (*timed, *disturbed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("outboard", type=lambda path: Path(path).resolve(), help="the program to measure")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

@@ -1,5 +1,5 @@
 // Each rank fills a Kokkos view with its part of the squares and adds them up, on Kokkos's default back end. The total
-// is checked against the closed form.
+// is checked against the closed form. With an argument, each rank repeats its part for that many seconds.
 //
 //     cmake -B build && cmake --build build
 //     mpirun outboard run -- build/squares
@@ -8,6 +8,7 @@
 
 #include <Kokkos_Core.hpp>
 #include <cstdio>
+#include <cstdlib>
 
 constexpr int EACH = 2000;
 
@@ -25,8 +26,12 @@ int main(int argc, char **argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   Kokkos::initialize(argc, argv);
+  long first = 1 + (long)rank * EACH;
   // Unsigned, so that both sides wrap alike in a very large job.
-  unsigned long sum = sum_of_squares(1 + (long)rank * EACH), count = (unsigned long)size * EACH;
+  unsigned long sum = sum_of_squares(first), count = (unsigned long)size * EACH;
+  for (double end = MPI_Wtime() + (argc > 1 ? atof(argv[1]) : 0); MPI_Wtime() < end;) {
+    if ((unsigned long)sum_of_squares(first) != sum) Kokkos::abort("the sum has changed");
+  }
   Kokkos::finalize();
 
   MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD);

@@ -18,9 +18,10 @@ def main():
     parser.add_argument("program", help="the example's program, squares")
     parser.add_argument("--through", required=True, metavar="COMMAND", help="goes before each rank")
     parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--seconds", default="0", help="for how long each rank repeats its part")
     options = parser.parse_args()
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(options.ranks)]
-    command = [*mpirun, *shlex.split(options.through), options.program]
+    command = [*mpirun, *shlex.split(options.through), options.program, options.seconds]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=RUN_SECONDS).stdout
     print(printed, end="")
     count = options.ranks * SQUARES_FOR_EACH_RANK

@@ -8,8 +8,10 @@ import os
 import sys
 import tempfile
 
+from registry import run_case
 
-def check_torch():
+
+def torch_profiler():
     import torch
     from torch.profiler import ProfilerActivity, profile, record_function
 
@@ -43,7 +45,7 @@ def check_torch():
         assert any(event.name == "step" for event in on_gpu)
 
 
-def check_jax():
+def jax_profiler():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     import jax
     import numpy
@@ -72,5 +74,5 @@ def check_jax():
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        {"torch": check_torch, "jax": check_jax}[name]()
+        run_case({"torch": torch_profiler, "jax": jax_profiler}[name])
         print(name, "ok", flush=True)
