@@ -6,6 +6,8 @@
 //! a copy and a host function must stay valid for every launch of the graph.
 #![allow(unsafe_code)]
 
+use std::mem::offset_of;
+
 use super::copy::{checked_memcpy, checked_memset};
 use super::graph::read_dependencies;
 use super::launch::{Attributes, checked_launch};
@@ -26,6 +28,28 @@ unsafe fn kernel_work(state: &mut State, params: &CUDA_KERNEL_NODE_PARAMS, old_w
     };
     // SAFETY: the caller vouches for the kernel's arguments.
     unsafe { checked_launch(state, params, attributes) }
+}
+
+/// Reads a node's parameters. As with NVIDIA's driver, every byte behind the member in use must be zero.
+///
+/// Members grow with each release. So for the driver, the padding of a newer header may lie behind its member's end.
+fn checked_for_zeros(params: CUgraphNodeParams) -> Result<CUgraphNodeParams> {
+    let used_bytes = match params.type_ {
+        CU_GRAPH_NODE_TYPE_EMPTY => 0,
+        CU_GRAPH_NODE_TYPE_KERNEL => size_of::<CUDA_KERNEL_NODE_PARAMS_v3>(),
+        CU_GRAPH_NODE_TYPE_MEMCPY => size_of::<CUDA_MEMCPY_NODE_PARAMS>(),
+        CU_GRAPH_NODE_TYPE_MEMSET => size_of::<CUDA_MEMSET_NODE_PARAMS_v2>(),
+        CU_GRAPH_NODE_TYPE_HOST => size_of::<CUDA_HOST_NODE_PARAMS>(),
+        CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => offset_of!(CUDA_BATCH_MEM_OP_NODE_PARAMS_v2, flags) + size_of::<u32>(),
+        CU_GRAPH_NODE_TYPE_GRAPH => offset_of!(CUDA_CHILD_GRAPH_NODE_PARAMS, ownership) + size_of::<u32>(),
+        CU_GRAPH_NODE_TYPE_WAIT_EVENT | CU_GRAPH_NODE_TYPE_EVENT_RECORD => size_of::<CUevent>(),
+        CU_GRAPH_NODE_TYPE_CONDITIONAL => size_of::<CUDA_CONDITIONAL_NODE_PARAMS>(),
+        _ => return Ok(params),
+    };
+    // SAFETY: only the bytes behind the member are read, and CUDA requires the caller to set those.
+    let unused = unsafe { &params.__bindgen_anon_1.asBytes[used_bytes..] };
+    valid(unused.iter().all(|&byte| byte == 0) && params.reserved0 == [0; 3] && params.reserved2 == 0)?;
+    Ok(params)
 }
 
 /// Checks the parameters of a node of any type but a conditional. The result is to replace `old_work`.
@@ -164,7 +188,7 @@ pub unsafe fn cuGraphAddNode_v2(
 ) -> Result {
     // SAFETY: the caller vouches for the arrays.
     let after = unsafe { read_dependencies(after, edges, count) }?;
-    let mut given = params.read()?;
+    let mut given = checked_for_zeros(params.read()?)?;
     let mut state = lock_state()?;
     out.check()?;
     if given.type_ == CU_GRAPH_NODE_TYPE_CONDITIONAL {
@@ -191,8 +215,9 @@ pub unsafe fn cuGraphAddNode_v2(
 /// # Safety
 /// The parameters must be valid.
 pub unsafe fn cuGraphNodeSetParams(node: NodeId, params: In<CUgraphNodeParams>) -> Result {
+    let params = checked_for_zeros(params.read()?)?;
     // SAFETY: the caller vouches for the parameters.
-    replace_work(node, |state, old_work| unsafe { node_work(state, &params.read()?, old_work) })
+    replace_work(node, |state, old_work| unsafe { node_work(state, &params, old_work) })
 }
 
 /// Sets a node's parameters in an executable graph.
@@ -200,8 +225,9 @@ pub unsafe fn cuGraphNodeSetParams(node: NodeId, params: In<CUgraphNodeParams>) 
 /// # Safety
 /// The parameters must be valid.
 pub unsafe fn cuGraphExecNodeSetParams(exec: ExecId, node: NodeId, params: In<CUgraphNodeParams>) -> Result {
+    let params = checked_for_zeros(params.read()?)?;
     // SAFETY: the caller vouches for the parameters.
-    replace_work_in_exec(exec, node, |state, old_work| unsafe { node_work(state, &params.read()?, old_work) })
+    replace_work_in_exec(exec, node, |state, old_work| unsafe { node_work(state, &params, old_work) })
 }
 
 /// Returns a kernel node's parameters. The arguments are lent until the node changes or is queried again.

@@ -60,83 +60,70 @@ impl<'a> RawNode<'a> {
         let mut params = CUgraphNodeParams::default();
         let mut kernel_params = None;
         let mut operations = Vec::new();
-        let fields = &mut params.__bindgen_anon_1;
+        // The driver refuses a node unless all bytes behind its member are zero, and an older driver's members are
+        // shorter. Assigning a whole structure would leave its padding undefined, so each field is set by itself.
+        let member = &mut params.__bindgen_anon_1;
         params.type_ = match *spec {
             NodeSpec::Empty => CU_GRAPH_NODE_TYPE_EMPTY,
             NodeSpec::Kernel(function, launch, bytes) => {
                 let pointers = kernel_params.insert(KernelParams::new(function, launch.param_form, bytes)?);
-                let mut kernel = CUDA_KERNEL_NODE_PARAMS_v3 {
-                    func: function.handle.0,
-                    sharedMemBytes: launch.config.shared_bytes,
-                    kernelParams: pointers.list(),
-                    extra: pointers.extra(),
-                    ..Default::default()
-                };
-                [kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ] = launch.config.grid;
-                [kernel.blockDimX, kernel.blockDimY, kernel.blockDimZ] = launch.config.block;
-                fields.kernel = kernel;
+                member.kernel.func = function.handle.0;
+                [member.kernel.gridDimX, member.kernel.gridDimY, member.kernel.gridDimZ] = launch.config.grid;
+                [member.kernel.blockDimX, member.kernel.blockDimY, member.kernel.blockDimZ] = launch.config.block;
+                member.kernel.sharedMemBytes = launch.config.shared_bytes;
+                member.kernel.kernelParams = pointers.list();
+                member.kernel.extra = pointers.extra();
                 CU_GRAPH_NODE_TYPE_KERNEL
             }
             NodeSpec::Copy(ref copy, context) => {
-                let copy = copy.describe(handles)?;
-                fields.memcpy = CUDA_MEMCPY_NODE_PARAMS { flags: 0, reserved: 0, copyCtx: context.0, copyParams: copy };
+                member.memcpy.copyCtx = context.0;
+                member.memcpy.copyParams = copy.describe(handles)?;
                 CU_GRAPH_NODE_TYPE_MEMCPY
             }
             NodeSpec::Memset(memset, context) => {
-                fields.memset = CUDA_MEMSET_NODE_PARAMS_v2 {
-                    dst: memset.dst,
-                    pitch: memset.pitch,
-                    value: memset.value,
-                    elementSize: memset.elementSize,
-                    width: memset.width,
-                    height: memset.height,
-                    ctx: context.0,
-                };
+                member.memset.dst = memset.dst;
+                member.memset.pitch = memset.pitch;
+                member.memset.value = memset.value;
+                member.memset.elementSize = memset.elementSize;
+                member.memset.width = memset.width;
+                member.memset.height = memset.height;
+                member.memset.ctx = context.0;
                 CU_GRAPH_NODE_TYPE_MEMSET
             }
             NodeSpec::Host(callback) => {
-                fields.host = CUDA_HOST_NODE_PARAMS_v2 {
-                    fn_: Some(on_host_node),
-                    userData: callback.0 as _,
-                    ..Default::default()
-                };
+                member.host.fn_ = Some(on_host_node);
+                member.host.userData = callback.0 as _;
                 CU_GRAPH_NODE_TYPE_HOST
             }
             NodeSpec::Child(graph) => {
-                fields.graph = CUDA_CHILD_GRAPH_NODE_PARAMS { graph: graph.0, ..Default::default() };
+                member.graph.graph = graph.0;
                 CU_GRAPH_NODE_TYPE_GRAPH
             }
             NodeSpec::MovedChild(graph) => {
-                let ownership = CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE;
-                fields.graph = CUDA_CHILD_GRAPH_NODE_PARAMS { graph: graph.0, ownership };
+                member.graph.graph = graph.0;
+                member.graph.ownership = CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE;
                 CU_GRAPH_NODE_TYPE_GRAPH
             }
             NodeSpec::RecordEvent(event) => {
-                fields.eventRecord = CUDA_EVENT_RECORD_NODE_PARAMS { event: event.0, ..Default::default() };
+                member.eventRecord.event = event.0;
                 CU_GRAPH_NODE_TYPE_EVENT_RECORD
             }
             NodeSpec::WaitEvent(event) => {
-                fields.eventWait = CUDA_EVENT_WAIT_NODE_PARAMS { event: event.0 };
+                member.eventWait.event = event.0;
                 CU_GRAPH_NODE_TYPE_WAIT_EVENT
             }
             NodeSpec::MemoryOperations(wanted, context) => {
                 operations.extend(wanted.iter().map(|operation| operation.0));
-                fields.memOp = CUDA_BATCH_MEM_OP_NODE_PARAMS_v2 {
-                    ctx: context.0,
-                    count: operations.len() as u32,
-                    paramArray: operations.as_mut_ptr().cast(),
-                    flags: 0,
-                };
+                member.memOp.ctx = context.0;
+                member.memOp.count = operations.len() as u32;
+                member.memOp.paramArray = operations.as_mut_ptr().cast();
                 CU_GRAPH_NODE_TYPE_BATCH_MEM_OP
             }
             NodeSpec::Conditional { handle, kind, body_count, context } => {
-                fields.conditional = CUDA_CONDITIONAL_NODE_PARAMS {
-                    handle,
-                    type_: kind,
-                    size: body_count,
-                    ctx: context.0,
-                    ..Default::default()
-                };
+                member.conditional.handle = handle;
+                member.conditional.type_ = kind;
+                member.conditional.size = body_count;
+                member.conditional.ctx = context.0;
                 CU_GRAPH_NODE_TYPE_CONDITIONAL
             }
         };
