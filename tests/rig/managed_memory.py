@@ -64,7 +64,12 @@ def cases(program: Path) -> list[Case]:
     for limit in "", *USERFAULTFD_LIMITS:
         name = f"bytes_follow_what_is_touched{limit and '_' + limit}"
         found[name] = partial(bytes_follow_what_is_touched, str(program), limit)
-    return [Case(f"managed_memory.{name}", run, frozenset({"outboard"})) for name, run in found.items()]
+    # This one makes thousands of calls that take the driver's lock, which each starting process holds for long.
+    alone = {more_than_the_card_holds.__name__: {"alone"}}
+    return [
+        Case(f"managed_memory.{name}", run, frozenset({"outboard", *alone.get(name, ())}))
+        for name, run in found.items()
+    ]
 
 
 def need_paging(target: Target) -> None:

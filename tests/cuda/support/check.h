@@ -8,7 +8,7 @@
 #include <stddef.h>
 
 // CASE(name) { ... } or CASE(name, "tags") { ... }. The tags, separated by spaces, are:
-//   alone       nothing else may use the GPU meanwhile, as the case reads how much memory is free
+//   alone       nothing else may use the GPU meanwhile, as the case reads the free memory or needs a quick driver
 //   all-gpus    the case gets every GPU of the server, not one
 //   one-host    the case is run only over the Unix socket
 //   outboard    the case is about Outboard, and is not run on NVIDIA's driver alone
