@@ -7,7 +7,7 @@ use super::readiness::Readiness;
 
 /// A session counts as having work for this long after its last.
 const WORK_LINGERS_FOR: Duration = Duration::from_millis(25);
-/// A session that has waited for the scheduler this long tells its user why.
+/// A session that has waited for other sessions this long tells its user why.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(3);
 
 /// Why the scheduler holds a session back.
@@ -43,8 +43,9 @@ pub struct Activity {
     round: Round,
     /// When the session last had work, unless that is longer ago than [`WORK_LINGERS_FOR`].
     last_work: Option<Instant>,
-    /// Since when the session has done nothing but wait for the scheduler.
-    waiting_since: Option<Instant>,
+    is_waiting: bool,
+    /// Since when the session has done nothing but wait for other sessions.
+    waiting_for_others_since: Option<Instant>,
     has_explained: bool,
 }
 
@@ -77,23 +78,24 @@ impl Activity {
             self.last_work = None;
         }
 
+        self.is_waiting = round.has_held_back && !is_running;
         let mut reason_to_explain = None;
-        if round.has_held_back && !is_running {
-            let since = *self.waiting_since.get_or_insert(now);
+        if self.is_waiting && !gpu.is_swapping_unhindered {
+            let since = *self.waiting_for_others_since.get_or_insert(now);
             if now - since >= EXPLAIN_AFTER && !self.has_explained {
                 self.has_explained = true;
                 let lacks_memory = !gpu.is_all_resident || round.wanted_memory.is_some();
                 reason_to_explain = Some(if lacks_memory { WaitReason::Memory } else { WaitReason::TimeShare });
             }
         } else {
-            self.waiting_since = None;
+            self.waiting_for_others_since = None;
         }
         RoundSummary { has_work: self.last_work.is_some(), wanted_memory: round.wanted_memory, reason_to_explain }
     }
 
     /// Whether the session did nothing but wait for the scheduler in the last round.
     pub fn is_waiting(&self) -> bool {
-        self.waiting_since.is_some()
+        self.is_waiting
     }
 
     /// Returns when the session will stop counting as having work, unless it gets more.
@@ -109,13 +111,15 @@ pub struct GpuState {
     pub is_in_use: bool,
     /// Whether all of the session's device memory is on the card.
     pub is_all_resident: bool,
+    /// Whether that memory is leaving the card to be parked, or has room and is coming back.
+    pub is_swapping_unhindered: bool,
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const IDLE: GpuState = GpuState { is_in_use: false, is_all_resident: true };
+    const IDLE: GpuState = GpuState { is_in_use: false, is_all_resident: true, is_swapping_unhindered: false };
 
     #[test]
     fn a_session_has_work_until_shortly_after_its_last_call() {
@@ -142,5 +146,20 @@ mod tests {
         };
         let reasons = [reason_after(0), reason_after(2), reason_after(3), reason_after(9)];
         assert_eq!(reasons, [None, None, Some(WaitReason::Memory), None]);
+    }
+
+    #[test]
+    fn a_slow_return_to_the_card_is_not_blamed_on_other_sessions() {
+        let start = Instant::now();
+        let mut activity = Activity::default();
+        let mut reason_after = |seconds, is_swapping_unhindered| {
+            activity.record(Readiness::HeldBack(None));
+            let gpu = GpuState { is_all_resident: false, is_swapping_unhindered, ..IDLE };
+            let summary = activity.end_round(start + Duration::from_secs(seconds), gpu);
+            assert!(activity.is_waiting());
+            summary.reason_to_explain
+        };
+        let reasons = [reason_after(0, true), reason_after(9, true), reason_after(10, false), reason_after(13, false)];
+        assert_eq!(reasons, [None, None, None, Some(WaitReason::Memory)]);
     }
 }

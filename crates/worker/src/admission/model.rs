@@ -382,7 +382,11 @@ impl Model {
         while let Some(admitted) = self.admission.take_deferred(world) {
             world.make(admitted);
         }
-        let gpu = GpuState { is_in_use: world.busy_streams().next().is_some(), is_all_resident: world.is_all_resident };
+        let gpu = GpuState {
+            is_in_use: world.busy_streams().next().is_some(),
+            is_all_resident: world.is_all_resident,
+            is_swapping_unhindered: false,
+        };
         self.admission.end_round(world.now, gpu);
     }
 

@@ -42,6 +42,11 @@ impl SchedulerLink {
         self.eviction = Some(Directive { run_state, allowed_bytes, ready_bytes: used_bytes, ..self.directive.clone() });
     }
 
+    /// Whether [`SchedulerLink::evict_all`] is in force.
+    pub fn is_evicting_all(&self) -> bool {
+        self.eviction.is_some()
+    }
+
     /// Undoes [`SchedulerLink::evict_all`].
     pub fn stop_evicting_all(&mut self) {
         self.eviction = None;

@@ -269,10 +269,22 @@ impl Worker {
         self.vram.advance_swap(directive, work, &mut self.objects.contexts, &mut self.client)
     }
 
+    /// Whether the session has its turn, and the cards have room for all its memory.
+    fn may_swap_in(&self) -> bool {
+        let directive = self.scheduler.directive();
+        let has_room = |(device, allowed_bytes): (u32, &u64)| {
+            let usage = self.vram.accounts.usage(device).unwrap_or_default();
+            usage.need_bytes <= *allowed_bytes && usage.short_bytes == 0
+        };
+        directive.run_state == RunState::Running && (0..).zip(&directive.allowed_bytes).all(has_room)
+    }
+
     /// Tells the scheduler what the session is doing, and the user why the session has waited long.
     fn report_round(&mut self, now: Instant) {
         let is_using_gpu = self.tracker.is_using_gpu(&self.objects.host_nodes);
-        let gpu = GpuState { is_in_use: is_using_gpu, is_all_resident: self.vram.swap.is_all_resident() };
+        let is_all_resident = self.vram.swap.is_all_resident();
+        let is_swapping_unhindered = self.scheduler.is_evicting_all() || (!is_all_resident && self.may_swap_in());
+        let gpu = GpuState { is_in_use: is_using_gpu, is_all_resident, is_swapping_unhindered };
         let summary = self.admission.end_round(now, gpu);
         if let Some(reason) = summary.reason_to_explain {
             let why = match reason {
