@@ -32,3 +32,37 @@ extern "C" fn note_exit() {
         std::thread::yield_now();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// Is set for the copy of the test that exits.
+    const IS_CHILD: &str = "OUTBOARD_TEST_EXITING";
+
+    /// Destructors with a priority run after those without one, such as aws-lc's.
+    #[used]
+    #[unsafe(link_section = ".fini_array.00101")]
+    static LAST_DESTRUCTOR: extern "C" fn() = start_a_thread;
+
+    extern "C" fn start_a_thread() {
+        if std::env::var_os(IS_CHILD).is_some() {
+            println!("may make handshakes: {:?}", std::thread::spawn(prepare_thread).join());
+        }
+    }
+
+    #[test]
+    fn a_thread_that_starts_during_an_exit_does_not_abort_the_process() {
+        assert!(prepare_thread());
+        if std::env::var_os(IS_CHILD).is_some() {
+            return;
+        }
+        let mut child = Command::new("timeout");
+        child.arg("20").arg(std::env::current_exe().unwrap()).arg("a_thread_that_starts_during_an_exit");
+        let ended = child.env(IS_CHILD, "1").output().unwrap();
+        assert!(ended.status.success(), "{ended:?}");
+        assert!(ended.stdout.ends_with(b"may make handshakes: Ok(false)\n"), "{ended:?}");
+    }
+}
