@@ -14,6 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from .cases import Case, Failed, Skipped, checked_output
+from .product import first_of_each
 from .targets import Target, serve
 from .toolkits import cached, run_tool
 
@@ -75,11 +76,6 @@ def reached_twice(target: Target) -> list[str]:
     devices = [re.sub(r"^outboard://.*@(.*)/.*", r"\1", address) + "#0" for address in (target.address, alias)]
     pool = [f"OUTBOARD_SERVER={target.address},{alias}", f"OUTBOARD_DEVICES={','.join(devices)}"]
     return ["env", *pool, "CUDA_VISIBLE_DEVICES=0,1", "NCCL_P2P_DISABLE=1"]
-
-
-def first_of_each(target: Target) -> dict[str, str]:
-    """A GPU from each of two addresses. A simulated server has two."""
-    return {"CUDA_VISIBLE_DEVICES": "0,2" if target.way == "sim" else "0,1"}
 
 
 def network_of(target: Target) -> str:

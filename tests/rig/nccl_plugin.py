@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 
 from .cases import Case, Failed, checked_output
 from .costs import MIB, bytes_both_ways, expect_between
-from .nccl import LOST, REFUSAL, first_of_each
+from .nccl import LOST, REFUSAL
 from .processes import Process, eventually
-from .product import ask, expect, own_server
+from .product import ask, expect, first_of_each, own_server
 from .targets import Server, Target, free_port
 from .toolkits import run_tool
 

@@ -12,8 +12,8 @@ from . import TESTS_DIR
 from .cases import Case, Failed, checked_output
 from .costs import MIB, bytes_both_ways, expect_between
 from .processes import Process, eventually
-from .product import ask, bytes_in_use, expect, own_server, wait_until_holding
-from .targets import Server, Target, free_port
+from .product import ask, bytes_in_use, expect, first_of_each, own_server, wait_until_holding
+from .targets import Target, free_port
 from .toolkits import run_tool
 
 CUTS = 100
@@ -68,16 +68,12 @@ def relay_command_cuts_by_time(program: str, target: Target) -> str:
         return output
 
 
-def one_of_each(first: Server) -> dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": f"0,{len(ask(first, 'gpus')['gpus'])}"}
-
-
 def one_process_copies_between_two_servers(program: str, target: Target) -> str:
     """Each server offers the first GPU of the machine, so one card is enough."""
     with own_server(target) as (first, target), own_server(target) as (second, other):
         stop = first.state_dir.with_name("stop")
         flags = ["--server", other.address, "--gpus", "all"]
-        with target.start([program, "two_servers", str(stop)], flags, one_of_each(first)) as client:
+        with target.start([program, "two_servers", str(stop)], flags, first_of_each(target)) as client:
             wait_until_holding(client, target)
             expect("sessions on each server", [len(ask(each, "ps")["sessions"]) for each in (first, second)], [1, 1])
             return finish(client, stop, target)
@@ -89,7 +85,7 @@ def large_copies_go_from_server_to_server_also_after_a_move(program: str, target
     with own_server(target) as (first, target), own_server(target) as (_, second), own_server(target) as (_, third):
         moved = first.state_dir.with_name("moved")
         flags = ["--server", second.address, "--gpus", "all", "--stats"]
-        env = one_of_each(first) | {"MOVED_FILE": str(moved)}
+        env = first_of_each(target) | {"MOVED_FILE": str(moved)}
         with target.start([program, "large_peer_copies", "40"], flags, env) as client:
             wait_until_holding(client, target)
             session = ask(first, "ps")["sessions"][0]["id"]
@@ -103,8 +99,8 @@ def copies_pass_through_the_client_if_servers_cannot_meet(program: str, target: 
     """Over Unix sockets, a server knows only the port that the other advertises, at which nothing listens."""
     target = replace(target, link="unix")
     wrong = ["--advertise", f"127.0.0.1:{free_port()}"]
-    with own_server(target, None, wrong) as (first, target), own_server(target, None, wrong) as (_, second):
+    with own_server(target, None, wrong) as (_, target), own_server(target, None, wrong) as (_, second):
         flags = ["--server", second.address, "--gpus", "all"]
-        said = checked_output(target, [program, "large_peer_copies", "3"], flags, one_of_each(first))
+        said = checked_output(target, [program, "large_peer_copies", "3"], flags, first_of_each(target))
     expect(f"lines in {said!r}", said.count("outboard: copies between two GPUs pass through this machine: "), 2)
     return said

@@ -139,6 +139,12 @@ def ask(server: Server, command: str) -> Any:
     return json.loads(run_tool([server.outboard, command, "--json", "--server", server.address("unix")], server.env))
 
 
+def first_of_each(target: Target) -> dict[str, str]:
+    """Chooses the first GPU from each of two addresses, whose servers are like the target's."""
+    assert target.server
+    return {"CUDA_VISIBLE_DEVICES": f"0,{len(ask(target.server, 'gpus')['gpus'])}"}
+
+
 def only_worker(server: Server) -> int:
     sessions = ask(server, "ps")["sessions"]
     expect("sessions", len(sessions), 1)
