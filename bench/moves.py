@@ -7,9 +7,11 @@ what those programs do; `kokkos` needs examples/kokkos built in its folder `buil
 
 import argparse
 import functools
+import io
 import json
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -211,10 +213,11 @@ def run_disturbed(pool: Pool, command_for: Callable[[list[object]], list[object]
         prefix = [*pool.run, "env", f"APPS_REPEAT_SECONDS={REPEAT_SECONDS}", f"APPS_RELEASED={released}"]
         with running(*command_for(prefix)) as process, ThreadPoolExecutor(64) as threads:
             assert process.stdout
-            printed = threads.submit(process.stdout.read)
+            # Each result is shown as it comes, so a run that is cut off still says how far it got.
+            threads.submit(sys.stdout.writelines, process.stdout)
             while process.poll() is None:
                 disturber.run_round(threads)
-    print(printed.result(), *disturber.refusals, sep="\n")
+    print(*disturber.refusals, sep="\n")
     for name, counts in sorted(disturber.outcomes.items()):
         print(f"{name:40}", *(f"{counts[action]:3} {action}s" for action in ACTIONS))
     spared = disturber.outcomes.keys() - disturber.satisfied() - SHORT_LIVED
@@ -271,6 +274,10 @@ def main() -> int:
     parser.add_argument("--size", type=float, default=14.9, help="of the jobs that move, in GiB")
     parser.add_argument("--state-dirs", type=Path, help="a folder in which the servers' state and logs are kept")
     options = parser.parse_args()
+    assert isinstance(sys.stdout, io.TextIOWrapper)
+    sys.stdout.reconfigure(line_buffering=True)
+    # The servers are detached, so only an orderly exit stops them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
         pool = Pool(stack, options.outboard, options.state_dirs)
         verdicts = [parts[name](pool, options.size) for name in options.parts]
