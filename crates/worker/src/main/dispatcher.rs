@@ -272,11 +272,8 @@ impl Worker {
     /// Whether the session has its turn, and the cards have room for all its memory.
     fn may_swap_in(&self) -> bool {
         let directive = self.scheduler.directive();
-        let has_room = |(device, allowed_bytes): (u32, &u64)| {
-            let usage = self.vram.accounts.usage(device).unwrap_or_default();
-            usage.need_bytes <= *allowed_bytes && usage.short_bytes == 0
-        };
-        directive.run_state == RunState::Running && (0..).zip(&directive.allowed_bytes).all(has_room)
+        let accounts = &self.vram.accounts;
+        directive.run_state == RunState::Running && accounts.is_covered_by(directive) && !accounts.has_shortage()
     }
 
     /// Tells the scheduler what the session is doing, and the user why the session has waited long.

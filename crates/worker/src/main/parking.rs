@@ -127,7 +127,8 @@ fn restore(worker: &mut Worker, saved_bytes: u64) {
     let start = Instant::now();
     loop {
         report(worker, true, true);
-        if is_allowed_back(worker) && !note_shortages(worker, saved_bytes) {
+        let is_allowed_back = worker.vram.accounts.is_covered_by(worker.scheduler.directive_of_server());
+        if is_allowed_back && !note_shortages(worker, saved_bytes) {
             break;
         }
         if start.elapsed() >= EXPLAIN_AFTER {
@@ -138,14 +139,6 @@ fn restore(worker: &mut Worker, saved_bytes: u64) {
     if let Err(error) = with_call_name("cuCheckpointProcessRestore", worker.driver.restore()) {
         leave(worker, Some(format!("the parked session cannot return to its GPU: {error}")));
     }
-}
-
-/// Whether the allowances cover all that the session needs.
-fn is_allowed_back(worker: &Worker) -> bool {
-    let allowances = (0..).zip(&worker.scheduler.directive_of_server().allowed_bytes);
-    allowances.into_iter().all(|(device, allowed_bytes)| {
-        worker.vram.accounts.usage(device).is_ok_and(|usage| usage.need_bytes <= *allowed_bytes)
-    })
 }
 
 /// Notes what each card really lacks for a checkpoint, and returns whether any lacks something.

@@ -103,6 +103,17 @@ impl Accounts {
         (more_bytes <= account.unspent_bytes()).then(|| account.need_bytes() + more_bytes)
     }
 
+    /// Whether a directive's allowances cover all that the session needs.
+    pub fn is_covered_by(&self, directive: &Directive) -> bool {
+        let mut allowances = self.accounts.iter().zip(&directive.allowed_bytes);
+        allowances.all(|(account, allowed_bytes)| account.need_bytes() <= *allowed_bytes)
+    }
+
+    /// Whether some card has turned out to lack memory that the allowance covers.
+    pub fn has_shortage(&self) -> bool {
+        self.accounts.iter().any(|account| account.short_bytes > 0)
+    }
+
     /// Returns the session's memory on a device, as the scheduler is told of it.
     pub fn usage(&self, device: u32) -> CudaResult<Usage> {
         let account = self.get(device)?;
