@@ -7,7 +7,6 @@ what those programs do; `kokkos` needs examples/kokkos built in its folder `buil
 
 import argparse
 import functools
-import io
 import json
 import re
 import shlex
@@ -211,10 +210,8 @@ def run_disturbed(pool: Pool, command_for: Callable[[list[object]], list[object]
     with tempfile.TemporaryDirectory() as released:
         disturber = Disturber(pool, Path(released))
         prefix = [*pool.run, "env", f"APPS_REPEAT_SECONDS={REPEAT_SECONDS}", f"APPS_RELEASED={released}"]
-        with running(*command_for(prefix)) as process, ThreadPoolExecutor(64) as threads:
-            assert process.stdout
-            # Each result is shown as it comes, so a run that is cut off still says how far it got.
-            threads.submit(sys.stdout.writelines, process.stdout)
+        # The programs print straight to this output, so a run that is cut off still says how far it got.
+        with running(*command_for(prefix), stdout=None) as process, ThreadPoolExecutor(64) as threads:
             while process.poll() is None:
                 disturber.run_round(threads)
     print(*disturber.refusals, sep="\n")
@@ -274,10 +271,8 @@ def main() -> int:
     parser.add_argument("--size", type=float, default=14.9, help="of the jobs that move, in GiB")
     parser.add_argument("--state-dirs", type=Path, help="a folder in which the servers' state and logs are kept")
     options = parser.parse_args()
-    assert isinstance(sys.stdout, io.TextIOWrapper)
-    sys.stdout.reconfigure(line_buffering=True)
     # The servers are detached, so only an orderly exit stops them.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with ExitStack() as stack:
         pool = Pool(stack, options.outboard, options.state_dirs)
         verdicts = [parts[name](pool, options.size) for name in options.parts]

@@ -43,10 +43,10 @@ def output(*command: object) -> str:
 
 
 @contextmanager
-def running(*command: object) -> Iterator["subprocess.Popen[str]"]:
+def running(*command: object, stdout: int | None = subprocess.PIPE) -> Iterator["subprocess.Popen[str]"]:
     """Ends the process on the way out, or after a limit, so that a hang cannot hold the GPU."""
     words = [str(word) for word in command]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=stdout, text=True) as process:
         watchdog = threading.Timer(10 * STEP_SECONDS, process.kill)
         watchdog.daemon = True
         watchdog.start()
