@@ -30,7 +30,7 @@ unsafe fn kernel_work(state: &mut State, params: &CUDA_KERNEL_NODE_PARAMS, old_w
     unsafe { checked_launch(state, params, attributes) }
 }
 
-/// Reads a node's parameters. As with NVIDIA's driver, every byte behind the member in use must be zero.
+/// Checks that every byte behind the member in use is zero, as NVIDIA's driver requires of a node's parameters.
 ///
 /// Members grow with each release. So for the driver, the padding of a newer header may lie behind its member's end.
 fn checked_for_zeros(params: CUgraphNodeParams) -> Result<CUgraphNodeParams> {
