@@ -1,5 +1,6 @@
 """Uses of PyTorch and the libraries built on it. Models come from configurations, so nothing is downloaded."""
 
+import gc
 import io
 import tempfile
 
@@ -187,8 +188,21 @@ def torch_recurrent_and_linalg():
     report("reloaded", torch.load(io.BytesIO(saved.getvalue()))["weight_hh_l1"])
 
 
-def gloo_rank(rank, store):
+def train_rank(rank):
     torch = seeded_torch()
+
+    model = torch.nn.parallel.DistributedDataParallel(perceptron(torch).to(DEVICE))
+    x, y = torch.randn(2, 64, 32)[rank].to(DEVICE), torch.randn(2, 64, 4)[rank].to(DEVICE)
+    losses = train(torch, model, lambda: (model(x) - y).square().mean())
+    for turn in range(2):
+        if turn == rank:
+            report(f"losses of rank {rank}", losses)
+            report(f"weights of rank {rank}", model.module[0].weight)
+        torch.distributed.barrier()
+
+
+def gloo_rank(rank, store):
+    import torch
 
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     own_rounds = rounds()
@@ -198,15 +212,10 @@ def gloo_rank(rank, store):
         torch.distributed.broadcast_object_list(goes_on)
         if not goes_on[0]:
             break
-        seeded_torch()
-        model = torch.nn.parallel.DistributedDataParallel(perceptron(torch).to(DEVICE))
-        x, y = torch.randn(2, 64, 32)[rank].to(DEVICE), torch.randn(2, 64, 4)[rank].to(DEVICE)
-        losses = train(torch, model, lambda model=model, x=x, y=y: (model(x) - y).square().mean())
-        for turn in range(2):
-            if turn == rank:
-                report(f"losses of rank {rank}", losses)
-                report(f"weights of rank {rank}", model.module[0].weight)
-            torch.distributed.barrier()
+        train_rank(rank)
+    # No model may outlive its group. In PyTorch 2.11 its destructor would keep the GIL while it waits for gloo's threads,
+    # which may need the GIL.
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 
