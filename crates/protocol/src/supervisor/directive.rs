@@ -47,6 +47,13 @@ pub struct Directive {
     pub gives_way_to: Vec<BusyWord>,
 }
 
+impl Directive {
+    /// Returns the allowance on one of the session's devices.
+    pub fn allowed_bytes_on(&self, device: u32) -> u64 {
+        self.allowed_bytes.get(device as usize).copied().unwrap_or(0)
+    }
+}
+
 /// The number of a word in a page that a server's workers share. The word is 1 while its session has work, and else 0.
 ///
 /// A worker that gives way reads these words itself, since a message through the server would take too long.

@@ -141,11 +141,9 @@ fn memory_readiness(call: &Call, conditions: &impl Conditions) -> Readiness {
     // A call that credit does not cover goes on, and fails.
     if let Some(request) = MemoryRequest::of(call.properties.allocates)
         && let Some(need_bytes) = conditions.need_after(request)
+        && need_bytes > conditions.directive().allowed_bytes_on(request.device)
     {
-        let allowed_bytes = conditions.directive().allowed_bytes.get(request.device as usize).copied().unwrap_or(0);
-        if need_bytes > allowed_bytes {
-            return Readiness::HeldBack(Some(request));
-        }
+        return Readiness::HeldBack(Some(request));
     }
     if conditions.is_all_resident() { Readiness::Allowed } else { Readiness::HeldBack(None) }
 }

@@ -28,7 +28,7 @@ impl Situation<'_> {
 
     /// Whether the scheduler has left room on the card for a chunk.
     pub(super) fn allows(&self, chunk: PlannedChunk) -> bool {
-        let allowed_bytes = self.directive.allowed_bytes.get(chunk.device as usize).copied().unwrap_or(0);
+        let allowed_bytes = self.directive.allowed_bytes_on(chunk.device);
         let need_bytes = self.parts.vram.accounts.need_after_spending(chunk.device, chunk.len_bytes);
         need_bytes.is_none_or(|need_bytes| need_bytes <= allowed_bytes)
     }

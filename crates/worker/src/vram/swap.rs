@@ -56,11 +56,6 @@ pub struct Swap {
     has_failed: bool,
 }
 
-/// Returns what the scheduler allows the session on a device.
-fn allowed_bytes(directive: &Directive, device: u32) -> u64 {
-    directive.allowed_bytes.get(device as usize).copied().unwrap_or(0)
-}
-
 impl Swap {
     /// Starts with nothing swapped out.
     pub fn new(driver: &'static Driver, devices: Devices) -> Swap {
@@ -207,7 +202,7 @@ impl Swap {
             return Ok(None);
         }
         let leaving_bytes = self.streams.moving_bytes(device);
-        if accounts.resident_bytes(device) <= allowed_bytes(directive, device) + leaving_bytes {
+        if accounts.resident_bytes(device) <= directive.allowed_bytes_on(device) + leaving_bytes {
             return Ok(None);
         }
         let order = self.eviction_order.entry(device).or_default();
@@ -250,7 +245,7 @@ impl Swap {
         let of_device = (device, AllocationId::Chunk(0))..(device + 1, AllocationId::Chunk(0));
         let Some((&(_, id), contents)) = self.swapped_out.range_mut(of_device).next() else { return Ok(None) };
         let len_bytes = allocations.get(id)?.len_bytes;
-        if accounts.resident_bytes(device) + len_bytes > allowed_bytes(directive, device) {
+        if accounts.resident_bytes(device) + len_bytes > directive.allowed_bytes_on(device) {
             accounts.note_shortage(device, 0);
             return Ok(None);
         }

@@ -24,7 +24,7 @@ pub fn claim(worker: &mut Worker, more: Option<MemoryRequest>) -> Option<()> {
     let is_allowed = |device: u32| {
         let more_bytes = more.filter(|more| more.device == device).map_or(0, |more| more.bytes);
         let need_bytes = worker.vram.accounts.need_after_spending(device, more_bytes).unwrap_or(0);
-        directive.allowed_bytes.get(device as usize).is_some_and(|allowed_bytes| need_bytes <= *allowed_bytes)
+        need_bytes <= directive.allowed_bytes_on(device)
     };
     let may_go_on = directive.run_state == RunState::Running
         && worker.vram.swap.is_all_resident()
