@@ -1,8 +1,11 @@
-// Compressed arrays, arrays in planes, sparse arrays, and those whose memory is mapped later.
+// Compressed arrays, arrays of video, sparse arrays, and those whose memory is mapped later.
+
+#include <functional>
 
 #include "support/virtual_memory.h"
 
 constexpr int SIDE = 16;
+constexpr unsigned VIDEO_FLAGS = CUDA_ARRAY3D_SURFACE_LDST | CUDA_ARRAY3D_VIDEO_ENCODE_DECODE;
 
 static CUarray new_array(size_t side, CUarray_format format, unsigned channels, unsigned flags) {
   CUDA_ARRAY3D_DESCRIPTOR shape = {side, side, 0, format, channels, flags};
@@ -11,15 +14,27 @@ static CUarray new_array(size_t side, CUarray_format format, unsigned channels, 
   return array;
 }
 
-// Writes rows at an array's corner, then gives a check that they are still there.
+// Writes rows at an array's corner, then gives a check that they are still there. The runtime's own copies refuse
+// packed video formats.
 static auto write_rows(CUarray array, size_t row_bytes, size_t rows, unsigned seed) {
   auto bytes = pattern(row_bytes * rows, seed);
-  OK(cudaMemcpy2DToArray((cudaArray_t)array, 0, 0, bytes.data(), row_bytes, row_bytes, rows, cudaMemcpyHostToDevice));
+  CUDA_MEMCPY2D shape = {};
+  shape.srcArray = shape.dstArray = array;
+  shape.srcPitch = shape.dstPitch = shape.WidthInBytes = row_bytes;
+  shape.Height = rows;
+  CUDA_MEMCPY2D in = shape;
+  in.srcMemoryType = CU_MEMORYTYPE_HOST;
+  in.srcHost = bytes.data();
+  in.dstMemoryType = CU_MEMORYTYPE_ARRAY;
+  OK(D(cuMemcpy2D)(&in));
   return [=] {
     await_move();
     std::vector<Byte> found(bytes.size());
-    OK(cudaMemcpy2DFromArray(found.data(), row_bytes, (cudaArray_t)array, 0, 0, row_bytes, rows,
-                             cudaMemcpyDeviceToHost));
+    CUDA_MEMCPY2D back = shape;
+    back.srcMemoryType = CU_MEMORYTYPE_ARRAY;
+    back.dstMemoryType = CU_MEMORYTYPE_HOST;
+    back.dstHost = found.data();
+    OK(D(cuMemcpy2D)(&back));
     SAME_BYTES(found.data(), bytes.data(), bytes.size());
   };
 }
@@ -38,8 +53,7 @@ CASE(compressed) {
 
 CASE(planes) {
   start_driver();
-  CUDA_ARRAY3D_DESCRIPTOR video = {
-      SIDE, SIDE, 0, CU_AD_FORMAT_NV12, 3, CUDA_ARRAY3D_SURFACE_LDST | CUDA_ARRAY3D_VIDEO_ENCODE_DECODE};
+  CUDA_ARRAY3D_DESCRIPTOR video = {SIDE, SIDE, 0, CU_AD_FORMAT_NV12, 3, VIDEO_FLAGS};
   CUarray whole, absent;
   FAILS(D(cuArrayGetPlane)(&absent, new_array(SIDE, CU_AD_FORMAT_FLOAT, 1, 0), 0), CUDA_ERROR_INVALID_VALUE);
   if (D(cuArray3DCreate)(&whole, &video) == CUDA_ERROR_INVALID_VALUE) check::skip("the GPU has no arrays in planes");
@@ -53,6 +67,42 @@ CASE(planes) {
   colour_is_kept();
   FAILS(D(cuArrayGetPlane)(&absent, whole, 2), CUDA_ERROR_INVALID_VALUE);
   OK(D(cuArrayDestroy)(whole));
+}
+
+// Reads with a batched copy, which counts in elements.
+static std::vector<Byte> second_element(CUarray array) {
+  std::vector<Byte> found(16);
+  cudaMemcpy3DBatchOp copy = {};
+  copy.src.type = cudaMemcpyOperandTypeArray;
+  copy.src.op.array = {(cudaArray_t)array, {1, 0, 0}};
+  copy.dst.type = cudaMemcpyOperandTypePointer;
+  copy.dst.op.ptr = {found.data(), 0, 0};
+  copy.extent = {1, 1, 1};
+  copy.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+  OK(cudaMemcpy3DBatchAsync(1, &copy, 0, cudaStreamPerThread));
+  OK(cudaStreamSynchronize(cudaStreamPerThread));
+  return found;
+}
+
+CASE(packed_video) {
+  start_driver();
+  struct {
+    CUarray_format format;
+    unsigned channels;
+    size_t element_bytes;
+  } kinds[] = {{CU_AD_FORMAT_YUY2, 4, 4}, {CU_AD_FORMAT_AYUV, 4, 4}, {CU_AD_FORMAT_Y210, 2, 4},
+               {CU_AD_FORMAT_Y216, 2, 4}, {CU_AD_FORMAT_Y410, 1, 4}, {CU_AD_FORMAT_Y416, 4, 8}};
+  std::vector<std::function<void()>> checks;
+  for (auto [format, channels, element_bytes] : kinds) {
+    CUDA_ARRAY3D_DESCRIPTOR shape = {SIDE, SIDE, 0, format, channels, VIDEO_FLAGS};
+    CUarray array;
+    if (D(cuArray3DCreate)(&array, &shape) != CUDA_SUCCESS) check::skip("the GPU has no packed video formats");
+    checks.push_back(write_rows(array, SIDE * element_bytes, SIDE, format));
+    auto expected = pattern(SIDE * element_bytes * SIDE, format);
+    auto found = second_element(array);
+    SAME_BYTES(found.data(), &expected[element_bytes], element_bytes);
+  }
+  for (auto &is_kept : checks) is_kept();
 }
 
 // A mapping of new memory into an array, which is to be completed.

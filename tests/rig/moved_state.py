@@ -16,7 +16,8 @@ MOVED = "Moved session"
 OUTCOMES = {
     "special_arrays": {
         "compressed": [MOVED],
-        "planes": ["an array that is sparse or planar"],
+        "planes": [MOVED],
+        "packed_video": [MOVED],
         "sparse": ["it has mapped memory into a sparse array"],
     },
     "device_graphs": {

@@ -12,6 +12,10 @@ pub fn element_bytes(format: CUarray_format, channels: u32) -> Option<u64> {
         CU_AD_FORMAT_UNSIGNED_INT8 | CU_AD_FORMAT_SIGNED_INT8 | CU_AD_FORMAT_UNORM_INT_101010_2 => 1,
         CU_AD_FORMAT_UNORM_INT8X1..=CU_AD_FORMAT_UNORM_INT8X4
         | CU_AD_FORMAT_SNORM_INT8X1..=CU_AD_FORMAT_SNORM_INT8X4 => 1,
+        // The driver takes each packed video format with one number of channels only, which need not count its samples.
+        CU_AD_FORMAT_YUY2 | CU_AD_FORMAT_AYUV => 1,
+        CU_AD_FORMAT_Y210 | CU_AD_FORMAT_Y216 | CU_AD_FORMAT_Y416 => 2,
+        CU_AD_FORMAT_Y410 => 4,
         _ => return None,
     };
     Some(channel_bytes * u64::from(channels))

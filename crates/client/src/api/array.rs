@@ -183,6 +183,6 @@ pub fn shape_2d(out: &mut CUDA_ARRAY_DESCRIPTOR, id: ArrayId) -> Outcome {
 pub fn element_bytes(id: ArrayId) -> Outcome<u64> {
     match lock()?.arrays.get(id)?.element_bytes() {
         Some(len_bytes) => Ok(len_bytes),
-        None => refuse("a batched copy of an array in a compressed or video format"),
+        None => refuse("a batched copy of an array in a compressed or planar format"),
     }
 }

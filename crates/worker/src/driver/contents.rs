@@ -55,7 +55,21 @@ impl Driver {
         self.synchronize_stream(stream)
     }
 
-    /// Returns the shape of an array, unless it is sparse or planar. A compressed array has rows of blocks.
+    /// Returns the planes of an array, or the array itself if it is not planar.
+    pub(crate) fn array_planes(&self, array: Handle<CUarray_st>) -> CudaResult<Vec<Handle<CUarray_st>>> {
+        let mut planes = Vec::new();
+        loop {
+            // SAFETY: the driver writes one handle.
+            match output(|plane| unsafe { (self.cuArrayGetPlane)(plane, array.0, planes.len() as u32) }) {
+                Ok(plane) => planes.push(Handle(plane)),
+                Err(CUDA_ERROR_INVALID_VALUE) if planes.is_empty() => return Ok(vec![array]),
+                Err(CUDA_ERROR_INVALID_VALUE) => return Ok(planes),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Returns the shape of an array, unless it is sparse or its format is unknown. A compressed one has rows of blocks.
     pub(crate) fn array_shape(&self, array: Handle<CUarray_st>) -> CudaResult<Option<ArrayShape>> {
         // SAFETY: the driver writes one descriptor.
         let shape = output(|shape| unsafe { (self.cuArray3DGetDescriptor_v2)(shape, array.0) })?;

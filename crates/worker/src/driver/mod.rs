@@ -53,7 +53,7 @@ pub use address_space::{AddressSpace, PinnedLoan};
 pub use callbacks::{DueCallback, PausedHostNode, has_due_callbacks, notify_of_callbacks, take_due_callbacks};
 pub use capture::OwnGraph;
 pub use code::{Code, Function, LoadedCode};
-pub use contents::ArrayRows;
+pub use contents::{ArrayRows, ArrayShape};
 pub use context::CardMemory;
 pub use copy::{CheckedCopy, CheckedSide};
 pub use forwarded::ForwardingSession;

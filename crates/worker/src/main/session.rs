@@ -36,7 +36,8 @@ pub fn serve(
     let mut arrival = None;
     let mut files_of_link = Vec::new();
     if is_arriving {
-        let (opened, files) = Arrival::open(take_socket()?).context("it did not move here")?;
+        let (opened, files) =
+            Arrival::open(take_socket()?).map_err(anyhow::Error::msg).context("it did not move here")?;
         credentials = opened.credentials();
         arrival = Some(opened);
         files_of_link = files;

@@ -1,6 +1,5 @@
 //! The target's side of a move.
 
-use std::io;
 use std::os::fd::OwnedFd;
 
 use outboard_abi::cuda::*;
@@ -13,10 +12,10 @@ use outboard_protocol::supervisor::WorkerMessage;
 use super::card::{self, failed, on_card};
 use super::messages::{Message, Opening, Place, Remainder, Verdict};
 use super::stream::{MoveStream, Received, broken};
-use super::{contents, events, replay};
+use super::{arrays, events, replay};
 use crate::admission::MemoryRequest;
 use crate::connection::{Call, ServerChannel};
-use crate::driver::{ArrayRows, CudaResult, HandleTable, exit_at_once, use_seed};
+use crate::driver::{CudaResult, HandleTable, exit_at_once, use_seed};
 use crate::main::errands::Errands;
 use crate::main::worker::{Reading, Worker};
 use crate::objects::Objects;
@@ -48,9 +47,9 @@ pub struct Arrival {
 
 impl Arrival {
     /// Waits for a move's first message. Also returns the descriptors of the link to a client on this host.
-    pub fn open(socket: OwnedFd) -> io::Result<(Arrival, Vec<OwnedFd>)> {
-        let mut stream = MoveStream::new(socket)?;
-        let Received { message: opening, files, .. } = stream.receive::<Opening>()?;
+    pub fn open(socket: OwnedFd) -> Result<(Arrival, Vec<OwnedFd>), String> {
+        let mut stream = MoveStream::new(socket).map_err(broken)?;
+        let Received { message: opening, files, .. } = stream.receive::<Opening>().map_err(broken)?;
         use_seed(opening.seed);
         Ok((Arrival { stream, opening }, files))
     }
@@ -161,12 +160,7 @@ fn apply(errands: &Errands, message: Message, payload: Vec<u8>, spare_buffer: &m
             })
         })
         .map_err(failed("clearing its memory")),
-        Message::Rows { array, layer, rows } => on_card(errands, move |worker| {
-            let target = ArrayRows { array: worker.objects.handles.get(array)?, layer, rows };
-            let context = contents::context_of_array(worker, array)?;
-            card::in_context(worker, context, |worker, stream| worker.driver.write_array(stream, &target, &payload))
-        })
-        .map_err(failed("storing an array")),
+        Message::Rows(rows) => arrays::store(errands, rows, payload),
         Message::Finish(remainder) => on_card(errands, |worker| finish(worker, *remainder)),
         Message::Link(link) => errands.once(move |worker| {
             let taken_over = worker.link.take_over(&link, &mut worker.reader, worker.client.writer());

@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use outboard_abi::cuda::*;
 use outboard_blocks::{BLOCK_BYTES, Digest, ZEROS};
-use outboard_protocol::calls::{ArrayId, BLOCK_LEN, ContextId, MemoryProperties, TypedId};
+use outboard_protocol::calls::{BLOCK_LEN, ContextId, MemoryProperties};
 
 use super::card::{self, failed, on_card};
 use super::messages::{Message, Place};
 use super::stream::MoveStream;
-use crate::driver::{ArrayRows, CudaResult, DigestBuffer, HandleTable, SESSION_KEY};
+use crate::driver::{CudaResult, DigestBuffer, SESSION_KEY};
 use crate::main::errands::Errands;
 use crate::main::worker::Worker;
 use crate::vram::{AllocationId, Layout};
 
 /// The most that one errand reads. That holds the dispatcher up for about half a millisecond.
-const PIECE_BYTES: u64 = 4 << 20;
+pub const PIECE_BYTES: u64 = 4 << 20;
 const BLOCKS_PER_PIECE: usize = PIECE_BYTES as usize / BLOCK_BYTES;
 /// Up to this much is read again to find its changes, which is quicker than loading the kernel that digests blocks.
 const MAX_REREAD_BYTES: u64 = 64 << 20;
@@ -192,43 +191,6 @@ pub fn send_variables(
         });
         for (context, address, bytes) in read.map_err(failed("reading a variable"))? {
             stream.send(&Message::Bytes { place: Place::Variable(context, address), offset: 0 }, &bytes)?;
-        }
-    }
-    Ok(())
-}
-
-/// Returns an array's context.
-pub fn context_of_array(worker: &Worker, array: ArrayId) -> CudaResult<ContextId> {
-    let owner = worker.objects.handles.outermost_parent(array);
-    ContextId::from_any(owner).ok_or(CUDA_ERROR_INVALID_CONTEXT)
-}
-
-/// Sends the contents of all arrays. The session must be stopped.
-pub fn send_arrays(errands: &Errands, stream: &mut MoveStream) -> Result<(), String> {
-    let shapes = errands.once(|worker| {
-        let arrays = Vec::from_iter(worker.objects.handles.all::<ArrayId>());
-        let with_shape = |array| {
-            worker.objects.contexts.enter(context_of_array(worker, array)?)?;
-            Ok((array, worker.driver.array_shape(worker.objects.handles.get(array)?)?))
-        };
-        arrays.into_iter().map(with_shape).collect::<CudaResult<Vec<_>>>()
-    });
-    for (array, shape) in shapes.map_err(failed("describing an array"))? {
-        let shape = shape.ok_or("it has an array that is sparse or planar, which cannot be copied")?;
-        let rows_per_piece = (PIECE_BYTES as usize / shape.row_bytes.max(1)).max(1);
-        for layer in 0..shape.layers {
-            for first in (0..shape.rows).step_by(rows_per_piece) {
-                let rows = first..shape.rows.min(first + rows_per_piece);
-                let wanted = rows.clone();
-                let read = errands.once(move |worker| {
-                    let mut bytes = vec![0; wanted.len() * shape.row_bytes];
-                    let source = ArrayRows { array: worker.objects.handles.get(array)?, layer, rows: wanted };
-                    let context = context_of_array(worker, array)?;
-                    card::in_context(worker, context, |worker, on| worker.driver.read_array(on, &source, &mut bytes))?;
-                    Ok(bytes)
-                });
-                stream.send(&Message::Rows { array, layer, rows }, &read.map_err(failed("reading an array"))?)?;
-            }
         }
     }
     Ok(())

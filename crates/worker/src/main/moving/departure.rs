@@ -17,7 +17,7 @@ use super::contents::{self, Contents, Piece};
 use super::group::Group;
 use super::messages::{Message, Opening, Remainder};
 use super::stream::{MoveStream, broken};
-use super::{events, freeze};
+use super::{arrays, events, freeze};
 use crate::connection::{Call, ServerChannel};
 use crate::driver::{CudaResult, SESSION_KEY, exit_at_once};
 use crate::main::errands::Errands;
@@ -184,7 +184,7 @@ impl Departure<'_> {
         self.send_objects(Stage::ExportedAgain)?;
         self.send_pieces(self.contents.changed(errands)?)?;
         contents::send_variables(errands, &mut self.stream, variables)?;
-        contents::send_arrays(errands, &mut self.stream)?;
+        arrays::send_all(errands, &mut self.stream)?;
         contents::send_mirrors(errands, &mut self.stream)?;
         let has_function_addresses = self.has_function_addresses;
         let remainder = on_card(errands, move |worker| remainder(worker, has_function_addresses))?;

@@ -38,6 +38,19 @@ pub enum Place {
     Mirror(u64),
 }
 
+/// Some whole rows of an array.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Rows {
+    /// The array.
+    pub array: ArrayId,
+    /// The plane that the rows are in. An array that is not planar counts as its own only plane.
+    pub plane: usize,
+    /// The layer that the rows are in.
+    pub layer: usize,
+    /// The rows' numbers.
+    pub range: Range<usize>,
+}
+
 /// A later message.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
@@ -64,14 +77,7 @@ pub enum Message {
     /// These offsets of an allocation hold zeros.
     Zeros(AllocationId, Range<u64>),
     /// The payload is rows of an array.
-    Rows {
-        /// The array.
-        array: ArrayId,
-        /// The layer that the rows are in.
-        layer: usize,
-        /// The rows.
-        rows: Range<usize>,
-    },
+    Rows(Rows),
     /// Asks whether all has gone well so far. The answer is a [`Verdict`].
     Confirm,
     /// The rest of the session. The answer is a [`Verdict`].

@@ -11,6 +11,7 @@
 //! Sessions that share memory take these steps together, each with a target of its own. The owner of shared memory sends
 //! its contents. Its target exports it under the same key, and the other targets then import it.
 
+mod arrays;
 mod arrival;
 mod card;
 mod contents;
