@@ -246,7 +246,8 @@ fn carry(source: &mut Connection, group: &Group, to: &Destination) -> Result<Vec
     }
     // The target may be unsure whether a session that has stayed is its own.
     let end_copy = |member: &Traveller| {
-        let _ = greet(address).and_then(|mut target| target.ask(&Kill { session: member.session.id.clone() }));
+        let kill = Kill { session: member.session.id.clone(), is_copy: true };
+        let _ = greet(address).and_then(|mut target| target.ask(&kill));
     };
     let begun = ask_slowly(source, &BeginMove { members }).inspect_err(|error| {
         // With no word from the source, the sessions may be the target's.

@@ -26,7 +26,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let answers = ask_all(args.target.servers()?, |server| {
         let mut ended = Vec::new();
         for session in &sessions {
-            ended.push(match server.ask(&Kill { session: session.clone() }) {
+            ended.push(match server.ask(&Kill { session: session.clone(), is_copy: false }) {
                 Ok(_) => true,
                 Err(error) if error.reason() == Some(Reason::NotFound) => false,
                 Err(error) => return Err(error),

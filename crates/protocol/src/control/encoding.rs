@@ -75,7 +75,7 @@ mod tests {
     #[test]
     fn the_spelling_of_requests_and_hellos_is_fixed() {
         let mut bytes = Vec::new();
-        encode_request(&Kill { session: "ab".into() }, &mut bytes);
+        encode_request(&Kill { session: "ab".into(), is_copy: false }, &mut bytes);
         assert_eq!(bytes, b"\x26\0\0\0{\"ask\":\"kill\",\"with\":{\"session\":\"ab\"}}");
         let hello: Hello = parse(r#"{"versions":{"release":"0.1.0","oldest":1,"newest":1},"token":"t"}"#).unwrap();
         assert_eq!((hello.version.protocol, hello.token.as_deref()), (1, Some("t")));

@@ -140,6 +140,9 @@ messages! {
     pub struct Kill {
         /// The session's id.
         pub session: String,
+        /// Whether this is only the copy that a failed move has left on its target. The server's log then says so.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub is_copy: bool,
     }
 }
 

@@ -47,11 +47,12 @@ pub fn list(context: &mut Context, _: ListSessions) -> Answer<SessionList> {
 }
 
 /// Ends a session, and answers once its worker has gone.
-pub fn kill(context: &mut Context, Kill { session: id }: Kill) -> Answer<Done> {
+pub fn kill(context: &mut Context, Kill { session: id, is_copy }: Kill) -> Answer<Done> {
     let caller = context.caller;
     let mut table = context.shared.table.lock();
     let key = find(caller, &table, &id)?;
-    table.end(key, &format!("{} killed it", caller.tenant.name));
+    let deed = if is_copy { "tried to move it here, but the source has kept it" } else { "killed it" };
+    table.end(key, &format!("{} {deed}", caller.tenant.name));
     drop(table);
     let table = context.shared.table.wait_until(KILL_TIMEOUT, |table| !table.sessions.contains_key(&key));
     if table.sessions.contains_key(&key) {

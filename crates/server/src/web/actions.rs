@@ -30,7 +30,7 @@ fn relay(context: &mut Context, request: &Request, order: impl control::Request)
 
 /// Ends a session.
 pub fn kill(context: &mut Context, request: &Request) -> Answer<Response> {
-    relay(context, request, Kill { session: session_of(request) })
+    relay(context, request, Kill { session: session_of(request), is_copy: false })
 }
 
 /// Parks a session.

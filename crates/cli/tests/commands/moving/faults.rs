@@ -104,6 +104,11 @@ fn two_hundred_moves_with_a_broken_connection_lose_no_byte() {
     assert!(has_moved);
     let moved = (0..200).filter(|round| move_and_break(round * (pieces + 4) / 199).0).count();
     assert!((1..200).contains(&moved), "{moved}");
+    let logs = servers.each_ref().map(|server| server.process.errors()).concat();
+    let causes = ["it has moved to another GPU", "it did not move here: ", "ada tried to move it here"];
+    for (_, cause) in logs.lines().filter_map(|line| line.split_once(" ended: ")) {
+        assert!(causes.iter().any(|known| cause.starts_with(known)), "{cause}");
+    }
 }
 
 #[test]
