@@ -213,8 +213,8 @@ def gloo_rank(rank, store):
         if not goes_on[0]:
             break
         train_rank(rank)
-    # No model may outlive its group. In PyTorch 2.11 its destructor would keep the GIL while it waits for gloo's threads,
-    # which may need the GIL.
+    # No model may outlive its group. In PyTorch 2.11 its destructor would keep the GIL while it waits for gloo's
+    # threads, which may need the GIL.
     gc.collect()
     torch.distributed.destroy_process_group()
 
