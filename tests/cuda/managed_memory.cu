@@ -11,6 +11,8 @@
 #include <sys/uio.h>
 #include <sys/wait.h>
 
+#include <numeric>
+
 #include "support/gpu.h"
 #include "support/rounds.h"
 
@@ -475,7 +477,8 @@ HELPER(steps) {
   int *values = step == "pinned_word" ? pinned(WORDS) : managed(WORDS);
   if (step != "untouched") counted_up(values, WORDS);
   for (int round = 0; round <= rounds; round++) {
-    if (step == "refill") memset(values, round + 1, WORDS * sizeof(int));
+    // Equal words would be compressed, on a machine so busy that the link seems slow.
+    if (step == "refill") std::iota(values, values + WORDS, round + 1);
     if (step == "pinned_word" || step == "untouched")
       add(values + MIDDLE, 1, 1);
     else if (step == "beside")
